@@ -1,0 +1,1 @@
+"""The compiler and the runtime. Private: scripts import none of it."""

@@ -1,0 +1,1 @@
+"""The graph that every stage reads and writes, and the primitives that it is made of."""

@@ -1,0 +1,148 @@
+"""Values, the nodes that compute them, and graphs of nodes."""
+
+from __future__ import annotations
+
+import functools
+import importlib
+from abc import ABC, abstractmethod
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from .origin import Origin
+from .types import Region, Shape, TensorType
+
+if TYPE_CHECKING:
+    from .builder import Builder
+    from .primitive import Primitive
+
+
+class Source(ABC):
+    """Data that this process doesn't hold as one array: not drawn yet, or spread over ranks."""
+
+    @abstractmethod
+    def read(self, region: Region) -> np.ndarray:
+        """A new array with that block of the tensor."""
+
+
+@functools.cache
+def _elementwise(name: str) -> Callable[..., Value]:
+    # Looked up late, because the primitives are themselves written in terms of Value.
+    return getattr(importlib.import_module(".primitives.elementwise", __package__), name)
+
+
+def _operator(name: str, swapped: bool = False) -> Callable[[Value, Value | float], Value]:
+    if swapped:
+        return lambda self, other: _elementwise(name)(other, self)
+    return lambda self, other: _elementwise(name)(self, other)
+
+
+class Value:
+    """An immutable tensor: data, a name for what a graph will compute, or both.
+
+    Values compare by identity. Arithmetic on them applies primitives, which promote nothing: the
+    operands have one dtype, and a Python number takes it.
+    """
+
+    __slots__ = ("builder", "data", "name", "type")
+
+    def __init__(
+        self,
+        type: TensorType,
+        data: np.ndarray | Source | None = None,
+        builder: Builder | None = None,
+        name: str = "",
+    ) -> None:
+        self.type = type
+        self.data = data
+        self.builder = builder
+        """Who recorded it, while its graph is still being built."""
+        self.name = name
+
+    @property
+    def shape(self) -> Shape:
+        return self.type.shape
+
+    @property
+    def dtype(self) -> np.dtype:
+        return self.type.dtype
+
+    @property
+    def ndim(self) -> int:
+        return self.type.ndim
+
+    def read(self) -> np.ndarray:
+        """The whole tensor."""
+        if isinstance(self.data, Source):
+            return self.data.read(self.type.region)
+        if self.data is None:
+            raise RuntimeError(
+                f"this {self.type} tensor has no data: it was made from a shape alone, or belongs to a graph "
+                "that is being built. Return it from the compiled function to see its value."
+            )
+        return self.data
+
+    def __repr__(self) -> str:
+        return f"Value({self.name + ': ' if self.name else ''}{self.type})"
+
+    def __neg__(self) -> Value:
+        return _elementwise("negative")(self)
+
+    __add__, __radd__ = _operator("add"), _operator("add", swapped=True)
+    __sub__, __rsub__ = _operator("subtract"), _operator("subtract", swapped=True)
+    __mul__, __rmul__ = _operator("multiply"), _operator("multiply", swapped=True)
+    __truediv__, __rtruediv__ = _operator("divide"), _operator("divide", swapped=True)
+    __lt__, __gt__ = _operator("less"), _operator("less", swapped=True)
+    __le__, __ge__ = _operator("less_equal"), _operator("less_equal", swapped=True)
+
+
+def constant(data: Any, dtype: np.dtype | None = None) -> Value:
+    """A Value that holds `data`, which nobody may change afterwards."""
+    with np.errstate(over="ignore"):
+        array = np.asarray(data) if dtype is None else np.asarray(data).astype(dtype, copy=False)
+    return Value(TensorType(array.shape, array.dtype), array)
+
+
+@dataclass(frozen=True, eq=False, slots=True)
+class Node:
+    primitive: Primitive
+    inputs: tuple[Value, ...]
+    outputs: tuple[Value, ...]
+    origin: Origin
+
+    @property
+    def input_types(self) -> tuple[TensorType, ...]:
+        return tuple(value.type for value in self.inputs)
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Graph:
+    """A function from `inputs` and `state` to `outputs` and `updates`, its nodes in program order.
+
+    State is what lasts between calls: parameters, optimizer moments, the random counter. `updates[i]` is
+    the next value of `state[i]`, or `state[i]` itself if the graph only reads it.
+    """
+
+    inputs: tuple[Value, ...]
+    nodes: tuple[Node, ...]
+    outputs: tuple[Value, ...]
+    state: tuple[Value, ...] = ()
+    updates: tuple[Value, ...] = ()
+
+    @functools.cached_property
+    def producers(self) -> dict[Value, Node]:
+        return {value: node for node in self.nodes for value in node.outputs}
+
+    @property
+    def has_effects(self) -> bool:
+        return any(node.primitive.has_effects for node in self.nodes)
+
+    def __repr__(self) -> str:
+        return f"Graph({len(self.nodes)} nodes)"
+
+    def __str__(self) -> str:
+        from .printer import format_graph
+
+        return format_graph(self)

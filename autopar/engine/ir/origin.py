@@ -1,0 +1,75 @@
+"""Where a node came from, in the user's terms: their line, the Cell and the public op."""
+
+import itertools
+import os
+import sys
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, contextmanager
+from contextvars import ContextVar
+from dataclasses import dataclass, replace
+from pathlib import Path
+from types import FrameType
+
+_PACKAGE = f"{Path(__file__).parents[2]}{os.sep}"
+_MODELS = f"{_PACKAGE}models{os.sep}"
+
+
+@dataclass(frozen=True, slots=True)
+class Origin:
+    file: str = ""
+    line: int = 0
+    cells: tuple[str, ...] = ()
+    op: str = ""
+    call: int = 0
+    """Tells the calls of public ops apart: the nodes of one call, and their gradients, share it."""
+    backward: bool = False
+
+    def in_backward_pass(self) -> "Origin":
+        return replace(self, backward=True)
+
+    def __str__(self) -> str:
+        what = "/".join([*self.cells, self.op]).strip("/")
+        where = f"({self.file}:{self.line})" if self.file else ""
+        return " ".join(filter(None, ["gradient of" if self.backward else "", what, where]))
+
+
+_NOWHERE = Origin()
+_current: ContextVar[Origin] = ContextVar("origin", default=_NOWHERE)
+_calls = itertools.count(1)
+
+
+def is_library_file(path: str) -> bool:
+    """Whether the file is autopar's own. The bundled models count as the user's code."""
+    return path.startswith(_PACKAGE) and not path.startswith(_MODELS)
+
+
+def user_line() -> tuple[str, int]:
+    """The innermost line on the stack that the user wrote."""
+    frame: FrameType | None = sys._getframe(1)
+    while frame and is_library_file(frame.f_code.co_filename):
+        frame = frame.f_back
+    return (frame.f_code.co_filename, frame.f_lineno) if frame else ("", 0)
+
+
+def current_origin() -> Origin:
+    return _current.get()
+
+
+@contextmanager
+def attributed_to(origin: Origin) -> Iterator[Origin]:
+    token = _current.set(origin)
+    try:
+        yield origin
+    finally:
+        _current.reset(token)
+
+
+def inside_cell(name: str) -> AbstractContextManager[Origin]:
+    outer = _current.get()
+    return attributed_to(Origin(cells=(*outer.cells, name), backward=outer.backward))
+
+
+def new_call(op: str) -> Origin:
+    """The origin of a call of the public op `op` that the user's code is making now."""
+    file, line = user_line()
+    return replace(_current.get(), file=file, line=line, op=op, call=next(_calls))

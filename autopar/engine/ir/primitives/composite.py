@@ -1,0 +1,155 @@
+"""Composites: one node to autodiff and the planner, opened into its body only in lowering."""
+
+import functools
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import ClassVar
+
+import numpy as np
+
+from ..builder import bind, evaluate, trace
+from ..factors import FactorRule, loops
+from ..graph import Graph, Value
+from ..primitive import Backward, Cotangents, Primitive
+from ..types import TensorType, accumulator
+from .elementwise import cast, erf, exp, log, sigmoid, sqrt
+from .reduction import reduce
+
+
+@dataclass(frozen=True)
+class Composite(Primitive):
+    """A primitive defined by a body of others. Unless it has a simpler gradient, it takes its body's."""
+
+    body: ClassVar[Callable[..., Sequence[Value]]]
+    """`(*operands)`: the results."""
+
+    def opened(self, *operands: Value) -> Sequence[Value]:
+        """Apply the body, to 16-bit floats in float32."""
+        results = self.body(*(cast(operand, accumulator(operand.dtype)) for operand in operands))
+        return [cast(result, operands[0].dtype) for result in results]
+
+    def infer(self, *operands: TensorType) -> tuple[TensorType, ...]:
+        return tuple(result.type for result in _body_graph(self, operands).outputs)
+
+    def evaluate(self, *operands: np.ndarray) -> tuple[np.ndarray, ...]:
+        types = tuple(TensorType(operand.shape, operand.dtype) for operand in operands)
+        return tuple(evaluate(_body_graph(self, types), operands))
+
+    def pull_back(self, backward: Backward) -> Cotangents:
+        if type(self).gradient is not Primitive.gradient:
+            return super().pull_back(backward)
+        return backward.through(self.opened, backward.inputs, backward.cotangents, backward.wanted)
+
+    def flops(self, *operands: TensorType) -> int:
+        return sum(node.primitive.flops(*node.input_types) for node in _body_graph(self, operands).nodes)
+
+
+@functools.lru_cache(maxsize=4096)
+def _body_graph(composite: Composite, operands: tuple[TensorType, ...]) -> Graph:
+    return trace(composite.opened, operands)
+
+
+@dataclass(frozen=True)
+class AlongAxes(Composite):
+    """A composite of one operand that treats each slice along `axes` alone."""
+
+    axes: tuple[int, ...]
+
+    def factors(self, x: TensorType) -> FactorRule:
+        rest = loops(x.ndim, whole=self.axes)
+        return FactorRule(inputs=[rest], outputs=[rest] * len(self.infer(x)))
+
+    def total(self, x: Value) -> Value:
+        return reduce("sum", x, self.axes)
+
+    def count(self, x: Value) -> int:
+        return max(1, math.prod(x.shape[axis] for axis in self.axes))
+
+    def mean(self, x: Value) -> Value:
+        return self.total(x) * (1 / self.count(x))
+
+
+@dataclass(frozen=True)
+class Softmax(AlongAxes):
+    def body(self, x: Value) -> Sequence[Value]:
+        weights = exp(x - reduce("max", x, self.axes))
+        return [weights * (1 / self.total(weights))]
+
+    def gradient(self, d_out: Value, out: Value, x: Value) -> Value:
+        return out * (d_out - self.total(d_out * out))
+
+
+@dataclass(frozen=True)
+class LogSoftmax(AlongAxes):
+    def body(self, x: Value) -> Sequence[Value]:
+        shifted = x - reduce("max", x, self.axes)
+        return [shifted - log(self.total(exp(shifted)))]
+
+    def gradient(self, d_out: Value, out: Value, x: Value) -> Value:
+        return d_out - exp(out) * self.total(d_out)
+
+
+@dataclass(frozen=True)
+class Standardize(AlongAxes):
+    """The operand with mean 0 and variance 1, and the reciprocal of the deviation that it had."""
+
+    epsilon: float
+
+    def body(self, x: Value) -> Sequence[Value]:
+        centred = x - self.mean(x)
+        scale = 1 / sqrt(self.mean(centred * centred) + self.epsilon)
+        return [centred * scale, scale]
+
+    def pull_back(self, backward: Backward) -> Cotangents:
+        (out, scale), (d_out, d_scale) = backward.outputs, backward.cotangents
+        terms = []
+        if d_out is not None:
+            terms.append(scale * (d_out - self.mean(d_out) - out * self.mean(d_out * out)))
+        if d_scale is not None:
+            terms.append(out * (d_scale * scale * scale * (-1 / self.count(out))))
+        return [functools.reduce(Value.__add__, terms)]
+
+
+def standardize(x: Value, axes: Sequence[int], epsilon: float) -> Value:
+    return bind(Standardize(tuple(axes), epsilon), [x])[0]
+
+
+@dataclass(frozen=True)
+class _Gaussian(Composite):
+    """A function of the normal distribution, exact or in its tanh approximation."""
+
+    approximate: bool
+
+    LINEAR: ClassVar[float] = 2 * math.sqrt(2 / math.pi)
+    CUBIC: ClassVar[float] = 0.044715 * LINEAR
+
+    def factors(self, x: TensorType) -> FactorRule:
+        return FactorRule(inputs=[loops(x.ndim)], outputs=[loops(x.ndim)])
+
+    def cumulative(self, x: Value) -> Value:
+        if self.approximate:  # (1 + tanh(u)) / 2 is sigmoid(2u)
+            return sigmoid(x * (self.LINEAR + self.CUBIC * (x * x)))
+        return 0.5 + 0.5 * erf(x * math.sqrt(0.5))
+
+
+@dataclass(frozen=True)
+class Gelu(_Gaussian):
+    def body(self, x: Value) -> Sequence[Value]:
+        return [x * self.cumulative(x)]
+
+    def gradient(self, d_out: Value, out: Value, x: Value) -> Value:
+        return d_out * GeluSlope(self.approximate)(x)
+
+
+@dataclass(frozen=True)
+class GeluSlope(_Gaussian):
+    """Gelu's derivative, computed afresh from its operand so that the forward pass saves nothing else."""
+
+    def body(self, x: Value) -> Sequence[Value]:
+        below = self.cumulative(x)
+        if self.approximate:
+            density = below * (1 - below) * (self.LINEAR + 3 * self.CUBIC * (x * x))
+        else:
+            density = exp(-0.5 * (x * x)) * (1 / math.sqrt(2 * math.pi))
+        return [below + x * density]

@@ -1,0 +1,80 @@
+"""The two-operand einsum, which every matrix product is."""
+
+import math
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from ..factors import FactorRule
+from ..graph import Value
+from ..primitive import Backward, Cotangents, Primitive
+from ..types import Shape, ShapeError, TensorType, accumulator
+
+
+@dataclass(frozen=True)
+class Contract(Primitive):
+    """`einsum("left,right->result")`. Each letter stands in two or three of them, and once in each."""
+
+    left: str
+    right: str
+    result: str
+
+    @property
+    def attributes(self) -> dict[str, Any]:
+        return {"loops": f"{self.left},{self.right}->{self.result}"}
+
+    def sizes(self, a: Shape, b: Shape) -> dict[str, int]:
+        if (len(a), len(b)) != (len(self.left), len(self.right)):
+            raise ShapeError(
+                f"shapes {a} and {b} should have {len(self.left)} and {len(self.right)} dimensions"
+            )
+        sizes = dict(zip(self.left, a, strict=True))
+        for letter, size in zip(self.right, b, strict=True):
+            if sizes.setdefault(letter, size) != size:
+                raise ShapeError(f"shapes {a} and {b} can't be multiplied: {sizes[letter]} meets {size}")
+        return sizes
+
+    def infer(self, a: TensorType, b: TensorType) -> TensorType:
+        if a.dtype != b.dtype:
+            raise TypeError(f"{a} and {b} can't be multiplied: their dtypes differ")
+        sizes = self.sizes(a.shape, b.shape)
+        return a.with_shape([sizes[letter] for letter in self.result])
+
+    def evaluate(self, a: np.ndarray, b: np.ndarray) -> np.ndarray:
+        sizes = self.sizes(a.shape, b.shape)
+        batch = [letter for letter in self.result if letter in self.left and letter in self.right]
+        rows = [letter for letter in self.result if letter not in self.right]
+        columns = [letter for letter in self.result if letter not in self.left]
+        summed = [letter for letter in self.left if letter not in self.result]
+
+        def matrices(x: np.ndarray, letters: str, *groups: list[str]) -> np.ndarray:
+            ordered = x.transpose([letters.index(letter) for group in groups for letter in group])
+            shape = [math.prod(sizes[letter] for letter in group) for group in groups]
+            return ordered.reshape(shape).astype(accumulator(x.dtype), copy=False)
+
+        product = matrices(a, self.left, batch, rows, summed) @ matrices(
+            b, self.right, batch, summed, columns
+        )
+        order = batch + rows + columns
+        unfolded = product.astype(a.dtype, copy=False).reshape([sizes[letter] for letter in order])
+        return unfolded.transpose([order.index(letter) for letter in self.result])
+
+    def pull_back(self, backward: Backward) -> Cotangents:
+        (a, b), (d_out,) = backward.inputs, backward.cotangents
+        assert d_out is not None
+        return [
+            Contract(self.result, self.right, self.left)(d_out, b) if backward.wanted[0] else None,
+            Contract(self.left, self.result, self.right)(a, d_out) if backward.wanted[1] else None,
+        ]
+
+    def factors(self, a: TensorType, b: TensorType) -> FactorRule:
+        return FactorRule(inputs=[self.left, self.right], outputs=[self.result], linear=[(0,), (1,)])
+
+    def flops(self, *operands: TensorType) -> int:
+        return 2 * math.prod(self.sizes(*(operand.shape for operand in operands)).values())
+
+
+def contract(loops: str, a: Value, b: Value) -> Value:
+    """For example `contract("ij,jk->ik", a, b)`."""
+    return Contract(*loops.replace("->", ",").split(","))(a, b)

@@ -1,0 +1,211 @@
+"""Functions of one element of each operand. Operands broadcast as in NumPy."""
+
+import importlib
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+
+from ..builder import bind
+from ..factors import FactorRule, broadcast_loops, loops
+from ..graph import Value, constant
+from ..primitive import Backward, Cotangents, Primitive
+from ..types import BOOL, TensorType, broadcast_shapes, is_float
+from .reduction import sum_to
+from .shape import zeros_like
+
+
+@dataclass(frozen=True)
+class Elementwise(Primitive):
+    function: str = field(repr=False)
+    kernel: Callable[..., Any] = field(compare=False, repr=False)
+    partials: Sequence[Callable[..., Value] | None] = field(default=(), compare=False, repr=False)
+    """For each operand, `(d_out, out, *operands)` to its cotangent, before any broadcast is summed away."""
+    linear: Sequence[Sequence[int]] = field(default=(), compare=False, repr=False)
+    result: np.dtype | None = field(default=None, compare=False, repr=False)
+    """The result's dtype, where it isn't the operands'."""
+    conditions: int = field(default=0, compare=False, repr=False)
+    """How many leading operands are booleans, whatever the others are."""
+
+    def __call__(self, *operands: Value | float) -> Value:
+        dtype = next(item.dtype for item in operands[self.conditions :] if isinstance(item, Value))
+        return bind(self, [item if isinstance(item, Value) else constant(item, dtype) for item in operands])[
+            0
+        ]
+
+    @property
+    def name(self) -> str:
+        return self.function
+
+    def infer(self, *operands: TensorType) -> TensorType:
+        dtype = operands[-1].dtype
+        expected = [BOOL] * self.conditions + [dtype] * (len(operands) - self.conditions)
+        if [operand.dtype for operand in operands] != expected:
+            raise TypeError(f"{self.function} can't combine {' and '.join(map(str, operands))}")
+        shape = broadcast_shapes(*(operand.shape for operand in operands))
+        return TensorType(shape, dtype if self.result is None else self.result)
+
+    def evaluate(self, *operands: np.ndarray) -> np.ndarray:
+        dtype = operands[-1].dtype if self.result is None else self.result
+        return np.asarray(self.kernel(*operands)).astype(dtype, copy=False)
+
+    def pull_back(self, backward: Backward) -> Cotangents:
+        arguments = (*backward.cotangents, *backward.outputs, *backward.inputs)
+        partials = self.partials or [None] * len(backward.inputs)
+        return [
+            sum_to(partial(*arguments), operand.shape) if partial and wanted else None
+            for operand, partial, wanted in zip(backward.inputs, partials, backward.wanted, strict=True)
+        ]
+
+    def factors(self, *operands: TensorType) -> FactorRule:
+        result = self.infer(*operands)
+        return FactorRule(
+            inputs=[broadcast_loops(operand.shape, result.shape) for operand in operands],
+            outputs=[loops(result.ndim)],
+            linear=self.linear if is_float(result.dtype) else (),
+        )
+
+
+@dataclass(frozen=True)
+class Cast(Primitive):
+    dtype: np.dtype
+
+    def infer(self, x: TensorType) -> TensorType:
+        return TensorType(x.shape, self.dtype)
+
+    def evaluate(self, x: np.ndarray) -> np.ndarray:
+        return x.astype(self.dtype)
+
+    def gradient(self, d_out: Value, out: Value, x: Value) -> Value:
+        return cast(d_out, x.dtype)
+
+    def factors(self, x: TensorType) -> FactorRule:
+        return FactorRule(inputs=[loops(x.ndim)], outputs=[loops(x.ndim)])
+
+
+def cast(x: Value, dtype: np.dtype) -> Value:
+    return x if x.dtype == dtype else Cast(dtype)(x)
+
+
+def _special(name: str) -> Callable[[np.ndarray], np.ndarray]:
+    """A function of SciPy's, imported at first use because that takes longer than the rest of start-up."""
+    return lambda x: getattr(importlib.import_module("scipy.special"), name)(x)
+
+
+def _divide(a: np.ndarray, b: np.ndarray) -> np.ndarray:
+    return a / b if is_float(a.dtype) else (a - np.fmod(a, b)) // b
+
+
+def _power(a: np.ndarray, b: np.ndarray) -> np.ndarray:
+    # NumPy refuses negative powers of integers; here they round towards zero.
+    return a**b if is_float(a.dtype) else np.where(b < 0, a ** (b % 2) * (np.abs(a) == 1), a ** np.abs(b))
+
+
+def _power_by_exponent(d: Value, y: Value, a: Value, b: Value) -> Value:
+    return d * y * log(select(a > 0, a, 1))
+
+
+def _scramble(bits: np.ndarray) -> np.ndarray:
+    """SplitMix64's finalizer: a bijection of uint64 in which every input bit affects every output bit."""
+    for shift, multiplier in SCRAMBLE_ROUNDS:
+        bits = (bits ^ (bits >> np.uint64(shift))) * np.uint64(multiplier)
+    return bits
+
+
+def _bessel_i1e_slope(d: Value, y: Value, x: Value) -> Value:
+    at_zero = equal(x, 0)
+    return d * select(at_zero, 0.5, bessel_i0e(x) - y * (sign(x) + 1 / select(at_zero, 1, x)))
+
+
+def _flat(d: Value, *values: Value) -> Value:
+    """A step function's cotangent: real zeros, so that a user's own gradient further back still runs."""
+    return zeros_like(d)
+
+
+SCRAMBLE_ROUNDS = ((30, 0xBF58476D1CE4E5B9), (27, 0x94D049BB133111EB), (31, 1))
+_ERF_SCALE = 2 / math.sqrt(math.pi)
+
+# In the partials, d is the result's cotangent, y the result, and x, or a and b, the operands.
+add: Elementwise = Elementwise("add", np.add, [lambda d, y, a, b: d, lambda d, y, a, b: d], linear=[(0, 1)])
+subtract = Elementwise(
+    "subtract", np.subtract, [lambda d, y, a, b: d, lambda d, y, a, b: -d], linear=[(0, 1)]
+)
+multiply = Elementwise(
+    "multiply", np.multiply, [lambda d, y, a, b: d * b, lambda d, y, a, b: d * a], linear=[(0,), (1,)]
+)
+divide = Elementwise(
+    "divide", _divide, [lambda d, y, a, b: d / b, lambda d, y, a, b: -(d / b) * y], linear=[(0,)]
+)
+"""Of integers, it rounds towards zero."""
+floor_divide: Elementwise = Elementwise("floor_divide", np.floor_divide, [_flat, _flat])
+remainder = Elementwise(
+    "remainder", np.mod, [lambda d, y, a, b: d, lambda d, y, a, b: -d * floor_divide(a, b)]
+)
+"""It has the divisor's sign."""
+power: Elementwise = Elementwise(
+    "power", _power, [lambda d, y, a, b: d * b * power(a, select(equal(b, 0), 1, b - 1)), _power_by_exponent]
+)
+maximum: Elementwise = Elementwise(
+    "maximum", np.maximum, [lambda d, y, a, b: select(a >= b, d, 0), lambda d, y, a, b: select(a >= b, 0, d)]
+)
+"""A tie sends the gradient to the first operand, and NaN wins; likewise in `minimum`."""
+minimum: Elementwise = Elementwise(
+    "minimum", np.minimum, [lambda d, y, a, b: select(a <= b, d, 0), lambda d, y, a, b: select(a <= b, 0, d)]
+)
+select: Elementwise = Elementwise(
+    "select",
+    np.where,
+    [None, lambda d, y, c, a, b: select(c, d, 0), lambda d, y, c, a, b: select(c, 0, d)],
+    linear=[(1, 2)],
+    conditions=1,
+)
+
+negative = Elementwise("negative", np.negative, [lambda d, y, x: -d], linear=[(0,)])
+absolute: Elementwise = Elementwise("absolute", np.abs, [lambda d, y, x: d * sign(x)])
+sign: Elementwise = Elementwise("sign", np.sign, [_flat])
+floor = Elementwise("floor", np.floor, [_flat])
+rint = Elementwise("rint", np.rint, [_flat])
+sqrt = Elementwise("sqrt", np.sqrt, [lambda d, y, x: 0.5 * d / y])
+exp = Elementwise("exp", np.exp, [lambda d, y, x: d * y])
+expm1 = Elementwise("expm1", np.expm1, [lambda d, y, x: d * (y + 1)])
+log: Elementwise = Elementwise("log", np.log, [lambda d, y, x: d / x])
+log1p = Elementwise("log1p", np.log1p, [lambda d, y, x: d / (x + 1)])
+sigmoid = Elementwise("sigmoid", lambda x: 1 / (1 + np.exp(-x)), [lambda d, y, x: d * y * (1 - y)])
+tanh = Elementwise("tanh", np.tanh, [lambda d, y, x: d * (1 - y * y)])
+erf = Elementwise("erf", _special("erf"), [lambda d, y, x: d * _ERF_SCALE * exp(-(x * x))])
+erfc = Elementwise("erfc", _special("erfc"), [lambda d, y, x: d * -_ERF_SCALE * exp(-(x * x))])
+
+sin: Elementwise = Elementwise("sin", np.sin, [lambda d, y, x: d * cos(x)])
+cos: Elementwise = Elementwise("cos", np.cos, [lambda d, y, x: -d * sin(x)])
+tan = Elementwise("tan", np.tan, [lambda d, y, x: d * (1 + y * y)])
+asin = Elementwise("asin", np.arcsin, [lambda d, y, x: d / sqrt(1 - x * x)])
+acos = Elementwise("acos", np.arccos, [lambda d, y, x: -d / sqrt(1 - x * x)])
+atan2 = Elementwise(
+    "atan2",
+    np.arctan2,
+    [lambda d, y, a, b: d * b / (a * a + b * b), lambda d, y, a, b: -d * a / (a * a + b * b)],
+)
+sinh: Elementwise = Elementwise("sinh", np.sinh, [lambda d, y, x: d * cosh(x)])
+cosh: Elementwise = Elementwise("cosh", np.cosh, [lambda d, y, x: d * sinh(x)])
+asinh = Elementwise("asinh", np.arcsinh, [lambda d, y, x: d / cosh(y)])
+acosh = Elementwise("acosh", np.arccosh, [lambda d, y, x: d / sinh(y)])
+atanh = Elementwise("atanh", np.arctanh, [lambda d, y, x: d / (1 - x * x)])
+bessel_i0e: Elementwise = Elementwise(
+    "bessel_i0e", _special("i0e"), [lambda d, y, x: d * (bessel_i1e(x) - sign(x) * y)]
+)
+bessel_i1e: Elementwise = Elementwise("bessel_i1e", _special("i1e"), [_bessel_i1e_slope])
+
+equal: Elementwise = Elementwise("equal", np.equal, result=BOOL)
+not_equal = Elementwise("not_equal", np.not_equal, result=BOOL)
+less = Elementwise("less", np.less, result=BOOL)
+less_equal = Elementwise("less_equal", np.less_equal, result=BOOL)
+
+# Of booleans, these four are the logical operations.
+bitwise_and = Elementwise("bitwise_and", np.bitwise_and)
+bitwise_or = Elementwise("bitwise_or", np.bitwise_or)
+bitwise_xor = Elementwise("bitwise_xor", np.bitwise_xor)
+invert = Elementwise("invert", np.invert)
+shift_right = Elementwise("shift_right", np.right_shift)
+scramble = Elementwise("scramble", _scramble)

@@ -1,0 +1,145 @@
+"""Reading and writing at positions that are data.
+
+A table is `[*batch, rows, *features]`, its indices are `[*batch, *picks]`, and what they pick is
+`[*batch, *picks, *features]`. An index outside the table picks zeros and writes nothing, which is how a
+rank that holds some of the rows ignores the others.
+"""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from ..factors import Combine, Dimensions, FactorRule, Piece, loops
+from ..graph import Value
+from ..primitive import Primitive
+from ..types import INT64, ShapeError, TensorType
+from .elementwise import cast, equal, maximum, select
+from .reduction import COMBINERS, neutral
+
+
+def _dimensions(batch: int, picks: int, features: int) -> tuple[Dimensions, Dimensions, Dimensions]:
+    """The factors of the table, the indices and what is picked."""
+    picked = loops(batch + picks + features)
+    return [*picked[:batch], "rows", *picked[batch + picks :]], picked[: batch + picks], picked
+
+
+def _check_indices(indices: TensorType, other: TensorType, shared: int) -> None:
+    if indices.dtype.kind not in "iu":
+        raise TypeError(f"indices must be integers, but these are {indices.dtype.name}")
+    if indices.ndim < shared or indices.shape[:shared] != other.shape[:shared]:
+        raise ShapeError(
+            f"shapes {other.shape} and {indices.shape} should agree on their first {shared} axes"
+        )
+
+
+def _flat_rows(indices: np.ndarray, batch: int, rows: int) -> tuple[np.ndarray, np.ndarray]:
+    """Which indices are inside the table, and their rows once its batch and row axes are one."""
+    tables = math.prod(indices.shape[:batch])
+    by_table = indices.reshape(tables, math.prod(indices.shape[batch:])).astype(INT64)
+    inside = (by_table >= 0) & (by_table < rows)
+    return inside.reshape(indices.shape), (by_table + rows * np.arange(tables)[:, None])[inside]
+
+
+def _local(indices: Value, rows: range) -> Value:
+    return cast(indices, INT64) - rows.start if rows.start else indices
+
+
+@dataclass(frozen=True)
+class Gather(Primitive):
+    batch: int = 0
+
+    def infer(self, table: TensorType, indices: TensorType) -> TensorType:
+        _check_indices(indices, table, self.batch)
+        if table.ndim <= self.batch:
+            raise ShapeError(f"shape {table.shape} has no axis {self.batch} to index")
+        return table.with_shape(indices.shape + table.shape[self.batch + 1 :])
+
+    def evaluate(self, table: np.ndarray, indices: np.ndarray) -> np.ndarray:
+        outer, features = table.shape[: self.batch + 1], table.shape[self.batch + 1 :]
+        inside, rows = _flat_rows(indices, self.batch, outer[-1])
+        picked = np.zeros(indices.shape + features, table.dtype)
+        picked[inside] = table.reshape(math.prod(outer), *features)[rows]
+        return picked
+
+    def gradient(self, d_out: Value, out: Value, table: Value, indices: Value) -> tuple[Value, None]:
+        return Scatter(table.shape[self.batch], self.batch)(d_out, indices), None
+
+    def factors(self, table: TensorType, indices: TensorType) -> FactorRule:
+        rows, picks, picked = _dimensions(self.batch, indices.ndim - self.batch, table.ndim - self.batch - 1)
+        return FactorRule(inputs=[rows, picks], outputs=[picked], linear=[(0,)])
+
+    def on_piece(self, piece: Piece, *operands: Value) -> Sequence[Value]:
+        table, indices = operands
+        return [self(table, _local(indices, piece.inputs[0][self.batch]))]
+
+    def flops(self, *operands: TensorType) -> int:
+        return self.infer(*operands).size
+
+
+@dataclass(frozen=True)
+class Scatter(Primitive):
+    """A table in which each row combines the updates that name it; a row that none names is `neutral`."""
+
+    rows: int
+    batch: int = 0
+    combine: Combine = "sum"
+
+    def infer(self, updates: TensorType, indices: TensorType) -> TensorType:
+        _check_indices(indices, updates, indices.ndim)
+        return updates.with_shape((*indices.shape[: self.batch], self.rows, *updates.shape[indices.ndim :]))
+
+    def evaluate(self, updates: np.ndarray, indices: np.ndarray) -> np.ndarray:
+        outer, features = (*indices.shape[: self.batch], self.rows), updates.shape[indices.ndim :]
+        inside, rows = _flat_rows(indices, self.batch, self.rows)
+        table = np.full((math.prod(outer), *features), neutral(self.combine, updates.dtype), updates.dtype)
+        COMBINERS[self.combine].at(table, rows, updates[inside])
+        return table.reshape(outer + features)
+
+    def gradient(self, d_out: Value, out: Value, updates: Value, indices: Value) -> tuple[Value, None]:
+        def at_updates(table: Value) -> Value:
+            return Gather(self.batch)(table, indices)
+
+        def total(values: Value, combine: Combine = "sum") -> Value:
+            return at_updates(Scatter(self.rows, self.batch, combine)(values, indices))
+
+        if self.combine == "sum":
+            return at_updates(d_out), None
+        if self.combine == "prod":
+            # The product of a row's other updates, found without dividing by zero.
+            zero = cast(equal(updates, 0), updates.dtype)
+            others = total(updates + zero, "prod") / (updates + zero)
+            return select(equal(total(zero), zero), at_updates(d_out) * others, 0), None
+        winners = cast(equal(updates, at_updates(out)), updates.dtype)
+        return winners * at_updates(d_out) / maximum(total(winners), 1), None
+
+    def factors(self, updates: TensorType, indices: TensorType) -> FactorRule:
+        rows, picks, picked = _dimensions(self.batch, indices.ndim - self.batch, updates.ndim - indices.ndim)
+        return FactorRule([picked, picks], [rows], self.combine, [(0,)] if self.combine == "sum" else [])
+
+    def on_piece(self, piece: Piece, *operands: Value) -> Sequence[Value]:
+        (updates, indices), rows = operands, piece.outputs[0][self.batch]
+        return [Scatter(len(rows), self.batch, self.combine)(updates, _local(indices, rows))]
+
+
+@dataclass(frozen=True)
+class CheckIndices(Primitive):
+    """Its operand, or an IndexError if any element is outside `allowed`."""
+
+    allowed: range
+    where: str
+    """The op and the user's line, for the message."""
+
+    def infer(self, indices: TensorType) -> TensorType:
+        return indices
+
+    def evaluate(self, indices: np.ndarray) -> np.ndarray:
+        for index in (int(indices.min()), int(indices.max())) if indices.size else ():
+            if index not in self.allowed:
+                span = f"[{self.allowed.start}, {self.allowed.stop})"
+                raise IndexError(f"{self.where}: index {index} is out of range {span}")
+        return indices
+
+    def factors(self, indices: TensorType) -> FactorRule:
+        return FactorRule(inputs=[loops(indices.ndim)], outputs=[loops(indices.ndim)])

@@ -1,0 +1,112 @@
+"""Primitives that run along axes: reductions, the cumulative sum and sorting."""
+
+import math
+from collections.abc import Iterable
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from ..factors import Combine, FactorRule, loops
+from ..graph import Value
+from ..primitive import Primitive
+from ..types import BOOL, INT64, Shape, ShapeError, TensorType, accumulator, is_float
+from .shape import broadcast, reshape, slice_axis
+
+COMBINERS: dict[Combine, np.ufunc] = {
+    "sum": np.add,
+    "max": np.maximum,
+    "min": np.minimum,
+    "prod": np.multiply,
+}
+
+
+def neutral(combine: Combine, dtype: np.dtype) -> Any:
+    """The result of combining no elements, which is what an empty shard contributes."""
+    if combine in ("sum", "prod"):
+        return int(combine == "prod")
+    if dtype == BOOL:
+        return combine == "min"
+    if is_float(dtype):
+        return math.inf if combine == "min" else -math.inf
+    return np.iinfo(dtype).max if combine == "min" else np.iinfo(dtype).min
+
+
+@dataclass(frozen=True)
+class Reduce(Primitive):
+    """The sum, maximum or minimum over some axes, which stay in the result with size 1."""
+
+    combine: Combine
+    axes: tuple[int, ...]
+
+    def infer(self, x: TensorType) -> TensorType:
+        if not all(0 <= axis < x.ndim for axis in self.axes):
+            raise ShapeError(f"shape {x.shape} has no axes {self.axes}")
+        return x.with_shape([1 if axis in self.axes else size for axis, size in enumerate(x.shape)])
+
+    def evaluate(self, x: np.ndarray) -> np.ndarray:
+        wide = x.astype(accumulator(x.dtype), copy=False)
+        start = neutral(self.combine, x.dtype)
+        return COMBINERS[self.combine].reduce(wide, self.axes, keepdims=True, initial=start).astype(x.dtype)
+
+    def gradient(self, d_out: Value, out: Value, x: Value) -> Value:
+        from .elementwise import cast, equal  # whose gradients sum
+
+        if self.combine == "sum":
+            return broadcast(d_out, x.shape)
+        winners = cast(equal(x, out), x.dtype)
+        return winners * (d_out / Reduce("sum", self.axes)(winners))
+
+    def factors(self, x: TensorType) -> FactorRule:
+        linear = [(0,)] if self.combine == "sum" else []
+        return FactorRule([loops(x.ndim)], [loops(x.ndim, whole=self.axes)], self.combine, linear)
+
+
+def reduce(combine: Combine, x: Value, axes: Iterable[int], keep_dims: bool = True) -> Value:
+    axes = tuple(sorted(axes))
+    kept = Reduce(combine, axes)(x) if axes else x
+    return (
+        kept if keep_dims else reshape(kept, [size for axis, size in enumerate(x.shape) if axis not in axes])
+    )
+
+
+def sum_to(x: Value, shape: Shape) -> Value:
+    """Sum away what broadcasting from `shape` added."""
+    padded = (1,) * (x.ndim - len(shape)) + shape
+    return reshape(reduce("sum", x, [axis for axis in range(x.ndim) if padded[axis] != x.shape[axis]]), shape)
+
+
+@dataclass(frozen=True)
+class CumulativeSum(Primitive):
+    axis: int
+
+    def infer(self, x: TensorType) -> TensorType:
+        return x
+
+    def evaluate(self, x: np.ndarray) -> np.ndarray:
+        return np.cumsum(x, self.axis, accumulator(x.dtype)).astype(x.dtype)
+
+    def gradient(self, d_out: Value, out: Value, x: Value) -> Value:
+        backwards = range(x.shape[self.axis])[::-1]
+        return slice_axis(self(slice_axis(d_out, self.axis, backwards)), self.axis, backwards)
+
+    def factors(self, x: TensorType) -> FactorRule:
+        rest = loops(x.ndim, whole=[self.axis])
+        return FactorRule(inputs=[rest], outputs=[rest], linear=[(0,)])
+
+
+@dataclass(frozen=True)
+class Argsort(Primitive):
+    """The positions that put one axis in rising order. Equal elements keep theirs, and NaN comes last."""
+
+    axis: int
+
+    def infer(self, x: TensorType) -> TensorType:
+        return TensorType(x.shape, INT64)
+
+    def evaluate(self, x: np.ndarray) -> np.ndarray:
+        return np.argsort(x, self.axis, kind="stable").astype(INT64, copy=False)
+
+    def factors(self, x: TensorType) -> FactorRule:
+        rest = loops(x.ndim, whole=[self.axis])
+        return FactorRule(inputs=[rest], outputs=[rest])

@@ -1,0 +1,165 @@
+"""Sliding windows, and convolution."""
+
+import math
+from dataclasses import dataclass, replace
+from typing import Literal
+
+import numpy as np
+from numpy.lib.stride_tricks import sliding_window_view
+
+from ..factors import Factor, FactorRule, loops
+from ..graph import Value
+from ..primitive import Backward, Cotangents, Primitive
+from ..types import ShapeError, TensorType
+from .contraction import Contract
+from .shape import Rearrangement, along
+
+
+@dataclass(frozen=True)
+class Window:
+    """How a window slides along an axis of `length` elements, which has no padding but what is in it."""
+
+    length: int
+    size: int
+    stride: int = 1
+    dilation: int = 1
+
+    @property
+    def span(self) -> int:
+        return (self.size - 1) * self.dilation + 1
+
+    @property
+    def count(self) -> int:
+        if self.span > self.length:
+            raise ShapeError(f"a window that spans {self.span} elements doesn't fit an axis of {self.length}")
+        return (self.length - self.span) // self.stride + 1
+
+
+@dataclass(frozen=True)
+class Unfold(Rearrangement):
+    """Each window along `axis`: that axis comes to count the windows, and a new last one runs within each."""
+
+    axis: int
+    window: Window
+
+    def infer(self, x: TensorType) -> TensorType:
+        return x.with_shape((*x.resized(self.axis, self.window.count).shape, self.window.size))
+
+    def evaluate(self, x: np.ndarray) -> np.ndarray:
+        every = sliding_window_view(x, self.window.span, self.axis)
+        return every[along(self.axis, slice(None, None, self.window.stride))][..., :: self.window.dilation]
+
+    def gradient(self, d_out: Value, out: Value, x: Value) -> Value:
+        return Fold(self.axis, self.window)(d_out)
+
+    def factors(self, x: TensorType) -> FactorRule:
+        rest = loops(x.ndim, whole=[self.axis])
+        return FactorRule(inputs=[rest], outputs=[[*rest, None]], linear=[(0,)])
+
+
+@dataclass(frozen=True)
+class Fold(Primitive):
+    """Windows added back where they came from: the transpose of Unfold."""
+
+    axis: int
+    window: Window
+
+    def infer(self, x: TensorType) -> TensorType:
+        return x.with_shape(x.shape[:-1]).resized(self.axis, self.window.length)
+
+    def evaluate(self, x: np.ndarray) -> np.ndarray:
+        window = self.window
+        total = np.zeros(self.infer(TensorType(x.shape, x.dtype)).shape, x.dtype)
+        for offset in range(window.size):
+            start = offset * window.dilation
+            places = slice(start, start + window.count * window.stride, window.stride)
+            total[along(self.axis, places)] += x[..., offset]
+        return total
+
+    def gradient(self, d_out: Value, out: Value, x: Value) -> Value:
+        return Unfold(self.axis, self.window)(d_out)
+
+    def factors(self, x: TensorType) -> FactorRule:
+        rest = loops(x.ndim - 1, whole=[self.axis])
+        return FactorRule(inputs=[[*rest, None]], outputs=[rest], linear=[(0,)])
+
+
+Role = Literal["image", "kernel", "features"]
+_CHANNELS: dict[Role, str] = {"image": "ngc", "kernel": "goc", "features": "ngo"}
+
+
+@dataclass(frozen=True)
+class Convolution(Primitive):
+    """A convolution without padding, or either of its gradients.
+
+    Three tensors take part: an image `[batch, groups, in, *lengths]`, a kernel `[groups, out, in, *sizes]`
+    and features `[batch, groups, out, *counts]`. The primitive computes the one named by `result` from the
+    other two, in that order, so its gradients are the same primitive with another `result`.
+    """
+
+    windows: tuple[Window, ...]
+    result: Role = "features"
+
+    @property
+    def operands(self) -> list[Role]:
+        return [role for role in _CHANNELS if role != self.result]
+
+    def _extent(self, role: Role) -> tuple[int, ...]:
+        measure = {"image": "length", "kernel": "size", "features": "count"}[role]
+        return tuple(getattr(window, measure) for window in self.windows)
+
+    def _channels(self, a: TensorType, b: TensorType) -> dict[str, int]:
+        sizes: dict[str, int] = {}
+        for role, operand in zip(self.operands, (a, b), strict=True):
+            pairs = zip(_CHANNELS[role], operand.shape, strict=False)
+            if operand.shape[3:] != self._extent(role) or any(sizes.setdefault(c, n) != n for c, n in pairs):
+                first, second = self.operands
+                raise ShapeError(f"{first} {a.shape} and {second} {b.shape} don't make a convolution")
+        return sizes
+
+    def infer(self, a: TensorType, b: TensorType) -> TensorType:
+        if a.dtype != b.dtype:
+            raise TypeError(f"{a} and {b} can't be convolved: their dtypes differ")
+        sizes = self._channels(a, b)
+        return a.with_shape(
+            (*(sizes[letter] for letter in _CHANNELS[self.result]), *self._extent(self.result))
+        )
+
+    def as_contraction(self) -> Contract:
+        """The same sum, over an image that has been unfolded along each of its spatial axes in turn."""
+        counts, sizes = "XYZ"[: len(self.windows)], "xyz"[: len(self.windows)]
+        spatial: dict[Role, str] = {"image": counts + sizes, "kernel": sizes, "features": counts}
+        return Contract(*(_CHANNELS[role] + spatial[role] for role in (*self.operands, self.result)))
+
+    def evaluate(self, a: np.ndarray, b: np.ndarray) -> np.ndarray:
+        axes = list(enumerate(self.windows, 3))
+        if self.result != "image":
+            for axis, window in axes:
+                a = Unfold(axis, window).evaluate(a)
+        result = self.as_contraction().evaluate(a, b)
+        if self.result == "image":
+            for axis, window in reversed(axes):
+                result = Fold(axis, window).evaluate(result)
+        return result
+
+    def pull_back(self, backward: Backward) -> Cotangents:
+        (d_out,) = backward.cotangents
+        assert d_out is not None
+        known = {self.result: d_out, **dict(zip(self.operands, backward.inputs, strict=True))}
+        transposes = [replace(self, result=role) for role in self.operands]
+        return [
+            transpose(*(known[role] for role in transpose.operands)) if wanted else None
+            for transpose, wanted in zip(transposes, backward.wanted, strict=True)
+        ]
+
+    def factors(self, a: TensorType, b: TensorType) -> FactorRule:
+        def dimensions(role: Role) -> list[Factor | None]:
+            return [*_CHANNELS[role], *[None] * len(self.windows)]
+
+        return FactorRule(
+            list(map(dimensions, self.operands)), [dimensions(self.result)], linear=[(0,), (1,)]
+        )
+
+    def flops(self, *operands: TensorType) -> int:
+        steps = (*self._channels(*operands).values(), *self._extent("kernel"), *self._extent("features"))
+        return 2 * math.prod(steps)

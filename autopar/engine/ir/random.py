@@ -1,0 +1,49 @@
+"""Random numbers as a function of a key and an element's position in the whole tensor.
+
+They are made of Iota and elementwise primitives, so they shard and fuse like anything else, and no plan
+changes them. The generator is SplitMix64, whose n-th output needs no earlier one.
+"""
+
+import math
+
+import numpy as np
+
+from .graph import Value, constant
+from .primitives.creation import iota
+from .primitives.elementwise import cast, cos, log, scramble, shift_right, sqrt
+from .primitives.shape import reshape
+from .types import FLOAT32, FLOAT64, UINT64, Region, Shape
+
+_STEP = 0x9E3779B97F4A7C15
+
+
+def _steps(count: int) -> Value:
+    return constant(np.uint64(count * _STEP % 2**64))
+
+
+def next_key(key: Value) -> Value:
+    """The key that follows `key`, a uint64 scalar."""
+    return key + _steps(1)
+
+
+def bits(key: Value, shape: Shape, region: Region | None = None) -> Value:
+    """64 random bits for each element of a tensor of `shape`, or for those in `region`."""
+    counters = scramble(key)
+    for axis, span in enumerate(region or map(range, shape)):
+        positions = iota(len(span), UINT64) + span.start
+        column = reshape(positions, [len(span) if other == axis else 1 for other in range(len(shape))])
+        counters = counters + column * _steps(math.prod(shape[axis + 1 :]))
+    return scramble(counters)
+
+
+def uniform(random_bits: Value, dtype: np.dtype = FLOAT32) -> Value:
+    """Uniform in [0, 1), as float32 unless `dtype` is float64."""
+    dtype, digits = (FLOAT64, 53) if dtype == FLOAT64 else (FLOAT32, 24)
+    integer = np.dtype(f"int{8 * dtype.itemsize}")
+    return cast(cast(shift_right(random_bits, 64 - digits), integer), dtype) * 2.0**-digits
+
+
+def normal(random_bits: Value, dtype: np.dtype = FLOAT32) -> Value:
+    """Standard normal, by the Box-Muller transform; as float32 unless `dtype` is float64."""
+    radius = sqrt(-2 * log(1 - uniform(random_bits, dtype)))
+    return radius * cos(2 * math.pi * uniform(scramble(random_bits), dtype))

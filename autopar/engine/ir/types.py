@@ -1,0 +1,84 @@
+"""What is known of a tensor before it has data."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import ml_dtypes
+import numpy as np
+
+Shape = tuple[int, ...]
+Region = tuple[range, ...]
+"""A block of a tensor: the indices that it covers along each dimension."""
+
+BOOL = np.dtype(np.bool_)
+INT32 = np.dtype(np.int32)
+INT64 = np.dtype(np.int64)
+UINT64 = np.dtype(np.uint64)
+BFLOAT16 = np.dtype(ml_dtypes.bfloat16)
+FLOAT32 = np.dtype(np.float32)
+FLOAT64 = np.dtype(np.float64)
+
+
+class ShapeError(ValueError):
+    """Operands whose shapes don't fit together."""
+
+
+@dataclass(frozen=True, slots=True)
+class TensorType:
+    shape: Shape
+    dtype: np.dtype
+
+    @property
+    def ndim(self) -> int:
+        return len(self.shape)
+
+    @property
+    def size(self) -> int:
+        return math.prod(self.shape)
+
+    @property
+    def nbytes(self) -> int:
+        return self.size * self.dtype.itemsize
+
+    @property
+    def region(self) -> Region:
+        return tuple(range(size) for size in self.shape)
+
+    def with_shape(self, shape: Sequence[int]) -> "TensorType":
+        return TensorType(tuple(shape), self.dtype)
+
+    def resized(self, axis: int, size: int) -> "TensorType":
+        return self.with_shape((*self.shape[:axis], size, *self.shape[axis + 1 :]))
+
+    def __str__(self) -> str:
+        return f"{self.dtype.name}[{','.join(map(str, self.shape))}]"
+
+
+def is_float(dtype: np.dtype) -> bool:
+    return dtype.kind == "f" or dtype == BFLOAT16
+
+
+def accumulator(dtype: np.dtype) -> np.dtype:
+    """The type in which to add up many `dtype` numbers: 16-bit floats lose too much."""
+    return FLOAT32 if is_float(dtype) and dtype.itemsize < 4 else dtype
+
+
+def broadcast_shapes(*shapes: Shape) -> Shape:
+    """NumPy's rule, for sizes of any magnitude."""
+    result = [1] * max(map(len, shapes))
+    for shape in shapes:
+        for axis, size in enumerate(shape, len(result) - len(shape)):
+            if result[axis] == 1:
+                result[axis] = size
+            elif size not in (1, result[axis]):
+                raise ShapeError(f"shapes {' and '.join(map(str, shapes))} can't be broadcast together")
+    return tuple(result)
+
+
+def region_shape(region: Region) -> Shape:
+    return tuple(map(len, region))
+
+
+def region_slices(region: Region) -> tuple[slice, ...]:
+    return tuple(slice(span.start, span.stop) for span in region)

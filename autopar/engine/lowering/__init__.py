@@ -1,0 +1,5 @@
+"""From a graph to one rank's Program: partition, fusion, schedule and arena."""
+
+from .program import Program, lower
+
+__all__ = ["Program", "lower"]

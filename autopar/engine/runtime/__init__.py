@@ -1,0 +1,1 @@
+"""Runs a Program: its buffers, its kernels and its collectives."""

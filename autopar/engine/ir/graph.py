@@ -22,6 +22,9 @@ if TYPE_CHECKING:
 class Source(ABC):
     """Data that this process doesn't hold as one array: not drawn yet, or spread over ranks."""
 
+    mutable = False
+    """Whether running a program changes it in place, as it does a parameter's shard."""
+
     @abstractmethod
     def read(self, region: Region) -> np.ndarray:
         """A new array with that block of the tensor."""

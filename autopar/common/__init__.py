@@ -1,0 +1,11 @@
+"""Tensors, Parameters, dtypes, seeds and `jit`."""
+
+from .._namespace import publish
+from . import dtype, initializer
+from .api import *
+from .dtype import *
+from .parameter import *
+from .seed import *
+from .tensor import *
+
+publish(__name__, "dtype")

@@ -1,0 +1,238 @@
+"""Initial values. They are drawn when first needed, and each rank draws only its own shard."""
+
+import contextvars
+import math
+import numbers
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from ..engine.ir import random
+from ..engine.ir.graph import Source
+from ..engine.ir.types import Region, Shape, TensorType, region_shape, region_slices
+from .dtype import Type, float32
+from .seed import initializer_key
+from .tensor import Tensor
+
+__all__ = [
+    "Constant",
+    "HeNormal",
+    "HeUniform",
+    "Initializer",
+    "Normal",
+    "One",
+    "TruncatedNormal",
+    "Uniform",
+    "XavierNormal",
+    "XavierUniform",
+    "Zero",
+    "initializer",
+]
+
+_BLOCK = 1 << 15
+"""Elements drawn at a time: few enough that the temporaries stay in cache."""
+
+
+@dataclass(frozen=True)
+class _Drawn(Source):
+    dtype: np.dtype
+    draw: Callable[[Region], Any]
+
+    def read(self, region: Region) -> np.ndarray:
+        array = np.empty(region_shape(region), self.dtype)
+        # An empty context, so that a graph that is being recorded doesn't see the drawing.
+        contextvars.Context().run(self._fill, array, region)
+        return array
+
+    def _fill(self, array: np.ndarray, region: Region) -> None:
+        if array.size <= _BLOCK:
+            array[...] = self.draw(region)
+            return
+        axis = next(axis for axis, span in enumerate(region) if len(span) > 1)
+        middle = len(region[axis]) // 2
+        for part in (slice(middle), slice(middle, None)):
+            half = (*region[:axis], region[axis][part], *region[axis + 1 :])
+            self._fill(array[(slice(None),) * axis + (part,)], half)
+
+
+@dataclass
+class _Filled(Source):
+    type: TensorType
+    fill: Callable[[np.ndarray], None]
+    array: np.ndarray | None = None
+
+    def read(self, region: Region) -> np.ndarray:
+        if self.array is None:
+            self.array = np.zeros(self.type.shape, self.type.dtype)
+            self.fill(self.array)
+        return np.array(self.array[region_slices(region)])
+
+
+class Initializer:
+    """To write your own, define `_initialize(array)`, which fills the whole array alike on every rank."""
+
+    def __init__(self, **kwargs: Any) -> None:
+        self._kwargs = kwargs
+
+    def _initialize(self, array: np.ndarray) -> None:
+        raise NotImplementedError(f"{type(self).__name__} must define _initialize(array)")
+
+    def _source(self, type: TensorType) -> Source:
+        return _Filled(type, self._initialize)
+
+    def __call__(self, array: np.ndarray) -> None:
+        """Fill an array."""
+        type = TensorType(array.shape, array.dtype)
+        array[...] = self._source(type).read(type.region)
+
+
+@dataclass
+class Constant(Initializer):
+    value: float
+
+    def _source(self, type: TensorType) -> Source:
+        value = self.value
+        return _Drawn(type.dtype, lambda region: value)
+
+
+class Zero(Constant):
+    def __init__(self) -> None:
+        super().__init__(0)
+
+
+class One(Constant):
+    def __init__(self) -> None:
+        super().__init__(1)
+
+
+def _random(type: TensorType, distribution: Any, transform: Callable[[np.ndarray], np.ndarray]) -> Source:
+    key = initializer_key()
+
+    def draw(region: Region) -> np.ndarray:
+        return transform(distribution(random.bits(key, type.shape, region), type.dtype).read())
+
+    return _Drawn(type.dtype, draw)
+
+
+@dataclass
+class Uniform(Initializer):
+    """Uniform between `-scale` and `scale`."""
+
+    scale: float = 0.07
+
+    def _source(self, type: TensorType) -> Source:
+        scale = self.scale
+        return _random(type, random.uniform, lambda unit: (2 * unit - 1) * scale)
+
+
+@dataclass
+class Normal(Initializer):
+    sigma: float = 0.01
+    mean: float = 0.0
+
+    def _source(self, type: TensorType) -> Source:
+        sigma, mean = self.sigma, self.mean
+        return _random(type, random.normal, lambda standard: standard * sigma + mean)
+
+
+@dataclass
+class TruncatedNormal(Initializer):
+    """Normal, but only from `a` to `b` standard deviations."""
+
+    sigma: float = 0.01
+    mean: float = 0.0
+    a: float = -2.0
+    b: float = 2.0
+
+    def _source(self, type: TensorType) -> Source:
+        from scipy.special import ndtr, ndtri  # slow to import
+
+        sigma, mean, low, high = self.sigma, self.mean, ndtr(self.a), ndtr(self.b)
+        return _random(type, random.uniform, lambda unit: ndtri(low + unit * (high - low)) * sigma + mean)
+
+
+def _fans(shape: Shape) -> dict[str, int]:
+    if len(shape) < 2:
+        raise ValueError(f"an initializer that scales by fan-in needs 2 or more dimensions, but got {shape}")
+    window = math.prod(shape[2:])
+    return {"fan_in": max(1, shape[1] * window), "fan_out": max(1, shape[0] * window)}
+
+
+@dataclass
+class XavierNormal(Initializer):
+    gain: float = 1.0
+
+    def _deviation(self, shape: Shape) -> float:
+        return self.gain * math.sqrt(2 / sum(_fans(shape).values()))
+
+    def _source(self, type: TensorType) -> Source:
+        return Normal(self._deviation(type.shape))._source(type)
+
+
+class XavierUniform(XavierNormal):
+    def _source(self, type: TensorType) -> Source:
+        return Uniform(math.sqrt(3) * self._deviation(type.shape))._source(type)
+
+
+@dataclass
+class HeNormal(Initializer):
+    negative_slope: float = 0.0
+    mode: str = "fan_in"
+    nonlinearity: str = "leaky_relu"
+
+    def _deviation(self, shape: Shape) -> float:
+        gains = {
+            "leaky_relu": math.sqrt(2 / (1 + self.negative_slope**2)),
+            "relu": math.sqrt(2),
+            "tanh": 5 / 3,
+        }
+        gains |= dict.fromkeys(["linear", "sigmoid", "conv1d", "conv2d", "conv3d"], 1.0)
+        fans = _fans(shape)
+        for name, choices in {"mode": list(fans), "nonlinearity": list(gains)}.items():
+            if getattr(self, name) not in choices:
+                raise ValueError(f"'{name}' should be one of {choices}, but got {getattr(self, name)!r}")
+        return gains[self.nonlinearity] / math.sqrt(fans[self.mode])
+
+    def _source(self, type: TensorType) -> Source:
+        return Normal(self._deviation(type.shape))._source(type)
+
+
+class HeUniform(HeNormal):
+    def _source(self, type: TensorType) -> Source:
+        return Uniform(math.sqrt(3) * self._deviation(type.shape))._source(type)
+
+
+_BY_NAME: dict[str, Callable[[], Initializer]] = {
+    "zero": Zero,
+    "zeros": Zero,
+    "one": One,
+    "ones": One,
+    "uniform": Uniform,
+    "normal": Normal,
+    "truncatednormal": TruncatedNormal,
+    "xaviernormal": XavierNormal,
+    "xavieruniform": XavierUniform,
+    "henormal": HeNormal,
+    "heuniform": HeUniform,
+}
+
+
+def initializer(init: Any, shape: int | Sequence[int] | None = None, dtype: Type = float32) -> Tensor:
+    """A tensor from an Initializer, its name (such as "normal" or "he_uniform"), a number or a tensor."""
+    wanted = None if shape is None else (shape,) if isinstance(shape, int) else tuple(shape)
+    if isinstance(init, Tensor):
+        if wanted not in (None, init.shape):
+            raise ValueError(f"the initial tensor has shape {init.shape}, but shape {wanted} is needed")
+        return init
+    if isinstance(init, str):
+        name = init.lower().replace("_", "")
+        if name not in _BY_NAME:
+            raise ValueError(f"there is no initializer '{init}': choose from {', '.join(_BY_NAME)}")
+        init = _BY_NAME[name]()
+    elif isinstance(init, numbers.Real):
+        init = Constant(init)  # type: ignore[arg-type]
+    elif not isinstance(init, Initializer):
+        raise TypeError(f"'init' should be an Initializer, a name, a number or a Tensor, but got {init!r}")
+    return Tensor(shape=wanted, dtype=dtype, init=init)

@@ -1,0 +1,98 @@
+"""Tensors that a model owns, and that last from one step to the next."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from typing import Any
+
+from ..engine.capture.state import Variable, peek, read, write
+from ..engine.ir.builder import current_builder
+from ..engine.ir.primitives.shape import broadcast, reshape
+from ..engine.ir.types import ShapeError
+from .initializer import initializer
+from .tensor import Tensor, handed_on
+
+__all__ = ["Parameter", "ParameterTuple"]
+
+UNNAMED = "Parameter"
+
+
+class Parameter(Tensor):
+    """A reference to a tensor: an op reads it when it runs, and a write to it lasts."""
+
+    _persistent = True
+
+    def __init__(
+        self,
+        default_input: Any,
+        name: str | None = None,
+        requires_grad: bool = True,
+        layerwise_parallel: bool = False,
+        parallel_optimizer: bool = True,
+    ) -> None:
+        if not isinstance(name, str | None):
+            raise ValueError(f"For 'Parameter', 'name' should be a string, but got {name!r}")
+        if not isinstance(requires_grad, bool):
+            raise TypeError(f"For 'Parameter', 'requires_grad' should be bool, but got {requires_grad!r}")
+        Variable.__init__(self, handed_on(Tensor(default_input)))
+        self.name = name or UNNAMED
+        self.requires_grad = requires_grad
+        self.layerwise_parallel = layerwise_parallel
+        """In `hybrid_parallel`: each rank has its own, so its gradient isn't summed over ranks."""
+        self.parallel_optimizer = parallel_optimizer
+
+    @property
+    def data(self) -> Parameter:
+        return self
+
+    def value(self) -> Tensor:
+        """What it holds now."""
+        return Tensor(self)
+
+    def set_data(self, data: Any, slice_shape: bool = False) -> Parameter:
+        """Assign a tensor of its shape, or a number. It keeps its dtype."""
+        mine = peek(self).type
+        source = Tensor(data, self.dtype)
+        if source.shape == mine.shape and current_builder() is None:
+            write(self, handed_on(source))
+        elif source.size == mine.size and (source.size == 1 or source.shape == mine.shape):
+            write(self, reshape(read(source), mine.shape))
+        elif source.size == 1:
+            write(self, broadcast(reshape(read(source), ()), mine.shape))
+        else:
+            raise ShapeError(f"Parameter '{self.name}' has shape {mine.shape}, and can't take {source.shape}")
+        return self
+
+    def assign_value(self, value: Tensor) -> Parameter:
+        return self.set_data(value)
+
+    def clone(self, init: Any = "same") -> Parameter:
+        """A new Parameter like this one, with its values or those of an initializer."""
+        data = self if isinstance(init, str) and init == "same" else initializer(init, self.shape, self.dtype)
+        return Parameter(
+            data, self.name, self.requires_grad, self.layerwise_parallel, self.parallel_optimizer
+        )
+
+    copy = clone
+
+    def __str__(self) -> str:
+        described = f"name={self.name}, shape={self.shape}, dtype={self.dtype}"
+        return f"Parameter ({described}, requires_grad={self.requires_grad})"
+
+    __repr__ = __str__
+
+
+class ParameterTuple(tuple[Parameter, ...]):
+    def __new__(cls, iterable: Iterable[Parameter]) -> ParameterTuple:
+        parameters = tuple(iterable)
+        for item in parameters:
+            if not isinstance(item, Parameter):
+                raise TypeError(f"a ParameterTuple holds Parameters, but got {type(item).__name__}")
+        return super().__new__(cls, parameters)
+
+    def clone(self, prefix: str, init: Any = "same") -> ParameterTuple:
+        """A clone of each, named `prefix.name`."""
+        clones = ParameterTuple(parameter.clone(init) for parameter in self)
+        for clone in clones:
+            clone.name = f"{prefix}.{clone.name}"
+        return clones

@@ -1,0 +1,60 @@
+"""The streams of random numbers. They depend on the seed and the order of draws, never on the ranks."""
+
+import itertools
+
+import numpy as np
+
+from ..engine.capture.state import Variable, read, write
+from ..engine.ir import random
+from ..engine.ir.graph import Value, constant
+from ..engine.ir.primitives.elementwise import scramble
+from ..engine.ir.types import UINT64
+
+__all__ = ["get_seed", "set_seed"]
+
+
+def _key(*parts: int) -> Value:
+    key = np.zeros((), UINT64)
+    for part in parts:
+        (key,) = scramble.results(np.add(key, np.uint64((part + 1) % 2**64)))
+    return constant(key)
+
+
+class Stream(Variable):
+    """The key of the next random op. It is state, so a compiled step draws anew each time that it runs."""
+
+    _persistent = True
+    name = "random_key"
+
+    def __init__(self, *seeds: int) -> None:
+        super().__init__(_key(*seeds))
+
+    def draw(self) -> Value:
+        key = read(self)
+        write(self, random.next_key(key))
+        return key
+
+
+_seed: int | None = None
+_initializers = itertools.count()
+global_stream = Stream(0)
+
+
+def set_seed(seed: int) -> None:
+    """Restart the random numbers of initializers, of ops and of `numpy.random`. Without it, the seed is 0."""
+    global _seed, _initializers
+    if isinstance(seed, bool) or not isinstance(seed, int):
+        raise TypeError(f"For 'set_seed', the seed should be int, but got {seed!r}")
+    if seed < 0:
+        raise ValueError(f"For 'set_seed', the seed should not be negative, but got {seed}")
+    _seed, _initializers = seed, itertools.count()
+    write(global_stream, _key(seed))
+    np.random.seed(seed % 2**32)
+
+
+def get_seed() -> int | None:
+    return _seed
+
+
+def initializer_key() -> Value:
+    return _key(_seed or 0, next(_initializers))

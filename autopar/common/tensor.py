@@ -1,0 +1,196 @@
+"""The Tensor: how it is made and read. What it computes is in `tensor_methods`."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from ..engine.capture.state import Variable, peek, read, write
+from ..engine.capture.trees import leaves
+from ..engine.ir.builder import is_tracing
+from ..engine.ir.graph import Source, Value, constant
+from ..engine.ir.origin import user_line
+from ..engine.ir.primitives.elementwise import cast
+from ..engine.ir.primitives.shape import concat, reshape
+from ..engine.ir.types import FLOAT32, FLOAT64, TensorType
+from .dtype import Type, as_numpy, float32, pytype_to_dtype
+from .tensor_methods import TensorMethods
+
+if TYPE_CHECKING:
+    from .initializer import Initializer
+
+__all__ = ["Tensor"]
+
+
+class Tensor(TensorMethods, Variable):
+    """An n-dimensional array. In the automatic modes it is the whole tensor, however ranks share it.
+
+    With `shape` and `dtype` instead of data, it is an input for compiling only; with `init` as well, its
+    values are drawn when they are first needed.
+    """
+
+    __array_priority__ = 100  # so that `array * tensor` comes here
+
+    def __init__(
+        self,
+        input_data: Any = None,
+        dtype: Type | None = None,
+        shape: Sequence[int] | None = None,
+        init: Initializer | None = None,
+    ) -> None:
+        if input_data is not None:
+            if init is not None:
+                raise TypeError("For 'Tensor', give either 'input_data' or 'init', not both")
+            super().__init__(_from_data(input_data, None if dtype is None else as_numpy(dtype)))
+            return
+        if shape is None:
+            raise TypeError("For 'Tensor', give either 'input_data', or 'shape' and 'dtype'")
+        if not all(isinstance(size, int | np.integer) and size >= 0 for size in shape):
+            raise ValueError(f"For 'Tensor', 'shape' should hold sizes that are known, but got {shape}")
+        type = TensorType(tuple(map(int, shape)), as_numpy(dtype or float32))
+        super().__init__(Value(type, None if init is None else init._source(type)))
+
+    @staticmethod
+    def from_numpy(array: np.ndarray) -> Tensor:
+        """A tensor that shares the array's memory."""
+        pytype_to_dtype(array.dtype)
+        return wrap(constant(array))
+
+    def _like(self, value: Value) -> Tensor:
+        return wrap(value)
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return peek(self).shape
+
+    @property
+    def dtype(self) -> Type:
+        return pytype_to_dtype(peek(self).dtype)
+
+    @property
+    def ndim(self) -> int:
+        return peek(self).ndim
+
+    @property
+    def size(self) -> int:
+        """The number of elements."""
+        return peek(self).type.size
+
+    @property
+    def itemsize(self) -> int:
+        return peek(self).dtype.itemsize
+
+    @property
+    def nbytes(self) -> int:
+        return peek(self).type.nbytes
+
+    def asnumpy(self) -> np.ndarray:
+        """The whole tensor. If it is sharded, every rank must call this."""
+        value = read(self)
+        if value.data is None and is_tracing():
+            file, line = user_line()
+            raise RuntimeError(
+                f"{file}:{line}: the graph is still being built, so this {value.type} tensor has no value yet. "
+                "Compute with tensor operations, show it with ops.Print, or return it and read it outside."
+            )
+        array = value.read()
+        return array if array.flags.writeable and array.flags.c_contiguous else array.copy()
+
+    numpy = asnumpy
+
+    def item(self, *index: Any) -> Any:
+        return self.asnumpy().item(*index)
+
+    def tolist(self) -> Any:
+        return self.asnumpy().tolist()
+
+    def init_data(self) -> Tensor:
+        """Itself: values are drawn when they are needed."""
+        return self
+
+    def assign_value(self, value: Tensor) -> Tensor:
+        write(self, read(value))
+        return self
+
+    def __array__(self, dtype: Any = None, copy: bool | None = None) -> np.ndarray:
+        return np.array(self.asnumpy(), dtype, copy=copy)
+
+    def __bool__(self) -> bool:
+        if self.size != 1:
+            raise ValueError(
+                f"The truth value of a tensor of shape {self.shape} is ambiguous: use any or all"
+            )
+        return bool(self.item())
+
+    def __int__(self) -> int:
+        return int(self.item())
+
+    def __float__(self) -> float:
+        return float(self.item())
+
+    def __index__(self) -> int:
+        if peek(self).dtype.kind not in "iub" or self.size != 1:
+            raise TypeError(f"a {peek(self).type} tensor can't be used as an integer")
+        return int(self)
+
+    def __len__(self) -> int:
+        if not self.ndim:
+            raise TypeError("a tensor with no dimensions has no length")
+        return self.shape[0]
+
+    def __iter__(self) -> Iterator[Tensor]:
+        return iter([self[row] for row in range(len(self))])
+
+    def __hash__(self) -> int:
+        return id(self)
+
+    def __deepcopy__(self, memo: Any) -> Tensor:
+        copy = object.__new__(type(self))
+        vars(copy).update(vars(self))
+        Variable.__init__(copy, handed_on(self))
+        return copy
+
+    def __format__(self, spec: str) -> str:
+        return format(self.item(), spec) if spec else str(self)
+
+    def __str__(self) -> str:
+        return str(self.asnumpy()) if self._has_data() else repr(self)
+
+    def __repr__(self) -> str:
+        described = f"Tensor(shape={list(self.shape)}, dtype={self.dtype}"
+        if not self._has_data():
+            return f"{described})"
+        separator = "\n" if self.ndim > 1 else " "
+        return f"{described}, value={separator}{np.array2string(self.asnumpy(), separator=', ')})"
+
+    def _has_data(self) -> bool:
+        return peek(self).data is not None and not is_tracing()
+
+
+def wrap(value: Value) -> Tensor:
+    tensor = object.__new__(Tensor)
+    Variable.__init__(tensor, value)
+    return tensor
+
+
+def handed_on(tensor: Tensor) -> Value:
+    """The tensor's present value, for another to hold. Data that is lazy, and won't change, stays unread."""
+    value = peek(tensor)
+    is_lazy = isinstance(value.data, Source) and not value.data.mutable
+    return value if is_lazy and not is_tracing() else read(tensor)
+
+
+def _from_data(data: Any, dtype: np.dtype | None) -> Value:
+    if isinstance(data, Tensor):
+        return handed_on(data) if dtype in (None, peek(data).dtype) else cast(read(data), np.dtype(dtype))
+    if leaves(data):
+        rows = [_from_data(row, dtype) for row in data]
+        return concat([reshape(cast(row, rows[0].dtype), (1, *row.shape)) for row in rows], 0)
+    array = np.array(data, order="C")
+    if array.dtype.kind in "OSU":
+        raise TypeError(f"For 'Tensor', 'input_data' should hold numbers, but got {type(data).__name__}")
+    if dtype is None and array.dtype == FLOAT64 and not isinstance(data, np.ndarray | np.generic):
+        dtype = FLOAT32
+    return constant(array, dtype)

@@ -1,0 +1,121 @@
+"""Variables: the mutable boxes that the API's tensors and Parameters are.
+
+While a graph is built, a write doesn't reach a box from outside: it is noted in the current scope, where
+later reads find it. That keeps a Parameter's reads and writes in program order in a pure graph.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
+from typing import Any
+
+from ..ir.builder import Builder, current_builder
+from ..ir.graph import Source, Value, constant
+from ..ir.primitives.markers import StopGradient
+
+_current: ContextVar[Scope | None] = ContextVar("scope", default=None)
+
+
+class Variable:
+    """Its members are private because Tensor inherits them. The engine uses the functions below."""
+
+    _persistent = False
+    """Whether graphs take it as state, and not as a constant, and their writes to it last."""
+
+    def __init__(self, value: Value) -> None:
+        self._value = value
+        self._home = _current.get()
+
+    def _like(self, value: Value) -> Any:
+        """A new, plain tensor of the API's."""
+        return Variable(value)
+
+
+class Scope:
+    """What has been written while tracing one graph: a whole function, a branch or a loop's body."""
+
+    def __init__(self, builder: Builder) -> None:
+        self.builder = builder
+        self.parent = _current.get()
+        self.root: Scope = self.parent.root if self.parent else self
+        self.writes: dict[Variable, Value] = {}
+        self.state: dict[Variable, Value] = {}
+        """In the root: the graph's input for each persistent variable that it uses."""
+        self.probes: dict[Any, Callable[[], Any]] = {}
+        """In the root: how to observe each thing outside the graph that it depends on."""
+
+    def __enter__(self) -> Scope:
+        self._token = _current.set(self)
+        return self
+
+    def __exit__(self, *error: Any) -> None:
+        _current.reset(self._token)
+
+
+def peek(variable: Variable) -> Value:
+    """The current Value, untouched: for its type, or to hand it on without reading its data."""
+    scope = _current.get()
+    while scope is not None:
+        if variable in scope.writes:
+            return scope.writes[variable]
+        scope = scope.parent
+    return variable._value
+
+
+def read(variable: Variable) -> Value:
+    """The current Value, to compute with."""
+    scope, value = _current.get(), peek(variable)
+    if scope is None:
+        if isinstance(value.data, Source):
+            loaded = constant(value.read())
+            if not value.data.mutable:
+                variable._value = loaded
+            return loaded
+        return value
+    if value is not variable._value or _is_local(variable, scope):
+        return value
+    if not variable._persistent:
+        depend_on(variable, lambda: variable._value)
+        return value
+    root = scope.root
+    if variable not in root.state:
+        root.state[variable] = root.builder.input(value.type, getattr(variable, "name", ""))
+    return root.state[variable]
+
+
+def write(variable: Variable, value: Value) -> None:
+    """Assign. No gradient flows through a write to a persistent variable."""
+    _store(variable, StopGradient()(value) if variable._persistent and current_builder() else value)
+
+
+@contextmanager
+def substituted(variable: Variable, value: Value) -> Iterator[None]:
+    """Let the variable read as `value`, an alias of what it holds, until it is written or the `with` ends."""
+    before = read(variable) if _current.get() else variable._value
+    _store(variable, value)
+    try:
+        yield
+    finally:
+        if peek(variable) is value:
+            _store(variable, before)
+
+
+def depend_on(key: Any, probe: Callable[[], Any]) -> None:
+    """Have the graph that is being built, if any, built anew when `probe()` comes to give something else."""
+    if (scope := _current.get()) is not None:
+        scope.root.probes[key] = probe
+
+
+def _is_local(variable: Variable, scope: Scope) -> bool:
+    return variable._home is not None and variable._home.root is scope.root
+
+
+def _store(variable: Variable, value: Value) -> None:
+    scope = _current.get()
+    if scope is None or variable._home is scope:
+        variable._value = value
+    else:
+        read(variable)  # so that what is only ever written is state too
+        scope.writes[variable] = value

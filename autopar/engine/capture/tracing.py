@@ -1,0 +1,78 @@
+"""Tracing a function into a graph, once for each signature of its arguments."""
+
+from collections.abc import Callable, Hashable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from ..ir.builder import Builder
+from ..ir.graph import Graph, Value
+from ..ir.types import TensorType
+from .state import Scope, Variable, peek, read
+from .trees import children, leaves, map_leaves, with_leaves
+
+
+@dataclass(frozen=True)
+class Captured:
+    graph: Graph
+    variables: tuple[Variable, ...]
+    """Whose values `graph.state` are."""
+    template: Any
+    """What the function returned, with blank tensors where the graph's outputs go."""
+    assumptions: tuple[tuple[Callable[[], Any], Any], ...]
+
+    def is_current(self) -> bool:
+        """Whether everything that tracing took from outside the arguments is still as it was."""
+        return all(probe() == seen for probe, seen in self.assumptions)
+
+    def results(self, outputs: Sequence[Value]) -> Any:
+        """What the function returns when the graph gives `outputs`."""
+        remaining = iter(outputs)
+        return map_leaves(lambda blank: blank._like(next(remaining)), self.template)
+
+
+def inputs_of(arguments: Any) -> list[Variable]:
+    """The arguments that are the graph's inputs. A Parameter isn't: it is passed by reference."""
+    return [leaf for leaf in leaves(arguments) if not leaf._persistent]
+
+
+def signature(arguments: Any) -> Any:
+    """Equal for calls that can share a graph: tensors count by type, and anything else by value."""
+    if isinstance(arguments, Variable):
+        return _Identity(arguments) if arguments._persistent else peek(arguments).type
+    if (items := children(arguments)) is not None:
+        return (tuple(arguments) if isinstance(arguments, dict) else type(arguments), *map(signature, items))
+    if isinstance(arguments, slice | float):
+        return repr(arguments)
+    return (type(arguments), arguments) if isinstance(arguments, Hashable) else _Identity(arguments)
+
+
+def capture(
+    function: Callable[..., Any], args: Sequence[Any], kwargs: dict[str, Any], types: Sequence[TensorType]
+) -> Captured:
+    """Trace `function`, with tensors of the given types in the places of `inputs_of((args, kwargs))`."""
+    with Builder() as builder, Scope(builder) as scope:
+        inputs = [builder.input(type, f"input{index}") for index, type in enumerate(types)]
+        remaining = iter(inputs)
+        args, kwargs = map_leaves(
+            lambda leaf: leaf if leaf._persistent else leaf._like(next(remaining)), (args, kwargs)
+        )
+        returned = function(*args, **kwargs)
+        outputs = [read(leaf) for leaf in leaves(returned)]
+        variables = tuple(scope.state)
+        graph = builder.finish(inputs, outputs, list(scope.state.values()), list(map(read, variables)))
+    blanks = (leaf._like(Value(value.type)) for leaf, value in zip(leaves(returned), outputs, strict=True))
+    assumptions = tuple((probe, probe()) for probe in scope.probes.values())
+    return Captured(graph, variables, with_leaves(returned, blanks), assumptions)
+
+
+class _Identity:
+    """Stands for an object in a key, and keeps its id from being reused."""
+
+    def __init__(self, target: Any) -> None:
+        self.target = target
+
+    def __hash__(self) -> int:
+        return id(self.target)
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, _Identity) and self.target is other.target

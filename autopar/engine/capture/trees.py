@@ -1,0 +1,42 @@
+"""Tensors nested in tuples, lists and dicts, as arguments and results are."""
+
+from collections.abc import Callable, Iterable
+from typing import Any
+
+from .state import Variable
+
+
+def rebuild(container: Any, items: Iterable[Any]) -> Any:
+    """A tuple, list or dict like `container`, with other items."""
+    if isinstance(container, dict):
+        return dict(zip(container, items, strict=True))
+    if hasattr(container, "_fields"):
+        return type(container)(*items)
+    return tuple(items) if isinstance(container, tuple) else list(items)
+
+
+def children(tree: Any) -> Iterable[Any] | None:
+    """A container's items, or None for a leaf."""
+    if isinstance(tree, tuple | list):
+        return tree
+    return tree.values() if isinstance(tree, dict) else None
+
+
+def map_leaves(function: Callable[[Any], Any], tree: Any, kind: type = Variable) -> Any:
+    """A copy of `tree` with `function` applied to each leaf that is a `kind`."""
+    if isinstance(tree, kind):
+        return function(tree)
+    items = children(tree)
+    return tree if items is None else rebuild(tree, [map_leaves(function, item, kind) for item in items])
+
+
+def leaves(tree: Any, kind: type = Variable) -> list[Any]:
+    """The leaves that are a `kind`, in the order in which `map_leaves` meets them."""
+    if isinstance(tree, kind):
+        return [tree]
+    return [leaf for item in children(tree) or () for leaf in leaves(item, kind)]
+
+
+def with_leaves(tree: Any, replacements: Iterable[Any], kind: type = Variable) -> Any:
+    remaining = iter(replacements)
+    return map_leaves(lambda _: next(remaining), tree, kind)

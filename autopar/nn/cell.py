@@ -1,0 +1,258 @@
+"""The Cell: a model, or a part of one."""
+
+from __future__ import annotations
+
+import types
+import warnings
+from collections import OrderedDict
+from collections.abc import Callable, Iterator
+from typing import Any, Self
+
+from ..common.api import Compilable, _Jitted, compile_only
+from ..common.dtype import Type, float_type
+from ..common.parameter import UNNAMED, Parameter, ParameterTuple
+from ..common.tensor import Tensor
+from ..engine.capture.convert import convert
+from ..engine.capture.state import depend_on
+from ..engine.capture.trees import map_leaves
+from ..engine.ir.builder import current_builder, is_tracing
+from ..engine.ir.origin import inside_cell
+from ..ops.own_gradient import HookBackward, refuse_in_graph, with_own_gradient
+
+__all__ = ["Cell"]
+
+
+class Cell(Compilable):
+    """Subclass it, make Parameters and other Cells its attributes, and define `construct`.
+
+    In graph mode a call from plain Python is compiled, once for each signature of its inputs. Setting an
+    attribute of a Cell has the graphs that use it built anew.
+    """
+
+    training = False
+    requires_grad = False
+    _auto_prefix = True
+    _attribute = ""
+    _float_type: Type | None = None
+    _edits = 0
+    _hooks: tuple[Callable[..., Any], ...] = ()
+
+    def __new__(cls, *args: Any, **kwargs: Any) -> Self:
+        self = super().__new__(cls)
+        vars(self).update(_cells=OrderedDict(), _params=OrderedDict(), _flags={})
+        return self
+
+    def __init__(self, auto_prefix: bool = True, flags: dict[str, bool] | None = None) -> None:
+        self._cells: OrderedDict[str, Cell]
+        self._params: OrderedDict[str, Parameter]
+        self._flags: dict[str, bool]
+        self._auto_prefix = auto_prefix
+        self.add_flags(**flags or {})
+
+    construct: Callable[..., Any]
+
+    def _inline(self, *args: Any, **kwargs: Any) -> Any:
+        if not hasattr(self, "construct"):
+            raise AttributeError(f"the Cell {type(self).__name__} has no method 'construct': define it")
+        depend_on(self, lambda: (self.training, self._edits))
+        with inside_cell(f"{self._attribute}-{type(self).__name__}".lstrip("-")):
+            if self._float_type is not None:
+                args, kwargs = map_leaves(self._in_float_type, (args, kwargs))
+            if self._hooks and current_builder():
+                return self._construct_with_hooks(args, kwargs)
+            return self._construct(args, kwargs)
+
+    def _construct(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        result = convert(self.construct)(*args, **kwargs)
+        if not hasattr(self, "bprop"):
+            return result
+        return with_own_gradient(
+            args, result, self.bprop if not self.trainable_params() else self._refuse_bprop
+        )
+
+    def _refuse_bprop(self, *args: Any) -> None:
+        raise RuntimeError(
+            f"The Cell with user defined 'bprop' function in scope {type(self).__name__} does not support "
+            "Parameter data type. Keep the Parameter in an outer Cell, and pass it in as an input."
+        )
+
+    def _construct_with_hooks(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        refuse_in_graph("A Cell's backward hook")
+        arrived: list[Any] = []
+
+        def leaving(gradients: Any) -> Any:
+            for hook in self._hooks:
+                replaced = hook(f"{type(self).__name__}({id(self)})", arrived[-1], gradients)
+                gradients = gradients if replaced is None else replaced
+            return gradients
+
+        passed = HookBackward(leaving)(*args)
+        result = self._construct((passed,) if len(args) == 1 else passed, kwargs)
+        return HookBackward(arrived.append)(*result if isinstance(result, tuple) else [result])
+
+    def _in_float_type(self, tensor: Tensor) -> Tensor:
+        is_other_float = tensor.dtype in float_type and tensor.dtype is not self._float_type
+        return tensor.astype(self._float_type) if is_other_float else tensor
+
+    def _always_compiles(self) -> bool:
+        return isinstance(getattr(type(self), "construct", None), _Jitted)
+
+    def compile(self, *inputs: Any) -> None:
+        """Compile for inputs like these, and run nothing."""
+        compile_only(self, inputs)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        held = self._params.get(name)
+        if (
+            held is not None
+            and isinstance(value, Tensor | int | float)
+            and (is_tracing() or not isinstance(value, Parameter))
+        ):
+            held.set_data(value)
+            return
+        if name != "training" and not is_tracing() and not _is_same(vars(self).get(name, self), value):
+            vars(self)["_edits"] = self._edits + 1
+        if not isinstance(value, Parameter):
+            self._params.pop(name, None)
+        if not isinstance(value, Cell):
+            self._cells.pop(name, None)
+        if isinstance(value, Parameter):
+            self._params[name] = value
+            value.name = name if value.name == UNNAMED else value.name
+        elif isinstance(value, Cell):
+            self._cells[name] = value
+            vars(value)["_attribute"] = value._attribute or name
+            if self._auto_prefix:
+                value.update_parameters_name(f"{name}.")
+        elif isinstance(value, ParameterTuple):
+            for index, parameter in enumerate(value):
+                parameter.name = f"{name}.{index}" if parameter.name == UNNAMED else parameter.name
+                self._params.setdefault(parameter.name, parameter)
+        vars(self)[name] = value
+
+    def __delattr__(self, name: str) -> None:
+        self._params.pop(name, None)
+        self._cells.pop(name, None)
+        super().__delattr__(name)
+
+    def insert_child_to_cell(self, child_name: str, child_cell: Cell) -> None:
+        setattr(self, child_name, child_cell)
+
+    def insert_param_to_cell(self, param_name: str, param: Parameter) -> None:
+        setattr(self, param_name, param)
+
+    def cells(self) -> list[Cell]:
+        """Its direct children."""
+        return list(self.name_cells().values())
+
+    def name_cells(self) -> OrderedDict[str, Cell]:
+        first_names = {cell: name for name, cell in reversed(self._cells.items())}
+        return OrderedDict((name, cell) for name, cell in self._cells.items() if first_names[cell] == name)
+
+    def cells_and_names(self) -> Iterator[tuple[str, Cell]]:
+        """Itself and every Cell below it, once each, with their dotted paths."""
+        seen: set[Cell] = set()
+        pending: list[tuple[str, Cell]] = [("", self)]
+        while pending:
+            path, cell = pending.pop()
+            if cell not in seen:
+                seen.add(cell)
+                yield path, cell
+                pending += [
+                    (f"{path}.{name}".lstrip("."), child) for name, child in reversed(cell._cells.items())
+                ]
+
+    def parameters_and_names(
+        self, name_prefix: str = "", expand: bool = True
+    ) -> Iterator[tuple[str, Parameter]]:
+        """Its Parameters, once each, with their dotted paths; with `expand`, those of the Cells below too."""
+        seen: set[Parameter] = set()
+        for path, cell in self.cells_and_names() if expand else [("", self)]:
+            for name, parameter in cell._params.items():
+                if parameter not in seen:
+                    seen.add(parameter)
+                    yield ".".join(filter(None, [name_prefix, path, name])), parameter
+
+    def get_parameters(self, expand: bool = True) -> Iterator[Parameter]:
+        return (parameter for _, parameter in self.parameters_and_names(expand=expand))
+
+    def parameters_dict(self, recurse: bool = True) -> OrderedDict[str, Parameter]:
+        return OrderedDict((parameter.name, parameter) for parameter in self.get_parameters(recurse))
+
+    def trainable_params(self, recurse: bool = True) -> list[Parameter]:
+        return [parameter for parameter in self.get_parameters(recurse) if parameter.requires_grad]
+
+    def untrainable_params(self, recurse: bool = True) -> list[Parameter]:
+        return [parameter for parameter in self.get_parameters(recurse) if not parameter.requires_grad]
+
+    def update_parameters_name(self, prefix: str = "", recurse: bool = True) -> None:
+        """Name each Parameter by its path from here, after `prefix`."""
+        for name, parameter in self.parameters_and_names(expand=recurse):
+            parameter.name = prefix + name
+
+    def init_parameters_data(self, auto_parallel_mode: bool = False) -> None:
+        """Does nothing: values are drawn when they are needed."""
+
+    def _set_everywhere(self, name: str, value: Any) -> Self:
+        for _, cell in self.cells_and_names():
+            setattr(cell, name, value)
+        return self
+
+    def set_train(self, mode: bool = True) -> Self:
+        """Set `training`, here and below. It starts False."""
+        return self._set_everywhere("training", mode)
+
+    def set_grad(self, requires_grad: bool = True) -> Self:
+        """Set `requires_grad`. Gradients don't depend on it, in either mode."""
+        vars(self)["requires_grad"] = requires_grad
+        return self
+
+    def to_float(self, dst_type: Type) -> Self:
+        """Compute in `dst_type`, here and below: float inputs are cast to it, and layers cast their weights."""
+        if dst_type not in float_type:
+            raise ValueError(f"For 'to_float', 'dst_type' should be one of {float_type}, but got {dst_type}")
+        return self._set_everywhere("_float_type", dst_type)
+
+    def add_flags(self, **flags: bool) -> Self:
+        """Store flags, each as an attribute too."""
+        self._flags.update(flags)
+        for name, flag in flags.items():
+            setattr(self, name, flag)
+        return self
+
+    def add_flags_recursive(self, **flags: bool) -> Self:
+        for _, cell in self.cells_and_names():
+            cell.add_flags(**flags)
+        return self
+
+    def get_flags(self) -> dict[str, bool]:
+        return self._flags
+
+    def set_auto_parallel(self) -> None:
+        """Set the flag `auto_parallel`. The context's `parallel_mode` alone decides how a Cell is run."""
+        self.add_flags(auto_parallel=True)
+
+    def set_comm_fusion(self, fusion_type: int, recurse: bool = True) -> Self:
+        warnings.warn("set_comm_fusion has no effect in autopar", stacklevel=2)
+        return self
+
+    def register_backward_hook(self, hook_fn: Callable[..., Any]) -> Any:
+        """In pynative mode, call `hook_fn(cell_id, arriving, leaving)` with the gradients of the Cell's outputs
+        and inputs. It may return others for the inputs. `remove()` on the result ends that."""
+        self._hooks = (*self._hooks, hook_fn)
+
+        def remove() -> None:
+            self._hooks = tuple(hook for hook in self._hooks if hook is not hook_fn)
+
+        return types.SimpleNamespace(remove=remove)
+
+    def extend_repr(self) -> str:
+        return ""
+
+    def __repr__(self) -> str:
+        lines = [f"\n({name}): {cell!r}".replace("\n", "\n  ") for name, cell in self._cells.items()]
+        return f"{type(self).__name__}<{self.extend_repr()}{''.join(lines)}>"
+
+
+def _is_same(old: Any, new: Any) -> bool:
+    return old is new or (type(old) is type(new) and isinstance(new, int | float | str) and old == new)

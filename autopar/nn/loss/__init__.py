@@ -1,0 +1,6 @@
+"""Losses, as Cells."""
+
+from ..._namespace import publish
+from .loss import *
+
+publish(__name__)

@@ -1,0 +1,8 @@
+"""Optimizers: Cells that take gradients and update Parameters."""
+
+from ..._namespace import publish
+from .adam import *
+from .momentum import *
+from .optimizer import *
+
+publish(__name__)

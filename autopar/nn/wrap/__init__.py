@@ -1,0 +1,6 @@
+"""Cells that wrap a network, to train or evaluate it."""
+
+from ..._namespace import publish
+from .cell_wrapper import *
+
+publish(__name__)

@@ -1,0 +1,12 @@
+"""Operations on tensors, as functions and as classes, and their gradients."""
+
+from .._namespace import publish
+from . import composite, functional
+from .custom import *
+from .function import *
+from .gradients import *
+from .operations import *
+from .own_gradient import *
+from .primitive import *
+
+publish(__name__)

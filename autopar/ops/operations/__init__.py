@@ -1,0 +1,10 @@
+"""The ops as classes: MindSpore's 1.x spelling, and what `shard` pins."""
+
+from ..._namespace import publish
+from ..own_gradient import HookBackward, InsertGradientOf
+from .array_ops import *
+from .math_ops import *
+from .nn_ops import *
+from .other_ops import *
+
+publish(__name__)

@@ -1,0 +1,18 @@
+import pytest
+
+import autopar
+from autopar import context
+
+
+@pytest.fixture(autouse=True)
+def fresh_context():
+    context.set_context(mode=context.GRAPH_MODE, device_target="CPU", precompile_only=False)
+    context.reset_auto_parallel_context()
+    autopar.set_seed(0)
+
+
+@pytest.fixture(params=["graph", "pynative"])
+def mode(request, fresh_context):
+    """Runs a test in both execution modes."""
+    context.set_context(mode=context.GRAPH_MODE if request.param == "graph" else context.PYNATIVE_MODE)
+    return request.param

@@ -1,15 +1,20 @@
 """The stages in order, and the cache of what they made."""
 
+import functools
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from .capture.state import peek, read, write
+import numpy as np
+
+from .capture.state import Variable, peek, read, write
 from .capture.tracing import Captured, capture, inputs_of, signature
-from .ir.builder import evaluate
-from .ir.graph import Graph, constant
+from .ir.graph import Graph, Value, constant
 from .ir.simplify import simplify
+from .lowering import Program, lower
 from .options import Options
+from .runtime.executable import Executable
+from .runtime.shards import Shard
 
 _VERSIONS_KEPT = 8
 
@@ -18,6 +23,15 @@ _VERSIONS_KEPT = 8
 class Compiled:
     captured: Captured
     graph: Graph
+    program: Program
+
+    @functools.cached_property
+    def executable(self) -> Executable:
+        return Executable(self.program, _no_collectives)
+
+
+def _no_collectives(*collective: Any) -> Callable[[], None]:
+    raise RuntimeError("a collective needs several ranks")
 
 
 def compile_function(
@@ -25,7 +39,8 @@ def compile_function(
 ) -> Compiled:
     types = [peek(tensor).type for tensor in inputs_of((args, kwargs))]
     captured = capture(function, args, kwargs, types)
-    return Compiled(captured, simplify(captured.graph))
+    graph = simplify(captured.graph)
+    return Compiled(captured, graph, lower(graph))
 
 
 class CompiledFunction:
@@ -47,10 +62,15 @@ class CompiledFunction:
 
     def run(self, args: Sequence[Any], kwargs: dict[str, Any], options: Options) -> Any:
         compiled, _ = self.compile(args, kwargs, options)
-        variables = compiled.captured.variables
-        operands = [read(tensor).read() for tensor in (*inputs_of((args, kwargs)), *variables)]
-        results = [constant(array) for array in evaluate(compiled.graph, operands)]
-        outputs = len(compiled.graph.outputs)
-        for variable, value in zip(variables, results[outputs:], strict=True):
-            write(variable, value)
-        return compiled.captured.results(results[:outputs])
+        inputs = [np.asarray(read(tensor).read(), order="C") for tensor in inputs_of((args, kwargs))]
+        outputs = compiled.executable.run(inputs, list(map(_own_array, compiled.captured.variables)))
+        return compiled.captured.results(list(map(constant, outputs)))
+
+
+def _own_array(variable: Variable) -> np.ndarray:
+    value = peek(variable)
+    if isinstance(value.data, Shard):
+        return value.data.array
+    shard = Shard(value)
+    write(variable, Value(value.type, shard))
+    return shard.array

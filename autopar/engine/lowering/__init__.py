@@ -1,5 +1,6 @@
 """From a graph to one rank's Program: partition, fusion, schedule and arena."""
 
-from .program import Program, lower
+from .program import Program
+from .stages import lower
 
 __all__ = ["Program", "lower"]

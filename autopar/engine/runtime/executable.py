@@ -1,57 +1,182 @@
-"""A Program with its memory, ready to run."""
+"""A Program with its memory and machine code, ready to run."""
 
-import contextlib
-import mmap
+import bisect
+import functools
+import itertools
+import operator
+import time
 from collections.abc import Callable, Sequence
+from typing import NamedTuple
 
 import numpy as np
 
+from ..codegen import Target, compile_kernel, compile_runner, host
 from ..ir.primitives.collective import Collective
 from ..ir.types import TensorType
-from ..lowering import Program
+from ..lowering.program import Call, KernelCall, Program
+from ..lowering.statements import PrimitiveCall
+from ..lowering.views import Buffer, View
+from .memory import address, allocate
+
+__all__ = ["BindCollective", "Executable", "Timing", "allocate"]
 
 BindCollective = Callable[[Collective, list[np.ndarray], list[np.ndarray]], Callable[[], None]]
 
-_CACHE_LINE = 64
-_HUGE_PAGE = 2 << 20
+_ARENA = 1
 
 
-def allocate(type: TensorType) -> np.ndarray:
-    """A C-contiguous array of zeros that starts on a cache line and, if it is large, lies on huge pages."""
-    if type.nbytes < _HUGE_PAGE:
-        memory, alignment = np.zeros(type.nbytes + _CACHE_LINE, np.uint8), _CACHE_LINE
-    else:
-        pages = mmap.mmap(-1, type.nbytes + _HUGE_PAGE, mmap.MAP_PRIVATE)
-        with contextlib.suppress(AttributeError, OSError):
-            pages.madvise(mmap.MADV_HUGEPAGE)
-        memory, alignment = np.frombuffer(pages, np.uint8), _HUGE_PAGE
-    return np.ndarray(type.shape, type.dtype, memory, -memory.ctypes.data % alignment)
+class Timing(NamedTuple):
+    call: Call
+    seconds: float
+
+    def __str__(self) -> str:
+        origins = "; ".join(dict.fromkeys(filter(None, map(str, self.call.origins))))
+        return f"{1e3 * self.seconds:9.3f} ms  {self.call.name}  {origins}"
 
 
 class Executable:
-    def __init__(self, program: Program, bind_collective: BindCollective) -> None:
+    """Everything lies in one of a few blocks of memory: scratch, the arena, a constant, or a caller's array.
+
+    Kernels find these through a table of addresses, which is all that a step has to bring up to date.
+    """
+
+    def __init__(
+        self, program: Program, bind_collective: BindCollective, target: Target | None = None
+    ) -> None:
         self.program = program
-        self._collectives = {}
-        for node in program.calls:
-            if isinstance(node.primitive, Collective):
-                sent, received = ([allocate(v.type) for v in group] for group in (node.inputs, node.outputs))
-                self._collectives[node] = sent, received, bind_collective(node.primitive, sent, received)
+        kernel_calls = [call for call in program.calls if isinstance(call, KernelCall)]
+        code = {call.kernel: compile_kernel(call.kernel, target or host()) for call in kernel_calls}
+
+        used = dict.fromkeys(buffer for call in program.calls for buffer in call.buffers)
+        constants = {buffer: _in_c_order(buffer.constant.read()) for buffer in used if buffer.constant}
+        scratch_bytes = max((each.scratch_bytes for each in code.values()), default=0)
+        own = [
+            allocate(TensorType((size,), np.dtype(np.uint8))) for size in (scratch_bytes, program.arena_bytes)
+        ]
+        self._blocks = [*own, *constants.values()]
+        others = (*constants, *program.state, *program.inputs, *program.outputs)
+        self._block_of = {buffer: block for block, buffer in enumerate(others, len(own))}
+        self._addresses = np.zeros(len(own) + len(others), np.int64)
+        self._addresses[: len(self._blocks)] = list(map(address, self._blocks))
+        self._first_state = len(self._blocks)
+        self._first_input = self._first_state + len(program.state)
+        self._state_edges: list[int] = []
+
+        self._arguments = [
+            np.array([self._locate(*argument) for argument in call.arguments], np.int64)
+            for call in kernel_calls
+        ]
+        entries = zip(kernel_calls, self._arguments, strict=True)
+        self._table = np.array([(code[call.kernel].address, address(own)) for call, own in entries], np.int64)
+        self._row_of = {call: row for row, call in enumerate(kernel_calls)}
+        self._primitives = {
+            call: self._bind_primitive(call, bind_collective)
+            for call in program.calls
+            if isinstance(call, PrimitiveCall)
+        }
+        # Successive kernels are one step, so Python is left once for all of them.
+        runs = itertools.groupby(program.calls, lambda call: isinstance(call, KernelCall) or call)
+        self._steps = [self._step(*calls) for _, calls in runs]
 
     def run(self, inputs: Sequence[np.ndarray], state: Sequence[np.ndarray]) -> list[np.ndarray]:
         """One step: updates `state` in place, and returns the outputs."""
-        graph = self.program.graph
-        arrays = dict(zip((*graph.inputs, *graph.state), (*inputs, *state), strict=True))
-        for node in self.program.calls:
-            operands = [arrays[value] for value in node.inputs]
-            if node in self._collectives:
-                sent, received, call = self._collectives[node]
-                for buffer, operand in zip(sent, operands, strict=True):
-                    buffer[...] = operand
-                call()
-                arrays.update(zip(node.outputs, received, strict=True))
-            else:
-                arrays.update(zip(node.outputs, node.primitive.results(*operands), strict=True))
-        outputs, updates = ([arrays[v].copy() for v in group] for group in (graph.outputs, graph.updates))
-        for array, update in zip(state, updates, strict=True):
-            array[...] = update
+        return self._run(self._steps, inputs, state)
+
+    def profile(self, inputs: Sequence[np.ndarray], state: Sequence[np.ndarray]) -> list[Timing]:
+        """One step, as `run` makes it, but that it times each call and drops the outputs."""
+        timings = []
+
+        def timed(call: Call, step: Callable[[], None]) -> None:
+            start = time.perf_counter()
+            step()
+            timings.append(Timing(call, time.perf_counter() - start))
+
+        self._run(
+            [functools.partial(timed, call, self._step(call)) for call in self.program.calls], inputs, state
+        )
+        return timings
+
+    def _run(
+        self, steps: Sequence[Callable[[], None]], inputs: Sequence[np.ndarray], state: Sequence[np.ndarray]
+    ) -> list[np.ndarray]:
+        known = self._blocks[self._first_state :]
+        if len(known) != len(state) or not all(map(operator.is_, known, state)):
+            self._adopt(state)
+        _check_types("input", inputs, self.program.inputs)
+        outputs = [np.empty(buffer.type.shape, buffer.type.dtype) for buffer in self.program.outputs]
+        try:
+            for block, array in enumerate([*map(_in_c_order, inputs), *outputs], self._first_input):
+                start = address(array)
+                if bisect.bisect(self._state_edges, start) % 2:  # The step would overwrite its own input.
+                    array = array.copy()
+                    start = address(array)
+                self._blocks.append(array)
+                self._addresses[block] = start
+            for step in steps:
+                step()
+        finally:
+            del self._blocks[self._first_input :]
         return outputs
+
+    def _adopt(self, state: Sequence[np.ndarray]) -> None:
+        _check_types("state", state, self.program.state)
+        if not all(array.flags.c_contiguous and array.flags.writeable for array in state):
+            raise ValueError("state is updated in place, so it must be C-contiguous and writeable")
+        self._blocks[self._first_state :] = state
+        starts = list(map(address, state))
+        self._addresses[self._first_state : self._first_input] = starts
+        self._state_edges = sorted(
+            [*starts, *(start + x.nbytes for start, x in zip(starts, state, strict=True))]
+        )
+
+    def _locate(self, buffer: Buffer, offset: int) -> tuple[int, int]:
+        """An element's block, and its distance in bytes from the start of that."""
+        distance = self.program.offsets.get(buffer, 0) + offset * buffer.type.dtype.itemsize
+        return self._block_of.get(buffer, _ARENA), distance
+
+    def _array(self, view: View) -> np.ndarray:
+        if not view.size:
+            return np.empty(view.shape, view.dtype)
+        block, distance = self._locate(view.buffer, view.offset)
+        strides = [stride * view.dtype.itemsize for stride in view.strides]
+        return np.ndarray(view.shape, view.dtype, self._blocks[block], distance, strides)
+
+    def _step(self, first: Call, *others: Call) -> Callable[[], None]:
+        if isinstance(first, PrimitiveCall):
+            return self._primitives[first]
+        rows = address(self._table[self._row_of[first]])
+        return functools.partial(compile_runner(), rows, 1 + len(others), address(self._addresses))
+
+    def _bind_primitive(self, call: PrimitiveCall, bind_collective: BindCollective) -> Callable[[], None]:
+        targets = list(map(self._array, call.targets))
+        if isinstance(call.primitive, Collective):
+            return bind_collective(call.primitive, list(map(self._array, call.operands)), targets)
+        fixed = [
+            self._array(view) if view.buffer.home in ("arena", "constant") else None for view in call.operands
+        ]
+
+        def run_reference_kernel() -> None:
+            operands = [
+                self._array(view) if array is None else array
+                for view, array in zip(call.operands, fixed, strict=True)
+            ]
+            for target, result in zip(targets, call.primitive.results(*operands), strict=True):
+                target[...] = result
+
+        return run_reference_kernel
+
+
+def _in_c_order(array: np.ndarray) -> np.ndarray:
+    flags = array.flags
+    return (
+        array
+        if flags.c_contiguous and flags.aligned and isinstance(array, np.ndarray)
+        else np.array(array, order="C")
+    )
+
+
+def _check_types(what: str, arrays: Sequence[np.ndarray], buffers: Sequence[Buffer]) -> None:
+    """Machine code would read past the end of an array that is too small."""
+    for index, (array, buffer) in enumerate(zip(arrays, buffers, strict=True)):
+        if array.shape != buffer.type.shape or array.dtype != buffer.type.dtype:
+            raise ValueError(f"{what} {index} is {TensorType(array.shape, array.dtype)}, not {buffer.type}")

@@ -1,0 +1,96 @@
+"""Compiling generated functions, and loading them into this process."""
+
+import ctypes
+import functools
+import hashlib
+import threading
+from collections.abc import Callable
+from typing import NamedTuple
+
+import llvmlite.binding as llvm
+
+from ..ir.types import INT64
+from ..lowering.kernel import Kernel
+from .body import Frame
+from .cache import cached
+from .emitter import NAME, Function, Index, Source
+from .loops import LoopGenerator
+from .product import ProductGenerator
+from .target import Target
+from .vectors import BYTE, Pointer
+
+
+class MachineCode(NamedTuple):
+    address: int
+    scratch_bytes: int
+
+
+def generate(kernel: Kernel, target: Target) -> tuple[Source, int]:
+    """The kernel's function, and how much scratch memory it needs."""
+    frame = Frame(kernel)
+    (ProductGenerator if kernel.product else LoopGenerator)(frame, target).generate()
+    return frame.function.finish(), frame.scratch_bytes
+
+
+@functools.cache
+def compile_kernel(kernel: Kernel, target: Target) -> MachineCode:
+    source, scratch_bytes = generate(kernel, target)
+    return MachineCode(_loader().address(source), scratch_bytes)
+
+
+@functools.cache
+def compile_runner() -> Callable[[int, int, int], None]:
+    """`(calls, count, bases)`: runs kernels one after another. A call is a kernel and its arguments."""
+    function = Function(calls="ptr", count="i64", bases="ptr")
+    with function.loop(Index(function, "%count")) as call:
+        entry = Pointer(function, "%calls", INT64) + call * 2
+        kernel, arguments = entry.read_pointer(BYTE), (entry + 1).read_pointer(INT64)
+        function.do(f"call void {kernel}(ptr {arguments}, ptr %bases)")
+    signature = ctypes.CFUNCTYPE(None, ctypes.c_void_p, ctypes.c_int64, ctypes.c_void_p)
+    return signature(_loader().address(function.finish()))
+
+
+def object_code(text: str, machine: llvm.TargetMachine) -> bytes:
+    """The generators have done the optimizing, so all that is left is to put variables in registers."""
+    with llvm.parse_assembly(text) as module:
+        module.triple, module.data_layout = machine.triple, str(machine.target_data)
+        module.verify()
+        passes = llvm.create_new_module_pass_manager()
+        passes.add_sroa_pass()
+        passes.add_simplify_cfg_pass()
+        passes.run(module, llvm.create_pass_builder(machine, llvm.create_pipeline_tuning_options()))
+        return machine.emit_object(module)
+
+
+class _Loader:
+    """Holds all the code of the process. A function's name is the hash of its text and of the CPU."""
+
+    def __init__(self) -> None:
+        llvm.initialize_native_target()
+        llvm.initialize_native_asmprinter()
+        triple, cpu = llvm.get_process_triple(), llvm.get_host_cpu_name()
+        features = llvm.get_host_cpu_features().flatten()
+        self._salt = f"{llvm.llvm_version_info} {triple} {cpu} {features}\n"
+        self._machine = llvm.Target.from_triple(triple).create_target_machine(cpu, features, jit=True)
+        self._engine = llvm.create_mcjit_compiler(llvm.parse_assembly(""), self._machine)
+        self._names: dict[Source, str] = {}
+        self._lock = threading.Lock()
+
+    def address(self, source: Source) -> int:
+        with self._lock:
+            return self._engine.get_function_address(self._load(source))
+
+    def _load(self, source: Source) -> str:
+        if source not in self._names:
+            text = source.text
+            for number, callee in enumerate(source.callees):
+                text = text.replace(f"@callee.{number}.", f"@{self._load(callee)}")
+            name = "autopar_" + hashlib.sha256((self._salt + text).encode()).hexdigest()[:32]
+            code = cached(name, lambda: object_code(text.replace(NAME, f"@{name}"), self._machine))
+            self._engine.add_object_file(llvm.ObjectFileRef.from_data(code))
+            self._engine.finalize_object()
+            self._names[source] = name
+        return self._names[source]
+
+
+_loader = functools.cache(_Loader)

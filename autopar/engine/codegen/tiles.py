@@ -1,0 +1,111 @@
+"""The inner routines of every product: they pack an operand into panels, and multiply two of those.
+
+Sizes and strides are their arguments, so a few of them, compiled once, serve products of all shapes.
+A panel is `depth` short rows of `width` elements, one after another.
+"""
+
+import functools
+
+import numpy as np
+
+from .emitter import Function, Index, Source
+from .vectors import Pointer, Variable, Vector
+
+
+@functools.cache
+def multiply_tile(dtype: np.dtype, rows: int, vectors: int, lanes: int) -> Source:
+    """`tile = start + a @ panel`, with the tile's `rows` by `vectors` sums in registers throughout."""
+    function = Function(
+        a="ptr", panel="ptr", start="ptr", tile="ptr", depth="i64", row_stride="i64", depth_stride="i64"
+    )
+    a, panel, start, tile = (Pointer(function, f"%{name}", dtype) for name in ("a", "panel", "start", "tile"))
+    depth, row_stride, depth_stride = (
+        Index(function, f"%{x}") for x in ("depth", "row_stride", "depth_stride")
+    )
+    sums = [Variable((start + cell * lanes).load(lanes)) for cell in range(rows * vectors)]
+    a_rows = [a + row_stride * row for row in range(rows)]
+    with function.loop(depth) as k:
+        b = [(panel + k * (vectors * lanes) + vector * lanes).load(lanes) for vector in range(vectors)]
+        along = k * depth_stride
+        for row, a_row in enumerate(a_rows):
+            factor = (a_row + along).load(1).spread(lanes)
+            for total, other in zip(sums[row * vectors :], b, strict=False):
+                total.set(factor.times_plus(other, total.get()))
+    for cell, total in enumerate(sums):
+        (tile + cell * lanes).store(total.get())
+    return function.finish()
+
+
+class _Packer:
+    """`panels[j // width][k][j % width] = source[k * depth_stride + j * stride]` for `j < count`, else 0."""
+
+    def __init__(self, dtype: np.dtype) -> None:
+        sizes = ("depth", "count", "depth_stride", "stride", "panel_size")
+        self.function = function = Function(source="ptr", panels="ptr", **dict.fromkeys(sizes, "i64"))
+        self.source, self.panels = Pointer(function, "%source", dtype), Pointer(function, "%panels", dtype)
+        self.depth, self.count, self.depth_stride, self.stride, self.panel_size = (
+            Index(function, f"%{name}") for name in sizes
+        )
+
+
+@functools.cache
+def pack_by_copying(dtype: np.dtype, width: int, lanes: int, is_dense: bool) -> Source:
+    """For a source whose `stride` is 1 if it `is_dense`, and anything otherwise."""
+    packer = _Packer(dtype)
+    function = packer.function
+    lanes = min(lanes, 1 << (width - 1).bit_length())
+    stride = 1 if is_dense else Vector.counting(function, lanes) * Vector.of_index(packer.stride, lanes)
+
+    def copy(k: Index, panel: Index, left: Index | None) -> None:
+        for first in range(0, width, lanes):
+            within = Vector.first_lanes(function, width - first, lanes) if width - first < lanes else None
+            mask = within if left is None else Vector.first_lanes(function, left - first, lanes)
+            column = panel * width + first
+            source = (
+                packer.source + k * packer.depth_stride + (column if is_dense else column * packer.stride)
+            )
+            target = packer.panels + panel * packer.panel_size + k * width + first
+            target.store(source.load(lanes, stride, mask), mask=within)
+
+    whole, left = packer.count // width, packer.count % width
+    with function.loop(packer.depth) as k:
+        with function.loop(whole) as panel:
+            copy(k, panel, None)
+        with function.when(left >= 1):
+            copy(k, whole, left)
+    return function.finish()
+
+
+@functools.cache
+def pack_by_transposing(dtype: np.dtype, width: int, lanes: int) -> Source:
+    """For a source whose `depth_stride` is 1. It fills whole squares, so panels need room for those."""
+    packer = _Packer(dtype)
+    function = packer.function
+    whole = packer.depth - packer.depth % lanes
+    with function.loop((packer.count + (width - 1)) // width * width, lanes) as first:
+        # Columns past the last repeat it; their products are never used.
+        columns = [
+            packer.source + (first + j).at_most(packer.count - 1) * packer.stride for j in range(lanes)
+        ]
+        target = packer.panels + first // width * packer.panel_size + first % width
+
+        def square(k: Index, mask: Vector | None) -> None:
+            for j, row in enumerate(_transposed([(column + k).load(lanes, mask=mask) for column in columns])):
+                (target + (k + j) * width).store(row)
+
+        with function.loop(whole, lanes) as k:
+            square(k, None)
+        with function.when(whole < packer.depth):
+            square(whole, Vector.first_lanes(function, packer.depth - whole, lanes))
+    return function.finish()
+
+
+def _transposed(rows: list[Vector]) -> list[Vector]:
+    """Interleaving the upper rows with the lower, once for each bit of a row's number, transposes them."""
+    size, half = len(rows), len(rows) // 2
+    halves = [
+        [lane + side for lane in range(start, start + half) for side in (0, size)] for start in (0, half)
+    ]
+    for _ in range(size.bit_length() - 1):
+        rows = [rows[row].shuffled(lanes, rows[row + half]) for row in range(half) for lanes in halves]
+    return rows

@@ -1,0 +1,75 @@
+"""What has to come before what, and a first order that respects it."""
+
+from collections import defaultdict
+from collections.abc import Sequence
+
+from ..ir.primitive import Primitive
+from ..ir.primitives.collective import Collective
+from ..ir.primitives.indexing import CheckIndices
+from .statements import Action, PrimitiveCall, Statement
+from .views import Buffer
+
+Dependencies = dict[Action, list[Action]]
+"""For each action, in a valid order, those that must precede it."""
+
+MOMENT = 2.0**-20
+"""The time between an action and one that follows it at once. Nodes of the graph are 1 apart."""
+
+
+def _keeps_order(primitive: Primitive) -> bool:
+    inner = (node.primitive for body in primitive.bodies.values() for node in body.nodes)
+    return isinstance(primitive, Collective) or primitive.has_effects or any(map(_keeps_order, inner))
+
+
+def _is_ordered(action: Action) -> bool:
+    return isinstance(action, PrimitiveCall) and _keeps_order(action.primitive)
+
+
+def _writes_result(action: Action) -> bool:
+    return any(target.buffer.home != "arena" for target in action.targets)
+
+
+def without_dead(actions: Sequence[Action]) -> list[Action]:
+    needed: set[Buffer] = set()
+    kept = []
+    for action in reversed(actions):
+        if _writes_result(action) or _is_ordered(action) or any(x.buffer in needed for x in action.targets):
+            kept.append(action)
+            needed.update(operand.buffer for operand in action.operands)
+    return kept[::-1]
+
+
+def find_dependencies(actions: Sequence[Action]) -> Dependencies:
+    writers: dict[Buffer, list[Action]] = defaultdict(list)
+    readers: dict[Buffer, list[Action]] = defaultdict(list)
+    last_ordered: list[Action] = []
+    last_check: list[Action] = []
+    dependencies: Dependencies = {}
+    for action in actions:
+        before = [writer for operand in action.operands for writer in writers[operand.buffer]]
+        for target in action.targets:
+            if target.buffer.home == "state":  # A step that refuses its input leaves the state as it was.
+                before += readers[target.buffer] + last_check
+            writers[target.buffer].append(action)
+        for operand in action.operands:
+            readers[operand.buffer].append(action)
+        if _is_ordered(action):
+            before, last_ordered = before + last_ordered, [action]
+        if isinstance(action, PrimitiveCall) and isinstance(action.primitive, CheckIndices):
+            before, last_check = before + last_check, [action]
+        dependencies[action] = list(dict.fromkeys(before))
+    return dependencies
+
+
+def first_times(dependencies: Dependencies) -> dict[Action, float]:
+    """The graph's order, but with results written and scalars computed as early as they can be.
+
+    An optimizer's step size is then ready when the first gradient is, which lets the two fuse.
+    """
+    times: dict[Action, float] = {}
+    for position, (action, before) in enumerate(dependencies.items(), 1):
+        if _writes_result(action) or (isinstance(action, Statement) and action.target.size == 1):
+            times[action] = max((times[earlier] for earlier in before), default=0) + MOMENT
+        else:
+            times[action] = position
+    return times

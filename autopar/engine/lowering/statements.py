@@ -1,0 +1,114 @@
+"""Statements: what a graph does, said as loops over views of buffers."""
+
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+
+from ..ir.factors import Combine
+from ..ir.origin import Origin
+from ..ir.primitive import Primitive
+from .views import Buffer, View
+
+
+class Depth(NamedTuple):
+    """The loop that a product sums over, and each operand's stride along it."""
+
+    size: int
+    strides: tuple[int, int]
+
+
+class Table(NamedTuple):
+    """The axis along which a gather or scatter is indexed."""
+
+    rows: int
+    stride: int
+
+
+@dataclass(frozen=True, eq=False, slots=True)
+class Statement:
+    """`target[i] = operation(*operands[i])` for each `i` in `range(size)`.
+
+    Its views are flattened, and each has `size` elements. The operation is an elementwise function or
+
+    - "convert": a copy, to the target's dtype;
+    - "position": `i` itself;
+    - "product": the sum over `depth` of the operands' products;
+    - "gather": the first operand, moved along `table` by the second;
+    - "combine": a reduction. The target's stride is 0 along what is reduced. In a scatter, it is moved
+      along `table` by a second operand.
+    """
+
+    operation: str
+    target: View
+    operands: tuple[View, ...]
+    origin: Origin
+    combine: Combine = "sum"
+    depth: Depth | None = None
+    table: Table | None = None
+
+    @property
+    def targets(self) -> tuple[View, ...]:
+        return (self.target,)
+
+    @property
+    def row(self) -> int:
+        """How many successive elements it reduces to one."""
+        reduces_innermost = self.operation == "combine" and self.target.strides[-1:] == (0,)
+        return self.target.shape[-1] if reduces_innermost and not self.table else 1
+
+    @property
+    def accumulates(self) -> bool:
+        """Whether it returns to elements of its target, so that none is final until its loops have ended."""
+        return self.operation == "combine" and (self.table is not None or 0 in self.target.strides[:-1])
+
+    @property
+    def elementwise_operands(self) -> tuple[View, ...]:
+        """Those of which step `i` needs element `i` alone."""
+        return {"product": (), "gather": self.operands[1:]}.get(self.operation, self.operands)
+
+
+@dataclass(frozen=True, eq=False, slots=True)
+class PrimitiveCall:
+    """A primitive without a generated kernel: a collective, or one that runs its reference kernel."""
+
+    primitive: Primitive
+    targets: tuple[View, ...]
+    operands: tuple[View, ...]
+    origin: Origin
+
+    @property
+    def origins(self) -> tuple[Origin, ...]:
+        return (self.origin,)
+
+    @property
+    def buffers(self) -> list[Buffer]:
+        return [view.buffer for view in (*self.operands, *self.targets)]
+
+    @property
+    def name(self) -> str:
+        return self.primitive.name
+
+
+Action = Statement | PrimitiveCall
+
+_ANY_KIND = "add multiply maximum minimum select equal not_equal less less_equal"
+_NUMERIC = "subtract divide negative absolute sign"
+_BITWISE = "bitwise_and bitwise_or bitwise_xor invert"
+_INTEGER = "floor_divide remainder shift_right"
+_FLOAT = (
+    "floor rint sqrt power exp expm1 log log1p sigmoid tanh erf erfc "
+    "sin cos tan asin acos atan2 sinh cosh asinh acosh atanh"
+)
+GENERATED_FUNCTIONS = {
+    "b": frozenset(f"{_ANY_KIND} {_BITWISE}".split()),
+    "i": frozenset(f"{_ANY_KIND} {_NUMERIC} {_BITWISE} {_INTEGER}".split()),
+    "u": frozenset(f"{_ANY_KIND} {_NUMERIC} {_BITWISE} {_INTEGER} scramble".split()),
+    "f": frozenset(f"{_ANY_KIND} {_NUMERIC} {_FLOAT}".split()),
+}
+"""The elementwise functions that kernels can compute, for each kind of dtype."""
+
+
+def is_native(dtype: np.dtype) -> bool:
+    """Whether kernels compute with it. They can copy any dtype."""
+    return dtype.kind in "biu" or (dtype.kind == "f" and dtype.itemsize in (4, 8))

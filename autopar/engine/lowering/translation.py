@@ -1,0 +1,263 @@
+"""From a graph's nodes to statements: composites are opened, and rearrangements become views."""
+
+import functools
+import math
+from collections import defaultdict
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from ..ir.builder import trace
+from ..ir.factors import Combine
+from ..ir.graph import Graph, Node, Value, constant
+from ..ir.origin import Origin
+from ..ir.primitive import Primitive
+from ..ir.primitives.collective import Collective
+from ..ir.primitives.composite import Composite
+from ..ir.primitives.contraction import Contract
+from ..ir.primitives.creation import Constant, Iota
+from ..ir.primitives.elementwise import Cast, Elementwise
+from ..ir.primitives.indexing import Gather, Scatter
+from ..ir.primitives.markers import Marker
+from ..ir.primitives.reduction import Reduce, neutral
+from ..ir.primitives.shape import Broadcast, Concat, Pad, Reshape, Slice, Transpose
+from ..ir.types import BOOL, FLOAT32, FLOAT64, INT64, Shape, TensorType
+from .patchwork import Patchwork
+from .statements import GENERATED_FUNCTIONS, Action, Depth, PrimitiveCall, Statement, Table, is_native
+from .views import Buffer, View, merge_axes
+
+_SHORT_SUM = 256
+"""Up to this many float32 terms are added one after another; more are added in float64."""
+
+Tensor = View | Patchwork
+
+
+class Translation(NamedTuple):
+    actions: list[Action]
+    inputs: tuple[Buffer, ...]
+    state: tuple[Buffer, ...]
+    outputs: tuple[Buffer, ...]
+
+
+def translate(graph: Graph) -> Translation:
+    """Every element of a buffer is written once at most, and the state only after its last reader."""
+    inputs = tuple(Buffer(value.type, "input") for value in graph.inputs)
+    state = tuple(Buffer(value.type, "state") for value in graph.state)
+    outputs = tuple(Buffer(value.type, "output") for value in graph.outputs)
+    translator = _Translator()
+    results = translator.graph(graph, [buffer.view for buffer in (*inputs, *state)])
+    writes = []
+    for buffer, result in zip((*outputs, *state), map(translator.view, results), strict=True):
+        if result != buffer.view:
+            # An old value is set aside first, for its own update may overwrite it.
+            writes.append((buffer.view, translator.copy(result) if result.buffer.home == "state" else result))
+    for target, source in writes:
+        translator.assign(target, source)
+    return Translation(translator.actions, inputs, state, outputs)
+
+
+@functools.lru_cache(maxsize=4096)
+def _body(composite: Composite, operands: tuple[TensorType, ...]) -> Graph:
+    return trace(composite.opened, operands)
+
+
+def _filled(type: TensorType, number: float) -> View:
+    value = constant(np.asarray(number, type.dtype))
+    return Buffer(value.type, "constant", value).view.broadcast(type.shape)
+
+
+def _along(view: View, letters: str, loops: Sequence[str], sizes: dict[str, int]) -> View:
+    """An operand whose axes are named `letters`, as the nest of `loops` sees it."""
+    strides = dict(zip(letters, view.strides, strict=True))
+    shape = tuple(sizes[loop] for loop in loops)
+    return View(view.buffer, view.offset, shape, tuple(strides.get(loop, 0) for loop in loops))
+
+
+def _memory_order(view: View) -> list[int]:
+    return sorted(range(len(view.shape)), key=lambda axis: -abs(view.strides[axis]))
+
+
+class _Translator:
+    def __init__(self) -> None:
+        self.actions: list[Action] = []
+        self.origin = Origin()
+        self.users: dict[Value, list[Primitive]] = defaultdict(list)
+        self.assembled: dict[Patchwork, View] = {}
+
+    def graph(self, graph: Graph, operands: Sequence[Tensor], origin: Origin | None = None) -> list[Tensor]:
+        tensors = dict(zip((*graph.inputs, *graph.state), operands, strict=True))
+        for node in graph.nodes:
+            for value in node.inputs:
+                self.users[value].append(node.primitive)
+        for node in graph.nodes:
+            self.origin = origin or node.origin
+            results = self.node(node, [tensors[value] for value in node.inputs])
+            tensors.update(zip(node.outputs, results, strict=True))
+        return [tensors[value] for value in (*graph.outputs, *graph.updates)]
+
+    def node(self, node: Node, operands: list[Tensor]) -> Sequence[Tensor]:
+        match node.primitive, operands:
+            case Marker() as marker, _:
+                return marker.passed(operands)
+            case Composite() as composite, _:
+                return self.graph(_body(composite, node.input_types), operands, self.origin)
+            case Transpose(order), [x]:
+                return [x.transposed(order)]
+            case Elementwise("add"), [Patchwork() as a, Patchwork() as b] if both := a.joined(b):
+                return [both]
+        views = [self.view(operand) for operand in operands]
+        if result := self.rearrange(node.primitive, views) or self.compute(node, views):
+            return [result]
+        if isinstance(node.primitive, Collective):
+            views = [x if x.is_contiguous and x.buffer.home == "arena" else self.copy(x) for x in views]
+        targets = tuple(Buffer(value.type).view for value in node.outputs)
+        self.actions.append(PrimitiveCall(node.primitive, targets, tuple(views), self.origin))
+        return targets
+
+    def rearrange(self, primitive: Primitive, operands: list[View]) -> Tensor | None:
+        match primitive, operands:
+            case Constant(value), []:
+                return Buffer(value.type, "constant", value).view
+            case Broadcast(shape), [x]:
+                return x.broadcast(shape)
+            case Slice(axis, indices), [x]:
+                return x.sliced(axis, indices)
+            case Reshape(shape), [x]:
+                return x.reshaped(shape) or self.copy(x).reshaped(shape)
+            case Pad(axis, indices, size), [x]:
+                return Patchwork(x.type.resized(axis, size), axis, ((indices, x),))
+            case Concat(axis), parts:
+                return Patchwork.end_to_end(parts, axis)
+        return None
+
+    def compute(self, node: Node, operands: list[View]) -> View | None:
+        """The node's result, or None if no statement can compute it."""
+        if len(node.outputs) != 1 or not all(is_native(x.dtype) for x in (*node.inputs, *node.outputs)):
+            return None
+        result = node.outputs[0].type
+        match node.primitive, operands:
+            case Elementwise(function), _ if function in GENERATED_FUNCTIONS[operands[-1].dtype.kind]:
+                return self.apply(function, result, *operands)
+            case Cast(), [x]:
+                return self.apply("convert", result, x)
+            case Iota(), []:
+                return self.apply("position", result)
+            case Reduce(combine), [x]:
+                return self.reduce(combine, x, result.shape)
+            case Contract() as product, [a, b] if result.dtype.kind == "f":
+                return self.contract(product, a, b, node.outputs[0])
+            case Gather(batch), [table, indices]:
+                return self.gather(batch, table, indices, result)
+            case Scatter() as scatter, [updates, indices]:
+                return self.scatter(scatter, updates, indices, result)
+        return None
+
+    def emit(self, operation: str, target: View, *operands: View, **details: Any) -> None:
+        if target.size:
+            flat = tuple(operand.flattened() for operand in operands)
+            self.actions.append(Statement(operation, target.flattened(), flat, self.origin, **details))
+
+    def apply(self, operation: str, result: TensorType, *operands: View, **details: Any) -> View:
+        target = Buffer(result).view
+        self.emit(operation, target, *(operand.broadcast(result.shape) for operand in operands), **details)
+        return target
+
+    def assign(self, target: View, source: View) -> None:
+        # Walking the source in the order in which it was written lets the copy fuse with its producer.
+        follows_source = source.buffer.home == "arena" and 0 not in source.flattened().strides
+        order = _memory_order(source if follows_source else target)
+        self.emit("convert", target.transposed(order), source.transposed(order))
+
+    def copy(self, source: View) -> View:
+        target = Buffer(source.type).view
+        self.assign(target, source)
+        return target
+
+    def view(self, tensor: Tensor) -> View:
+        if isinstance(tensor, View):
+            return tensor
+        if tensor not in self.assembled:
+            whole = self.assembled[tensor] = Buffer(tensor.type).view
+            for indices, patch in tensor.patches:
+                self.assign(whole.sliced(tensor.axis, indices), patch)
+            for gap in tensor.gaps(whole):
+                self.assign(gap, _filled(gap.type, 0))
+        return self.assembled[tensor]
+
+    def reduce(self, combine: Combine, x: View, shape: Shape) -> View:
+        result = x.type.with_shape(shape)
+        if x.shape == shape:
+            return x
+        if not x.size:
+            return _filled(result, neutral(combine, x.dtype))
+        sizes, strides = merge_axes(x.shape, Buffer(result).view.broadcast(x.shape).strides)
+        visits = math.prod(size for size, stride in zip(sizes[:-1], strides, strict=False) if not stride)
+        widen = combine == "sum" and x.dtype == FLOAT32 and visits > _SHORT_SUM
+        totals = Buffer(TensorType(shape, FLOAT64) if widen else result).view
+        self.emit("combine", totals.broadcast(x.shape), x, combine=combine)
+        return self.apply("convert", result, totals) if widen else totals
+
+    def contract(self, product: Contract, a: View, b: View, result: Value) -> View:
+        sizes = product.sizes(a.shape, b.shape)
+        if 0 in sizes.values():
+            return _filled(result.type, 0)
+        summed = [letter for letter in product.left if letter not in product.result]
+        factors = [(a, product.left), (b, product.right)]
+
+        if math.prod(sizes.values()) == max(a.size, b.size, result.type.size):
+            # No element of the largest tensor is used twice, so there is nothing to gain from tiles.
+            largest = max([(result.type, product.result), *factors], key=lambda pair: pair[0].size)[1]
+            loops = list(dict.fromkeys([*largest, *sizes]))
+            wide = [_along(x, letters, loops, sizes) for x, letters in factors]
+            terms = self.apply("multiply", wide[0].type, *wide)
+            totals = self.reduce("sum", terms, tuple(1 if loop in summed else sizes[loop] for loop in loops))
+            return _along(totals, "".join(loops), product.result, sizes)
+
+        for side, (x, letters) in enumerate(factors):
+            if len(_along(x, letters, summed, sizes).flattened().shape) > 1:
+                order = [letter for letter in letters if letter not in summed] + summed
+                factors[side] = self.copy(_along(x, letters, order, sizes)), "".join(order)
+        a_depth, b_depth = (_along(x, letters, summed, sizes).flattened() for x, letters in factors)
+        depth = Depth(a_depth.size, (a_depth.strides[0], b_depth.strides[0]))
+
+        loops = list(product.result)
+        match self.users[result]:
+            case [Transpose(transposition)]:
+                loops = [loops[axis] for axis in transposition]
+        wide = [_along(x, letters, loops, sizes) for x, letters in factors]
+        target = self.apply("product", wide[0].type, *wide, depth=depth)
+        return _along(target, "".join(loops), product.result, sizes)
+
+    def gather(self, batch: int, table: View, indices: View, result: TensorType) -> View:
+        if not table.size:
+            return _filled(result, 0)
+        first_row, rows, picks = _indexed(table, indices, batch)
+        return self.apply("gather", result, first_row, picks, table=rows)
+
+    def scatter(self, scatter: Scatter, updates: View, indices: View, result: TensorType) -> View:
+        untouched = _filled(result, neutral(scatter.combine, result.dtype))
+        if not updates.size or not result.size:
+            return untouched
+        batch, features = scatter.batch, updates.shape[len(indices.shape) :]
+        if math.prod(indices.shape[batch:]) == 1:
+            # One update a table, as in the gradient of a cross-entropy: a choice, which fuses with its users.
+            column = (*indices.shape[:batch], 1) + (1,) * len(features)
+            index = self.apply("convert", TensorType(indices.shape, INT64), indices).reshaped(column)
+            update = updates.reshaped((*indices.shape[:batch], 1, *features))
+            assert index and update
+            rows = self.apply("position", TensorType((scatter.rows,) + (1,) * len(features), INT64))
+            chosen = self.apply("equal", TensorType(result.shape, BOOL), rows, index)
+            return self.apply("select", result, chosen, update, untouched)
+        target = Buffer(result).view
+        first_row, table, picks = _indexed(target, indices, batch)
+        self.emit("combine", first_row, updates, picks, combine=scatter.combine, table=table)
+        return target
+
+
+def _indexed(table: View, indices: View, batch: int) -> tuple[View, Table, View]:
+    """The table's row 0, its row axis and the indices; the views have the shape of what is picked."""
+    features = table.shape[batch + 1 :]
+    row = table.transposed([axis for axis in range(len(table.shape)) if axis != batch])
+    rows = Table(table.shape[batch], table.strides[batch])
+    return row.with_axes(batch, indices.shape[batch:]), rows, indices.with_axes(len(indices.shape), features)

@@ -78,7 +78,7 @@ def log(x: Vector) -> Vector:
 def _log_erfc() -> list[float]:
     """The polynomial in x - 2.5 that meets log(erfc(x)) at Chebyshev's points between 1 and 4."""
     fit = np.polynomial.Chebyshev.interpolate(
-        lambda offsets: [math.log(math.erfc(2.5 + offset)) for offset in offsets], 9, domain=(-1.5, 1.5)
+        lambda offsets: np.log([math.erfc(2.5 + offset) for offset in offsets]), 9, domain=(-1.5, 1.5)
     )
     return list(fit.convert(kind=np.polynomial.Polynomial).coef)
 

@@ -46,6 +46,6 @@ class Program:
             names.update((buffer, f"{buffer.home}{index}") for index, buffer in enumerate(buffers))
         lines = [repr(self)]
         for call in self.calls:
-            buffers = ", ".join(f"{names.get(buffer, buffer.home)}: {buffer.type}" for buffer in call.buffers)
-            lines.append(f"  {call.name}({buffers})")
+            used = ", ".join(f"{names.get(buffer, buffer.home)}: {buffer.type}" for buffer in call.buffers)
+            lines.append(f"  {call.name}({used})")
         return "\n".join(lines)

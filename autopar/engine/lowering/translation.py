@@ -207,7 +207,8 @@ class _Translator:
 
         if math.prod(sizes.values()) == max(a.size, b.size, result.type.size):
             # No element of the largest tensor is used twice, so there is nothing to gain from tiles.
-            largest = max([(result.type, product.result), *factors], key=lambda pair: pair[0].size)[1]
+            tensors = (product.result, product.left, product.right)
+            largest = max(tensors, key=lambda letters: math.prod(sizes[letter] for letter in letters))
             loops = list(dict.fromkeys([*largest, *sizes]))
             wide = [_along(x, letters, loops, sizes) for x, letters in factors]
             terms = self.apply("multiply", wide[0].type, *wide)

@@ -1,0 +1,6 @@
+"""Models, written for one device like any user's."""
+
+from .._namespace import publish
+from .gpt import *
+
+publish(__name__)

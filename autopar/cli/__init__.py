@@ -1,0 +1,31 @@
+"""The `autopar` command. Each subcommand is a module with `configure(parser)` and `execute(arguments)`."""
+
+import argparse
+import signal
+import sys
+from collections.abc import Sequence
+
+from .. import __version__
+from . import run
+from .errors import CommandError
+
+_COMMANDS = {"run": run}
+
+
+def main(argv: Sequence[str] | None = None) -> int | None:
+    parser = argparse.ArgumentParser(prog="autopar", description="Train a model on several MPI ranks.")
+    parser.add_argument("--version", action="version", version=f"autopar {__version__}")
+    commands = parser.add_subparsers(dest="command", metavar="COMMAND", required=True)
+    for name, module in _COMMANDS.items():
+        # Without abbreviations, a flag that is added later can't change what a command line means.
+        module.configure(
+            commands.add_parser(name, help=module.__doc__, description=module.__doc__, allow_abbrev=False)
+        )
+    arguments = parser.parse_args(argv)
+    try:
+        return _COMMANDS[arguments.command].execute(arguments)
+    except (CommandError, OSError) as error:
+        print(f"autopar {arguments.command}: {error}", file=sys.stderr)
+        return 2
+    except KeyboardInterrupt:
+        return 128 + signal.SIGINT

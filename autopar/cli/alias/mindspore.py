@@ -1,0 +1,38 @@
+"""Importing this makes `mindspore`, and every module below it, a second name of autopar's.
+
+`autopar run --as-mindspore` puts this folder first on PYTHONPATH, so that the name also holds in the
+processes that a script starts.
+"""
+
+import importlib
+import importlib.abc
+import importlib.util
+import sys
+from importlib.machinery import ModuleSpec
+from types import ModuleType
+from typing import Any
+
+
+def _real(alias: str) -> str:
+    return "autopar" + alias.removeprefix("mindspore")
+
+
+def _load(alias: str) -> None:
+    importlib.import_module(_real(alias))
+    # All at once: importing an alias sets its package's attribute, which may by now be a function of that name.
+    for name, module in list(sys.modules.items()):
+        if name.partition(".")[0] == "autopar":
+            sys.modules["mindspore" + name.removeprefix("autopar")] = module
+
+
+class _Aliases(importlib.abc.MetaPathFinder, importlib.abc.Loader):
+    def find_spec(self, name: str, path: Any = None, target: Any = None) -> ModuleSpec | None:
+        is_ours = name.startswith("mindspore.") and importlib.util.find_spec(_real(name))
+        return ModuleSpec(name, self) if is_ours else None
+
+    def exec_module(self, module: ModuleType) -> None:
+        _load(module.__name__)
+
+
+sys.meta_path.insert(0, _Aliases())
+_load("mindspore")

@@ -1,0 +1,48 @@
+"""Runs `autopar` as a user would, with the virtual environment left off PATH."""
+
+import os
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+ROOT = Path(__file__).parents[2]
+
+
+def start(*args, env=None, **options):
+    environment = {**os.environ, "PATH": os.defpath, "PYTHONPATH": str(ROOT), **(env or {})}
+    pipes = {"stdin": subprocess.DEVNULL, "stdout": subprocess.PIPE, "stderr": subprocess.PIPE}
+    command = [sys.executable, "-m", "autopar", *map(str, args)]
+    return subprocess.Popen(command, env=environment, text=True, **pipes | options)
+
+
+def finish(process, status=0):
+    """The command's output and error text, once it has ended with this status."""
+    try:
+        out, err = process.communicate(timeout=300)
+    finally:
+        process.kill()
+    assert process.returncode == status, f"status {process.returncode}\n{out}\n{err}"
+    return out, err
+
+
+def autopar(*args, status=0, **options):
+    return finish(start(*args, **options), status)
+
+
+def wait_until(condition, seconds=120):
+    deadline = time.monotonic() + seconds
+    while not condition():
+        assert time.monotonic() < deadline, f"still not so after {seconds} s"
+        time.sleep(0.05)
+
+
+def processes_naming(path):
+    """The command lines of the live processes that have this path among their arguments."""
+    lines = []
+    for file in Path("/proc").glob("[0-9]*/cmdline"):
+        try:
+            lines.append(file.read_bytes())
+        except OSError:  # it has just ended
+            continue
+    return [line for line in lines if os.fsencode(path) in line]

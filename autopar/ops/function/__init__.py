@@ -13,5 +13,6 @@ from .loss import *
 from .normalization import *
 from .random import *
 from .reduction import *
+from .updates import *
 
 publish(__name__)

@@ -1,0 +1,71 @@
+"""The workloads as ordinary Cells."""
+
+from collections.abc import Callable, Iterator
+
+import numpy as np
+
+from autopar import Parameter, Tensor, context, nn, ops
+
+from .workloads import BLOCKS, CONTEXT, HEADS, VOCABULARY, WIDTH, Workload
+
+
+def dense(weight: np.ndarray, has_bias: bool = True) -> nn.Dense:
+    return nn.Dense(weight.shape[1], weight.shape[0], Tensor(weight), has_bias=has_bias)
+
+
+class Block(nn.Cell):
+    def __init__(self, weights: Iterator[np.ndarray]) -> None:
+        super().__init__()
+        self.attention_norm, self.mlp_norm = (nn.LayerNorm([WIDTH], epsilon=1e-5) for _ in range(2))
+        self.qkv, self.out, self.up, self.down = (dense(next(weights)) for _ in range(4))
+
+    def construct(self, h: Tensor) -> Tensor:
+        qkv = self.qkv(self.attention_norm(h)).reshape(-1, CONTEXT, HEADS, 3, WIDTH // HEADS)
+        qkv = qkv.transpose(3, 0, 2, 1, 4)
+        scores = ops.matmul(qkv[0], qkv[1].swapaxes(-1, -2)) * (WIDTH // HEADS) ** -0.5
+        visible = ops.arange(CONTEXT).reshape(-1, 1) >= ops.arange(CONTEXT)
+        mixed = ops.matmul(ops.softmax(ops.where(visible, scores, -np.inf)), qkv[2])
+        h = h + self.out(mixed.swapaxes(1, 2).reshape(h.shape))
+        return h + self.down(ops.gelu(self.up(self.mlp_norm(h)), approximate="tanh"))
+
+
+class GPT(nn.Cell):
+    def __init__(self, weights: Iterator[np.ndarray]) -> None:
+        super().__init__()
+        self.tokens = nn.Embedding(VOCABULARY, WIDTH, embedding_table=Tensor(next(weights)))
+        self.positions = Parameter(Tensor(next(weights)))
+        self.blocks = nn.SequentialCell([Block(weights) for _ in range(BLOCKS)])
+        self.norm = nn.LayerNorm([WIDTH], epsilon=1e-5)
+        self.head = dense(next(weights), has_bias=False)
+
+    def construct(self, tokens: Tensor) -> Tensor:
+        h = self.blocks(self.tokens(tokens) + self.positions)
+        return self.head(self.norm(h)).reshape(-1, VOCABULARY)
+
+
+def training_cell(workload: Workload) -> nn.Cell:
+    rate = workload.learning_rate
+    if workload.name == "fc":
+        net = nn.SequentialCell([nn.Flatten(), dense(workload.weights[0], has_bias=False)])
+        return nn.TrainOneStepCell(
+            nn.WithLossCell(net, nn.MSELoss()), nn.SGD(net.trainable_params(), rate, 0.9)
+        )
+    if workload.name == "mlp":
+        layers = [layer for weight in workload.weights for layer in (dense(weight), nn.ReLU())]
+        with_loss = nn.WithLossCell(nn.SequentialCell(layers[:-1]), nn.MSELoss())
+    else:
+        with_loss = nn.WithLossCell(
+            GPT(iter(workload.weights)), lambda x, y: ops.cross_entropy(x, y.reshape(-1))
+        )
+    optimizer = nn.AdamW(with_loss.trainable_params(), rate, weight_decay=workload.weight_decay)
+    return nn.TrainOneStepCell(with_loss, optimizer)
+
+
+def make_step(workload: Workload, ranks: int) -> Callable[[], float]:
+    if ranks > 1:
+        from autopar import communication
+
+        communication.init()
+        context.set_auto_parallel_context(parallel_mode="auto_parallel", device_num=ranks, full_batch=True)
+    train, x, y = training_cell(workload), Tensor(workload.x), Tensor(workload.y)
+    return lambda: float(train(x, y))

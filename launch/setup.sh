@@ -1,4 +1,4 @@
-# Sourced by the other scripts. Sets $root and $venv, and sees that $venv holds autopar, MPI and the tools.
+# Sourced by the other scripts: sets $root and $venv, and defines set_up.
 #   AUTOPAR_VENV  where the virtual environment goes (default: .venv in the checkout)
 #   PYTHON        the interpreter that makes it (default: the first on PATH that is new enough)
 
@@ -19,21 +19,34 @@ find_python() {
     return 1
 }
 
-# What the environment was made from. It is written last, so an interrupted set-up leaves none.
+# What an environment was made from. Its stamp is written last, so an interrupted set-up leaves none.
 fingerprint() {
     printf '%s\n' "$root" "$venv"
     cat "$root/pyproject.toml"
 }
 
-if [[ ! -x $venv/bin/python || $(fingerprint) != "$(cat "$venv/autopar-ready" 2>/dev/null)" ]]; then
+is_ready() {
+    [[ -x $venv/bin/python && $(fingerprint) == "$(cat "$1" 2>/dev/null)" ]]
+}
+
+# set_up [EXTRA]: see that $venv holds autopar with its MPI, and that extra of pyproject.toml.
+set_up() (
+    local stamp=$venv/autopar-ready${1:+-$1} flags=(--quiet --disable-pip-version-check) python
+    if is_ready "$stamp"; then return; fi
     python=$(find_python)
-    echo "Setting up $venv (once)" >&2
-    rm -f "$venv/autopar-ready"
-    "$python" -m venv "$venv" >&2
+    mkdir -p "$venv"
+    exec 9>"$venv/autopar-lock" >&2
+    if command -v flock >/dev/null; then flock 9; fi # jobs that start together take turns
+    if is_ready "$stamp"; then return; fi
+
+    echo "Setting up $venv. Later runs skip this."
+    rm -f "$venv"/autopar-ready*
     # Reinstalling mends a package that an interrupted pip left half written.
-    [[ ! -e $venv/autopar-installing ]] || mend=--force-reinstall
+    [[ ! -e $venv/autopar-installing ]] || flags+=(--force-reinstall)
+    "$venv/bin/python" -m pip --version &>/dev/null || "$python" -m venv "$venv"
     touch "$venv/autopar-installing"
-    (cd "$root" && "$venv/bin/python" -m pip install --quiet --disable-pip-version-check ${mend:-} -e '.[dev]') >&2
+    cd "$root"
+    "$venv/bin/python" -m pip install "${flags[@]}" --editable ".${1:+[$1]}"
     rm "$venv/autopar-installing"
-    fingerprint >"$venv/autopar-ready"
-fi
+    fingerprint | tee "$venv/autopar-ready" >"$stamp"
+)

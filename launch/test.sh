@@ -2,5 +2,6 @@
 # Set everything up if need be, then run the tests. Arguments go to pytest, with paths from the checkout's root.
 set -euo pipefail
 source "$(dirname -- "${BASH_SOURCE[0]}")/setup.sh"
+set_up dev
 cd "$root"
 PATH=$venv/bin:$PATH exec "$venv/bin/python" -m pytest --numprocesses 2 "$@"

@@ -1,6 +1,6 @@
 """Write a model for one device; autopar finds how to shard it and trains it over MPI."""
 
-from . import common, context, nn, ops
+from . import common, communication, context, nn, ops
 from ._namespace import publish
 from .common import *
 from .common import dtype
@@ -9,4 +9,4 @@ from .ops.gradients import grad, jvp, value_and_grad, vjp
 
 __version__ = "0.1.0"
 
-publish(__name__, "common", "context", "dtype", "nn", "ops")
+publish(__name__, "common", "communication", "context", "dtype", "nn", "ops")

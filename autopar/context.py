@@ -1,6 +1,7 @@
 """Process-wide settings: the execution mode, and how work is shared among ranks."""
 
 import difflib
+import functools
 import os
 import warnings
 from collections.abc import Collection, Mapping
@@ -8,6 +9,8 @@ from dataclasses import dataclass
 from typing import Any
 
 from .engine.options import Options
+from .engine.runtime import endings
+from .engine.runtime.launch import LAUNCH, share_cores
 
 __all__ = [
     "GRAPH_MODE",
@@ -83,6 +86,7 @@ def _inert(**defaults: Any) -> dict[str, _Key]:
 
 
 _MAX_DEVICES = 4096
+_DATASET_STRATEGIES = ("data_parallel", "full_batch")
 
 _general = _Settings(
     "set_context",
@@ -112,13 +116,14 @@ _parallel = _Settings(
     "set_auto_parallel_context",
     {
         "parallel_mode": _Key(ParallelMode.STAND_ALONE, ParallelMode.MODE_LIST),
-        "device_num": _Key(1, range(1, _MAX_DEVICES + 1)),
-        "global_rank": _Key(0, range(_MAX_DEVICES)),
+        "device_num": _Key(LAUNCH.ranks, range(1, _MAX_DEVICES + 1)),
+        "global_rank": _Key(LAUNCH.rank, range(_MAX_DEVICES)),
         "full_batch": _Key(False),
         "gradients_mean": _Key(False),
         "cluster": _Key(None, types=(str, os.PathLike, type(None))),
         "strategy": _Key("auto", ("auto", "data_parallel")),
         "dataset_strategy": _Key("data_parallel", types=(str, tuple), works=False),
+        "parameter_broadcast": _Key(False),
         **_inert(
             all_reduce_fusion_config=[],
             auto_parallel_search_mode="dynamic_programming",
@@ -133,7 +138,6 @@ _parallel = _Settings(
             optimizer_weight_shard_aggregated_save=False,
             optimizer_weight_shard_size=-1,
             parallel_optimizer_config={"gradient_accumulation_shard": True},
-            parameter_broadcast=False,
             pipeline_stages=1,
             search_mode="dynamic_programming",
             sharding_propagation=False,
@@ -159,8 +163,26 @@ def get_context(attr_key: str) -> Any:
 
 
 def set_auto_parallel_context(**settings: Any) -> None:
-    """Set `parallel_mode`, `device_num`, `global_rank`, `full_batch`, `cluster` and the like."""
+    """Set `parallel_mode`, `device_num`, `global_rank`, `full_batch`, `cluster` and the like.
+
+    `device_num` and `global_rank` start as the launcher's, and need setting only to compile for another job.
+    """
+    dataset = settings.get("dataset_strategy")
+    if isinstance(dataset, str):
+        if dataset not in _DATASET_STRATEGIES:
+            raise ValueError(
+                f"For 'set_auto_parallel_context', 'dataset_strategy' should be one of {_DATASET_STRATEGIES}, "
+                f"but got {dataset!r}"
+            )
+        del settings["dataset_strategy"]
+        if settings.setdefault("full_batch", dataset == "full_batch") != (dataset == "full_batch"):
+            raise ValueError(f"dataset_strategy={dataset!r} contradicts full_batch={settings['full_batch']}")
     _parallel.update(settings)
+    if "full_batch" in settings and not isinstance(dataset, tuple):
+        _parallel.chosen["dataset_strategy"] = _DATASET_STRATEGIES[settings["full_batch"]]
+    _options.cache_clear()
+    if LAUNCH.ranks > 1 and _parallel["parallel_mode"] != ParallelMode.STAND_ALONE:
+        endings.leave_together()
 
 
 def get_auto_parallel_context(attr_key: str) -> Any:
@@ -169,20 +191,36 @@ def get_auto_parallel_context(attr_key: str) -> Any:
 
 def reset_auto_parallel_context() -> None:
     _parallel.chosen.clear()
+    _options.cache_clear()
 
 
 def _tensors_are_global() -> bool:
-    return _parallel["parallel_mode"] in (ParallelMode.AUTO_PARALLEL, ParallelMode.SEMI_AUTO_PARALLEL)
+    return _options().tensors_are_global
 
 
+def _ranks_are_replicas() -> bool:
+    """Whether each rank trains its own copy of the model on its own batch."""
+    return _parallel["parallel_mode"] in (ParallelMode.DATA_PARALLEL, ParallelMode.HYBRID_PARALLEL)
+
+
+@functools.cache
 def _options() -> Options:
-    if not _tensors_are_global():
-        return Options()
+    job = Options(_parallel["device_num"], _parallel["global_rank"])
+    if _parallel["parallel_mode"] == ParallelMode.STAND_ALONE:
+        return job
+    job = job._replace(parameter_broadcast=_parallel["parameter_broadcast"])
+    if _ranks_are_replicas():
+        return job
     cluster = _parallel["cluster"]
-    return Options(
-        devices=_parallel["device_num"],
-        rank=_parallel["global_rank"],
+    return job._replace(
+        tensors_are_global=True,
         full_batch=_parallel["full_batch"],
         cluster=cluster and os.fspath(cluster),
         strategy=_parallel["strategy"],
     )
+
+
+# Here and not in `init()`: a script may forget that, or fail before it.
+if LAUNCH.ranks > 1:
+    share_cores()
+    endings.end_job_on_exception()

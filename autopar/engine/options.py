@@ -1,14 +1,22 @@
 """What the engine is told of the context, which it never reads itself."""
 
-from dataclasses import dataclass
+from typing import NamedTuple
 
 
-@dataclass(frozen=True)
-class Options:
-    devices: int = 1
-    """How many ranks share the graph. 1 in the modes where each rank has a graph of its own."""
+class Options(NamedTuple):
+    ranks: int = 1
+    """How many ranks the job is said to have."""
     rank: int = 0
+    tensors_are_global: bool = False
+    """Whether the ranks share one graph. If not, each has a graph of its own."""
     full_batch: bool = True
     """Whether every rank is given the whole of each input, and not just its own rows."""
     cluster: str | None = None
     strategy: str = "auto"
+    parameter_broadcast: bool = False
+    """Whether Parameters that differ between ranks take rank 0's values."""
+
+    @property
+    def devices(self) -> int:
+        """How many ranks share the graph."""
+        return self.ranks if self.tensors_are_global else 1

@@ -1,0 +1,5 @@
+"""Where MindSpore's scripts also find `GlobalComm`."""
+
+from .management import GlobalComm
+
+__all__ = ["GlobalComm"]

@@ -1,0 +1,74 @@
+"""How a rank ends: never so that it leaves the others waiting."""
+
+import atexit
+import functools
+import multiprocessing
+import os
+import signal
+import sys
+import traceback
+from typing import Any, NoReturn
+
+from .launch import LAUNCH
+from .world import at_user_line, has_joined, join
+
+_PATIENCE_SECONDS = 5
+
+_process = os.getpid()
+_exited_at = ""
+
+
+def fail(error: BaseException) -> NoReturn:
+    """End the whole job with this rank's traceback."""
+    sys.stdout.flush()
+    # In one write, so that it doesn't mix with another rank's.
+    sys.stderr.write(f"autopar: rank {LAUNCH.rank} failed:\n{''.join(traceback.format_exception(error))}")
+    sys.stderr.flush()
+    # Peers may be waiting for this rank to load MPI. If they never come, the launcher ends a job one of
+    # whose ranks died by a signal, though not one whose rank merely exited.
+    signal.signal(signal.SIGALRM, signal.SIG_DFL)
+    signal.alarm(_PATIENCE_SECONDS)
+    try:
+        join().abort()
+    finally:
+        os._exit(1)
+
+
+def _is_the_rank() -> bool:
+    """A rank's worker processes inherit its environment and its hooks."""
+    return os.getpid() == _process and multiprocessing.parent_process() is None
+
+
+def end_job_on_exception() -> None:
+    usual = sys.excepthook
+
+    def hook(kind: type[BaseException], error: BaseException, trace: Any) -> None:
+        if _is_the_rank():
+            fail(error)
+        usual(kind, error, trace)
+
+    sys.excepthook = hook
+
+
+@functools.cache
+def leave_together() -> None:
+    """From now on, exiting is one more thing that the ranks must agree on."""
+    usual = sys.exit
+
+    @functools.wraps(usual)
+    def exit(status: Any = None, /) -> NoReturn:
+        # By the time that exit handlers run, the stack is gone.
+        global _exited_at
+        _exited_at = f"by sys.exit({'' if status is None else repr(status)}) {at_user_line()}"
+        usual(status)
+
+    sys.exit = exit
+    atexit.register(_meet_at_exit)
+    if hasattr(sys.stdout, "reconfigure"):
+        # Whole lines, and none lost in a buffer when another rank ends the job.
+        sys.stdout.reconfigure(line_buffering=True, write_through=False)
+
+
+def _meet_at_exit() -> None:
+    if _is_the_rank() and not (has_joined() and join().mpi.Is_finalized()):
+        join().exchange("finished", where=_exited_at)

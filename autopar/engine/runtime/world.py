@@ -1,0 +1,162 @@
+"""The ranks of a job, and how they agree on what to do next. This is the one place that loads MPI.
+
+Whatever communicates starts with `all_at`, one tiny all-reduce. So ranks that have parted ways still meet in
+the same MPI call, find out, and can say where each of them is, where they would otherwise hang.
+"""
+
+import contextlib
+import functools
+import hashlib
+import itertools
+import json
+import os
+import re
+import sys
+import time
+from collections.abc import Iterable, Sequence
+from pathlib import Path
+from typing import Any, NoReturn
+
+import numpy as np
+
+from ..ir.origin import user_line
+from .launch import LAUNCH
+
+_DISAGREEMENT = """the ranks are not doing the same thing, and would wait for each other for ever:
+{ranks}
+Every rank must make the same compiled calls, and read the same sharded tensors, in the same order."""
+
+
+def token_of(*facts: Any) -> int:
+    """A positive number that is the same in every process that has the same facts."""
+    return 1 + int.from_bytes(hashlib.blake2b(repr(facts).encode(), digest_size=7).digest())
+
+
+def name_ranks(ranks: Sequence[int]) -> str:
+    """Such as "rank 2" and "ranks 0-3, 6"."""
+    runs = [[rank for _, rank in run] for _, run in itertools.groupby(enumerate(ranks), lambda p: p[1] - p[0])]
+    listed = ", ".join(f"{run[0]}-{run[-1]}" if len(run) > 1 else str(run[0]) for run in runs)
+    return f"rank{'s' * (len(ranks) > 1)} {listed}"
+
+
+def by_rank(sayings: Iterable[str]) -> str:
+    """A line for each different thing that the ranks say."""
+    groups: dict[str, list[int]] = {}
+    for rank, saying in enumerate(sayings):
+        groups.setdefault(saying, []).append(rank)
+    return "\n".join(f"  {name_ranks(ranks)} {saying}" for saying, ranks in groups.items())
+
+
+def at_user_line() -> str:
+    return "at {}:{}".format(*user_line())
+
+
+class World:
+    def __init__(self) -> None:
+        from mpi4py import MPI
+
+        self.mpi: Any = MPI
+        self.rank, self.size = MPI.COMM_WORLD.rank, MPI.COMM_WORLD.size
+        # A communicator of our own, so that a script's own MPI calls can't be mistaken for ours.
+        self.everyone: Any = MPI.COMM_WORLD.Dup()
+        self.everyone.Barrier()
+        _unlink_shared_memory()
+        self.meetings = 0
+        """How often the ranks have met: a name for this moment that all of them share."""
+        self._groups = {tuple(range(self.size)): self.everyone}
+        mine, greatest = np.zeros((2, 2), np.int64)
+        self._mine, self._greatest = memoryview(mine), memoryview(greatest)
+        self._meet = functools.partial(
+            self.everyone.Allreduce, (self._mine, MPI.INT64_T), (self._greatest, MPI.INT64_T), MPI.MAX
+        )
+
+    def group(self, ranks: tuple[int, ...]) -> Any:
+        """The communicator of these ranks, in this order. All of them must ask for it."""
+        if ranks not in self._groups:
+            self._groups[ranks] = self.everyone.Create_group(self.everyone.group.Incl(ranks))
+        return self._groups[ranks]
+
+    def all_at(self, token: int) -> bool:
+        """Whether every rank gave this token. If not, each must go on to `exchange`."""
+        self.meetings += 1
+        self._mine[0], self._mine[1] = token, -token
+        self._meet()
+        return self._greatest[0] == -self._greatest[1]
+
+    def exchange(self, doing: str, detail: Any = None, which: int = 0, where: str | None = None) -> list[Any]:
+        """Every rank's `detail`, by way of JSON. It ends the job if they differ in `doing` or `which`."""
+        while not self.all_at(0):  # those that hoped for a token give up, and come here too
+            pass
+        said = self._all_gather(json.dumps([doing, which, at_user_line() if where is None else where, detail]))
+        reports = [json.loads(text) for text in said]
+        if any(report[:2] != [doing, which] for report in reports):
+            tasks = list(dict.fromkeys(tuple(report[:2]) for report in reports))
+            alike = len({task for task, _ in tasks}) < len(tasks)
+            lines = (
+                f"{task}{f' (#{tasks.index((task, number)) + 1})' * alike} {place}".rstrip()
+                for task, number, place, _ in reports
+            )
+            self.stop(_DISAGREEMENT.format(ranks=by_rank(lines)))
+        return [report[3] for report in reports]
+
+    def _all_gather(self, text: str) -> list[bytes]:
+        mine, lengths = text.encode(), np.empty(self.size, np.int64)
+        self.everyone.Allgather(np.array([len(mine)], np.int64), lengths)
+        joined = np.empty(lengths.sum(), np.uint8)
+        self.everyone.Allgatherv((mine, self.mpi.BYTE), (joined, lengths.tolist(), self.mpi.BYTE))
+        return [part.tobytes() for part in np.split(joined, np.cumsum(lengths)[:-1])]
+
+    def stop(self, message: str) -> NoReturn:
+        """End the job, for a reason that every rank has just found, and that one of them prints."""
+        sys.stdout.flush()
+        if self.rank == 0:
+            print(f"autopar: {message}", file=sys.stderr, flush=True)
+        self.everyone.Barrier()
+        if self.rank != 0:
+            time.sleep(5)  # rank 0 ends the job, so that MPI reports it once
+        self.abort()
+
+    def abort(self) -> NoReturn:
+        time.sleep(0.2)  # the launcher drops the output that it hasn't passed on yet
+        self.mpi.COMM_WORLD.Abort(1)
+        os._exit(1)
+
+
+def _unlink_shared_memory() -> None:
+    """MPICH leaves its files behind after every abnormal end, and doesn't need them once all have mapped them."""
+    with contextlib.suppress(OSError):
+        for path in set(re.findall(r"/dev/shm/mpich_\w+$", Path("/proc/self/maps").read_text(), re.MULTILINE)):
+            Path(path).unlink(missing_ok=True)
+
+
+_world: World | None = None
+
+
+def has_joined() -> bool:
+    return _world is not None
+
+
+def join() -> World:
+    """The job's ranks. The first call loads MPI, and waits for the others."""
+    global _world
+    if _world is None:
+        assert LAUNCH.ranks > 1, "one rank needs no MPI"
+        _world = World()
+    if _world.size != LAUNCH.ranks:
+        raise RuntimeError(
+            f"the launcher started {LAUNCH.ranks} ranks, but the MPI library sees {_world.size}: they belong to "
+            f"different MPIs. Start the job with `autopar run`, or with the mpirun of {_world.mpi.get_vendor()[0]}."
+        )
+    return _world
+
+
+def require_launch(ranks: int, rank: int) -> None:
+    """Refuse to run what was compiled for another place in another job."""
+    if ranks != LAUNCH.ranks:
+        raise RuntimeError(
+            f"device_num is {ranks}, but this job has {LAUNCH.ranks} rank{'s' * (LAUNCH.ranks > 1)}. Start it with "
+            f"`autopar run -n {ranks}`, or leave device_num unset. To plan without running, use "
+            "autopar.parallel.plan or set_context(precompile_only=True)."
+        )
+    if rank != LAUNCH.rank:
+        raise RuntimeError(f"global_rank is {rank}, but this process is rank {LAUNCH.rank}. Leave it unset.")

@@ -29,9 +29,12 @@ def transfer(array: np.ndarray, held: Regions, wanted: Regions) -> np.ndarray:
     places = [result[index] for _, index in receives]
     buffers = [place if place.flags.c_contiguous else np.empty(place.shape, place.dtype) for place in places]
     requests = [
-        world.everyone.Irecv(as_bytes(buffer), peer) for (peer, _), buffer in zip(receives, buffers, strict=True)
+        world.everyone.Irecv(as_bytes(buffer), peer)
+        for (peer, _), buffer in zip(receives, buffers, strict=True)
     ]
-    requests += [world.everyone.Isend(as_bytes(np.asarray(array[index], order="C")), peer) for peer, index in sends]
+    requests += [
+        world.everyone.Isend(as_bytes(np.asarray(array[index], order="C")), peer) for peer, index in sends
+    ]
     world.mpi.Request.Waitall(requests)
     for place, buffer in zip(places, buffers, strict=True):
         if buffer is not place:

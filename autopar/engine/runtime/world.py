@@ -4,6 +4,7 @@ Whatever communicates starts with `all_at`, one tiny all-reduce. So ranks that h
 the same MPI call, find out, and can say where each of them is, where they would otherwise hang.
 """
 
+import array
 import contextlib
 import functools
 import hashlib
@@ -34,7 +35,9 @@ def token_of(*facts: Any) -> int:
 
 def name_ranks(ranks: Sequence[int]) -> str:
     """Such as "rank 2" and "ranks 0-3, 6"."""
-    runs = [[rank for _, rank in run] for _, run in itertools.groupby(enumerate(ranks), lambda p: p[1] - p[0])]
+    runs = [
+        [rank for _, rank in run] for _, run in itertools.groupby(enumerate(ranks), lambda p: p[1] - p[0])
+    ]
     listed = ", ".join(f"{run[0]}-{run[-1]}" if len(run) > 1 else str(run[0]) for run in runs)
     return f"rank{'s' * (len(ranks) > 1)} {listed}"
 
@@ -64,8 +67,7 @@ class World:
         self.meetings = 0
         """How often the ranks have met: a name for this moment that all of them share."""
         self._groups = {tuple(range(self.size)): self.everyone}
-        mine, greatest = np.zeros((2, 2), np.int64)
-        self._mine, self._greatest = memoryview(mine), memoryview(greatest)
+        self._mine, self._greatest = array.array("q", [0, 0]), array.array("q", [0, 0])
         self._meet = functools.partial(
             self.everyone.Allreduce, (self._mine, MPI.INT64_T), (self._greatest, MPI.INT64_T), MPI.MAX
         )
@@ -87,7 +89,9 @@ class World:
         """Every rank's `detail`, by way of JSON. It ends the job if they differ in `doing` or `which`."""
         while not self.all_at(0):  # those that hoped for a token give up, and come here too
             pass
-        said = self._all_gather(json.dumps([doing, which, at_user_line() if where is None else where, detail]))
+        said = self._all_gather(
+            json.dumps([doing, which, at_user_line() if where is None else where, detail])
+        )
         reports = [json.loads(text) for text in said]
         if any(report[:2] != [doing, which] for report in reports):
             tasks = list(dict.fromkeys(tuple(report[:2]) for report in reports))
@@ -125,7 +129,9 @@ class World:
 def _unlink_shared_memory() -> None:
     """MPICH leaves its files behind after every abnormal end, and doesn't need them once all have mapped them."""
     with contextlib.suppress(OSError):
-        for path in set(re.findall(r"/dev/shm/mpich_\w+$", Path("/proc/self/maps").read_text(), re.MULTILINE)):
+        for path in set(
+            re.findall(r"/dev/shm/mpich_\w+$", Path("/proc/self/maps").read_text(), re.MULTILINE)
+        ):
             Path(path).unlink(missing_ok=True)
 
 

@@ -2,5 +2,6 @@
 
 from ..._namespace import publish
 from .cell_wrapper import *
+from .grad_reducer import *
 
 publish(__name__)

@@ -165,6 +165,10 @@ class Tensor(TensorMethods, Variable):
         separator = "\n" if self.ndim > 1 else " "
         return f"{described}, value={separator}{np.array2string(self.asnumpy(), separator=', ')})"
 
+    def _printed(self) -> str:
+        separator = "\n" if self.ndim > 1 else " " if self.ndim else ""
+        return f"Tensor(shape={list(self.shape)}, dtype={self.dtype}, value={separator}{self.asnumpy()})"
+
     def _has_data(self) -> bool:
         return peek(self).data is not None and not is_tracing()
 

@@ -32,6 +32,10 @@ class Variable:
         """A new, plain tensor of the API's."""
         return Variable(value)
 
+    def _printed(self) -> str:
+        """How a graph prints it."""
+        return str(self._value.read())
+
 
 class Scope:
     """What has been written while tracing one graph: a whole function, a branch or a loop's body."""
@@ -45,6 +49,8 @@ class Scope:
         """In the root: the graph's input for each persistent variable that it uses."""
         self.probes: dict[Any, Callable[[], Any]] = {}
         """In the root: how to observe each thing outside the graph that it depends on."""
+        self.lost: dict[str, str] = {}
+        """In the root: why each Python variable that tensor control flow left without a value has none."""
 
     def __enter__(self) -> Scope:
         self._token = _current.set(self)
@@ -52,6 +58,12 @@ class Scope:
 
     def __exit__(self, *error: Any) -> None:
         _current.reset(self._token)
+
+
+def current_scope() -> Scope:
+    scope = _current.get()
+    assert scope is not None
+    return scope
 
 
 def peek(variable: Variable) -> Value:
@@ -87,19 +99,19 @@ def read(variable: Variable) -> Value:
 
 def write(variable: Variable, value: Value) -> None:
     """Assign. No gradient flows through a write to a persistent variable."""
-    _store(variable, StopGradient()(value) if variable._persistent and current_builder() else value)
+    rebind(variable, StopGradient()(value) if variable._persistent and current_builder() else value)
 
 
 @contextmanager
 def substituted(variable: Variable, value: Value) -> Iterator[None]:
     """Let the variable read as `value`, an alias of what it holds, until it is written or the `with` ends."""
     before = read(variable) if _current.get() else variable._value
-    _store(variable, value)
+    rebind(variable, value)
     try:
         yield
     finally:
         if peek(variable) is value:
-            _store(variable, before)
+            rebind(variable, before)
 
 
 def depend_on(key: Any, probe: Callable[[], Any]) -> None:
@@ -112,7 +124,8 @@ def _is_local(variable: Variable, scope: Scope) -> bool:
     return variable._home is not None and variable._home.root is scope.root
 
 
-def _store(variable: Variable, value: Value) -> None:
+def rebind(variable: Variable, value: Value) -> None:
+    """`write`, but gradients pass."""
     scope = _current.get()
     if scope is None or variable._home is scope:
         variable._value = value

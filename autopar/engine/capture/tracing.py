@@ -7,6 +7,7 @@ from typing import Any
 from ..ir.builder import Builder
 from ..ir.graph import Graph, Value
 from ..ir.types import TensorType
+from .errors import explaining_lost_variables
 from .state import Scope, Variable, peek, read
 from .trees import children, leaves, map_leaves, with_leaves
 
@@ -38,12 +39,12 @@ def inputs_of(arguments: Any) -> list[Variable]:
 def signature(arguments: Any) -> Any:
     """Equal for calls that can share a graph: tensors count by type, and anything else by value."""
     if isinstance(arguments, Variable):
-        return _Identity(arguments) if arguments._persistent else peek(arguments).type
+        return Identity(arguments) if arguments._persistent else peek(arguments).type
     if (items := children(arguments)) is not None:
         return (tuple(arguments) if isinstance(arguments, dict) else type(arguments), *map(signature, items))
     if isinstance(arguments, slice | float):
         return repr(arguments)
-    return (type(arguments), arguments) if isinstance(arguments, Hashable) else _Identity(arguments)
+    return (type(arguments), arguments) if isinstance(arguments, Hashable) else Identity(arguments)
 
 
 def capture(
@@ -56,7 +57,8 @@ def capture(
         args, kwargs = map_leaves(
             lambda leaf: leaf if leaf._persistent else leaf._like(next(remaining)), (args, kwargs)
         )
-        returned = function(*args, **kwargs)
+        with explaining_lost_variables(scope):
+            returned = function(*args, **kwargs)
         outputs = [read(leaf) for leaf in leaves(returned)]
         variables = tuple(scope.state)
         graph = builder.finish(inputs, outputs, list(scope.state.values()), list(map(read, variables)))
@@ -65,7 +67,7 @@ def capture(
     return Captured(graph, variables, with_leaves(returned, blanks), assumptions)
 
 
-class _Identity:
+class Identity:
     """Stands for an object in a key, and keeps its id from being reused."""
 
     def __init__(self, target: Any) -> None:
@@ -75,4 +77,4 @@ class _Identity:
         return id(self.target)
 
     def __eq__(self, other: object) -> bool:
-        return isinstance(other, _Identity) and self.target is other.target
+        return isinstance(other, Identity) and self.target is other.target

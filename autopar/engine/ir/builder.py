@@ -37,8 +37,8 @@ class Builder:
     def __exit__(self, *error: Any) -> None:
         _current.reset(self._token)
         self.is_open = False
-        # Results point here, and must not keep every intermediate array alive.
-        self.nodes = []
+        if self.eager:  # results point here, and must not keep every intermediate array alive
+            self.nodes = []
 
     def input(self, type: TensorType, name: str = "") -> Value:
         return Value(type, builder=self, name=name)
@@ -55,7 +55,7 @@ class Builder:
         state: Sequence[Value] = (),
         updates: Sequence[Value] = (),
     ) -> Graph:
-        """What was recorded, as a graph of its own. Call it before the `with` ends.
+        """What was recorded, as a graph of its own.
 
         `inputs` includes any `free_values`. Data from elsewhere becomes Constant nodes.
         """

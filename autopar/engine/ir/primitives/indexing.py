@@ -131,6 +131,8 @@ class CheckIndices(Primitive):
     where: str
     """The op and the user's line, for the message."""
 
+    foldable = False  # it may stand in a branch that is never taken
+
     def infer(self, indices: TensorType) -> TensorType:
         return indices
 

@@ -1,0 +1,33 @@
+"""Refusing what a graph can't express."""
+
+import re
+import traceback
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from ..ir.origin import user_line
+from .state import Scope
+
+
+class CaptureError(ValueError, RuntimeError):
+    """Python that can't become a graph. The message has the user's line and another way to write it."""
+
+
+def refusal(reason: str) -> CaptureError:
+    file, line = user_line()
+    return CaptureError(f"{file}:{line}: {reason}")
+
+
+@contextmanager
+def explaining_lost_variables(scope: Scope) -> Iterator[None]:
+    """A variable whose values on two paths can't be joined is unbound, which matters only if it is used.
+    Python notices that use; this says why the variable has no value."""
+    try:
+        yield
+    except NameError as error:
+        named = re.search(r"variable '(\w+)'", str(error))
+        if not named or named[1] not in scope.lost:
+            raise
+        use = traceback.extract_tb(error.__traceback__)[-1]
+        explained = CaptureError(f"{use.filename}:{use.lineno}: {scope.lost[named[1]]}")
+        raise explained.with_traceback(error.__traceback__) from None

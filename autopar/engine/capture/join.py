@@ -1,0 +1,148 @@
+"""Joining what a variable holds on two paths into one value that is right on both.
+
+`merge` gives a template: what the two have in common, with a Slot where they differ. The Slots become the
+results of a Branch, or what a Loop carries.
+"""
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from ..ir.graph import Value, constant
+from ..ir.primitives.elementwise import cast
+from ..ir.primitives.indexing import Gather
+from ..ir.primitives.shape import full, reshape
+from ..ir.types import BOOL, FLOAT32, INT64, TensorType, is_float
+from .convert import convert
+from .places import UNBOUND
+from .state import Variable, peek, read
+from .trees import children, map_leaves, rebuild
+
+UNUSED: Any = object()
+"""On this path, nothing will look at the variable again."""
+
+_NUMBERS = (bool, int, float, np.bool_, np.number)
+
+
+@dataclass(frozen=True)
+class Slot:
+    type: TensorType
+    options: tuple[Any, ...] = ()
+    """For a choice of callables: they, of which the Slot holds the index."""
+
+    def holding(self, tensor: Variable) -> Any:
+        return Chosen(tensor, self.options) if self.options else tensor
+
+
+@dataclass(frozen=True, eq=False)
+class Chosen:
+    """One of several functions or Cells, by a tensor's choice: using it branches."""
+
+    _index: Variable
+    _options: tuple[Any, ...]
+
+    def _use(self, action: Callable[[Any], Any]) -> Any:
+        from .control import switch  # which joins what the options give
+
+        return switch(self._index, self._options, action)
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        return self._use(lambda option: convert(option)(*args, **kwargs))
+
+    def __getattr__(self, name: str) -> Any:
+        if name.startswith("__"):
+            raise AttributeError(name)
+        return self._use(lambda option: getattr(option, name))
+
+
+def _options(function: Any) -> tuple[Any, ...]:
+    return function._options if isinstance(function, Chosen) else (function,)
+
+
+class JoinError(Exception):
+    pass
+
+
+def merge(a: Any, b: Any, may_choose: bool = False) -> Any:
+    """A template that both fit. With `may_choose`, they may be different callables."""
+    if a is b:
+        return a
+    if a is UNUSED or b is UNUSED:
+        present = map_leaves(
+            lambda leaf: Slot(peek(leaf._index).type, leaf._options), b if a is UNUSED else a, Chosen
+        )
+        return map_leaves(lambda leaf: leaf if leaf._persistent else Slot(peek(leaf).type), present)
+    if isinstance(a, (*_NUMBERS, str, range, slice)) and type(a) is type(b) and a == b:
+        return a
+    if all(isinstance(item, (Slot, Value, Variable, *_NUMBERS)) for item in (a, b)):
+        return Slot(_common_type(a, b))
+    items, others = children(a), children(b)
+    if items is not None and others is not None and _outline(a) == _outline(b):
+        return rebuild(a, [merge(item, other, may_choose) for item, other in zip(items, others, strict=True)])
+    if may_choose and callable(a) and callable(b):
+        return Slot(TensorType((), INT64), tuple(dict.fromkeys((*_options(a), *_options(b)))))
+    raise _conflict(a, b)
+
+
+def extract(template: Any, content: Any) -> Iterator[Value]:
+    """What goes in each Slot on the path where the variable holds `content`."""
+    if isinstance(template, Slot) and template.options and content is not UNUSED:
+        places = constant([template.options.index(option) for option in _options(content)], INT64)
+        yield Gather()(places, read(content._index) if isinstance(content, Chosen) else constant(0, INT64))
+    elif isinstance(template, Slot):
+        value = read(content) if isinstance(content, Variable) else content
+        if isinstance(value, Value):
+            yield reshape(cast(value, template.type.dtype), template.type.shape)
+        else:
+            yield full(template.type, 0 if value is UNUSED else value)
+    elif template is not content and (parts := children(template)) is not None:
+        items = [UNUSED] * len(template) if content is UNUSED else children(content) or ()
+        for part, item in zip(parts, items, strict=True):
+            yield from extract(part, item)
+
+
+def fits(template: Any, merged: Any) -> bool:
+    """Whether merging added nothing to a template."""
+    parts, others = children(template), children(merged)
+    if parts is None or others is None:
+        return template is merged or (isinstance(template, Slot) and template == merged)
+    return all(fits(part, other) for part, other in zip(parts, others, strict=True))
+
+
+def _outline(container: Any) -> Any:
+    return list(container) if isinstance(container, dict) else (isinstance(container, tuple), len(container))
+
+
+def _type(item: Any) -> TensorType:
+    if isinstance(item, Variable):
+        return peek(item).type
+    if isinstance(item, Slot | Value):
+        return item.type
+    return constant(item, {bool: BOOL, int: INT64, float: FLOAT32}.get(type(item))).type
+
+
+def _common_type(a: Any, b: Any) -> TensorType:
+    def rank(item: Any) -> tuple[int, bool, int]:
+        dtype = _type(item).dtype
+        return 2 if is_float(dtype) else dtype != BOOL, not isinstance(item, _NUMBERS), dtype.itemsize
+
+    # Shapes () and (1,) hold the same, and the number 0 starts a sum of any shape.
+    shaped = [_type(item) for item in (a, b) if not (isinstance(item, _NUMBERS) and item == 0)] or [_type(a)]
+    if shaped[0].shape != shaped[-1].shape and any(type.size != 1 for type in shaped):
+        raise _conflict(a, b)
+    return TensorType(max((type.shape for type in shaped), key=len), _type(max(a, b, key=rank)).dtype)
+
+
+def _conflict(a: Any, b: Any) -> JoinError:
+    return JoinError(f"{_describe(a)} on one path and {_describe(b)} on another")
+
+
+def _describe(item: Any) -> str:
+    if isinstance(item, Slot | Value | Variable):
+        return f"a tensor of shape {_type(item).shape}"
+    if children(item) is not None:
+        return f"a {type(item).__name__} of {len(item)}"
+    is_plain = item is UNBOUND or isinstance(item, (*_NUMBERS, str, type(None)))
+    return repr(item) if is_plain else f"a {type(item).__name__}"

@@ -1,0 +1,129 @@
+"""All that rewritten code calls: Python's operators and builtins, for operands that may be traced."""
+
+import functools
+import operator
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any
+
+import numpy as np
+
+from ..ir.origin import attributed_to, new_call
+from ..ir.primitives.elementwise import cast
+from ..ir.primitives.indexing import CheckIndices
+from ..ir.primitives.shape import reshape
+from ..ir.types import FLOAT32, INT64
+from .control import TensorRange, branch_on, for_, is_conditional, is_traced, not_, switch, truth, while_
+from .convert import convert
+from .errors import refusal
+from .paths import DELIBERATE
+from .printing import show
+from .state import Variable, read
+
+__all__ = [
+    "and_",
+    "branch_on",
+    "callee",
+    "deliberate",
+    "for_",
+    "in_",
+    "item",
+    "not_",
+    "or_",
+    "truth",
+    "while_",
+]
+
+
+def and_(left: Any, right: Callable[[], Any]) -> Any:
+    return branch_on(left, right, lambda: left)
+
+
+def or_(left: Any, right: Callable[[], Any]) -> Any:
+    return branch_on(left, lambda: left, right)
+
+
+def in_(member: Any, container: Any) -> Any:
+    if isinstance(container, Variable):
+        return (container == member).any()
+    if is_traced(member) and isinstance(container, list | tuple | range | set):
+        return any(other is member for other in container) or _any(member == other for other in container)
+    if isinstance(container, list | tuple) and any(map(is_traced, container)):
+        return _any(other == member for other in container)
+    return member in container
+
+
+def item(container: Any, index: Any) -> Any:
+    """`container[index]`. A traced index into a list, of Cells for instance, branches."""
+    if isinstance(container, Variable | Mapping) or not is_traced(index):
+        return container[index]
+    items = list(container)
+    with attributed_to(new_call("index")) as origin:
+        checked = CheckIndices(range(-len(items), len(items)), str(origin))(
+            reshape(cast(read(index), INT64), ())
+        )
+    return switch(index._like(checked) % len(items), items, lambda chosen: chosen)
+
+
+def deliberate(error: Any) -> Any:
+    """Marks the error of a `raise` statement: under a tensor condition, it is raised when the graph runs."""
+    instance = error() if isinstance(error, type) else error
+    setattr(instance, DELIBERATE, True)
+    return instance
+
+
+def callee(function: Any) -> Any:
+    return _BUILTINS.get(id(function)) or convert(function)
+
+
+def _range(*bounds: Any) -> range | TensorRange:
+    if not any(map(is_traced, bounds)):
+        return range(*bounds)
+    scalars = [_number(int, INT64, bound) for bound in bounds]
+    return TensorRange(0, scalars[0], 1) if len(scalars) == 1 else TensorRange(*[*scalars, 1][:3])
+
+
+def _number(kind: type, dtype: np.dtype, *args: Any, **kwargs: Any) -> Any:
+    if args and is_traced(args[0]):
+        return args[0]._like(reshape(cast(read(args[0]), dtype), ()))
+    return kind(*args, **kwargs)
+
+
+def _extreme(
+    builtin: Callable[..., Any], beats: Callable[[Any, Any], Any], *args: Any, **options: Any
+) -> Any:
+    items = list(args[0] if len(args) == 1 else args)
+    if options or not any(map(is_traced, items)):
+        return builtin(items, **options)
+    return functools.reduce(lambda best, new: branch_on(beats(new, best), lambda: new, lambda: best), items)
+
+
+def _any(items: Iterable[Any]) -> Any:
+    found = False
+    for condition in map(truth, items):
+        if condition is True:
+            return True
+        found = condition | found
+    return found
+
+
+def _next(*args: Any) -> Any:
+    if is_conditional():
+        raise refusal(
+            "an iterator can't be advanced under a condition that depends on a tensor. Index a tensor."
+        )
+    return next(*args)
+
+
+_BUILTINS: dict[int, Callable[..., Any]] = {
+    id(all): lambda items: not_(_any(map(not_, items))),
+    id(any): _any,
+    id(bool): lambda item=False: truth(item) if is_traced(item) else bool(item),
+    id(float): functools.partial(_number, float, FLOAT32),
+    id(int): functools.partial(_number, int, INT64),
+    id(map): lambda function, *iterables: map(callee(function), *iterables),
+    id(max): functools.partial(_extreme, max, operator.gt),
+    id(min): functools.partial(_extreme, min, operator.lt),
+    id(next): _next,
+    id(print): show,
+    id(range): _range,
+}

@@ -1,0 +1,138 @@
+"""Tracing one path, a branch's arm or a loop's body, apart from what surrounds it."""
+
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+from ..ir.builder import Builder, bind
+from ..ir.graph import Value
+from ..ir.origin import user_line
+from ..ir.primitives.host import Callback
+from .errors import refusal
+from .join import UNUSED, JoinError, Slot, extract, merge
+from .places import UNBOUND, Cell, Place, cells_of
+from .rewrite import RESULT, RETURNED, is_flag
+from .state import Scope, Variable, current_scope, read, rebind
+from .trees import leaves, map_leaves
+
+Frame = Callable[[], Any] | None
+"""A closure over all the variables of the function that is being traced."""
+
+Templates = dict[Place, Any]
+
+DELIBERATE = "_raised_by_a_statement"
+
+
+class Written(Place):
+    """A tensor or Parameter that is assigned to in place."""
+
+    def get(self) -> Value:
+        return read(self.holder)
+
+    def set(self, content: Variable | Value) -> None:
+        rebind(self.holder, read(content) if isinstance(content, Variable) else content)
+
+
+class Path:
+    """The nodes that a path records, and what it leaves in each place."""
+
+    def __init__(self, before: dict[Place, Any], frame: Frame) -> None:
+        self.before = before
+        self.locals = set(cells_of(frame) if frame else ())
+        self.builder = Builder()
+        self.scope = Scope(self.builder)
+        self.changes: dict[Place, Any] = {}
+        self.error: Exception | None = None
+        """What a `raise` statement ends it with, which is for when the graph runs."""
+
+    @contextmanager
+    def entered(self) -> Iterator[None]:
+        with self.builder, self.scope:
+            yield
+
+    def trace(self, function: Callable[[], Any]) -> Any:
+        """Run the function, note what it changed, and put that back."""
+        result = UNUSED
+        with self.entered():
+            try:
+                result = function()
+            except Exception as error:
+                if not hasattr(error, DELIBERATE):
+                    raise
+                self.error = error
+                bind(Callback(self._raise), [])
+        for place, old in self.before.items():
+            if not place.same(old, new := place.get()):
+                if not place.can_join:
+                    raise refusal(
+                        f"'{place.name}' is changed under a condition that depends on a tensor, but Python's "
+                        "objects can't change while a graph runs. Keep the value in a local variable or a Parameter."
+                    )
+                self.changes[place] = new
+                place.set(old)
+        self.changes |= {
+            Written(variable, "a tensor"): value for variable, value in self.scope.writes.items()
+        }
+        return result
+
+    def _raise(self) -> None:
+        assert self.error is not None
+        raise self.error
+
+    def content(self, place: Place) -> Any:
+        """What the path leaves in the place, or UNUSED."""
+        if self.error is not None:
+            return UNUSED
+        if place in self.locals and not is_flag(place.name):
+            # Once a function has returned only its result counts, and until then all else does.
+            returned = self._left_in(next(cell for cell in self.locals if cell.name == RETURNED))
+            if returned is (place.name != RESULT):
+                return UNUSED
+        return self._left_in(place)
+
+    def _left_in(self, place: Place) -> Any:
+        return self.changes[place] if place in self.changes else place.get()
+
+    def values(self, templates: Templates) -> list[Value]:
+        """What goes in the templates' Slots."""
+        contents = {place: self.content(place) for place in templates}
+        with self.entered():
+            return [value for place in templates for value in extract(templates[place], contents[place])]
+
+
+def joined(place: Place, a: Any, b: Any, may_choose: bool = False) -> Any:
+    """The template for a place. A variable that has none loses its value; anything else is refused."""
+    try:
+        return merge(a, b, may_choose)
+    except JoinError as conflict:
+        if not isinstance(place, Cell):
+            raise refusal(
+                f"'{place.name}' is {conflict}, under a condition that depends on a tensor. A list or dict can't "
+                "grow there: make a tensor of the full size first, and assign to its rows."
+            ) from None
+        _, line = user_line()
+        subject = "the function's result" if place.name == RESULT else f"'{place.name}'"
+        reason = (
+            f"Join Failed: {subject} is {conflict}, and the choice at line {line} depends on a tensor. "
+            "Give it a value of one shape on every path, and before a loop that assigns it."
+        )
+        lost = current_scope().root.lost
+        # If it was lost already, further in, that is the cause.
+        lost[place.name] = lost.get(place.name, reason) if a is UNBOUND or b is UNBOUND else reason
+        return UNBOUND
+
+
+def filled(template: Any, values: Iterator[Value], example: Variable) -> Any:
+    return map_leaves(lambda slot: slot.holding(example._like(next(values))), template, Slot)
+
+
+def install(templates: Templates, values: Iterable[Value], example: Variable) -> None:
+    """Put each template in its place, with tensors like `example` in its Slots."""
+    remaining = iter(values)
+    for place, template in templates.items():
+        if template is not UNUSED:
+            place.set(filled(template, remaining, example))
+
+
+def slot_types(templates: Templates) -> Sequence[Any]:
+    return [slot.type for slot in leaves(list(templates.values()), Slot)]

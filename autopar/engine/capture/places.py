@@ -1,0 +1,212 @@
+"""The Python state that a path under a tensor condition can change, and finding out what it did change.
+
+Both paths of a branch are traced, though only one will run. So what the first changed must be put back
+before the second, and afterwards be joined, or else refused: a list that grew would be silently wrong.
+"""
+
+import functools
+import sys
+import zlib
+from collections import deque
+from collections.abc import Iterable, Iterator
+from types import BuiltinMethodType, CellType, CodeType, FunctionType, MethodType, SimpleNamespace
+from typing import Any
+
+import numpy as np
+
+from ..ir.origin import is_library_file
+from .source import is_users_file
+from .state import Variable
+
+UNBOUND: Any = type("Unbound", (), {"__repr__": lambda self: "no value"})()
+
+_ENGINE = __name__.rsplit(".", 2)[0]
+_LARGEST_ARRAY = 1 << 20
+"""Bytes. Larger NumPy arrays would take too long to watch at every branch."""
+
+
+class Place:
+    """Somewhere that holds something. `name` is how the user's code reached it."""
+
+    can_join = True
+
+    def __init__(self, holder: Any, name: str) -> None:
+        self.holder, self.name = holder, name
+
+    def get(self) -> Any:
+        raise NotImplementedError
+
+    def set(self, content: Any) -> None:
+        raise NotImplementedError
+
+    def same(self, before: Any, after: Any) -> bool:
+        return before is after
+
+    def inside(self) -> Iterable[tuple[str, Any]]:
+        return [(self.name, self.get())]
+
+    def __hash__(self) -> int:
+        return id(self.holder)
+
+    def __eq__(self, other: Any) -> bool:
+        return type(other) is type(self) and other.holder is self.holder
+
+
+class Cell(Place):
+    """A variable of a function."""
+
+    def get(self) -> Any:
+        try:
+            return self.holder.cell_contents
+        except ValueError:
+            return UNBOUND
+
+    def set(self, content: Any) -> None:
+        self.holder.cell_contents = content
+        if content is UNBOUND:
+            del self.holder.cell_contents
+
+
+class Global(Place):
+    can_join = False
+
+    def get(self) -> Any:
+        return self.holder.get(self.name, UNBOUND)
+
+    def __hash__(self) -> int:
+        return hash(self.name)
+
+    def __eq__(self, other: Any) -> bool:
+        return super().__eq__(other) and other.name == self.name
+
+
+class _List(Place):
+    def get(self) -> list[Any]:
+        return list(self.holder)
+
+    def set(self, content: list[Any]) -> None:
+        self.holder.clear()
+        self.holder.extend(content)
+
+    def same(self, before: Any, after: Any) -> bool:
+        return len(before) == len(after) and all(old is new for old, new in zip(before, after, strict=True))
+
+    def inside(self) -> Iterable[tuple[str, Any]]:
+        return ((f"{self.name}[...]", item) for item in self.holder)
+
+
+class _Set(_List):
+    can_join = False
+
+
+class _Dict(Place):
+    def get(self) -> dict[Any, Any]:
+        return dict(self.holder)
+
+    def set(self, content: dict[Any, Any]) -> None:
+        self.holder.clear()
+        self.holder.update(content)
+
+    def same(self, before: Any, after: Any) -> bool:
+        return before.keys() == after.keys() and all(before[key] is after[key] for key in before)
+
+    def inside(self) -> Iterable[tuple[str, Any]]:
+        return ((f"{self.name}[...]", item) for item in self.holder.values())
+
+
+class _Attributes(_Dict):
+    """Of an object or a class, which outlives the graph, and so can't be left holding a traced value."""
+
+    can_join = False
+
+    def get(self) -> dict[Any, Any]:
+        return dict(vars(self.holder))
+
+    def inside(self) -> Iterable[tuple[str, Any]]:
+        classes = self.holder.__bases__ if isinstance(self.holder, type) else [type(self.holder)]
+        yield from ((kind.__name__, kind) for kind in classes)
+        yield from ((f"{self.name}.{key}", item) for key, item in self.get().items())
+
+
+class _Array(Place):
+    can_join = False
+
+    def get(self) -> int:
+        return zlib.crc32(self.holder.tobytes())
+
+    def same(self, before: Any, after: Any) -> bool:
+        return before == after
+
+    def inside(self) -> Iterable[tuple[str, Any]]:
+        return ()
+
+
+def codes_in(code: CodeType) -> Iterator[CodeType]:
+    yield code
+    for inner in code.co_consts:
+        if isinstance(inner, CodeType):
+            yield from codes_in(inner)
+
+
+def cells_of(function: Any) -> list[Cell]:
+    cells: Iterable[CellType] = function.__closure__ or ()
+    return list(map(Cell, cells, function.__code__.co_freevars))
+
+
+def snapshot(*roots: Any) -> dict[Place, Any]:
+    """What is now in each place that can be reached from `roots`."""
+    contents: dict[Place, Any] = {}
+    seen: dict[int, Any] = {}
+    pending = deque(("", root) for root in roots)
+    while pending:
+        name, item = pending.popleft()
+        if item is None or isinstance(item, int | float | str | Variable) or id(item) in seen:
+            continue
+        seen[id(item)] = item
+        pending += ((name, part) for part in _fixed_parts(item))
+        for place in _places_in(item, name):
+            if place not in contents:
+                contents[place] = place.get()
+                pending += place.inside()
+    return contents
+
+
+def _fixed_parts(item: Any) -> Iterable[Any]:
+    if isinstance(item, MethodType):
+        return item.__func__, item.__self__
+    if isinstance(item, functools.partial):
+        return item.func, *item.args, *item.keywords.values()
+    if isinstance(item, staticmethod | classmethod):
+        return [item.__func__]
+    if isinstance(item, FunctionType):
+        return item.__defaults__ or ()
+    if isinstance(item, BuiltinMethodType):
+        return [item.__self__]
+    return item if isinstance(item, tuple) else ()
+
+
+def _places_in(item: Any, name: str) -> Iterable[Place]:
+    if isinstance(item, FunctionType):
+        codes = codes_in(item.__code__) if is_users_file(item.__code__.co_filename) else ()
+        return [
+            *cells_of(item),
+            *(Global(item.__globals__, used) for code in codes for used in code.co_names),
+        ]
+    for kind, place in ((list | deque, _List), (dict, _Dict), (set, _Set)):
+        if isinstance(item, kind):
+            return [place(item, name)]
+    if isinstance(item, np.ndarray):
+        return [_Array(item, name)] if item.nbytes <= _LARGEST_ARRAY else []
+    owner: Any = item if isinstance(item, type) else type(item)
+    is_open = _has_users_state(owner, itself=owner is item)
+    return [_Attributes(item, name)] if is_open and hasattr(item, "__dict__") else []
+
+
+@functools.cache
+def _has_users_state(kind: type, itself: bool = False) -> bool:
+    """Other libraries' objects, loggers for one, change in ways that don't matter. Our Cells hold the user's."""
+    if kind.__module__ in sys.builtin_module_names:
+        return False
+    file = getattr(sys.modules.get(kind.__module__), "__file__", None) or ""
+    is_ours = is_library_file(file) and not kind.__module__.startswith(_ENGINE)
+    return is_users_file(file) or (not itself and (is_ours or kind is SimpleNamespace))

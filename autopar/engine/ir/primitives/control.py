@@ -1,0 +1,215 @@
+"""Branches and loops on the values of tensors. Every rank runs the whole of one, so all take the same path."""
+
+import itertools
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from typing import TypeVar
+
+import numpy as np
+
+from ..builder import Builder, bind, evaluate, replay
+from ..graph import Graph, Value, constant
+from ..primitive import Backward, Cotangents, Opaque
+from ..types import BOOL, INT64, TensorType
+from .shape import zeros_like
+
+T = TypeVar("T")
+
+Arm = tuple[Builder, Sequence[Value]]
+"""What a path recorded, and its results."""
+
+
+def without_effects(graph: Graph) -> Graph:
+    """The graph for computing again what has been computed once, and has printed."""
+    nodes = (
+        replace(node, primitive=node.primitive.with_bodies(without_effects))
+        for node in graph.nodes
+        if node.outputs or not node.primitive.has_effects
+    )
+    return replace(graph, nodes=tuple(nodes))
+
+
+def _or_zeros(cotangents: Cotangents, values: Sequence[Value]) -> list[Value]:
+    return [
+        zeros_like(value) if term is None else term for term, value in zip(cotangents, values, strict=True)
+    ]
+
+
+@dataclass(frozen=True)
+class _Control(Opaque):
+    foldable = False
+
+    @property
+    def has_effects(self) -> bool:
+        return any(body.has_effects for body in self.bodies.values())
+
+    def flops(self, *operands: TensorType) -> int:
+        """As if each body ran once."""
+        return sum(
+            node.primitive.flops(*node.input_types) for body in self.bodies.values() for node in body.nodes
+        )
+
+
+@dataclass(frozen=True)
+class Branch(_Control):
+    """Runs one of two graphs on all its operands but the first, which is the condition."""
+
+    then: Graph
+    otherwise: Graph
+
+    def infer(self, *operands: TensorType) -> tuple[TensorType, ...]:
+        return tuple(value.type for value in self.then.outputs)
+
+    def evaluate(self, condition: np.ndarray, *operands: np.ndarray) -> tuple[np.ndarray, ...]:
+        return tuple(evaluate(self.then if condition else self.otherwise, operands))
+
+    def pull_back(self, backward: Backward) -> Cotangents:
+        (condition, *operands), wanted = backward.inputs, backward.wanted[1:]
+        builders, found = [Builder(), Builder()], []
+        for builder, body in zip(builders, (self.then, self.otherwise), strict=True):
+            with builder:
+                found.append(backward.through(_again(body), operands, backward.cotangents, wanted))
+        reached = [
+            place for place in range(len(operands)) if any(terms[place] is not None for terms in found)
+        ]
+        arms = []
+        for builder, terms in zip(builders, found, strict=True):
+            with builder:
+                arms.append(
+                    (
+                        builder,
+                        _or_zeros(
+                            [terms[place] for place in reached], [operands[place] for place in reached]
+                        ),
+                    )
+                )
+        joined = dict(zip(reached, branch(condition, *arms), strict=True))
+        return [None, *map(joined.get, range(len(operands)))]
+
+
+def _again(body: Graph) -> Callable[..., Sequence[Value]]:
+    return lambda *operands: replay(without_effects(body), operands)
+
+
+def branch(condition: Value, *arms: Arm) -> Sequence[Value]:
+    """Apply a Branch between two paths, which may use the values of enclosing graphs."""
+    free = list(dict.fromkeys(value for builder, results in arms for value in builder.free_values(results)))
+    return bind(Branch(*(builder.finish(free, results) for builder, results in arms)), [condition, *free])
+
+
+@dataclass(frozen=True)
+class Loop(_Control):
+    """Applies `body` for as long as its first operand is true.
+
+    The body's results replace the leading operands, the carried ones, and the others stay as they are.
+    """
+
+    body: Graph
+
+    def infer(self, *operands: TensorType) -> tuple[TensorType, ...]:
+        return operands[: len(self.body.outputs)]
+
+    def evaluate(self, *operands: np.ndarray) -> tuple[np.ndarray, ...]:
+        carried, fixed = list(operands[: len(self.body.outputs)]), operands[len(self.body.outputs) :]
+        while carried[0]:
+            carried = evaluate(self.body, [*carried, *fixed])
+        return tuple(carried)
+
+    def pull_back(self, backward: Backward) -> Cotangents:
+        count = len(self.body.outputs)
+        initial, fixed = backward.inputs[:count], backward.inputs[count:]
+        wanted = [*(value.dtype != BOOL for value in initial), *backward.wanted[count:]]
+        arriving = [*backward.cotangents, *[None] * len(fixed)]
+        # A cotangent may reach one more operand with each trip, so trace until it reaches no new one.
+        reached = [place for place, term in enumerate(arriving) if term is not None]
+        while True:
+            with Builder() as builder:
+                operands = [builder.input(value.type) for value in backward.inputs]
+                later = {place: builder.input(operands[place].type) for place in reached}
+                found = backward.through(
+                    _again(self.body), operands, list(map(later.get, range(count))), wanted
+                )
+                earlier = _or_zeros([found[place] for place in reached], list(later.values()))
+                sums = [
+                    term + later[place] if place >= count else term
+                    for place, term in zip(reached, earlier, strict=True)
+                ]
+            if not (
+                more := [place for place, term in enumerate(found) if term is not None and place not in later]
+            ):
+                break
+            reached += more
+        free = builder.free_values(sums)
+        step = builder.finish([*operands, *free, *later.values()], sums)
+        start = _or_zeros(
+            [arriving[place] for place in reached], [backward.inputs[place] for place in reached]
+        )
+        results = bind(LoopGradient(without_effects(self.body), step), [*backward.inputs, *free, *start])
+        return list(map(dict(zip(reached, results, strict=True)).get, range(len(backward.inputs))))
+
+
+def loop(
+    builder: Builder, inputs: Sequence[Value], results: Sequence[Value], initial: Sequence[Value]
+) -> Sequence[Value]:
+    """Apply a Loop whose body `builder` recorded, from `inputs` and the values of enclosing graphs."""
+    free = builder.free_values(results)
+    return bind(Loop(builder.finish([*inputs, *free], results)), [*initial, *free])
+
+
+def _repeat(body: Callable[..., Sequence[Value]], *initial: Value) -> Sequence[Value]:
+    with Builder() as builder:
+        inputs = [builder.input(value.type) for value in initial]
+        results = body(*inputs[1:])
+    return loop(builder, inputs, results, initial)[1:]
+
+
+@dataclass(frozen=True)
+class LoopGradient(_Control):
+    """A Loop's backward pass, in time linear in its trips.
+
+    It takes the Loop's operands, whatever else `step` uses, and last the cotangents. It runs the loop again
+    and saves each trip's state, then applies `step`, the gradient of one trip, to those in reverse.
+    """
+
+    body: Graph
+    step: Graph
+
+    def _groups(self, operands: Sequence[T]) -> tuple[list[T], list[T], list[T], list[T]]:
+        """Carried, fixed, those only for `step`, and cotangents."""
+        edges = 0, len(self.body.outputs), len(self.body.inputs), len(operands) - len(self.step.outputs), None
+        carried, fixed, extra, cotangents = (list(operands[a:b]) for a, b in itertools.pairwise(edges))
+        return carried, fixed, extra, cotangents
+
+    def infer(self, *operands: TensorType) -> tuple[TensorType, ...]:
+        return tuple(value.type for value in self.step.outputs)
+
+    def evaluate(self, *operands: np.ndarray) -> tuple[np.ndarray, ...]:
+        carried, fixed, extra, cotangents = self._groups(operands)
+        saved = []
+        while carried[0]:
+            saved.append(carried)
+            carried = evaluate(self.body, [*carried, *fixed])
+        while saved:
+            cotangents = evaluate(self.step, [*saved.pop(), *fixed, *extra, *cotangents])
+        return tuple(cotangents)
+
+    def pull_back(self, backward: Backward) -> Cotangents:
+        return backward.through(self._by_recomputing, backward.inputs, backward.cotangents, backward.wanted)
+
+    def _by_recomputing(self, *operands: Value) -> Sequence[Value]:
+        """The same result from plain Loops, which can be differentiated, in time quadratic in the trips."""
+        initial, fixed, extra, cotangents = self._groups(operands)
+
+        def count(trips: Value, *carried: Value) -> Sequence[Value]:
+            following = replay(self.body, [*carried, *fixed])
+            return [following[0], trips + 1, *following]
+
+        def advance(left: Value, *carried: Value) -> Sequence[Value]:
+            return [left > 1, left - 1, *replay(self.body, [*carried, *fixed])]
+
+        def retreat(left: Value, *later: Value) -> Sequence[Value]:
+            _, *carried = _repeat(advance, left > 1, left - 1, *initial)
+            return [left > 1, left - 1, *_again(self.step)(*carried, *fixed, *extra, *later)]
+
+        trips, *_ = _repeat(count, initial[0], constant(0, INT64), *initial)
+        return _repeat(retreat, trips > 0, trips, *cotangents)[1:]

@@ -1,0 +1,151 @@
+"""What can't be a graph is refused at the user's line, and is never silently wrong."""
+
+import inspect
+import itertools
+import types
+
+import numpy as np
+import pytest
+
+from autopar import Tensor, jit, ops
+
+total = 0
+
+
+def appended(x):
+    items = [x]
+    if x > 0:  # here
+        items.append(x)
+    return sum(items)
+
+
+def appended_by_a_callee(x):
+    items = []
+
+    def note(value):
+        items.append(value)
+
+    while x < 3:  # here
+        note(x)
+        x = x + 1
+    return len(items)
+
+
+def added_to_a_set(x):
+    seen = set()
+    if x > 0:  # here
+        seen.add(1)
+    return len(seen)
+
+
+def attribute_set(x):
+    box = types.SimpleNamespace(scale=1)
+    if x > 0:  # here
+        box.scale = 2
+    return x * box.scale
+
+
+def global_set(x):
+    global total
+    if x > 0:  # here
+        total += 1
+    return x * total
+
+
+def array_changed(x):
+    counts = np.zeros(2)
+    if x > 0:  # here
+        counts[0] += 1
+    return x * counts[0]
+
+
+def iterator_advanced(x):
+    numbers = iter([1, 2])
+    if x > 0:
+        x = x + next(numbers)  # here
+    return x + next(numbers)
+
+
+def shapes_differ(x):
+    y = ops.ones((2,))
+    if x > 0:
+        y = ops.ones((3,))
+    return y  # here
+
+
+def shape_grows(x):
+    y = ops.ones((2,))
+    while x < 3:
+        y = ops.cat([y, y])  # here
+        x = x + 1
+    return y
+
+
+def assigned_on_one_path(x):
+    if x > 0:
+        y = x
+    return y + 1  # here
+
+
+def returns_on_one_path(x):
+    if x > 0:
+        return x  # here
+
+
+def recursive(x):
+    if x > 0:  # here
+        return x + recursive(x - 1)
+    return x
+
+
+def many_elements(x):
+    if ops.ones((2,)) * x > 0:  # here
+        return x
+    return -x
+
+
+def endless(x):
+    for _ in itertools.count():  # here
+        if x > 3:
+            break
+        x = x + 1
+    return x
+
+
+def comprehension_over_tensor_range(x):
+    return sum([x for _ in range(x)])  # here
+
+
+def value_read(x):
+    return x.asnumpy()  # here
+
+
+@pytest.mark.parametrize(
+    ("function", "reason"),
+    [
+        (appended, "'items' is a list of 2 on one path and a list of 1"),
+        (appended_by_a_callee, "'items' is a list of 0 on one path and a list of 1"),
+        (added_to_a_set, "'seen' is changed"),
+        (attribute_set, "'box' is changed"),
+        (global_set, "'total' is changed"),
+        (array_changed, "'counts' is changed"),
+        (iterator_advanced, "iterator"),
+        (
+            shapes_differ,
+            r"Join Failed: 'y' is a tensor of shape \(3,\) on one path and a tensor of shape \(2,\)",
+        ),
+        (shape_grows, r"'y' is a tensor of shape \(2,\) on one path and a tensor of shape \(4,\)"),
+        (assigned_on_one_path, "'y' is a tensor .* and no value"),
+        (returns_on_one_path, "the function's result is a tensor .* and None"),
+        (recursive, "while loop"),
+        (many_elements, "ambiguous"),
+        (endless, "without end"),
+        (comprehension_over_tensor_range, "directly in a `for`"),
+        (value_read, "no value yet"),
+    ],
+)
+def test_refused(function, reason):
+    lines, first = inspect.getsourcelines(function)
+    line = first + next(number for number, text in enumerate(lines) if "# here" in text)
+    with pytest.raises(RuntimeError, match=f"test_refusals.py:{line}: .*{reason}"):
+        jit(function)(Tensor(1.0))

@@ -94,9 +94,9 @@ _general = _Settings(
         "mode": _Key(GRAPH_MODE, (GRAPH_MODE, PYNATIVE_MODE)),
         "device_target": _Key("CPU", ("CPU", "GPU", "Ascend")),
         "precompile_only": _Key(False),
+        "check_bprop": _Key(False),
         **_inert(
             device_id=0,
-            check_bprop=False,
             enable_graph_kernel=False,
             enable_reduce_precision=True,
             enable_sparse=False,

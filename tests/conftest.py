@@ -6,7 +6,9 @@ from autopar import context
 
 @pytest.fixture(autouse=True)
 def fresh_context():
-    context.set_context(mode=context.GRAPH_MODE, device_target="CPU", precompile_only=False)
+    context.set_context(
+        mode=context.GRAPH_MODE, device_target="CPU", precompile_only=False, check_bprop=False
+    )
     context.reset_auto_parallel_context()
     autopar.set_seed(0)
 

@@ -38,7 +38,9 @@ def launch(checkout, tmp_path):
         calls.write_text("")
         environment = {"PATH": os.environ["PATH"], "PYTHON": str(python), "CALLS": str(calls), **variables}
         command = [checkout / "launch" / script, *args]
-        result = subprocess.run(command, cwd=tmp_path, env=environment, capture_output=True, text=True, timeout=60)
+        result = subprocess.run(
+            command, cwd=tmp_path, env=environment, capture_output=True, text=True, timeout=60
+        )
         return result, calls.read_text().splitlines()
 
     return run

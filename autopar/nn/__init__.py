@@ -2,6 +2,7 @@
 
 from .._namespace import publish
 from .cell import *
+from .grad import *
 from .layer import *
 from .loss import *
 from .optim import *

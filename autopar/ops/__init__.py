@@ -5,6 +5,7 @@ from . import composite, functional
 from .custom import *
 from .function import *
 from .gradients import *
+from .language import *
 from .operations import *
 from .own_gradient import *
 from .primitive import *

@@ -1,7 +1,9 @@
-"""Functions of functions, at MindSpore's path."""
+"""Functions of functions, at MindSpore 1.x's path, where the other functions are found as well."""
 
+from .._namespace import publish
+from .function import *
 from .gradients import GradOperation
 
-__all__ = ["GradOperation", "grad_all"]
-
 grad_all = GradOperation(get_all=True)
+
+publish(__name__)

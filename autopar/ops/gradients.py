@@ -61,7 +61,7 @@ def fit_cotangents(tree: Any, given: Any, what: str, fill: float = 0) -> list[Va
     parts = [None] * len(items) if given is None else list(children(given) or [given])
     if len(parts) != len(items):
         file, line = user_line()
-        raise ValueError(f"{file}:{line}: {what} should have {len(items)} members, but has {len(parts)}")
+        raise TypeError(f"{file}:{line}: {what} should have {len(items)} members, but has {len(parts)}")
     return [
         term
         for item, part in zip(items, parts, strict=True)
@@ -72,8 +72,11 @@ def fit_cotangents(tree: Any, given: Any, what: str, fill: float = 0) -> list[Va
 def _fit(value: Value, given: Any, what: str, fill: float) -> Value:
     if given is None:
         return full(value.type, fill)
-    if isinstance(given, tuple) and len(leaves(given)) == 1:
-        (given,) = leaves(given)
+    if isinstance(given, tuple | list) and leaves(given):
+        if len(given) > 1:
+            file, line = user_line()
+            raise TypeError(f"{file}:{line}: {what} should be one tensor, but has {len(given)} members")
+        (given,) = given
     term = cast(read(Tensor(given)), value.dtype)
     if term.type.size == 1:
         return broadcast(reshape(term, ()), value.shape)
@@ -215,7 +218,7 @@ def _detach_aux(result: Any) -> tuple[Any, ...]:
     return (result[0], *stop_gradient(result[1:]))
 
 
-def by_position(
+def _by_position(
     name: str, fn: Callable[..., Any], positions: Any, weights: Any, **flags: bool
 ) -> Callable[..., Any]:
     _check_function(name, fn)
@@ -232,20 +235,27 @@ def by_position(
 
 
 def grad(
-    fn: Callable[..., Any], grad_position: Any = 0, weights: Any = None, has_aux: bool = False
+    fn: Callable[..., Any],
+    grad_position: Any = 0,
+    weights: Any = None,
+    has_aux: bool = False,
+    *,
+    sens_param: bool = False,
 ) -> Callable[..., Any]:
     """The gradient of `fn` by the inputs at `grad_position`, by `weights`, or the pair of those.
 
     With `has_aux` only the first result is differentiated, and the others are returned after the gradient.
+    With `sens_param`, the last argument is the result's cotangent.
     """
-    return by_position("grad", fn, grad_position, weights, has_aux=has_aux, with_value=False)
+    flags = {"has_aux": has_aux, "with_value": False, "sens_param": sens_param}
+    return _by_position("grad", fn, grad_position, weights, **flags)
 
 
 def value_and_grad(
     fn: Callable[..., Any], grad_position: Any = 0, weights: Any = None, has_aux: bool = False
 ) -> Callable[..., Any]:
     """Like `grad`, but the function gives `(fn's result, the gradient)`."""
-    return by_position("value_and_grad", fn, grad_position, weights, has_aux=has_aux, with_value=True)
+    return _by_position("value_and_grad", fn, grad_position, weights, has_aux=has_aux, with_value=True)
 
 
 def vjp(fn: Callable[..., Any], *inputs: Any, weights: Any = None, has_aux: bool = False) -> tuple[Any, ...]:

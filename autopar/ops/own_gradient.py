@@ -4,7 +4,8 @@ import inspect
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from ..common.tensor import wrap
+from .. import context
+from ..common.tensor import Tensor, wrap
 from ..engine.capture.convert import convert
 from ..engine.capture.state import read
 from ..engine.capture.trees import leaves, with_leaves
@@ -33,10 +34,25 @@ def with_own_gradient(args: Sequence[Any], result: Any, bprop: Callable[..., Any
             found = tuple(found) if isinstance(found, tuple | list) else (found,)
             # Gradients for the arguments that aren't tensors may be left out.
             targets = inputs if len(found) >= len(inputs) else tuple(item for item in inputs if leaves(item))
+            if context.get_context("check_bprop"):
+                _check_types(targets, found)
             return fit_cotangents(targets, found, f"the result of {bprop.__qualname__}")
 
     operands = [read(leaf) for leaf in leaves((args, result))]
     return with_leaves(result, map(wrap, bind(OwnGradient(len(leaves(args)), rule), operands)))
+
+
+def _check_types(inputs: Sequence[Any], gradients: Sequence[Any]) -> None:
+    """Refuse what would otherwise be cast or broadcast."""
+    for place, (given, gradient) in enumerate(zip(inputs, gradients, strict=False)):
+        if isinstance(given, Tensor):
+            what = (
+                f"gradient {place} of 'bprop' should be like its input, {given.dtype} of shape {given.shape}"
+            )
+            if getattr(gradient, "dtype", None) is not given.dtype:
+                raise TypeError(f"{what}, but got {getattr(gradient, 'dtype', gradient)!r}")
+            if gradient.shape != given.shape:
+                raise ValueError(f"{what}, but got shape {gradient.shape}")
 
 
 def _check_parameters(bprop: Callable[..., Any], inputs: int) -> None:

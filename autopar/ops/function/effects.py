@@ -7,7 +7,7 @@ from ...common.tensor import Tensor
 from ...engine.capture.printing import show
 from .._base import Operand, op
 
-__all__ = ["assign", "assign_add", "assign_sub", "depend", "print_"]
+__all__ = ["assign", "assign_add", "assign_sub", "depend", "identity", "print_"]
 
 
 @op
@@ -25,6 +25,12 @@ def assign_add(variable: Parameter, value: Operand) -> Tensor:
 @op
 def assign_sub(variable: Parameter, value: Operand) -> Tensor:
     return assign(variable, variable - value)
+
+
+@op
+def identity(x: Tensor) -> Tensor:
+    """What `x` holds now, whatever is assigned to it later."""
+    return Tensor(x)
 
 
 def depend(value: Any, expr: Any) -> Any:

@@ -1,9 +1,10 @@
-"""Ops with side effects."""
+"""Ops with side effects, and ops on Python's own values."""
 
 from .. import function as F
+from .. import language
 from ..primitive import Primitive
 
-__all__ = ["Assign", "AssignAdd", "AssignSub", "Depend", "Print"]
+__all__ = ["Assign", "AssignAdd", "AssignSub", "Depend", "Identity", "Partial", "Print", "ScalarToArray"]
 
 
 class Assign(Primitive):
@@ -24,3 +25,15 @@ class Depend(Primitive):
 
 class Print(Primitive):
     compute = staticmethod(F.print_)
+
+
+class Identity(Primitive):
+    compute = staticmethod(F.identity)
+
+
+class Partial(Primitive):
+    compute = staticmethod(language.partial)
+
+
+class ScalarToArray(Primitive):
+    compute = staticmethod(language.scalar_to_array)

@@ -1,0 +1,36 @@
+"""Derivatives in a direction, as Cells."""
+
+from collections.abc import Callable
+from typing import Any
+
+from ..ops import functional
+from .cell import Cell
+
+__all__ = ["Jvp", "Vjp"]
+
+
+class Jvp(Cell):
+    """`Jvp(fn)(*inputs, v)` gives `fn`'s result and its derivative along `v`, a tuple for several inputs."""
+
+    def __init__(self, fn: Callable[..., Any]) -> None:
+        super().__init__()
+        self.fn = fn
+
+    def construct(self, *args: Any) -> Any:
+        *inputs, v = args
+        if isinstance(v, tuple | list) != (len(inputs) > 1):
+            raise TypeError(
+                "For 'Jvp', the last argument should be a tensor for one input, and a tuple for several"
+            )
+        return functional.jvp(self.fn, inputs, v)
+
+
+class Vjp(Cell):
+    """`Vjp(fn)(*inputs, v)` gives `fn`'s result, and the inputs' gradients when `v` is its cotangent."""
+
+    def __init__(self, fn: Callable[..., Any]) -> None:
+        super().__init__()
+        self.fn = fn
+
+    def construct(self, *args: Any) -> Any:
+        return functional.vjp(self.fn, args[:-1], args[-1])

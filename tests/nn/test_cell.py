@@ -1,0 +1,111 @@
+"""Cells: their Parameters, and when their graphs are built."""
+
+import copy
+
+import numpy as np
+import pytest
+
+import autopar
+from autopar import Parameter, Tensor, nn, ops
+
+
+class Scaled(nn.Cell):
+    def __init__(self):
+        super().__init__()
+        self.weight = Parameter(Tensor(2.0))
+        self.offset = Tensor([1.0])
+        self.factor = 1
+        self.traces = 0
+
+    def construct(self, x, power=1):
+        self.traces += 1
+        return x**power * self.weight * self.factor + (self.offset if self.training else 0)
+
+
+def test_one_graph_for_each_signature():
+    net = Scaled()
+    for _ in range(2):
+        assert net(Tensor([3.0])).tolist() == [6]
+        assert net(Tensor([3.0, 4.0])).tolist() == [6, 8]
+        assert net(Tensor([3.0]), power=2).tolist() == [18]
+        assert net.set_train()(Tensor([3.0])).tolist() == [7]
+        assert ops.GradOperation()(net.set_train(False))(Tensor([3.0])).tolist() == [2]
+    assert net.traces == 5
+
+
+def test_a_graph_never_outlives_what_it_was_built_from():
+    net, x = Scaled().set_train(), Tensor([3.0])
+    assert net(x).tolist() == [7]
+    net.weight.set_data(3.0)
+    assert (net(x).tolist(), net.traces) == ([10], 1)
+    net.factor = 2
+    assert net(x).tolist() == [19]
+    net.offset.assign_value(Tensor([2.0]))
+    assert net(x).tolist() == [20]
+    gradient = autopar.grad(lambda x: x * scale)
+    for scale in (2.0, 3.0, Tensor(4.0), Tensor(5.0)):
+        assert gradient(x).tolist() == [float(scale)]
+
+
+def test_results_and_copies_do_not_follow_a_parameter(mode):
+    class Counter(nn.Cell):
+        def __init__(self):
+            super().__init__()
+            self.count = Parameter(Tensor([0.0]))
+
+        def construct(self):
+            self.count += 1
+            return self.count.value()
+
+    net = Counter()
+    first, array, twin = net(), net.count.asnumpy(), copy.deepcopy(net)
+    assert [net().tolist(), net().tolist(), twin().tolist()] == [[2], [3], [2]]
+    assert first.tolist() == array.tolist() == [1]
+
+
+def test_parameters_are_named_by_their_paths_and_listed_once():
+    class Net(nn.Cell):
+        def __init__(self):
+            super().__init__()
+            self.blocks = nn.CellList()
+            self.blocks.append(nn.SequentialCell(nn.ReLU(), nn.Dense(2, 2)))
+            self.frozen = Parameter(Tensor(1.0), requires_grad=False)
+            self.tied = self.blocks[0][1].weight
+
+    net = Net()
+    assert list(net.parameters_dict()) == ["frozen", "blocks.0.1.weight", "blocks.0.1.bias"]
+    assert len(net.trainable_params()) == 2
+
+
+def test_a_shape_error_has_the_users_line_and_both_shapes(mode):
+    class Net(nn.Cell):
+        def construct(self, x):
+            return ops.MatMul()(x, x)
+
+    line = Net.construct.__code__.co_firstlineno + 1
+    with pytest.raises(ValueError, match=rf"test_cell.py:{line}: For 'MatMul', shapes \(2, 3\) and \(2, 3\)"):
+        Net()(Tensor(np.ones((2, 3))))
+
+
+def test_a_traced_tensor_that_escapes_says_so():
+    class Net(nn.Cell):
+        def construct(self, x):
+            self.saved = x * 2
+            return x
+
+    net = Net()
+    net(Tensor(1.0))
+    with pytest.raises(RuntimeError, match="storing it on an object"):
+        net.saved + 1
+
+
+def test_to_float(mode):
+    net = nn.Dense(2, 1, weight_init="ones").to_float(autopar.float16)
+    result, (gradient, _) = autopar.value_and_grad(net, None, net.trainable_params())(Tensor([[1.0, 2.0]]))
+    assert (result.dtype, result.tolist()) == (autopar.float16, [[3]])
+    assert (gradient.dtype, gradient.tolist()) == (autopar.float32, [[1, 2]])
+
+
+def test_a_thousand_layers_need_no_recursion():
+    net = nn.SequentialCell([nn.Dense(1, 1, weight_init="ones", bias_init="ones") for _ in range(1000)])
+    assert autopar.value_and_grad(net)(Tensor([[0.0]]))[0].tolist() == [[1000]]

@@ -4,7 +4,10 @@ from ..._namespace import publish
 from .activation import *
 from .basic import *
 from .container import *
+from .conv import *
 from .embedding import *
+from .image import *
 from .normalization import *
+from .pooling import *
 
 publish(__name__)

@@ -1,18 +1,44 @@
 """The plainest layers."""
 
+import math
 from typing import Any
 
 from ... import ops
-from ...common.initializer import initializer
-from ...common.parameter import Parameter
+from ...common.dtype import Type, float32, int32
 from ...common.tensor import Tensor
+from ...ops._base import axis_of
+from ...ops._settings import at_least, choice, fraction, typed
+from ...ops.function.affine import like
+from ...ops.function.padding import check_pairs
 from ..cell import Cell
+from ._weights import bias_of, weight_of
+from .activation import get_activation
 
-__all__ = ["Dense", "Dropout", "Flatten"]
+__all__ = [
+    "Dense",
+    "Dropout",
+    "Dropout1d",
+    "Dropout2d",
+    "Dropout3d",
+    "Flatten",
+    "Identity",
+    "L1Regularizer",
+    "Norm",
+    "OneHot",
+    "Pad",
+    "Range",
+]
+
+
+class _RowsTimesWeight(ops.Primitive):
+    """MatMul by a transposed weight, of an input with any leading axes. They stay apart, to be split apart."""
+
+    def compute(self, x: Tensor, weight: Tensor) -> Tensor:
+        return ops.dense(x, weight)
 
 
 class Dense(Cell):
-    """`x @ weight.T + bias`, on the last axis."""
+    """`activation(x @ weight.T + bias)`, on the last axis. `activation` is a name, a Cell or an op."""
 
     def __init__(
         self,
@@ -21,29 +47,159 @@ class Dense(Cell):
         weight_init: Any = "normal",
         bias_init: Any = "zeros",
         has_bias: bool = True,
+        activation: Any = None,
+        dtype: Type = float32,
     ) -> None:
         super().__init__()
-        self.in_channels, self.out_channels, self.has_bias = in_channels, out_channels, has_bias
-        self.weight = Parameter(initializer(weight_init, (out_channels, in_channels)))
-        self.bias = Parameter(initializer(bias_init, (out_channels,))) if has_bias else None
-        self.matmul = ops.BatchMatMul(transpose_b=True)
+        self.in_channels = at_least("in_channels", in_channels)
+        self.out_channels = at_least("out_channels", out_channels)
+        self.has_bias = has_bias
+        self.weight = weight_of(weight_init, (out_channels, in_channels), dtype)
+        self.bias = bias_of(has_bias, bias_init, out_channels, dtype)
+        self.matmul, self.bias_add = _RowsTimesWeight("MatMul"), ops.BiasAdd("NHWC")
+        if not isinstance(activation, str | Cell | ops.Primitive | None):
+            raise TypeError(
+                f"For 'Dense', 'activation' should be a name, a Cell or an op, but got {activation!r}"
+            )
+        self.activation = get_activation(activation) if isinstance(activation, str) else activation
 
     def construct(self, x: Tensor) -> Tensor:
-        y = self.matmul(x, self.weight.astype(x.dtype))
-        return y if self.bias is None else y + self.bias.astype(x.dtype)
+        # Scripts pin these ops as MindSpore applies them, to a matrix.
+        as_matrix = any(op.in_strategy and len(op.in_strategy[0]) == 2 for op in (self.matmul, self.bias_add))
+        y = self.matmul(x.reshape(-1, x.shape[-1]) if as_matrix else x, like(self.weight, x))
+        y = y if self.bias is None else self.bias_add(y, like(self.bias, y))
+        y = y if self.activation is None else self.activation(y)
+        return y.reshape(*x.shape[:-1], y.shape[-1]) if as_matrix else y
+
+    def extend_repr(self) -> str:
+        return f"input_channels={self.in_channels}, output_channels={self.out_channels}, has_bias={self.has_bias}"
 
 
 class Dropout(Cell):
     """`Dropout(0.8)` keeps 80% of the elements in training, and `Dropout(p=0.8)` drops 80%."""
 
-    def __init__(self, keep_prob: float = 0.5, p: float | None = None) -> None:
+    def __init__(self, keep_prob: float = 0.5, dtype: Type = float32, p: float | None = None) -> None:
         super().__init__()
-        self.p = 1 - keep_prob if p is None else p
+        self.keep_prob = keep_prob if p is None else 1 - fraction("p", p)
+        self.dropout = ops.Dropout(self.keep_prob)
+        self.p = 1 - self.keep_prob
 
     def construct(self, x: Tensor) -> Tensor:
-        return ops.dropout(x, self.p, self.training)
+        return self.dropout(x)[0] if self.training and self.p else x
+
+    def extend_repr(self) -> str:
+        return f"keep_prob={self.keep_prob}"
+
+
+class Dropout1d(Cell):
+    """In training, drops each whole channel with probability `p`."""
+
+    _drop = staticmethod(ops.dropout1d)
+
+    def __init__(self, p: float = 0.5) -> None:
+        super().__init__()
+        self.p = fraction("p", p)
+
+    def construct(self, x: Tensor) -> Tensor:
+        return self._drop(x, self.p, self.training)
+
+
+class Dropout2d(Dropout1d):
+    _drop = staticmethod(ops.dropout2d)
+
+
+class Dropout3d(Dropout1d):
+    _drop = staticmethod(ops.dropout3d)
 
 
 class Flatten(Cell):
+    def __init__(self, start_dim: int = 1, end_dim: int = -1) -> None:
+        super().__init__()
+        self.start_dim, self.end_dim = typed("start_dim", start_dim, int), typed("end_dim", end_dim, int)
+
     def construct(self, x: Tensor) -> Tensor:
-        return x.reshape(x.shape[0], -1)
+        start = 1 if self.start_dim == x.ndim == 1 else axis_of(self.start_dim, x.ndim)  # a vector is a batch
+        stop = axis_of(self.end_dim, x.ndim) + 1
+        return ops.reshape(x, (*x.shape[:start], math.prod(x.shape[start:stop]), *x.shape[stop:]))
+
+
+class Identity(Cell):
+    def construct(self, x: Any) -> Any:
+        return x
+
+
+class Pad(Cell):
+    """`paddings` has `(before, after)` for each axis. `mode` is "CONSTANT", "REFLECT" or "SYMMETRIC"."""
+
+    def __init__(self, paddings: Any, mode: str = "CONSTANT") -> None:
+        super().__init__()
+        self.paddings, self.mode = paddings, choice("mode", mode, ("CONSTANT", "REFLECT", "SYMMETRIC"))
+        check_pairs(paddings)
+        self.pad = ops.Pad(paddings) if self.mode == "CONSTANT" else ops.MirrorPad(self.mode)
+
+    def construct(self, x: Tensor) -> Tensor:
+        return self.pad(x) if self.mode == "CONSTANT" else self.pad(x, self.paddings)
+
+
+class OneHot(Cell):
+    def __init__(
+        self,
+        axis: int = -1,
+        depth: int = 1,
+        on_value: float = 1.0,
+        off_value: float = 0.0,
+        dtype: Type = float32,
+    ) -> None:
+        super().__init__()
+        self.onehot, self.depth = ops.OneHot(axis), depth
+        self.on_value, self.off_value = Tensor(on_value, dtype), Tensor(off_value, dtype)
+
+    def construct(self, indices: Tensor) -> Tensor:
+        return self.onehot(indices, self.depth, self.on_value, self.off_value)
+
+
+class Norm(Cell):
+    """The Euclidean norm over `axis`; by default over everything."""
+
+    def __init__(self, axis: Any = (), keep_dims: bool = False) -> None:
+        super().__init__()
+        self.axis, self.keep_dims = axis, typed("keep_dims", keep_dims, bool)
+
+    def construct(self, x: Tensor) -> Tensor:
+        return ops.sqrt(ops.sum(ops.square(x), self.axis, self.keep_dims))
+
+
+class Range(Cell):
+    """Takes no input, and gives `arange(start, limit, delta)` in int32 or float32."""
+
+    def __init__(self, start: float, limit: float | None = None, delta: float = 1) -> None:
+        super().__init__()
+        if delta == 0:
+            raise ValueError("For 'Range', 'delta' should not be 0")
+        self.bounds: tuple[float, float, float] = (
+            (0, start, delta) if limit is None else (start, limit, delta)
+        )
+
+    def construct(self) -> Tensor:
+        return ops.arange(
+            *self.bounds, dtype=int32 if all(isinstance(x, int) for x in self.bounds) else float32
+        )
+
+
+class L1Regularizer(Cell):
+    """`scale` times the sum of absolute values, in float32."""
+
+    def __init__(self, scale: float) -> None:
+        super().__init__()
+        if not 0 < typed("scale", scale, float) < math.inf:
+            raise ValueError(
+                f"For 'L1Regularizer', 'scale' should be greater than 0 and finite, but got {scale}"
+            )
+        self.scale = scale
+
+    def construct(self, weights: Tensor) -> Tensor:
+        if not isinstance(weights, Tensor):
+            raise TypeError(
+                f"For 'L1Regularizer', 'weights' should be a Tensor, but got {type(weights).__name__}"
+            )
+        return self.scale * ops.sum(ops.abs(weights.astype(float32)))

@@ -1,30 +1,149 @@
 """Normalization layers."""
 
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, ClassVar
 
 from ... import ops
-from ...common.initializer import initializer
-from ...common.parameter import Parameter
+from ...common.dtype import Type, float32
 from ...common.tensor import Tensor
+from ...ops._base import call_as
+from ...ops._settings import at_least, fraction, typed
+from ...ops.function._spatial import require_ndim
 from ..cell import Cell
+from ._weights import weight_of
 
-__all__ = ["LayerNorm"]
+__all__ = ["BatchNorm1d", "BatchNorm2d", "BatchNorm3d", "GroupNorm", "LayerNorm", "RMSNorm"]
+
+
+class _BatchNorm(Cell):
+    """Normalizes by the batch's statistics in training, and otherwise by moving averages of them.
+
+    `momentum` weights the old average. `use_batch_statistics`, unless None, decides in place of `training`.
+    In the automatic modes the statistics are the whole batch's, however it is split.
+    """
+
+    _dimensions: ClassVar[tuple[int, ...]]
+
+    def __init__(
+        self,
+        num_features: int,
+        eps: float = 1e-5,
+        momentum: float = 0.9,
+        affine: bool = True,
+        gamma_init: Any = "ones",
+        beta_init: Any = "zeros",
+        moving_mean_init: Any = "zeros",
+        moving_var_init: Any = "ones",
+        use_batch_statistics: bool | None = None,
+        data_format: str = "NCHW",
+        dtype: Type = float32,
+    ) -> None:
+        super().__init__()
+        self.num_features, self.eps = at_least("num_features", num_features), eps
+        if not isinstance(use_batch_statistics, bool | None):
+            raise ValueError(
+                f"'use_batch_statistics' should be bool or None, but got {use_batch_statistics!r}"
+            )
+        self.use_batch_statistics = use_batch_statistics
+        self.moving_mean = weight_of(moving_mean_init, (num_features,), dtype, "mean")
+        self.moving_variance = weight_of(moving_var_init, (num_features,), dtype, "variance")
+        self.gamma = weight_of(gamma_init, (num_features,), dtype)
+        self.beta = weight_of(beta_init, (num_features,), dtype)
+        self.moving_mean.requires_grad = self.moving_variance.requires_grad = False
+        self.gamma.requires_grad = self.beta.requires_grad = typed("affine", affine, bool)
+        self.bn_train = ops.BatchNorm(True, eps, 1 - fraction("momentum", momentum), data_format)
+        self.bn_infer = ops.BatchNorm(False, eps, data_format=data_format)
+
+    def construct(self, x: Tensor) -> Tensor:
+        call_as(type(self).__name__, require_ndim, "x", x, *self._dimensions)
+        by_batch = self.training if self.use_batch_statistics is None else self.use_batch_statistics
+        normalize = self.bn_train if by_batch else self.bn_infer
+        return normalize(x, self.gamma, self.beta, self.moving_mean, self.moving_variance)[0]
+
+    def extend_repr(self) -> str:
+        return f"num_features={self.num_features}, eps={self.eps}"
+
+
+class BatchNorm1d(_BatchNorm):
+    _dimensions = (2, 3)
+
+
+class BatchNorm2d(_BatchNorm):
+    _dimensions = (4,)
+
+
+class BatchNorm3d(_BatchNorm):
+    _dimensions = (5,)
 
 
 class LayerNorm(Cell):
+    """Normalizes the axes from `begin_norm_axis` on; `normalized_shape` is that from `begin_params_axis` on."""
+
     def __init__(
         self,
         normalized_shape: Sequence[int],
-        *,
+        begin_norm_axis: int = -1,
+        begin_params_axis: int = -1,
         gamma_init: Any = "ones",
         beta_init: Any = "zeros",
         epsilon: float = 1e-7,
+        dtype: Type = float32,
     ) -> None:
         super().__init__()
+        if not isinstance(normalized_shape, tuple | list):
+            raise TypeError(
+                f"For 'LayerNorm', 'normalized_shape' should be a tuple, but got {normalized_shape!r}"
+            )
         self.normalized_shape, self.epsilon = tuple(normalized_shape), epsilon
-        self.gamma = Parameter(initializer(gamma_init, normalized_shape))
-        self.beta = Parameter(initializer(beta_init, normalized_shape))
+        self.gamma = weight_of(gamma_init, normalized_shape, dtype)
+        self.beta = weight_of(beta_init, normalized_shape, dtype)
+        self.layer_norm = ops.LayerNorm(begin_norm_axis, begin_params_axis, epsilon)
 
     def construct(self, x: Tensor) -> Tensor:
-        return ops.layer_norm(x, self.normalized_shape, self.gamma, self.beta, self.epsilon)
+        return self.layer_norm(x, self.gamma, self.beta)[0]
+
+    def extend_repr(self) -> str:
+        return f"normalized_shape={self.normalized_shape}, epsilon={self.epsilon}"
+
+
+class GroupNorm(Cell):
+    def __init__(
+        self,
+        num_groups: int,
+        num_channels: int,
+        eps: float = 1e-5,
+        affine: bool = True,
+        gamma_init: Any = "ones",
+        beta_init: Any = "zeros",
+        dtype: Type = float32,
+    ) -> None:
+        super().__init__()
+        if at_least("num_channels", num_channels) % at_least("num_groups", num_groups):
+            raise ValueError(
+                f"For 'GroupNorm', {num_channels} channels can't be divided into {num_groups} groups"
+            )
+        self.num_groups, self.num_channels, self.eps = num_groups, num_channels, typed("eps", eps, float)
+        self.gamma = weight_of(gamma_init, (num_channels,), dtype)
+        self.beta = weight_of(beta_init, (num_channels,), dtype)
+        self.gamma.requires_grad = self.beta.requires_grad = typed("affine", affine, bool)
+
+    def construct(self, x: Tensor) -> Tensor:
+        return ops.group_norm(x, self.num_groups, self.gamma, self.beta, self.eps)
+
+
+class RMSNorm(Cell):
+    """Divides by the root mean square over the last axes, and multiplies by `gamma`."""
+
+    def __init__(
+        self,
+        normalized_shape: int | Sequence[int],
+        eps: float = 1e-6,
+        gamma_init: Any = "ones",
+        dtype: Type = float32,
+    ) -> None:
+        super().__init__()
+        self.eps = typed("eps", eps, float)
+        self.gamma = weight_of(gamma_init, normalized_shape, dtype)
+
+    def construct(self, x: Tensor) -> Tensor:
+        return ops.rms_norm(x, self.gamma, self.eps)[0]

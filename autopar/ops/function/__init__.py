@@ -2,8 +2,12 @@
 
 from ..._namespace import publish
 from .activation import *
+from .affine import *
 from .array import *
+from .attention import *
+from .convolution import *
 from .creation import *
+from .dropouts import *
 from .effects import *
 from .elementwise import *
 from .indexing import *
@@ -11,8 +15,11 @@ from .indexing import getitem
 from .linear import *
 from .loss import *
 from .normalization import *
-from .random import *
+from .padding import *
+from .pooling import *
 from .reduction import *
+from .resizing import *
+from .sampling import *
 from .updates import *
 
 publish(__name__)

@@ -1,11 +1,45 @@
 """Activation functions."""
 
+from ...common.dtype import Type
 from ...common.tensor import Tensor
 from ...engine.ir.primitives import composite, elementwise
-from .._base import Axes, axes_of, lift, op, promote
-from .elementwise import maximum
+from ...engine.ir.types import ShapeError
+from .._base import Axes, Operand, axes_of, axis_of, lift, op, promote
+from .._settings import choice
+from ._spatial import part
+from .affine import like, per_channel
+from .elementwise import abs, exp, maximum, minimum, where
 
-__all__ = ["gelu", "log_softmax", "relu", "sigmoid", "softmax", "tanh"]
+__all__ = [
+    "celu",
+    "elu",
+    "fast_gelu",
+    "gelu",
+    "glu",
+    "hardshrink",
+    "hardsigmoid",
+    "hardswish",
+    "hardtanh",
+    "leaky_relu",
+    "log_softmax",
+    "logsigmoid",
+    "mish",
+    "prelu",
+    "relu",
+    "relu6",
+    "selu",
+    "sigmoid",
+    "silu",
+    "softmax",
+    "softplus",
+    "softshrink",
+    "softsign",
+    "tanh",
+]
+
+
+def _floats(x: Operand) -> Tensor:
+    return promote(x, floating=True)[0]
 
 
 @op
@@ -14,27 +48,134 @@ def relu(x: Tensor) -> Tensor:
 
 
 @op
+def relu6(x: Tensor) -> Tensor:
+    return minimum(relu(x), 6)
+
+
+@op
+def leaky_relu(input: Tensor, alpha: float = 0.2) -> Tensor:
+    return where(input > 0, input, input * alpha)
+
+
+@op
+def prelu(input: Tensor, weight: Tensor) -> Tensor:
+    """`leaky_relu` with one slope, or one for each channel, which is axis 1."""
+    if weight.ndim > 1 or (weight.size != 1 and input.ndim < 2):
+        raise ShapeError(f"a weight of shape {weight.shape} doesn't fit an input of shape {input.shape}")
+    slope = weight.reshape(()) if weight.size == 1 else per_channel("weight", weight, input)
+    return where(input > 0, input, input * like(slope, input))
+
+
+@op
+def elu(input_x: Tensor, alpha: float = 1.0) -> Tensor:
+    x = _floats(input_x)
+    return where(x > 0, x, alpha * lift(elementwise.expm1, minimum(x, 0)))
+
+
+@op
+def celu(x: Tensor, alpha: float = 1.0) -> Tensor:
+    if alpha == 0:
+        raise ValueError("'alpha' should not be 0")
+    return where(x > 0, x, alpha * lift(elementwise.expm1, minimum(x, 0) / alpha))
+
+
+@op
+def selu(input_x: Tensor) -> Tensor:
+    return 1.0507009873554805 * elu(input_x, 1.6732632423543772)
+
+
+@op
 def gelu(x: Tensor, approximate: str = "none") -> Tensor:
-    if approximate not in ("none", "tanh"):
-        raise ValueError(f"'approximate' should be 'none' or 'tanh', but got {approximate!r}")
-    return lift(composite.Gelu(approximate == "tanh"), *promote(x, floating=True))
+    """By the error function, or with `approximate="tanh"` by tanh."""
+    return lift(composite.Gelu(choice("approximate", approximate, ("none", "tanh")) == "tanh"), _floats(x))
+
+
+@op
+def fast_gelu(x: Tensor) -> Tensor:
+    return x * sigmoid(1.702 * x)
 
 
 @op
 def sigmoid(x: Tensor) -> Tensor:
-    return lift(elementwise.sigmoid, *promote(x, floating=True))
+    return lift(elementwise.sigmoid, _floats(x))
 
 
 @op
 def tanh(x: Tensor) -> Tensor:
-    return lift(elementwise.tanh, *promote(x, floating=True))
+    return lift(elementwise.tanh, _floats(x))
 
 
 @op
-def softmax(x: Tensor, axis: Axes = -1) -> Tensor:
-    return lift(composite.Softmax(axes_of(axis, x.ndim)), *promote(x, floating=True))
+def silu(x: Tensor) -> Tensor:
+    return x * sigmoid(x)
+
+
+@op
+def glu(x: Tensor, axis: int = -1) -> Tensor:
+    """The first half of an axis, times the sigmoid of the second."""
+    axis = axis_of(axis, x.ndim)
+    half, odd = divmod(x.shape[axis], 2)
+    if odd:
+        raise ShapeError(f"axis {axis} of shape {x.shape} can't be halved")
+    return part(x, axis, range(half)) * sigmoid(part(x, axis, range(half, 2 * half)))
+
+
+@op
+def softplus(input: Tensor, beta: float = 1, threshold: float | None = None) -> Tensor:
+    """`log(1 + exp(beta * x)) / beta`, which never overflows; just `x` where `beta * x` is over `threshold`."""
+    x = _floats(input) * beta
+    # Not by abs and maximum, whose slopes at 0 don't add up to a half.
+    y = (where(x > 0, x, 0) + lift(elementwise.log1p, exp(where(x > 0, -x, x)))) / beta
+    return y if threshold is None else where(x > threshold, input, y)
+
+
+@op
+def logsigmoid(x: Tensor) -> Tensor:
+    return -softplus(-x)
+
+
+@op
+def mish(x: Tensor) -> Tensor:
+    return x * tanh(softplus(x))
+
+
+@op
+def softsign(x: Tensor) -> Tensor:
+    return x / (1 + abs(x))
+
+
+@op
+def hardtanh(input: Tensor, min_val: float = -1.0, max_val: float = 1.0) -> Tensor:
+    return minimum(max_val, maximum(min_val, input))
+
+
+@op
+def hardsigmoid(input: Tensor) -> Tensor:
+    return hardtanh(_floats(input) + 3, 0, 6) / 6
+
+
+@op
+def hardswish(input: Tensor) -> Tensor:
+    return input * hardsigmoid(input)
+
+
+@op
+def hardshrink(input: Tensor, lambd: float = 0.5) -> Tensor:
+    return where(abs(input) <= lambd, 0, input)
+
+
+@op
+def softshrink(input: Tensor, lambd: float = 0.5) -> Tensor:
+    if lambd < 0:
+        raise ValueError(f"'lambd' should not be negative, but got {lambd}")
+    return relu(input - lambd) - relu(-input - lambd)
+
+
+@op
+def softmax(x: Tensor, axis: Axes = -1, *, dtype: Type | None = None) -> Tensor:
+    return lift(composite.Softmax(axes_of(axis, x.ndim)), _floats(x.astype(dtype or x.dtype)))
 
 
 @op
 def log_softmax(x: Tensor, axis: Axes = -1) -> Tensor:
-    return lift(composite.LogSoftmax(axes_of(axis, x.ndim)), *promote(x, floating=True))
+    return lift(composite.LogSoftmax(axes_of(axis, x.ndim)), _floats(x))

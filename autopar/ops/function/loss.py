@@ -1,36 +1,212 @@
 """Losses."""
 
+from typing import Any
+
+from ...common.dtype import float_type
 from ...common.tensor import Tensor
 from ...engine.ir.types import ShapeError
-from .._base import op
-from .activation import log_softmax
-from .elementwise import cast, square, where
-from .indexing import checked, one_hot
+from .._base import op, promote
+from .._settings import choice, fraction
+from ..own_gradient import with_own_gradient
+from ._spatial import widened
+from .activation import log_softmax, softmax, softplus
+from .affine import per_channel
+from .array import expand_dims
+from .creation import zeros_like
+from .elementwise import abs, log, square, where
+from .indexing import checked, gather, one_hot
 from .reduction import mean, sum
 
-__all__ = ["cross_entropy", "mse_loss"]
+__all__ = [
+    "binary_cross_entropy",
+    "binary_cross_entropy_with_logits",
+    "cross_entropy",
+    "huber_loss",
+    "kl_div",
+    "l1_loss",
+    "l2_loss",
+    "mse_loss",
+    "nll_loss",
+    "sigmoid_cross_entropy_with_logits",
+    "smooth_l1_loss",
+    "softmax_cross_entropy_with_logits",
+    "sparse_softmax_cross_entropy_with_logits",
+]
+
+REDUCTIONS = ("mean", "sum", "none")
 
 
 def reduced(losses: Tensor, reduction: str) -> Tensor:
-    if reduction not in ("mean", "sum", "none"):
-        raise ValueError(f"'reduction' should be 'mean', 'sum' or 'none', but got {reduction!r}")
-    return losses if reduction == "none" else mean(losses) if reduction == "mean" else sum(losses)
+    reduction = choice("reduction", reduction, REDUCTIONS)
+    if reduction == "none":
+        return losses
+    return (mean if reduction == "mean" else sum)(widened(losses)).astype(losses.dtype)
+
+
+def _require_same_shape(logits: Tensor, labels: Tensor) -> None:
+    if logits.shape != labels.shape:
+        raise ShapeError(f"logits of shape {logits.shape} don't fit labels of shape {labels.shape}")
+
+
+def _error(input: Tensor, target: Tensor) -> Tensor:
+    input, target = promote(input, target, floating=True)
+    return input - target
 
 
 @op
 def mse_loss(input: Tensor, target: Tensor, reduction: str = "mean") -> Tensor:
-    return reduced(square(input - target), reduction)
+    return reduced(square(_error(input, target)), reduction)
+
+
+@op
+def l1_loss(input: Tensor, target: Tensor, reduction: str = "mean") -> Tensor:
+    return reduced(abs(_error(input, target)), reduction)
+
+
+@op
+def l2_loss(input: Tensor) -> Tensor:
+    """Half the sum of squares."""
+    return (sum(square(widened(input))) / 2).astype(input.dtype)
+
+
+@op
+def smooth_l1_loss(input: Tensor, target: Tensor, beta: float = 1.0, reduction: str = "none") -> Tensor:
+    """Quadratic for errors under `beta`, and with slope 1 beyond."""
+    _require_same_shape(input, target)
+    if beta < 0:
+        raise ValueError(f"'beta' should not be negative, but got {beta}")
+    error = _error(input, target)
+    losses = (
+        where(abs(error) < beta, square(error) / (2 * beta), abs(error) - beta / 2) if beta else abs(error)
+    )
+    return reduced(losses, reduction)
+
+
+@op
+def huber_loss(input: Tensor, target: Tensor, reduction: str = "mean", delta: float = 1.0) -> Tensor:
+    if delta <= 0:
+        raise ValueError(f"'delta' should be positive, but got {delta}")
+    return smooth_l1_loss(input, target, delta, reduction) * delta
+
+
+@op
+def kl_div(logits: Tensor, labels: Tensor, reduction: str = "mean") -> Tensor:
+    """Of log-probabilities from probabilities. The reduction "batchmean" is the sum over the batch size."""
+    _require_same_shape(logits, labels)
+    losses = labels * where(labels > 0, log(where(labels > 0, labels, 1)) - logits, 0)
+    return sum(losses) / len(losses) if reduction == "batchmean" else reduced(losses, reduction)
+
+
+@op
+def binary_cross_entropy(
+    logits: Tensor, labels: Tensor, weight: Tensor | None = None, reduction: str = "mean"
+) -> Tensor:
+    """`logits` are probabilities here. 1e-12 is added under each logarithm, so 0 and 1 give finite losses."""
+    _require_same_shape(logits, labels)
+    x = widened(logits)
+    losses = -(labels * log(x + 1e-12) + (1 - labels) * log(1 - x + 1e-12))
+    return reduced(losses if weight is None else losses * weight, reduction).astype(logits.dtype)
+
+
+@op
+def binary_cross_entropy_with_logits(
+    input: Tensor,
+    target: Tensor,
+    weight: Tensor | None = None,
+    pos_weight: Tensor | None = None,
+    reduction: str = "mean",
+) -> Tensor:
+    _require_same_shape(input, target)
+    positive = target if pos_weight is None else target * pos_weight
+    losses = positive * softplus(-input) + (1 - target) * softplus(input)
+    return reduced(losses if weight is None else losses * weight, reduction)
+
+
+@op
+def sigmoid_cross_entropy_with_logits(logits: Tensor, label: Tensor) -> Tensor:
+    return binary_cross_entropy_with_logits(logits, label, reduction="none")
+
+
+def _by_logits(logits: Tensor, labels: Tensor, loss: Tensor, d_loss: Tensor) -> Any:
+    return (softmax(logits) - labels) * expand_dims(d_loss, -1), zeros_like(labels)
+
+
+@op
+def softmax_cross_entropy_with_logits(logits: Tensor, labels: Tensor) -> tuple[Tensor, Tensor]:
+    """The loss of each row of probabilities `labels`, and its gradient, `softmax(logits) - labels`.
+
+    As in MindSpore, that is the gradient even of rows that don't sum to 1, and the labels get none.
+    """
+    _require_same_shape(logits, labels)
+    labels = labels.astype(logits.dtype)
+    loss = -sum(labels * where(labels != 0, log_softmax(logits), 0), -1)
+    return with_own_gradient((logits, labels), loss, _by_logits), softmax(logits) - labels
+
+
+@op
+def sparse_softmax_cross_entropy_with_logits(logits: Tensor, labels: Tensor) -> Tensor:
+    """The mean loss of logits `[batch, classes]` and integer labels `[batch]`."""
+    return cross_entropy(logits, labels)
+
+
+def weighted_nll(
+    log_probabilities: Tensor,
+    target: Tensor,
+    weight: Tensor | None,
+    ignore_index: int,
+    smoothing: float = 0.0,
+) -> tuple[Tensor, Tensor]:
+    """The loss of each label, and the total weight of those that count."""
+    x = widened(log_probabilities)
+    axis = min(1, x.ndim - 1)
+    if target.dtype in float_type:
+        raise TypeError(f"labels that name classes should be integers, but these are {target.dtype}")
+    if target.shape != x.shape[:axis] + x.shape[axis + 1 :]:
+        raise ShapeError(f"logits of shape {x.shape} don't fit labels of shape {target.shape}")
+    counts = target != ignore_index
+    labels = checked(where(counts, target, 0), range(x.shape[axis]))
+    shares = counts.astype(x.dtype)
+    if weight is not None:
+        x = x * per_channel("weight", weight.astype(x.dtype), x, axis)
+        shares = shares * gather(weight.astype(x.dtype), labels, 0)
+    # A mask and a sum rather than a gather, since these fuse with the softmax and its gradient.
+    losses = -sum(where(one_hot(labels, x.shape[axis], True, False, axis=axis), x, 0), axis)
+    if fraction("label_smoothing", smoothing):
+        losses = (1 - smoothing) * losses - smoothing * mean(x, axis)
+    return where(counts, losses, 0), sum(shares)
+
+
+@op
+def nll_loss(
+    inputs: Tensor,
+    target: Tensor,
+    weight: Tensor | None = None,
+    ignore_index: int = -100,
+    reduction: str = "mean",
+    label_smoothing: float = 0.0,
+) -> Tensor:
+    """`cross_entropy` of log-probabilities and integer labels."""
+    losses, total = weighted_nll(inputs, target, weight, ignore_index, label_smoothing)
+    return (sum(losses) / total if reduction == "mean" else reduced(losses, reduction)).astype(inputs.dtype)
 
 
 @op
 def cross_entropy(
-    input: Tensor, target: Tensor, *, ignore_index: int = -100, reduction: str = "mean"
+    input: Tensor,
+    target: Tensor,
+    weight: Tensor | None = None,
+    ignore_index: int = -100,
+    reduction: str = "mean",
+    label_smoothing: float = 0.0,
 ) -> Tensor:
-    """Of logits `[batch, classes, ...]` and labels `[batch, ...]`. The mean is over the labels that count."""
-    if target.shape != input.shape[:1] + input.shape[2:]:
-        raise ShapeError(f"logits of shape {input.shape} don't fit labels of shape {target.shape}")
-    counts = target != ignore_index
-    labels = checked(where(counts, target, 0), range(input.shape[1]))
-    chosen = one_hot(labels, input.shape[1], True, False, axis=1)
-    losses = where(counts, -sum(where(chosen, log_softmax(input, 1), 0), 1), 0)
-    return sum(losses) / sum(cast(counts, input.dtype)) if reduction == "mean" else reduced(losses, reduction)
+    """Of logits `[batch, classes, ...]`, and labels `[batch, ...]` or probabilities shaped like the logits.
+
+    `weight` has one for each class. With labels, the mean is over the weights of those that count.
+    """
+    axis = min(1, input.ndim - 1)
+    x = log_softmax(input, axis)
+    if target.shape != x.shape or target.dtype not in float_type:
+        return nll_loss(x, target, weight, ignore_index, reduction, label_smoothing)
+    target = target * (1 - fraction("label_smoothing", label_smoothing)) + label_smoothing / x.shape[axis]
+    x = x if weight is None else x * per_channel("weight", weight.astype(x.dtype), x, axis)
+    return reduced(-sum(x * target.astype(x.dtype), axis), reduction)

@@ -2,25 +2,136 @@
 
 from collections.abc import Sequence
 
+from ...common.parameter import Parameter
 from ...common.tensor import Tensor
+from ...engine.ir.graph import Value
+from ...engine.ir.primitive import Cotangents
 from ...engine.ir.primitives.composite import standardize
+from ...engine.ir.primitives.markers import OwnGradient
+from ...engine.ir.primitives.reduction import sum_to
 from ...engine.ir.types import ShapeError
-from .._base import lift, op
+from .._base import Axes, lift, op, promote
+from .._settings import at_least
+from ._spatial import widened
+from .affine import per_channel
+from .elementwise import maximum, sqrt, square
+from .reduction import mean, sum
 
-__all__ = ["layer_norm"]
+__all__ = ["batch_norm", "group_norm", "l2_normalize", "layer_norm", "rms_norm"]
+
+
+def trailing_axes(x: Tensor, shape: Sequence[int]) -> tuple[int, ...]:
+    first = x.ndim - len(shape)
+    if x.shape[first:] != tuple(shape):
+        raise ShapeError(f"shape {x.shape} doesn't end in the normalized shape {tuple(shape)}")
+    return tuple(range(first, x.ndim))
 
 
 @op
 def layer_norm(
-    x: Tensor,
-    normalized_shape: Sequence[int],
+    input: Tensor,
+    normalized_shape: int | Sequence[int],
     weight: Tensor | None = None,
     bias: Tensor | None = None,
     eps: float = 1e-5,
 ) -> Tensor:
-    first = x.ndim - len(normalized_shape)
-    if x.shape[first:] != tuple(normalized_shape):
-        raise ShapeError(f"shape {x.shape} doesn't end in the normalized shape {tuple(normalized_shape)}")
-    y = lift(standardize, x, range(first, x.ndim), eps)
+    (x,) = promote(input, floating=True)
+    axes = trailing_axes(x, (normalized_shape,) if isinstance(normalized_shape, int) else normalized_shape)
+    y = lift(standardize, x, axes, eps)
     y = y if weight is None else y * weight.astype(x.dtype)
     return y if bias is None else y + bias.astype(x.dtype)
+
+
+@op
+def group_norm(
+    input: Tensor,
+    num_groups: int,
+    weight: Tensor | None = None,
+    bias: Tensor | None = None,
+    eps: float = 1e-5,
+) -> Tensor:
+    (x,) = promote(input, floating=True)
+    if x.ndim < 2 or x.shape[1] % at_least("num_groups", num_groups):
+        raise ShapeError(f"axis 1 of shape {x.shape} can't be divided into {num_groups} groups")
+    grouped = x.reshape(x.shape[0], num_groups, x.shape[1] // num_groups, *x.shape[2:])
+    y = lift(standardize, grouped, range(2, grouped.ndim), eps).reshape(x.shape)
+    y = y if weight is None else y * per_channel("weight", weight.astype(x.dtype), x)
+    return y if bias is None else y + per_channel("bias", bias.astype(x.dtype), x)
+
+
+@op
+def rms_norm(x: Tensor, gamma: Tensor, epsilon: float = 1e-6) -> tuple[Tensor, Tensor]:
+    """`x` over its root mean square along `gamma`'s axes, times `gamma`; and the reciprocal of that root."""
+    wide = widened(x)
+    scale = 1 / sqrt(mean(square(wide), trailing_axes(x, gamma.shape), True) + epsilon)
+    return (wide * scale).astype(x.dtype) * gamma.astype(x.dtype), scale
+
+
+@op
+def l2_normalize(x: Tensor, axis: Axes = 0, epsilon: float = 1e-4) -> Tensor:
+    """`epsilon` is the least that the sum of squares counts as."""
+    (x,) = promote(x, floating=True)
+    wide = widened(x)
+    return (wide / sqrt(maximum(sum(square(wide), axis, True), epsilon))).astype(x.dtype)
+
+
+def _batch_norm_gradient(
+    arguments: Sequence[Value], results: Sequence[Value], cotangents: Sequence[Value]
+) -> Cotangents:
+    """The chain rule through the statistics, folded into two sums that don't wait for each other."""
+    (x, weight, _, centre, scale), (d_out,) = arguments, cotangents
+    unit, share = (x - centre) * scale, weight.type.size / max(1, x.type.size)
+    d_bias, d_weight = sum_to(d_out, weight.shape), sum_to(d_out * unit, weight.shape)
+    return [
+        (d_out - d_bias * share - unit * (d_weight * share)) * (scale * weight),
+        d_weight,
+        d_bias,
+        None,
+        None,
+    ]
+
+
+def batch_normalized(
+    x: Tensor,
+    running: Sequence[Tensor],
+    weight: Tensor,
+    bias: Tensor,
+    training: bool,
+    momentum: float,
+    eps: float,
+) -> tuple[Tensor, Tensor, Tensor]:
+    """`batch_norm`, and the mean and variance that it used. The sums are plain ones, so the batch can be split."""
+    (x,) = promote(x, floating=True)
+    wide, names = widened(x), ("weight", "bias", "mean", "variance")
+    weight, bias, centre, variance = (
+        per_channel(name, vector.astype(wide.dtype), x)
+        for name, vector in zip(names, (weight, bias, *running), strict=True)
+    )
+    if training:
+        axes, count = (0, *range(2, x.ndim)), x.size // x.shape[1]
+        centre = mean(wide, axes).reshape(weight.shape)
+        variance = mean(square(wide - centre), axes).reshape(weight.shape)
+        for old, new in zip(running, (centre, variance * (count / max(1, count - 1))), strict=True):
+            if isinstance(old, Parameter):
+                old.set_data(old * (1 - momentum) + new.reshape(-1) * momentum)
+    scale = 1 / sqrt(variance + eps)
+    y = (wide - centre) * (scale * weight) + bias
+    if training:
+        y = lift(OwnGradient(5, _batch_norm_gradient), wide, weight, bias, centre, scale, y)
+    return y.astype(x.dtype), centre.reshape(-1), variance.reshape(-1)
+
+
+@op
+def batch_norm(
+    input_x: Tensor,
+    running_mean: Tensor,
+    running_var: Tensor,
+    weight: Tensor,
+    bias: Tensor,
+    training: bool = False,
+    momentum: float = 0.1,
+    eps: float = 1e-5,
+) -> Tensor:
+    """Normalize each channel, axis 1. In training that is by the whole batch's statistics, however it is
+    sharded, and running ones that are Parameters move towards them by `momentum`; the variance unbiased."""
+    return batch_normalized(input_x, (running_mean, running_var), weight, bias, training, momentum, eps)[0]

@@ -1,6 +1,7 @@
 """The ops as classes: MindSpore's 1.x spelling, and what `shard` pins."""
 
 from ..._namespace import publish
+from ..legacy.layers import *
 from ..legacy.updates import *
 from ..own_gradient import HookBackward, InsertGradientOf
 from .array_ops import *

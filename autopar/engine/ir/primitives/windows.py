@@ -34,6 +34,16 @@ class Window:
             raise ShapeError(f"a window that spans {self.span} elements doesn't fit an axis of {self.length}")
         return (self.length - self.span) // self.stride + 1
 
+    @property
+    def taps(self) -> list[range]:
+        """For each place in the window, the elements that the windows find there."""
+        starts = range(0, self.span, self.dilation)
+        return [range(start, start + (self.count - 1) * self.stride + 1, self.stride) for start in starts]
+
+
+def _as_slice(places: range) -> slice:
+    return slice(places.start, places.stop, places.step)
+
 
 @dataclass(frozen=True)
 class Unfold(Rearrangement):
@@ -68,12 +78,9 @@ class Fold(Primitive):
         return x.with_shape(x.shape[:-1]).resized(self.axis, self.window.length)
 
     def evaluate(self, x: np.ndarray) -> np.ndarray:
-        window = self.window
         total = np.zeros(self.infer(TensorType(x.shape, x.dtype)).shape, x.dtype)
-        for offset in range(window.size):
-            start = offset * window.dilation
-            places = slice(start, start + window.count * window.stride, window.stride)
-            total[along(self.axis, places)] += x[..., offset]
+        for offset, places in enumerate(self.window.taps):
+            total[along(self.axis, _as_slice(places))] += x[..., offset]
         return total
 
     def gradient(self, d_out: Value, out: Value, x: Value) -> Value:
@@ -132,15 +139,24 @@ class Convolution(Primitive):
         return Contract(*(_CHANNELS[role] + spatial[role] for role in (*self.operands, self.result)))
 
     def evaluate(self, a: np.ndarray, b: np.ndarray) -> np.ndarray:
-        axes = list(enumerate(self.windows, 3))
-        if self.result != "image":
-            for axis, window in axes:
-                a = Unfold(axis, window).evaluate(a)
-        result = self.as_contraction().evaluate(a, b)
+        # Each product is arranged so that what is copied in or out of the image moves in whole rows.
+        product = self.as_contraction()
         if self.result == "image":
-            for axis, window in reversed(axes):
-                result = Fold(axis, window).evaluate(result)
-        return result
+            return self._folded(product.evaluate(a, b))
+        for axis, window in enumerate(self.windows, 3):
+            a = Unfold(axis, window).evaluate(a)
+        if self.result == "features":
+            return Contract(product.right, product.left, product.result).evaluate(b, a)
+        return product.evaluate(a, b)
+
+    def _folded(self, patches: np.ndarray) -> np.ndarray:
+        """Fold along every axis at once."""
+        image = np.zeros(patches.shape[:3] + self._extent("image"), patches.dtype)
+        taps = [list(map(_as_slice, window.taps)) for window in self.windows]
+        for offsets in np.ndindex(self._extent("kernel")):
+            places = (slices[offset] for slices, offset in zip(taps, offsets, strict=True))
+            image[(..., *places)] += patches[(..., *offsets)]
+        return image
 
     def pull_back(self, backward: Backward) -> Cotangents:
         (d_out,) = backward.cotangents

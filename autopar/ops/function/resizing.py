@@ -1,0 +1,125 @@
+"""Resizing images, one axis at a time, by positions that are known when the graph is built."""
+
+import functools
+import math
+import operator
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+
+from ...common.tensor import Tensor
+from ...engine.ir.types import ShapeError
+from .._base import op, promote
+from .._settings import choice, per_axis
+from ._spatial import along, picked, require_ndim, widened
+from .pooling import bin_means
+
+__all__ = ["interpolate", "resize_bilinear", "resize_nearest_neighbor"]
+
+
+def _positions(
+    length: int, count: int, align_corners: bool, half_pixel: bool, scale: Any = None
+) -> np.ndarray:
+    """Where in an axis of `length` each of `count` new elements lies."""
+    steps = np.arange(count)
+    if align_corners:
+        return steps * (length - 1) / max(1, count - 1)
+    shifted = steps + 0.5 * half_pixel
+    return (shifted / scale if scale else shifted * length / count) - 0.5 * half_pixel
+
+
+def _at(x: Tensor, axis: int, positions: np.ndarray) -> Tensor:
+    return picked(x, axis, np.clip(np.floor(positions), 0, x.shape[axis] - 1))
+
+
+def _nearest(x: Tensor, axis: int, positions: np.ndarray) -> Tensor:
+    return _at(x, axis, positions + 0.5)
+
+
+def _linear(x: Tensor, axis: int, positions: np.ndarray) -> Tensor:
+    low, high = _at(x, axis, positions), _at(x, axis, np.ceil(positions))
+    return low + (high - low) * along(positions % 1, axis, x)
+
+
+def _cubic(x: Tensor, axis: int, positions: np.ndarray) -> Tensor:
+    """Keys' kernel, with a = -0.75."""
+    terms = []
+    for offset in (-1, 0, 1, 2):
+        distance = np.abs(positions % 1 - offset)
+        polynomial = [1.25, -2.25, 0, 1] if offset in (0, 1) else [-0.75, 3.75, -6, 3]
+        weights = along(np.polyval(polynomial, distance), axis, x)
+        terms.append(_at(x, axis, np.floor(positions) + offset) * weights)
+    return functools.reduce(operator.add, terms)
+
+
+def _resized(
+    x: Tensor,
+    sizes: Sequence[int],
+    sample: Callable[[Tensor, int, np.ndarray], Tensor],
+    align_corners: bool,
+    half_pixel: bool,
+    scales: Sequence[float] = (),
+) -> Tensor:
+    if align_corners and half_pixel:
+        raise ValueError("'align_corners' and 'half_pixel_centers' can't both be True")
+    x = x if sample in (_at, _nearest) else promote(x, floating=True)[0]
+    y = widened(x)
+    for place, count in reversed(list(enumerate(sizes))):
+        scale = scales[place] if scales else None
+        y = sample(y, place + 2, _positions(x.shape[place + 2], count, align_corners, half_pixel, scale))
+    return y.astype(x.dtype)
+
+
+@op
+def resize_nearest_neighbor(
+    x: Tensor, size: Any, align_corners: bool = False, half_pixel_centers: bool = False
+) -> Tensor:
+    require_ndim("x", x, 4)
+    sample = _nearest if align_corners or half_pixel_centers else _at
+    return _resized(x, per_axis("size", size, 2), sample, align_corners, half_pixel_centers)
+
+
+@op
+def resize_bilinear(
+    x: Tensor, size: Any, align_corners: bool = False, half_pixel_centers: bool = False
+) -> Tensor:
+    """With neither flag, new pixel `i` lies at `i * old / new`; `interpolate` has half-pixel centres."""
+    require_ndim("x", x, 4)
+    return _resized(x, per_axis("size", size, 2), _linear, align_corners, half_pixel_centers)
+
+
+_RANKS = {"linear": [1], "bilinear": [2], "bicubic": [2], "trilinear": [3]}
+_SAMPLERS = {"nearest": _at, "nearest-exact": _nearest, "bicubic": _cubic}
+
+
+@op
+def interpolate(
+    input: Tensor,
+    size: Any = None,
+    scale_factor: Any = None,
+    mode: str = "nearest",
+    align_corners: bool | None = None,
+    recompute_scale_factor: bool | None = None,
+) -> Tensor:
+    """Resize the axes after the first two, to `size` or by `scale_factor`. `mode` is "nearest", "nearest-exact",
+    "area", "linear", "bilinear", "trilinear" or "bicubic"."""
+    mode = choice("mode", mode, ["nearest", "nearest-exact", "area", *_RANKS])
+    require_ndim("input", input, *(rank + 2 for rank in _RANKS.get(mode, [1, 2, 3])))
+    if (size is None) == (scale_factor is None):
+        raise ValueError("give either 'size' or 'scale_factor'")
+    if align_corners is not None and mode not in _RANKS:
+        raise ValueError(f"'align_corners' is for the modes {list(_RANKS)}, but the mode is {mode!r}")
+    lengths, scales = input.shape[2:], []
+    if size is None:
+        scales = (
+            list(scale_factor) if isinstance(scale_factor, tuple | list) else [scale_factor] * len(lengths)
+        )
+        if len(scales) != len(lengths):
+            raise ShapeError(f"'scale_factor' {scale_factor} doesn't fit shape {input.shape}")
+        size = [math.floor(length * scale) for length, scale in zip(lengths, scales, strict=True)]
+    sizes = per_axis("size", size, len(lengths))
+    if mode == "area":
+        return bin_means(input, sizes)
+    half_pixel, scales = mode != "nearest" and not align_corners, [] if recompute_scale_factor else scales
+    return _resized(input, sizes, _SAMPLERS.get(mode, _linear), bool(align_corners), half_pixel, scales)

@@ -1,0 +1,11 @@
+"""Layers and losses as ops."""
+
+from ...._namespace import publish
+from .activation import *
+from .convolution import *
+from .image import *
+from .loss import *
+from .normalization import *
+from .pooling import *
+
+publish(__name__)

@@ -1,12 +1,116 @@
-"""Communication between ranks."""
+"""Communication between ranks.
 
-from dataclasses import dataclass
+Each primitive acts on this rank's own C-contiguous value, and cuts or joins only along the leading axis, so
+that what goes to or comes from another rank is one run of bytes. Any size may be 0.
+"""
 
+from dataclasses import dataclass, field
+
+from ..factors import Combine
+from ..graph import Value
 from ..primitive import Opaque
+from ..types import ShapeError, TensorType
+from .elementwise import cast, equal
+from .shape import zeros_like
 
 
 @dataclass(frozen=True)
 class Collective(Opaque):
     """A primitive that the ranks of a group carry out together, and all in the same order."""
 
+    group: tuple[int, ...]
+    """The ranks that take part. Every list of sizes is in this order."""
+    rank: int = field(repr=False)
+    """The one of them whose graph this is."""
+
     foldable = False
+
+    @property
+    def position(self) -> int:
+        return self.group.index(self.rank)
+
+    @property
+    def has_effects(self) -> bool:
+        # The others wait for this rank, even if it has no use for the result.
+        return True
+
+    def resized(self, x: TensorType, before: int, after: int) -> TensorType:
+        if x.shape[:1] != (before,):
+            raise ShapeError(f"{self.name} needs {before} rows on rank {self.rank}, but got shape {x.shape}")
+        return x.resized(0, after)
+
+
+@dataclass(frozen=True)
+class AllReduce(Collective):
+    """Every rank gets the ranks' operands, combined element by element."""
+
+    combine: Combine = "sum"
+
+    def infer(self, x: TensorType) -> TensorType:
+        return x
+
+    def gradient(self, d_out: Value, out: Value, x: Value) -> Value:
+        return _share(self.combine, AllReduce(self.group, self.rank)(d_out), out, x)
+
+
+@dataclass(frozen=True)
+class AllGather(Collective):
+    """Every rank gets the ranks' operands, of `sizes` rows, one after the other."""
+
+    sizes: tuple[int, ...]
+
+    def infer(self, x: TensorType) -> TensorType:
+        return self.resized(x, self.sizes[self.position], sum(self.sizes))
+
+    def gradient(self, d_out: Value, out: Value, x: Value) -> Value:
+        return ReduceScatter(self.group, self.rank, self.sizes)(d_out)
+
+
+@dataclass(frozen=True)
+class ReduceScatter(Collective):
+    """The ranks' operands are combined element by element, and cut into one part of `sizes` rows a rank."""
+
+    sizes: tuple[int, ...]
+    combine: Combine = "sum"
+
+    def infer(self, x: TensorType) -> TensorType:
+        return self.resized(x, sum(self.sizes), self.sizes[self.position])
+
+    def gradient(self, d_out: Value, out: Value, x: Value) -> Value:
+        gather = AllGather(self.group, self.rank, self.sizes)
+        return gather(d_out) if self.combine == "sum" else _share(self.combine, gather(d_out), gather(out), x)
+
+
+@dataclass(frozen=True)
+class AllToAll(Collective):
+    """The operand's rows go to the ranks in runs of `send`; the result's come from them in runs of `receive`."""
+
+    send: tuple[int, ...]
+    receive: tuple[int, ...]
+
+    def infer(self, x: TensorType) -> TensorType:
+        return self.resized(x, sum(self.send), sum(self.receive))
+
+    def gradient(self, d_out: Value, out: Value, x: Value) -> Value:
+        return AllToAll(self.group, self.rank, self.receive, self.send)(d_out)
+
+
+@dataclass(frozen=True)
+class BroadcastFrom(Collective):
+    """Every rank gets the operand of the rank `root`, which is one of `group`."""
+
+    root: int
+
+    def infer(self, x: TensorType) -> TensorType:
+        return x
+
+    def gradient(self, d_out: Value, out: Value, x: Value) -> Value:
+        total = AllReduce(self.group, self.rank)(d_out)
+        return total if self.rank == self.root else zeros_like(x)
+
+
+def _share(combine: Combine, d_out: Value, out: Value, x: Value) -> Value:
+    """The cotangent of one rank's `x`, from that of the combined `out`. Ranks that tie each get all of it."""
+    if combine == "sum":
+        return d_out
+    return d_out * (out / x if combine == "prod" else cast(equal(x, out), x.dtype))

@@ -1,0 +1,6 @@
+"""Chooses how every value is laid out over the ranks: graph to Plan."""
+
+from .cluster import Cluster, load_cluster
+from .layout import Layout, Mesh, batch_layout
+
+__all__ = ["Cluster", "Layout", "Mesh", "batch_layout", "load_cluster"]

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import warnings
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any
 
@@ -12,7 +13,7 @@ from .. import context
 from ..engine.capture.convert import convert
 from ..engine.capture.trees import map_leaves
 from ..engine.compiler import CompiledFunction
-from ..engine.ir.builder import current_builder
+from ..engine.ir.builder import NeedsData, current_builder
 from .tensor import Tensor
 
 __all__ = ["jit", "ms_function"]
@@ -20,6 +21,10 @@ __all__ = ["jit", "ms_function"]
 
 class Programs(dict[Hashable, CompiledFunction]):
     """What has been compiled from one Cell or function: itself, its methods, their gradients."""
+
+    def __init__(self) -> None:
+        self.uncompilable: set[Hashable] = set()
+        """The keys of those in which a shape depends on data."""
 
     def __deepcopy__(self, memo: Any) -> Programs:
         return Programs()
@@ -52,7 +57,19 @@ class Compilable:
         if context.get_context("precompile_only"):
             self._compiled().compile(args, kwargs, context._options())
             return None
-        return self._compiled().run(args, kwargs, context._options())
+        if context._tensors_are_global():
+            return self._compiled().run(args, kwargs, context._options())
+        return self._run_compiled_if_possible(args, kwargs)
+
+    def _run_compiled_if_possible(self, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+        compiled, (owner, key) = self._compiled(), self._home()
+        if key not in owner._programs.uncompilable:
+            try:
+                return compiled.run(args, kwargs, context._options())
+            except NeedsData as error:
+                owner._programs.uncompilable.add(key)
+                warnings.warn(f"{error} Until then, the whole function runs op by op.", stacklevel=3)
+        return self._inline(*args, **kwargs)
 
 
 def _compiles_by_default() -> bool:

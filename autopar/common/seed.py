@@ -1,5 +1,6 @@
 """The streams of random numbers. They depend on the seed and the order of draws, never on the ranks."""
 
+import contextvars
 import itertools
 
 import numpy as np
@@ -38,6 +39,19 @@ class Stream(Variable):
 _seed: int | None = None
 _initializers = itertools.count()
 global_stream = Stream(0)
+_by_seed: dict[int, Stream] = {}
+
+
+def lasting_stream(*seeds: int) -> Stream:
+    """A new stream that goes on from call to call, even if it is made while a graph is being built."""
+    return contextvars.Context().run(Stream, *seeds)
+
+
+def stream_for(seed: int) -> Stream:
+    """The stream of the random functions that are given this seed."""
+    if seed not in _by_seed:
+        _by_seed[seed] = lasting_stream(seed, seed)
+    return _by_seed[seed]
 
 
 def set_seed(seed: int) -> None:
@@ -49,6 +63,8 @@ def set_seed(seed: int) -> None:
         raise ValueError(f"For 'set_seed', the seed should not be negative, but got {seed}")
     _seed, _initializers = seed, itertools.count()
     write(global_stream, _key(seed))
+    for own_seed, stream in _by_seed.items():
+        write(stream, _key(own_seed, own_seed))
     np.random.seed(seed % 2**32)
 
 

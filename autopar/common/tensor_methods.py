@@ -1,67 +1,201 @@
-"""A Tensor's operators and methods, each of which is a function of `autopar.ops`."""
+"""A Tensor's operators and methods, each of which is a function of `autopar.ops` or a line of them."""
 
 import functools
 import importlib
+import math
+import numbers
 from collections.abc import Callable
 from typing import Any
 
+import numpy as np
+
+from . import dtype as dtypes
+
 
 @functools.cache
-def _function(name: str) -> Callable[..., Any]:
+def _function(path: str) -> Callable[..., Any]:
     # Looked up late, because the functions are themselves written in terms of Tensor.
-    return getattr(importlib.import_module("..ops.function", __package__), name)
+    module, name = f"..ops.function.{path}".rsplit(".", 1)
+    return getattr(importlib.import_module(module, __package__), name)
 
 
-def _method(name: str) -> Callable[..., Any]:
-    return lambda self, *args, **kwargs: _function(name)(self, *args, **kwargs)
+def _method(path: str) -> Callable[..., Any]:
+    return lambda self, *args, **kwargs: _function(path)(self, *args, **kwargs)
 
 
-def _swapped(name: str) -> Callable[..., Any]:
-    return lambda self, other: _function(name)(other, self)
+def _operator(path: str) -> tuple[Callable[..., Any], Callable[..., Any]]:
+    """The methods for a tensor on the left and on the right."""
+    return _method(path), lambda self, other: _function(path)(other, self)
+
+
+def _equality(name: str) -> Callable[..., Any]:
+    def method(self: Any, other: object) -> Any:
+        comparable = TensorMethods | numbers.Number | np.generic | np.ndarray | list | tuple
+        return _function(name)(self, other) if isinstance(other, comparable) else NotImplemented
+
+    return method
 
 
 def _spread(name: str) -> Callable[..., Any]:
     """A method that takes its function's last argument, a tuple, spread out or as one."""
 
-    def method(self: Any, *items: Any) -> Any:
-        is_one = len(items) == 1 and isinstance(items[0], tuple | list)
-        return _function(name)(self, items[0] if is_one else items)
+    def method(self: Any, *items: Any, **named: Any) -> Any:
+        given = (*items, *named.values())
+        is_one = len(given) == 1 and isinstance(given[0], tuple | list | None)
+        return _function(name)(self, given[0] if is_one else given)
 
     return method
 
 
+def _conversion(dtype: dtypes.Type) -> Callable[..., Any]:
+    return lambda self: self.astype(dtype)
+
+
+class _Namesake:
+    """Becomes, under each name that a class gives it, the function of that name."""
+
+    def __set_name__(self, owner: type, name: str) -> None:
+        setattr(owner, name, _method(name))
+
+
+_namesake: Any = _Namesake()
+
+
 class TensorMethods:
-    __add__, __radd__ = _method("add"), _swapped("add")
-    __sub__, __rsub__ = _method("sub"), _swapped("sub")
-    __mul__, __rmul__ = _method("mul"), _swapped("mul")
-    __truediv__, __rtruediv__ = _method("div"), _swapped("div")
-    __floordiv__, __rfloordiv__ = _method("floor_div"), _swapped("floor_div")
-    __mod__, __rmod__ = _method("floor_mod"), _swapped("floor_mod")
-    __pow__, __rpow__ = _method("pow"), _swapped("pow")
-    __matmul__, __rmatmul__ = _method("matmul"), _swapped("matmul")
-    __and__, __rand__ = _method("bitwise_and"), _swapped("bitwise_and")
-    __or__, __ror__ = _method("bitwise_or"), _swapped("bitwise_or")
-    __xor__, __rxor__ = _method("bitwise_xor"), _swapped("bitwise_xor")
-    __lt__, __le__ = _method("less"), _method("less_equal")
-    __gt__, __ge__ = _method("greater"), _method("greater_equal")
+    """There are no in-place operators: `x += 1` gives a new tensor, as in MindSpore 1.x."""
+
+    __add__, __radd__ = _operator("add")
+    __sub__, __rsub__ = _operator("sub")
+    __mul__, __rmul__ = _operator("mul")
+    __truediv__, __rtruediv__ = _operator("elementwise.slash")
+    __floordiv__, __rfloordiv__ = _operator("floor_div")
+    __mod__, __rmod__ = _operator("floor_mod")
+    __pow__, __rpow__ = _operator("pow")
+    __matmul__, __rmatmul__ = _operator("matmul")
+    __and__, __rand__ = _operator("bitwise_and")
+    __or__, __ror__ = _operator("bitwise_or")
+    __xor__, __rxor__ = _operator("bitwise_xor")
+    __lt__, __gt__ = _method("less"), _method("greater")
+    __le__, __ge__ = _method("less_equal"), _method("greater_equal")
+    __eq__, __ne__ = _equality("equal"), _equality("not_equal")
     __neg__, __abs__, __invert__ = _method("neg"), _method("abs"), _method("bitwise_not")
-    __getitem__ = _method("getitem")
+    __getitem__, __setitem__ = _method("subscript.getitem"), _method("subscript.setitem")
+
+    add = sub = subtract = mul = multiply = div = divide = floor_divide = remainder = fmod = pow = _namesake
+    neg = negative = abs = absolute = sign = square = sqrt = rsqrt = reciprocal = inv = lerp = _namesake
+    exp = expm1 = log = log1p = log2 = log10 = erf = erfc = sigmoid = softmax = log_softmax = _namesake
+    sin = cos = tan = asin = acos = atan = atan2 = sinh = cosh = tanh = asinh = acosh = atanh = _namesake
+    floor = ceil = trunc = round = clamp = maximum = minimum = nan_to_num = masked_fill = _namesake
+    eq = equal = ne = not_equal = lt = less = le = less_equal = gt = greater = ge = greater_equal = _namesake
+    logical_and = logical_or = logical_xor = logical_not = bitwise_and = bitwise_or = bitwise_xor = _namesake
+    isnan = isinf = isfinite = isclose = approximate_equal = _namesake
+    mean = prod = amax = amin = argmax = argmin = all = any = var = std = norm = logsumexp = trace = _namesake
+    cumsum = cumprod = count_nonzero = sort = argsort = topk = matmul = mm = bmm = dot = outer = _namesake
+    ravel = squeeze = unsqueeze = expand_dims = swapaxes = movedim = moveaxis = broadcast_to = _namesake
+    narrow = split = chunk = tensor_split = unbind = flip = reverse = roll = tril = triu = diag = _namesake
+    gather = gather_nd = gather_elements = index_select = take = repeat_interleave = scatter = _namesake
+    nonzero = masked_select = unsorted_segment_min = unsorted_segment_max = multinomial = _namesake
+
+    max, min, repeat, to = _method("amax"), _method("amin"), _method("repeat_interleave"), _method("cast")
+    reshape = view = _spread("reshape")
+    transpose = permute = _spread("transpose")
+    expand, tile = _spread("broadcast_to"), _spread("tile")
+    scatter_add, scatter_sub = _method("tensor_scatter_add"), _method("tensor_scatter_sub")
+    scatter_mul, scatter_div = _method("tensor_scatter_mul"), _method("tensor_scatter_div")
+    scatter_min, scatter_max = _method("tensor_scatter_min"), _method("tensor_scatter_max")
+    t = _method("transpose")
+    T = property(t)
+    mT = property(lambda self: self.swapaxes(-1, -2))
 
     def __pos__(self) -> Any:
         return self
 
-    def __eq__(self, other: object) -> Any:
-        return NotImplemented if other is None or isinstance(other, str) else _function("equal")(self, other)
+    def astype(self, dtype: Any, copy: bool = True) -> Any:
+        return _function("cast")(self, dtype)
 
-    def __ne__(self, other: object) -> Any:
-        return (
-            NotImplemented if other is None or isinstance(other, str) else _function("not_equal")(self, other)
+    def sum(self, axis: Any = None, dtype: Any = None, *args: Any, initial: Any = None, **kwargs: Any) -> Any:
+        """Both `sum(axis, dtype, keepdims)` and `sum(dim, keepdim)`."""
+        dtype, args = (None, (dtype, *args)) if isinstance(dtype, bool) else (dtype, args)
+        total = _function("sum")(self, kwargs.pop("dim", axis), *args, dtype=dtype, **kwargs)
+        return total if initial is None else (total + initial).astype(total.dtype)
+
+    def ptp(self, *args: Any, **kwargs: Any) -> Any:
+        return self.max(*args, **kwargs) - self.min(*args, **kwargs)
+
+    def clip(self: Any, xmin: Any = None, xmax: Any = None, dtype: Any = None, **bounds: Any) -> Any:
+        clipped = self.clamp(**{"min": xmin, "max": xmax, **bounds})
+        return clipped if dtype is None else clipped.astype(dtype)
+
+    def where(self, condition: Any, y: Any) -> Any:
+        return _function("where")(condition, self, y)
+
+    def flatten(self, order: Any = "C", *args: int, **kwargs: int) -> Any:
+        """Both `flatten(order)` and `flatten(start_dim, end_dim)`. By default it merges every axis."""
+        order, args = (order, args) if isinstance(order, str) else ("C", (order, *args))
+        span = {"start_dim": 0, **dict(zip(("start_dim", "end_dim"), args, strict=False)), **kwargs}
+        return _function("flatten")(self, order, **span)
+
+    def diagonal(self, offset: int = 0, axis1: int = 0, axis2: int = 1) -> Any:
+        return _function("diagonal")(self, offset, axis1, axis2)
+
+    def searchsorted(self, v: Any, side: str = "left", sorter: Any = None) -> Any:
+        sequence = self if sorter is None else self.gather(sorter)
+        return _function("searchsorted")(sequence, v, side=side, out_int32=True)
+
+    def choose(self: Any, choices: Any, mode: str = "clip") -> Any:
+        """Each element from the choice that this tensor names there."""
+        shape = np.broadcast_shapes(self.shape, *map(np.shape, choices))
+        stacked = _function("stack")([_function("broadcast_to")(choice, shape) for choice in choices])
+        named = _function("arange")(len(stacked)).take(self, mode=mode).broadcast_to((1, *shape))
+        return stacked.gather_elements(0, named)[0]
+
+    def resize(self: Any, *shape: Any) -> Any:
+        """A tensor of any shape with these elements: as many as fit, and then zeros."""
+        shape = tuple(np.ravel(shape).tolist())
+        return _function("embedding_lookup")(self.ravel(), _function("arange")(math.prod(shape))).reshape(
+            shape
         )
 
-    astype = to = _method("cast")
-    reshape = view = _spread("reshape")
-    transpose = permute = _spread("transpose")
-    swapaxes = _method("swapaxes")
-    sum, mean, max = _method("sum"), _method("mean"), _method("amax")
-    argmax = _method("argmax")
-    T = property(_method("transpose"))
+    def itemset(self: Any, *args: Any) -> Any:
+        """A copy with one element replaced. One int counts through all elements."""
+        *index, value = args
+        place = index[0] if len(index) == 1 else tuple(index)
+        changed = self.copy() if isinstance(place, tuple) and place else self.ravel()
+        changed[place] = value
+        return changed.reshape(self.shape)
+
+    def fill(self, value: Any) -> Any:
+        """A new tensor like this one, that holds `value` everywhere."""
+        return _function("full_like")(self, value)
+
+    def expand_as(self, x: Any) -> Any:
+        return self.broadcast_to(x.shape)
+
+    def reshape_as(self, other: Any) -> Any:
+        return self.reshape(other.shape)
+
+    def type_as(self, other: Any) -> Any:
+        return self.astype(other.dtype)
+
+    def new_zeros(self: Any, size: Any, dtype: Any = None) -> Any:
+        return _function("zeros")(size, dtype or self.dtype)
+
+    def new_ones(self: Any, size: Any, dtype: Any = None) -> Any:
+        return _function("ones")(size, dtype or self.dtype)
+
+    def copy(self: Any) -> Any:
+        return self.astype(self.dtype)
+
+    def dim(self: Any) -> int:
+        return self.ndim
+
+    def numel(self: Any) -> int:
+        return self.size
+
+    @property
+    def strides(self: Any) -> tuple[int, ...]:
+        return tuple(self.itemsize * math.prod(self.shape[axis + 1 :]) for axis in range(self.ndim))
+
+    view_as, contiguous = reshape_as, copy
+    bool, int, long = map(_conversion, (dtypes.bool_, dtypes.int32, dtypes.int64))
+    half, float, double = map(_conversion, (dtypes.float16, dtypes.float32, dtypes.float64))

@@ -6,6 +6,8 @@ from .custom import *
 from .function import *
 from .gradients import *
 from .language import *
+from .legacy.arrays import *
+from .legacy.maths import *
 from .operations import *
 from .own_gradient import *
 from .primitive import *

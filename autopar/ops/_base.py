@@ -1,8 +1,8 @@
 """What every public op is written with: its name in errors, promotion, and the way down to primitives."""
 
 import functools
+import inspect
 import numbers
-import operator
 from collections.abc import Callable, Sequence
 from typing import Any, ParamSpec, TypeVar
 
@@ -11,6 +11,7 @@ import numpy as np
 from ..common.tensor import Tensor, wrap
 from ..engine.capture.state import read
 from ..engine.capture.trees import map_leaves
+from ..engine.ir.builder import NeedsData, is_tracing
 from ..engine.ir.graph import Value, constant
 from ..engine.ir.origin import attributed_to, current_origin, new_call
 from ..engine.ir.primitives.elementwise import cast
@@ -22,8 +23,19 @@ Axes = int | Sequence[int] | None
 P = ParamSpec("P")
 R = TypeVar("R")
 
+# MindSpore's names for one argument differ from op to op and from release to release. Every op takes them all.
+_SYNONYMS = (
+    ("x", "input", "input_x", "inputs", "tensor", "x1", "params", "input_params", "logits"),
+    ("y", "other", "input_y", "x2", "exponent", "mat2", "vec2"),
+    ("axis", "dim", "dims", "axes"),
+    ("keepdims", "keep_dims", "keepdim"),
+    ("indices", "index", "input_indices"),
+    ("shape", "size", "input_shape"),
+    ("num_samples", "num_sample"),
+)
 
-def call_as(name: str, function: Callable[..., R], *args: Any, **kwargs: Any) -> R:
+
+def call_as(name: str, function: Callable[..., R], /, *args: Any, **kwargs: Any) -> R:
     """Call `function` as the op `name`: its nodes, and its errors, get that name and the user's line."""
     if current_origin().op:
         return function(*args, **kwargs)
@@ -40,10 +52,21 @@ def call_as(name: str, function: Callable[..., R], *args: Any, **kwargs: Any) ->
 
 def op(function: Callable[P, R]) -> Callable[P, R]:
     """Make a function a public op."""
+    code = inspect.unwrap(function).__code__
+    own = code.co_varnames[: code.co_argcount + code.co_kwonlyargcount]
+    spellings = {
+        other: name
+        for group in _SYNONYMS
+        for name in group
+        if name in own
+        for other in group
+        if other not in own
+    }
 
     @functools.wraps(function)
     def public(*args: P.args, **kwargs: P.kwargs) -> R:
-        return call_as(function.__name__, function, *args, **kwargs)
+        named = {spellings.get(name, name): value for name, value in kwargs.items()}
+        return call_as(function.__name__, function, *args, **(named if len(named) == len(kwargs) else kwargs))
 
     return public
 
@@ -57,6 +80,46 @@ def as_tensor(x: Any) -> Tensor:
     return x if isinstance(x, Tensor) else Tensor(x)
 
 
+def has_data(x: Tensor) -> bool:
+    return not is_tracing() or read(x).data is not None
+
+
+def known(x: Any) -> Any:
+    """A tensor's data, on which a result's shape depends. Anything else is returned as it is."""
+    if not isinstance(x, Tensor):
+        return x
+    if not has_data(x):
+        origin = current_origin()
+        raise NeedsData(
+            f"{origin.file}:{origin.line}: For '{origin.op}', the result's shape depends on a tensor's values, "
+            "so it can't be compiled. Keep the shape fixed, with ops.where or a mask, or use Python numbers."
+        )
+    return x.asnumpy()
+
+
+def int_of(number: Any, name: str, least: int | None = None) -> int:
+    """An argument that is an int, or a tensor that holds one."""
+    number = np.asarray(known(number)).item() if isinstance(number, Tensor) and number.size == 1 else number
+    if isinstance(number, bool) or not isinstance(number, numbers.Integral):
+        raise TypeError(f"'{name}' should be int, but got {number!r}")
+    if least is not None and int(number) < least:
+        raise ValueError(f"'{name}' should be at least {least}, but got {number}")
+    return int(number)
+
+
+def ints_of(items: Any, name: str, least: int | None = None) -> tuple[int, ...]:
+    """An argument that is an int or several, in a sequence or a tensor."""
+    items = known(items)
+    items = items.tolist() if isinstance(items, np.ndarray) else items
+    listed = items if isinstance(items, tuple | list | range) else [items]
+    return tuple(int_of(item, name, least) for item in listed)
+
+
+def one_of(choice: Any, name: str, *choices: Any) -> None:
+    if choice not in choices:
+        raise ValueError(f"'{name}' should be one of {', '.join(map(repr, choices))}, but got {choice!r}")
+
+
 def _kind(dtype: np.dtype) -> int:
     return 0 if dtype == BOOL else 3 if dtype.kind == "c" else 2 if is_float(dtype) else 1
 
@@ -67,6 +130,8 @@ def promote(*operands: Any, floating: bool = False) -> list[Tensor]:
     Floats win over integers whatever their widths, and a Python number takes the tensors' dtype if that is
     of its own kind or a wider one.
     """
+    if any(x is None for x in operands):
+        raise TypeError("an operand should be a tensor or a number, but got None")
     items = [x if isinstance(x, bool | int | float) else read(as_tensor(x)) for x in operands]
     dtypes = [item.dtype for item in items if isinstance(item, Value)]
     weak = [
@@ -88,16 +153,15 @@ def promote(*operands: Any, floating: bool = False) -> list[Tensor]:
 
 def axis_of(axis: int, ndim: int) -> int:
     """An axis counted from the front."""
-    if isinstance(axis, bool) or not isinstance(axis, numbers.Integral | Tensor):
-        raise TypeError(f"an axis should be int, but got {axis!r}")
-    if not -ndim <= operator.index(axis) < ndim:
+    axis = int_of(axis, "axis")
+    if not -ndim <= axis < ndim:
         raise ValueError(f"axis {axis} is out of range for a tensor of {ndim} dimensions")
-    return operator.index(axis) % ndim
+    return axis % ndim
 
 
 def axes_of(axes: Axes, ndim: int) -> tuple[int, ...]:
     """Sorted axes counted from the front. None, or none at all, means every axis."""
-    listed = axes if isinstance(axes, tuple | list) else () if axes is None else (axes,)
+    listed = () if axes is None else ints_of(axes, "axis")
     if ndim == 0 and all(axis in (0, -1) for axis in listed):
         return ()
     return tuple(sorted({axis_of(axis, ndim) for axis in listed})) or tuple(range(ndim))

@@ -21,6 +21,10 @@ FOLD_LIMIT = 1024
 _current: ContextVar[Builder | None] = ContextVar("builder", default=None)
 
 
+class NeedsData(RuntimeError):
+    """An op whose result's shape depends on data was traced. The function can still run op by op."""
+
+
 class Builder:
     """Records the primitives applied inside `with builder:`. An eager one computes them as well."""
 

@@ -11,15 +11,19 @@ from .dropouts import *
 from .effects import *
 from .elementwise import *
 from .indexing import *
-from .indexing import getitem
 from .linear import *
+from .logic import *
 from .loss import *
 from .normalization import *
 from .padding import *
 from .pooling import *
+from .random import *
 from .reduction import *
 from .resizing import *
 from .sampling import *
+from .scattering import *
+from .slicing import *
+from .sorting import *
 from .updates import *
 
 publish(__name__)

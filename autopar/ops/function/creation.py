@@ -3,18 +3,33 @@
 import math
 from collections.abc import Sequence
 
-from ...common.dtype import Type, as_numpy, float32, int64
+import numpy as np
+
+from ...common.dtype import Type, as_numpy, float32, float64, int32, int64
 from ...common.tensor import Tensor
 from ...engine.ir.primitives import creation, shape
-from .._base import Operand, lift, op
-from .elementwise import cast
+from .._base import Operand, as_tensor, int_of, ints_of, known, lift, op, promote
+from .elementwise import cast, where
 
-__all__ = ["arange", "full", "ones", "ones_like", "zeros", "zeros_like"]
+__all__ = [
+    "arange", "eye", "fill", "full", "full_like", "linspace", "ones", "ones_like", "range", "zeros",
+    "zeros_like",
+]  # fmt: skip
+
+
+def positions(size: int, trailing: int = 0, dtype: Type = int32) -> Tensor:
+    """0, 1, 2 and so on, along an axis that `trailing` axes of size 1 follow."""
+    return lift(shape.reshape, lift(creation.iota, size, as_numpy(dtype)), (size,) + (1,) * trailing)
 
 
 @op
 def full(size: int | Sequence[int], fill_value: Operand, dtype: Type | None = None) -> Tensor:
-    return lift(shape.broadcast, Tensor(fill_value, dtype), (size,) if isinstance(size, int) else size)
+    return lift(shape.broadcast, Tensor(fill_value, dtype), ints_of(size, "shape", least=0))
+
+
+@op
+def fill(type: Type, shape: Sequence[int], value: Operand) -> Tensor:
+    return full(shape, value, type)
 
 
 @op
@@ -28,18 +43,52 @@ def ones(size: int | Sequence[int], dtype: Type | None = None) -> Tensor:
 
 
 @op
-def zeros_like(x: Tensor, dtype: Type | None = None) -> Tensor:
-    return zeros(x.shape, dtype or x.dtype)
+def full_like(x: Operand, fill_value: Operand, dtype: Type | None = None) -> Tensor:
+    x = as_tensor(x)
+    return full(x.shape, fill_value, dtype or x.dtype)
 
 
 @op
-def ones_like(x: Tensor, dtype: Type | None = None) -> Tensor:
-    return ones(x.shape, dtype or x.dtype)
+def zeros_like(x: Operand, dtype: Type | None = None) -> Tensor:
+    return full_like(x, 0, dtype)
 
 
 @op
-def arange(start: float = 0, end: float | None = None, step: float = 1, dtype: Type | None = None) -> Tensor:
-    start, end = (0, start) if end is None else (start, end)
-    natural = int64 if all(isinstance(number, int) for number in (start, end, step)) else float32
-    count = max(0, math.ceil((end - start) / step))
-    return cast(lift(creation.iota, count, as_numpy(natural)) * step + start, dtype or natural)
+def ones_like(x: Operand, dtype: Type | None = None) -> Tensor:
+    return full_like(x, 1, dtype)
+
+
+@op
+def arange(
+    start: Operand = 0, end: Operand | None = None, step: Operand = 1, dtype: Type | None = None
+) -> Tensor:
+    given = (0, start, step) if end is None else (start, end, step)
+    first, limit, stride = (np.asarray(known(number)).item() for number in given)
+    if stride == 0:
+        raise ValueError("'step' should not be zero")
+    is_whole = all(isinstance(number, int) for number in (first, limit, stride))
+    count = max(0, -((first - limit) // stride) if is_whole else math.ceil((limit - first) / stride))
+    exact = positions(count, dtype=int64 if is_whole else float64) * stride + first
+    return cast(exact, dtype or promote(*given)[0].dtype)
+
+
+@op
+def range(start: Operand, end: Operand, step: Operand = 1, maxlen: int = 1_000_000) -> Tensor:
+    numbers = arange(start, end, step)
+    if numbers.size > maxlen:
+        raise ValueError(f"the result has {numbers.size} elements, but 'maxlen' is {maxlen}")
+    return numbers
+
+
+@op
+def linspace(start: Operand, end: Operand, steps: int) -> Tensor:
+    start, end = promote(start, end, floating=True)
+    steps = int_of(steps, "steps", least=0)
+    fraction = positions(steps, dtype=float64) / max(steps - 1, 1)
+    return cast(where(fraction == 1, end, start + fraction * (cast(end, float64) - start)), start.dtype)
+
+
+@op
+def eye(n: int, m: int | None = None, dtype: Type | None = None) -> Tensor:
+    rows, columns = int_of(n, "n", least=0), int_of(n if m is None else m, "m", least=0)
+    return cast(positions(rows, 1) == positions(columns), dtype or float32)

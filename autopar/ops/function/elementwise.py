@@ -1,44 +1,101 @@
 """Functions of one element of each operand."""
 
+import functools
+import math
+import warnings
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from ...common.dtype import as_numpy, bool_
 from ...common.tensor import Tensor
+from ...engine.ir.origin import user_line
 from ...engine.ir.primitives import elementwise as primitives
-from .._base import Operand, as_tensor, lift, op, promote
+from ...engine.ir.types import ShapeError, is_float
+from .._base import Operand, as_tensor, lift, one_of, op, promote
 
 __all__ = [
-    "abs",
-    "add",
-    "bitwise_and",
-    "bitwise_not",
-    "bitwise_or",
-    "bitwise_xor",
-    "cast",
-    "cos",
-    "div",
-    "equal",
-    "exp",
-    "floor_div",
-    "floor_mod",
-    "greater",
-    "greater_equal",
-    "less",
-    "less_equal",
-    "log",
-    "maximum",
-    "minimum",
-    "mul",
-    "neg",
-    "not_equal",
-    "pow",
-    "select",
-    "sin",
-    "sqrt",
-    "square",
-    "sub",
-    "where",
-]
+    "abs", "absolute", "acos", "acosh", "add", "addn", "asin", "asinh", "atan", "atan2", "atanh",
+    "bessel_i0e", "bessel_i1e", "bitwise_and", "bitwise_not", "bitwise_or", "bitwise_xor", "cast", "ceil",
+    "clamp", "clip", "cos", "cosh", "div", "div_no_nan", "divide", "eq", "equal", "erf", "erfc", "exp",
+    "expm1", "floor", "floor_div", "floor_divide", "floor_mod", "fmod", "ge", "greater", "greater_equal",
+    "gt", "inv", "le", "lerp", "less", "less_equal", "log", "log1p", "log2", "log10", "lt", "maximum",
+    "minimum", "mod", "mul", "multiply", "ne", "neg", "negative", "not_equal", "pow", "real_div",
+    "reciprocal", "remainder", "rint", "round", "rsqrt", "select", "sign", "sin", "sinh", "sqrt", "square",
+    "squared_difference", "sub", "subtract", "tan", "trunc", "where",
+]  # fmt: skip
+
+
+def _unary(name: str, primitive: primitives.Elementwise, floating: bool = True) -> Callable[[Any], Tensor]:
+    def function(x: Operand) -> Tensor:
+        return lift(primitive, *promote(x, floating=floating))
+
+    function.__name__ = function.__qualname__ = name
+    return op(function)
+
+
+def _binary(
+    name: str, primitive: primitives.Elementwise, floating: bool = False
+) -> Callable[[Any, Any], Tensor]:
+    def function(x: Operand, y: Operand) -> Tensor:
+        return lift(primitive, *promote(x, y, floating=floating))
+
+    function.__name__ = function.__qualname__ = name
+    return op(function)
+
+
+add = _binary("add", primitives.add)
+mul = multiply = _binary("mul", primitives.multiply)
+real_div = _binary("real_div", primitives.divide)
+"""Of integers it gives integers, rounded towards zero."""
+floor_div = floor_divide = _binary("floor_div", primitives.floor_divide)
+floor_mod = remainder = _binary("floor_mod", primitives.remainder)
+pow = _binary("pow", primitives.power)
+maximum = _binary("maximum", primitives.maximum)
+minimum = _binary("minimum", primitives.minimum)
+atan2 = _binary("atan2", primitives.atan2, floating=True)
+equal = eq = _binary("equal", primitives.equal)
+not_equal = ne = _binary("not_equal", primitives.not_equal)
+less = lt = _binary("less", primitives.less)
+less_equal = le = _binary("less_equal", primitives.less_equal)
+
+abs = absolute = _unary("abs", primitives.absolute, floating=False)
+sqrt = _unary("sqrt", primitives.sqrt)
+exp = _unary("exp", primitives.exp)
+expm1 = _unary("expm1", primitives.expm1)
+log = _unary("log", primitives.log)
+log1p = _unary("log1p", primitives.log1p)
+erf = _unary("erf", primitives.erf)
+erfc = _unary("erfc", primitives.erfc)
+sin = _unary("sin", primitives.sin)
+cos = _unary("cos", primitives.cos)
+tan = _unary("tan", primitives.tan)
+asin = _unary("asin", primitives.asin)
+acos = _unary("acos", primitives.acos)
+sinh = _unary("sinh", primitives.sinh)
+cosh = _unary("cosh", primitives.cosh)
+asinh = _unary("asinh", primitives.asinh)
+acosh = _unary("acosh", primitives.acosh)
+atanh = _unary("atanh", primitives.atanh)
+bessel_i0e = _unary("bessel_i0e", primitives.bessel_i0e)
+bessel_i1e = _unary("bessel_i1e", primitives.bessel_i1e)
+
+
+def holds_floats(x: Tensor) -> bool:
+    return is_float(as_numpy(x.dtype))
+
+
+def _numbers(*operands: Operand) -> list[Tensor]:
+    promoted = promote(*operands)
+    if promoted[0].dtype is bool_:
+        raise TypeError("it takes numbers, but got only booleans: cast them, or use the logical ops")
+    return promoted
+
+
+def _bits(*operands: Operand) -> list[Tensor]:
+    promoted = promote(*operands)
+    if holds_floats(promoted[0]):
+        raise TypeError(f"it takes integers or booleans, but got {promoted[0].dtype}")
+    return promoted
 
 
 @op
@@ -47,123 +104,69 @@ def cast(x: Any, dtype: Any) -> Tensor:
 
 
 @op
-def add(x: Operand, y: Operand) -> Tensor:
-    return lift(primitives.add, *promote(x, y))
+def where(condition: Any, x: Operand, y: Operand) -> Tensor:
+    return lift(primitives.select, cast(as_tensor(condition), bool_), *promote(x, y))
 
 
 @op
 def sub(x: Operand, y: Operand) -> Tensor:
-    return lift(primitives.subtract, *promote(x, y))
-
-
-@op
-def mul(x: Operand, y: Operand) -> Tensor:
-    return lift(primitives.multiply, *promote(x, y))
-
-
-@op
-def div(x: Operand, y: Operand) -> Tensor:
-    return lift(primitives.divide, *promote(x, y, floating=True))
-
-
-@op
-def floor_div(x: Operand, y: Operand) -> Tensor:
-    return lift(primitives.floor_divide, *promote(x, y))
-
-
-@op
-def floor_mod(x: Operand, y: Operand) -> Tensor:
-    return lift(primitives.remainder, *promote(x, y))
-
-
-@op
-def pow(x: Operand, y: Operand) -> Tensor:
-    return lift(primitives.power, *promote(x, y))
-
-
-@op
-def maximum(x: Operand, y: Operand) -> Tensor:
-    return lift(primitives.maximum, *promote(x, y))
-
-
-@op
-def minimum(x: Operand, y: Operand) -> Tensor:
-    return lift(primitives.minimum, *promote(x, y))
-
-
-@op
-def equal(x: Operand, y: Operand) -> Tensor:
-    return lift(primitives.equal, *promote(x, y))
-
-
-@op
-def not_equal(x: Operand, y: Operand) -> Tensor:
-    return lift(primitives.not_equal, *promote(x, y))
-
-
-@op
-def less(x: Operand, y: Operand) -> Tensor:
-    return lift(primitives.less, *promote(x, y))
-
-
-@op
-def less_equal(x: Operand, y: Operand) -> Tensor:
-    return lift(primitives.less_equal, *promote(x, y))
-
-
-@op
-def bitwise_and(x: Operand, y: Operand) -> Tensor:
-    return lift(primitives.bitwise_and, *promote(x, y))
-
-
-@op
-def bitwise_or(x: Operand, y: Operand) -> Tensor:
-    return lift(primitives.bitwise_or, *promote(x, y))
-
-
-@op
-def bitwise_xor(x: Operand, y: Operand) -> Tensor:
-    return lift(primitives.bitwise_xor, *promote(x, y))
+    return lift(primitives.subtract, *_numbers(x, y))
 
 
 @op
 def neg(x: Operand) -> Tensor:
-    return lift(primitives.negative, *promote(x))
+    return lift(primitives.negative, *_numbers(x))
 
 
 @op
-def abs(x: Operand) -> Tensor:
-    return lift(primitives.absolute, *promote(x))
+def sign(x: Operand) -> Tensor:
+    return lift(primitives.sign, *_numbers(x))
 
 
 @op
-def bitwise_not(x: Operand) -> Tensor:
-    return lift(primitives.invert, *promote(x))
+def div(x: Operand, y: Operand, *, rounding_mode: str | None = None) -> Tensor:
+    """True division, unless the quotient is to be rounded down ("floor") or towards zero ("trunc")."""
+    one_of(rounding_mode, "rounding_mode", None, "floor", "trunc")
+    if rounding_mode is None:
+        return real_div(*promote(x, y, floating=True))
+    return floor_div(x, y) if rounding_mode == "floor" else trunc(real_div(x, y))
+
+
+def slash(x: Operand, y: Operand) -> Tensor:
+    """`x / y`, which is `real_div`, as in MindSpore 1.x. Readers of 2.x scripts don't expect that."""
+    quotient = real_div(x, y)
+    if as_numpy(quotient.dtype).kind in "iu":
+        message = "`/` of integer tensors gives integers, rounded towards zero; ops.div gives the fraction"
+        if (line := user_line()) not in _warned:
+            _warned.add(line)
+            warnings.warn_explicit(message, UserWarning, *line)
+    return quotient
+
+
+_warned: set[tuple[str, int]] = set()
 
 
 @op
-def exp(x: Operand) -> Tensor:
-    return lift(primitives.exp, *promote(x, floating=True))
+def div_no_nan(x: Operand, y: Operand) -> Tensor:
+    """Zero where `y` is."""
+    x, y = promote(x, y)
+    return where(y == 0, 0, real_div(x, where(y == 0, 1, y)))
 
 
 @op
-def log(x: Operand) -> Tensor:
-    return lift(primitives.log, *promote(x, floating=True))
+def fmod(x: Operand, y: Operand) -> Tensor:
+    """The remainder that has the sign of `x`."""
+    x, y = promote(x, y)
+    return floor_mod(x, where((x < 0) == (y < 0), y, -y))
 
 
 @op
-def sqrt(x: Operand) -> Tensor:
-    return lift(primitives.sqrt, *promote(x, floating=True))
-
-
-@op
-def sin(x: Operand) -> Tensor:
-    return lift(primitives.sin, *promote(x, floating=True))
-
-
-@op
-def cos(x: Operand) -> Tensor:
-    return lift(primitives.cos, *promote(x, floating=True))
+def addn(x: Sequence[Tensor]) -> Tensor:
+    if not isinstance(x, tuple | list):
+        raise TypeError(f"it takes a tuple or list of tensors, but got {type(x).__name__}")
+    if len({as_tensor(term).shape for term in x}) != 1:
+        raise ShapeError(f"it takes tensors of one shape, but got {[as_tensor(term).shape for term in x]}")
+    return functools.reduce(add, promote(*x))
 
 
 @op
@@ -177,13 +180,105 @@ def greater_equal(x: Operand, y: Operand) -> Tensor:
 
 
 @op
+def bitwise_and(x: Operand, y: Operand) -> Tensor:
+    return lift(primitives.bitwise_and, *_bits(x, y))
+
+
+@op
+def bitwise_or(x: Operand, y: Operand) -> Tensor:
+    return lift(primitives.bitwise_or, *_bits(x, y))
+
+
+@op
+def bitwise_xor(x: Operand, y: Operand) -> Tensor:
+    return lift(primitives.bitwise_xor, *_bits(x, y))
+
+
+@op
+def bitwise_not(x: Operand) -> Tensor:
+    return lift(primitives.invert, *_bits(x))
+
+
+@op
 def square(x: Operand) -> Tensor:
     return mul(x, x)
 
 
 @op
-def where(condition: Any, x: Operand, y: Operand) -> Tensor:
-    return lift(primitives.select, cast(as_tensor(condition), bool_), *promote(x, y))
+def squared_difference(x: Operand, y: Operand) -> Tensor:
+    return square(sub(x, y))
 
 
-select = where
+@op
+def reciprocal(x: Operand) -> Tensor:
+    return div(1, x)
+
+
+@op
+def inv(x: Operand) -> Tensor:
+    """The reciprocal in the dtype of `x`."""
+    return real_div(1, x)
+
+
+@op
+def rsqrt(x: Operand) -> Tensor:
+    return reciprocal(sqrt(x))
+
+
+@op
+def atan(x: Operand) -> Tensor:
+    return atan2(x, 1)
+
+
+@op
+def log2(x: Operand) -> Tensor:
+    return log(x) / math.log(2)
+
+
+@op
+def log10(x: Operand) -> Tensor:
+    return log(x) / math.log(10)
+
+
+@op
+def floor(x: Operand) -> Tensor:
+    (x,) = promote(x)
+    return lift(primitives.floor, x) if holds_floats(x) else x
+
+
+@op
+def ceil(x: Operand) -> Tensor:
+    return neg(floor(neg(x)))
+
+
+@op
+def trunc(x: Operand) -> Tensor:
+    return where(less(x, 0), ceil(x), floor(x))
+
+
+@op
+def round(x: Operand, *, decimals: int = 0) -> Tensor:
+    """To the nearest; a half goes to the even neighbour."""
+    (x,) = promote(x)
+    if decimals > 0 and holds_floats(x):
+        return round(x * 10.0**decimals) / 10.0**decimals
+    if decimals < 0:
+        return cast(round(x / 10.0**-decimals), x.dtype) * 10**-decimals
+    return lift(primitives.rint, x) if holds_floats(x) else x
+
+
+@op
+def clamp(x: Operand, min: Operand | None = None, max: Operand | None = None) -> Tensor:
+    if min is None and max is None:
+        raise ValueError("give a lower bound, an upper bound or both")
+    raised = as_tensor(x) if min is None else maximum(x, min)
+    return raised if max is None else minimum(raised, max)
+
+
+@op
+def lerp(x: Tensor, end: Tensor, weight: Operand) -> Tensor:
+    return x + weight * (end - x)
+
+
+select, subtract, negative, divide, rint, clip = where, sub, neg, div, round, clamp
+gt, ge, mod = greater, greater_equal, fmod

@@ -8,5 +8,7 @@ from .array_ops import *
 from .math_ops import *
 from .nn_ops import *
 from .other_ops import *
+from .random_ops import *
+from .scatter_ops import *
 
 publish(__name__)

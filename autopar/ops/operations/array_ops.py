@@ -1,38 +1,237 @@
-"""Ops that rearrange elements."""
+"""Ops that make, rearrange and pick elements."""
 
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from ...common.dtype import Type, int32
+from ...common.tensor import Tensor
+from ...engine.ir.types import ShapeError
 from .. import function as F
-from ..primitive import Primitive
+from .._base import Axes, axis_of, int_of, ints_of
+from .._classes import class_for
+from .._settings import Configured
+from ..legacy.arrays import GatherV2, Pack, ScatterNonAliasingAdd, SparseGatherV2, Unpack
 
-__all__ = ["Cast", "ExpandDims", "Gather", "OnesLike", "Reshape", "Select", "Transpose", "ZerosLike"]
+__all__ = [
+    "ArgMaxWithValue", "ArgMinWithValue", "Argmax", "Argmin", "BroadcastTo", "Cast", "Concat", "DType",
+    "DepthToSpace", "Diag", "EmbeddingLookup", "ExpandDims", "Eye", "Fill", "Gather", "GatherD", "GatherNd",
+    "GatherV2", "MaskedFill", "MaskedSelect", "Ones", "OnesLike", "Pack", "Range", "Rank", "Reshape",
+    "ReverseV2", "ScatterNonAliasingAdd", "SearchSorted", "Select", "Shape", "Size", "Slice", "Sort",
+    "SpaceToDepth", "SparseGatherV2", "Split", "Squeeze", "Stack", "StridedSlice", "Tile", "TopK",
+    "Transpose", "Unique", "Unpack", "Unstack", "Zeros", "ZerosLike",
+]  # fmt: skip
+
+Shape = class_for("Shape", F.shape)
+DType = class_for("DType", F.dtype)
+Rank = class_for("Rank", F.rank)
+Size = class_for("Size", F.size)
+Cast = class_for("Cast", F.cast)
+
+Fill = class_for("Fill", F.fill)
+Zeros = class_for("Zeros", F.zeros)
+Ones = class_for("Ones", F.ones)
+ZerosLike = class_for("ZerosLike", F.zeros_like)
+OnesLike = class_for("OnesLike", F.ones_like)
+Eye = class_for("Eye", F.eye)
+Diag = class_for("Diag", F.diag)
+
+Reshape = class_for("Reshape", F.reshape)
+Transpose = class_for("Transpose", F.transpose)
+ExpandDims = class_for("ExpandDims", F.expand_dims)
+Tile = class_for("Tile", F.tile)
+Slice = class_for("Slice", F.slice)
+Select = class_for("Select", F.select)
+MaskedFill = class_for("MaskedFill", F.masked_fill)
+
+GatherD = class_for("GatherD", F.gather_d)
+GatherNd = class_for("GatherNd", F.gather_nd)
+EmbeddingLookup = class_for("EmbeddingLookup", F.embedding_lookup)
+MaskedSelect = class_for("MaskedSelect", F.masked_select)
+Unique = class_for("Unique", F.unique)
 
 
-class Cast(Primitive):
-    compute = staticmethod(F.cast)
+@dataclass(eq=False)
+class Range(Configured):
+    maxlen: int = 1_000_000
+
+    def compute(self, start: Tensor, limit: Tensor, delta: Tensor) -> Tensor:
+        return F.range(start, limit, delta, self.maxlen)
 
 
-class Reshape(Primitive):
-    compute = staticmethod(F.reshape)
+@dataclass(eq=False)
+class Squeeze(Configured):
+    axis: Axes = ()
+
+    def check(self) -> None:
+        ints_of(self.axis or (), "axis")
+
+    def compute(self, x: Tensor) -> Tensor:
+        return F.squeeze(x, self.axis)
 
 
-class Transpose(Primitive):
-    compute = staticmethod(F.transpose)
+@dataclass(eq=False)
+class BroadcastTo(Configured):
+    shape: Sequence[int]
+
+    def check(self) -> None:
+        ints_of(self.shape, "shape", least=-1)
+
+    def compute(self, x: Tensor) -> Tensor:
+        return F.broadcast_to(x, self.shape)
 
 
-class ExpandDims(Primitive):
-    compute = staticmethod(F.expand_dims)
+@dataclass(eq=False)
+class Concat(Configured):
+    axis: int = 0
+
+    def compute(self, tensors: Sequence[Tensor]) -> Tensor:
+        return F.cat(tensors, self.axis)
 
 
-class Gather(Primitive):
-    compute = staticmethod(F.gather)
+@dataclass(eq=False)
+class Stack(Configured):
+    axis: int = 0
+
+    def compute(self, tensors: Sequence[Tensor]) -> Tensor:
+        return F.stack(tensors, self.axis)
 
 
-class Select(Primitive):
-    compute = staticmethod(F.select)
+@dataclass(eq=False)
+class Unstack(Configured):
+    axis: int = 0
+
+    def compute(self, x: Tensor) -> tuple[Tensor, ...]:
+        return F.unstack(x, self.axis)
 
 
-class ZerosLike(Primitive):
-    compute = staticmethod(F.zeros_like)
+@dataclass(eq=False)
+class Split(Configured):
+    axis: int = 0
+    output_num: int = 1
+
+    def check(self) -> None:
+        int_of(self.output_num, "output_num", least=1)
+
+    def compute(self, x: Tensor) -> tuple[Tensor, ...]:
+        if x.shape[axis_of(self.axis, x.ndim)] % self.output_num:
+            raise ShapeError(
+                f"axis {self.axis} of shape {x.shape} can't be cut into {self.output_num} equal parts"
+            )
+        return F.tensor_split(x, self.output_num, self.axis)
 
 
-class OnesLike(Primitive):
-    compute = staticmethod(F.ones_like)
+@dataclass(eq=False)
+class StridedSlice(Configured):
+    begin_mask: int = 0
+    end_mask: int = 0
+    ellipsis_mask: int = 0
+    new_axis_mask: int = 0
+    shrink_axis_mask: int = 0
+
+    def compute(self, x: Tensor, begin: Sequence[int], end: Sequence[int], strides: Sequence[int]) -> Tensor:
+        masks = self.begin_mask, self.end_mask, self.ellipsis_mask, self.new_axis_mask, self.shrink_axis_mask
+        return F.strided_slice(x, begin, end, strides, *masks)
+
+
+@dataclass(eq=False)
+class ReverseV2(Configured):
+    axis: Axes
+
+    def compute(self, x: Tensor) -> Tensor:
+        return F.flip(x, self.axis)
+
+
+@dataclass(eq=False)
+class SpaceToDepth(Configured):
+    block_size: int
+
+    def check(self) -> None:
+        int_of(self.block_size, "block_size", least=2)
+
+    def compute(self, x: Tensor) -> Tensor:
+        return F.space_to_depth(x, self.block_size)
+
+
+@dataclass(eq=False)
+class DepthToSpace(Configured):
+    block_size: int
+
+    def check(self) -> None:
+        int_of(self.block_size, "block_size", least=2)
+
+    def compute(self, x: Tensor) -> Tensor:
+        return F.depth_to_space(x, self.block_size)
+
+
+@dataclass(eq=False)
+class Gather(Configured):
+    batch_dims: int = 0
+
+    def compute(self, params: Tensor, indices: Tensor, axis: int) -> Tensor:
+        return F.gather(params, indices, axis, self.batch_dims)
+
+
+@dataclass(eq=False)
+class Argmax(Configured):
+    axis: int = -1
+    output_type: Type = int32
+
+    def compute(self, x: Tensor) -> Tensor:
+        return F.cast(F.argmax(x, self.axis), self.output_type)
+
+
+@dataclass(eq=False)
+class Argmin(Configured):
+    axis: int = -1
+    output_type: Type = int32
+
+    def compute(self, x: Tensor) -> Tensor:
+        return F.cast(F.argmin(x, self.axis), self.output_type)
+
+
+@dataclass(eq=False)
+class ArgMaxWithValue(Configured):
+    """The position, and then the value."""
+
+    axis: int = 0
+    keep_dims: bool = False
+
+    def compute(self, x: Tensor) -> tuple[Tensor, Tensor]:
+        return F.max(x, self.axis, self.keep_dims)[::-1]
+
+
+@dataclass(eq=False)
+class ArgMinWithValue(Configured):
+    """The position, and then the value."""
+
+    axis: int = 0
+    keep_dims: bool = False
+
+    def compute(self, x: Tensor) -> tuple[Tensor, Tensor]:
+        return F.min(x, self.axis, self.keep_dims)[::-1]
+
+
+@dataclass(eq=False)
+class Sort(Configured):
+    axis: int = -1
+    descending: bool = False
+
+    def compute(self, x: Tensor) -> tuple[Tensor, Tensor]:
+        return F.sort(x, self.axis, self.descending)
+
+
+@dataclass(eq=False)
+class TopK(Configured):
+    sorted: bool = True
+
+    def compute(self, x: Tensor, k: int) -> tuple[Tensor, Tensor]:
+        return F.topk(x, k, sorted=self.sorted)
+
+
+@dataclass(eq=False)
+class SearchSorted(Configured):
+    out_int32: bool = False
+    right: bool = False
+
+    def compute(self, sequence: Tensor, values: Tensor) -> Tensor:
+        return F.searchsorted(sequence, values, out_int32=self.out_int32, right=self.right)

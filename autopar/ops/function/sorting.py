@@ -1,0 +1,73 @@
+"""Putting elements in order, and finding their places in one. Equal elements keep their order."""
+
+from ...common.dtype import int32, int64
+from ...common.tensor import Tensor
+from ...engine.ir.primitives.reduction import Argsort
+from ...engine.ir.types import ShapeError
+from .._base import Operand, axis_of, int_of, lift, one_of, op, promote
+from .creation import zeros
+from .elementwise import cast, where
+from .indexing import pick, pick_along
+from .logic import isnan
+from .slicing import flip, part
+
+__all__ = ["argsort", "searchsorted", "sort", "top_k", "topk"]
+
+
+@op
+def argsort(x: Tensor, axis: int = -1, descending: bool = False) -> Tensor:
+    axis = axis_of(axis, x.ndim)
+    if descending:
+        return x.shape[axis] - 1 - flip(argsort(flip(x, axis), axis), axis)
+    return cast(lift(Argsort(axis), x), int32)
+
+
+@op
+def sort(x: Tensor, axis: int = -1, descending: bool = False) -> tuple[Tensor, Tensor]:
+    """The sorted values, and where they came from."""
+    order = argsort(x, axis, descending)
+    return pick_along(x, order, axis_of(axis, x.ndim)), order
+
+
+@op
+def topk(
+    x: Tensor, k: int, dim: int | None = None, largest: bool = True, sorted: bool = True
+) -> tuple[Tensor, Tensor]:
+    """The `k` largest or smallest values, and their positions. Unless `sorted`, they keep their order in `x`."""
+    axis, k = axis_of(-1 if dim is None else dim, x.ndim), int_of(k, "k", least=0)
+    if k > x.shape[axis]:
+        raise ValueError(f"'k' is {k}, but axis {axis} of shape {x.shape} has fewer elements")
+    best = part(argsort(x, axis, descending=largest), axis, 0, k)
+    order = best if sorted else sort(best, axis)[0]
+    return pick_along(x, order, axis), order
+
+
+@op
+def searchsorted(
+    sorted_sequence: Tensor,
+    values: Operand,
+    *,
+    out_int32: bool = False,
+    right: bool = False,
+    side: str | None = None,
+) -> Tensor:
+    """Where along the sequence's last axis each value would go: before its equals, or after them if `right`."""
+    one_of(side, "side", None, "left", "right")
+    sequence, values = promote(sorted_sequence, values)
+    if not sequence.ndim or (sequence.ndim > 1 and sequence.shape[:-1] != values.shape[:-1]):
+        raise ShapeError(f"shapes {sequence.shape} and {values.shape} should differ only in their last axis")
+    axis, size = sequence.ndim - 1, sequence.shape[-1]
+    count = zeros(values.shape, int32 if out_int32 else int64)
+    # A binary search, which settles one bit of every count at a time.
+    for bit in reversed(range(size.bit_length())):
+        trial = count + (1 << bit)
+        last = pick(sequence, trial - 1, axis, batch=axis)
+        if right or side == "right":
+            comes_before = (last <= values) | isnan(values)
+        else:
+            comes_before = (last < values) | (isnan(values) & ~isnan(last))
+        count = where((trial <= size) & comes_before, trial, count)
+    return count
+
+
+top_k = topk

@@ -14,7 +14,7 @@ from .emitter import Function, Index
 from .functions import COMBINE, across_lanes, apply
 from .vectors import BYTE, Pointer, Vector
 
-_CACHE_LINE = 64
+CACHE_LINE = 64
 
 
 class Frame:
@@ -43,7 +43,7 @@ class Frame:
 
     def scratch(self, count: int, dtype: np.dtype) -> Pointer:
         start = self.scratch_bytes
-        self.scratch_bytes += -(-count * dtype.itemsize // _CACHE_LINE) * _CACHE_LINE
+        self.scratch_bytes += -(-count * dtype.itemsize // CACHE_LINE) * CACHE_LINE
         return (self._scratch + start).to(dtype)
 
     def neutral(self, step: Step, dtype: np.dtype, lanes: int) -> Vector:
@@ -60,7 +60,7 @@ class Frame:
             yield self.function.index(whole), Vector.first_lanes(self.function, count - whole, lanes)
 
     def _start_accumulation(self, step: Step) -> None:
-        lanes = _CACHE_LINE // step.dtype.itemsize
+        lanes = CACHE_LINE // step.dtype.itemsize
         for start, mask in self.vectors(step.extent, lanes):
             target = self.pointer(step.accesses[0], step.dtype) + start
             target.store(self.neutral(step, step.dtype, lanes), mask=mask)

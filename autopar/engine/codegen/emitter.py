@@ -57,6 +57,10 @@ class Function:
     def index(self, number: Index | int) -> Index:
         return number if isinstance(number, Index) else Index(self, str(number))
 
+    def dot(self, indices: Sequence[Index], strides: Sequence[int]) -> Index:
+        """Loops beyond the given indices count as at their start."""
+        return sum((index * stride for index, stride in zip(indices, strides, strict=False)), self.index(0))
+
     @contextmanager
     def loop(self, stop: Index | int, step: int = 1, start: Index | int = 0) -> Iterator[Index]:
         """`for index in range(start, stop, step)`."""
@@ -137,7 +141,7 @@ class Index:
         return self if other == 1 else self._apply("udiv", other)
 
     def __mod__(self, other: Index | int) -> Index:
-        return self._apply("urem", other)
+        return self.function.index(0) if other == 1 else self._apply("urem", other)
 
     def __lt__(self, other: Index | int) -> str:
         return self._apply("icmp slt", other).name
@@ -145,5 +149,16 @@ class Index:
     def __ge__(self, other: Index | int) -> str:
         return self._apply("icmp sge", other).name
 
+    def replaced(self, condition: str, by: Index | int) -> Index:
+        return Index(self.function, self.function.let(f"select i1 {condition}, i64 {by}, i64 {self}"))
+
     def at_most(self, other: Index | int) -> Index:
-        return Index(self.function, self.function.let(f"select i1 {self < other}, i64 {self}, i64 {other}"))
+        return self.replaced(self >= other, other)
+
+    def digits(self, sizes: Sequence[int]) -> list[Index]:
+        """The indices of a nest of loops of those sizes, in the turn with this number."""
+        digits, rest = [], self
+        for size in sizes[:0:-1]:
+            digits.append(rest % size)
+            rest //= size
+        return [rest, *reversed(digits)] if sizes else []

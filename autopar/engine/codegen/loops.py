@@ -125,7 +125,7 @@ class LoopGenerator:
             for start, mask in self.frame.vectors(self.row[-1], self.lanes):
                 offset = functools.partial(self._offset, [*outer, *middle, start])
                 point = Point(self.frame, offset, -1, self.lanes, mask, dict(uniform))
-                in_row = self._offset([*middle, start], Access(0, contiguous_strides(self.padded_row)))
+                in_row = self.function.dot([*middle, start], contiguous_strides(self.padded_row))
                 point.values.update(
                     {number: (self.kept[number] + in_row).load(self.lanes) for number in recalled}
                 )
@@ -150,5 +150,4 @@ class LoopGenerator:
         return FLOAT64 if is_long and step.combine == "sum" and step.dtype == FLOAT32 else step.dtype
 
     def _offset(self, indices: Sequence[Index], access: Access) -> Index:
-        terms = (index * stride for index, stride in zip(indices, access.strides, strict=False))
-        return sum(terms, self.function.index(0))
+        return self.function.dot(indices, access.strides)

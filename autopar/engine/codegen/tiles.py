@@ -8,29 +8,43 @@ import functools
 
 import numpy as np
 
+from ..ir.types import INT64
 from .emitter import Function, Index, Source
 from .vectors import Pointer, Variable, Vector
+
+_FIXED_POINT = 1 << 16
 
 
 @functools.cache
 def multiply_tile(dtype: np.dtype, rows: int, vectors: int, lanes: int) -> Source:
-    """`tile = start + a @ panel`, with the tile's `rows` by `vectors` sums in registers throughout."""
-    function = Function(
-        a="ptr", panel="ptr", start="ptr", tile="ptr", depth="i64", row_stride="i64", depth_stride="i64"
-    )
-    a, panel, start, tile = (Pointer(function, f"%{name}", dtype) for name in ("a", "panel", "start", "tile"))
-    depth, row_stride, depth_stride = (
-        Index(function, f"%{x}") for x in ("depth", "row_stride", "depth_stride")
-    )
+    """`tile = start + a @ panel`, with the tile's `rows` by `vectors` sums in registers throughout.
+
+    Meanwhile it prefetches the `count` addresses listed at `wishes`, at an even pace.
+    """
+    pointers = ("a", "panel", "start", "tile", "wishes")
+    numbers = ("depth", "row_stride", "depth_stride", "panel_stride", "count")
+    function = Function(**dict.fromkeys(pointers, "ptr"), **dict.fromkeys(numbers, "i64"))
+    a, panel, start, tile, wishes = (Pointer(function, f"%{name}", dtype) for name in pointers)
+    depth, row_stride, depth_stride, panel_stride, count = (Index(function, f"%{name}") for name in numbers)
     sums = [Variable((start + cell * lanes).load(lanes)) for cell in range(rows * vectors)]
     a_rows = [a + row_stride * row for row in range(rows)]
-    with function.loop(depth) as k:
-        b = [(panel + k * (vectors * lanes) + vector * lanes).load(lanes) for vector in range(vectors)]
+
+    def add_term(k: Index) -> None:
+        b = [(panel + k * panel_stride + vector * lanes).load(lanes) for vector in range(vectors)]
         along = k * depth_stride
         for row, a_row in enumerate(a_rows):
             factor = (a_row + along).load(1).spread(lanes)
             for total, other in zip(sums[row * vectors :], b, strict=False):
                 total.set(factor.times_plus(other, total.get()))
+
+    pace = count * _FIXED_POINT // depth
+    even = depth - depth % 2
+    with function.loop(even, 2) as k:
+        (wishes.to(INT64) + k * pace // _FIXED_POINT).read_pointer(dtype).prefetch()
+        add_term(k)
+        add_term(k + 1)
+    with function.when(even < depth):
+        add_term(even)
     for cell, total in enumerate(sums):
         (tile + cell * lanes).store(total.get())
     return function.finish()

@@ -4,12 +4,23 @@ import itertools
 import math
 from dataclasses import dataclass
 
+import numpy as np
+
 from ..lowering.kernel import Access, Kernel
 from ..lowering.views import Strides
 from .target import Target
 
-_DEEPEST_BLOCK = 512
-"""Unless the right operand is so narrow that more of it fits."""
+_PACKED_DEPTH, _UNPACKED_DEPTH = 256, 64
+"""Of a block, unless the right operand is so narrow that more of it fits the cache."""
+
+_BAND_TILES = 16
+"""A transposed left operand is taken so many tiles at a time, to use whole cache lines of it."""
+
+_LONG_STRIDE = 128
+"""Along the depth, a longer one crowds a tile's rows into a few sets of the cache."""
+
+_FEW_ROWS = 256
+"""With so few, reading a block takes a good part of the time that it is in use. With half, so would packing."""
 
 
 @dataclass(frozen=True)
@@ -24,33 +35,33 @@ class Side:
 
 
 @dataclass(frozen=True)
+class Cut:
+    """An operand is taken `part` rows or columns at a time, and each tile uses `tile` of those."""
+
+    side: Side
+    tile: int
+    part: int
+    is_packed: bool
+
+
+@dataclass(frozen=True)
 class Tiling:
     """Elements of `left` are broadcast against vectors of `right`. Either operand may play either part."""
 
-    left: Side
-    right: Side
-    depth: int
+    dtype: np.dtype
     lanes: int
-    rows: int
-    vectors: int
-    """A tile is `rows` by `vectors`."""
+    batch: tuple[int, ...]
+    left: Cut
+    right: Cut
+    depth: int
     block_depth: int
-    block_width: int
-
-    @property
-    def width(self) -> int:
-        return self.vectors * self.lanes
-
-    @property
-    def packs_left(self) -> bool:
-        """Read in place, a transposed operand would use a few bytes of each cache line."""
-        return abs(self.left.depth_stride) > 1
+    fetches_blocks: bool
+    finishes_by_columns: bool
+    """Whether the result lies transposed in memory, so that the other steps had better go down a tile."""
 
 
 def choose_tiling(kernel: Kernel, target: Target) -> Tiling:
-    choices = [
-        _tiling(kernel, target, left, vectors) for left, vectors in itertools.product((0, 1), (4, 3, 2, 1))
-    ]
+    choices = [_tiling(kernel, target, *choice) for choice in itertools.product((0, 1), (4, 3, 2, 1))]
     return min(choices, key=lambda tiling: _cycles(kernel, tiling))
 
 
@@ -60,11 +71,26 @@ def _tiling(kernel: Kernel, target: Target, left_operand: int, vectors: int) -> 
     lanes, depth = target.vector_bytes // product.dtype.itemsize, product.depth.size
     left, right = _side(kernel, left_operand, 1), _side(kernel, 1 - left_operand, lanes)
     # Besides the sums, registers hold a row of the right operand and an element of the left.
-    rows = min((target.registers - vectors - 2) // vectors, 12, left.size)
-    width, room = vectors * lanes, target.block_bytes // product.dtype.itemsize
-    block_depth = _even_part(depth, max(_DEEPEST_BLOCK, room // max(right.size, width)), lanes)
-    block_width = _even_part(right.size, max(width, room // block_depth), width)
-    return Tiling(left, right, depth, lanes, rows, vectors, block_depth, block_width)
+    rows, width = min((target.registers - vectors - 2) // vectors, 12, left.size), vectors * lanes
+    band = rows * (_BAND_TILES if abs(left.depth_stride) > 1 else 1)
+    packs_left = abs(left.depth_stride) > _LONG_STRIDE
+    packs_right = right.stride != 1 or right.size % width > 0 or left.size > _FEW_ROWS // 2
+    # Fetching the next block halves their size, and a left operand is packed once for each.
+    fetches_blocks = left.size <= _FEW_ROWS and not (packs_left and depth > _PACKED_DEPTH)
+    room = target.block_bytes // product.dtype.itemsize // (2 if fetches_blocks else 1)
+    deepest = max(_PACKED_DEPTH if packs_right else _UNPACKED_DEPTH, room // max(right.size, width))
+    block_depth = _even_part(depth, deepest, lanes)
+    return Tiling(
+        product.dtype,
+        lanes,
+        batch=tuple(loop for loop in range(len(kernel.loops)) if loop not in left.loops + right.loops),
+        left=Cut(left, rows, band, packs_left),
+        right=Cut(right, width, _even_part(right.size, room // block_depth, width), packs_right),
+        depth=depth,
+        block_depth=block_depth,
+        fetches_blocks=fetches_blocks,
+        finishes_by_columns=len(left.loops) == 1 and _scattered(kernel, left) < _scattered(kernel, right),
+    )
 
 
 def _even_part(size: int, most: int, unit: int) -> int:
@@ -98,21 +124,25 @@ def _run(kernel: Kernel, strides: Strides, own: list[int], innermost: int, lanes
 
 def _cycles(kernel: Kernel, tiling: Tiling) -> float:
     """A rough time for each multiply-add, which need only tell good choices from bad."""
-    left, right, rows, vectors = tiling.left, tiling.right, tiling.rows, tiling.vectors
-    padding = math.ceil(right.size / tiling.width) * tiling.width / right.size
+    left, right, rows, width = tiling.left.side, tiling.right.side, tiling.left.tile, tiling.right.tile
+    vectors, padding = width // tiling.lanes, math.ceil(right.size / width) * width / right.size
     # Two multiply-adds a cycle, each 4 cycles long; and the loads are not quite free.
-    turn = max(rows * vectors / 2, 4) + (rows + 2 * vectors) / 8
-    cycles = padding * turn / (rows * tiling.width)
-    cycles += _packing_cycles(right, tiling.width) / left.size
-    if tiling.packs_left:
-        cycles += _packing_cycles(left, rows) / min(right.size, tiling.block_width)
-    if right.loops:
-        accesses = [access for step in kernel.steps if not step.depth for access in step.accesses]
-        scattered = sum(access.strides[right.loops[-1]] not in (0, 1) for access in accesses)
-        cycles += 3 * scattered / tiling.depth
-    return cycles
+    cycles = padding * (max(rows * vectors / 2, 4) + (rows + vectors) / 4) / (rows * width)
+    cycles += _packing_cycles(tiling.right) / left.size
+    cycles += _packing_cycles(tiling.left) / min(right.size, tiling.right.part)
+    if tiling.finishes_by_columns:
+        return cycles + (2 + 3 * _scattered(kernel, left) + len(kernel.steps) / rows) / tiling.depth
+    return cycles + (3 * _scattered(kernel, right) + len(kernel.steps) / tiling.lanes) / tiling.depth
 
 
-def _packing_cycles(side: Side, width: int) -> float:
+def _scattered(kernel: Kernel, side: Side) -> int:
+    """How many accesses of the other steps would touch a cache line for each lane of a vector along `side`."""
+    accesses = [access for step in kernel.steps if not step.depth for access in step.accesses]
+    return sum(access.strides[loop] not in (0, 1) for access in accesses for loop in side.loops[-1:])
+
+
+def _packing_cycles(cut: Cut) -> float:
     """For each element."""
-    return 0.3 + 1 / width if side.stride == 1 else 0.6 if side.depth_stride == 1 else 2
+    if not cut.is_packed:
+        return 0
+    return 0.4 if cut.side.stride == 1 else 0.6 if cut.side.depth_stride == 1 else 2

@@ -211,6 +211,15 @@ class Pointer:
     def to(self, dtype: np.dtype) -> Pointer:
         return Pointer(self.function, self.name, dtype)
 
+    def replaced(self, condition: str, by: Pointer) -> Pointer:
+        return Pointer(
+            self.function, self.function.let(f"select i1 {condition}, ptr {by}, ptr {self}"), self.dtype
+        )
+
+    @property
+    def address(self) -> Index:
+        return Index(self.function, self.function.let(f"ptrtoint ptr {self} to i64"))
+
     def _moved(self, offset: str) -> str:
         return self.function.let(f"getelementptr [{self.dtype.itemsize} x i8], ptr {self}, {offset}")
 

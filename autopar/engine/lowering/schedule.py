@@ -3,8 +3,6 @@
 from collections import defaultdict
 from collections.abc import Sequence
 
-from ..ir.primitive import Primitive
-from ..ir.primitives.collective import Collective
 from ..ir.primitives.indexing import CheckIndices
 from .statements import Action, PrimitiveCall, Statement
 from .views import Buffer
@@ -16,13 +14,8 @@ MOMENT = 2.0**-20
 """The time between an action and one that follows it at once. Nodes of the graph are 1 apart."""
 
 
-def _keeps_order(primitive: Primitive) -> bool:
-    inner = (node.primitive for body in primitive.bodies.values() for node in body.nodes)
-    return isinstance(primitive, Collective) or primitive.has_effects or any(map(_keeps_order, inner))
-
-
 def _is_ordered(action: Action) -> bool:
-    return isinstance(action, PrimitiveCall) and _keeps_order(action.primitive)
+    return isinstance(action, PrimitiveCall) and action.primitive.has_effects
 
 
 def _writes_result(action: Action) -> bool:

@@ -11,12 +11,15 @@ from typing import NamedTuple
 import numpy as np
 
 from ..codegen import Target, compile_kernel, compile_runner, host
+from ..ir.graph import Graph
 from ..ir.primitives.collective import Collective
 from ..ir.types import TensorType
+from ..lowering import lower
 from ..lowering.program import Call, KernelCall, Program
 from ..lowering.statements import PrimitiveCall
 from ..lowering.views import Buffer, View
 from .memory import address, allocate
+from .nested import standing_in_for
 
 __all__ = ["BindCollective", "Executable", "Timing", "allocate"]
 
@@ -43,9 +46,9 @@ class Executable:
     def __init__(
         self, program: Program, bind_collective: BindCollective, target: Target | None = None
     ) -> None:
-        self.program = program
+        self.program, self._target = program, target or host()
         kernel_calls = [call for call in program.calls if isinstance(call, KernelCall)]
-        code = {call.kernel: compile_kernel(call.kernel, target or host()) for call in kernel_calls}
+        code = {call.kernel: compile_kernel(call.kernel, self._target) for call in kernel_calls}
 
         used = dict.fromkeys(buffer for call in program.calls for buffer in call.buffers)
         constants = {buffer: _in_c_order(buffer.constant.read()) for buffer in used if buffer.constant}
@@ -151,6 +154,12 @@ class Executable:
         targets = list(map(self._array, call.targets))
         if isinstance(call.primitive, Collective):
             return bind_collective(call.primitive, list(map(self._array, call.operands)), targets)
+
+        def compiled(body: Graph) -> Graph:
+            nested = Executable(lower(body), bind_collective, self._target)
+            return standing_in_for(body, functools.partial(nested.run, state=()))
+
+        primitive = call.primitive.with_bodies(compiled)
         fixed = [
             self._array(view) if view.buffer.home in ("arena", "constant") else None for view in call.operands
         ]
@@ -160,7 +169,7 @@ class Executable:
                 self._array(view) if array is None else array
                 for view, array in zip(call.operands, fixed, strict=True)
             ]
-            for target, result in zip(targets, call.primitive.results(*operands), strict=True):
+            for target, result in zip(targets, primitive.results(*operands), strict=True):
                 target[...] = result
 
         return run_reference_kernel

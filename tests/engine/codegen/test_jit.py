@@ -1,0 +1,60 @@
+import re
+
+import llvmlite.binding as llvm
+import pytest
+
+from autopar.engine.codegen import cache, jit
+from autopar.engine.codegen.target import AVX2, AVX512, NEON
+from autopar.engine.ir.builder import trace
+from autopar.engine.ir.primitives.composite import Softmax
+from autopar.engine.ir.primitives.contraction import contract
+from autopar.engine.ir.types import FLOAT32, TensorType
+from autopar.engine.lowering import lower
+
+
+@pytest.fixture
+def cache_folder(tmp_path, monkeypatch):
+    monkeypatch.setenv("AUTOPAR_CACHE_DIR", str(tmp_path))
+    return tmp_path
+
+
+def test_code_is_compiled_once(cache_folder):
+    assert cache.cached("kernel", lambda: b"first") == b"first"
+    assert cache.cached("kernel", lambda: b"second") == b"first"
+    assert [path.name for path in (cache_folder / "kernels").iterdir()] == ["kernel"]
+
+
+def test_a_damaged_file_is_compiled_again(cache_folder):
+    cache.cached("kernel", lambda: b"first")
+    path = cache_folder / "kernels" / "kernel"
+    path.write_bytes(path.read_bytes()[:-1])
+    assert cache.cached("kernel", lambda: b"second") == b"second"
+    assert cache.cached("kernel", lambda: b"third") == b"second"
+
+
+def test_a_cache_that_cannot_be_written_is_done_without(cache_folder):
+    (cache_folder / "kernels").write_text("not a folder")
+    assert cache.cached("kernel", lambda: b"code") == b"code"
+
+
+@pytest.mark.parametrize(
+    ("target", "triple", "cpu", "multiply_add"),
+    [
+        (AVX512, "x86_64-linux-gnu", "skylake-avx512", r"vfmadd\w+\s.*%zmm"),
+        (AVX2, "x86_64-linux-gnu", "haswell", r"vfmadd\w+\s.*%ymm"),
+        (NEON, "aarch64-linux-gnu", "neoverse-n1", r"fmla\s.*\.4s"),
+    ],
+)
+def test_each_cpu_gets_its_own_vector_instructions(target, triple, cpu, multiply_add):
+    llvm.initialize_all_targets()
+    llvm.initialize_all_asmprinters()
+    try:
+        machine = llvm.Target.from_triple(triple).create_target_machine(cpu)
+    except RuntimeError:
+        pytest.skip(f"this build of LLVM doesn't know {triple}")
+    types = [TensorType((70, 33), FLOAT32)] * 2
+    program = lower(trace(lambda a, b: [Softmax((1,))(contract("ik,jk->ij", a, b))], types))
+    for call in program.calls:
+        source, _ = jit.generate(call.kernel, target)
+        code = [machine.emit_assembly(llvm.parse_assembly(each.text)) for each in (source, *source.callees)]
+        assert re.search(multiply_add, "".join(code))

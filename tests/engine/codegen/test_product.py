@@ -1,0 +1,38 @@
+import random
+from dataclasses import replace
+
+import numpy as np
+import pytest
+
+from autopar.engine.codegen.target import AVX2, AVX512, NEON, SSE
+from autopar.engine.ir.builder import trace
+from autopar.engine.ir.primitives.contraction import contract
+from autopar.engine.ir.primitives.elementwise import maximum
+from autopar.engine.ir.primitives.reduction import reduce
+from autopar.engine.ir.types import TensorType
+from autopar.engine.lowering import lower
+from autopar.engine.runtime.executable import Executable
+
+
+@pytest.mark.parametrize("seed", range(40))
+def test_products_of_many_blocks_with_steps_after_them(seed):
+    choose, numbers = random.Random(seed), np.random.default_rng(seed)
+    sizes = {letter: choose.choice([2, 7, 64, 100, 128, 131, 300, 530]) for letter in "mnk"} | {"b": 2}
+    left, right = choose.choice(["mk", "km", "bmk", "kbm"]), choose.choice(["nk", "kn", "bkn", "nbk"])
+    result = "b" * ("b" in left + right) + choose.choice(["mn", "nm"])
+    loops, dtype = f"{left},{right}->{result}", choose.choice([np.float32, np.float32, np.float64])
+    a, b, bias = (
+        numbers.integers(-2, 3, [sizes[letter] for letter in letters]).astype(dtype)
+        for letters in (left, right, result[-1])
+    )
+
+    def layer(a, b, bias):
+        y = maximum(contract(loops, a, b) + bias, 0)
+        return [y, reduce("sum", y, range(y.ndim - 1))]
+
+    program = lower(trace(layer, [TensorType(x.shape, x.dtype) for x in (a, b, bias)]))
+    target = replace(choose.choice([AVX512, AVX2, NEON, SSE]), block_bytes=choose.choice([1 << 15, 1 << 19]))
+    y, totals = Executable(program, None, target).run([a, b, bias], [])
+    expected = np.maximum(np.einsum(loops, a, b, optimize=True) + bias, 0)
+    np.testing.assert_array_equal(y, expected)
+    np.testing.assert_array_equal(totals.ravel(), expected.reshape(-1, len(bias)).sum(0))

@@ -2,6 +2,8 @@
 
 from ..._namespace import publish
 from .adam import *
+from .adaptive import *
+from .layerwise import *
 from .momentum import *
 from .optimizer import *
 

@@ -1,43 +1,36 @@
 """Adam and its variants."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
 from typing import Any
 
 from ... import ops
-from ...common.dtype import float32
+from ...common._settings import flag, number
 from ...common.tensor import Tensor
 from .optimizer import Optimizer
 
-__all__ = ["Adam", "AdamW", "AdamWeightDecay"]
+__all__ = ["Adam", "AdamW", "AdamWeightDecay", "LazyAdam"]
 
 
-class _Moments(Optimizer):
+class WithMoments(Optimizer):
     """Keeps running means of the gradient and of its square."""
 
-    def _start(self, beta1: float, beta2: float, eps: float) -> None:
-        if not (0 <= beta1 < 1 and 0 <= beta2 < 1 and eps > 0):
-            raise ValueError(
-                f"the betas should be in [0, 1) and eps positive, but got {beta1}, {beta2} and {eps}"
-            )
-        self.beta1, self.beta2, self.eps = beta1, beta2, eps
-        self.moment1, self.moment2 = self._state("moment1"), self._state("moment2")
+    def _start(self, beta1: float, beta2: float, eps: float, prefixes: tuple[str, str]) -> None:
+        self.beta1 = number("beta1", beta1, at_least=0, below=1)
+        self.beta2 = number("beta2", beta2, at_least=0, below=1)
+        self.eps = number("eps", eps, above=0)
+        self.moment1, self.moment2 = self.moments1, self.moments2 = tuple(map(self._state, prefixes))
 
-    def _moments(self, index: int, gradient: Tensor) -> tuple[Tensor, Tensor]:
-        first, second = self.moment1[index], self.moment2[index]
-        return (
-            ops.assign(first, first * self.beta1 + gradient * (1 - self.beta1)),
-            ops.assign(second, second * self.beta2 + ops.square(gradient) * (1 - self.beta2)),
-        )
+    def _tensors(self, index: int) -> tuple[Tensor, Tensor, Tensor]:
+        return self.parameters[index], self.moment1[index], self.moment2[index]
 
-    def _corrections(self) -> tuple[Tensor, Tensor]:
-        """How much of each mean has built up by this step."""
-        step = self.global_step.reshape(()).astype(float32)
-        return 1 - self.beta1**step, 1 - self.beta2**step
+    def _powers(self) -> tuple[Tensor, Tensor]:
+        """How much of each mean is still its initial zero."""
+        return self.beta1 ** self._step(), self.beta2 ** self._step()
 
 
-class Adam(_Moments):
+class Adam(WithMoments):
     """`weight_decay` is an L2 penalty, and `eps` is added before the bias correction, as in the paper's
-    efficient form."""
+    efficient form. Updates never overlap, with or without `use_locking`."""
 
     def __init__(
         self,
@@ -52,19 +45,23 @@ class Adam(_Moments):
         loss_scale: float = 1.0,
     ) -> None:
         super().__init__(learning_rate, params, weight_decay, loss_scale)
-        self._start(beta1, beta2, eps)
-        self.use_nesterov = use_nesterov
+        self._start(beta1, beta2, eps, ("moment1", "moment2"))
+        self.use_locking = flag("use_locking", use_locking)
+        self.use_nesterov = flag("use_nesterov", use_nesterov)
 
     def _update(self, index: int, gradient: Tensor, rate: Tensor) -> None:
-        (first, second), (built1, built2) = self._moments(index, gradient), self._corrections()
-        if self.use_nesterov:
-            first = first * self.beta1 + gradient * (1 - self.beta1)
-        corrected_rate = rate * ops.sqrt(built2) / built1
-        ops.assign_sub(self.parameters[index], first * corrected_rate / (ops.sqrt(second) + self.eps))
+        settings = *self._powers(), rate, self.beta1, self.beta2, self.eps
+        ops.adam(*self._tensors(index), *settings, gradient, self.use_nesterov)
 
 
-class AdamWeightDecay(_Moments):
+class LazyAdam(Adam):
+    """Adam. In MindSpore it differs only for sparse gradients, and autopar's are all dense."""
+
+
+class AdamWeightDecay(WithMoments):
     """Decoupled weight decay, and no bias correction."""
+
+    _decouples_decay = True
 
     def __init__(
         self,
@@ -76,18 +73,11 @@ class AdamWeightDecay(_Moments):
         weight_decay: float = 0.0,
     ) -> None:
         super().__init__(learning_rate, params, weight_decay)
-        self._start(beta1, beta2, eps)
-
-    def decay_weight(self, gradients: Sequence[Tensor]) -> tuple[Tensor, ...]:
-        return tuple(gradients)
-
-    def _step(self, first: Tensor, second: Tensor, rate: Tensor) -> Tensor:
-        return first * rate / (ops.sqrt(second) + self.eps)
+        self._start(beta1, beta2, eps, ("adam_m", "adam_v"))
 
     def _update(self, index: int, gradient: Tensor, rate: Tensor) -> None:
-        parameter, decay = self.parameters[index], self._decays[index]
-        decayed = parameter * (1 - rate * decay) if decay else parameter
-        ops.assign(parameter, decayed - self._step(*self._moments(index, gradient), rate))
+        settings = rate, self.beta1, self.beta2, self.eps, self._decays[index]
+        ops.adam_weight_decay(*self._tensors(index), *settings, gradient)
 
 
 class AdamW(AdamWeightDecay):
@@ -106,6 +96,10 @@ class AdamW(AdamWeightDecay):
     ) -> None:
         super().__init__(params, learning_rate, beta1, beta2, eps, weight_decay)
 
-    def _step(self, first: Tensor, second: Tensor, rate: Tensor) -> Tensor:
-        built1, built2 = self._corrections()
-        return super()._step(first, second * (1 / built2), rate / built1)
+    def _update(self, index: int, gradient: Tensor, rate: Tensor) -> None:
+        # The corrections go into the scalars, so they cost nothing for each element.
+        power1, power2 = self._powers()
+        root = ops.sqrt(1 - power2)
+        correction, decay = root / (1 - power1), self._decays[index]
+        settings = rate * correction, self.beta1, self.beta2, self.eps * root, decay and decay / correction
+        ops.adam_weight_decay(*self._tensors(index), *settings, gradient)

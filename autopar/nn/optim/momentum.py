@@ -4,13 +4,38 @@ from collections.abc import Iterable
 from typing import Any
 
 from ... import ops
+from ...common._settings import flag, number
 from ...common.tensor import Tensor
 from .optimizer import Optimizer
 
 __all__ = ["SGD", "Momentum"]
 
 
+class Momentum(Optimizer):
+    def __init__(
+        self,
+        params: Iterable[Any],
+        learning_rate: Any,
+        momentum: float,
+        weight_decay: float = 0.0,
+        loss_scale: float = 1.0,
+        use_nesterov: bool = False,
+    ) -> None:
+        super().__init__(learning_rate, params, weight_decay, loss_scale)
+        self.momentum = number("momentum", momentum, at_least=0)
+        self.use_nesterov = flag("use_nesterov", use_nesterov)
+        self.moments = self._state("moments")
+
+    def _update(self, index: int, gradient: Tensor, rate: Tensor) -> None:
+        parameter, moment = self.parameters[index], self.moments[index]
+        ops.apply_momentum(parameter, moment, rate, gradient, self.momentum, self.use_nesterov)
+
+
 class SGD(Optimizer):
+    """PyTorch's SGD. Without momentum it keeps no state."""
+
+    _decays_norms = True
+
     def __init__(
         self,
         params: Iterable[Any],
@@ -22,33 +47,20 @@ class SGD(Optimizer):
         loss_scale: float = 1.0,
     ) -> None:
         super().__init__(learning_rate, params, weight_decay, loss_scale)
-        if momentum < 0:
-            raise ValueError(
-                f"For '{type(self).__name__}', 'momentum' should not be negative, but got {momentum}"
-            )
-        self.momentum, self.dampening, self.nesterov = momentum, dampening, nesterov
+        self.momentum = number("momentum", momentum, at_least=0)
+        self.dampening = number("dampening", dampening, at_least=0)
+        self.nesterov = flag("nesterov", nesterov)
+        if nesterov and (dampening or not momentum):
+            raise ValueError("For 'SGD', 'nesterov' needs a positive 'momentum' and no 'dampening'")
         if momentum:
-            self.moments = self._state("moments")
+            self.accum = self._state("accum")
 
     def _update(self, index: int, gradient: Tensor, rate: Tensor) -> None:
-        direction = gradient
-        if self.momentum:
-            share = (
-                ops.where(self.global_step.reshape(()) == 1, 1.0, 1 - self.dampening) if self.dampening else 1
-            )
-            moment = ops.assign(self.moments[index], self.moments[index] * self.momentum + gradient * share)
-            direction = gradient + moment * self.momentum if self.nesterov else moment
-        ops.assign_sub(self.parameters[index], direction * rate)
-
-
-class Momentum(SGD):
-    def __init__(
-        self,
-        params: Iterable[Any],
-        learning_rate: Any,
-        momentum: float,
-        weight_decay: float = 0.0,
-        loss_scale: float = 1.0,
-        use_nesterov: bool = False,
-    ) -> None:
-        super().__init__(params, learning_rate, momentum, 0.0, weight_decay, use_nesterov, loss_scale)
+        if not self.momentum:
+            ops.apply_gradient_descent(self.parameters[index], rate, gradient)
+            return
+        if self.dampening:
+            gradient = gradient * ops.where(self._step() == 1, 1.0, 1 - self.dampening)
+        ops.apply_momentum(
+            self.parameters[index], self.accum[index], rate, gradient, self.momentum, self.nesterov
+        )

@@ -1,12 +1,14 @@
 """Write a model for one device; autopar finds how to shard it and trains it over MPI."""
 
-from . import common, communication, context, nn, ops
+from . import amp, common, communication, context, dataset, nn, ops, train
 from ._namespace import publish
 from .common import *
 from .common import dtype
 from .context import *
 from .ops.gradients import grad, jvp, value_and_grad, vjp
+from .train import *
+from .train import CheckpointConfig, ModelCheckpoint, load_checkpoint, save_checkpoint
 
 __version__ = "0.1.0"
 
-publish(__name__, "common", "communication", "context", "dtype", "nn", "ops")
+publish(__name__, "amp", "common", "communication", "context", "dataset", "dtype", "nn", "ops", "train")

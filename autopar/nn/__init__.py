@@ -2,10 +2,14 @@
 
 from .._namespace import publish
 from .cell import *
+from .dynamic_lr import *
 from .grad import *
 from .layer import *
+from .learning_rate_schedule import *
 from .loss import *
+from .metrics import *
 from .optim import *
 from .wrap import *
+from .wrap import MicroBatchInterleaved, PipelineCell
 
 publish(__name__)

@@ -3,5 +3,6 @@
 from ..._namespace import publish
 from .cell_wrapper import *
 from .grad_reducer import *
+from .loss_scale import *
 
 publish(__name__)

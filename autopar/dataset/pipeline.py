@@ -1,0 +1,263 @@
+"""The Dataset and its stages.
+
+A pass over the data is a function of the seed and the pass's number. So all ranks shuffle alike without
+talking, and a run can be taken up at any epoch.
+"""
+
+from __future__ import annotations
+
+import functools
+import itertools
+import warnings
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from ..common import _settings
+from ..common.tensor import Tensor
+from . import config
+
+__all__ = ["Dataset"]
+
+Row = tuple[np.ndarray, ...]
+Names = str | Sequence[str]
+
+
+class Pass(NamedTuple):
+    key: tuple[int, ...]
+    """Which pass it is, and within each `repeat` which round."""
+    padded: bool
+    """Whether short shards start over, to be as long as the others."""
+
+    def random(self, *stage: int) -> np.random.Generator:
+        return np.random.default_rng([config.get_seed(), *self.key, *stage])
+
+
+def as_row(item: Any, names: Sequence[str], what: str) -> Row:
+    columns = item if isinstance(item, tuple) or (isinstance(item, list) and len(names) > 1) else (item,)
+    if len(columns) != len(names):
+        raise RuntimeError(f"{what} should give a value for each of {list(names)}, but gave {len(columns)}")
+    return tuple(map(np.array, columns))  # copies, since a source may fill one buffer again and again
+
+
+def as_names(names: Names) -> list[str]:
+    listed = [names] if isinstance(names, str) else list(names)
+    if len(set(listed)) < len(listed):
+        raise ValueError(f"column names should differ, but got {listed}")
+    return listed
+
+
+def ignore_workers(num_parallel_workers: int | None) -> None:
+    if num_parallel_workers not in (None, 1):
+        warnings.warn("num_parallel_workers has no effect in autopar: each rank reads its rows", stacklevel=3)
+
+
+class Dataset:
+    """Rows of named columns. Each stage gives a new Dataset, and nothing is read until one is iterated."""
+
+    def __init__(
+        self,
+        names: Sequence[str],
+        rows: Callable[[Pass], Iterable[Row]],
+        size: Callable[[], int],
+        parent: Dataset | None = None,
+    ) -> None:
+        self._names, self._rows, self._size = list(names), rows, functools.cache(size)
+        self._depth: int = parent._depth + 1 if parent else 0
+        self._batch_size: int = parent._batch_size if parent else 1
+        self._repeat_count: int = parent._repeat_count if parent else 1
+        self._passes = 0
+        """Only finished ones count, so that a look at the first batch on one rank doesn't put it out of step."""
+
+    def __bool__(self) -> bool:
+        return True
+
+    def shuffle(self, buffer_size: int) -> Dataset:
+        """Draw each row at random from the next `buffer_size`."""
+        _settings.count("buffer_size", buffer_size, at_least=2)
+
+        def rows(now: Pass) -> Iterator[Row]:
+            random, remaining = now.random(self._depth + 1), iter(self._rows(now))
+            waiting = list(itertools.islice(remaining, buffer_size))
+            for row in remaining:
+                yield waiting[place := random.integers(buffer_size)]
+                waiting[place] = row
+            yield from (waiting[place] for place in random.permutation(len(waiting)))
+
+        return Dataset(self._names, rows, self._size, self)
+
+    def map(
+        self,
+        operations: Callable[..., Any] | Sequence[Callable[..., Any]],
+        input_columns: Names | None = None,
+        output_columns: Names | None = None,
+        column_order: Names | None = None,
+        num_parallel_workers: int | None = None,
+    ) -> Dataset:
+        """Apply functions of NumPy arrays, one after another, to `input_columns`: by default the first."""
+        ignore_workers(num_parallel_workers)
+        functions = [operations] if callable(operations) else list(operations)
+        inputs = as_names(input_columns or self._names[0])
+        outputs, places = as_names(output_columns or inputs), self._places(inputs)
+        others = [place for place in range(len(self._names)) if place not in places]
+        names = as_names([*outputs, *(self._names[place] for place in others)])
+
+        def mapped(row: Row) -> Row:
+            values = tuple(row[place] for place in places)
+            for function in functions:
+                values = result if isinstance(result := function(*values), tuple) else (result,)
+            return *as_row(values, outputs, "the last operation of 'map'"), *(row[place] for place in others)
+
+        renamed = dict(zip(inputs, outputs, strict=True)) if len(inputs) == len(outputs) else None
+        in_place = names if renamed is None else [renamed.get(name, name) for name in self._names]
+        dataset = Dataset(names, lambda now: map(mapped, self._rows(now)), self._size, self)
+        return dataset.project(column_order or in_place)
+
+    def project(self, columns: Names) -> Dataset:
+        """Only these columns, in this order."""
+        places = self._places(names := as_names(columns))
+
+        def rows(now: Pass) -> Iterator[Row]:
+            return (tuple(row[place] for place in places) for row in self._rows(now))
+
+        return Dataset(names, rows, self._size, self)
+
+    def batch(
+        self, batch_size: int, drop_remainder: bool = False, num_parallel_workers: int | None = None
+    ) -> Dataset:
+        """Stack each `batch_size` rows. The last batch may be smaller, unless `drop_remainder`."""
+        ignore_workers(num_parallel_workers)
+        _settings.count("batch_size", batch_size)
+        fewest = batch_size if _settings.flag("drop_remainder", drop_remainder) else 1
+
+        def rows(now: Pass) -> Iterator[Row]:
+            # `drop_remainder` promises batches of one shape, so all ranks need as many.
+            remaining = iter(self._rows(now._replace(padded=now.padded or drop_remainder)))
+            while len(group := list(itertools.islice(remaining, batch_size))) >= fewest:
+                yield tuple(map(_stacked, self._names, zip(*group, strict=True)))
+
+        def size() -> int:
+            return -1 if self._size() < 0 else (self._size() + batch_size - fewest) // batch_size
+
+        batched = Dataset(self._names, rows, size, self)
+        batched._batch_size = batch_size
+        return batched
+
+    def repeat(self, count: int | None = None) -> Dataset:
+        """So many passes as one, each shuffled anew. With None or -1 it never ends, and its size is -1."""
+        times = -1 if count in (None, -1) else _settings.count("count", count)
+
+        def rows(now: Pass) -> Iterator[Row]:
+            for turn in itertools.count() if times < 0 else range(times):
+                remaining = iter(self._rows(now._replace(key=(*now.key, turn))))
+                if (first := next(remaining, None)) is None:
+                    return
+                yield from itertools.chain([first], remaining)
+
+        repeated = Dataset(
+            self._names, rows, lambda: -1 if min(times, self._size()) < 0 else times * self._size(), self
+        )
+        repeated._repeat_count = times
+        return repeated
+
+    def take(self, count: int = -1) -> Dataset:
+        """The first `count` rows; with -1, all."""
+        if count == -1:
+            return self
+        _settings.count("count", count)
+
+        def rows(now: Pass) -> Iterator[Row]:
+            return itertools.islice(self._rows(now), count)
+
+        def size() -> int:
+            return sum(1 for _ in rows(Pass((0,), padded=True)))  # the source may have no end to count to
+
+        return Dataset(self._names, rows, size, self)
+
+    def _places(self, names: Sequence[str]) -> list[int]:
+        for name in names:
+            if name not in self._names:
+                raise ValueError(f"there is no column {name!r}: the columns are {self._names}")
+        return [self._names.index(name) for name in names]
+
+    def _next_pass(self, padded: bool = True) -> Iterator[Row]:
+        yield from self._rows(Pass((self._passes,), padded))
+        self._passes += 1
+
+    def create_tuple_iterator(
+        self,
+        columns: Names | None = None,
+        num_epochs: int = -1,
+        output_numpy: bool = False,
+        do_copy: bool = True,
+    ) -> Iterator[list[Any]]:
+        """Gives each row as a list of new Tensors. After the last it starts again, for `num_epochs` passes."""
+        places, convert = (
+            self._places(as_names(columns or self._names)),
+            np.asarray if output_numpy else Tensor,
+        )
+        return _Iterator(self, num_epochs, lambda row: [convert(row[place]) for place in places])
+
+    def create_dict_iterator(
+        self, num_epochs: int = -1, output_numpy: bool = False
+    ) -> Iterator[dict[str, Any]]:
+        """The same, with each row as a dict by column name."""
+        convert = np.asarray if output_numpy else Tensor
+        return _Iterator(self, num_epochs, lambda row: dict(zip(self._names, map(convert, row), strict=True)))
+
+    def __iter__(self) -> Iterator[list[Any]]:
+        return self.create_tuple_iterator(num_epochs=1)
+
+    def get_dataset_size(self) -> int:
+        """The number of rows in a pass, which after `batch` are batches. It is the same for every shard."""
+        return self._size()
+
+    __len__ = get_dataset_size
+
+    def get_col_names(self) -> list[str]:
+        return list(self._names)
+
+    def get_batch_size(self) -> int:
+        return self._batch_size
+
+    def get_repeat_count(self) -> int:
+        return self._repeat_count
+
+    def output_shapes(self) -> list[list[int]]:
+        return [list(column.shape) for column in next(self._next_pass(), ())]
+
+    def output_types(self) -> list[np.dtype]:
+        return [column.dtype for column in next(self._next_pass(), ())]
+
+    def reset(self) -> None:
+        """Does nothing: each pass starts from the beginning."""
+
+
+def _stacked(name: str, values: Sequence[np.ndarray]) -> np.ndarray:
+    if len(shapes := {value.shape for value in values}) > 1:
+        raise RuntimeError(
+            f"column {name!r} has shapes {sorted(shapes)} in one batch: pad them to one in 'map'"
+        )
+    return np.stack(values)
+
+
+class _Iterator:
+    """Stops at the end of each pass, and can then be iterated again."""
+
+    def __init__(self, dataset: Dataset, passes: int, convert: Callable[[Row], Any]) -> None:
+        self._dataset, self._passes_left, self._convert = dataset, passes, convert
+        self._remaining: Iterator[Row] | None = None
+
+    def __iter__(self) -> _Iterator:
+        return self
+
+    def __next__(self) -> Any:
+        if self._remaining is None:
+            if not self._passes_left:
+                raise RuntimeError("the iterator has made its 'num_epochs' passes: create another")
+            self._remaining, self._passes_left = self._dataset._next_pass(), self._passes_left - 1
+        if (row := next(self._remaining, None)) is None:
+            self._remaining = None
+            raise StopIteration
+        return self._convert(row)

@@ -1,0 +1,190 @@
+"""Where rows come from, and how they are dealt out to shards."""
+
+import copy
+import gzip
+import inspect
+import itertools
+import math
+import os
+import sys
+import warnings
+import zlib
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from ..common._settings import count
+from .pipeline import Dataset, Names, Pass, Row, as_names, as_row, ignore_workers
+
+__all__ = ["GeneratorDataset", "MnistDataset", "NumpySlicesDataset"]
+
+
+def _dealt(items: Iterable[Any], shard: int, shards: int, padded: bool) -> Iterator[Any]:
+    """Every `shards`-th item. If `padded`, a last round that runs short is filled up from the first."""
+    remaining = iter(items)
+    first = hand = list(itertools.islice(remaining, shards))
+    while hand:
+        if shard < len(hand):
+            yield hand[shard]
+        elif padded:
+            yield first[(shard - len(hand)) % len(first)]
+        hand = list(itertools.islice(remaining, shards)) if len(hand) == shards else []
+
+
+def _restartable(source: Any) -> Callable[[], Iterable[Any]]:
+    if inspect.isgenerator(source):  # it can be read only once, so its items are kept
+        (kept,) = itertools.tee(map(copy.deepcopy, source), 1)
+        return lambda: copy.copy(kept)
+    if isinstance(source, Iterable):
+        return lambda: source
+    if not callable(source):
+        raise TypeError(f"'source' should be indexable, iterable or a generator function, but got {source!r}")
+    return source
+
+
+class GeneratorDataset(Dataset):
+    """Rows from Python: an object with `__getitem__` and `__len__`, an iterable, or a generator function.
+
+    The first kind is shuffled unless `shuffle=False`. Shard `shard_id` gets every `num_shards`-th row, at most
+    `num_samples` of them. `sampler` lists the indices to read instead.
+    """
+
+    def __init__(
+        self,
+        source: Any,
+        column_names: Names | None = None,
+        column_types: Sequence[Any] | None = None,
+        *,
+        num_samples: int | None = None,
+        num_parallel_workers: int | None = 1,
+        shuffle: bool | None = None,
+        sampler: Iterable[int] | None = None,
+        num_shards: int | None = None,
+        shard_id: int | None = None,
+    ) -> None:
+        ignore_workers(num_parallel_workers)
+        if not column_names:
+            raise ValueError("a GeneratorDataset needs 'column_names'")
+        if (num_shards is None) != (shard_id is None):
+            raise RuntimeError("give 'num_shards' and 'shard_id' together")
+        shards = count("num_shards", 1 if num_shards is None else num_shards)
+        if (shard := count("shard_id", shard_id or 0, at_least=0)) >= shards:
+            raise ValueError(f"'shard_id' should be less than 'num_shards', but got {shard} and {shards}")
+        limit = count("num_samples", num_samples or 0, at_least=0) or None
+        names = as_names(column_names)
+        types = column_types or [None] * len(names)
+
+        def converted(item: Any) -> Row:
+            return tuple(map(np.asarray, as_row(item, names, "the source"), types))
+
+        if hasattr(source, "__getitem__") and hasattr(source, "__len__"):
+            is_shuffled = sampler is None if shuffle is None else shuffle
+            order = np.arange(len(source)) if sampler is None else np.fromiter(sampler, np.int64)
+
+            def items(now: Pass) -> Iterable[Any]:
+                indices = now.random().permutation(order) if is_shuffled else order
+                return (
+                    converted(source[index]) for index in _dealt(map(int, indices), shard, shards, now.padded)
+                )
+
+            total: Callable[[], int] = order.__len__
+        else:
+            if sampler is not None:
+                raise ValueError("'sampler' needs a source with __getitem__ and __len__")
+            if shuffle:
+                warnings.warn(
+                    "shuffle=True has no effect on a source without __getitem__: call .shuffle(n)",
+                    stacklevel=2,
+                )
+            restart = _restartable(source)
+
+            def items(now: Pass) -> Iterable[Any]:
+                return _dealt(map(converted, restart()), shard, shards, now.padded)
+
+            def total() -> int:
+                if hasattr(source, "__len__"):
+                    return len(source)
+                return sum(1 for _ in itertools.islice(restart(), limit and limit * shards))
+
+        super().__init__(
+            names,
+            lambda now: itertools.islice(items(now), limit),
+            lambda: min(-(-total() // shards), limit or sys.maxsize),
+        )
+
+
+class _Slices:
+    def __init__(self, columns: Iterable[Any]) -> None:
+        self._columns = [np.asarray(column) for column in columns]
+        lengths = [len(column) for column in self._columns]
+        if len(set(lengths)) != 1:
+            raise ValueError(f"the columns should have one length, but have lengths {lengths}")
+
+    def __len__(self) -> int:
+        return len(self._columns[0])
+
+    def __getitem__(self, index: int) -> Row:
+        return tuple(column[index] for column in self._columns)
+
+
+class NumpySlicesDataset(GeneratorDataset):
+    """The rows of arrays: of one, of a tuple of them or of a dict. The keywords are `GeneratorDataset`'s."""
+
+    def __init__(
+        self, data: Any, column_names: Names | None = None, num_samples: int | None = None, **options: Any
+    ) -> None:
+        if isinstance(data, Mapping):
+            column_names, data = column_names or list(data), tuple(data.values())
+        columns = data if isinstance(data, tuple) else (data,)
+        names = as_names(column_names or [f"column_{place}" for place in range(len(columns))])
+        if len(names) != len(columns):
+            raise ValueError(
+                f"there are {len(names)} column names, but {len(columns)} columns: give them as a tuple"
+            )
+        super().__init__(_Slices(columns), names, num_samples=num_samples, **options)
+
+
+class MnistDataset(NumpySlicesDataset):
+    """MNIST's IDX files in a folder, gzipped or not: "image" is uint8 [28, 28, 1], and "label" uint32.
+
+    `usage` is "train", "test" or "all", which is whichever of the two the folder has.
+    """
+
+    def __init__(
+        self,
+        dataset_dir: str | os.PathLike[str],
+        usage: str | None = None,
+        num_samples: int | None = None,
+        **options: Any,
+    ) -> None:
+        prefixes = {"train": ["train"], "test": ["t10k"], "all": ["t10k", "train"]}.get(usage or "all")
+        if prefixes is None:
+            raise ValueError(f"'usage' should be 'train', 'test' or 'all', but got {usage!r}")
+        folder = Path(dataset_dir)
+        present = [prefix for prefix in prefixes if _find(folder, f"{prefix}-images")] or prefixes[-1:]
+        images = np.concatenate([_read_idx(folder, f"{prefix}-images", 3) for prefix in present])
+        labels = np.concatenate([_read_idx(folder, f"{prefix}-labels", 1) for prefix in present])
+        super().__init__(
+            {"image": images[..., None], "label": labels.astype(np.uint32)}, None, num_samples, **options
+        )
+
+
+def _find(folder: Path, stem: str) -> Path | None:
+    return min((path for path in folder.glob(f"{stem}[-.]idx?-ubyte*") if path.is_file()), default=None)
+
+
+def _read_idx(folder: Path, stem: str, ndim: int) -> np.ndarray:
+    if (path := _find(folder, stem)) is None:
+        raise ValueError(f"there is no file {stem}-idx{ndim}-ubyte in {folder}")
+    data = path.read_bytes()
+    try:
+        data = gzip.decompress(data) if data.startswith(b"\x1f\x8b") else data
+    except (OSError, EOFError, zlib.error) as error:
+        raise ValueError(f"{path} is damaged ({error}): download it again") from None
+    start = 4 + 4 * ndim
+    shape = [int.from_bytes(data[place : place + 4]) for place in range(4, start, 4)]
+    if data[:4] != bytes([0, 0, 8, ndim]) or len(data) != start + math.prod(shape):
+        raise ValueError(f"{path} is cut short, or is not an IDX file of bytes: download it again")
+    return np.frombuffer(data, np.uint8, offset=start).reshape(shape)

@@ -1,0 +1,170 @@
+"""Metrics, which `Model.eval` updates with each batch's predictions and labels."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from ..common._settings import count
+from ..common.tensor import Tensor
+
+__all__ = [
+    "MAE",
+    "MSE",
+    "Accuracy",
+    "Loss",
+    "Metric",
+    "Top1CategoricalAccuracy",
+    "Top5CategoricalAccuracy",
+    "TopKCategoricalAccuracy",
+    "get_metric_fn",
+]
+
+
+class Metric(ABC):
+    """A subclass defines `clear`, `update` and `eval`."""
+
+    @abstractmethod
+    def clear(self) -> None: ...
+
+    @abstractmethod
+    def update(self, *inputs: Any) -> None: ...
+
+    @abstractmethod
+    def eval(self) -> Any: ...
+
+    def __call__(self, *inputs: Any) -> Any:
+        """The metric of one batch."""
+        self.clear()
+        self.update(*inputs)
+        return self.eval()
+
+    def _convert_data(self, data: Any) -> np.ndarray:
+        if not isinstance(data, Tensor | list | np.ndarray):
+            raise TypeError(f"a metric takes Tensors, lists or arrays, but got {type(data).__name__}")
+        return np.asarray(data)
+
+
+class _Mean(Metric):
+    """The mean of a score for each row."""
+
+    _inputs: tuple[str, ...] = ("predictions", "labels")
+    _scores: Callable[..., np.ndarray]
+
+    def __init__(self) -> None:
+        self.clear()
+
+    def clear(self) -> None:
+        self._total, self._rows = 0.0, 0
+
+    def update(self, *inputs: Any) -> None:
+        if len(inputs) != len(self._inputs):
+            raise ValueError(
+                f"'{type(self).__name__}' takes {' and '.join(self._inputs)}, but got {len(inputs)} inputs"
+            )
+        scores = self._scores(*map(self._convert_data, inputs))
+        self._total += float(scores.sum(dtype=np.float64))
+        self._rows += scores.size
+
+    def eval(self) -> float:
+        if not self._rows:
+            raise RuntimeError(f"'{type(self).__name__}' has seen no data: call update before eval")
+        return self._total / self._rows
+
+
+class Loss(_Mean):
+    """The mean over batches of each batch's mean loss."""
+
+    _inputs = ("a loss",)
+
+    def _scores(self, loss: np.ndarray) -> np.ndarray:
+        return np.atleast_1d(loss.mean(dtype=np.float64))
+
+
+def _errors(predictions: np.ndarray, labels: np.ndarray) -> np.ndarray:
+    return (labels.reshape(predictions.shape).astype(np.float64) - predictions).reshape(len(labels), -1)
+
+
+class MAE(_Mean):
+    """The mean over rows of each row's summed absolute error."""
+
+    def _scores(self, predictions: np.ndarray, labels: np.ndarray) -> np.ndarray:
+        return np.abs(_errors(predictions, labels)).sum(1)
+
+
+class MSE(_Mean):
+    """The mean over rows of each row's summed squared error."""
+
+    def _scores(self, predictions: np.ndarray, labels: np.ndarray) -> np.ndarray:
+        return np.square(_errors(predictions, labels)).sum(1)
+
+
+def _classes(scores: np.ndarray, labels: np.ndarray) -> np.ndarray:
+    """Labels as class numbers, from those or from one-hot rows. The classes are along axis 1."""
+    if labels.shape == scores.shape and labels.ndim > 1:
+        return labels.argmax(1)
+    if scores.ndim < 2 or labels.shape != scores.shape[:1] + scores.shape[2:]:
+        raise ValueError(
+            f"predictions of shape {scores.shape} need class numbers of that shape less axis 1, or one-hot "
+            f"labels, but the labels have shape {labels.shape}"
+        )
+    return labels
+
+
+class Accuracy(_Mean):
+    """The share of rows whose highest score is at the label; for "multilabel", whose 0s and 1s all agree."""
+
+    def __init__(self, eval_type: str = "classification") -> None:
+        if eval_type not in ("classification", "multilabel"):
+            raise TypeError(f"'eval_type' should be 'classification' or 'multilabel', but got {eval_type!r}")
+        super().__init__()
+        self._type = eval_type
+
+    def _scores(self, predictions: np.ndarray, labels: np.ndarray) -> np.ndarray:
+        if self._type == "classification":
+            return _classes(predictions, labels) == predictions.argmax(1)
+        if predictions.shape != labels.shape or not np.isin([predictions, labels], (0, 1)).all():
+            raise ValueError("for 'multilabel', predictions and labels should be 0s and 1s of one shape")
+        return (predictions == labels).all(1)
+
+
+class TopKCategoricalAccuracy(_Mean):
+    """The share of rows whose label is among the `k` highest scores."""
+
+    def __init__(self, k: int) -> None:
+        super().__init__()
+        self.k = count("k", k)
+
+    def _scores(self, predictions: np.ndarray, labels: np.ndarray) -> np.ndarray:
+        classes = _classes(predictions, labels)
+        best = np.argsort(-predictions, axis=1, kind="stable")[:, : self.k]
+        return (best == classes[:, None]).any(1)
+
+
+class Top1CategoricalAccuracy(TopKCategoricalAccuracy):
+    def __init__(self) -> None:
+        super().__init__(1)
+
+
+class Top5CategoricalAccuracy(TopKCategoricalAccuracy):
+    def __init__(self) -> None:
+        super().__init__(5)
+
+
+_BY_NAME: dict[str, Callable[..., Metric]] = {
+    "acc": Accuracy,
+    "accuracy": Accuracy,
+    "loss": Loss,
+    "mae": MAE,
+    "mse": MSE,
+    "topk": TopKCategoricalAccuracy,
+    "top_1_accuracy": Top1CategoricalAccuracy,
+    "top_5_accuracy": Top5CategoricalAccuracy,
+}
+
+
+def get_metric_fn(name: str, *args: Any, **kwargs: Any) -> Metric:
+    if name not in _BY_NAME:
+        raise KeyError(f"there is no metric {name!r}: give one of {list(_BY_NAME)}, or a Metric")
+    return _BY_NAME[name](*args, **kwargs)

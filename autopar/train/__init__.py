@@ -1,0 +1,11 @@
+"""`Model`, which runs the loops of training and evaluation, and what it is configured with."""
+
+from .._namespace import publish
+from ..nn.metrics import *
+from .amp import build_train_network
+from .callback import *
+from .loss_scale_manager import *
+from .model import *
+from .serialization import *
+
+publish(__name__)

@@ -1,0 +1,81 @@
+"""Mixed precision: float32 weights, computation in float16, and a scaled loss."""
+
+import warnings
+from collections.abc import Callable
+from typing import Any
+
+from .. import nn
+from ..common.dtype import float16, float32, float_type
+from ..common.tensor import Tensor
+from ..engine.capture.trees import map_leaves
+from ..nn.layer.normalization import _BatchNorm
+from ..ops.function.updates import widened
+from .loss_scale_manager import DynamicLossScaleManager, FixedLossScaleManager, LossScaleManager
+
+__all__ = ["DynamicLossScaleManager", "FixedLossScaleManager", "LossScaleManager", "build_train_network"]
+
+_LEVELS = ("O0", "O2", "O3", "auto")
+
+
+class _WithFloat32Loss(nn.WithLossCell):
+    def construct(self, data: Any, label: Any) -> Tensor:
+        return self._loss_fn(*map_leaves(widened, (self._backbone(data), label)))
+
+
+def settings_of(level: str, boost_level: str, overrides: dict[str, Any]) -> dict[str, Any]:
+    if level not in _LEVELS:
+        raise ValueError(f"the level of mixed precision should be one of {_LEVELS}, but got {level!r}")
+    if boost_level != "O0":
+        warnings.warn(f"boost_level={boost_level!r} has no effect in autopar", stacklevel=3)
+    settings = {
+        "cast_model_type": float16 if level in ("O2", "O3") else float32,
+        "keep_batchnorm_fp32": level == "O2",
+        "loss_scale_manager": DynamicLossScaleManager() if level == "O2" else None,
+    }
+    if unknown := set(overrides) - set(settings):
+        raise ValueError(f"there is no argument {sorted(unknown)}: the others are {list(settings)}")
+    settings |= overrides
+    if settings["cast_model_type"] not in float_type:
+        raise ValueError(f"'cast_model_type' should be one of {float_type}: {settings['cast_model_type']!r}")
+    if not isinstance(manager := settings["loss_scale_manager"], LossScaleManager | None):
+        raise TypeError(f"'loss_scale_manager' should be a LossScaleManager or None, but got {manager!r}")
+    return settings
+
+
+def cast_with_loss(
+    network: nn.Cell, loss_fn: Callable[..., Tensor] | None, settings: dict[str, Any]
+) -> nn.Cell:
+    """Have the network compute in the chosen type. Gives it with its loss, which is in float32."""
+    is_cast = settings["cast_model_type"] is not float32
+    if is_cast:
+        network.to_float(settings["cast_model_type"])
+        for _, cell in network.cells_and_names():
+            if settings["keep_batchnorm_fp32"] and isinstance(cell, _BatchNorm):
+                cell.to_float(float32)
+    return (
+        network if loss_fn is None else (_WithFloat32Loss if is_cast else nn.WithLossCell)(network, loss_fn)
+    )
+
+
+def build_train_network(
+    network: nn.Cell,
+    optimizer: nn.Optimizer,
+    loss_fn: Callable[..., Tensor] | None = None,
+    level: str = "O0",
+    boost_level: str = "O0",
+    **kwargs: Any,
+) -> nn.TrainOneStepCell:
+    """A Cell that takes a step of training.
+
+    Level "O0", which "auto" is on a CPU, changes nothing. "O3" computes in float16. "O2" does too, except in
+    batch normalization, and scales the loss dynamically. `cast_model_type`, `keep_batchnorm_fp32` and
+    `loss_scale_manager` override the level.
+    """
+    if not isinstance(network, nn.Cell) or not isinstance(optimizer, nn.Cell):
+        kinds = f"{type(network).__name__} and {type(optimizer).__name__}"
+        raise TypeError(f"training takes a Cell and an Optimizer, but got {kinds}")
+    settings = settings_of(level, boost_level, kwargs)
+    network, manager = cast_with_loss(network, loss_fn, settings), settings["loss_scale_manager"]
+    if manager is not None and (update := manager.get_update_cell()) is not None:
+        return nn.TrainOneStepWithLossScaleCell(network, optimizer, update).set_train()
+    return nn.TrainOneStepCell(network, optimizer, manager.get_loss_scale() if manager else 1.0).set_train()

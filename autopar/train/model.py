@@ -1,0 +1,225 @@
+"""The loops of training and evaluation."""
+
+import warnings
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import ExitStack, closing, contextmanager
+from typing import Any
+
+from .. import context, nn
+from ..common._settings import count
+from ..common.dtype import float32
+from ..common.tensor import Tensor
+from ..dataset import Dataset
+from . import amp
+from ._feeding import batches, on_any_rank, size_of
+from .callback import Callback, RunContext, _InternalCallbackParam
+
+__all__ = ["Model"]
+
+Callbacks = Callback | Sequence[Callback] | None
+
+
+class Model:
+    """A network, with what it takes to train and evaluate it. Without `loss_fn`, the network gives the loss.
+
+    `metrics` is a dict of Metrics, or a set of their names. They are given the outputs of `eval_network`, if
+    there is one: all, or those at `eval_indexes`, the places of the loss, the predictions and the labels.
+    `amp_level` and the other keywords are those of `amp.build_train_network`.
+    """
+
+    def __init__(
+        self,
+        network: nn.Cell,
+        loss_fn: Callable[..., Tensor] | None = None,
+        optimizer: nn.Optimizer | None = None,
+        metrics: Any = None,
+        eval_network: nn.Cell | None = None,
+        eval_indexes: Sequence[int] | None = None,
+        amp_level: str = "O0",
+        boost_level: str = "O0",
+        **kwargs: Any,
+    ) -> None:
+        settings = amp.settings_of(amp_level, boost_level, kwargs)
+        self._network, self._loss_fn, self._optimizer = network, loss_fn, optimizer
+        self._loss_scale_manager = settings["loss_scale_manager"]
+        if optimizer is not None:
+            self._train_network: nn.Cell = amp.build_train_network(network, optimizer, loss_fn, **settings)
+        elif kwargs.get("loss_scale_manager") is not None:
+            raise ValueError("For 'Model', 'loss_scale_manager' needs an 'optimizer'")
+        else:
+            self._train_network = amp.cast_with_loss(network, loss_fn, settings)
+        self._metric_fns = _as_metrics(metrics)
+        if eval_indexes is not None and len(eval_indexes) != 3:
+            raise ValueError(f"For 'Model', 'eval_indexes' should have three items, but got {eval_indexes}")
+        if eval_network is None and loss_fn is not None:
+            eval_network = nn.WithEvalCell(network, loss_fn, settings["cast_model_type"] is not float32)
+            eval_indexes = 0, 1, 2
+        if eval_network is None and self._metric_fns:
+            raise ValueError("For 'Model', 'metrics' needs either 'loss_fn' or 'eval_network'")
+        self._eval_network, self._eval_indexes = eval_network, eval_indexes
+
+    @property
+    def train_network(self) -> nn.Cell:
+        return self._train_network
+
+    @property
+    def eval_network(self) -> nn.Cell | None:
+        return self._eval_network
+
+    @property
+    def predict_network(self) -> nn.Cell:
+        return self._network
+
+    def train(
+        self,
+        epoch: int,
+        train_dataset: Any,
+        callbacks: Callbacks = None,
+        dataset_sink_mode: bool = True,
+        sink_size: int = -1,
+        initial_epoch: int = 0,
+    ) -> None:
+        """Take a step for each batch, until `epoch` passes over the data are done; `initial_epoch` already are.
+
+        As on MindSpore's CPU, callbacks run at every step, whatever `dataset_sink_mode` says.
+        """
+        if count("initial_epoch", initial_epoch, at_least=0) >= count("epoch", epoch):
+            raise ValueError(
+                f"'initial_epoch' should be less than 'epoch', but got {initial_epoch} and {epoch}"
+            )
+        if sink_size != -1:
+            warnings.warn("sink_size has no effect in autopar: an epoch is one pass", stacklevel=2)
+        if context.get_context("precompile_only"):
+            return _compile(self._train_network.set_train(), train_dataset)
+        if initial_epoch and isinstance(train_dataset, Dataset):
+            train_dataset._passes = initial_epoch
+        with self._run("train", self._train_network, train_dataset, callbacks) as run:
+            run.state.update(epoch_num=epoch, cur_step_num=initial_epoch * run.state["batch_num"])
+            for number in range(initial_epoch + 1, epoch + 1):
+                run.epoch(number, self._follow_loss_scale)
+                if run.should_stop():
+                    break
+
+    def eval(
+        self, valid_dataset: Any, callbacks: Callbacks = None, dataset_sink_mode: bool = True
+    ) -> dict[str, Any]:
+        """Each metric over the data. In the automatic modes that is all ranks' rows, each counted once."""
+        if not self._metric_fns or self._eval_network is None:
+            raise ValueError("For 'Model.eval', there is nothing to measure: make the Model with 'metrics'")
+        if context.get_context("precompile_only"):
+            _compile(self._eval_network.set_train(False), valid_dataset)
+            return {}
+        for metric in self._metric_fns.values():
+            metric.clear()
+        with self._run("eval", self._eval_network, valid_dataset, callbacks) as run:
+            run.epoch(1, self._update_metrics)
+            results = run.state["metrics"] = {
+                name: metric.eval() for name, metric in self._metric_fns.items()
+            }
+        return results
+
+    def predict(self, *predict_data: Any) -> Any:
+        return self._network.set_train(False)(*predict_data)
+
+    def _follow_loss_scale(self, outputs: Any) -> None:
+        if self._optimizer is not None and isinstance(self._train_network, nn.TrainOneStepWithLossScaleCell):
+            self._loss_scale_manager.update_loss_scale(bool(outputs[1]))
+
+    def _update_metrics(self, outputs: Any) -> None:
+        outputs = outputs if isinstance(outputs, tuple | list) else (outputs,)
+        if self._eval_indexes is not None and max(self._eval_indexes) >= len(outputs):
+            raise ValueError(f"'eval_indexes' is {self._eval_indexes}, but there are {len(outputs)} outputs")
+        for metric in self._metric_fns.values():
+            if self._eval_indexes is None:
+                metric.update(*outputs)
+            else:
+                places = self._eval_indexes[:1] if isinstance(metric, nn.Loss) else self._eval_indexes[1:]
+                metric.update(*(outputs[place] for place in places))
+
+    @contextmanager
+    def _run(self, mode: str, network: nn.Cell, dataset: Any, callbacks: Callbacks) -> Iterator["_Run"]:
+        listed = (
+            [] if callbacks is None else list(callbacks) if isinstance(callbacks, Sequence) else [callbacks]
+        )
+        for callback in listed:
+            if not isinstance(callback, Callback):
+                raise TypeError(f"'callbacks' should be a Callback or a list of them, but holds {callback!r}")
+        state = _InternalCallbackParam(
+            {f"{mode}_network": network, "train_dataset" if mode == "train" else "valid_dataset": dataset},
+            mode=mode,
+            network=self._network,
+            loss_fn=self._loss_fn,
+            optimizer=self._optimizer,
+            list_callback=listed,
+            parallel_mode=context.get_auto_parallel_context("parallel_mode"),
+            device_number=context.get_auto_parallel_context("device_num"),
+            dataset_sink_mode=False,
+            batch_num=size_of(dataset),
+            epoch_num=1,
+            cur_epoch_num=0,
+            cur_step_num=0,
+        )
+        with ExitStack() as stack:
+            run = _Run(network, dataset, [stack.enter_context(item) or item for item in listed], state)
+            run.notify("begin")
+            yield run
+            run.notify("end")
+
+
+class _Run:
+    """One call of `train` or `eval`."""
+
+    def __init__(
+        self, network: nn.Cell, dataset: Any, callbacks: list[Callback], state: dict[str, Any]
+    ) -> None:
+        self.network, self.dataset, self.callbacks, self.state = network, dataset, callbacks, state
+        self.context = RunContext(state)
+        self.is_training = state["mode"] == "train"
+        self.cells = [cell for _, cell in network.cells_and_names()]
+
+    def notify(self, event: str) -> None:
+        for callback in self.callbacks:
+            getattr(callback, f"on_{self.state['mode']}_{event}", getattr(callback, event))(self.context)
+
+    def should_stop(self) -> bool:
+        stop = self.context.get_stop_requested()
+        # Replicas evaluate each on its own, and perhaps only one of them does.
+        if on_any_rank(stop) if self.is_training or context._tensors_are_global() else stop:
+            self.context.request_stop()
+        return self.context.get_stop_requested()
+
+    def epoch(self, number: int, take_outputs: Callable[[Any], None]) -> None:
+        state, steps_before = self.state, self.state["cur_step_num"]
+        state["cur_epoch_num"] = number
+        self.notify("epoch_begin")
+        with closing(batches(self.dataset)) as remaining:
+            for batch in remaining:
+                state.update(cur_step_num=state["cur_step_num"] + 1, train_dataset_element=batch.columns)
+                self.notify("step_begin")
+                if any(cell.training != self.is_training for cell in self.cells):  # a callback may evaluate
+                    self.network.set_train(self.is_training)
+                state["net_outputs"] = batch.feed(self.network)
+                take_outputs(state["net_outputs"])
+                self.notify("step_end")
+                if self.should_stop():
+                    break
+        if state["cur_step_num"] == steps_before:
+            raise ValueError(f"the dataset gave no batches in epoch {number}")
+        self.notify("epoch_end")
+
+
+def _compile(network: nn.Cell, dataset: Any) -> None:
+    with closing(batches(dataset)) as remaining:
+        for batch in remaining:
+            batch.feed(network)
+            return
+
+
+def _as_metrics(metrics: Any) -> dict[str, nn.Metric]:
+    if isinstance(metrics, set | list | tuple):
+        return {name: nn.get_metric_fn(name) for name in sorted(metrics)}
+    if not isinstance(metrics, Mapping | None) or not all(
+        isinstance(metric, nn.Metric) for metric in (metrics or {}).values()
+    ):
+        raise TypeError(f"'metrics' should be a dict of Metrics or a set of their names, but got {metrics!r}")
+    return dict(metrics or {})

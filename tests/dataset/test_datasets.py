@@ -1,0 +1,148 @@
+import gzip
+import itertools
+
+import numpy as np
+import pytest
+
+import autopar
+from autopar import dataset as ds
+
+
+def numbers(count, **options):
+    return ds.NumpySlicesDataset(np.arange(count), "x", **{"shuffle": False, **options})
+
+
+def values(dataset):
+    return [row[0].tolist() for row in dataset]
+
+
+class Restarting:
+    def __iter__(self):
+        self.remaining = iter(range(5))
+        return self
+
+    def __next__(self):
+        return next(self.remaining)
+
+
+@pytest.mark.parametrize(
+    "make",
+    [lambda: list(range(5)), lambda: lambda: iter(range(5)), lambda: (i for i in range(5)), Restarting],
+    ids=["indexable", "function", "generator", "iterator"],
+)
+def test_every_kind_of_source_lasts_and_is_dealt_to_equal_shards(make):
+    shards = [ds.GeneratorDataset(make(), "x", shuffle=False, num_shards=3, shard_id=i) for i in range(3)]
+    for _ in range(2):
+        assert [shard.get_dataset_size() for shard in shards] == [2, 2, 2]
+        assert list(map(values, shards)) == [[0, 3], [1, 4], [2, 0]]
+
+
+def test_shards_shuffle_alike_even_after_a_look_at_one():
+    shards = [numbers(12, shuffle=None, num_shards=3, shard_id=i) for i in range(3)]
+    next(iter(shards[0]))
+    first, second = (list(itertools.chain(*map(values, shards))) for _ in range(2))
+    assert sorted(first) == sorted(second) == list(range(12))
+    assert first != second
+
+
+def test_shuffling_follows_the_seed_and_differs_in_each_round():
+    def order(seed):
+        autopar.set_seed(seed)
+        return values(numbers(20).shuffle(8).repeat(2))
+
+    assert order(1) == order(1) != order(2)
+    assert sorted(order(1)[:20]) == list(range(20))
+    assert order(1)[:20] != order(1)[20:]
+
+
+@pytest.mark.parametrize(
+    ("dataset", "expected"),
+    [
+        (numbers(5).batch(2), [[0, 1], [2, 3], [4]]),
+        (numbers(5).batch(2, drop_remainder=True), [[0, 1], [2, 3]]),
+        (numbers(3).repeat(2).batch(4), [[0, 1, 2, 0], [1, 2]]),
+        (numbers(2).repeat().take(3), [0, 1, 0]),
+        (numbers(9, num_samples=2, num_shards=2, shard_id=1), [1, 3]),
+        (numbers(9, sampler=[7, 2]), [7, 2]),
+        (numbers(1, num_shards=3, shard_id=2), [0]),
+        (ds.GeneratorDataset(itertools.count, "x").take(2), [0, 1]),
+        (numbers(3).map([lambda x: x + 1, np.square]), [1, 4, 9]),
+    ],
+)
+def test_stages(dataset, expected):
+    assert values(dataset) == expected
+    assert dataset.get_dataset_size() == len(expected)
+
+
+def test_columns():
+    dataset = ds.NumpySlicesDataset({"a": [1], "b": [2], "c": [3]})
+    renamed = dataset.map(np.negative, "b", "d")
+    merged = dataset.map(np.add, ["b", "c"], "sum")
+    assert list(next(renamed.create_dict_iterator(output_numpy=True)).items()) == [
+        ("a", 1),
+        ("d", -2),
+        ("c", 3),
+    ]
+    assert next(merged.create_dict_iterator(output_numpy=True)) == {"sum": 5, "a": 1}
+    assert [x.item() for x in next(dataset.create_tuple_iterator(["c", "a"]))] == [3, 1]
+
+
+def test_a_source_may_reuse_its_buffer():
+    def rows():
+        buffer = np.zeros(1)
+        for buffer[0] in range(2):
+            yield (buffer,)
+
+    assert values(ds.GeneratorDataset(rows, "x").batch(2)) == [[[0], [1]]]
+
+
+def test_an_iterator_makes_its_number_of_passes():
+    iterator = numbers(2).create_tuple_iterator(num_epochs=2)
+    assert values(iterator) == values(iterator) == [0, 1]
+    with pytest.raises(RuntimeError, match="num_epochs"):
+        next(iterator)
+
+
+@pytest.mark.parametrize(
+    ("make", "error", "message"),
+    [
+        (lambda: numbers(3, num_shards=2), RuntimeError, "together"),
+        (lambda: numbers(3, num_shards=2, shard_id=2), ValueError, "less than"),
+        (lambda: numbers(3).map(abs, "y"), ValueError, "no column 'y'"),
+        (lambda: numbers(3).batch(0), ValueError, "'batch_size'"),
+        (lambda: ds.NumpySlicesDataset(([1, 2], [1])), ValueError, r"lengths \[2, 1\]"),
+        (lambda: values(ds.GeneratorDataset([(1, 2)], "x")), RuntimeError, "gave 2"),
+        (
+            lambda: values(ds.GeneratorDataset([[1], [1, 2]], "x").batch(2)),
+            RuntimeError,
+            "column 'x' has shapes",
+        ),
+    ],
+)
+def test_bad_input(make, error, message):
+    with pytest.raises(error, match=message):
+        make()
+
+
+def idx(array):
+    return (
+        bytes([0, 0, 8, array.ndim])
+        + np.array(array.shape, ">u4").tobytes()
+        + array.astype(np.uint8).tobytes()
+    )
+
+
+def test_mnist_files(tmp_path):
+    images = np.random.default_rng(0).integers(0, 256, (3, 28, 28))
+    (tmp_path / "train-images.idx3-ubyte").write_bytes(idx(images))
+    with pytest.raises(ValueError, match="no file train-labels-idx1-ubyte"):
+        ds.MnistDataset(tmp_path)
+    labels = tmp_path / "train-labels-idx1-ubyte.gz"
+    labels.write_bytes(gzip.compress(idx(np.array([7, 0, 9]))))
+    batch = next(ds.MnistDataset(tmp_path, shuffle=False).batch(3).create_dict_iterator(output_numpy=True))
+    np.testing.assert_array_equal(batch["image"], images[..., None].astype(np.uint8), strict=True)
+    np.testing.assert_array_equal(batch["label"], np.array([7, 0, 9], np.uint32), strict=True)
+    for damaged in (labels.read_bytes()[:-3], idx(np.arange(3))[:-1]):
+        labels.write_bytes(damaged)
+        with pytest.raises(ValueError, match=r"train-labels.*download it again"):
+            ds.MnistDataset(tmp_path, "train")

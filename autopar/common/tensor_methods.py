@@ -107,9 +107,6 @@ class TensorMethods:
     T = property(t)
     mT = property(lambda self: self.swapaxes(-1, -2))
 
-    def __pos__(self) -> Any:
-        return self
-
     def astype(self, dtype: Any, copy: bool = True) -> Any:
         return _function("cast")(self, dtype)
 
@@ -196,6 +193,6 @@ class TensorMethods:
     def strides(self: Any) -> tuple[int, ...]:
         return tuple(self.itemsize * math.prod(self.shape[axis + 1 :]) for axis in range(self.ndim))
 
-    view_as, contiguous = reshape_as, copy
+    view_as, contiguous, __pos__ = reshape_as, copy, copy
     bool, int, long = map(_conversion, (dtypes.bool_, dtypes.int32, dtypes.int64))
     half, float, double = map(_conversion, (dtypes.float16, dtypes.float32, dtypes.float64))

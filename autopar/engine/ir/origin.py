@@ -43,10 +43,15 @@ def is_library_file(path: str) -> bool:
     return path.startswith(_PACKAGE) and not path.startswith(_MODELS)
 
 
+def _is_generated(frame: FrameType) -> bool:
+    """Whether `dataclasses` wrote the function."""
+    return frame.f_code.co_qualname.startswith("__create_fn__")
+
+
 def user_line() -> tuple[str, int]:
     """The innermost line on the stack that the user wrote."""
     frame: FrameType | None = sys._getframe(1)
-    while frame and is_library_file(frame.f_code.co_filename):
+    while frame and (is_library_file(frame.f_code.co_filename) or _is_generated(frame)):
         frame = frame.f_back
     return (frame.f_code.co_filename, frame.f_lineno) if frame else ("", 0)
 

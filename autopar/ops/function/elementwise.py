@@ -137,13 +137,11 @@ def slash(x: Operand, y: Operand) -> Tensor:
     quotient = real_div(x, y)
     if as_numpy(quotient.dtype).kind in "iu":
         message = "`/` of integer tensors gives integers, rounded towards zero; ops.div gives the fraction"
-        if (line := user_line()) not in _warned:
-            _warned.add(line)
-            warnings.warn_explicit(message, UserWarning, *line)
+        warnings.warn_explicit(message, UserWarning, *user_line(), registry=_warned)
     return quotient
 
 
-_warned: set[tuple[str, int]] = set()
+_warned: dict[Any, Any] = {}
 
 
 @op

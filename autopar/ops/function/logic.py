@@ -78,7 +78,7 @@ def nan_to_num(
 ) -> Tensor:
     """By default NaN becomes zero, and an infinity the nearest finite number."""
     if not holds_floats(x):
-        return x
+        return Tensor(x)
     high = largest_float(x) if posinf is None else posinf
     low = -largest_float(x) if neginf is None else neginf
     return where(isnan(x), nan or 0, where(x == math.inf, high, where(x == -math.inf, low, x)))

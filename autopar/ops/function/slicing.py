@@ -121,7 +121,7 @@ def unstack(x: Tensor, axis: int = 0) -> tuple[Tensor, ...]:
 def flip(x: Tensor, dims: Axes) -> Tensor:
     for axis in axes_of(dims, x.ndim) if dims is None or ints_of(dims, "dims") else ():
         x = part(x, axis, step=-1)
-    return x
+    return Tensor(x)
 
 
 @op
@@ -134,7 +134,7 @@ def roll(x: Tensor, shifts: int | Sequence[int], dims: Axes = None) -> Tensor:
     for distance, axis in zip(distances, axes, strict=True):
         if edge := -distance % max(x.shape[axis], 1):
             x = cat([part(x, axis, edge), part(x, axis, 0, edge)], axis)
-    return x
+    return Tensor(x)
 
 
 @op

@@ -1,6 +1,7 @@
 """The ops as classes: MindSpore's 1.x spelling, and what `shard` pins."""
 
 from ..._namespace import publish
+from ..legacy.arrays import ScalarToArray, ScalarToTensor, TupleToArray
 from ..legacy.layers import *
 from ..legacy.updates import *
 from ..own_gradient import HookBackward, InsertGradientOf
@@ -9,6 +10,5 @@ from .math_ops import *
 from .nn_ops import *
 from .other_ops import *
 from .random_ops import *
-from .scatter_ops import *
 
 publish(__name__)

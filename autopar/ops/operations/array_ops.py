@@ -1,4 +1,4 @@
-"""Ops that make, rearrange and pick elements."""
+"""Ops that make, rearrange, pick and scatter elements."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -16,9 +16,14 @@ __all__ = [
     "ArgMaxWithValue", "ArgMinWithValue", "Argmax", "Argmin", "BroadcastTo", "Cast", "Concat", "DType",
     "DepthToSpace", "Diag", "EmbeddingLookup", "ExpandDims", "Eye", "Fill", "Gather", "GatherD", "GatherNd",
     "GatherV2", "MaskedFill", "MaskedSelect", "Ones", "OnesLike", "Pack", "Range", "Rank", "Reshape",
-    "ReverseV2", "ScatterNonAliasingAdd", "SearchSorted", "Select", "Shape", "Size", "Slice", "Sort",
-    "SpaceToDepth", "SparseGatherV2", "Split", "Squeeze", "Stack", "StridedSlice", "Tile", "TopK",
-    "Transpose", "Unique", "Unpack", "Unstack", "Zeros", "ZerosLike",
+    "ReverseV2", "ScatterAdd", "ScatterDiv", "ScatterMax", "ScatterMin", "ScatterMul", "ScatterNd",
+    "ScatterNdAdd", "ScatterNdDiv", "ScatterNdMax", "ScatterNdMin", "ScatterNdMul", "ScatterNdSub",
+    "ScatterNdUpdate", "ScatterNonAliasingAdd", "ScatterSub", "ScatterUpdate", "SearchSorted", "Select",
+    "Shape", "Size", "Slice", "Sort", "SpaceToDepth", "SparseGatherV2", "SparseToDense", "Split", "Squeeze",
+    "Stack", "StridedSlice", "TensorScatterAdd", "TensorScatterDiv", "TensorScatterMax", "TensorScatterMin",
+    "TensorScatterMul", "TensorScatterSub", "TensorScatterUpdate", "Tile", "TopK", "Transpose", "Unique",
+    "Unpack", "UnsortedSegmentMax", "UnsortedSegmentMin", "UnsortedSegmentSum", "Unstack", "Zeros",
+    "ZerosLike",
 ]  # fmt: skip
 
 Shape = class_for("Shape", F.shape)
@@ -48,6 +53,19 @@ GatherNd = class_for("GatherNd", F.gather_nd)
 EmbeddingLookup = class_for("EmbeddingLookup", F.embedding_lookup)
 MaskedSelect = class_for("MaskedSelect", F.masked_select)
 Unique = class_for("Unique", F.unique)
+
+ScatterNd = class_for("ScatterNd", F.scatter_nd)
+SparseToDense = class_for("SparseToDense", F.sparse_to_dense)
+UnsortedSegmentSum = class_for("UnsortedSegmentSum", F.unsorted_segment_sum)
+UnsortedSegmentMin = class_for("UnsortedSegmentMin", F.unsorted_segment_min)
+UnsortedSegmentMax = class_for("UnsortedSegmentMax", F.unsorted_segment_max)
+TensorScatterUpdate = class_for("TensorScatterUpdate", F.tensor_scatter_update)
+TensorScatterAdd = class_for("TensorScatterAdd", F.tensor_scatter_add)
+TensorScatterSub = class_for("TensorScatterSub", F.tensor_scatter_sub)
+TensorScatterMul = class_for("TensorScatterMul", F.tensor_scatter_mul)
+TensorScatterDiv = class_for("TensorScatterDiv", F.tensor_scatter_div)
+TensorScatterMin = class_for("TensorScatterMin", F.tensor_scatter_min)
+TensorScatterMax = class_for("TensorScatterMax", F.tensor_scatter_max)
 
 
 @dataclass(eq=False)
@@ -235,3 +253,66 @@ class SearchSorted(Configured):
 
     def compute(self, sequence: Tensor, values: Tensor) -> Tensor:
         return F.searchsorted(sequence, values, out_int32=self.out_int32, right=self.right)
+
+
+@dataclass(eq=False)
+class _Scatter(Configured):
+    """Writes to a Parameter. Its writes never race, whatever `use_locking` says."""
+
+    use_locking: bool = False
+
+
+class ScatterUpdate(_Scatter):
+    compute = staticmethod(F.scatter_update)
+
+
+class ScatterAdd(_Scatter):
+    compute = staticmethod(F.scatter_add)
+
+
+class ScatterSub(_Scatter):
+    compute = staticmethod(F.scatter_sub)
+
+
+class ScatterMul(_Scatter):
+    compute = staticmethod(F.scatter_mul)
+
+
+class ScatterDiv(_Scatter):
+    compute = staticmethod(F.scatter_div)
+
+
+class ScatterMin(_Scatter):
+    compute = staticmethod(F.scatter_min)
+
+
+class ScatterMax(_Scatter):
+    compute = staticmethod(F.scatter_max)
+
+
+class ScatterNdUpdate(_Scatter):
+    compute = staticmethod(F.scatter_nd_update)
+
+
+class ScatterNdAdd(_Scatter):
+    compute = staticmethod(F.scatter_nd_add)
+
+
+class ScatterNdSub(_Scatter):
+    compute = staticmethod(F.scatter_nd_sub)
+
+
+class ScatterNdMul(_Scatter):
+    compute = staticmethod(F.scatter_nd_mul)
+
+
+class ScatterNdDiv(_Scatter):
+    compute = staticmethod(F.scatter_nd_div)
+
+
+class ScatterNdMin(_Scatter):
+    compute = staticmethod(F.scatter_nd_min)
+
+
+class ScatterNdMax(_Scatter):
+    compute = staticmethod(F.scatter_nd_max)

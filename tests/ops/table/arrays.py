@@ -69,6 +69,12 @@ CASES = [
         [MATRIX],
         lambda x: np.add(x, [6, 4, 2, 24]),
     ),
+    Case(
+        "from numbers",
+        lambda: (ops.ScalarToArray()(2.0), ops.ScalarToTensor()(3), ops.TupleToArray()((1, 2, 3))),
+        [],
+        lambda: (np.float32(2), np.float32(3), np.int32([1, 2, 3])),
+    ),
     Case("Fill", lambda: ops.Fill()(autopar.int8, (6, 2), 3), [], lambda: np.full((6, 2), 3, np.int8)),
     Case("full", lambda x: ops.full((6, 2), x), [normal()], lambda x: np.full((6, 2), x)),
     Case("Zeros", lambda: ops.Zeros()(6, autopar.bool_), [], lambda: np.zeros(6, bool)),

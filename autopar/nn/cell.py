@@ -114,6 +114,10 @@ class Cell(Compilable):
             vars(self)["_edits"] = self._edits + 1
         if not isinstance(value, Parameter):
             self._params.pop(name, None)
+        if isinstance(replaced := vars(self).get(name), ParameterTuple):
+            for key in [key for key, member in self._params.items() if any(member is p for p in replaced)]:
+                if key not in vars(self):  # else it is also an attribute of its own
+                    del self._params[key]
         if not isinstance(value, Cell):
             self._cells.pop(name, None)
         if isinstance(value, Parameter):

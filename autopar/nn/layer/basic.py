@@ -6,7 +6,6 @@ from typing import Any
 from ... import ops
 from ...common.dtype import Type, float32, int32
 from ...common.tensor import Tensor
-from ...ops._base import axis_of
 from ...ops._settings import at_least, choice, fraction, typed
 from ...ops.function.affine import like
 from ...ops.function.padding import check_pairs
@@ -118,9 +117,9 @@ class Flatten(Cell):
         self.start_dim, self.end_dim = typed("start_dim", start_dim, int), typed("end_dim", end_dim, int)
 
     def construct(self, x: Tensor) -> Tensor:
-        start = 1 if self.start_dim == x.ndim == 1 else axis_of(self.start_dim, x.ndim)  # a vector is a batch
-        stop = axis_of(self.end_dim, x.ndim) + 1
-        return ops.reshape(x, (*x.shape[:start], math.prod(x.shape[start:stop]), *x.shape[stop:]))
+        if x.ndim == self.start_dim == 1:  # a vector is a batch of numbers
+            return ops.expand_dims(x, 1)
+        return ops.flatten(x, start_dim=self.start_dim, end_dim=self.end_dim)
 
 
 class Identity(Cell):

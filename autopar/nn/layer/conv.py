@@ -127,12 +127,7 @@ class Conv2dTranspose(_Conv):
 
     def _convolve(self, x: Tensor, weight: Tensor) -> Tensor:
         op = self.conv2d_transpose
-        counts = op.lengths(x.shape)
-        lengths = op.sweep.image_lengths(counts, self.kernel_size, self.output_padding)
-        if self.pad_mode == "valid":  # MindSpore fills the last stride, where the kernel is shorter than that
-            lengths = [
-                max(n, count * step) for n, count, step in zip(lengths, counts, self.stride, strict=True)
-            ]
+        lengths = op.sweep.image_lengths(op.lengths(x.shape), self.kernel_size, self.output_padding)
         rest = (
             (*lengths, self.out_channels) if self.data_format.endswith("C") else (self.out_channels, *lengths)
         )

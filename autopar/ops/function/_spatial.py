@@ -15,7 +15,7 @@ from .._base import lift, op
 from .._settings import at_least, choice, per_axis
 from .array import cat, transpose
 from .creation import full
-from .indexing import gather
+from .indexing import pick
 
 PAD_MODES = ("valid", "same", "pad")
 FORMATS = {1: ("NCL", "NLC"), 2: ("NCHW", "NHWC"), 3: ("NCDHW", "NDHWC")}
@@ -54,12 +54,8 @@ def along(vector: Any, axis: int, x: Tensor) -> Tensor:
     return Tensor(vector, x.dtype).reshape((-1,) + (1,) * (x.ndim - axis - 1))
 
 
-def part(x: Tensor, axis: int, indices: range) -> Tensor:
-    return lift(shape.slice_axis, x, axis, indices)
-
-
 def picked(x: Tensor, axis: int, indices: np.ndarray) -> Tensor:
-    return gather(x, Tensor(indices.astype(np.int32)), axis)
+    return pick(x, Tensor(indices.astype(np.int32)), axis)
 
 
 def extended(x: Tensor, axis: int, before: int, after: int, fill: Any = 0) -> Tensor:
@@ -103,7 +99,7 @@ class Slide:
     def taps(self, x: Tensor, fill: Any = 0) -> list[Tensor]:
         """For each place in the window, what every window finds there."""
         padded = self.padded(x, fill)
-        return [part(padded, self.axis, places) for places in self.window.taps]
+        return [lift(shape.slice_axis, padded, self.axis, places) for places in self.window.taps]
 
 
 def slides(

@@ -6,9 +6,9 @@ from ...engine.ir.primitives import composite, elementwise
 from ...engine.ir.types import ShapeError
 from .._base import Axes, Operand, axes_of, axis_of, lift, op, promote
 from .._settings import choice
-from ._spatial import part
 from .affine import like, per_channel
 from .elementwise import abs, exp, maximum, minimum, where
+from .slicing import part
 
 __all__ = [
     "celu",
@@ -117,7 +117,7 @@ def glu(x: Tensor, axis: int = -1) -> Tensor:
     half, odd = divmod(x.shape[axis], 2)
     if odd:
         raise ShapeError(f"axis {axis} of shape {x.shape} can't be halved")
-    return part(x, axis, range(half)) * sigmoid(part(x, axis, range(half, 2 * half)))
+    return part(x, axis, 0, half) * sigmoid(part(x, axis, half))
 
 
 @op

@@ -9,8 +9,9 @@ from ...engine.ir.primitives.windows import Convolution, Role
 from ...engine.ir.types import ShapeError
 from .._base import lift, promote
 from .._settings import at_least, per_axis
-from ._spatial import Slide, margins, op_named, part, require_ndim, slides
+from ._spatial import Slide, margins, op_named, require_ndim, slides
 from .affine import bias_add
+from .slicing import part
 
 __all__ = ["conv1d", "conv2d", "conv3d", "conv_transpose1d", "conv_transpose2d", "conv_transpose3d"]
 
@@ -39,7 +40,7 @@ class Sweep:
         ways = self._slides(lengths, kernel.shape[2:])
         image = self._apply(ways, "image", self._grouped(kernel, 0), self._grouped(features, 1))
         for way in ways:
-            image = part(image, way.axis, way.inside)
+            image = part(image, way.axis, way.inside.start, way.inside.stop)
         return image
 
     def kernel(self, features: Tensor, image: Tensor, sizes: Sequence[int]) -> Tensor:
@@ -58,8 +59,12 @@ class Sweep:
                     f"'output_padding' should be less than the stride {strides}, but got {extra}"
                 )
             reach = (count - 1) * stride + (size - 1) * dilations[axis] + 1
-            unpadded = reach - sum(sides[2 * axis : 2 * axis + 2]) + more
-            lengths.append(count * stride if self.pad_mode == "same" else unpadded)
+            by_mode = {
+                "same": count * stride,
+                "valid": max(reach, count * stride),
+                "pad": reach - sum(sides[2 * axis : 2 * axis + 2]) + more,
+            }
+            lengths.append(by_mode[self.pad_mode])
         return lengths
 
     def _slides(self, lengths: Sequence[int], sizes: Sequence[int]) -> list[Slide]:

@@ -9,7 +9,8 @@ from ...common.tensor import Tensor
 from ...engine.ir.types import ShapeError
 from .._base import op
 from .._settings import choice, typed
-from ._spatial import extended, part, picked
+from ._spatial import extended, picked
+from .slicing import part
 
 __all__ = ["mirror_pad", "pad"]
 
@@ -70,9 +71,7 @@ def pad(input_x: Tensor, padding: Sequence[int], mode: str = "constant", value: 
         start, stop = max(0, -before), x.shape[axis] - max(0, -after)
         if stop < start:
             raise ShapeError(f"axis {axis} of shape {x.shape} is too short to crop by {(before, after)}")
-        x = _pad_axis(
-            part(x, axis, range(start, stop)), axis, max(0, before), max(0, after), mode, value or 0
-        )
+        x = _pad_axis(part(x, axis, start, stop), axis, max(0, before), max(0, after), mode, value or 0)
     return x
 
 

@@ -12,12 +12,13 @@ from ...engine.ir.types import ShapeError
 from .._base import lift, op, promote
 from .._settings import at_least, choice, per_axis
 from ..gradients import stop_gradient
-from ._spatial import channels_first, extended, in_format, part, require_ndim, slides, widened
+from ._spatial import channels_first, extended, in_format, require_ndim, slides, widened
 from .array import cat, expand_dims
 from .creation import arange
 from .elementwise import maximum, minimum, where
 from .indexing import checked
 from .pooling import window_sums
+from .slicing import part
 
 __all__ = ["correlation", "crop_and_resize", "resample2d"]
 
@@ -60,12 +61,11 @@ def _crop_positions(
         positions = start * (length - 1) + steps * ((end - start) * (length - 1) / (count - 1))
     else:
         positions = 0.5 * (start + end) * (length - 1)
-    inside = (positions >= 0) & (positions <= length - 1)
     if method == "bilinear_v2":  # the box is rounded to whole pixels, and resized with half-pixel centres
         first, last = (stop_gradient(edge * length).astype(int32).astype(edge.dtype) for edge in (start, end))
         span = maximum(last - first + 1, 1)
         positions = first + minimum(maximum((steps + 0.5) * (span / count) - 0.5, 0), span - 1)
-    return positions, inside
+    return positions, (positions >= 0) & (positions <= length - 1)
 
 
 @op
@@ -90,7 +90,7 @@ def crop_and_resize(
         )
     batch, height, width, channels = image.shape
     boxes = widened(boxes)  # float64 boxes ask for a float64 result
-    y1, x1, y2, x2 = (part(boxes, 1, range(place, place + 1)) for place in range(4))
+    y1, x1, y2, x2 = (part(boxes, 1, place, place + 1) for place in range(4))
     rows, columns = per_axis("crop_size", crop_size, 2)
     y, y_inside = (expand_dims(item, 2) for item in _crop_positions(y1, y2, height, rows, method))
     x, x_inside = (expand_dims(item, 1) for item in _crop_positions(x1, x2, width, columns, method))
@@ -150,7 +150,7 @@ def correlation(
     band = Window(width * second.shape[3], len(shifts), second.shape[3] + 1, stride2)
     volume = []
     for shift in shifts:
-        products = lift(contract, "ncyx,ncyu->nyxu", first, part(second, 2, range(shift, shift + height)))
+        products = lift(contract, "ncyx,ncyu->nyxu", first, part(second, 2, shift, shift + height))
         volume.append(lift(Unfold(2, band), products.reshape(batch, height, band.length)))
     sums = window_sums(
         channels_first(cat(volume, 3), "NHWC"), slides((height, width), kernel_size, stride1, "valid")
@@ -164,6 +164,6 @@ def _trimmed(x: Tensor, margin: int) -> Tensor:
         x = (
             extended(x, axis, -margin, -margin)
             if margin < 0
-            else part(x, axis, range(margin, x.shape[axis] - margin))
+            else part(x, axis, margin, x.shape[axis] - margin)
         )
     return x

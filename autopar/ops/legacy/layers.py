@@ -9,10 +9,11 @@ from ...common.tensor import Tensor
 from ...engine.ir.types import ShapeError
 from .. import function as F
 from .._base import Operand
+from .._classes import class_for
 from .._settings import Configured
-from ..function._spatial import extended, part, require_ndim
+from ..function._spatial import extended, require_ndim
 from ..function.dropouts import own_stream, survivors
-from ..operations.nn_ops.activation import FastGeLU, GeLU
+from ..operations.nn_ops.activation import GeLU
 from ..operations.nn_ops.convolution import Conv2DTranspose
 from ..primitive import Primitive
 
@@ -30,8 +31,7 @@ class Gelu(GeLU):
     pass
 
 
-class FastGelu(FastGeLU):
-    pass
+FastGelu = class_for("FastGelu", F.fast_gelu)
 
 
 class Conv2DBackpropInput(Conv2DTranspose):
@@ -73,5 +73,5 @@ class DropoutDoMask(Primitive):
         if 8 * mask.size < x.size:
             raise ShapeError(f"a mask of {mask.size} bytes is too short for shape {x.shape}")
         bits = (mask.reshape(-1, 1) & Tensor(_BIT_VALUES, uint8)) != 0
-        kept = part(bits.reshape(-1), 0, range(x.size)).reshape(x.shape)
+        kept = bits.reshape(-1)[: x.size].reshape(x.shape)
         return F.where(kept, x / keep_prob, 0).astype(x.dtype)

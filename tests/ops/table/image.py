@@ -89,6 +89,7 @@ def boxes():
 PAIRS = ((1, 0), (0, 0), (2, 3))
 
 CASES = [
+    Case("Flatten", ops.Flatten(), [normal(3, 2, 4)], lambda x: x.reshape(3, 8)),
     Case("Pad", ops.Pad(PAIRS), [normal(2, 3, 4)], lambda x: np.pad(x, PAIRS)),
     Case(
         "nn.Pad reflect", nn.Pad(PAIRS, "REFLECT"), [normal(2, 3, 4)], lambda x: np.pad(x, PAIRS, "reflect")

@@ -44,6 +44,12 @@ def with_places(spans, dtype=np.int64, by_sample=False):
 
 CASES = [
     Case(
+        "AvgPool3D counts the padding of same",
+        ops.AvgPool3D(2, 2, "same"),
+        [normal(3, 1, 2, 3, 1)],
+        pooled(lambda box: box.sum() / 8, windows(1, 2), windows(2, 2, 2), windows(1, 2)),
+    ),
+    Case(
         "MaxPool", ops.MaxPool(2, 2), [normal(3, 3, 5, 4)], pooled(np.max, windows(2, 2, 2), windows(2, 2, 2))
     ),
     Case(

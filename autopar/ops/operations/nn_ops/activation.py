@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from ....common.tensor import Tensor
 from ... import function as F
 from ..._base import Axes
+from ..._classes import class_for
 from ..._settings import Configured
 from ...function.dropouts import check_keep_prob, own_stream, rescaled, survivors
 from ...primitive import Primitive
@@ -34,56 +35,19 @@ __all__ = [
 ]
 
 
-class ReLU(Primitive):
-    compute = staticmethod(F.relu)
-
-
-class ReLU6(Primitive):
-    compute = staticmethod(F.relu6)
-
-
-class PReLU(Primitive):
-    compute = staticmethod(F.prelu)
-
-
-class SeLU(Primitive):
-    compute = staticmethod(F.selu)
-
-
-class FastGeLU(Primitive):
-    compute = staticmethod(F.fast_gelu)
-
-
-class Sigmoid(Primitive):
-    compute = staticmethod(F.sigmoid)
-
-
-class Tanh(Primitive):
-    compute = staticmethod(F.tanh)
-
-
-class SiLU(Primitive):
-    compute = staticmethod(F.silu)
-
-
-class Softplus(Primitive):
-    compute = staticmethod(F.softplus)
-
-
-class Softsign(Primitive):
-    compute = staticmethod(F.softsign)
-
-
-class Mish(Primitive):
-    compute = staticmethod(F.mish)
-
-
-class HSigmoid(Primitive):
-    compute = staticmethod(F.hardsigmoid)
-
-
-class HSwish(Primitive):
-    compute = staticmethod(F.hardswish)
+ReLU = class_for("ReLU", F.relu)
+ReLU6 = class_for("ReLU6", F.relu6)
+PReLU = class_for("PReLU", F.prelu)
+SeLU = class_for("SeLU", F.selu)
+FastGeLU = class_for("FastGeLU", F.fast_gelu)
+Sigmoid = class_for("Sigmoid", F.sigmoid)
+Tanh = class_for("Tanh", F.tanh)
+SiLU = class_for("SiLU", F.silu)
+Softplus = class_for("Softplus", F.softplus)
+Softsign = class_for("Softsign", F.softsign)
+Mish = class_for("Mish", F.mish)
+HSigmoid = class_for("HSigmoid", F.hardsigmoid)
+HSwish = class_for("HSwish", F.hardswish)
 
 
 class GeLU(Primitive):

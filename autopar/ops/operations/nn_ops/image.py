@@ -1,5 +1,6 @@
-"""Padding, resizing and sampling."""
+"""Flattening, padding, resizing and sampling."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -9,10 +10,12 @@ from ... import function as F
 from ..._settings import Configured, choice, per_axis
 from ...function.padding import check_pairs, pad_each_axis
 from ...function.sampling import CROP_METHODS
+from ...primitive import Primitive
 
 __all__ = [
     "Correlation",
     "CropAndResize",
+    "Flatten",
     "MirrorPad",
     "Pad",
     "Resample2D",
@@ -20,6 +23,13 @@ __all__ = [
     "ResizeBilinearV2",
     "ResizeNearestNeighbor",
 ]
+
+
+class Flatten(Primitive):
+    """A row for each sample."""
+
+    def compute(self, x: Tensor) -> Tensor:
+        return F.reshape(x, (len(x), math.prod(x.shape[1:])))
 
 
 @dataclass(eq=False)

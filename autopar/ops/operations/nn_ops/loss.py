@@ -5,10 +5,10 @@ from dataclasses import dataclass
 from ....common.tensor import Tensor
 from ... import function as F
 from ..._base import Operand
+from ..._classes import class_for
 from ..._settings import Configured, choice
 from ...function.loss import REDUCTIONS, weighted_nll
 from ...gradients import stop_gradient
-from ...primitive import Primitive
 
 __all__ = [
     "BCEWithLogitsLoss",
@@ -32,16 +32,13 @@ class OneHot(Configured):
         return F.one_hot(indices, depth, on_value, off_value, self.axis)
 
 
-class L2Loss(Primitive):
-    compute = staticmethod(F.l2_loss)
-
-
-class SigmoidCrossEntropyWithLogits(Primitive):
-    compute = staticmethod(F.sigmoid_cross_entropy_with_logits)
-
-
-class SoftmaxCrossEntropyWithLogits(Primitive):
-    compute = staticmethod(F.softmax_cross_entropy_with_logits)
+L2Loss = class_for("L2Loss", F.l2_loss)
+SigmoidCrossEntropyWithLogits = class_for(
+    "SigmoidCrossEntropyWithLogits", F.sigmoid_cross_entropy_with_logits
+)
+SoftmaxCrossEntropyWithLogits = class_for(
+    "SoftmaxCrossEntropyWithLogits", F.softmax_cross_entropy_with_logits
+)
 
 
 @dataclass(eq=False)

@@ -111,7 +111,8 @@ class AvgPool3D(Pooling):
 
     def compute(self, x: Tensor) -> Tensor:
         x, ways = self.windows(x, self.pad, self.ceil_mode)
-        means = window_means(x, ways, self.pad if self.count_include_pad else 0, self.divisor_override)
+        padding = self.kernel_size if self.pad_mode == "same" else self.pad  # "same" pads less than that
+        means = window_means(x, ways, padding if self.count_include_pad else 0, self.divisor_override)
         return in_format(means, self.data_format)
 
 

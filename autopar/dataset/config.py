@@ -1,7 +1,7 @@
 """The seed of shuffling."""
 
 from ..common import seed as global_seed
-from ..common._settings import count
+from ..ops._settings import at_least
 
 __all__ = ["get_seed", "set_seed"]
 
@@ -11,7 +11,7 @@ _seed: int | None = None
 def set_seed(seed: int) -> None:
     """Give datasets a seed of their own. It must be the same on every rank."""
     global _seed
-    _seed = count("seed", seed, at_least=0)
+    _seed = at_least("seed", seed, 0)
 
 
 def get_seed() -> int:

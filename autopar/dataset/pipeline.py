@@ -14,8 +14,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from ..common import _settings
 from ..common.tensor import Tensor
+from ..ops._settings import at_least, typed
 from . import config
 
 __all__ = ["Dataset"]
@@ -75,7 +75,7 @@ class Dataset:
 
     def shuffle(self, buffer_size: int) -> Dataset:
         """Draw each row at random from the next `buffer_size`."""
-        _settings.count("buffer_size", buffer_size, at_least=2)
+        at_least("buffer_size", buffer_size, 2)
 
         def rows(now: Pass) -> Iterator[Row]:
             random, remaining = now.random(self._depth + 1), iter(self._rows(now))
@@ -128,8 +128,8 @@ class Dataset:
     ) -> Dataset:
         """Stack each `batch_size` rows. The last batch may be smaller, unless `drop_remainder`."""
         ignore_workers(num_parallel_workers)
-        _settings.count("batch_size", batch_size)
-        fewest = batch_size if _settings.flag("drop_remainder", drop_remainder) else 1
+        at_least("batch_size", batch_size)
+        fewest = batch_size if typed("drop_remainder", drop_remainder, bool) else 1
 
         def rows(now: Pass) -> Iterator[Row]:
             # `drop_remainder` promises batches of one shape, so all ranks need as many.
@@ -146,7 +146,7 @@ class Dataset:
 
     def repeat(self, count: int | None = None) -> Dataset:
         """So many passes as one, each shuffled anew. With None or -1 it never ends, and its size is -1."""
-        times = -1 if count in (None, -1) else _settings.count("count", count)
+        times = -1 if count in (None, -1) else at_least("count", count)
 
         def rows(now: Pass) -> Iterator[Row]:
             for turn in itertools.count() if times < 0 else range(times):
@@ -165,7 +165,7 @@ class Dataset:
         """The first `count` rows; with -1, all."""
         if count == -1:
             return self
-        _settings.count("count", count)
+        at_least("count", count)
 
         def rows(now: Pass) -> Iterator[Row]:
             return itertools.islice(self._rows(now), count)

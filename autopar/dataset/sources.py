@@ -15,7 +15,7 @@ from typing import Any
 
 import numpy as np
 
-from ..common._settings import count
+from ..ops._settings import at_least
 from .pipeline import Dataset, Names, Pass, Row, as_names, as_row, ignore_workers
 
 __all__ = ["GeneratorDataset", "MnistDataset", "NumpySlicesDataset"]
@@ -56,23 +56,24 @@ class GeneratorDataset(Dataset):
         source: Any,
         column_names: Names | None = None,
         column_types: Sequence[Any] | None = None,
-        *,
+        schema: None = None,
         num_samples: int | None = None,
         num_parallel_workers: int | None = 1,
         shuffle: bool | None = None,
         sampler: Iterable[int] | None = None,
         num_shards: int | None = None,
         shard_id: int | None = None,
+        python_multiprocessing: bool = True,
     ) -> None:
-        ignore_workers(num_parallel_workers)
-        if not column_names:
-            raise ValueError("a GeneratorDataset needs 'column_names'")
+        ignore_workers(num_parallel_workers)  # without which `python_multiprocessing` means nothing
+        if not column_names or schema is not None:
+            raise ValueError("a GeneratorDataset needs 'column_names', and takes no 'schema'")
         if (num_shards is None) != (shard_id is None):
             raise RuntimeError("give 'num_shards' and 'shard_id' together")
-        shards = count("num_shards", 1 if num_shards is None else num_shards)
-        if (shard := count("shard_id", shard_id or 0, at_least=0)) >= shards:
+        shards = at_least("num_shards", 1 if num_shards is None else num_shards)
+        if (shard := at_least("shard_id", shard_id or 0, 0)) >= shards:
             raise ValueError(f"'shard_id' should be less than 'num_shards', but got {shard} and {shards}")
-        limit = count("num_samples", num_samples or 0, at_least=0) or None
+        limit = at_least("num_samples", num_samples or 0, 0) or None
         names = as_names(column_names)
         types = column_types or [None] * len(names)
 
@@ -130,11 +131,10 @@ class _Slices:
 
 
 class NumpySlicesDataset(GeneratorDataset):
-    """The rows of arrays: of one, of a tuple of them or of a dict. The keywords are `GeneratorDataset`'s."""
+    """The rows of arrays: of one, of a tuple of them or of a dict. Then come `GeneratorDataset`'s arguments,
+    from `num_samples` on."""
 
-    def __init__(
-        self, data: Any, column_names: Names | None = None, num_samples: int | None = None, **options: Any
-    ) -> None:
+    def __init__(self, data: Any, column_names: Names | None = None, *others: Any, **options: Any) -> None:
         if isinstance(data, Mapping):
             column_names, data = column_names or list(data), tuple(data.values())
         columns = data if isinstance(data, tuple) else (data,)
@@ -143,7 +143,7 @@ class NumpySlicesDataset(GeneratorDataset):
             raise ValueError(
                 f"there are {len(names)} column names, but {len(columns)} columns: give them as a tuple"
             )
-        super().__init__(_Slices(columns), names, num_samples=num_samples, **options)
+        super().__init__(_Slices(columns), names, None, None, *others, **options)
 
 
 class MnistDataset(NumpySlicesDataset):
@@ -156,7 +156,7 @@ class MnistDataset(NumpySlicesDataset):
         self,
         dataset_dir: str | os.PathLike[str],
         usage: str | None = None,
-        num_samples: int | None = None,
+        *others: Any,
         **options: Any,
     ) -> None:
         prefixes = {"train": ["train"], "test": ["t10k"], "all": ["t10k", "train"]}.get(usage or "all")
@@ -167,7 +167,7 @@ class MnistDataset(NumpySlicesDataset):
         images = np.concatenate([_read_idx(folder, f"{prefix}-images", 3) for prefix in present])
         labels = np.concatenate([_read_idx(folder, f"{prefix}-labels", 1) for prefix in present])
         super().__init__(
-            {"image": images[..., None], "label": labels.astype(np.uint32)}, None, num_samples, **options
+            {"image": images[..., None], "label": labels.astype(np.uint32)}, None, *others, **options
         )
 
 

@@ -4,9 +4,10 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from ..common._settings import count, number
 from ..common.tensor import Tensor
+from ..ops._settings import at_least
 from . import learning_rate_schedule as schedules
+from ._bounds import number
 
 __all__ = [
     "cosine_decay_lr",
@@ -25,12 +26,12 @@ def piecewise_constant_lr(milestone: Sequence[int], learning_rates: Sequence[flo
         raise ValueError(f"there are {len(milestone)} milestones, but {len(learning_rates)} learning rates")
     rates: list[float] = []
     for end, rate in zip(milestone, learning_rates, strict=True):
-        rates += [number("learning_rates", rate)] * (count("milestone", end, len(rates)) - len(rates))
+        rates += [number("learning_rates", rate)] * (at_least("milestone", end, len(rates)) - len(rates))
     return rates
 
 
 def _by_epoch(schedule: schedules.LearningRateSchedule, total_step: int, step_per_epoch: int) -> list[float]:
-    epochs = np.arange(count("total_step", total_step)) // count("step_per_epoch", step_per_epoch)
+    epochs = np.arange(at_least("total_step", total_step)) // at_least("step_per_epoch", step_per_epoch)
     return schedule._rate(Tensor(epochs.astype(np.float64))).tolist()
 
 

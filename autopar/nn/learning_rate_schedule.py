@@ -3,9 +3,10 @@
 import math
 
 from .. import ops
-from ..common._settings import count, flag, number
 from ..common.dtype import float32
 from ..common.tensor import Tensor
+from ..ops._settings import at_least, typed
+from ._bounds import number
 from .cell import Cell
 
 __all__ = [
@@ -36,7 +37,10 @@ class _Decay(LearningRateSchedule):
         super().__init__()
         self.learning_rate = number("learning_rate", learning_rate, above=0)
         self.decay_rate = number("decay_rate", decay_rate, above=0)
-        self.decay_steps, self.is_stair = count("decay_steps", decay_steps), flag("is_stair", is_stair)
+        self.decay_steps, self.is_stair = (
+            at_least("decay_steps", decay_steps),
+            typed("is_stair", is_stair, bool),
+        )
 
     def _periods(self, step: Tensor) -> Tensor:
         return step // self.decay_steps if self.is_stair else step / self.decay_steps
@@ -70,7 +74,7 @@ class CosineDecayLR(LearningRateSchedule):
         super().__init__()
         self.min_lr = number("min_lr", min_lr, at_least=0)
         self.max_lr = number("max_lr", max_lr, above=min_lr)
-        self.decay_steps = count("decay_steps", decay_steps)
+        self.decay_steps = at_least("decay_steps", decay_steps)
 
     def _rate(self, step: Tensor) -> Tensor:
         angle = ops.minimum(step / self.decay_steps, 1) * math.pi
@@ -94,8 +98,8 @@ class PolynomialDecayLR(LearningRateSchedule):
         super().__init__()
         self.learning_rate = number("learning_rate", learning_rate, above=0)
         self.end_learning_rate = number("end_learning_rate", end_learning_rate, at_least=0)
-        self.decay_steps, self.power = count("decay_steps", decay_steps), number("power", power, above=0)
-        self.update_decay_steps = flag("update_decay_steps", update_decay_steps)
+        self.decay_steps, self.power = at_least("decay_steps", decay_steps), number("power", power, above=0)
+        self.update_decay_steps = typed("update_decay_steps", update_decay_steps, bool)
 
     def _rate(self, step: Tensor) -> Tensor:
         spans = ops.maximum(-(-step // self.decay_steps), 1) if self.update_decay_steps else 1
@@ -109,7 +113,7 @@ class WarmUpLR(LearningRateSchedule):
     def __init__(self, learning_rate: float, warmup_steps: int) -> None:
         super().__init__()
         self.learning_rate = number("learning_rate", learning_rate, at_least=0)
-        self.warmup_steps = count("warmup_steps", warmup_steps)
+        self.warmup_steps = at_least("warmup_steps", warmup_steps)
 
     def _rate(self, step: Tensor) -> Tensor:
         return self.learning_rate * ops.minimum(step / self.warmup_steps, 1)

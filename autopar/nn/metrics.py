@@ -6,8 +6,8 @@ from typing import Any
 
 import numpy as np
 
-from ..common._settings import count
 from ..common.tensor import Tensor
+from ..ops._settings import at_least
 
 __all__ = [
     "MAE",
@@ -134,7 +134,7 @@ class TopKCategoricalAccuracy(_Mean):
 
     def __init__(self, k: int) -> None:
         super().__init__()
-        self.k = count("k", k)
+        self.k = at_least("k", k)
 
     def _scores(self, predictions: np.ndarray, labels: np.ndarray) -> np.ndarray:
         classes = _classes(predictions, labels)

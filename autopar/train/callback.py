@@ -7,8 +7,8 @@ import numpy as np
 
 from .. import context
 from .._namespace import _LeftOut
-from ..common._settings import count
 from ..engine.capture.trees import leaves
+from ..ops._settings import at_least
 
 __all__ = ["Callback", "CheckpointConfig", "LossMonitor", "ModelCheckpoint", "RunContext", "TimeMonitor"]
 
@@ -75,7 +75,7 @@ class LossMonitor(Callback):
     """Prints the loss every `per_print_times` steps, or with 0 never, and ends the run if it isn't finite."""
 
     def __init__(self, per_print_times: int = 1) -> None:
-        self._per_print_times = count("per_print_times", per_print_times, at_least=0)
+        self._per_print_times = at_least("per_print_times", per_print_times, 0)
 
     def step_end(self, run_context: RunContext) -> None:
         run = run_context.original_args()

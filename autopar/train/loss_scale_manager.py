@@ -1,7 +1,8 @@
 """How `Model` and `amp.build_train_network` scale the loss."""
 
-from ..common._settings import count, flag, number
 from ..nn import Cell, DynamicLossScaleUpdateCell, FixedLossScaleUpdateCell
+from ..nn._bounds import number
+from ..ops._settings import at_least, typed
 
 __all__ = ["DynamicLossScaleManager", "FixedLossScaleManager", "LossScaleManager"]
 
@@ -28,7 +29,7 @@ class FixedLossScaleManager(LossScaleManager):
 
     def __init__(self, loss_scale: float = 128.0, drop_overflow_update: bool = True) -> None:
         self.loss_scale = number("loss_scale", loss_scale, at_least=1)
-        self._drops = flag("drop_overflow_update", drop_overflow_update)
+        self._drops = typed("drop_overflow_update", drop_overflow_update, bool)
 
     def get_update_cell(self) -> Cell | None:
         return FixedLossScaleUpdateCell(self.loss_scale) if self._drops else None
@@ -45,7 +46,7 @@ class DynamicLossScaleManager(LossScaleManager):
     ) -> None:
         self.loss_scale = number("init_loss_scale", init_loss_scale, at_least=1)
         self.scale_factor = number("scale_factor", scale_factor, above=0)
-        self.scale_window = count("scale_window", scale_window)
+        self.scale_window = at_least("scale_window", scale_window)
         self._calm_steps = 0
 
     def update_loss_scale(self, overflow: bool) -> None:

@@ -6,10 +6,10 @@ from contextlib import ExitStack, closing, contextmanager
 from typing import Any
 
 from .. import context, nn
-from ..common._settings import count
 from ..common.dtype import float32
 from ..common.tensor import Tensor
 from ..dataset import Dataset
+from ..ops._settings import at_least
 from . import amp
 from ._feeding import batches, on_any_rank, size_of
 from .callback import Callback, RunContext, _InternalCallbackParam
@@ -83,7 +83,7 @@ class Model:
 
         As on MindSpore's CPU, callbacks run at every step, whatever `dataset_sink_mode` says.
         """
-        if count("initial_epoch", initial_epoch, at_least=0) >= count("epoch", epoch):
+        if at_least("initial_epoch", initial_epoch, 0) >= at_least("epoch", epoch):
             raise ValueError(
                 f"'initial_epoch' should be less than 'epoch', but got {initial_epoch} and {epoch}"
             )

@@ -4,8 +4,9 @@ from collections.abc import Iterable
 from typing import Any
 
 from ... import ops
-from ...common._settings import flag, number
 from ...common.tensor import Tensor
+from ...ops._settings import typed
+from .._bounds import number
 from .optimizer import Optimizer
 
 __all__ = ["Adam", "AdamW", "AdamWeightDecay", "LazyAdam"]
@@ -46,8 +47,8 @@ class Adam(WithMoments):
     ) -> None:
         super().__init__(learning_rate, params, weight_decay, loss_scale)
         self._start(beta1, beta2, eps, ("moment1", "moment2"))
-        self.use_locking = flag("use_locking", use_locking)
-        self.use_nesterov = flag("use_nesterov", use_nesterov)
+        self.use_locking = typed("use_locking", use_locking, bool)
+        self.use_nesterov = typed("use_nesterov", use_nesterov, bool)
 
     def _update(self, index: int, gradient: Tensor, rate: Tensor) -> None:
         settings = *self._powers(), rate, self.beta1, self.beta2, self.eps

@@ -4,8 +4,9 @@ from collections.abc import Iterable
 from typing import Any
 
 from ... import ops
-from ...common._settings import flag, number
 from ...common.tensor import Tensor
+from ...ops._settings import typed
+from .._bounds import number
 from .optimizer import Optimizer
 
 __all__ = ["FTRL", "Adagrad", "RMSProp"]
@@ -22,7 +23,7 @@ class Adagrad(Optimizer):
         weight_decay: float = 0.0,
     ) -> None:
         super().__init__(learning_rate, params, weight_decay, loss_scale)
-        self.update_slots = flag("update_slots", update_slots)
+        self.update_slots = typed("update_slots", update_slots, bool)
         self.accum = self._state("accum", number("accum", accum, at_least=0))
 
     def _update(self, index: int, gradient: Tensor, rate: Tensor) -> None:
@@ -49,7 +50,10 @@ class RMSProp(Optimizer):
         self.decay = number("decay", decay, at_least=0)
         self.momentum = number("momentum", momentum, at_least=0)
         self.epsilon = number("epsilon", epsilon, above=0)
-        self.use_locking, self.centered = flag("use_locking", use_locking), flag("centered", centered)
+        self.use_locking, self.centered = (
+            typed("use_locking", use_locking, bool),
+            typed("centered", centered, bool),
+        )
         self.ms, self.moment = self._state("mean_square", 1.0), self._state("moment")
         if centered:
             self.mg = self._state("mean_grad")
@@ -84,7 +88,7 @@ class FTRL(Optimizer):
         number("learning_rate", float(learning_rate), above=0)
         self.lr_power = number("lr_power", lr_power, at_most=0)
         self.l1, self.l2 = number("l1", l1, at_least=0), number("l2", l2, at_least=0)
-        self.use_locking = flag("use_locking", use_locking)
+        self.use_locking = typed("use_locking", use_locking, bool)
         self.moments = self._state("moments", number("initial_accum", initial_accum, at_least=0))
         self.linear = self._state("linear")
 

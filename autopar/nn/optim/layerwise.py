@@ -5,10 +5,11 @@ from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 from ... import ops
-from ...common._settings import flag, number
 from ...common.parameter import Parameter, ParameterTuple
 from ...common.tensor import Tensor
+from ...ops._settings import typed
 from ...ops.function.updates import running_mean, widened
+from .._bounds import number
 from .adam import WithMoments
 from .optimizer import Optimizer, state_for
 
@@ -78,7 +79,7 @@ class LARS(Optimizer):
         super().__init__(0.0, optimizer.parameters, loss_scale=optimizer.loss_scale)
         self.opt = optimizer
         self.epsilon, self.coefficient = number("epsilon", epsilon), number("coefficient", coefficient)
-        self.use_clip = flag("use_clip", use_clip)
+        self.use_clip = typed("use_clip", use_clip, bool)
         self.lars_flag = tuple(map(lars_filter, self.parameters))
         for shared in (
             "global_step",
@@ -131,18 +132,18 @@ class AdaFactor(Optimizer):
         compression: bool = False,
         loss_scale: float = 1.0,
     ) -> None:
-        if (learning_rate is None) != flag("relative_step", relative_step):
+        if (learning_rate is None) != typed("relative_step", relative_step, bool):
             raise ValueError("For 'AdaFactor', give either 'learning_rate' or relative_step=True")
-        if flag("warmup_init", warmup_init) and not relative_step:
+        if typed("warmup_init", warmup_init, bool) and not relative_step:
             raise ValueError("For 'AdaFactor', 'warmup_init' needs relative_step=True")
         super().__init__(0.0 if relative_step else learning_rate, params, weight_decay, loss_scale)
-        if flag("compression", compression):
+        if typed("compression", compression, bool):
             warnings.warn("AdaFactor's 'compression' has no effect in autopar", stacklevel=2)
         self.eps = tuple(number("eps", item, at_least=0) for item in eps)
         self.clip_threshold = number("clip_threshold", clip_threshold, above=0)
         self.decay_rate = number("decay_rate", decay_rate, at_least=0)
         self.beta1 = number("beta1", beta1 or 0, at_least=0, below=1)
-        self.scale_parameter = flag("scale_parameter", scale_parameter)
+        self.scale_parameter = typed("scale_parameter", scale_parameter, bool)
         self.relative_step, self.warmup_init = relative_step, warmup_init
         if self.beta1:
             self.exp_avg = self._state("exp_avg")

@@ -4,8 +4,9 @@ from collections.abc import Iterable
 from typing import Any
 
 from ... import ops
-from ...common._settings import flag, number
 from ...common.tensor import Tensor
+from ...ops._settings import typed
+from .._bounds import number
 from .optimizer import Optimizer
 
 __all__ = ["SGD", "Momentum"]
@@ -23,7 +24,7 @@ class Momentum(Optimizer):
     ) -> None:
         super().__init__(learning_rate, params, weight_decay, loss_scale)
         self.momentum = number("momentum", momentum, at_least=0)
-        self.use_nesterov = flag("use_nesterov", use_nesterov)
+        self.use_nesterov = typed("use_nesterov", use_nesterov, bool)
         self.moments = self._state("moments")
 
     def _update(self, index: int, gradient: Tensor, rate: Tensor) -> None:
@@ -49,7 +50,7 @@ class SGD(Optimizer):
         super().__init__(learning_rate, params, weight_decay, loss_scale)
         self.momentum = number("momentum", momentum, at_least=0)
         self.dampening = number("dampening", dampening, at_least=0)
-        self.nesterov = flag("nesterov", nesterov)
+        self.nesterov = typed("nesterov", nesterov, bool)
         if nesterov and (dampening or not momentum):
             raise ValueError("For 'SGD', 'nesterov' needs a positive 'momentum' and no 'dampening'")
         if momentum:

@@ -6,13 +6,14 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from ... import ops
-from ...common._settings import flag, number
 from ...common.dtype import float32, float64, int32
 from ...common.initializer import initializer
 from ...common.parameter import Parameter, ParameterTuple
 from ...common.tensor import Tensor
 from ...engine.capture.state import depend_on
-from ...ops.function.updates import widened
+from ...ops._settings import typed
+from ...ops.function._spatial import widened
+from .._bounds import number
 from ..cell import Cell
 
 __all__ = ["Optimizer"]
@@ -82,7 +83,7 @@ class Optimizer(Cell):
                 rate = _as_rate(group["lr"], f"learning_rate_group_{index}")
                 setattr(self, f"learning_rate_group_{index}", rate)
             decay = number("weight_decay", group.get("weight_decay", weight_decay), at_least=0)
-            is_centralized = flag("grad_centralization", group.get("grad_centralization", False))
+            is_centralized = typed("grad_centralization", group.get("grad_centralization", False), bool)
             for parameter in ParameterTuple(group.get("params", ())):
                 if self.is_group and parameter in settings:
                     raise RuntimeError(f"Parameter '{parameter.name}' is in two groups: keep it in one")

@@ -5,13 +5,13 @@ from typing import Any
 
 from ... import context
 from ..._namespace import _LeftOut
-from ...common._settings import flag
 from ...common.parameter import Parameter, ParameterTuple
 from ...common.tensor import Tensor
 from ...engine.capture.convert import convert
 from ...engine.capture.state import depend_on
 from ...engine.capture.trees import map_leaves
-from ...ops.function.updates import widened
+from ...ops._settings import typed
+from ...ops.function._spatial import widened
 from ...ops.gradients import GradOperation, linearize
 from ..cell import Cell
 from ..legacy import VirtualDatasetCellTriple, _VirtualDatasetCell  # noqa: F401
@@ -55,7 +55,7 @@ class WithEvalCell(Cell):
     def __init__(self, network: Cell, loss_fn: Callable[..., Tensor], add_cast_fp32: bool = False) -> None:
         super().__init__(auto_prefix=False)
         self._network, self._loss_fn = network, loss_fn
-        self.add_cast_fp32 = flag("add_cast_fp32", add_cast_fp32)
+        self.add_cast_fp32 = typed("add_cast_fp32", add_cast_fp32, bool)
 
     def construct(self, data: Any, label: Any) -> tuple[Any, ...]:
         outputs = self._network(data)
@@ -113,6 +113,8 @@ class ForwardValueAndGrad(Cell):
 
 class ParameterUpdate(Cell):
     """Assigns its input to a Parameter, such as an optimizer's `learning_rate`."""
+
+    _takes_rows = False
 
     def __init__(self, param: Parameter) -> None:
         super().__init__(auto_prefix=False)

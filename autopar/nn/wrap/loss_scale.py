@@ -1,19 +1,19 @@
 """Training with a scaled loss, which keeps small gradients from vanishing in half precision."""
 
 import functools
-import operator
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
 from ... import ops
 from ..._namespace import _LeftOut
-from ...common._settings import count, number
 from ...common.dtype import float32, int32
 from ...common.parameter import Parameter
 from ...common.tensor import Tensor
 from ...engine.capture.trees import leaves
-from ...ops.function.updates import widened
+from ...ops._settings import at_least
+from ...ops.function._spatial import widened
+from .._bounds import number
 from ..cell import Cell
 from ..optim import Optimizer
 from .cell_wrapper import TrainOneStepCell
@@ -45,7 +45,7 @@ class DynamicLossScaleUpdateCell(FixedLossScaleUpdateCell):
     def __init__(self, loss_scale_value: float, scale_factor: float, scale_window: int) -> None:
         super().__init__(loss_scale_value)
         self.scale_factor = number("scale_factor", scale_factor, above=0)
-        self.scale_window = count("scale_window", scale_window)
+        self.scale_window = at_least("scale_window", scale_window)
         self.cur_iter = Parameter(Tensor(1, int32), "current_iterator_step", requires_grad=False)
         self.last_overflow_iter = Parameter(
             Tensor(0, int32), "last_overflow_iterator_step", requires_grad=False
@@ -55,7 +55,7 @@ class DynamicLossScaleUpdateCell(FixedLossScaleUpdateCell):
         is_due = self.cur_iter - self.last_overflow_iter >= self.scale_window
         raised = loss_scale * self.scale_factor
         # An infinite scale could never be divided down again.
-        calm = ops.where(is_due & (raised < float("inf")), raised, loss_scale)
+        calm = ops.where(is_due & ops.isfinite(raised), raised, loss_scale)
         ops.assign(loss_scale, ops.where(overflow, ops.maximum(loss_scale / self.scale_factor, 1), calm))
         ops.assign(
             self.last_overflow_iter, ops.where(overflow | is_due, self.cur_iter, self.last_overflow_iter)
@@ -94,9 +94,8 @@ class TrainOneStepWithLossScaleCell(TrainOneStepCell):
 
     def get_overflow_status(self, status: Any, compute_output: Any) -> Tensor:
         """Whether any element of the tensors is infinite or NaN."""
-        # Zero times a number is zero, and times anything else NaN. A sum of zeros can't itself overflow.
-        zeros = [(widened(tensor) * 0).sum() for tensor in leaves(compute_output)]
-        return functools.reduce(operator.add, zeros) != 0
+        finite = (ops.isfinite(tensor).all() for tensor in leaves(compute_output))
+        return ops.logical_not(functools.reduce(ops.logical_and, finite))
 
     def process_loss_scale(self, overflow: Tensor) -> Tensor:
         """Update the scale, and say whether to skip this step."""

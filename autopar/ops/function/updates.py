@@ -5,12 +5,12 @@ import inspect
 from collections.abc import Callable
 from typing import Any
 
-from ...common.dtype import bfloat16, float16, float32
 from ...common.parameter import Parameter
 from ...common.tensor import Tensor
 from ...engine.ir.types import ShapeError
 from .._base import Operand, op
 from . import elementwise as E
+from ._spatial import widened
 
 __all__ = [
     "adam",
@@ -31,11 +31,6 @@ __all__ = [
 ]
 
 State = tuple[Tensor, ...]
-
-
-def widened(x: Tensor) -> Tensor:
-    """In float32, if it is in half precision, where squares and small steps would vanish."""
-    return x.astype(float32) if x.dtype in (float16, bfloat16) else x
 
 
 def _operand(name: str, x: Any, shape: tuple[int, ...]) -> Any:
@@ -85,13 +80,9 @@ def _plus(x: Tensor, y: Tensor, times: Operand) -> Tensor:
     return x + y * times if isinstance(times, Tensor) or times else x
 
 
-def _sign(x: Tensor) -> Tensor:
-    return (x > 0).astype(x.dtype) - (x < 0).astype(x.dtype)
-
-
 def _shrunk(x: Tensor, by: Operand) -> Tensor:
     """Moved towards zero, and no further."""
-    return _sign(x) * E.maximum(E.abs(x) - by, 0)
+    return E.sign(x) * E.maximum(E.abs(x) - by, 0)
 
 
 @_updates("var")
@@ -270,7 +261,7 @@ def apply_add_sign(
     var: Tensor, m: Tensor, lr: Operand, alpha: Operand, sign_decay: Operand, beta: Operand, grad: Tensor
 ) -> State:
     m = running_mean(m, grad, beta)
-    return var - (_sign(grad) * _sign(m) * sign_decay + alpha) * grad * lr, m
+    return var - (E.sign(grad) * E.sign(m) * sign_decay + alpha) * grad * lr, m
 
 
 @_updates("var", "m")
@@ -278,7 +269,7 @@ def apply_power_sign(
     var: Tensor, m: Tensor, lr: Operand, logbase: Operand, sign_decay: Operand, beta: Operand, grad: Tensor
 ) -> State:
     m = running_mean(m, grad, beta)
-    return var - E.exp(_sign(grad) * _sign(m) * (logbase * sign_decay)) * grad * lr, m
+    return var - E.exp(E.sign(grad) * E.sign(m) * (logbase * sign_decay)) * grad * lr, m
 
 
 def _proximal_step(var: Tensor, grad: Tensor, rate: Operand, l1: Operand, l2: Operand) -> Tensor:

@@ -4,16 +4,16 @@ They take the arguments of the functions in `ops.function.updates`. `use_locking
 updates never overlap.
 """
 
-from dataclasses import dataclass, fields
+from dataclasses import dataclass
 from typing import Any
 
 from ...common.tensor import Tensor
-from ...engine.ir.primitives.indexing import Scatter
 from ...engine.ir.types import ShapeError
-from .._base import lift
+from .._settings import Configured
 from ..function import updates as U
 from ..function.creation import ones
 from ..function.indexing import checked
+from ..function.scattering import unsorted_segment_sum
 from ..function.updates import State
 from ..primitive import Primitive
 
@@ -47,18 +47,7 @@ __all__ = [
 
 
 @dataclass(eq=False)
-class _Update(Primitive):
-    def __post_init__(self) -> None:
-        for field in fields(self):
-            value, is_flag = getattr(self, field.name), field.type is bool
-            if not isinstance(value, int | float) or isinstance(value, bool) != is_flag:
-                kind = "bool" if is_flag else "float"
-                raise TypeError(f"For '{self.name}', '{field.name}' should be {kind}, but got {value!r}")
-            self.add_prim_attr(field.name, value)
-
-
-@dataclass(eq=False)
-class _Locking(_Update):
+class _Locking(Configured):
     use_locking: bool = False
 
 
@@ -68,7 +57,7 @@ class ApplyGradientDescent(Primitive):
 
 
 @dataclass(eq=False)
-class ApplyMomentum(_Update):
+class ApplyMomentum(Configured):
     use_nesterov: bool = False
     use_locking: bool = False
     gradient_scale: float = 1.0
@@ -81,15 +70,14 @@ class ApplyMomentum(_Update):
 
 
 @dataclass(eq=False)
-class SGD(_Update):
+class SGD(Configured):
     dampening: float = 0.0
     weight_decay: float = 0.0
     nesterov: bool = False
 
-    def __post_init__(self) -> None:
-        super().__post_init__()
+    def check(self) -> None:
         if self.nesterov and self.dampening:
-            raise ValueError(f"For 'SGD', 'dampening' should be 0 with 'nesterov', but got {self.dampening}")
+            raise ValueError(f"'dampening' should be 0 with 'nesterov', but got {self.dampening}")
 
     def compute(self, *inputs: Any) -> Tensor:
         return U.sgd(*inputs, self.dampening, self.weight_decay, self.nesterov)[0]
@@ -122,7 +110,7 @@ class ApplyCenteredRMSProp(_Locking):
 
 
 @dataclass(eq=False)
-class ApplyAdagrad(_Update):
+class ApplyAdagrad(Configured):
     update_slots: bool = True
 
     def compute(self, *inputs: Any) -> State:
@@ -130,7 +118,7 @@ class ApplyAdagrad(_Update):
 
 
 @dataclass(eq=False)
-class ApplyAdagradV2(_Update):
+class ApplyAdagradV2(Configured):
     epsilon: float
     update_slots: bool = True
 
@@ -171,9 +159,9 @@ def _dense(var: Tensor, grad: Tensor, indices: Tensor) -> tuple[Tensor, Tensor]:
             f"the gradient should have a row of 'var' {var.shape} for each of 'indices' {indices.shape}, "
             f"but has shape {grad.shape}"
         )
-    scatter, rows = Scatter(len(var)), checked(indices, range(len(var)))
-    counts = lift(scatter, ones(indices.shape + (1,) * (var.ndim - 1)), rows)
-    return lift(scatter, U.widened(grad), rows), counts > 0
+    rows = checked(indices, range(len(var)))
+    counts = unsorted_segment_sum(ones(indices.shape + (1,) * (var.ndim - 1)), rows, len(var))
+    return unsorted_segment_sum(U.widened(grad), rows, len(var)), counts > 0
 
 
 class FusedSparseAdam(Adam):
@@ -201,7 +189,7 @@ class FusedSparseProximalAdagrad(SparseApplyProximalAdagrad):
     pass
 
 
-class _SparseAdagrad(_Update):
+class _SparseAdagrad(Configured):
     lr: float
     update_slots: bool
 
@@ -225,28 +213,27 @@ class SparseApplyAdagradV2(_SparseAdagrad):
     update_slots: bool = True
 
 
-@dataclass(eq=False)
-class _SparseFtrl(_Update):
+class _SparseFtrl(Configured):
     lr: float
     l1: float
     l2: float
+    lr_power: float
 
-    def __post_init__(self) -> None:
-        super().__post_init__()
-        if self.lr <= 0 or self.l1 < 0 or self.l2 < 0 or self.attrs["lr_power"] > 0:
-            raise ValueError(
-                f"For '{self.name}', it should be that lr > 0, l1 >= 0, l2 >= 0 and lr_power <= 0, "
-                f"but got {self.attrs}"
-            )
+    def check(self) -> None:
+        if self.lr <= 0 or self.l1 < 0 or self.l2 < 0 or self.lr_power > 0:
+            raise ValueError("it should be that lr > 0, l1 >= 0, l2 >= 0 and lr_power <= 0")
 
     def compute(self, var: Tensor, accum: Tensor, linear: Tensor, grad: Tensor, indices: Tensor) -> State:
         gradient, rows = _dense(var, grad, indices)
-        settings = self.lr, self.l1, self.l2, self.attrs["lr_power"], self.attrs.get("l2_shrinkage", 0.0)
+        settings = self.lr, self.l1, self.l2, self.lr_power, self.attrs.get("l2_shrinkage", 0.0)
         return U.apply_ftrl(var, accum, linear, gradient, *settings, only=rows)
 
 
 @dataclass(eq=False)
 class SparseApplyFtrl(_SparseFtrl):
+    lr: float
+    l1: float
+    l2: float
     lr_power: float
     use_locking: bool = False
 
@@ -257,6 +244,9 @@ class FusedSparseFtrl(SparseApplyFtrl):
 
 @dataclass(eq=False)
 class SparseApplyFtrlV2(_SparseFtrl):
+    lr: float
+    l1: float
+    l2: float
     l2_shrinkage: float
     lr_power: float
     use_locking: bool = False

@@ -1,9 +1,9 @@
-"""One process of one contender. It writes what it measured to `FOLDER/RANK.json`."""
+"""One process of one contender. It takes a step each time that it is told to, and reports on it."""
 
 import argparse
-import json
 import os
 import resource
+import socket
 import time
 from pathlib import Path
 
@@ -14,7 +14,7 @@ def main() -> None:
     parser = argparse.ArgumentParser()
     parser.add_argument("workload")
     parser.add_argument("framework")
-    for count in ("ranks", "threads", "steps"):
+    for count in ("ranks", "threads"):
         parser.add_argument(count, type=int)
     parser.add_argument("folder", type=Path)
     arguments = parser.parse_args()
@@ -23,7 +23,7 @@ def main() -> None:
     if hasattr(os, "sched_setaffinity"):
         os.sched_setaffinity(0, sorted(os.sched_getaffinity(0))[rank * threads :][:threads])
 
-    start = time.perf_counter()
+    started = time.perf_counter()
     if arguments.framework == "autopar":
         from . import with_autopar
 
@@ -34,14 +34,14 @@ def main() -> None:
         step = with_torch.make_step(
             workloads.load(arguments.workload), ranks, rank, threads, arguments.folder
         )
-    losses, ends = [], []
-    for _ in range(arguments.steps):
-        losses.append(step())
-        ends.append(time.perf_counter() - start)
-    peak_kib = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
-    (arguments.folder / f"{rank}.json").write_text(
-        json.dumps({"losses": losses, "ends": ends, "peak_kib": peak_kib})
-    )
+    with socket.socket(socket.AF_UNIX) as connection:
+        connection.connect(str(arguments.folder / "socket"))
+        for _ in connection.makefile():
+            before = time.perf_counter()
+            loss = step()
+            after = time.perf_counter()
+            peak_mib = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1024
+            connection.sendall(f"{loss} {after - before} {after - started} {peak_mib}\n".encode())
 
 
 if __name__ == "__main__":

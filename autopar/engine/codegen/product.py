@@ -70,7 +70,8 @@ class ProductGenerator:
                 next_band = a.at(block.batch, band + rows, block.k).replaced(
                     band + rows >= self.left.size, a.at(following.batch, function.index(0), following.k)
                 )
-                a.prepare(this_band, rows, block.depth)
+                with function.when(block.column < (1 if tiling.keeps_left else self.right.size)):
+                    a.prepare(this_band, rows, block.depth)
 
                 with function.loop(rows, self.rows) as i, function.loop(columns, self.width) as j:
                     row, column = band + i, block.column + j
@@ -78,7 +79,8 @@ class ProductGenerator:
                         x // self.rows * self.tiles_across + j // self.width for x in (i, row)
                     )
                     wishes = self._wishes(block, row, column, is_last)
-                    wishes.share(a.lines(next_band), in_band, self.band_tiles)
+                    if not tiling.keeps_left or tiling.batch:
+                        wishes.share(a.lines(next_band), in_band, self.band_tiles)
                     if tiling.fetches_blocks:
                         wishes.share(b.lines(next_block), in_block, self.block_tiles)
                     tile = self.sums + in_block * (self.rows * self.width * self.is_deep)

@@ -56,6 +56,8 @@ class Tiling:
     depth: int
     block_depth: int
     fetches_blocks: bool
+    keeps_left: bool
+    """Whether all of it is packed once, and serves every block."""
     finishes_by_columns: bool
     """Whether the result lies transposed in memory, so that the other steps had better go down a tile."""
 
@@ -80,6 +82,9 @@ def _tiling(kernel: Kernel, target: Target, left_operand: int, vectors: int) -> 
     room = target.block_bytes // product.dtype.itemsize // (2 if fetches_blocks else 1)
     deepest = max(_PACKED_DEPTH if packs_right else _UNPACKED_DEPTH, room // max(right.size, width))
     block_depth = _even_part(depth, deepest, lanes)
+    keeps_left = packs_left and depth <= block_depth and left.size * depth <= room
+    if keeps_left:
+        band = math.ceil(left.size / rows) * rows
     return Tiling(
         product.dtype,
         lanes,
@@ -89,6 +94,7 @@ def _tiling(kernel: Kernel, target: Target, left_operand: int, vectors: int) -> 
         depth=depth,
         block_depth=block_depth,
         fetches_blocks=fetches_blocks,
+        keeps_left=keeps_left,
         finishes_by_columns=len(left.loops) == 1 and _scattered(kernel, left) < _scattered(kernel, right),
     )
 
@@ -129,7 +135,9 @@ def _cycles(kernel: Kernel, tiling: Tiling) -> float:
     # Two multiply-adds a cycle, each 4 cycles long; and the loads are not quite free.
     cycles = padding * (max(rows * vectors / 2, 4) + (rows + vectors) / 4) / (rows * width)
     cycles += _packing_cycles(tiling.right) / left.size
-    cycles += _packing_cycles(tiling.left) / min(right.size, tiling.right.part)
+    cycles += _packing_cycles(tiling.left) / (
+        right.size if tiling.keeps_left else min(right.size, tiling.right.part)
+    )
     if tiling.finishes_by_columns:
         return cycles + (2 + 3 * _scattered(kernel, left) + len(kernel.steps) / rows) / tiling.depth
     return cycles + (3 * _scattered(kernel, right) + len(kernel.steps) / tiling.lanes) / tiling.depth

@@ -21,6 +21,12 @@ _MOST_STATEMENTS = 96
 _LONGEST_REREAD_ROW = 1 << 16
 """A kernel goes over a row again only if the row stays in the cache."""
 
+_FAR = 48
+"""A group isn't brought forward by more statements than this if its results would then lie waiting.
+
+That would undo a recomputation, whose whole purpose is to come late.
+"""
+
 _WIDEST_VECTOR = 16
 
 
@@ -76,6 +82,8 @@ def fuse(actions: Sequence[Action]) -> list[Group]:
             first, second = groups[earlier], groups[later]
             if first is second or ((first.has_product or second.has_product) and not with_products):
                 continue
+            if second.after and times[later] - times[earlier] > _FAR:
+                continue
             cuts = _shared_cuts(first, second)
             if cuts is None or (time := _shared_time(first, second)) is None:
                 continue
@@ -88,15 +96,10 @@ def fuse(actions: Sequence[Action]) -> list[Group]:
     order.add_edges_from((group, later) for group in list(order) for later in group.after)
     for group in order:
         group.actions.sort(key=position.__getitem__)
-    for group in order:
-        # A group that only writes results frees memory, and its operands may still be in the cache.
-        if group.before and _only_writes_results(group):
+        # A kernel that only writes results frees memory, and its operands may still be in the cache.
+        if group.size and group.before and not group.after:
             group.time = max(earlier.time for earlier in group.before)
     return list(nx.lexicographical_topological_sort(order, key=lambda group: group.time))
-
-
-def _only_writes_results(group: Group) -> bool:
-    return group.size > 0 and not group.after
 
 
 def _shared_cuts(first: Group, second: Group) -> set[int] | None:

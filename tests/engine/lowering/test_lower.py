@@ -79,6 +79,18 @@ def test_a_deep_graph_shares_its_kernels_and_its_memory():
     assert program.arena_bytes == 2 * 16 * 32 * 4
 
 
+def test_a_recomputation_stays_where_it_is():
+    def step(x, weight):
+        kept = -x
+        y = tanh(kept)
+        for _ in range(100):
+            y = contract("ik,kj->ij", y, weight)
+        return [contract("ik,ij->kj", tanh(kept), y)]
+
+    calls = lower(trace(step, floats((16, 32), (32, 32)))).calls
+    assert "tanh" in calls[-2].name
+
+
 def test_no_data_is_touched():
     class Unreadable(Source):
         def read(self, region):

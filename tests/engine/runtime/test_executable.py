@@ -3,7 +3,7 @@ from dataclasses import dataclass
 import numpy as np
 import pytest
 
-from autopar.engine.ir.builder import Builder, bind
+from autopar.engine.ir.builder import Builder, bind, evaluate, trace
 from autopar.engine.ir.graph import constant
 from autopar.engine.ir.origin import Origin, attributed_to
 from autopar.engine.ir.primitives.collective import Collective
@@ -11,8 +11,8 @@ from autopar.engine.ir.primitives.control import loop
 from autopar.engine.ir.primitives.host import Callback
 from autopar.engine.ir.primitives.indexing import CheckIndices
 from autopar.engine.ir.primitives.reduction import reduce
-from autopar.engine.ir.primitives.shape import slice_axis, transpose
-from autopar.engine.ir.types import BOOL, INT64, TensorType
+from autopar.engine.ir.primitives.shape import pad, slice_axis, transpose
+from autopar.engine.ir.types import BFLOAT16, BOOL, INT64, TensorType
 from autopar.engine.lowering import lower
 from autopar.engine.runtime.executable import Executable, allocate
 
@@ -132,3 +132,19 @@ def test_allocate_gives_aligned_zeros(shape):
     array = allocate(TensorType(shape, INT64))
     assert array.shape == shape and array.flags.c_contiguous and array.flags.writeable
     assert not array.any() and array.ctypes.data % 64 == 0
+
+
+@pytest.mark.parametrize(
+    "dtype", [BFLOAT16, np.dtype(np.float16), np.dtype(np.complex64), np.dtype(np.complex128)]
+)
+def test_dtypes_without_kernels_are_moved_and_computed(dtype):
+    def function(x):
+        padded = pad(transpose(x, [1, 0]), 1, range(1, 6, 2), 7)
+        return [padded * 2, padded]
+
+    x = A.astype(dtype)
+    graph = trace(function, [TensorType(x.shape, dtype)])
+    for found, expected in zip(
+        Executable(lower(graph), None).run([x], []), evaluate(graph, [x]), strict=True
+    ):
+        np.testing.assert_array_equal(found, expected, strict=True)

@@ -2,5 +2,7 @@
 
 from .cluster import Cluster, load_cluster
 from .layout import Layout, Mesh, batch_layout
+from .plan import Plan
+from .search import search
 
-__all__ = ["Cluster", "Layout", "Mesh", "batch_layout", "load_cluster"]
+__all__ = ["Cluster", "Layout", "Mesh", "Plan", "batch_layout", "load_cluster", "search"]

@@ -1,7 +1,8 @@
 """Ranks arranged in a mesh, and the ways in which they can hold one tensor between them."""
 
+import functools
 import math
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 from ..ir.factors import Combine
 from ..ir.types import Region, Shape, TensorType, region_shape
@@ -60,9 +61,10 @@ class Layout:
     """The mesh axes along which the ranks' blocks have yet to be combined."""
     combine: Combine = "sum"
 
-    @classmethod
-    def replicated(cls, mesh: Mesh, ndim: int) -> "Layout":
-        return cls(mesh, (Cut(),) * ndim)
+    @staticmethod
+    @functools.cache
+    def replicated(mesh: Mesh, ndim: int) -> "Layout":
+        return Layout(mesh, (Cut(),) * ndim)
 
     def split(self, shape: Shape, dimension: int, axis: int = 0, granule: int = 1) -> "Layout":
         """This layout, with `dimension` cut along the mesh's `axis` as well."""
@@ -71,11 +73,12 @@ class Layout:
         axes = (*self.cuts[dimension].axes, axis)
         is_even = shape[dimension] // granule % math.prod(self.mesh.shape[axis] for axis in axes) == 0
         cut = Cut(axes, 1 if is_even else granule)
-        return replace(self, cuts=(*self.cuts[:dimension], cut, *self.cuts[dimension + 1 :]))
+        cuts = (*self.cuts[:dimension], cut, *self.cuts[dimension + 1 :])
+        return Layout(self.mesh, cuts, self.partial, self.combine)
 
     def uncombined(self, combine: Combine = "sum", axis: int = 0) -> "Layout":
         """This layout, partial along the mesh's `axis` as well."""
-        return replace(self, partial=tuple(sorted({*self.partial, axis})), combine=combine)
+        return Layout(self.mesh, self.cuts, tuple(sorted({*self.partial, axis})), combine)
 
     def dimension(self, axis: int = 0) -> int | None:
         """The dimension that the mesh's `axis` cuts, if any."""

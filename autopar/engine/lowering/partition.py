@@ -1,0 +1,141 @@
+"""From a graph and its plan to one rank's own graph: local shapes, with collectives between the nodes."""
+
+import itertools
+import math
+from collections.abc import Iterator, Sequence
+
+from ..ir.builder import Builder, bind
+from ..ir.factors import Piece
+from ..ir.graph import Graph, Value
+from ..ir.origin import attributed_to
+from ..ir.primitives.collective import AllGather, AllReduce, AllToAll, ReduceScatter
+from ..ir.primitives.markers import Pin
+from ..ir.primitives.shape import concat, pad, reshape, slice_axis, transpose, zeros_like
+from ..ir.types import Shape, region_shape
+from ..planner import Layout, Plan
+from ..planner.itinerary import Compute, Copy, Itinerary
+from ..planner.resharding import Kind, Step, overlap
+
+
+def partition(graph: Graph, plan: Plan, rank: int) -> Graph:
+    """Every rank's graph has the same collectives in the same order, even where its shards are empty."""
+    if plan.mesh.size == 1 and not any(isinstance(node.primitive, Pin) for node in graph.nodes):
+        return graph
+    itinerary = Itinerary(plan)
+    with Builder() as builder:
+        local = {
+            copy: builder.input(copy.layout.local_type(copy.value.type, rank), copy.value.name)
+            for copy in (*itinerary.inputs, *itinerary.state)
+        }
+
+        def blocks(copies: Sequence[Copy]) -> list[Value]:
+            return [local[copy] for copy in copies]
+
+        for event in itinerary.events:
+            if isinstance(event, Compute):
+                with attributed_to(event.node.origin):
+                    local.update(
+                        zip(event.results, _compute(event, blocks(event.operands), rank), strict=True)
+                    )
+            else:
+                with attributed_to(event.origin):
+                    local[event.target] = _reshard(
+                        local[event.source], event.step, event.source.value.shape, rank
+                    )
+        return builder.finish(
+            *map(blocks, (itinerary.inputs, itinerary.outputs, itinerary.state, itinerary.updates))
+        )
+
+
+def _compute(event: Compute, operands: Sequence[Value], rank: int) -> Sequence[Value]:
+    primitive, sides = event.node.primitive, (event.operands, event.results)
+    if not isinstance(primitive, Pin) and all(copy.layout.is_replicated for side in sides for copy in side):
+        return bind(primitive, operands)
+    piece = Piece(*(tuple(copy.layout.region(copy.value.shape, rank) for copy in side) for side in sides))
+    return primitive.on_piece(piece, *operands)
+
+
+def _reshard(x: Value, step: Step, whole: Shape, rank: int) -> Value:
+    """This rank's block in the step's target layout, from `x`, its block in the source layout."""
+    kind, source, target, axis = step
+    group = source.mesh.group(rank, axis)
+    had, has = source.region(whole, rank), target.region(whole, rank)
+    joined, cut = source.dimension(axis), target.dimension(axis)
+
+    def shared(layout: Layout, dimension: int, span: range) -> list[int]:
+        """How much of `span` each rank of the group holds in `layout`."""
+        return [
+            overlap(span, layout.cuts[dimension].span(whole[dimension], layout.mesh, other))
+            for other in group
+        ]
+
+    if kind is Kind.ALL_REDUCE:
+        return AllReduce(group, rank, source.combine)(x)
+    if kind is Kind.FILL:
+        if joined is None:
+            return x if rank == group[0] else zeros_like(x)
+        return pad(x, joined, had[joined], whole[joined])
+    shape = region_shape(has)
+    if cut is None:
+        assert joined is not None
+        arriving = shared(source, joined, has[joined])
+        flat = AllGather(group, rank, _counts(shape, joined, arriving))(reshape(x, [x.type.size]))
+        return _unpack(flat, shape, joined, arriving)
+    if kind is Kind.SLICE:
+        return slice_axis(x, cut, has[cut])
+    leaving = shared(target, cut, had[cut])
+    flat, send = _pack(x, cut, leaving), _counts(x.shape, cut, leaving)
+    if joined is None:
+        return reshape(ReduceScatter(group, rank, send, source.combine)(flat), shape)
+    arriving = shared(source, joined, has[joined])
+    return _unpack(
+        AllToAll(group, rank, send, _counts(shape, joined, arriving))(flat), shape, joined, arriving
+    )
+
+
+def _counts(shape: Shape, dimension: int, sizes: Sequence[int]) -> tuple[int, ...]:
+    """The elements in each block, when `dimension` is cut into `sizes`."""
+    others = math.prod(shape[:dimension]) * math.prod(shape[dimension + 1 :])
+    return tuple(size * others for size in sizes)
+
+
+def _runs(sizes: Sequence[int]) -> Iterator[tuple[range, int, int]]:
+    """Neighbouring blocks of one size: their span, their number and that size.
+
+    There are few runs however many ranks there are, and each is moved by one transposition.
+    """
+    start = 0
+    for size, equals in itertools.groupby(filter(None, sizes)):
+        count = len(list(equals))
+        yield range(start, start + count * size), count, size
+        start += count * size
+
+
+def _pack(x: Value, dimension: int, sizes: Sequence[int]) -> Value:
+    """The blocks of `sizes` along `dimension`, flat and one after the other."""
+    before, after = x.shape[:dimension], x.shape[dimension + 1 :]
+    if math.prod(before) == 1 or not x.type.size:
+        return reshape(x, [x.type.size])
+    order = (dimension, *range(dimension), *range(dimension + 1, x.ndim + 1))
+    parts = [
+        transpose(reshape(slice_axis(x, dimension, span), (*before, count, size, *after)), order)
+        for span, count, size in _runs(sizes)
+    ]
+    return concat([reshape(part, [part.type.size]) for part in parts], 0)
+
+
+def _unpack(flat: Value, shape: Shape, dimension: int, sizes: Sequence[int]) -> Value:
+    """The inverse of `_pack`."""
+    before, after = shape[:dimension], shape[dimension + 1 :]
+    if math.prod(before) == 1 or not flat.type.size:
+        return reshape(flat, shape)
+    others = math.prod(before) * math.prod(after)
+    order = (*range(1, dimension + 1), 0, *range(dimension + 1, len(shape) + 1))
+    parts = []
+    for span, count, size in _runs(sizes):
+        blocks = reshape(
+            slice_axis(flat, 0, range(span.start * others, span.stop * others)),
+            (count, *before, size, *after),
+        )
+        parts.append(reshape(transpose(blocks, order), (*before, len(span), *after)))
+    return concat(parts, dimension)

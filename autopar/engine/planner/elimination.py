@@ -1,0 +1,157 @@
+"""Min-sum on a cost graph, by eliminating one variable at a time.
+
+A node of the graph is a variable, numbered, with a `cost` for each of its options. An edge has a `cost`
+matrix, whose rows are the options of its lower-numbered end.
+"""
+
+import heapq
+import math
+from collections.abc import Mapping
+from typing import NamedTuple
+
+import networkx as nx
+import numpy as np
+
+TABLE_LIMIT = 1 << 21
+"""The most entries in one table: 16 MiB."""
+
+_WIDEST = 24
+"""No table within the limit has this many variables, so their fill isn't worth counting."""
+
+
+class Solution(NamedTuple):
+    choices: dict[int, int]
+    is_exact: bool
+
+
+class _Table(NamedTuple):
+    variables: tuple[int, ...]
+    """In rising order, one an axis."""
+    costs: np.ndarray
+
+
+def minimize(graph: nx.Graph, limit: int = TABLE_LIMIT) -> Solution:
+    """The cheapest option of every variable; of equals, the first.
+
+    Where a table would exceed `limit`, its terms are minimized in groups, as if each had its own copy of the
+    variable. The variables treated so are then fixed, and the others chosen again to suit them.
+    """
+    fixed = {variable: 0 for variable, cost in graph.nodes(data="cost") if len(cost) == 1}
+    choices, copied = _Elimination(graph, fixed, limit).solve()
+    if not copied:
+        return Solution(choices, is_exact=True)
+    again, _ = _Elimination(
+        graph, fixed | {variable: choices[variable] for variable in copied}, limit
+    ).solve()
+    return Solution(min(again, choices, key=lambda found: total_cost(graph, found)), is_exact=False)
+
+
+def total_cost(graph: nx.Graph, choices: Mapping[int, int]) -> float:
+    own = sum(cost[choices[variable]] for variable, cost in graph.nodes(data="cost"))
+    return float(
+        own + sum(cost[choices[min(a, b)], choices[max(a, b)]] for a, b, cost in graph.edges(data="cost"))
+    )
+
+
+class _Elimination:
+    def __init__(self, graph: nx.Graph, fixed: Mapping[int, int], limit: int) -> None:
+        self.fixed, self.limit = fixed, limit
+        self.sizes = {
+            variable: len(cost) for variable, cost in graph.nodes(data="cost") if variable not in fixed
+        }
+        self.neighbours: dict[int, set[int]] = {variable: set() for variable in self.sizes}
+        self.tables: dict[int, dict[tuple[int, ...], _Table]] = {variable: {} for variable in self.sizes}
+        """For each variable that is left, the tables that have it, by their variables."""
+        terms = [_Table((variable,), cost) for variable, cost in graph.nodes(data="cost")]
+        terms += [_Table((min(a, b), max(a, b)), cost) for a, b, cost in graph.edges(data="cost")]
+        for term in terms:
+            self.add(_given(term, fixed))
+
+    def solve(self) -> tuple[dict[int, int], list[int]]:
+        """The choices, and the variables whose tables were too large."""
+        eliminated, copied = [], []
+        scores = {variable: self.score(variable) for variable in self.sizes}
+        queue = sorted(scores.values())
+        while queue:
+            score = heapq.heappop(queue)
+            variable = score[-1]
+            if scores.get(variable) != score:
+                continue
+            del scores[variable]
+            around, terms = self.remove(variable)
+            groups = self.grouped(terms)
+            for group in groups:
+                self.add(self.without(variable, group))
+            eliminated.append((variable, terms))
+            copied += [variable] * (len(groups) > 1)
+            for other in around:
+                scores[other] = self.score(other)
+                heapq.heappush(queue, scores[other])
+        choices = dict(self.fixed)
+        for variable, terms in reversed(eliminated):
+            choices[variable] = int(np.argmin(sum(_given(term, choices).costs for term in terms)))
+        return choices, copied
+
+    def score(self, variable: int) -> tuple[float, float, int]:
+        """Lowest for the variable whose going adds the fewest edges, and then needs the smallest table."""
+        around = self.neighbours[variable]
+        if len(around) > _WIDEST:
+            return math.inf, len(around), variable
+        fill = sum(len(around - self.neighbours[other]) - 1 for other in around)
+        return fill, math.prod(self.sizes[other] for other in around), variable
+
+    def add(self, table: _Table) -> None:
+        if table.variables and (same := self.tables[table.variables[0]].get(table.variables)):
+            table = _Table(table.variables, table.costs + same.costs)
+        for variable in table.variables:
+            self.tables[variable][table.variables] = table
+            self.neighbours[variable].update(table.variables)
+            self.neighbours[variable].remove(variable)
+
+    def remove(self, variable: int) -> tuple[set[int], list[_Table]]:
+        """Its neighbours and its tables, smallest first."""
+        around, terms = self.neighbours.pop(variable), self.tables.pop(variable)
+        for other in around:
+            self.neighbours[other].remove(variable)
+        for variables in terms:
+            for other in variables:
+                if other != variable:
+                    del self.tables[other][variables]
+        return around, sorted(terms.values(), key=lambda term: term.costs.size)
+
+    def grouped(self, terms: list[_Table]) -> list[list[_Table]]:
+        """As few groups as first fit finds, each with a sum within the limit."""
+        groups: list[tuple[set[int], list[_Table]]] = []
+        for term in reversed(terms):
+            for variables, members in groups:
+                if math.prod(self.sizes[other] for other in variables.union(term.variables)) <= self.limit:
+                    variables.update(term.variables)
+                    members.insert(0, term)
+                    break
+            else:
+                groups.append((set(term.variables), [term]))
+        return [members for _, members in groups]
+
+    def without(self, variable: int, terms: list[_Table]) -> _Table:
+        """The least sum of `terms` over the variable's options, for each choice of the others."""
+        others = sorted({other for term in terms for other in term.variables} - {variable})
+        total: np.ndarray | float = 0.0
+        for variables, costs in terms:
+            # With the variable first, the minimum is taken over long contiguous runs.
+            axis = variables.index(variable)
+            moved = costs.transpose(axis, *range(axis), *range(axis + 1, len(variables)))
+            shape = [self.sizes[other] if other in variables else 1 for other in others]
+            total = np.add(total, moved.reshape(-1, *shape), order="C")
+        least = np.minimum.reduce(total)
+        # Only differences matter, and small numbers keep the digits that break ties.
+        return _Table(tuple(others), least - least.min())
+
+
+def _given(table: _Table, choices: Mapping[int, int]) -> _Table:
+    """The table of the variables that have not been chosen yet."""
+    left = tuple(variable for variable in table.variables if variable not in choices)
+    if len(left) == len(table.variables):
+        return table
+    return _Table(
+        left, table.costs[tuple(choices.get(variable, slice(None)) for variable in table.variables)]
+    )

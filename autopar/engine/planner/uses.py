@@ -1,0 +1,43 @@
+"""Who reads each value, and in which pass."""
+
+from collections import defaultdict
+from enum import IntEnum
+from typing import NamedTuple
+
+from ..ir.graph import Graph, Node, Value
+
+
+class Pass(IntEnum):
+    FORWARD = 0
+    BACKWARD = 1
+    UPDATE = 2
+    """Whatever follows a backward pass, and the handing back of results."""
+
+
+class Use(NamedTuple):
+    node: Node | None
+    """None for the graph itself, which reads its outputs and then its updates."""
+    place: int
+    during: Pass
+
+
+def passes(graph: Graph) -> dict[Node, Pass]:
+    found, otherwise = {}, Pass.FORWARD
+    for node in graph.nodes:
+        if node.origin.backward:
+            otherwise = Pass.UPDATE
+        found[node] = Pass.BACKWARD if node.origin.backward else otherwise
+    return found
+
+
+def uses(graph: Graph) -> dict[Value, list[Use]]:
+    """In program order. State that stays as it is doesn't count as read by its update."""
+    found: dict[Value, list[Use]] = defaultdict(list)
+    for node, during in passes(graph).items():
+        for place, value in enumerate(node.inputs):
+            found[value].append(Use(node, place, during))
+    before = (*[None] * len(graph.outputs), *graph.state)
+    for place, value in enumerate((*graph.outputs, *graph.updates)):
+        if value is not before[place]:
+            found[value].append(Use(None, place, Pass.UPDATE))
+    return found

@@ -1,0 +1,5 @@
+"""How a network is sharded."""
+
+from .planning import Plan, plan
+
+__all__ = ["Plan", "plan"]

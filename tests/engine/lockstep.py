@@ -1,0 +1,83 @@
+"""All the ranks of a plan in one process, taking each collective together."""
+
+import functools
+
+import numpy as np
+
+from autopar.engine.ir.check import check
+from autopar.engine.ir.primitives import collective
+from autopar.engine.ir.primitives.reduction import COMBINERS
+from autopar.engine.ir.types import region_slices
+from autopar.engine.lowering.partition import partition
+
+
+def cut(array, sizes):
+    return np.split(array, np.cumsum(sizes)[:-1])
+
+
+def exchange(primitives, operands):
+    """Each rank's result, from each rank's primitive and operand."""
+    first = primitives[0]
+    for rank, primitive in enumerate(primitives):
+        assert (type(primitive), primitive.rank) == (type(first), rank)
+        assert isinstance(first, collective.AllToAll) or primitive.attributes == first.attributes
+    if isinstance(first, collective.AllGather):
+        return [np.concatenate(operands)] * len(operands)
+    if isinstance(first, collective.BroadcastFrom):
+        return [operands[first.root]] * len(operands)
+    if isinstance(first, collective.AllToAll):
+        assert [own.receive for own in primitives] == list(
+            zip(*(own.send for own in primitives), strict=True)
+        )
+        sent = [cut(operand, own.send) for own, operand in zip(primitives, operands, strict=True)]
+        return [np.concatenate(parts) for parts in zip(*sent, strict=True)]
+    with np.errstate(all="ignore"):
+        total = np.asarray(functools.reduce(COMBINERS[first.combine], operands))
+    return cut(total, first.sizes) if isinstance(first, collective.ReduceScatter) else [total] * len(operands)
+
+
+def run_together(graphs, operands):
+    """Each rank's outputs and updates, from its graph and its inputs and state."""
+
+    def run(graph, own):
+        check(graph)
+        arrays = dict(zip((*graph.inputs, *graph.state), own, strict=True))
+        for node in graph.nodes:
+            read = [arrays[value] for value in node.inputs]
+            if isinstance(node.primitive, collective.Collective):
+                results = [(yield node.primitive, *read)]
+            else:
+                results = node.primitive.results(*read)
+            assert [result.shape for result in results] == [value.shape for value in node.outputs]
+            arrays.update(zip(node.outputs, results, strict=True))
+        yield None, [arrays[value] for value in (*graph.outputs, *graph.updates)]
+
+    ranks, arriving = list(map(run, graphs, operands)), [None] * len(graphs)
+    while True:
+        primitives, arrays = zip(
+            *(rank.send(item) for rank, item in zip(ranks, arriving, strict=True)), strict=True
+        )
+        if not any(primitives):
+            return arrays
+        arriving = exchange(primitives, arrays)
+
+
+def blocks(arrays, layouts, rank):
+    return [
+        np.asarray(array[region_slices(layout.region(array.shape, rank))])
+        for array, layout in zip(arrays, layouts, strict=True)
+    ]
+
+
+def assert_computes(plan, operands, expected):
+    """Every rank ends with its block of each `expected` output and update."""
+    ranks = range(plan.mesh.size)
+    assert not any(layout.partial for layout in plan.output_layouts + plan.state_layouts)
+    graphs = [partition(plan.graph, plan, rank) for rank in ranks]
+    found = run_together(
+        graphs, [blocks(operands, plan.input_layouts + plan.state_layouts, rank) for rank in ranks]
+    )
+    for rank in ranks:
+        wanted = blocks(expected, plan.output_layouts + plan.state_layouts, rank)
+        for own, right in zip(found[rank], wanted, strict=True):
+            np.testing.assert_allclose(own, right, 1e-9, 1e-9, err_msg=str(graphs[rank]), strict=True)

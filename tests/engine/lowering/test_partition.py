@@ -1,0 +1,174 @@
+"""Any legal plan computes what the whole graph does."""
+
+import itertools
+import json
+import random
+
+import numpy as np
+import pytest
+
+from autopar.engine.ir.builder import bind, evaluate, trace
+from autopar.engine.ir.graph import constant
+from autopar.engine.ir.primitives import composite, windows
+from autopar.engine.ir.primitives import elementwise as ew
+from autopar.engine.ir.primitives.collective import Collective
+from autopar.engine.ir.primitives.contraction import contract
+from autopar.engine.ir.primitives.creation import iota
+from autopar.engine.ir.primitives.host import Callback
+from autopar.engine.ir.primitives.indexing import CheckIndices, Gather, Scatter
+from autopar.engine.ir.primitives.markers import Pin
+from autopar.engine.ir.primitives.reduction import Argsort, CumulativeSum, reduce
+from autopar.engine.ir.primitives.shape import broadcast, concat, pad, reshape, slice_axis, transpose
+from autopar.engine.ir.random import bits, uniform
+from autopar.engine.ir.types import FLOAT64, INT64, TensorType
+from autopar.engine.lowering.partition import partition
+from autopar.engine.planner import Cluster, Layout, Mesh, Plan, batch_layout, search
+from autopar.engine.planner.search import build_cost_graph, plan_of
+from tests.engine.lockstep import assert_computes, run_together
+from tests.engine.runtime.test_random_graphs import GRAPHS, RandomGraph
+
+
+def graph_of(function, *arrays):
+    return trace(function, [TensorType(array.shape, array.dtype) for array in arrays])
+
+
+def random_layout(shape, mesh, chance):
+    layout = Layout.replicated(mesh, len(shape))
+    if not shape or chance.random() < 0.2:
+        return layout
+    dimension = chance.randrange(len(shape))
+    granule = chance.choice([size for size in range(1, 9) if shape[dimension] % size == 0])
+    return layout.split(shape, dimension, granule=granule)
+
+
+def random_plan(graph, chance, option=None):
+    """`option` gives every node its strategy of that number, so that a loop over it misses none."""
+    mesh = Mesh((chance.choice([2, 3, 4, 5]),))
+    ends = [value for value in (*graph.inputs, *graph.state) if chance.random() < 0.6]
+    given = {value: random_layout(value.shape, mesh, chance) for value in ends}
+    costs = build_cost_graph(graph, mesh, Cluster(), given)
+    sizes = {variable: len(cost) for variable, cost in costs.network.nodes(data="cost")}
+    choices = {variable: chance.randrange(size) for variable, size in sizes.items()}
+    if option is not None:
+        choices |= {variable: option % sizes[variable] for variable in costs.strategies.values()}
+    return plan_of(graph, mesh, Cluster(), given, costs, choices)
+
+
+@pytest.mark.parametrize("seed", range(GRAPHS))
+def test_random_plans_of_random_graphs(seed):
+    case = RandomGraph(seed)
+    operands = [*case.inputs, *case.state]
+    expected = evaluate(case.graph, operands)
+    plans = [random_plan(case.graph, case.random) for _ in range(2)]
+    for plan in [*plans, search(case.graph, 3, strategy=case.random.choice(["auto", "data_parallel"]))]:
+        sent = json.loads(json.dumps(plan.to_choices()))
+        received = Plan.from_choices(case.graph, sent)
+        assert vars(received) == vars(plan)
+        assert_computes(received, operands, expected)
+
+
+def convolutions(x):
+    slides = (windows.Window(5, 3, stride=2),)
+    image, kernel = (
+        broadcast(reshape(x, (3, 2, 2, 5)), (3, 2, 2, 5)),
+        constant(np.arange(36.0).reshape(2, 3, 2, 3)),
+    )
+    features = windows.Convolution(slides)(image, kernel)
+    return [
+        features,
+        windows.Convolution(slides, "image")(kernel, features),
+        windows.Convolution(slides, "kernel")(image, features),
+    ]
+
+
+def partial_sums(x):
+    """Each linear primitive follows a sum, whose result it may take as it is."""
+    after = [
+        lambda y: y + constant(np.arange(5.0)),
+        lambda y: 10 - y,
+        lambda y: -(y * reduce("max", x, [1])) / 3,
+        lambda y: ew.select(reduce("min", x, [1]) < -1, y, 7),
+        lambda y: transpose(reshape(broadcast(y, (3, 2, 5)), (6, 5)), (1, 0)),
+        lambda y: concat([pad(slice_axis(y, 2, range(1, 3)), 2, range(2), 5), x], 1),
+        lambda y: CumulativeSum(0)(reduce("sum", y, [2])),
+        lambda y: contract("ijk,ilk->jl", y, x),
+        lambda y: Scatter(2)(Gather()(y, iota(2)), constant([1, 1])),
+        lambda y: windows.Fold(2, windows.Window(5, 2))(windows.Unfold(2, windows.Window(5, 2))(y)),
+    ]
+    return [function(reduce("sum", x, [1])) for function in after]
+
+
+PICKS = np.array([[1, 1, 2], [0, 2, 2], [2, 0, 1]])
+FUNCTIONS = {
+    "composites": lambda x: [
+        composite.Softmax((2,))(x),
+        composite.LogSoftmax((0, 1))(x),
+        *bind(composite.Standardize((1,), 1e-5), [x]),
+        composite.Gelu(True)(x),
+        composite.GeluSlope(False)(x),
+    ],
+    "reductions": lambda x: [reduce(combine, x, [0, 2]) for combine in ("sum", "max", "min", "prod")],
+    "booleans": lambda x: [reduce("max", x < -1, [0]), Gather()(x < 0, constant(PICKS))],
+    "sorting": lambda x: [Argsort(1)(x), CumulativeSum(2)(x)],
+    "indexing": lambda x: [
+        Gather(1)(x, CheckIndices(range(4), "here")(constant(PICKS))),
+        *(Scatter(3, 0, combine)(x, constant([2, 0, 2])) for combine in ("sum", "max", "min", "prod")),
+    ],
+    "reshapes": lambda x: [
+        ew.exp(reshape(x, shape)) for shape in [(60,), (12, 5), (3, 20), (6, 10), (3, 2, 2, 5)]
+    ],
+    "random numbers": lambda x: [x * uniform(bits(constant(np.uint64(7)), x.shape), FLOAT64)],
+    "windows": lambda x: [
+        windows.Fold(2, windows.Window(5, 2, 2))(windows.Unfold(2, windows.Window(5, 2, 2))(x))
+    ],
+    "convolutions": convolutions,
+    "partial sums": partial_sums,
+}
+
+
+@pytest.mark.parametrize("name", FUNCTIONS)
+def test_every_strategy_of_each_primitive(name):
+    x, chance = np.random.default_rng(0).normal(size=(3, 4, 5)), random.Random(0)
+    graph = graph_of(FUNCTIONS[name], x)
+    for option in [*range(9), -1, -2, *[None] * 6]:
+        assert_computes(random_plan(graph, chance, option), [x], evaluate(graph, [x]))
+
+
+@pytest.mark.parametrize("devices", [2, 3, 7])
+def test_every_resharding(devices):
+    x = np.arange(6 * 4 * 5).reshape(6, 4, 5)
+    graph, whole = graph_of(lambda x: [x], x), Layout.replicated(Mesh((devices,)), 3)
+    cuts = [(0, 1), (0, 2), (0, 3), (1, 1), (1, 2), (2, 1)]
+    layouts = [whole, *(whole.split(x.shape, dimension, granule=granule) for dimension, granule in cuts)]
+    for source, target in itertools.product(layouts, repeat=2):
+        assert_computes(Plan(graph, whole.mesh, Cluster(), (source,), (), (target,), (), {}), [x], [x])
+
+
+def test_readers_share_a_resharding():
+    x = np.ones((4, 6))
+    graph = graph_of(lambda x: [CumulativeSum(0)(x), Argsort(0)(x), slice_axis(x, 0, range(2))], x)
+    local = partition(graph, search(graph, 2, input_layouts=[batch_layout(x.shape, 2)]), 1)
+    assert sum(isinstance(node.primitive, Collective) for node in local.nodes) == 1
+
+
+def test_every_rank_shows_a_callback_the_whole_value():
+    x, seen = np.arange(3), []
+    graph = graph_of(lambda x: bind(Callback(seen.append), [x + 1]), x)
+    plan = search(graph, 2, input_layouts=[batch_layout(x.shape, 2)])
+    run_together([partition(graph, plan, rank) for rank in range(2)], [[x[:2]], [x[2:]]])
+    assert [array.tolist() for array in seen] == [[1, 2, 3]] * 2
+
+
+def test_one_device_changes_nothing_but_drops_pins():
+    plain, pinned = (
+        trace(function, [TensorType((4,), INT64)])
+        for function in (lambda x: [-x], lambda x: [-Pin((2,), 0)(x)])
+    )
+    assert partition(plain, search(plain, 1), 0) is plain
+    assert str(partition(pinned, search(pinned, 1), 0)) == str(plain)
+
+
+def test_a_plan_fits_only_its_own_graph():
+    one, other = (trace(lambda x: [-x], [TensorType(shape, INT64)]) for shape in [(4,), (4, 4)])
+    with pytest.raises(ValueError, match="another graph"):
+        Plan.from_choices(other, search(one, 2).to_choices())

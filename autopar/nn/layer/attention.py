@@ -6,8 +6,7 @@ from ...common.tensor import Tensor
 from ...engine.ir.types import ShapeError
 from ...ops._base import call_as
 from ...ops._settings import at_least, fraction
-from ...ops.function._spatial import require_ndim
-from ...ops.function.affine import like
+from ...ops.function._operands import like, require_ndim
 from ...ops.function.attention import masked, scaled_scores
 from ..cell import Cell
 from ._weights import bias_of, weight_of

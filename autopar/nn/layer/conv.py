@@ -8,8 +8,8 @@ from ...common.tensor import Tensor
 from ...engine.ir.types import ShapeError
 from ...ops._base import call_as
 from ...ops._settings import at_least, choice, per_axis
-from ...ops.function._spatial import FORMATS, PAD_MODES, margins, require_ndim
-from ...ops.function.affine import like
+from ...ops.function._operands import like, require_ndim
+from ...ops.function._spatial import FORMATS, PAD_MODES, margins
 from ..cell import Cell
 from ._weights import bias_of, weight_of
 

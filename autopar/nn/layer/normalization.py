@@ -8,7 +8,7 @@ from ...common.dtype import Type, float32
 from ...common.tensor import Tensor
 from ...ops._base import call_as
 from ...ops._settings import at_least, fraction, typed
-from ...ops.function._spatial import require_ndim
+from ...ops.function._operands import require_ndim
 from ..cell import Cell
 from ._weights import weight_of
 

@@ -9,15 +9,8 @@ from ... import ops
 from ...common.tensor import Tensor
 from ...engine.capture.trees import map_leaves
 from ...ops._settings import Configured, choice, per_axis
-from ...ops.function._spatial import (
-    FORMATS,
-    PAD_MODES,
-    channels_first,
-    in_format,
-    margins,
-    require_ndim,
-    slides,
-)
+from ...ops.function._operands import require_ndim
+from ...ops.function._spatial import FORMATS, PAD_MODES, channels_first, in_format, margins, slides
 from ...ops.function.pooling import window_maxima, window_means
 from ..cell import Cell
 

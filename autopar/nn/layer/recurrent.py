@@ -12,8 +12,7 @@ from ...common.tensor import Tensor
 from ...engine.ir.types import ShapeError
 from ...ops._base import axis_of, call_as
 from ...ops._settings import at_least, choice, fraction, typed
-from ...ops.function._spatial import require_ndim
-from ...ops.function.affine import like
+from ...ops.function._operands import like, require_ndim
 from ..cell import Cell
 from ._weights import weight_of
 

@@ -5,7 +5,7 @@ from typing import Any
 from ... import ops
 from ...common.tensor import Tensor
 from ...ops._settings import choice, fraction, typed
-from ...ops.function._spatial import widened
+from ...ops.function._operands import widened
 from ...ops.function.loss import REDUCTIONS
 from ..cell import Cell
 

@@ -6,13 +6,12 @@ from typing import Any
 
 import numpy as np
 
-from ...common.dtype import float32, float_type
 from ...common.tensor import Tensor
 from ...engine.ir.primitives import shape
 from ...engine.ir.primitives.windows import Window
-from ...engine.ir.types import ShapeError
 from .._base import lift, op
 from .._settings import at_least, choice, per_axis
+from ._operands import widened as widened
 from .array import cat, transpose
 from .creation import full
 from .indexing import pick
@@ -25,19 +24,6 @@ def op_named(name: str, function: Callable[..., Any]) -> Callable[..., Any]:
     """One of a family of ops that differ only in their number of spatial axes."""
     function.__name__ = function.__qualname__ = name
     return op(function)
-
-
-def require_ndim(name: str, x: Tensor, *allowed: int) -> None:
-    if not isinstance(x, Tensor):
-        raise TypeError(f"'{name}' should be a Tensor, but got {type(x).__name__}")
-    if x.ndim not in allowed:
-        counts = " or ".join(map(str, allowed))
-        raise ShapeError(f"'{name}' should have {counts} dimensions, but has shape {x.shape}")
-
-
-def widened(x: Tensor) -> Tensor:
-    """16-bit floats as float32, in which to add up many of them."""
-    return x.astype(float32) if x.dtype in float_type and x.itemsize < 4 else x
 
 
 def channels_first(x: Tensor, data_format: str) -> Tensor:

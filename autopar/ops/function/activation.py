@@ -6,7 +6,7 @@ from ...engine.ir.primitives import composite, elementwise
 from ...engine.ir.types import ShapeError
 from .._base import Axes, Operand, axes_of, axis_of, lift, op, promote
 from .._settings import choice
-from .affine import like, per_channel
+from ._operands import like, per_channel
 from .elementwise import abs, exp, maximum, minimum, where
 from .slicing import part
 

@@ -1,32 +1,15 @@
 """What layers do with their weights: products, biases and tables."""
 
-from ...common.dtype import float_type
 from ...common.tensor import Tensor
-from ...engine.ir.types import ShapeError
-from .._base import axis_of, op
+from .._base import op
 from ..gradients import stop_gradient
+from ._operands import per_channel
 from .array import expand_dims
 from .elementwise import where
 from .indexing import gather
 from .linear import matmul
 
 __all__ = ["bias_add", "dense", "embedding"]
-
-
-def like(weight: Tensor, x: Tensor) -> Tensor:
-    """A layer's weight in the precision of its input."""
-    return weight.astype(x.dtype) if x.dtype in float_type else weight
-
-
-def per_channel(name: str, vector: Tensor, x: Tensor, axis: int = 1) -> Tensor:
-    """A value for each channel of `x`, shaped to broadcast."""
-    axis = axis_of(axis, x.ndim)
-    if vector.shape != (x.shape[axis],):
-        raise ShapeError(
-            f"'{name}' should have shape {(x.shape[axis],)} for an input of shape {x.shape}, "
-            f"but has shape {vector.shape}"
-        )
-    return vector.reshape((-1,) + (1,) * (x.ndim - axis - 1))
 
 
 @op

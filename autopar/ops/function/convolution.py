@@ -9,7 +9,8 @@ from ...engine.ir.primitives.windows import Convolution, Role
 from ...engine.ir.types import ShapeError
 from .._base import lift, promote
 from .._settings import at_least, per_axis
-from ._spatial import Slide, margins, op_named, require_ndim, slides
+from ._operands import require_ndim
+from ._spatial import Slide, margins, op_named, slides
 from .affine import bias_add
 from .slicing import part
 

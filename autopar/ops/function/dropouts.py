@@ -7,7 +7,7 @@ from ...common.tensor import Tensor, wrap
 from ...engine.ir import random
 from .._base import Operand, op
 from .._settings import fraction
-from ._spatial import require_ndim
+from ._operands import require_ndim
 from .elementwise import where
 
 __all__ = ["dropout", "dropout1d", "dropout2d", "dropout3d"]

@@ -2,15 +2,14 @@
 
 from typing import Any
 
-from ...common.dtype import float_type
+from ...common.dtype import float16, float_type
 from ...common.tensor import Tensor
 from ...engine.ir.types import ShapeError
 from .._base import op, promote
 from .._settings import choice, fraction
 from ..own_gradient import with_own_gradient
-from ._spatial import widened
+from ._operands import per_channel, widened
 from .activation import log_softmax, softmax, softplus
-from .affine import per_channel
 from .array import expand_dims
 from .creation import zeros_like
 from .elementwise import abs, log, square, where
@@ -38,9 +37,7 @@ REDUCTIONS = ("mean", "sum", "none")
 
 def reduced(losses: Tensor, reduction: str) -> Tensor:
     reduction = choice("reduction", reduction, REDUCTIONS)
-    if reduction == "none":
-        return losses
-    return (mean if reduction == "mean" else sum)(widened(losses)).astype(losses.dtype)
+    return losses if reduction == "none" else mean(losses) if reduction == "mean" else sum(losses)
 
 
 def _require_same_shape(logits: Tensor, labels: Tensor) -> None:
@@ -101,10 +98,10 @@ def kl_div(logits: Tensor, labels: Tensor, reduction: str = "mean") -> Tensor:
 def binary_cross_entropy(
     logits: Tensor, labels: Tensor, weight: Tensor | None = None, reduction: str = "mean"
 ) -> Tensor:
-    """`logits` are probabilities here. 1e-12 is added under each logarithm, so 0 and 1 give finite losses."""
+    """`logits` are probabilities here. A trifle under each logarithm keeps the losses of 0 and 1 finite."""
     _require_same_shape(logits, labels)
-    x = widened(logits)
-    losses = -(labels * log(x + 1e-12) + (1 - labels) * log(1 - x + 1e-12))
+    trifle = 2.0**-24 if logits.dtype is float16 else 1e-12
+    losses = -(labels * log(logits + trifle) + (1 - labels) * log(1 - logits + trifle))
     return reduced(losses if weight is None else losses * weight, reduction).astype(logits.dtype)
 
 

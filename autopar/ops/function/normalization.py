@@ -12,8 +12,7 @@ from ...engine.ir.primitives.reduction import sum_to
 from ...engine.ir.types import ShapeError
 from .._base import Axes, lift, op, promote
 from .._settings import at_least
-from ._spatial import widened
-from .affine import per_channel
+from ._operands import per_channel, widened
 from .elementwise import maximum, sqrt, square
 from .reduction import mean, sum
 

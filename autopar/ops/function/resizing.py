@@ -12,7 +12,8 @@ from ...common.tensor import Tensor
 from ...engine.ir.types import ShapeError
 from .._base import op, promote
 from .._settings import choice, per_axis
-from ._spatial import along, picked, require_ndim, widened
+from ._operands import require_ndim, widened
+from ._spatial import along, picked
 from .pooling import bin_means
 
 __all__ = ["interpolate", "resize_bilinear", "resize_nearest_neighbor"]

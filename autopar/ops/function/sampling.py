@@ -12,7 +12,8 @@ from ...engine.ir.types import ShapeError
 from .._base import lift, op, promote
 from .._settings import at_least, choice, per_axis
 from ..gradients import stop_gradient
-from ._spatial import channels_first, extended, in_format, require_ndim, slides, widened
+from ._operands import require_ndim, widened
+from ._spatial import channels_first, extended, in_format, slides
 from .array import cat, expand_dims
 from .creation import arange
 from .elementwise import maximum, minimum, where

@@ -11,13 +11,23 @@ from .. import function as F
 from .._base import Operand
 from .._classes import class_for
 from .._settings import Configured
-from ..function._spatial import extended, require_ndim
+from ..function._operands import require_ndim
+from ..function._spatial import extended
 from ..function.dropouts import own_stream, survivors
 from ..operations.nn_ops.activation import GeLU
 from ..operations.nn_ops.convolution import Conv2DTranspose
+from ..operations.nn_ops.image import Resizing
 from ..primitive import Primitive
 
-__all__ = ["Conv2DBackpropInput", "DropoutDoMask", "DropoutGenMask", "FastGelu", "Gelu", "ReLUV2"]
+__all__ = [
+    "Conv2DBackpropInput",
+    "DropoutDoMask",
+    "DropoutGenMask",
+    "FastGelu",
+    "Gelu",
+    "ReLUV2",
+    "ResizeBilinear",
+]
 
 _BIT_VALUES = [1 << place for place in range(8)]
 
@@ -36,6 +46,11 @@ FastGelu = class_for("FastGelu", F.fast_gelu)
 
 class Conv2DBackpropInput(Conv2DTranspose):
     pass
+
+
+class ResizeBilinear(Resizing):
+    def compute(self, x: Tensor) -> Tensor:
+        return F.resize_bilinear(x, self.size, self.align_corners, self.half_pixel_centers)
 
 
 class ReLUV2(Primitive):

@@ -242,3 +242,29 @@ def test_small_layers(mode):
 def test_refusals(mode, call, error, message):
     with pytest.raises(error, match=message):
         call()
+
+
+def test_own_gradients_hold_under_a_tensor_condition():
+    class Net(nn.Cell):
+        def __init__(self):
+            super().__init__()
+            self.norm, self.loss = nn.BatchNorm1d(3), nn.SoftmaxCrossEntropyWithLogits(sparse=True)
+
+        def construct(self, x, labels):
+            if x.sum() > 0:
+                return self.loss(self.norm(x), labels)
+            return x.sum(1)
+
+    found, x = [], normal(4, 3) + 3
+    for mode in (autopar.GRAPH_MODE, autopar.PYNATIVE_MODE):
+        autopar.set_context(mode=mode)
+        net = Net().set_train()
+        found.append(autopar.grad(net)(Tensor(x), Tensor([0, 2, 1, 1])).asnumpy())
+        assert_allclose(net.norm.moving_mean.asnumpy(), 0.1 * x.mean(0), rtol=1e-5)
+    assert_allclose(*found, atol=1e-5)
+
+
+@pytest.mark.parametrize(("dtype", "worst"), [(np.float16, 24 * np.log(2)), (np.float32, 12 * np.log(10))])
+def test_certain_predictions_have_finite_losses(mode, dtype, worst):
+    losses = nn.BCELoss()(Tensor(np.array([0, 1, 0, 1], dtype)), Tensor(np.array([0, 1, 1, 0], dtype)))
+    assert_allclose(losses.asnumpy(), [0, 0, worst, worst], rtol=1e-3)

@@ -7,8 +7,8 @@ from typing import Any, ClassVar
 from ....common.tensor import Tensor
 from ....engine.ir.types import ShapeError
 from ..._settings import Configured, at_least, choice, per_axis
-from ...function._spatial import FORMATS, PAD_MODES, channels_first, in_format, margins, require_ndim
-from ...function.affine import per_channel
+from ...function._operands import per_channel, require_ndim
+from ...function._spatial import FORMATS, PAD_MODES, channels_first, in_format, margins
 from ...function.convolution import Sweep
 
 __all__ = ["BiasAdd", "Conv2D", "Conv2DTranspose", "Conv3D", "Conv3DTranspose"]

@@ -19,7 +19,6 @@ __all__ = [
     "MirrorPad",
     "Pad",
     "Resample2D",
-    "ResizeBilinear",
     "ResizeBilinearV2",
     "ResizeNearestNeighbor",
 ]
@@ -57,7 +56,7 @@ class MirrorPad(Configured):
 
 
 @dataclass(eq=False)
-class _Resize(Configured):
+class Resizing(Configured):
     size: Any
     align_corners: bool = False
     half_pixel_centers: bool = False
@@ -70,14 +69,9 @@ class _Resize(Configured):
         self.size = per_axis("size", self.size, 2)
 
 
-class ResizeNearestNeighbor(_Resize):
+class ResizeNearestNeighbor(Resizing):
     def compute(self, x: Tensor) -> Tensor:
         return F.resize_nearest_neighbor(x, self.size, self.align_corners, self.half_pixel_centers)
-
-
-class ResizeBilinear(_Resize):
-    def compute(self, x: Tensor) -> Tensor:
-        return F.resize_bilinear(x, self.size, self.align_corners, self.half_pixel_centers)
 
 
 @dataclass(eq=False)

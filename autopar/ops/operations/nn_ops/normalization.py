@@ -7,7 +7,8 @@ from ....engine.ir.types import ShapeError
 from ... import function as F
 from ..._base import Axes, axis_of
 from ..._settings import Configured, choice, fraction
-from ...function._spatial import FORMATS, channels_first, in_format, widened
+from ...function._operands import widened
+from ...function._spatial import FORMATS, channels_first, in_format
 from ...function.normalization import batch_normalized
 from ...gradients import stop_gradient
 

@@ -7,16 +7,8 @@ from ....common.dtype import int32
 from ....common.tensor import Tensor
 from ... import function as F
 from ..._settings import Configured, choice, per_axis
-from ...function._spatial import (
-    FORMATS,
-    PAD_MODES,
-    Slide,
-    channels_first,
-    in_format,
-    margins,
-    require_ndim,
-    slides,
-)
+from ...function._operands import require_ndim
+from ...function._spatial import FORMATS, PAD_MODES, Slide, channels_first, in_format, margins, slides
 from ...function.pooling import window_maxima, window_means
 
 __all__ = ["AdaptiveAvgPool2D", "AvgPool", "AvgPool3D", "MaxPool", "MaxPool3D", "MaxPoolWithArgmax"]

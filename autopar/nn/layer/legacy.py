@@ -1,0 +1,39 @@
+"""Layers that only old scripts use."""
+
+from typing import Any
+
+from ... import ops
+from ...common.dtype import float32, int32
+from ...common.tensor import Tensor
+from ...ops._settings import typed
+from ..cell import Cell
+
+__all__ = ["Norm", "Range"]
+
+
+class Norm(Cell):
+    """The Euclidean norm over `axis`; by default over everything."""
+
+    def __init__(self, axis: Any = (), keep_dims: bool = False) -> None:
+        super().__init__()
+        self.axis, self.keep_dims = axis, typed("keep_dims", keep_dims, bool)
+
+    def construct(self, x: Tensor) -> Tensor:
+        return ops.sqrt(ops.sum(ops.square(x), self.axis, self.keep_dims))
+
+
+class Range(Cell):
+    """Takes no input, and gives `arange(start, limit, delta)` in int32 or float32."""
+
+    def __init__(self, start: float, limit: float | None = None, delta: float = 1) -> None:
+        super().__init__()
+        if delta == 0:
+            raise ValueError("For 'Range', 'delta' should not be 0")
+        self.bounds: tuple[float, float, float] = (
+            (0, start, delta) if limit is None else (start, limit, delta)
+        )
+
+    def construct(self) -> Tensor:
+        return ops.arange(
+            *self.bounds, dtype=int32 if all(isinstance(x, int) for x in self.bounds) else float32
+        )

@@ -4,16 +4,20 @@ from __future__ import annotations
 
 import functools
 import warnings
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable, Iterable, Sequence
 from typing import Any
 
 import numpy as np
 
 from .. import context
 from ..engine.capture.convert import convert
+from ..engine.capture.state import Variable
 from ..engine.capture.trees import map_leaves
 from ..engine.compiler import CompiledFunction
 from ..engine.ir.builder import NeedsData, current_builder
+from ..engine.options import Options
+from ..engine.runtime.agreement import broadcast_once
+from ..engine.runtime.step import Step
 from .tensor import Tensor
 
 __all__ = ["jit", "ms_function"]
@@ -22,16 +26,15 @@ __all__ = ["jit", "ms_function"]
 class Programs(dict[Hashable, CompiledFunction]):
     """What has been compiled from one Cell or function: itself, its methods, their gradients."""
 
-    def __init__(self) -> None:
-        self.uncompilable: set[Hashable] = set()
-        """The keys of those in which a shape depends on data."""
-
     def __deepcopy__(self, memo: Any) -> Programs:
         return Programs()
 
 
 class Compilable:
     """A callable that becomes one graph when called from plain Python, and is inlined when called from one."""
+
+    _takes_rows = True
+    """Whether, with `full_batch=False`, its inputs are this rank's rows of a batch."""
 
     def _inline(self, *args: Any, **kwargs: Any) -> Any:
         raise NotImplementedError
@@ -43,37 +46,47 @@ class Compilable:
     def _always_compiles(self) -> bool:
         return False
 
+    def _known_parameters(self) -> Iterable[Variable]:
+        """Those that it is known to use without being traced."""
+        return ()
+
+    def _call_options(self) -> Options:
+        options = context._options()
+        return options if self._takes_rows else options._replace(full_batch=True)
+
     def _compiled(self) -> CompiledFunction:
         owner, key = self._home()
         programs = vars(owner).setdefault("_programs", Programs())
         if key not in programs:
-            programs[key] = CompiledFunction(self._inline)
+            programs[key] = CompiledFunction(self._inline, getattr(owner, "__name__", type(owner).__name__))
         return programs[key]
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        if current_builder() is not None or not (self._always_compiles() or _compiles_by_default()):
+        if current_builder() is not None:
             return self._inline(*args, **kwargs)
-        args, kwargs = map_leaves(Tensor, (args, kwargs), np.ndarray)
-        if context.get_context("precompile_only"):
-            self._compiled().compile(args, kwargs, context._options())
-            return None
-        if context._tensors_are_global():
-            return self._compiled().run(args, kwargs, context._options())
-        return self._run_compiled_if_possible(args, kwargs)
-
-    def _run_compiled_if_possible(self, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
-        compiled, (owner, key) = self._compiled(), self._home()
-        if key not in owner._programs.uncompilable:
-            try:
-                return compiled.run(args, kwargs, context._options())
-            except NeedsData as error:
-                owner._programs.uncompilable.add(key)
-                warnings.warn(f"{error} Until then, the whole function runs op by op.", stacklevel=3)
+        options, is_graph_mode = self._call_options(), context.get_context("mode") == context.GRAPH_MODE
+        if options.tensors_are_global or is_graph_mode or self._always_compiles():
+            compiled, arguments = self._compiled(), _as_tensors(args, kwargs)
+            if context.get_context("precompile_only"):
+                compiled.compile(arguments, options)
+                return None
+            if options.tensors_are_global:
+                return compiled.run(arguments, options)
+            if not compiled.needs_data:
+                try:
+                    return compiled.run(arguments, options)
+                except NeedsData as error:
+                    compiled.needs_data = True
+                    warnings.warn(f"{error} Until then, the whole function runs op by op.", stacklevel=2)
+            args, kwargs = map_leaves(Tensor, (args, kwargs), np.ndarray)
+        if options.parameter_broadcast:
+            broadcast_once(self._known_parameters(), options)
         return self._inline(*args, **kwargs)
 
 
-def _compiles_by_default() -> bool:
-    return context.get_context("mode") == context.GRAPH_MODE or context._tensors_are_global()
+def _as_tensors(args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+    # Not copied: a program only reads its inputs.
+    return map_leaves(Tensor.from_numpy, (args, kwargs), np.ndarray)
 
 
 def home_of(function: Callable[..., Any]) -> tuple[Any, Hashable]:
@@ -113,12 +126,10 @@ def jit(fn: Callable[..., Any] | None = None, input_signature: Any = None) -> An
 ms_function = jit
 
 
-def compile_only(net: Callable[..., Any], inputs: Sequence[Any]) -> tuple[Any, bool]:
+def compile_only(net: Callable[..., Any], inputs: Sequence[Any]) -> tuple[Step, bool]:
     """Take `net` through every stage but the last, for inputs of their global shapes. Says if that was new."""
     compilable = net if isinstance(net, Compilable) else _Jitted(net)
-    return compilable._compiled().compile(
-        map_leaves(Tensor, tuple(inputs), np.ndarray), {}, context._options()
-    )
+    return compilable._compiled().compile(_as_tensors(tuple(inputs), {}), compilable._call_options())
 
 
 class _CellGraphExecutor:

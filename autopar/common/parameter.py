@@ -40,6 +40,7 @@ class Parameter(Tensor):
         self.layerwise_parallel = layerwise_parallel
         """In `hybrid_parallel`: each rank has its own, so its gradient isn't summed over ranks."""
         self.parallel_optimizer = parallel_optimizer
+        self._awaits_broadcast = not layerwise_parallel
 
     @property
     def data(self) -> Parameter:

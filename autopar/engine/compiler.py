@@ -2,75 +2,126 @@
 
 import functools
 from collections.abc import Callable, Hashable, Sequence
-from dataclasses import dataclass
 from typing import Any
 
-import numpy as np
-
-from .capture.state import Variable, peek, read, write
-from .capture.tracing import Captured, capture, inputs_of, signature
-from .ir.graph import Graph, Value, constant
+from .capture.state import Variable, peek
+from .capture.tracing import capture, inputs_of, signature
+from .capture.trees import map_leaves
+from .ir.graph import Graph
 from .ir.simplify import simplify
-from .lowering import Program, lower
+from .lowering import lower
+from .lowering.partition import partition
 from .options import Options
-from .runtime.executable import Executable
-from .runtime.shards import Shard
+from .planner import Plan, load_cluster, search
+from .runtime import agreement
+from .runtime.call import Call, arrival_of, is_rows, layout_of
+from .runtime.step import Layouts, Step, binding_layouts
+from .runtime.world import require_launch
 
 _VERSIONS_KEPT = 8
 
-
-@dataclass(frozen=True)
-class Compiled:
-    captured: Captured
-    graph: Graph
-    program: Program
-
-    @functools.cached_property
-    def executable(self) -> Executable:
-        return Executable(self.program, _no_collectives)
-
-
-def _no_collectives(*collective: Any) -> Callable[[], None]:
-    raise RuntimeError("a collective needs several ranks")
+Arguments = tuple[Sequence[Any], dict[str, Any]]
+FindPlan = Callable[[Graph, Layouts, Layouts, Options], Plan]
 
 
 def compile_function(
-    function: Callable[..., Any], args: Sequence[Any], kwargs: dict[str, Any], options: Options
-) -> Compiled:
-    types = [peek(tensor).type for tensor in inputs_of((args, kwargs))]
-    captured = capture(function, args, kwargs, types)
+    function: Callable[..., Any],
+    arguments: Arguments,
+    layouts: Layouts,
+    options: Options,
+    find_plan: FindPlan,
+) -> Step:
+    """Every stage but the run. The inputs have their global shapes, and no data is read."""
+    captured = capture(function, *arguments, [peek(tensor).type for tensor in inputs_of(arguments)])
     graph = simplify(captured.graph)
-    return Compiled(captured, graph, lower(graph))
+    plan = find_plan(graph, layouts, binding_layouts(graph, captured.variables, options.devices), options)
+    program = lower(partition(graph, plan, options.device))
+    return Step(captured, plan, program, options.device)
+
+
+def _search_here(graph: Graph, inputs: Layouts, state: Layouts, options: Options) -> Plan:
+    cluster = load_cluster(options.cluster) if options.cluster else None
+    return search(graph, options.devices, cluster, inputs, state, options.strategy)
+
+
+def _search_on_first_rank(
+    doing: str, graph: Graph, inputs: Layouts, state: Layouts, options: Options
+) -> Plan:
+    agreement.require_same_graph(doing, graph)
+    choices = agreement.from_first_rank(
+        doing, lambda: _search_here(graph, inputs, state, options).to_choices()
+    )
+    return Plan.from_choices(graph, choices)
 
 
 class CompiledFunction:
     """A function with its programs: one for each signature, and for each state of what tracing looked at."""
 
-    def __init__(self, function: Callable[..., Any]) -> None:
-        self.function = function
-        self._programs: dict[Hashable, list[Compiled]] = {}
+    def __init__(self, function: Callable[..., Any], name: str) -> None:
+        self.function, self.name = function, name
+        self.needs_data = False
+        """Set by its caller, on finding that a shape in it depends on data, so that it has no program."""
+        self._steps: dict[Hashable, list[Step]] = {}
+        """By the global signature."""
+        self._calls: dict[Hashable, Call] = {}
+        """What was last run for each of this rank's own signatures."""
 
-    def compile(self, args: Sequence[Any], kwargs: dict[str, Any], options: Options) -> tuple[Compiled, bool]:
-        """The program for these arguments, and whether it is new. Nothing runs, and no data is read."""
-        versions = self._programs.setdefault((signature((args, kwargs)), options), [])
-        for compiled in versions:
-            if compiled.captured.is_current():
-                return compiled, False
-        versions.insert(0, compile_function(self.function, args, kwargs, options))
-        del versions[_VERSIONS_KEPT:]
-        return versions[0], True
+    def compile(self, arguments: Arguments, options: Options) -> tuple[Step, bool]:
+        """The program for arguments of their global shapes, and whether it is new. Nothing runs."""
+        layouts = tuple(layout_of(peek(tensor), options) for tensor in inputs_of(arguments))
+        if step := self._find(arguments, layouts, options):
+            return step, False
+        return self._add(arguments, layouts, options, _search_here), True
 
-    def run(self, args: Sequence[Any], kwargs: dict[str, Any], options: Options) -> Any:
-        compiled, _ = self.compile(args, kwargs, options)
-        inputs = [np.asarray(read(tensor).read(), order="C") for tensor in inputs_of((args, kwargs))]
-        outputs = compiled.executable.run(inputs, list(map(_own_array, compiled.captured.variables)))
-        return compiled.captured.results(list(map(constant, outputs)))
+    def run(self, arguments: Arguments, options: Options) -> Any:
+        inputs = inputs_of(arguments)
+        key = signature(arguments), options, options.devices > 1 and tuple(map(arrival_of, inputs))
+        call = self._calls.get(key)
+        if call is None or not call.is_ready():
+            prepare = self._prepare_together if options.devices > 1 else self._prepare_alone
+            call = self._calls[key] = prepare(arguments, inputs, options)
+        return call.run(inputs)
 
+    def _prepare_alone(self, arguments: Arguments, inputs: Sequence[Variable], options: Options) -> Call:
+        """For a graph that is this rank's own, though it may have collectives in it."""
+        step, _ = self.compile(arguments, options)
+        if options.parameter_broadcast:
+            agreement.broadcast_once(step.captured.variables, options)
+        token = 0
+        if step.collectives:
+            require_launch(options.ranks, options.rank)
+            token = agreement.require_same_collectives(self._doing, step.collectives)
+        return Call(self.name, step, [None] * len(inputs), token)
 
-def _own_array(variable: Variable) -> np.ndarray:
-    value = peek(variable)
-    if isinstance(value.data, Shard):
-        return value.data.array
-    shard = Shard(value)
-    write(variable, Value(value.type, shard))
-    return shard.array
+    def _prepare_together(self, arguments: Arguments, inputs: Sequence[Variable], options: Options) -> Call:
+        require_launch(options.ranks, options.rank)
+        doing, own = self._doing, list(map(peek, inputs))
+        whole, arrivals = agreement.global_inputs(doing, own, [is_rows(value, options) for value in own])
+        layouts = tuple(layout_of(value, options) for value in whole)
+        remaining = iter(whole)
+        arguments = map_leaves(
+            lambda leaf: leaf if leaf._persistent else leaf._like(next(remaining)), arguments
+        )
+
+        step = self._find(arguments, layouts, options)
+        if not agreement.all_have(doing, step.token if step else None) or step is None:
+            step = self._add(arguments, layouts, options, functools.partial(_search_on_first_rank, doing))
+        # Hashing the inputs of every step would cost too much, and a script that errs here errs from the start.
+        is_checked = [step.executable is None and arrival is None for arrival in arrivals]
+        agreement.require_same_inputs(doing, own, is_checked)
+        agreement.unify_state(doing, step.captured.variables, step.unplaced(), options.parameter_broadcast)
+        return Call(self.name, step, arrivals, agreement.new_token())
+
+    @property
+    def _doing(self) -> str:
+        return f"began a step of {self.name}"
+
+    def _find(self, arguments: Arguments, layouts: Layouts, options: Options) -> Step | None:
+        versions = self._steps.get((signature(arguments), layouts, options), [])
+        return next((step for step in versions if step.captured.is_current() and step.fits_state()), None)
+
+    def _add(self, arguments: Arguments, layouts: Layouts, options: Options, find_plan: FindPlan) -> Step:
+        step = compile_function(self.function, arguments, layouts, options, find_plan)
+        versions = self._steps.setdefault((signature(arguments), layouts, options), [])
+        versions[:] = [step, *versions[: _VERSIONS_KEPT - 1]]
+        return step

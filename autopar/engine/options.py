@@ -20,3 +20,8 @@ class Options(NamedTuple):
     def devices(self) -> int:
         """How many ranks share the graph."""
         return self.ranks if self.tensors_are_global else 1
+
+    @property
+    def device(self) -> int:
+        """Which of those this is."""
+        return self.rank if self.tensors_are_global else 0

@@ -97,6 +97,9 @@ class Cell(Compilable):
     def _always_compiles(self) -> bool:
         return isinstance(getattr(type(self), "construct", None), _Jitted)
 
+    def _known_parameters(self) -> Iterator[Parameter]:
+        return self.get_parameters()
+
     def compile(self, *inputs: Any) -> None:
         """Compile for inputs like these, and run nothing."""
         compile_only(self, inputs)

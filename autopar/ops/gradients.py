@@ -110,6 +110,10 @@ class _Gradient(Compilable):
     def _home(self) -> tuple[Any, Hashable]:
         return self._place
 
+    def _known_parameters(self) -> list[Parameter]:
+        own = self._function._known_parameters() if isinstance(self._function, Compilable) else ()
+        return leaves([self._weights, *own], Parameter)
+
     def _always_compiles(self) -> bool:
         return isinstance(self._function, Compilable) and self._function._always_compiles()
 

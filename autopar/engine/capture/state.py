@@ -12,7 +12,7 @@ from contextvars import ContextVar
 from typing import Any
 
 from ..ir.builder import Builder, current_builder
-from ..ir.graph import Source, Value, constant
+from ..ir.graph import Source, Value
 from ..ir.primitives.markers import StopGradient
 
 _current: ContextVar[Scope | None] = ContextVar("scope", default=None)
@@ -81,7 +81,7 @@ def read(variable: Variable) -> Value:
     scope, value = _current.get(), peek(variable)
     if scope is None:
         if isinstance(value.data, Source):
-            loaded = constant(value.read())
+            loaded = Value(value.type, value.read(), is_global=value.is_global)
             if not value.data.mutable:
                 variable._value = loaded
             return loaded

@@ -130,7 +130,10 @@ def bind(primitive: Primitive, operands: Sequence[Value]) -> tuple[Value, ...]:
     arrays: Sequence[np.ndarray | None] = [None] * len(types)
     if builder is None or builder.eager or can_fold(primitive, operands, types):
         arrays = primitive.results(*(value.read() for value in operands))
-    results = tuple(Value(type, array, builder) for type, array in zip(types, arrays, strict=True))
+    is_global = builder is None and {value.is_global for value in operands if value.ndim} == {True}
+    results = tuple(
+        Value(type, array, builder, is_global=is_global) for type, array in zip(types, arrays, strict=True)
+    )
     if builder is not None:
         builder.nodes.append(Node(primitive, tuple(operands), results, current_origin()))
     return results

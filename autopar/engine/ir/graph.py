@@ -49,7 +49,7 @@ class Value:
     operands have one dtype, and a Python number takes it.
     """
 
-    __slots__ = ("builder", "data", "name", "type")
+    __slots__ = ("builder", "data", "is_global", "name", "type")
 
     def __init__(
         self,
@@ -57,12 +57,15 @@ class Value:
         data: np.ndarray | Source | None = None,
         builder: Builder | None = None,
         name: str = "",
+        is_global: bool = False,
     ) -> None:
         self.type = type
         self.data = data
         self.builder = builder
         """Who recorded it, while its graph is still being built."""
         self.name = name
+        self.is_global = is_global
+        """Whether it comes of a graph that ranks share, and so is never one rank's rows of a batch."""
 
     @property
     def shape(self) -> Shape:

@@ -38,6 +38,7 @@ class Optimizer(Cell):
     step. A subclass defines `construct(gradients)`, with the public methods below.
     """
 
+    _takes_rows = False
     _decays_norms = False
     """As in MindSpore, `weight_decay` outside groups spares Parameters with "gamma" or "beta" in their names."""
     _decouples_decay = False

@@ -1,0 +1,111 @@
+"""Calling a Step: from the caller's tensors to this rank's blocks, and from its results back to tensors."""
+
+import functools
+from collections.abc import Callable, Hashable, Sequence
+from typing import Any
+
+import numpy as np
+
+from ..capture.state import Variable, peek, read
+from ..ir.graph import Value
+from ..ir.types import region_slices
+from ..options import Options
+from ..planner import Layout, batch_layout
+from . import endings
+from .shards import Placement, Shard, split_shard
+from .step import Step
+from .transfers import Regions, transfer
+from .world import join
+
+GATHERED_BYTES = 1 << 20
+"""Results up to this size are made whole at once, so that one rank can print them alone."""
+
+
+def is_rows(value: Value, options: Options) -> bool:
+    """Whether the input is this rank's part of a batch."""
+    return not (options.full_batch or value.is_global or value.ndim == 0)
+
+
+def layout_of(value: Value, options: Options) -> Layout | None:
+    """The layout in which an input of this global shape arrives. None, if every rank has it all, is any."""
+    if options.devices == 1:
+        return None
+    if shard := split_shard(value):
+        return shard.placement.layout
+    return batch_layout(value.shape, options.devices) if is_rows(value, options) else None
+
+
+def arrival_of(tensor: Variable) -> Hashable:
+    """What `layout_of` and `is_rows` depend on, besides the type and the options."""
+    value = peek(tensor)
+    return value.data.placement.layout if isinstance(value.data, Shard) else value.is_global
+
+
+class Call:
+    """A Step, for inputs that arrive in one particular way. It is all that runs when nothing has changed."""
+
+    def __init__(self, name: str, step: Step, arrivals: Sequence[Regions | None], token: int) -> None:
+        """`arrivals` are the blocks of each input that the ranks are given; None if each has the whole.
+
+        `token` is what the ranks agree on before each run; 0 if this one runs alone.
+        """
+        step.bind()
+        self._step, self._token = step, token
+        self._world = join() if token else None
+        self._feeds = [_feed(*pair) for pair in zip(arrivals, step.inputs, strict=True)]
+        self._results = [
+            _result(placement, f"result {index} of {name}") for index, placement in enumerate(step.outputs)
+        ]
+
+    def is_ready(self) -> bool:
+        """Whether it can run as it is. On several ranks, all get the same answer."""
+        step = self._step
+        return (
+            step.captured.is_current()
+            and step.is_bound()
+            and (self._world is None or self._world.all_at(self._token))
+        )
+
+    def run(self, inputs: Sequence[Variable]) -> Any:
+        try:
+            arrays = self._step.run([feed(tensor) for feed, tensor in zip(self._feeds, inputs, strict=True)])
+            results = [result(array) for result, array in zip(self._results, arrays, strict=True)]
+        except BaseException as error:
+            if self._world:  # The others are in the middle of the step, where no agreement can reach them.
+                endings.fail(error)
+            raise
+        return self._step.captured.results(results)
+
+
+def _whole(tensor: Variable) -> np.ndarray:
+    return read(tensor).read()
+
+
+def _given(tensor: Variable) -> np.ndarray:
+    data = peek(tensor).data
+    return data.array if isinstance(data, Shard) else _whole(tensor)
+
+
+def _feed(arrival: Regions | None, placement: Placement) -> Callable[[Variable], np.ndarray]:
+    """How to get the block that the program takes from the tensor that the caller passes."""
+    if arrival == placement.regions:
+        return _given
+    if arrival is not None:
+        return lambda tensor: transfer(_given(tensor), arrival, placement.regions)
+    if not placement.is_split:
+        return _whole
+    index = region_slices(placement.mine)
+    return lambda tensor: _whole(tensor)[index]
+
+
+def _result(placement: Placement, name: str) -> Callable[[np.ndarray], Value]:
+    """How to make a result of the block that the program gives."""
+    value = functools.partial(
+        Value, placement.type, is_global=placement.layout.mesh.size > 1 and placement.type.ndim > 0
+    )
+    if not placement.is_split:
+        return value
+    if placement.type.nbytes > GATHERED_BYTES:
+        return lambda array: value(Shard(placement, array, name))
+    everything = (placement.type.region,) * len(placement.regions)
+    return lambda array: value(transfer(array, placement.regions, everything))

@@ -1,0 +1,157 @@
+"""A job whose ranks part ways ends promptly, says why, and leaves nothing behind."""
+
+import os
+import re
+import textwrap
+from pathlib import Path
+
+import pytest
+
+from tests.mpi import run_ranks
+
+START = """\
+import os, sys
+import numpy as np
+import autopar
+from autopar import Parameter, Tensor, context, nn, ops
+from autopar.communication import get_rank, init
+RANK = get_rank()
+print("pid", os.getpid(), flush=True)
+def start(mode="auto_parallel"):
+    context.set_auto_parallel_context(parallel_mode=mode, full_batch=True)
+    net = nn.Dense(4, 4)
+    step = nn.TrainOneStepCell(nn.WithLossCell(net, nn.MSELoss()), nn.SGD(net.trainable_params()))
+    return step, np.ones((2, 4), np.float32)
+def show_shared_memory():
+    print("maps", *{line.split()[5] for line in open("/proc/self/maps") if "/dev/shm/" in line})
+"""
+
+
+@pytest.fixture
+def failure(tmp_path):
+    """Runs a job that must fail, and gives its messages. `@name` stands for the line that ends in `# name`."""
+
+    def run(body, ranks=2):
+        script = tmp_path / "job.py"
+        script.write_text(START + textwrap.dedent(body))
+        result = run_ranks(ranks, script, check=False, timeout=60)
+        assert result.returncode != 0, result.stdout
+        for pid in re.findall(r"pid (\d+)", result.stdout):
+            status = Path(f"/proc/{pid}/status")
+            assert not status.exists() or "zombie" in status.read_text()
+        assert not any(map(os.path.exists, re.findall(r"/dev/shm/\w+", result.stdout)))
+        messages = result.stderr
+        for number, line in enumerate(script.read_text().splitlines(), 1):
+            if "  # " in line:
+                messages = re.sub(
+                    rf"{re.escape(str(script))}:{number}\b", f"@{line.split('# ')[1]}", messages
+                )
+        return messages
+
+    return run
+
+
+@pytest.mark.parametrize("mode", ["auto_parallel", "data_parallel"])
+def test_one_rank_has_an_extra_batch(failure, mode):
+    messages = failure(f"""
+        init()
+        step, x = start("{mode}")
+        show_shared_memory()
+        for _ in range(3 - RANK):
+            step(x, x)  # loop
+    """)
+    assert "rank 0 began a step of TrainOneStepCell at @loop" in messages
+    assert "rank 1 finished" in messages
+
+
+def test_exception_on_one_rank(failure):
+    messages = failure("""
+        step, x = start()
+        for index in range(3):
+            step(x, x)
+            show_shared_memory()
+            1 / (RANK + index - 2)
+    """)
+    assert "rank 1 failed" in messages and "1 / (RANK + index - 2)" in messages
+    assert messages.count("ZeroDivisionError") == 1
+
+
+@pytest.mark.parametrize("other", ["init()", "import time; time.sleep(100)"])
+def test_exception_before_mpi_is_loaded(failure, other):
+    assert "KeyError: 'early'" in failure(f"""
+        if RANK == 1:
+            raise KeyError("early")
+        {other}
+    """)
+
+
+def test_exit_while_the_others_step(failure):
+    messages = failure(
+        """
+        step, x = start()
+        if RANK == 2:
+            sys.exit(0)  # exit
+        step(x, x)  # step
+        """,
+        ranks=3,
+    )
+    assert "ranks 0-1 began a step of TrainOneStepCell at @step" in messages
+    assert "rank 2 finished by sys.exit(0) at @exit" in messages
+
+
+def test_error_inside_a_step_cannot_be_swallowed(failure):
+    assert "rank 1 failed" in failure("""
+        start()
+        show = autopar.jit(lambda x: (ops.print_(x), x.sum())[1])
+        if RANK == 1:
+            sys.stdout.close()
+        try:
+            show(np.ones(2))
+        except ValueError:
+            pass
+    """)
+
+
+def test_one_rank_reads_a_sharded_parameter(failure):
+    messages = failure("""
+        start()
+        weight = Parameter(np.ones(4), "w")
+        negate = autopar.jit(lambda: ops.Neg().shard(((2,),))(weight))
+        negate()
+        if RANK == 0:
+            weight.asnumpy()  # read
+        negate()  # step
+    """)
+    assert "rank 0 began to read 'w', which is sharded, at @read" in messages
+    assert re.search("rank 1 began a step of .* at @step", messages)
+
+
+@pytest.mark.parametrize(
+    ("body", "expected"),
+    [
+        (
+            "nn.Dense(4, 4, Tensor(np.random.rand(4, 4).astype('f')))(x)",
+            "'weight' is not the same on all ranks",
+        ),
+        ("autopar.set_seed(RANK); nn.Dense(4, 4)(x)", "is not the same on all ranks"),
+        ("step(x, x); RANK and step.weights[0].set_data(1); step(x, x)", "rank 0 left it as it was"),
+        ("step(x, x + RANK)", "input 1 is not the same on all ranks"),
+        ("step(x, x); step(x[RANK:], x[RANK:])", "rank 1 passed (float32[1,4], float32[1,4]) at @here"),
+        ("autopar.jit(lambda x: x * (2 + RANK))(x)", "the ranks built different graphs at @here"),
+    ],
+)
+def test_ranks_that_differ_in_the_automatic_mode(failure, body, expected):
+    assert expected in failure(f"step, x = start()\n{body}  # here\n")
+
+
+def test_launcher_of_another_mpi_is_refused():
+    pretence = {"OMPI_COMM_WORLD_RANK": "0", "OMPI_COMM_WORLD_SIZE": "2"}
+    result = run_ranks(None, "import autopar; autopar.communication.init()", check=False, env=pretence)
+    assert result.returncode != 0
+    assert result.stderr.count("the launcher started 2 ranks, but the MPI library sees 1") == 1
+
+
+def test_status_that_all_ranks_exit_with_is_kept():
+    script = "import sys, autopar; autopar.communication.init(); sys.exit(3)"
+    result = run_ranks(2, script, check=False)
+    assert (result.returncode, result.stderr) == (3, "")

@@ -1,0 +1,45 @@
+"""Runs each script of `jobs/` once for each rank count, and reports every check in it as a test."""
+
+import functools
+import re
+from pathlib import Path
+
+import pytest
+
+from tests.mpi import run_ranks
+
+JOBS = Path(__file__).with_name("jobs")
+RANK_COUNTS = {
+    "training": (2, 3, 4),
+    "layouts": (2, 3, 4),
+    "parameters": (3,),
+    "own_rows": (3,),
+    "collectives": (3,),
+    "replicas": (3,),
+    "reshape_matmul": (8,),
+}
+
+
+@functools.cache
+def outcome(job, ranks):
+    return run_ranks(ranks, JOBS / f"{job}.py", check=False, timeout=240)
+
+
+@pytest.mark.parametrize(
+    ("job", "ranks", "check"),
+    [
+        (job, ranks, check)
+        for job, counts in RANK_COUNTS.items()
+        for ranks in counts
+        for check in re.findall(r"^def (check_\w+)", (JOBS / f"{job}.py").read_text(), re.MULTILINE)
+    ],
+)
+def test_check_passes_on_every_rank(job, ranks, check):
+    result = outcome(job, ranks)
+    assert result.stdout.splitlines().count(f"passed {check}") == ranks, result.stderr
+
+
+@pytest.mark.parametrize(("job", "ranks"), [(job, counts[0]) for job, counts in RANK_COUNTS.items()])
+def test_job_ends_well(job, ranks):
+    result = outcome(job, ranks)
+    assert (result.returncode, result.stderr) == (0, "")

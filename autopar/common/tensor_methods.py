@@ -9,6 +9,7 @@ from typing import Any
 
 import numpy as np
 
+from ..engine.capture.state import is_number
 from . import dtype as dtypes
 
 
@@ -23,9 +24,20 @@ def _method(path: str) -> Callable[..., Any]:
     return lambda self, *args, **kwargs: _function(path)(self, *args, **kwargs)
 
 
+def _arithmetic(path: str) -> Callable[..., Any]:
+    def apply(*operands: Any) -> Any:
+        result = _function(path)(*operands)
+        if all(map(is_number, operands)):
+            result._is_number = True
+        return result
+
+    return apply
+
+
 def _operator(path: str) -> tuple[Callable[..., Any], Callable[..., Any]]:
     """The methods for a tensor on the left and on the right."""
-    return _method(path), lambda self, other: _function(path)(other, self)
+    apply = _arithmetic(path)
+    return apply, lambda self, other: apply(other, self)
 
 
 def _equality(name: str) -> Callable[..., Any]:
@@ -78,7 +90,7 @@ class TensorMethods:
     __lt__, __gt__ = _method("less"), _method("greater")
     __le__, __ge__ = _method("less_equal"), _method("greater_equal")
     __eq__, __ne__ = _equality("equal"), _equality("not_equal")
-    __neg__, __abs__, __invert__ = _method("neg"), _method("abs"), _method("bitwise_not")
+    __neg__, __abs__, __invert__ = _arithmetic("neg"), _arithmetic("abs"), _method("bitwise_not")
     __getitem__, __setitem__ = _method("subscript.getitem"), _method("subscript.setitem")
 
     add = sub = subtract = mul = multiply = div = divide = floor_divide = remainder = fmod = pow = _namesake

@@ -9,7 +9,7 @@ from typing import Any, ParamSpec, TypeVar
 import numpy as np
 
 from ..common.tensor import Tensor, wrap
-from ..engine.capture.state import read
+from ..engine.capture.state import is_number, peek, read
 from ..engine.capture.trees import map_leaves
 from ..engine.ir.builder import NeedsData, is_tracing
 from ..engine.ir.graph import Value, constant
@@ -124,6 +124,10 @@ def _kind(dtype: np.dtype) -> int:
     return 0 if dtype == BOOL else 3 if dtype.kind == "c" else 2 if is_float(dtype) else 1
 
 
+def _number_type(number: float) -> np.dtype:
+    return FLOAT32 if isinstance(number, float) else BOOL if isinstance(number, bool) else INT64
+
+
 def promote(*operands: Any, floating: bool = False) -> list[Tensor]:
     """The operands in one dtype, a float one if `floating`.
 
@@ -133,12 +137,12 @@ def promote(*operands: Any, floating: bool = False) -> list[Tensor]:
     if any(x is None for x in operands):
         raise TypeError("an operand should be a tensor or a number, but got None")
     items = [x if isinstance(x, bool | int | float) else read(as_tensor(x)) for x in operands]
-    dtypes = [item.dtype for item in items if isinstance(item, Value)]
-    weak = [
-        FLOAT32 if isinstance(x, float) else BOOL if isinstance(x, bool) else INT64
-        for x in items
-        if not isinstance(x, Value)
+    dtypes = [
+        item.dtype
+        for x, item in zip(operands, items, strict=True)
+        if isinstance(item, Value) and not is_number(x)
     ]
+    weak = [peek(x).dtype if isinstance(x, Tensor) else _number_type(x) for x in operands if is_number(x)]
     weak += [FLOAT32] * floating
     kind = max(map(_kind, dtypes + weak))
     widest = {dtype for dtype in dtypes if _kind(dtype) == kind} or {d for d in weak if _kind(d) == kind}

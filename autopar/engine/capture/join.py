@@ -17,7 +17,7 @@ from ..ir.primitives.shape import full, reshape
 from ..ir.types import BOOL, FLOAT32, INT64, TensorType, is_float
 from .convert import convert
 from .places import UNBOUND
-from .state import Variable, peek, read
+from .state import Variable, is_number, peek, read
 from .trees import children, map_leaves, rebuild
 
 UNUSED: Any = object()
@@ -29,10 +29,12 @@ _NUMBERS = (bool, int, float, np.bool_, np.number)
 @dataclass(frozen=True)
 class Slot:
     type: TensorType
+    is_number: bool = False
     options: tuple[Any, ...] = ()
     """For a choice of callables: they, of which the Slot holds the index."""
 
     def holding(self, tensor: Variable) -> Any:
+        tensor._is_number = self.is_number
         return Chosen(tensor, self.options) if self.options else tensor
 
 
@@ -71,18 +73,20 @@ def merge(a: Any, b: Any, may_choose: bool = False) -> Any:
         return a
     if a is UNUSED or b is UNUSED:
         present = map_leaves(
-            lambda leaf: Slot(peek(leaf._index).type, leaf._options), b if a is UNUSED else a, Chosen
+            lambda leaf: Slot(peek(leaf._index).type, options=leaf._options), b if a is UNUSED else a, Chosen
         )
-        return map_leaves(lambda leaf: leaf if leaf._persistent else Slot(peek(leaf).type), present)
+        return map_leaves(
+            lambda leaf: leaf if leaf._persistent else Slot(peek(leaf).type, leaf._is_number), present
+        )
     if isinstance(a, (*_NUMBERS, str, range, slice)) and type(a) is type(b) and a == b:
         return a
     if all(isinstance(item, (Slot, Value, Variable, *_NUMBERS)) for item in (a, b)):
-        return Slot(_common_type(a, b))
+        return Slot(_common_type(a, b), _is_number(a) and _is_number(b))
     items, others = children(a), children(b)
     if items is not None and others is not None and _outline(a) == _outline(b):
         return rebuild(a, [merge(item, other, may_choose) for item, other in zip(items, others, strict=True)])
     if may_choose and callable(a) and callable(b):
-        return Slot(TensorType((), INT64), tuple(dict.fromkeys((*_options(a), *_options(b)))))
+        return Slot(TensorType((), INT64), options=tuple(dict.fromkeys((*_options(a), *_options(b)))))
     raise _conflict(a, b)
 
 
@@ -115,6 +119,10 @@ def _outline(container: Any) -> Any:
     return list(container) if isinstance(container, dict) else (isinstance(container, tuple), len(container))
 
 
+def _is_number(item: Any) -> bool:
+    return item.is_number if isinstance(item, Slot) else is_number(item)
+
+
 def _type(item: Any) -> TensorType:
     if isinstance(item, Variable):
         return peek(item).type
@@ -126,7 +134,7 @@ def _type(item: Any) -> TensorType:
 def _common_type(a: Any, b: Any) -> TensorType:
     def rank(item: Any) -> tuple[int, bool, int]:
         dtype = _type(item).dtype
-        return 2 if is_float(dtype) else dtype != BOOL, not isinstance(item, _NUMBERS), dtype.itemsize
+        return 2 if is_float(dtype) else dtype != BOOL, not _is_number(item), dtype.itemsize
 
     # Shapes () and (1,) hold the same, and the number 0 starts a sum of any shape.
     shaped = [_type(item) for item in (a, b) if not (isinstance(item, _NUMBERS) and item == 0)] or [_type(a)]

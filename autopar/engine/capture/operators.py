@@ -10,6 +10,7 @@ import numpy as np
 from ..ir.origin import attributed_to, new_call
 from ..ir.primitives.elementwise import cast
 from ..ir.primitives.indexing import CheckIndices
+from ..ir.primitives.markers import StopGradient
 from ..ir.primitives.shape import reshape
 from ..ir.types import FLOAT32, INT64
 from .control import TensorRange, branch_on, for_, is_conditional, is_traced, not_, switch, truth, while_
@@ -84,7 +85,9 @@ def _range(*bounds: Any) -> range | TensorRange:
 
 def _number(kind: type, dtype: np.dtype, *args: Any, **kwargs: Any) -> Any:
     if args and is_traced(args[0]):
-        return args[0]._like(reshape(cast(read(args[0]), dtype), ()))
+        number = args[0]._like(StopGradient()(reshape(cast(read(args[0]), dtype), ())))
+        number._is_number = True
+        return number
     return kind(*args, **kwargs)
 
 

@@ -9,18 +9,18 @@ import sys
 import zlib
 from collections import deque
 from collections.abc import Iterable, Iterator
-from types import BuiltinMethodType, CellType, CodeType, FunctionType, MethodType, SimpleNamespace
+from types import BuiltinMethodType, CellType, CodeType, FunctionType, MethodType, ModuleType, SimpleNamespace
 from typing import Any
 
 import numpy as np
 
-from ..ir.origin import is_library_file
 from .source import is_users_file
 from .state import Variable
 
 UNBOUND: Any = type("Unbound", (), {"__repr__": lambda self: "no value"})()
 
 _ENGINE = __name__.rsplit(".", 2)[0]
+_PACKAGE = __name__.partition(".")[0] + "."
 _LARGEST_ARRAY = 1 << 20
 """Bytes. Larger NumPy arrays would take too long to watch at every branch."""
 
@@ -125,7 +125,7 @@ class _Attributes(_Dict):
     def inside(self) -> Iterable[tuple[str, Any]]:
         classes = self.holder.__bases__ if isinstance(self.holder, type) else [type(self.holder)]
         yield from ((kind.__name__, kind) for kind in classes)
-        yield from ((f"{self.name}.{key}", item) for key, item in self.get().items())
+        yield from ((f"{self.name}.{key}", item) for key, item in self.get().items() if key != "__builtins__")
 
 
 class _Array(Place):
@@ -197,16 +197,23 @@ def _places_in(item: Any, name: str) -> Iterable[Place]:
             return [place(item, name)]
     if isinstance(item, np.ndarray):
         return [_Array(item, name)] if item.nbytes <= _LARGEST_ARRAY else []
-    owner: Any = item if isinstance(item, type) else type(item)
-    is_open = _has_users_state(owner, itself=owner is item)
-    return [_Attributes(item, name)] if is_open and hasattr(item, "__dict__") else []
+    return [_Attributes(item, name)] if _has_users_state(item) else []
+
+
+def _has_users_state(item: Any) -> bool:
+    """Other libraries' objects, loggers for one, change in ways that don't matter."""
+    if isinstance(item, ModuleType):
+        return _is_users_module(item.__name__)
+    if isinstance(item, type):
+        return _is_users_module(item.__module__)
+    modules = [kind.__module__ for kind in type(item).__mro__]
+    is_cell_or_op = any(module.startswith(_PACKAGE) and not module.startswith(_ENGINE) for module in modules)
+    return hasattr(item, "__dict__") and (
+        is_cell_or_op or isinstance(item, SimpleNamespace) or _is_users_module(modules[0])
+    )
 
 
 @functools.cache
-def _has_users_state(kind: type, itself: bool = False) -> bool:
-    """Other libraries' objects, loggers for one, change in ways that don't matter. Our Cells hold the user's."""
-    if kind.__module__ in sys.builtin_module_names:
-        return False
-    file = getattr(sys.modules.get(kind.__module__), "__file__", None) or ""
-    is_ours = is_library_file(file) and not kind.__module__.startswith(_ENGINE)
-    return is_users_file(file) or (not itself and (is_ours or kind is SimpleNamespace))
+def _is_users_module(name: str) -> bool:
+    file = getattr(sys.modules.get(name), "__file__", None) or ""
+    return name not in sys.builtin_module_names and is_users_file(file) and "site-packages" not in file

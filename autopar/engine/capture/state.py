@@ -24,6 +24,9 @@ class Variable:
     _persistent = False
     """Whether graphs take it as state, and not as a constant, and their writes to it last."""
 
+    _is_number = False
+    """Whether it is a Python number that a tensor decides. Like one, it takes the other operand's dtype."""
+
     def __init__(self, value: Value) -> None:
         self._value = value
         self._home = _current.get()
@@ -58,6 +61,10 @@ class Scope:
 
     def __exit__(self, *error: Any) -> None:
         _current.reset(self._token)
+
+
+def is_number(item: Any) -> bool:
+    return item._is_number if isinstance(item, Variable) else isinstance(item, bool | int | float)
 
 
 def current_scope() -> Scope:

@@ -2,6 +2,7 @@
 
 import functools
 import itertools
+import logging
 import math
 
 import numpy as np
@@ -326,6 +327,30 @@ def test_effects_in_loops_happen_once_and_in_order_under_a_gradient(mode, capsys
 def test_integers_have_gradients_through_loops(mode):
     gradient = ops.GradOperation()(to_the_power)(Tensor(3, autopar.int32), Tensor(4, autopar.int32))
     assert (int(gradient), gradient.dtype) == (108, autopar.int32)
+
+
+@pytest.mark.parametrize("dtype", [autopar.int32, autopar.float16])
+def test_a_number_that_a_tensor_decides_still_takes_its_operands_dtype(mode, dtype):
+    class Net(nn.Cell):
+        def construct(self, x):
+            i = 0
+            while x < 10:
+                x, i = x + -(1 - i * 2), i + 1
+            return x * int(x)
+
+    result, gradient = autopar.value_and_grad(Net())(Tensor(0, dtype))
+    assert (result.dtype, int(result), int(gradient)) == (dtype, 225, 15)
+
+
+def test_a_library_that_changes_its_own_state_in_a_branch_is_no_error():
+    @jit
+    def function(x):
+        if x > 0:
+            logging.getLogger("branch").isEnabledFor(7)
+            x = ops.operations.Neg()(x)
+        return x
+
+    assert float(function(Tensor(1.0))) == -1
 
 
 def test_super_and_private_names_work_in_a_branch(mode):

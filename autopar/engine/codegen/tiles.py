@@ -14,6 +14,9 @@ from .vectors import Pointer, Variable, Vector
 
 _FIXED_POINT = 1 << 16
 
+_COPIED_TOGETHER = 8
+"""So many rows of one panel are written before the next panel's, to fill whole cache lines."""
+
 
 @functools.cache
 def multiply_tile(dtype: np.dtype, rows: int, vectors: int, lanes: int) -> Source:
@@ -79,13 +82,15 @@ def pack_by_copying(dtype: np.dtype, width: int, lanes: int, is_dense: bool) -> 
                 packer.source + k * packer.depth_stride + (column if is_dense else column * packer.stride)
             )
             target = packer.panels + panel * packer.panel_size + k * width + first
-            target.store(source.load(lanes, stride, mask), mask=within)
+            # What spills over the width is overwritten by the next row, or lies in the panel's margin.
+            target.store(source.load(lanes, stride, mask))
 
     whole, left = packer.count // width, packer.count % width
-    with function.loop(packer.depth) as k:
-        with function.loop(whole) as panel:
+    with function.loop(packer.depth, _COPIED_TOGETHER) as first_k:
+        last_k = (first_k + _COPIED_TOGETHER).at_most(packer.depth)
+        with function.loop(whole) as panel, function.loop(last_k, start=first_k) as k:
             copy(k, panel, None)
-        with function.when(left >= 1):
+        with function.when(left >= 1), function.loop(last_k, start=first_k) as k:
             copy(k, whole, left)
     return function.finish()
 

@@ -81,6 +81,8 @@ def _tiling(kernel: Kernel, target: Target, left_operand: int, vectors: int) -> 
     fetches_blocks = left.size <= _FEW_ROWS and not (packs_left and depth > _PACKED_DEPTH)
     room = target.block_bytes // product.dtype.itemsize // (2 if fetches_blocks else 1)
     deepest = max(_PACKED_DEPTH if packs_right else _UNPACKED_DEPTH, room // max(right.size, width))
+    if packs_left:
+        deepest = min(deepest, _PACKED_DEPTH)
     block_depth = _even_part(depth, deepest, lanes)
     keeps_left = packs_left and depth <= block_depth and left.size * depth <= room
     if keeps_left:

@@ -1,10 +1,12 @@
 """The generator of kernels with a matrix product, whose other steps run on each tile as it is finished.
 
-for each block of the right operand:        packed into panels, it stays in the second-level cache
-    for each band of rows of the left:      read in place, or packed if it is transposed
-        for each tile:
-            multiply, and meanwhile fetch a share of the next band and the next block
-            after the last block of the depth, run the other steps on it
+Its loops are:
+
+    for each block of the right operand:        it stays in the second-level cache, mostly as panels
+        for each band of rows of the left:      read in place, or packed if it is transposed
+            for each tile:
+                multiply, and meanwhile fetch a share of the next band and the next block
+                after the last block of the depth, run the other steps on it
 """
 
 import functools
@@ -127,7 +129,6 @@ class ProductGenerator:
     def _finish(self, tile: Pointer, batch: list[Index], row: Index, column: Index) -> None:
         """Run the kernel's other steps on a tile, in vectors that lie along its rows or down its columns."""
         function, tiling, steps = self.function, self.tiling, self.kernel.steps
-
         product = next(number for number, step in enumerate(steps) if step.depth)
 
         def run(i: Index, j: Index, side: Side, lanes: int, mask: Vector | None) -> None:

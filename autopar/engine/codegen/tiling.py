@@ -10,8 +10,11 @@ from ..lowering.kernel import Access, Kernel
 from ..lowering.views import Strides
 from .target import Target
 
-_PACKED_DEPTH, _UNPACKED_DEPTH = 256, 64
+_PACKED_DEPTH = 256
 """Of a block, unless the right operand is so narrow that more of it fits the cache."""
+
+_UNPACKED_DEPTH = 32
+"""Rows that lie a large power of two apart share a few sets of the cache, which hold little more."""
 
 _BAND_TILES = 16
 """A transposed left operand is taken so many tiles at a time, to use whole cache lines of it."""
@@ -112,7 +115,12 @@ def _side(kernel: Kernel, operand: int, lanes: int) -> Side:
     product = kernel.product
     assert product and product.depth
     access, other = product.accesses[operand], product.accesses[1 - operand]
-    own = [loop for loop, stride in enumerate(other.strides) if stride == 0]
+    # A loop along which both are broadcast counts as the first operand's.
+    own = [
+        loop
+        for loop, stride in enumerate(other.strides)
+        if not stride and (access.strides[loop] or not operand)
+    ]
     runs = [_run(kernel, access.strides, own, innermost, lanes) for innermost in reversed(own)]
     loops = max(runs, key=lambda run: math.prod(kernel.loops[loop] for loop in run), default=())
     size = math.prod(kernel.loops[loop] for loop in loops)

@@ -9,6 +9,7 @@ from autopar.engine.ir.builder import trace
 from autopar.engine.ir.primitives.contraction import contract
 from autopar.engine.ir.primitives.elementwise import maximum
 from autopar.engine.ir.primitives.reduction import reduce
+from autopar.engine.ir.primitives.shape import broadcast
 from autopar.engine.ir.types import TensorType
 from autopar.engine.lowering import lower
 from autopar.engine.runtime.executable import Executable
@@ -36,3 +37,16 @@ def test_products_of_many_blocks_with_steps_after_them(seed):
     expected = np.maximum(np.einsum(loops, a, b, optimize=True) + bias, 0)
     np.testing.assert_array_equal(y, expected)
     np.testing.assert_array_equal(totals.ravel(), expected.reshape(-1, len(bias)).sum(0))
+
+
+@pytest.mark.parametrize("loops", ["ik,kj->ij", "kj,ik->ij"])
+def test_an_operand_that_is_one_number_broadcast(loops):
+    b = np.arange(15, dtype=np.float32).reshape(3, 5)
+
+    def product(one, b):
+        operands = [broadcast(one, (40, 3)), b]
+        return [contract(loops, *(operands if loops.startswith("ik") else operands[::-1]))]
+
+    program = lower(trace(product, [TensorType((), b.dtype), TensorType(b.shape, b.dtype)]))
+    (found,) = Executable(program, None).run([np.array(1, np.float32), b], [])
+    np.testing.assert_array_equal(found, np.ones((40, 3)) @ b)

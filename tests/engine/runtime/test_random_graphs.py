@@ -67,12 +67,18 @@ class RandomGraph:
         return value
 
     def strided(self, shape):
-        order = (
-            self.random.sample(range(len(shape)), len(shape))
-            if self.random.random() < 0.4
-            else range(len(shape))
-        )
-        return transpose(self.fresh([shape[axis] for axis in order]), np.argsort(order).tolist())
+        """A new tensor, often as a view of another."""
+        kind = self.random.choice(["plain", "transposed", "broadcast", "sliced"]) if shape else "plain"
+        if kind == "transposed":
+            order = self.random.sample(range(len(shape)), len(shape))
+            return transpose(self.strided([shape[axis] for axis in order]), np.argsort(order).tolist())
+        if kind == "broadcast":
+            return broadcast(self.fresh([self.random.choice([size, 1]) for size in shape]), shape)
+        if kind == "sliced":
+            axis, step = self.random.randrange(len(shape)), self.random.choice([1, 2, -1])
+            longer = [2 * size if other == axis else size for other, size in enumerate(shape)]
+            return slice_axis(self.fresh(longer), axis, range(longer[axis])[::step][: shape[axis]])
+        return self.fresh(shape)
 
     def pick(self):
         return self.values[-1] if self.random.random() < 0.7 else self.random.choice(self.values)
@@ -171,7 +177,7 @@ class RandomGraph:
         if self.random.random() < 0.4:
             self.random.shuffle(result)
         product = Contract(*map("".join, (left, right, result)))
-        self.values.append(self.small(x))
+        self.values.append(self.small(x) if self.random.random() < 0.7 else self.strided(x.shape))
         return product(self.values[-1], self.strided([sizes[letter] for letter in right]))
 
     def move_gather(self, x):
@@ -200,10 +206,7 @@ def test_compiled_equals_reference(seed):
     inputs = [np.asarray(array, order=case.random.choice("CF")) for array in case.inputs]
     state = [array.copy() for array in case.state]
     expected = evaluate(case.graph, [*case.inputs, *case.state])
-    executable.run(
-        inputs,
-        [array + 1 * (array < 0).astype(array.dtype) if array.ndim else array.copy() for array in state],
-    )
+    executable.run(inputs, [np.ones_like(array) for array in state])  # leaves other numbers in the arena
     outputs = executable.run(inputs, state)
     for found, wanted in zip([*outputs, *state], expected, strict=True):
         np.testing.assert_array_equal(found, wanted, f"{case.graph}\n{executable.program}", strict=True)

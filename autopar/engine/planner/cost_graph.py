@@ -48,6 +48,7 @@ class CostGraph:
         self.stops: dict[Stop, int] = {}
         self._allowed, self._model = allowed, model
         self._uses = uses(graph)
+        self._varying = {*graph.inputs, *graph.state}
         self._sources: dict[Value, _Port] = {}
         self._readers: dict[Node | None, list[_Port]] = {}
         self._seconds = functools.cache(self._resharding_seconds)
@@ -81,6 +82,8 @@ class CostGraph:
         return _Port(self._variable(layouts, [_rent(value, layout) for layout in layouts]), tuple(layouts))
 
     def _add_node(self, node: Node) -> None:
+        if not self._varying.isdisjoint(node.inputs):
+            self._varying.update(node.outputs)
         strategies = self._allowed.strategies(node, list(map(self._may_be_partial, node.inputs)))
         costs = [
             seconds + sum(map(_rent, node.outputs, strategy.outputs))
@@ -113,7 +116,9 @@ class CostGraph:
 
     def _add_stop(self, stop: Stop, source: _Port) -> _Port:
         value, _ = stop
-        port = self._layout_variable(value, self._allowed.layouts(value))
+        layouts = self._allowed.layouts(value)
+        # What is made of constants alone, such as a causal mask, is held whole: it would tie every layer together.
+        port = self._layout_variable(value, layouts if value in self._varying else layouts[:1])
         self.stops[stop] = port.variable
         self._add_edge(value, source, port)
         return port

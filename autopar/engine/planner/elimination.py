@@ -12,11 +12,11 @@ from typing import NamedTuple
 import networkx as nx
 import numpy as np
 
-TABLE_LIMIT = 1 << 21
-"""The most entries in one table: 16 MiB."""
+TABLE_LIMIT = 1 << 23
+"""The most entries in one table: 64 MiB."""
 
 _WIDEST = 24
-"""No table within the limit has this many variables, so their fill isn't worth counting."""
+"""No table within the limit has this many variables, so its size isn't worth working out."""
 
 
 class Solution(NamedTuple):
@@ -92,13 +92,12 @@ class _Elimination:
             choices[variable] = int(np.argmin(sum(_given(term, choices).costs for term in terms)))
         return choices, copied
 
-    def score(self, variable: int) -> tuple[float, float, int]:
-        """Lowest for the variable whose going adds the fewest edges, and then needs the smallest table."""
+    def score(self, variable: int) -> tuple[float, int]:
+        """The table that its going would leave, for each of its own options. This beats counting fill."""
         around = self.neighbours[variable]
         if len(around) > _WIDEST:
-            return math.inf, len(around), variable
-        fill = sum(len(around - self.neighbours[other]) - 1 for other in around)
-        return fill, math.prod(self.sizes[other] for other in around), variable
+            return math.inf, variable
+        return math.prod(map(self.sizes.__getitem__, around)) / self.sizes[variable], variable
 
     def add(self, table: _Table) -> None:
         if table.variables and (same := self.tables[table.variables[0]].get(table.variables)):

@@ -2,14 +2,13 @@
 
 import functools
 import math
-from dataclasses import dataclass
+from typing import NamedTuple
 
 from ..ir.factors import Combine
 from ..ir.types import Region, Shape, TensorType, region_shape
 
 
-@dataclass(frozen=True, slots=True)
-class Mesh:
+class Mesh(NamedTuple):
     """The ranks as an array of `shape`, numbered in row-major order."""
 
     shape: tuple[int, ...]
@@ -31,8 +30,7 @@ class Mesh:
         return tuple(range(first, first + self.shape[axis] * stride, stride))
 
 
-@dataclass(frozen=True, slots=True)
-class Cut:
+class Cut(NamedTuple):
     """How one dimension is divided: by each of the mesh's `axes` in turn, between runs of `granule` elements."""
 
     axes: tuple[int, ...] = ()
@@ -40,16 +38,15 @@ class Cut:
 
     def span(self, size: int, mesh: Mesh, rank: int) -> range:
         """As in `numpy.array_split`, the first parts get one granule more, and the last may get none."""
-        start, count = 0, size // self.granule
+        start, length = 0, size // self.granule
         for axis in self.axes:
             index = mesh.coordinate(rank, axis)
-            each, extra = divmod(count, mesh.shape[axis])
-            start, count = start + index * each + min(index, extra), each + (index < extra)
-        return range(start * self.granule, (start + count) * self.granule)
+            each, extra = divmod(length, mesh.shape[axis])
+            start, length = start + index * each + min(index, extra), each + (index < extra)
+        return range(start * self.granule, (start + length) * self.granule)
 
 
-@dataclass(frozen=True, slots=True)
-class Layout:
+class Layout(NamedTuple):
     """Along each mesh axis a tensor is cut in one dimension, or partial, or else copied.
 
     Start from `Layout.replicated` and use `split`, so that layouts which cut alike are equal.

@@ -6,10 +6,11 @@ import sys
 from collections.abc import Sequence
 
 from .. import __version__
-from . import run
+from ..engine.settings import SettingsError
+from . import run, train
 from .errors import CommandError
 
-_COMMANDS = {"run": run}
+_COMMANDS = {"train": train, "run": run}
 
 
 def main(argv: Sequence[str] | None = None) -> int | None:
@@ -24,7 +25,7 @@ def main(argv: Sequence[str] | None = None) -> int | None:
     arguments = parser.parse_args(argv)
     try:
         return _COMMANDS[arguments.command].execute(arguments)
-    except (CommandError, OSError) as error:
+    except (CommandError, SettingsError, OSError) as error:
         print(f"autopar {arguments.command}: {error}", file=sys.stderr)
         return 2
     except KeyboardInterrupt:

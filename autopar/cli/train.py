@@ -1,0 +1,80 @@
+"""Train the model that a config describes, sharded over several ranks."""
+
+import argparse
+import subprocess
+import sys
+from pathlib import Path
+
+from .errors import CommandError
+from .job import Job, as_toml, find_config, load_job
+from .launcher import Ranks, command_for, rank_count
+from .progress import Display, printable
+from .run_folder import RunFolder
+from .text_data import TextData
+
+_SECONDS_BETWEEN_LOOKS = 0.25
+
+
+def configure(parser: argparse.ArgumentParser) -> None:
+    parser.usage = "%(prog)s CONFIG [-n RANKS] [--out DIR] [--set KEY=VALUE ...]"
+    parser.add_argument(
+        "config", nargs="?", metavar="CONFIG", help="a TOML file, or a bundled one's name, such as gpt-tiny"
+    )
+    parser.add_argument("-n", "--ranks", type=rank_count, help="default: parallel.ranks in the config, or 2")
+    parser.add_argument("--out", type=Path, metavar="DIR", help="default: a new folder under runs/")
+    parser.add_argument(
+        "--set",
+        action="extend",
+        nargs="+",
+        default=[],
+        metavar="KEY=VALUE",
+        help="replace values of the config, as in --set train.steps=100",
+    )
+
+
+def _chosen_job(arguments: argparse.Namespace) -> tuple[Path, Job]:
+    name, changes = arguments.config, list(arguments.set)
+    if name is None:  # if it comes after --set, it was read as one more change
+        name = next((word for word in changes if "=" not in word), None)
+        if name is None:
+            raise CommandError("give a config: a TOML file, or a bundled one's name, such as gpt-tiny")
+        changes.remove(name)
+    if arguments.ranks:
+        changes.append(f"parallel.ranks={arguments.ranks}")
+    config = find_config(name)
+    return config, load_job(config, changes)
+
+
+def execute(arguments: argparse.Namespace) -> int:
+    config, job = _chosen_job(arguments)
+    data = TextData(job)
+    folder = RunFolder.create(arguments.out, config.stem)
+    folder.write(folder.config, as_toml(job))
+    # -P: a file in the working directory must not stand in for a module that the trainer imports.
+    command = command_for(job.parallel.ranks, ["-P", "-m", "autopar.cli.trainer", str(folder.path)])
+
+    display = Display(job, folder)
+    display.say(f"Training {config.stem} on {job.parallel.ranks} rank{'s' * (job.parallel.ranks > 1)}")
+    display.say(f"Text: {len(data.training):,} bytes, and {len(data.held_out):,} held out")
+    display.say(f"Output: {folder.path}")
+    with (
+        folder.log.open("xb") as log,
+        Ranks(command, stdin=subprocess.DEVNULL, stdout=log, stderr=log) as ranks,
+        display,
+    ):
+        while (status := ranks.wait(_SECONDS_BETWEEN_LOOKS)) is None:
+            display.catch_up()
+        display.catch_up()
+
+    if not ranks.stopped_by:
+        sys.stderr.write(printable(folder.log.read_text(errors="replace")))
+    latest = display.latest
+    if status or latest is None:
+        ending = "stopped" if ranks.stopped_by else "failed"
+        when = f"after step {latest.step}" if latest else "before its first step"
+        print(f"autopar train: the job {ending} {when}. Its files are in {folder.path}", file=sys.stderr)
+        return status or 1
+    display.say(f"\nHeld-out loss: {latest.eval_loss:.3f} nats a byte")
+    if sample := folder.sample.read_bytes().decode():
+        display.say(f"\nSample:\n{sample}")
+    return 0

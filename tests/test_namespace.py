@@ -43,6 +43,11 @@ def test_a_slip_gets_the_nearest_name():
     [
         ("import autopar.numpy as mnp", "mnp.ones(3)", AttributeError),
         ("from autopar import numpy as mnp", "mnp.pi", AttributeError),
+        (
+            "from autopar.train.summary.summary_record import SummaryRecord as R",
+            "R('x')",
+            NotImplementedError,
+        ),
         ("from autopar.numpy import ones", "ones(3)", NotImplementedError),
         ("import autopar.nn.probability.distribution as msd", "msd.Normal()", AttributeError),
         ("from autopar.nn.probability.distribution import Beta", "class B(Beta): pass", NotImplementedError),

@@ -106,7 +106,7 @@ def train(job: Job, folder: RunFolder) -> int:
     model, loss, take_step = build(job)
     plan = parallel.plan(take_step, *data.training_batch(1))
     if is_writer:
-        folder.write(folder.plan, f"{plan.summary()}\n\n{plan}\n")
+        folder.write(folder.plan, f"{plan}\n")  # its first paragraph is the summary
     for step in range(1, job.train.steps + 1):
         started = time.perf_counter()
         latest = float(take_step(*data.training_batch(step)))

@@ -2,9 +2,9 @@ import tomllib
 from pathlib import Path
 
 import pytest
-from autopar.engine.settings import SettingsError
 
 from autopar.cli.job import as_toml, find_config, load_job
+from autopar.engine.settings import SettingsError
 
 V1 = Path(__file__).parent / "fixtures/job-v1.toml"
 

@@ -100,7 +100,8 @@ def test_a_loss_that_is_not_finite_ends_the_job(tmp_path):
 
 def test_ctrl_c_leaves_no_process(tmp_path):
     command = start("train", SMALL, "--out", tmp_path, "--set", "train.steps=10_000_000")
-    wait_until(lambda: (tmp_path / "metrics.jsonl").exists() and (tmp_path / "metrics.jsonl").stat().st_size)
+    metrics = tmp_path / "metrics.jsonl"
+    wait_until(lambda: command.poll() is not None or (metrics.exists() and metrics.stat().st_size))
     command.send_signal(signal.SIGINT)
     _, err = finish(command, 130)
     assert f"stopped after step {metrics_of(tmp_path)[-1]['step']}." in err

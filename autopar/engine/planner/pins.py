@@ -1,5 +1,6 @@
 """Choices that the search doesn't get to make: the user's pins, and those of a hand-made plan."""
 
+import warnings
 from collections.abc import Sequence
 
 from ..ir.graph import Graph, Node, Value
@@ -18,6 +19,7 @@ class Allowed:
         self._pins = {
             node.outputs[0]: node.primitive for node in graph.nodes if isinstance(node.primitive, Pin)
         }
+        _warn_of_inner_pins(graph)
         self._batch = None
         if strategy == "data_parallel":
             self._batch = options.tied_to((value, 0) for value in graph.inputs if value.ndim)
@@ -98,3 +100,15 @@ def _honouring(
     origin = node.origin
     what = " and ".join(f"shape {node.inputs[place].shape} into {slices}" for place, slices in pinned.items())
     raise RuntimeError(f"{origin.file}:{origin.line}: For '{origin.op}', can't cut {what}: {reason}")
+
+
+def _warn_of_inner_pins(graph: Graph) -> None:
+    bodies = [body for node in graph.nodes for body in node.primitive.bodies.values()]
+    for body in bodies:
+        for node in body.nodes:
+            bodies += node.primitive.bodies.values()
+            if isinstance(node.primitive, Pin) and max(node.primitive.slices) > 1:
+                message = (
+                    f"the pin of '{node.origin.op}' has no effect in a branch or loop on a tensor's value"
+                )
+                warnings.warn_explicit(message, UserWarning, node.origin.file, node.origin.line)

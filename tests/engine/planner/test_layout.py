@@ -1,0 +1,27 @@
+import numpy as np
+import pytest
+
+from autopar.engine.planner import Layout, Mesh, batch_layout
+
+
+@pytest.mark.parametrize(("size", "granule", "devices"), [(7, 1, 3), (2, 1, 4), (25088, 49, 3), (0, 1, 2)])
+def test_granules_are_dealt_out_as_by_array_split(size, granule, devices):
+    layout = Layout.replicated(Mesh((devices,)), 2).split((5, size), 1, granule=granule)
+    for rank, part in enumerate(np.array_split(np.arange(size).reshape(-1, granule), devices)):
+        assert list(map(list, layout.region((5, size), rank))) == [list(range(5)), part.ravel().tolist()]
+
+
+def test_two_axes_cut_one_dimension_in_turn():
+    mesh = Mesh((2, 3))
+    layout = Layout.replicated(mesh, 1).split((11,), 0, axis=1).split((11,), 0, axis=0)
+    parts = [np.array_split(third, 2) for third in np.array_split(np.arange(11), 3)]
+    assert [list(layout.region((11,), rank)[0]) for rank in range(6)] == [
+        parts[column][row].tolist() for row in range(2) for column in range(3)
+    ]
+    assert (layout.slices, mesh.group(4, 0), mesh.group(4, 1)) == ((6,), (1, 4), (3, 4, 5))
+
+
+def test_layouts_that_cut_alike_are_equal():
+    assert Layout.replicated(Mesh((8,)), 1).split((25088,), 0, granule=49) == batch_layout((25088,), 8)
+    assert batch_layout((4,), 1).is_replicated
+    assert batch_layout((), 4).is_replicated

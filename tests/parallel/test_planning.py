@@ -1,0 +1,205 @@
+"""What the search chooses, with the closed forms of what those plans send."""
+
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+import autopar
+from autopar import Parameter, Tensor, context, nn, ops, parallel
+from autopar.common.api import _executor, compile_only
+from autopar.common.initializer import initializer
+from autopar.engine.planner import batch_layout, search
+from autopar.engine.planner.report import Report
+from tests.engine.lockstep import assert_computes
+
+CLUSTER = str(Path(__file__).parents[2] / "configs/clusters/cpu-host.toml")
+
+
+def on(devices, full_batch=True):
+    context.set_auto_parallel_context(
+        parallel_mode="auto_parallel",
+        device_num=devices,
+        global_rank=0,
+        full_batch=full_batch,
+        cluster=CLUSTER,
+    )
+
+
+def empty(*shape, dtype=autopar.float32):
+    return Tensor(shape=shape, dtype=dtype)
+
+
+def all_reduced(size, devices):
+    return 2 * (devices - 1) * size // devices
+
+
+class ReshapeMatMul(nn.Cell):
+    def __init__(self):
+        super().__init__()
+        self.weight = Parameter(initializer("ones", (25088, 256)), name="weight")
+
+    def construct(self, x):
+        product = ops.MatMul()(ops.Reshape()(x, (256, 25088)), self.weight)
+        return (product * product).sum()
+
+
+def gradients():
+    net = ReshapeMatMul()
+    return ops.GradOperation(get_all=True, get_by_list=True)(net, autopar.ParameterTuple([net.weight]))
+
+
+def test_reshape_matmul_splits_the_contraction():
+    on(8)
+    net, x = gradients(), empty(256, 512, 7, 7)
+    _executor.compile(net, x)
+    found, chosen = parallel.plan(net, x).to_dict(), compile_only(net, [x])[0].plan
+    assert (found["mesh"], found["parameters"]) == ([8], {"weight": [8, 1]})
+    assert found["comm_bytes"] == all_reduced(256 * 256 * 4, 8) == 458_752
+    layouts = (*chosen.input_layouts, *chosen.output_layouts)
+    assert [layout.slices for layout in layouts] == [(1, 8, 1, 1), (1, 8, 1, 1), (8, 1)]
+
+
+def test_reshape_matmul_of_a_split_batch_adds_an_all_to_all():
+    on(8, full_batch=False)
+    found = parallel.plan(gradients(), empty(256, 512, 7, 7)).to_dict()
+    assert found["parameters"] == {"weight": [8, 1]}
+    assert found["comm_bytes"] == 458_752 + 256 * 25088 * 4 // 8 * 7 // 8
+
+
+def test_an_uneven_cut_survives_a_reshape():
+    on(3)
+    chosen = compile_only(gradients(), [empty(256, 512, 7, 7)])[0].plan
+    assert [len(chosen.state_layouts[0].region((25088, 256), rank)[0]) for rank in range(3)] == [
+        8379,
+        8379,
+        8330,
+    ]
+    assert "all-to-all" not in str(chosen)
+
+
+def mlp_step(*widths):
+    net = nn.SequentialCell(
+        nn.Dense(*widths[:2], has_bias=False), nn.ReLU(), nn.Dense(*widths[1:], has_bias=False)
+    )
+    return nn.TrainOneStepCell(nn.WithLossCell(net, nn.MSELoss()), nn.Adam(net.trainable_params()))
+
+
+@pytest.mark.parametrize("devices", [2, 4, 8])
+def test_a_wide_mlp_with_a_small_batch_shards_its_weights(devices):
+    on(devices)
+    found = parallel.plan(mlp_step(1024, 8192, 1024), empty(8, 1024), empty(8, 1024)).to_dict()
+    for prefix in ("", "moment1.", "moment2."):
+        assert [found["parameters"][f"{prefix}{layer}.weight"] for layer in (0, 2)] == [
+            [devices, 1],
+            [1, devices],
+        ]
+    assert found["comm_bytes"] == all_reduced(8 * 1024 * 4, devices)
+
+
+@pytest.mark.parametrize("devices", [2, 4, 8])
+def test_a_small_mlp_with_a_large_batch_splits_the_batch(devices):
+    on(devices)
+    step, batch = mlp_step(16, 32, 16), [empty(8192, 16)] * 2
+    found = parallel.plan(step, *batch).to_dict()
+    assert [layout.slices for layout in compile_only(step, batch)[0].plan.input_layouts] == [(devices, 1)] * 2
+    assert found["parameters"]["0.weight"] == found["parameters"]["2.weight"] == [1, 1]
+    assert found["comm_bytes"] == all_reduced(2 * 16 * 32 * 4, devices) + all_reduced(4, devices)
+
+
+def test_data_parallel_moves_each_weight_and_the_search_does_better():
+    graph = compile_only(mlp_step(1024, 8192, 1024), [empty(8, 1024), empty(8, 1024)])[0].graph
+    by_hand, searched = (Report(search(graph, 4, strategy=name)) for name in ("data_parallel", "auto"))
+    assert all(layout.is_replicated for layout in by_hand.plan.state_layouts)
+    assert by_hand.plan.input_layouts == (batch_layout((8, 1024), 4),) * 2
+    assert by_hand.comm_bytes == all_reduced(2 * 1024 * 8192 * 4, 4) + all_reduced(4, 4)
+    assert searched.step_seconds < by_hand.step_seconds / 3
+
+
+def test_given_layouts_are_kept():
+    graph = compile_only(mlp_step(6, 10, 4), [empty(5, 6), empty(5, 4)])[0].graph
+    inputs, state = (
+        [batch_layout(value.shape, 3) for value in group] for group in (graph.inputs, graph.state)
+    )
+    chosen = search(graph, 3, None, inputs, state)
+    assert (list(chosen.input_layouts), list(chosen.state_layouts)) == (inputs, state)
+
+
+def test_any_size_plans_without_data():
+    on(1024)
+    found = parallel.plan(mlp_step(1 << 17, 1 << 20, 1 << 17), empty(8, 1 << 17), empty(8, 1 << 17)).to_dict()
+    assert found["parameters"]["0.weight"] == [1024, 1]
+
+
+def test_the_table_speaks_of_parameters_ops_and_lines():
+    on(8)
+    plan = parallel.plan(gradients(), empty(256, 512, 7, 7))
+    lines = [" ".join(line.split()) for line in str(plan).splitlines()]
+    assert str(plan).startswith(plan.summary())
+    assert "a device sends 448.0 KiB" in plan.summary()
+    assert "weight float32[25088,256] dim 0 / 8 3.1 MiB" in lines
+    line = ReshapeMatMul.construct.__code__.co_firstlineno + 1
+    assert lines[-1].startswith("all-reduce float32[256,256] 448.0 KiB")
+    assert lines[-1].endswith(f"MatMul (test_planning.py:{line})")
+
+
+class Pinned(nn.Cell):
+    def __init__(self, op, *weights):
+        super().__init__()
+        self.op = op
+        self.weights = autopar.ParameterTuple(Parameter(Tensor(array), name="weight") for array in weights)
+
+    def construct(self, x):
+        return self.op(x, *self.weights)
+
+
+@pytest.mark.parametrize("rows", [1, 5])
+@pytest.mark.parametrize("strategy", [((3, 1), (1, 1)), ((1, 3), (3, 1)), ((1, 1), (1, 3)), ((1, 1), (1, 1))])
+def test_a_pin_is_honoured(strategy, rows):
+    on(3)
+    x, weight = (np.random.default_rng(0).normal(size=shape) for shape in [(rows, 4), (4, 7)])
+    chosen = compile_only(Pinned(ops.MatMul().shard(strategy), weight), [Tensor(x)])[0].plan
+    pairs = zip(chosen.graph.nodes, chosen.strategies, strict=True)
+    ((read, _),) = [used for node, used in pairs if node.primitive.name == "contract"]
+    assert tuple(layout.slices for layout in read) == strategy
+    assert_computes(chosen, [x, weight], [x @ weight, weight])
+
+
+@pytest.mark.parametrize(
+    ("op", "weights", "message"),
+    [
+        (
+            ops.MatMul().shard(((2, 2), (2, 1))),
+            1,
+            r"shape \(8, 8\) into \(2, 2\): .* one dimension into 4 slices",
+        ),
+        (
+            ops.MatMul().shard(((2, 1), (1, 1))),
+            1,
+            r"shape \(8, 8\) into \(2, 1\): .* one dimension into 4 slices",
+        ),
+        (
+            ops.MatMul().shard(((4, 1), (1, 4))),
+            1,
+            r"into \(4, 1\) and shape \(8, 8\) into \(1, 4\): .* cut alike",
+        ),
+        (ops.Softmax().shard(((1, 4),)), 0, r"into \(1, 4\): the op needs that dimension whole"),
+    ],
+)
+def test_an_impossible_pin_is_refused(op, weights, message):
+    on(4)
+    with pytest.raises(RuntimeError, match=rf"test_planning.py:\d+: For '{op.name}', can't cut .*{message}"):
+        parallel.plan(Pinned(op, *[np.ones((8, 8), np.float32)] * weights), empty(8, 8))
+
+
+def test_a_pin_in_a_branch_warns():
+    on(2)
+    relu = ops.ReLU().shard(((2, 1),))
+
+    def net(x):
+        if x.sum() > 0:
+            x = relu(x)
+        return x
+
+    with pytest.warns(UserWarning, match="the pin of 'ReLU' has no effect"):
+        parallel.plan(net, empty(4, 4))

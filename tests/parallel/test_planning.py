@@ -9,7 +9,7 @@ import autopar
 from autopar import Parameter, Tensor, context, nn, ops, parallel
 from autopar.common.api import _executor, compile_only
 from autopar.common.initializer import initializer
-from autopar.engine.planner import batch_layout, search
+from autopar.engine.planner import Layout, Mesh, batch_layout, search
 from autopar.engine.planner.report import Report
 from tests.engine.lockstep import assert_computes
 
@@ -69,7 +69,10 @@ def test_reshape_matmul_of_a_split_batch_adds_an_all_to_all():
 
 def test_an_uneven_cut_survives_a_reshape():
     on(3)
-    chosen = compile_only(gradients(), [empty(256, 512, 7, 7)])[0].plan
+    net = ReshapeMatMul()
+    graph = compile_only(nn.TrainOneStepCell(net, nn.SGD([net.weight])), [empty(256, 512, 7, 7)])[0].graph
+    by_channel = Layout.replicated(Mesh((3,)), 4).split((256, 512, 7, 7), 1)
+    chosen = search(graph, 3, input_layouts=[by_channel])
     assert [len(chosen.state_layouts[0].region((25088, 256), rank)[0]) for rank in range(3)] == [
         8379,
         8379,
@@ -139,8 +142,8 @@ def test_the_table_speaks_of_parameters_ops_and_lines():
     assert "a device sends 448.0 KiB" in plan.summary()
     assert "weight float32[25088,256] dim 0 / 8 3.1 MiB" in lines
     line = ReshapeMatMul.construct.__code__.co_firstlineno + 1
-    assert lines[-1].startswith("all-reduce float32[256,256] 448.0 KiB")
-    assert lines[-1].endswith(f"MatMul (test_planning.py:{line})")
+    assert lines[-1].startswith("all-gather float32[256,256] 224.0 KiB")
+    assert lines[-1].endswith(f"gradient of ReshapeMatMul/MatMul (test_planning.py:{line})")
 
 
 class Pinned(nn.Cell):

@@ -36,7 +36,7 @@ def test_equals_brute_force(seed):
     assert total_cost(graph, choices) == pytest.approx(brute_force(graph), rel=1e-12)
 
 
-@pytest.mark.parametrize(("rows", "width", "devices"), itertools.product([2, 3000], [7, 2000], [2, 3]))
+@pytest.mark.parametrize(("rows", "width", "devices"), list(itertools.product([2, 3000], [7, 2000], [2, 3])))
 def test_equals_brute_force_on_a_training_step(rows, width, devices):
     with Builder() as builder:
         x, weight = (builder.input(TensorType((size, width), FLOAT32)) for size in (rows, width))

@@ -1,6 +1,6 @@
 """Write a model for one device; autopar finds how to shard it and trains it over MPI."""
 
-from . import amp, common, communication, context, dataset, nn, ops, train
+from . import amp, common, communication, context, dataset, nn, ops, parallel, train
 from ._namespace import publish
 from .common import *
 from .common import dtype
@@ -11,4 +11,16 @@ from .train import CheckpointConfig, ModelCheckpoint, load_checkpoint, save_chec
 
 __version__ = "0.1.0"
 
-publish(__name__, "amp", "common", "communication", "context", "dataset", "dtype", "nn", "ops", "train")
+publish(
+    __name__,
+    "amp",
+    "common",
+    "communication",
+    "context",
+    "dataset",
+    "dtype",
+    "nn",
+    "ops",
+    "parallel",
+    "train",
+)

@@ -85,6 +85,8 @@ class Compilable:
 
 
 def _as_tensors(args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+    if not kwargs and set(map(type, args)) == {Tensor}:
+        return args, kwargs
     # Not copied: a program only reads its inputs.
     return map_leaves(Tensor.from_numpy, (args, kwargs), np.ndarray)
 

@@ -54,6 +54,15 @@ def _search_on_first_rank(
     return Plan.from_choices(graph, choices)
 
 
+def _inputs_and_signature(arguments: Arguments) -> tuple[Sequence[Variable], Hashable]:
+    args, kwargs = arguments
+    if not kwargs:  # The usual call, of plain tensors alone, needs no walk of a tree.
+        types = [peek(arg).type for arg in args if isinstance(arg, Variable) and not arg._persistent]
+        if len(types) == len(args):
+            return args, tuple(types)
+    return inputs_of(arguments), signature(arguments)
+
+
 class CompiledFunction:
     """A function with its programs: one for each signature, and for each state of what tracing looked at."""
 
@@ -74,8 +83,8 @@ class CompiledFunction:
         return self._add(arguments, layouts, options, _search_here), True
 
     def run(self, arguments: Arguments, options: Options) -> Any:
-        inputs = inputs_of(arguments)
-        key = signature(arguments), options, options.devices > 1 and tuple(map(arrival_of, inputs))
+        inputs, own_signature = _inputs_and_signature(arguments)
+        key = own_signature, options, options.devices > 1 and tuple(map(arrival_of, inputs))
         call = self._calls.get(key)
         if call is None or not call.is_ready():
             prepare = self._prepare_together if options.devices > 1 else self._prepare_alone

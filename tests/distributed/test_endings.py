@@ -3,6 +3,7 @@
 import os
 import re
 import textwrap
+import time
 from pathlib import Path
 
 import pytest
@@ -27,6 +28,13 @@ def show_shared_memory():
 """
 
 
+def is_running(pid):
+    try:
+        return "zombie" not in Path(f"/proc/{pid}/status").read_text()
+    except OSError:
+        return False
+
+
 @pytest.fixture
 def failure(tmp_path):
     """Runs a job that must fail, and gives its messages. `@name` stands for the line that ends in `# name`."""
@@ -36,9 +44,10 @@ def failure(tmp_path):
         script.write_text(START + textwrap.dedent(body))
         result = run_ranks(ranks, script, check=False, timeout=60)
         assert result.returncode != 0, result.stdout
-        for pid in re.findall(r"pid (\d+)", result.stdout):
-            status = Path(f"/proc/{pid}/status")
-            assert not status.exists() or "zombie" in status.read_text()
+        deadline = time.monotonic() + 3  # mpirun doesn't wait for the ranks that it kills
+        while any(map(is_running, re.findall(r"pid (\d+)", result.stdout))):
+            assert time.monotonic() < deadline
+            time.sleep(0.02)
         assert not any(map(os.path.exists, re.findall(r"/dev/shm/\w+", result.stdout)))
         messages = result.stderr
         for number, line in enumerate(script.read_text().splitlines(), 1):
@@ -100,10 +109,10 @@ def test_exit_while_the_others_step(failure):
 
 
 def test_error_inside_a_step_cannot_be_swallowed(failure):
-    assert "rank 1 failed" in failure("""
+    assert "rank 0 failed" in failure("""
         start()
         show = autopar.jit(lambda x: (ops.print_(x), x.sum())[1])
-        if RANK == 1:
+        if RANK == 0:
             sys.stdout.close()
         try:
             show(np.ones(2))

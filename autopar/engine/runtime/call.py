@@ -78,7 +78,8 @@ class Call:
 
 
 def _whole(tensor: Variable) -> np.ndarray:
-    return read(tensor).read()
+    data = peek(tensor).data
+    return data if isinstance(data, np.ndarray) else read(tensor).read()
 
 
 def _given(tensor: Variable) -> np.ndarray:
@@ -100,9 +101,7 @@ def _feed(arrival: Regions | None, placement: Placement) -> Callable[[Variable],
 
 def _result(placement: Placement, name: str) -> Callable[[np.ndarray], Value]:
     """How to make a result of the block that the program gives."""
-    value = functools.partial(
-        Value, placement.type, is_global=placement.layout.mesh.size > 1 and placement.type.ndim > 0
-    )
+    value = functools.partial(Value, placement.type, is_global=placement.layout.mesh.size > 1)
     if not placement.is_split:
         return value
     if placement.type.nbytes > GATHERED_BYTES:

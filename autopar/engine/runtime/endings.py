@@ -1,6 +1,7 @@
 """How a rank ends: never so that it leaves the others waiting."""
 
 import atexit
+import contextlib
 import functools
 import multiprocessing
 import os
@@ -20,7 +21,8 @@ _exited_at = ""
 
 def fail(error: BaseException) -> NoReturn:
     """End the whole job with this rank's traceback."""
-    sys.stdout.flush()
+    with contextlib.suppress(OSError, ValueError):  # a closed stream may be the very error
+        sys.stdout.flush()
     # In one write, so that it doesn't mix with another rank's.
     sys.stderr.write(f"autopar: rank {LAUNCH.rank} failed:\n{''.join(traceback.format_exception(error))}")
     sys.stderr.flush()

@@ -1,13 +1,14 @@
 """A compiled function on this rank: what each stage made of it, and its ties to memory and Parameters."""
 
 import functools
+import operator
 import weakref
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
 import numpy as np
 
-from ..capture.state import Variable, peek
+from ..capture.state import Variable
 from ..capture.tracing import Captured
 from ..ir.graph import Graph, Value
 from ..ir.primitives.collective import Collective
@@ -21,6 +22,8 @@ from .world import token_of
 
 Layouts = tuple[Layout | None, ...]
 """None leaves a layout to the search."""
+
+_value_of = operator.attrgetter("_value")  # `peek` outside any graph, but fast enough for every step
 
 
 def _trains(graph: Graph) -> bool:
@@ -97,11 +100,11 @@ class Step:
                     *(each for each in shard.releases if each()),
                 ]
             self.executable = Executable(self.program, bind_collective)
-        self._held, self._arrays = list(map(peek, variables)), [shard.array for shard in shards]
+        self._held, self._arrays = list(map(_value_of, variables)), [shard.array for shard in shards]
 
     def is_bound(self) -> bool:
         """Whether its Parameters are as `bind` left them, but for what programs have done to them since."""
-        return list(map(peek, self.captured.variables)) == self._held
+        return list(map(_value_of, self.captured.variables)) == self._held
 
     def run(self, inputs: Sequence[np.ndarray]) -> list[np.ndarray]:
         assert self.executable is not None

@@ -19,7 +19,7 @@ from autopar.engine.runtime.collectives import bind_collective
 EVERYONE = tuple(range(RANKS))
 DTYPES = [*map(np.dtype, "? i1 i2 i4 i8 u1 u2 u4 u8 f2 f4 f8 c8 c16".split()), BFLOAT16]  # noqa: SIM905
 COMBINE = {"sum": np.add, "prod": np.multiply, "max": np.maximum, "min": np.minimum}
-CUTS = [(2, 0, 3), (1, 1, 1), (0, 0, 0), (70_001, 70_000, 5)]
+CUTS = [(2, 0, 3), (1, 1, 1), (0, 0, 0), (70_001, 0, 5)]
 
 
 def operand(rank, shape, dtype):
@@ -39,7 +39,7 @@ def expect(primitive, sent, expected):
 
 def check_reductions():
     for dtype, (combine, function), sizes in itertools.product(DTYPES, COMBINE.items(), CUTS):
-        if (dtype.kind == "c" and combine in ("max", "min")) or (sum(sizes) > 9 and combine != "sum"):
+        if (dtype.kind == "c" and combine in ("max", "min")) or (sum(sizes) > 9 and combine == "min"):
             continue
         parts = [operand(rank, (sum(sizes), 2), dtype) for rank in EVERYONE]
         total = functools.reduce(function, parts)

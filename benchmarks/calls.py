@@ -8,7 +8,7 @@ import numpy as np
 from autopar import Tensor
 from autopar.common.api import compile_only
 from autopar.engine.capture.state import peek
-from autopar.engine.runtime.executable import Timing, allocate
+from autopar.engine.runtime.executable import Executable, Timing, allocate
 
 from . import with_autopar, workloads
 
@@ -24,7 +24,8 @@ def main() -> None:
     for array, value in zip(state, values, strict=True):
         array[...] = value.read()
 
-    steps = [compiled.executable.profile(inputs, state) for _ in range(7)]
+    executable = Executable(compiled.program, None)
+    steps = [executable.profile(inputs, state) for _ in range(7)]
     alike = defaultdict(list)
     for timings in zip(*steps, strict=True):
         call = timings[0].call

@@ -1,0 +1,18 @@
+import importlib.util
+
+import pytest
+
+from tests.mpi import ROOT, run_ranks
+
+
+def last_number(name):
+    return float(run_ranks(2, ROOT / "examples" / name).stdout.split()[-1])
+
+
+@pytest.mark.skipif(not importlib.util.find_spec("mlxtend"), reason="the digits need the `examples` extra")
+def test_lenet_reads_held_out_digits():
+    assert last_number("lenet.py") >= 0.95
+
+
+def test_physics_informed_net_finds_the_closed_form():
+    assert last_number("physics_informed.py") < 0.005

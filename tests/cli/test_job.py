@@ -97,3 +97,8 @@ def test_a_bad_file_is_refused(tmp_path, content, message):
     (tmp_path / "job.toml").write_bytes(content)
     with pytest.raises(SettingsError, match=message):
         load_job(tmp_path / "job.toml")
+
+
+def test_a_bundled_cluster_is_found_by_name():
+    cluster = Path(load_job(V1, ["parallel.cluster=cpu-ethernet"]).parallel.cluster)
+    assert cluster.samefile(Path(__file__).parents[2] / "configs/clusters/cpu-ethernet.toml")

@@ -2,6 +2,7 @@
 
 import os
 import re
+import runpy
 import subprocess
 import sys
 import textwrap
@@ -11,6 +12,8 @@ import pytest
 
 ROOT = Path(__file__).parents[1]
 BLOCK = re.compile(r"^( *)```python\b.*\n((?s:.*?))^\1```", re.MULTILINE)
+OUTPUT = re.compile(r"^```output\n(.*?)^```", re.MULTILINE | re.DOTALL)
+"""A listing of what the page's examples print."""
 
 
 def script_of(page):
@@ -44,3 +47,10 @@ def test_examples_run(page, tmp_path):
         [sys.executable, script], cwd=tmp_path, env=environment, capture_output=True, text=True, timeout=300
     )
     assert result.returncode == 0, result.stderr
+    for listing in OUTPUT.findall(page.read_text()):
+        assert listing in result.stdout
+
+
+def test_the_api_page_is_current():
+    written = runpy.run_path(str(ROOT / "docs/make_api_page.py"))["page"]()
+    assert (ROOT / "docs/api.md").read_text() == written, "run: python docs/make_api_page.py"

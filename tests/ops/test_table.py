@@ -4,11 +4,19 @@ import numpy as np
 import pytest
 
 import autopar
-from autopar import Tensor, context
+from autopar import Tensor, context, ops
+from autopar.ops import _base
 from tests.ops.table import all_cases, assert_same, flattened
 
 CASES = all_cases()
 STEP = 1e-6
+
+# The ops that are tested elsewhere, by the reason why they can't be in the table.
+EXCEPTIONS = {
+    "they are the bases of other ops": "Primitive PrimitiveWithInfer",
+    "they take functions, or compute nothing": "HookBackward InsertGradientOf Partial Print print_",
+    "their shapes depend on the data, so they can't be compiled or sharded": "Unique unique",
+}
 
 
 @pytest.fixture(autouse=True)
@@ -19,9 +27,10 @@ def eager(fresh_context):
 @pytest.mark.parametrize("name", CASES)
 def test_values(name):
     case = CASES[name]
-    for dtype, compiled in [(np.float64, False), (np.float32, False), (np.float32, True)]:
-        expected = case.expected(dtype) if case.oracle else case.run(dtype)
-        assert_same(case.run(dtype, compiled), expected, case.tolerance)
+    compiled = autopar.jit(lambda *inputs: case.function(*inputs))
+    for dtype, function in [(np.float64, case.function), (np.float32, case.function), (np.float32, compiled)]:
+        expected = case.expected(dtype) if case.oracle else case.run(case.function, case.tensors(dtype))
+        assert_same(case.run(function, case.tensors(dtype)), expected, case.tolerance)
 
 
 def slope_along(function, directions):
@@ -51,3 +60,28 @@ def test_gradients(name):
         function = slope_along(function, directions)
         difference = pytest.approx((ahead - behind) / (2 * STEP), rel=1e-5, abs=1e-6)
         assert value_at(function, point) == difference, f"order {order}"
+
+
+def test_every_public_op_is_in_the_table(monkeypatch):
+    reached = set()
+
+    def noting(call, key):
+        def noted(first, /, *args, **kwargs):
+            reached.add(key(first))
+            return call(first, *args, **kwargs)
+
+        return noted
+
+    monkeypatch.setattr(_base, "call_as", noting(_base.call_as, str))
+    monkeypatch.setattr(
+        ops.Primitive, "__call__", noting(ops.Primitive.__call__, lambda op: type(op).__name__)
+    )
+    for case in CASES.values():
+        case.run(case.function, case.tensors())
+    members = [getattr(ops, name) for name in ops.__all__]
+    public = {
+        member.__name__
+        for member in members
+        if (issubclass(member, ops.Primitive) if isinstance(member, type) else hasattr(member, "__wrapped__"))
+    }
+    assert sorted(public - reached) == sorted(" ".join(EXCEPTIONS.values()).split())

@@ -1,4 +1,5 @@
-"""The op table. Each file here is a family, and lists its `CASES`; `tests/ops/test_table.py` checks them all.
+"""The op table. Each file here is a family, and lists its `CASES`; `test_table.py` checks them on one rank,
+and `tests/distributed/test_op_table.py` on three.
 
 A case is written in float64, and run in float32 too:
 
@@ -67,11 +68,16 @@ class Case:
         follows_inputs = any(x.dtype == np.float64 for x in self.arrays())
         return [x.astype(dtype) if x.dtype == np.float64 and follows_inputs else x for x in results]
 
-    def run(self, dtype=np.float64, compiled=False):
+    def tensors(self, dtype=np.float64):
+        return [
+            Parameter(Tensor(x), f"state{place}") if place < self.state else Tensor(x)
+            for place, x in enumerate(self.arrays(dtype))
+        ]
+
+    def run(self, function, tensors):
+        """The results, as arrays, of `function`: the case's own, or one that calls it."""
         autopar.set_seed(0)
-        tensors = [Tensor(x) for x in self.arrays(dtype)]
-        tensors[: self.state] = [Parameter(x, f"state{i}") for i, x in enumerate(tensors[: self.state])]
-        results = (autopar.jit(lambda *xs: self.function(*xs)) if compiled else self.function)(*tensors)
+        results = function(*tensors)
         return [x.asnumpy() for x in tensors[: self.state] or flattened(results)]
 
     def point(self):
@@ -79,15 +85,19 @@ class Case:
         return [x for x in self.arrays() if x.dtype == np.float64 and self.order and not self.state]
 
     def objective(self, *point):
-        """A scalar function of `point` that depends on every float result, and not linearly."""
         remaining = iter(point)
         tensors = [next(remaining) if x.dtype == np.float64 else Tensor(x) for x in self.arrays()]
-        total = Tensor(np.float64(0))
-        for result in flattened(self.function(*tensors)):
-            if result.dtype is autopar.float64:
-                weights = Tensor(np.cos(np.arange(result.size) + 1.0).reshape(result.shape))
-                total = total + autopar.ops.sin(result * weights).sum()
-        return total
+        return score(self.function(*tensors))
+
+
+def score(results):
+    """A scalar that depends on every float64 result, and not linearly."""
+    total = Tensor(np.float64(0))
+    for result in flattened(results):
+        if result.dtype is autopar.float64:
+            weights = Tensor(np.cos(np.arange(result.size) + 1.0).reshape(result.shape))
+            total = total + autopar.ops.sin(result * weights).sum()
+    return total
 
 
 def assert_same(found, expected, tolerance):

@@ -134,7 +134,8 @@ class Cell(Compilable):
         elif isinstance(value, ParameterTuple):
             for index, parameter in enumerate(value):
                 parameter.name = f"{name}.{index}" if parameter.name == UNNAMED else parameter.name
-                self._params.setdefault(parameter.name, parameter)
+                is_taken = self._params.get(parameter.name, parameter) is not parameter
+                self._params[f"{name}.{index}" if is_taken else parameter.name] = parameter
         vars(self)[name] = value
 
     def __delattr__(self, name: str) -> None:

@@ -77,6 +77,12 @@ def test_parameters_are_named_by_their_paths_and_listed_once():
     assert len(net.trainable_params()) == 2
 
 
+def test_members_of_a_tuple_are_listed_though_they_share_a_name():
+    net = nn.Cell()
+    net.weights = autopar.ParameterTuple(Parameter(Tensor(value), "w") for value in (1.0, 2.0))
+    assert list(map(float, net.get_parameters())) == [1, 2]
+
+
 def test_a_shape_error_has_the_users_line_and_both_shapes(mode):
     class Net(nn.Cell):
         def construct(self, x):

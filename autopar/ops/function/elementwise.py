@@ -8,6 +8,7 @@ from typing import Any
 
 from ...common.dtype import as_numpy, bool_
 from ...common.tensor import Tensor
+from ...engine.capture.state import is_number
 from ...engine.ir.origin import user_line
 from ...engine.ir.primitives import elementwise as primitives
 from ...engine.ir.types import ShapeError, is_float
@@ -134,7 +135,7 @@ def div(x: Operand, y: Operand, *, rounding_mode: str | None = None) -> Tensor:
 
 def slash(x: Operand, y: Operand) -> Tensor:
     """`x / y`, which is `real_div`, as in MindSpore 1.x. Readers of 2.x scripts don't expect that."""
-    quotient = real_div(x, y)
+    quotient = div(x, y) if is_number(x) and is_number(y) else real_div(x, y)
     if as_numpy(quotient.dtype).kind in "iu":
         message = "`/` of integer tensors gives integers, rounded towards zero; ops.div gives the fraction"
         warnings.warn_explicit(message, UserWarning, *user_line(), registry=_warned)

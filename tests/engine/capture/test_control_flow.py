@@ -106,6 +106,13 @@ def long_for_with_break(x, n):
 
 
 @program
+def counter_divided(x, n):
+    for i in range(n):
+        x = x * (i / 2 + 1)
+    return x * x
+
+
+@program
 def backwards_range(x, n):
     for i in range(n, 0, -2):
         x = ops.sin(x) * i

@@ -7,11 +7,12 @@ import multiprocessing
 import os
 import signal
 import sys
+import time
 import traceback
 from typing import Any, NoReturn
 
 from .launch import LAUNCH
-from .world import at_user_line, has_joined, join
+from .world import at_user_line, has_joined, join, unlink_shared_memory
 
 _PATIENCE_SECONDS = 5
 
@@ -26,14 +27,27 @@ def fail(error: BaseException) -> NoReturn:
     # In one write, so that it doesn't mix with another rank's.
     sys.stderr.write(f"autopar: rank {LAUNCH.rank} failed:\n{''.join(traceback.format_exception(error))}")
     sys.stderr.flush()
-    # Peers may be waiting for this rank to load MPI. If they never come, the launcher ends a job one of
-    # whose ranks died by a signal, though not one whose rank merely exited.
-    signal.signal(signal.SIGALRM, signal.SIG_DFL)
-    signal.alarm(_PATIENCE_SECONDS)
     try:
+        if not has_joined():
+            _die_unless_joined_soon()
         join().abort()
     finally:
         os._exit(1)
+
+
+def _die_unless_joined_soon() -> None:
+    """Peers may be waiting for this rank to load MPI, or may never load it, and loading can't be interrupted.
+
+    The launcher ends a job one of whose ranks died by a signal, though not one whose rank merely exited.
+    """
+    if os.fork() == 0:
+        deadline = time.monotonic() + _PATIENCE_SECONDS
+        while os.getppid() == _process:
+            if time.monotonic() > deadline:
+                unlink_shared_memory(_process)
+                os.kill(_process, signal.SIGKILL)
+            time.sleep(0.05)
+        os._exit(0)
 
 
 def _is_the_rank() -> bool:

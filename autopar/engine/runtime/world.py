@@ -63,7 +63,7 @@ class World:
         # A communicator of our own, so that a script's own MPI calls can't be mistaken for ours.
         self.everyone: Any = MPI.COMM_WORLD.Dup()
         self.everyone.Barrier()
-        _unlink_shared_memory()
+        unlink_shared_memory(os.getpid())
         self.meetings = 0
         """How often the ranks have met: a name for this moment that all of them share."""
         self._groups = {tuple(range(self.size)): self.everyone}
@@ -126,11 +126,11 @@ class World:
         os._exit(1)
 
 
-def _unlink_shared_memory() -> None:
+def unlink_shared_memory(process: int) -> None:
     """MPICH leaves its files behind after every abnormal end, and doesn't need them once all have mapped them."""
     with contextlib.suppress(OSError):
         for path in set(
-            re.findall(r"/dev/shm/mpich_\w+$", Path("/proc/self/maps").read_text(), re.MULTILINE)
+            re.findall(r"/dev/shm/mpich_\w+$", Path(f"/proc/{process}/maps").read_text(), re.MULTILINE)
         ):
             Path(path).unlink(missing_ok=True)
 

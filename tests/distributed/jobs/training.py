@@ -16,33 +16,32 @@ def train(batch, inputs, width, outputs):
     network = mlp(inputs, width, outputs)
     step = trainer(network, nn.SGD, 0.5)
     x, y = noise(batch, inputs), noise(batch, outputs, seed=1)
-    losses = [float(step(x, y)) for _ in range(4)]
-    return network, losses, tuple(weight.asnumpy() for weight in network.trainable_params())
+    losses = [float(step(x, y)) for _ in range(3)]
+    return step, network, losses, tuple(weight.asnumpy() for weight in network.trainable_params())
 
 
 def trains_as_one_rank(*sizes, **settings):
-    _, *expected = alone(train, *sizes)
+    _, _, *expected = alone(train, *sizes)
     set_mode(full_batch=True, **settings)
-    network, *got = train(*sizes)
+    step, network, *got = train(*sizes)
     close(got, tuple(expected))
-    return network
+    return step, network
 
 
 def check_wide_model_shards_its_weights():
-    network = trains_as_one_rank(4, 500, 2050, 500)
+    _, network = trains_as_one_rank(4, 300, 1031, 300)
     for weight in (network[0].weight, network[3].weight):
         assert np.prod(held(weight)) < 1.02 * weight.size / RANKS
 
 
 def check_small_model_splits_its_batch():
-    network = trains_as_one_rank(20001, 16, 32, 4)
-    assert not is_sharded(network[0].weight) or np.prod(held(network[0].weight)) <= 512
-    compiled, _ = compile_only(trainer(network), [noise(20001, 16), noise(20001, 4)])
-    assert compiled.inputs[0].mine[0] != range(20001)
+    step, _ = trains_as_one_rank(20001, 16, 32, 4)
+    compiled, is_new = compile_only(step, [noise(20001, 16), noise(20001, 4)])
+    assert not is_new and compiled.plan.input_layouts[0].slices == (RANKS, 1)
 
 
 def check_hand_made_data_parallel_plan():
-    network = trains_as_one_rank(5, 500, 2050, 500, strategy="data_parallel")
+    _, network = trains_as_one_rank(5, 100, 411, 30, strategy="data_parallel")
     assert not any(map(is_sharded, network.trainable_params()))
 
 

@@ -3,6 +3,7 @@
 import argparse
 import contextlib
 import sys
+import time
 
 import numpy as np
 
@@ -13,7 +14,7 @@ _STEPS_A_TURN = 2
 """Timed ones. They follow one that refills the caches."""
 
 
-def compare(workload: str, contenders: list[Contender], turns: int) -> None:
+def compare(workload: str, contenders: list[Contender], duration: float) -> None:
     """All contenders stay alive and take short turns, since a machine's speed drifts from second to second."""
     expected = workloads.FIRST_LOSSES[workload]
     with contextlib.ExitStack() as stack:
@@ -25,7 +26,8 @@ def compare(workload: str, contenders: list[Contender], turns: int) -> None:
             if not np.allclose(losses := [report.loss for report in reports], expected, rtol=0, atol=5e-5):
                 sys.exit(f"{workload} in {contender.name} starts with the losses {losses}, not {expected}")
         timed: list[list[Report]] = [[] for _ in contenders]
-        for _ in range(turns):
+        end = time.monotonic() + duration
+        while not timed[0] or time.monotonic() < end:
             for step, reports in zip(steps, timed, strict=True):
                 reports += [step() for _ in range(1 + _STEPS_A_TURN)][1:]
 
@@ -47,15 +49,13 @@ def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
     parser.add_argument("--workloads", nargs="+", choices=workloads.NAMES, default=workloads.NAMES)
     parser.add_argument("--cores", nargs="+", type=int, choices=CONTENDERS, default=CONTENDERS)
-    parser.add_argument("--turns", type=int, default=8, help="how many each contender has")
+    parser.add_argument("--seconds", type=float, default=10, help="how long the turns of one comparison last")
     arguments = parser.parse_args()
-    if arguments.turns < 1:
-        parser.error("--turns must be at least 1")
     print("| workload | contender          | step ms | over autopar  | GFLOP/s | first step s | peak MiB |")
     print("|----------|--------------------|--------:|--------------:|--------:|-------------:|---------:|")
     for cores in arguments.cores:
         for workload in arguments.workloads:
-            compare(workload, CONTENDERS[cores], arguments.turns)
+            compare(workload, CONTENDERS[cores], arguments.seconds)
 
 
 if __name__ == "__main__":

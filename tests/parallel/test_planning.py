@@ -11,6 +11,7 @@ from autopar.common.api import _executor, compile_only
 from autopar.common.initializer import initializer
 from autopar.engine.planner import Layout, Mesh, batch_layout, search
 from autopar.engine.planner.report import Report
+from autopar.models.gpt import GPT
 from tests.engine.lockstep import assert_computes
 
 CLUSTER = str(Path(__file__).parents[2] / "configs/clusters/cpu-host.toml")
@@ -206,3 +207,16 @@ def test_a_pin_in_a_branch_warns():
 
     with pytest.warns(UserWarning, match="the pin of 'ReLU' has no effect"):
         parallel.plan(net, empty(4, 4))
+
+
+@pytest.mark.parametrize("devices", [2, 3])
+def test_a_transformer_with_clipping_is_searched_exactly(devices):
+    on(devices)
+    net = GPT(vocabulary=256, context=128, layers=2, width=128, heads=4, dropout=0.1)
+    optimizer = nn.AdamW(net.trainable_params())
+    gradient = autopar.grad(lambda ids: (net(ids) ** 2).mean(), None, optimizer.parameters)
+
+    def step(ids):
+        return optimizer(ops.clip_by_global_norm(gradient(ids), 1.0))
+
+    assert compile_only(step, [empty(16, 128, dtype=autopar.int32)])[0].plan.is_exact

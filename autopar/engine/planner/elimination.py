@@ -4,7 +4,6 @@ A node of the graph is a variable, numbered, with a `cost` for each of its optio
 matrix, whose rows are the options of its lower-numbered end.
 """
 
-import heapq
 import math
 from collections.abc import Mapping
 from typing import NamedTuple
@@ -12,11 +11,10 @@ from typing import NamedTuple
 import networkx as nx
 import numpy as np
 
+from .ordering import elimination_order
+
 TABLE_LIMIT = 1 << 23
 """The most entries in one table: 64 MiB."""
-
-_WIDEST = 24
-"""No table within the limit has this many variables, so its size isn't worth working out."""
 
 
 class Solution(NamedTuple):
@@ -59,7 +57,6 @@ class _Elimination:
         self.sizes = {
             variable: len(cost) for variable, cost in graph.nodes(data="cost") if variable not in fixed
         }
-        self.neighbours: dict[int, set[int]] = {variable: set() for variable in self.sizes}
         self.tables: dict[int, dict[tuple[int, ...], _Table]] = {variable: {} for variable in self.sizes}
         """For each variable that is left, the tables that have it, by their variables."""
         terms = [_Table((variable,), cost) for variable, cost in graph.nodes(data="cost")]
@@ -70,53 +67,33 @@ class _Elimination:
     def solve(self) -> tuple[dict[int, int], list[int]]:
         """The choices, and the variables whose tables were too large."""
         eliminated, copied = [], []
-        scores = {variable: self.score(variable) for variable in self.sizes}
-        queue = sorted(scores.values())
-        while queue:
-            score = heapq.heappop(queue)
-            variable = score[-1]
-            if scores.get(variable) != score:
-                continue
-            del scores[variable]
-            around, terms = self.remove(variable)
+        neighbours = {variable: set().union(*tables) - {variable} for variable, tables in self.tables.items()}
+        for variable in elimination_order(neighbours, self.sizes):
+            terms = self.remove(variable)
             groups = self.grouped(terms)
             for group in groups:
                 self.add(self.without(variable, group))
             eliminated.append((variable, terms))
             copied += [variable] * (len(groups) > 1)
-            for other in around:
-                scores[other] = self.score(other)
-                heapq.heappush(queue, scores[other])
         choices = dict(self.fixed)
         for variable, terms in reversed(eliminated):
             choices[variable] = int(np.argmin(sum(_given(term, choices).costs for term in terms)))
         return choices, copied
-
-    def score(self, variable: int) -> tuple[float, int]:
-        """The table that its going would leave, for each of its own options. This beats counting fill."""
-        around = self.neighbours[variable]
-        if len(around) > _WIDEST:
-            return math.inf, variable
-        return math.prod(map(self.sizes.__getitem__, around)) / self.sizes[variable], variable
 
     def add(self, table: _Table) -> None:
         if table.variables and (same := self.tables[table.variables[0]].get(table.variables)):
             table = _Table(table.variables, table.costs + same.costs)
         for variable in table.variables:
             self.tables[variable][table.variables] = table
-            self.neighbours[variable].update(table.variables)
-            self.neighbours[variable].remove(variable)
 
-    def remove(self, variable: int) -> tuple[set[int], list[_Table]]:
-        """Its neighbours and its tables, smallest first."""
-        around, terms = self.neighbours.pop(variable), self.tables.pop(variable)
-        for other in around:
-            self.neighbours[other].remove(variable)
+    def remove(self, variable: int) -> list[_Table]:
+        """Its tables, smallest first."""
+        terms = self.tables.pop(variable)
         for variables in terms:
             for other in variables:
                 if other != variable:
                     del self.tables[other][variables]
-        return around, sorted(terms.values(), key=lambda term: term.costs.size)
+        return sorted(terms.values(), key=lambda term: term.costs.size)
 
     def grouped(self, terms: list[_Table]) -> list[list[_Table]]:
         """As few groups as first fit finds, each with a sum within the limit."""

@@ -64,6 +64,7 @@ class Executable:
         self._first_state = len(self._blocks)
         self._first_input = self._first_state + len(program.state)
         self._state_edges: list[int] = []
+        self._stages: dict[int, np.ndarray] = {}
 
         self._arguments = [
             np.array([self._locate(*argument) for argument in call.arguments], np.int64)
@@ -108,10 +109,11 @@ class Executable:
         _check_types("input", inputs, self.program.inputs)
         outputs = [np.empty(buffer.type.shape, buffer.type.dtype) for buffer in self.program.outputs]
         try:
-            for block, array in enumerate([*map(_in_c_order, inputs), *outputs], self._first_input):
+            for block, array in enumerate([*inputs, *outputs], self._first_input):
                 start = address(array)
-                if bisect.bisect(self._state_edges, start) % 2:  # The step would overwrite its own input.
-                    array = array.copy()
+                is_state = bisect.bisect(self._state_edges, start) % 2  # which the step would overwrite
+                if is_state or not _is_plain(array):
+                    array = self._staged(block, array)
                     start = address(array)
                 self._blocks.append(array)
                 self._addresses[block] = start
@@ -120,6 +122,13 @@ class Executable:
         finally:
             del self._blocks[self._first_input :]
         return outputs
+
+    def _staged(self, block: int, array: np.ndarray) -> np.ndarray:
+        """A copy of an input, in memory that is kept, since fresh pages cost more than the copying."""
+        if block not in self._stages:
+            self._stages[block] = allocate(TensorType(array.shape, array.dtype))
+        self._stages[block][...] = array
+        return self._stages[block]
 
     def _adopt(self, state: Sequence[np.ndarray]) -> None:
         _check_types("state", state, self.program.state)
@@ -175,13 +184,12 @@ class Executable:
         return run_reference_kernel
 
 
+def _is_plain(array: np.ndarray) -> bool:
+    return isinstance(array, np.ndarray) and array.flags.c_contiguous and array.flags.aligned
+
+
 def _in_c_order(array: np.ndarray) -> np.ndarray:
-    flags = array.flags
-    return (
-        array
-        if flags.c_contiguous and flags.aligned and isinstance(array, np.ndarray)
-        else np.array(array, order="C")
-    )
+    return array if _is_plain(array) else np.array(array, order="C")
 
 
 def _check_types(what: str, arrays: Sequence[np.ndarray], buffers: Sequence[Buffer]) -> None:

@@ -18,12 +18,17 @@ from .launcher import MAX_RANKS
 
 VERSION = 1
 
-_CHOICES = {"model.family": ("gpt",), "parallel.strategy": ("auto", "data_parallel")}
+_CHOICES = {
+    "model.family": ("gpt", "llama"),
+    "model.dtype": ("float32", "bfloat16", "float16"),
+    "parallel.strategy": ("auto", "data_parallel"),
+}
 _PACKAGE = Path(__file__).parents[1]
 # A wheel has the configs inside the package, and a checkout beside it.
 _BUNDLED = _PACKAGE / "configs" if (_PACKAGE / "configs").is_dir() else _PACKAGE.parent / "configs"
 
 Size = Annotated[int, Meta(ge=1, le=2**20)]
+SizeOrDefault = Annotated[int, Meta(ge=0, le=2**22)]
 Steps = Annotated[int, Meta(ge=1, le=2**31 - 1)]
 Share = Annotated[float, Meta(ge=0, lt=1)]
 Rate = Annotated[float, Meta(ge=0, le=1e38)]
@@ -36,6 +41,11 @@ class Model(msgspec.Struct, frozen=True):
     heads: Size = 4
     context: Size = 64
     dropout: Share = 0.0
+    vocabulary: Size = 256
+    kv_heads: SizeOrDefault = 0
+    mlp_width: SizeOrDefault = 0
+    tie_embeddings: bool = False
+    dtype: str = "float32"
 
 
 class Data(msgspec.Struct, frozen=True):
@@ -91,10 +101,7 @@ def load_job(path: Path, changes: Sequence[str] = ()) -> Job:
     job = _checked(read_toml(path), str(path), path.parent)
     for change in changes:
         job = _checked(_changed(job, change), f"--set {change}", Path())
-    if job.model.width % job.model.heads:
-        raise SettingsError(
-            f"model.width ({job.model.width}) should be a multiple of model.heads ({job.model.heads})"
-        )
+    _check_sizes(job.model)
     if job.parallel.cluster:
         load_cluster(job.parallel.cluster)
     return job
@@ -102,6 +109,23 @@ def load_job(path: Path, changes: Sequence[str] = ()) -> Job:
 
 def as_toml(job: Job) -> str:
     return msgspec.toml.encode(job).decode()
+
+
+def _check_sizes(model: Model) -> None:
+    width, heads, kv_heads = model.width, model.heads, model.kv_heads or model.heads
+    is_llama = model.family == "llama"
+    if width % heads:
+        raise SettingsError(f"model.width ({width}) should be a multiple of model.heads ({heads})")
+    if is_llama and width // heads % 2:
+        raise SettingsError(
+            f"model.width / model.heads ({width // heads}) should be even: rotary positions turn pairs"
+        )
+    if heads % kv_heads:
+        raise SettingsError(f"model.heads ({heads}) should be a multiple of model.kv_heads ({kv_heads})")
+    if is_llama and model.dropout:
+        raise SettingsError("model.dropout: the 'llama' family has none. Set it to 0.")
+    if not is_llama and kv_heads != heads:
+        raise SettingsError("model.kv_heads: the 'gpt' family has as many as model.heads. Set it to 0.")
 
 
 def _checked(table: dict[str, Any], where: str, base: Path) -> Job:

@@ -5,8 +5,8 @@ import subprocess
 import sys
 from pathlib import Path
 
-from .errors import CommandError
-from .job import Job, as_toml, find_config, load_job
+from .arguments import add_job_arguments, chosen_job
+from .job import as_toml
 from .launcher import Ranks, command_for, rank_count
 from .progress import Display, printable
 from .run_folder import RunFolder
@@ -17,36 +17,13 @@ _SECONDS_BETWEEN_LOOKS = 0.25
 
 def configure(parser: argparse.ArgumentParser) -> None:
     parser.usage = "%(prog)s CONFIG [-n RANKS] [--out DIR] [--set KEY=VALUE ...]"
-    parser.add_argument(
-        "config", nargs="?", metavar="CONFIG", help="a TOML file, or a bundled one's name, such as gpt-tiny"
-    )
+    add_job_arguments(parser)
     parser.add_argument("-n", "--ranks", type=rank_count, help="default: parallel.ranks in the config, or 2")
     parser.add_argument("--out", type=Path, metavar="DIR", help="default: a new folder under runs/")
-    parser.add_argument(
-        "--set",
-        action="extend",
-        nargs="+",
-        default=[],
-        metavar="KEY=VALUE",
-        help="replace values of the config, as in --set train.steps=100",
-    )
-
-
-def _chosen_job(arguments: argparse.Namespace) -> tuple[Path, Job]:
-    name, changes = arguments.config, list(arguments.set)
-    if name is None:  # if it comes after --set, it was read as one more change
-        name = next((word for word in changes if "=" not in word), None)
-        if name is None:
-            raise CommandError("give a config: a TOML file, or a bundled one's name, such as gpt-tiny")
-        changes.remove(name)
-    if arguments.ranks:
-        changes.append(f"parallel.ranks={arguments.ranks}")
-    config = find_config(name)
-    return config, load_job(config, changes)
 
 
 def execute(arguments: argparse.Namespace) -> int:
-    config, job = _chosen_job(arguments)
+    config, job = chosen_job(arguments, {"parallel.ranks": arguments.ranks})
     data = TextData(job)
     folder = RunFolder.create(arguments.out, config.stem)
     folder.write(folder.config, as_toml(job))

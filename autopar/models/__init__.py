@@ -2,5 +2,6 @@
 
 from .._namespace import publish
 from .gpt import *
+from .llama import *
 
 publish(__name__)

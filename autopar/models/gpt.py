@@ -3,27 +3,23 @@
 import math
 
 from .. import nn, ops
-from ..common.initializer import Normal
+from ..common.dtype import Type, float32
 from ..common.tensor import Tensor
+from ._parts import checked_length, dense, embedding, logits, output_gain, require_multiple
 
 __all__ = ["GPT"]
 
 
-def _dense(inputs: int, outputs: int, gain: float = 1.0, has_bias: bool = True) -> nn.Dense:
-    weights = Normal(gain / math.sqrt(inputs))
-    return nn.Dense(inputs, outputs, weight_init=weights, bias_init="zeros", has_bias=has_bias)
-
-
-def _norm(width: int) -> nn.LayerNorm:
-    return nn.LayerNorm((width,), epsilon=1e-5)
+def _norm(width: int, dtype: Type) -> nn.LayerNorm:
+    return nn.LayerNorm((width,), epsilon=1e-5, dtype=dtype)
 
 
 class CausalAttention(nn.Cell):
-    def __init__(self, width: int, heads: int, output_gain: float) -> None:
+    def __init__(self, width: int, heads: int, gain: float, dtype: Type) -> None:
         super().__init__()
         self.heads = heads
-        self.query, self.key, self.value = (_dense(width, width) for _ in range(3))
-        self.output = _dense(width, width, output_gain)
+        self.query, self.key, self.value = (dense(width, width, dtype) for _ in range(3))
+        self.output = dense(width, width, dtype, gain)
 
     def construct(self, x: Tensor) -> Tensor:
         batch, length, width = x.shape
@@ -38,14 +34,16 @@ class CausalAttention(nn.Cell):
 
 
 class Block(nn.Cell):
-    def __init__(self, width: int, heads: int, dropout: float, output_gain: float) -> None:
+    def __init__(
+        self, width: int, heads: int, mlp_width: int, dropout: float, gain: float, dtype: Type
+    ) -> None:
         super().__init__()
-        self.attention_norm = _norm(width)
-        self.attention = CausalAttention(width, heads, output_gain)
-        self.mlp_norm = _norm(width)
-        self.expand = _dense(width, 4 * width)
+        self.attention_norm = _norm(width, dtype)
+        self.attention = CausalAttention(width, heads, gain, dtype)
+        self.mlp_norm = _norm(width, dtype)
+        self.expand = dense(width, mlp_width, dtype)
         self.activation = nn.GELU()
-        self.project = _dense(4 * width, width, output_gain)
+        self.project = dense(mlp_width, width, dtype, gain)
         self.dropout = nn.Dropout(p=dropout)
 
     def construct(self, x: Tensor) -> Tensor:
@@ -56,26 +54,34 @@ class Block(nn.Cell):
 class GPT(nn.Cell):
     """Token ids `[batch, length]` to logits of each next token, `[batch, length, vocabulary]`.
 
-    `context` is the greatest length.
+    `context` is the greatest length, and `mlp_width` is by default 4 times `width`.
     """
 
     def __init__(
-        self, *, vocabulary: int, context: int, layers: int, width: int, heads: int, dropout: float = 0.0
+        self,
+        *,
+        vocabulary: int,
+        context: int,
+        layers: int,
+        width: int,
+        heads: int,
+        dropout: float = 0.0,
+        mlp_width: int | None = None,
+        tie_embeddings: bool = False,
+        dtype: Type = float32,
     ) -> None:
         super().__init__()
-        if width % heads:
-            raise ValueError(f"'width' should be a multiple of 'heads', but got {width} and {heads}")
+        require_multiple("width", width, "heads", heads)
         self.context = context
-        self.tokens = nn.Embedding(vocabulary, width, embedding_table=Normal(0.1))
-        self.positions = nn.Embedding(context, width, embedding_table=Normal(0.1))
-        output_gain = 0.1 / math.sqrt(layers)  # each block starts close to the identity
-        self.blocks = nn.SequentialCell([Block(width, heads, dropout, output_gain) for _ in range(layers)])
-        self.norm = _norm(width)
-        self.head = _dense(width, vocabulary, gain=0.2, has_bias=False)
+        self.tokens = embedding(vocabulary, width, dtype)
+        self.positions = embedding(context, width, dtype)
+        mlp_width, gain = mlp_width or 4 * width, output_gain(layers)
+        self.blocks = nn.SequentialCell(
+            [Block(width, heads, mlp_width, dropout, gain, dtype) for _ in range(layers)]
+        )
+        self.norm = _norm(width, dtype)
+        self.head = None if tie_embeddings else dense(width, vocabulary, dtype, 0.2, has_bias=False)
 
     def construct(self, ids: Tensor) -> Tensor:
-        length = ids.shape[1]
-        if length > self.context:
-            raise ValueError(f"the model's context is {self.context} tokens, but it was given {length}")
-        x = self.tokens(ids) + self.positions(ops.arange(length))
-        return self.head(self.norm(self.blocks(x)))
+        x = self.tokens(ids) + self.positions(ops.arange(checked_length(ids, self.context)))
+        return logits(self.norm(self.blocks(x)), self.head, self.tokens)

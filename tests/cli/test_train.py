@@ -11,7 +11,7 @@ import pytest
 
 from autopar import Tensor
 from autopar.cli.job import Train
-from autopar.cli.trainer import WarmUpAndDecay
+from autopar.cli.network import WarmUpAndDecay
 from tests.cli.commands import autopar, finish, processes_naming, start, wait_until
 
 SMALL = Path(__file__).parent / "fixtures/job-v1.toml"

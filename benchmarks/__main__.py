@@ -23,7 +23,10 @@ def compare(workload: str, contenders: list[Contender], duration: float) -> None
             steps.append(stack.enter_context(running(workload, contender)))
             reports = [steps[-1]() for _ in expected]
             firsts.append(reports[0])
-            if not np.allclose(losses := [report.loss for report in reports], expected, rtol=0, atol=5e-5):
+            # On CPUs, DDP can only normalize by each rank's own statistics, which shifts its losses.
+            own_statistics = workload == "cnn" and contender.framework == "torch" and contender.ranks > 1
+            margin = 5e-3 if own_statistics else 5e-5
+            if not np.allclose(losses := [report.loss for report in reports], expected, rtol=0, atol=margin):
                 sys.exit(f"{workload} in {contender.name} starts with the losses {losses}, not {expected}")
         timed: list[list[Report]] = [[] for _ in contenders]
         end = time.monotonic() + duration

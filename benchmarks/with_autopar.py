@@ -6,7 +6,7 @@ import numpy as np
 
 from autopar import Parameter, Tensor, context, nn, ops
 
-from .workloads import BLOCKS, CONTEXT, HEADS, VOCABULARY, WIDTH, Workload
+from .workloads import BLOCKS, CONTEXT, HEADS, STAGES, VOCABULARY, WIDTH, Workload
 
 
 def dense(weight: np.ndarray, has_bias: bool = True) -> nn.Dense:
@@ -43,22 +43,51 @@ class GPT(nn.Cell):
         return self.head(self.norm(h)).reshape(-1, VOCABULARY)
 
 
-def training_cell(workload: Workload) -> nn.Cell:
-    rate = workload.learning_rate
+def normalized_convolution(weight: np.ndarray, stride: int = 1) -> nn.Cell:
+    after, before, size, _ = weight.shape
+    convolution = nn.Conv2d(before, after, size, stride, "pad", size // 2, weight_init=Tensor(weight))
+    return nn.SequentialCell([convolution, nn.BatchNorm2d(after)])
+
+
+class Residual(nn.Cell):
+    def __init__(self, weights: Iterator[np.ndarray], stride: int) -> None:
+        super().__init__()
+        self.first = normalized_convolution(next(weights), stride)
+        self.second = normalized_convolution(next(weights))
+        self.shortcut = normalized_convolution(next(weights), stride) if stride > 1 else nn.Identity()
+
+    def construct(self, h: Tensor) -> Tensor:
+        return ops.relu(self.second(ops.relu(self.first(h))) + self.shortcut(h))
+
+
+class CNN(nn.Cell):
+    def __init__(self, weights: Iterator[np.ndarray]) -> None:
+        super().__init__()
+        self.stem = normalized_convolution(next(weights))
+        self.blocks = nn.SequentialCell([Residual(weights, stride) for _, _, stride in STAGES])
+        self.head = dense(next(weights))
+
+    def construct(self, images: Tensor) -> Tensor:
+        return self.head(self.blocks(ops.relu(self.stem(images))).mean((2, 3)))
+
+
+def _network(workload: Workload) -> nn.Cell:
     if workload.name == "fc":
-        net = nn.SequentialCell([nn.Flatten(), dense(workload.weights[0], has_bias=False)])
-        return nn.TrainOneStepCell(
-            nn.WithLossCell(net, nn.MSELoss()), nn.SGD(net.trainable_params(), rate, 0.9)
-        )
+        return nn.SequentialCell([nn.Flatten(), dense(workload.weights[0], has_bias=False)])
     if workload.name == "mlp":
         layers = [layer for weight in workload.weights for layer in (dense(weight), nn.ReLU())]
-        with_loss = nn.WithLossCell(nn.SequentialCell(layers[:-1]), nn.MSELoss())
+        return nn.SequentialCell(layers[:-1])
+    return (GPT if workload.name == "gpt" else CNN)(iter(workload.weights))
+
+
+def training_cell(workload: Workload) -> nn.Cell:
+    net, rate = _network(workload), workload.learning_rate
+    loss = (lambda x, y: ops.cross_entropy(x, y.reshape(-1))) if workload.classifies else nn.MSELoss()
+    if workload.momentum:
+        optimizer = nn.SGD(net.trainable_params(), rate, workload.momentum)
     else:
-        with_loss = nn.WithLossCell(
-            GPT(iter(workload.weights)), lambda x, y: ops.cross_entropy(x, y.reshape(-1))
-        )
-    optimizer = nn.AdamW(with_loss.trainable_params(), rate, weight_decay=workload.weight_decay)
-    return nn.TrainOneStepCell(with_loss, optimizer)
+        optimizer = nn.AdamW(net.trainable_params(), rate, weight_decay=workload.weight_decay)
+    return nn.TrainOneStepCell(nn.WithLossCell(net, loss), optimizer).set_train()
 
 
 def make_step(workload: Workload, ranks: int) -> Callable[[], float]:

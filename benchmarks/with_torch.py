@@ -1,4 +1,4 @@
-"""The workloads in PyTorch, at its best: a fused optimizer and fused attention."""
+"""The workloads in PyTorch, at its best: a fused optimizer, fused attention, and images with channels last."""
 
 from collections.abc import Callable, Iterator
 from pathlib import Path
@@ -8,7 +8,7 @@ import torch
 from torch import distributed, nn
 from torch.nn import functional
 
-from .workloads import BLOCKS, CONTEXT, HEADS, WIDTH, Workload
+from .workloads import BLOCKS, CONTEXT, HEADS, STAGES, WIDTH, Workload
 
 
 def linear(weight: np.ndarray, bias: bool = True) -> nn.Linear:
@@ -44,28 +44,60 @@ class GPT(nn.Module):
         return self.head(self.norm(self.blocks(self.tokens(tokens) + self.positions)))
 
 
+def normalized_convolution(weight: np.ndarray, stride: int = 1) -> nn.Module:
+    after, before, size, _ = weight.shape
+    convolution = nn.Conv2d(before, after, size, stride, size // 2, bias=False, device="meta")
+    convolution.weight = nn.Parameter(torch.tensor(weight).to(memory_format=torch.channels_last))
+    return nn.Sequential(convolution, nn.BatchNorm2d(after))
+
+
+class Residual(nn.Module):
+    def __init__(self, weights: Iterator[np.ndarray], stride: int) -> None:
+        super().__init__()
+        self.first = normalized_convolution(next(weights), stride)
+        self.second = normalized_convolution(next(weights))
+        self.shortcut = normalized_convolution(next(weights), stride) if stride > 1 else nn.Identity()
+
+    def forward(self, h: torch.Tensor) -> torch.Tensor:
+        return self.second(self.first(h).relu_()).add_(self.shortcut(h)).relu_()
+
+
+class CNN(nn.Module):
+    def __init__(self, weights: Iterator[np.ndarray]) -> None:
+        super().__init__()
+        self.stem = normalized_convolution(next(weights))
+        self.blocks = nn.Sequential(*(Residual(weights, stride) for _, _, stride in STAGES))
+        self.head = linear(next(weights))
+
+    def forward(self, images: torch.Tensor) -> torch.Tensor:
+        return self.head(self.blocks(self.stem(images).relu_()).mean((2, 3)))
+
+
+def _network(workload: Workload) -> nn.Module:
+    if workload.name == "fc":
+        return nn.Sequential(nn.Flatten(), linear(workload.weights[0], bias=False))
+    if workload.name == "mlp":
+        layers = [layer for weight in workload.weights for layer in (linear(weight), nn.ReLU(True))]
+        return nn.Sequential(*layers[:-1])
+    return (GPT if workload.name == "gpt" else CNN)(iter(workload.weights))
+
+
 def _cross_entropy(logits: torch.Tensor, labels: torch.Tensor) -> torch.Tensor:
-    return functional.cross_entropy(logits.flatten(0, 1), labels.flatten())
+    return functional.cross_entropy(logits.flatten(0, -2), labels.flatten())
 
 
 def make_step(workload: Workload, ranks: int, rank: int, threads: int, folder: Path) -> Callable[[], float]:
-    """On several ranks it is DDP, and the loss is that of this rank's rows."""
+    """On several ranks it is DDP: the loss and the batch statistics are those of this rank's rows."""
     torch.set_num_threads(threads)
-    if workload.name == "fc":
-        net = nn.Sequential(nn.Flatten(), linear(workload.weights[0], bias=False))
-        optimizer = torch.optim.SGD(net.parameters(), workload.learning_rate, momentum=0.9, fused=True)
+    net, rate = _network(workload), workload.learning_rate
+    if workload.momentum:
+        optimizer = torch.optim.SGD(net.parameters(), rate, workload.momentum, fused=True)
     else:
-        if workload.name == "mlp":
-            net = nn.Sequential(*(x for weight in workload.weights for x in (linear(weight), nn.ReLU(True))))[
-                :-1
-            ]
-        else:
-            net = GPT(iter(workload.weights))
-        optimizer = torch.optim.AdamW(
-            net.parameters(), workload.learning_rate, weight_decay=workload.weight_decay, fused=True
-        )
-    loss_of = _cross_entropy if workload.name == "gpt" else functional.mse_loss
+        optimizer = torch.optim.AdamW(net.parameters(), rate, weight_decay=workload.weight_decay, fused=True)
+    loss_of = _cross_entropy if workload.classifies else functional.mse_loss
     x, y = (torch.tensor(batch).chunk(ranks)[rank] for batch in (workload.x, workload.y))
+    if workload.name == "cnn":
+        x = x.contiguous(memory_format=torch.channels_last)
     if ranks > 1:
         distributed.init_process_group("gloo", (folder / "store").as_uri(), world_size=ranks, rank=rank)
         net = nn.parallel.DistributedDataParallel(net, gradient_as_bucket_view=True)

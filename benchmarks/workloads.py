@@ -1,34 +1,46 @@
 """The workloads' weights and batches, from which both frameworks start."""
 
+import math
 from dataclasses import dataclass
 
 import numpy as np
 
 MLP_WIDTHS = (1024, 4096, 4096, 1024)
 VOCABULARY, CONTEXT, WIDTH, HEADS, BLOCKS = 256, 128, 256, 4, 4
+STAGES = ((32, 32, 1), (32, 64, 2), (64, 128, 2))
+"""Of each residual block: the channels in, the channels out and the stride."""
+CLASSES = 10
 
 
 @dataclass(frozen=True)
 class Workload:
     name: str
     weights: list[np.ndarray]
-    """Embeddings and (out, in) matrices, in the order of the layers. Biases start at 0, norm scales at 1."""
+    """Embeddings, and (out, in, ...) weights, in the order of the layers. Biases start at 0, scales at 1."""
     x: np.ndarray
     y: np.ndarray
     learning_rate: float
+    momentum: float = 0.0
+    """Of SGD. Without it, the optimizer is AdamW."""
     weight_decay: float = 0.0
 
+    @property
+    def classifies(self) -> bool:
+        """Whether the loss is the cross-entropy, rather than the mean squared error."""
+        return self.y.dtype.kind == "i"
 
-NAMES = ("fc", "mlp", "gpt")
+
+NAMES = ("fc", "mlp", "gpt", "cnn")
 
 FIRST_LOSSES = {
     "fc": (1.99697, 1.99390, 1.98807),
     "mlp": (1.25291, 1.06803, 0.96818),
     "gpt": (5.98642, 5.69166, 5.47421),
+    "cnn": (2.52166, 2.49566, 2.44971),
 }
 
-GIGAFLOPS = {"fc": 6.58, "mlp": 9.13, "gpt": 42.68}
-"""In the matrix products of one step."""
+GIGAFLOPS = {"fc": 6.58, "mlp": 9.13, "gpt": 42.68, "cnn": 18.75}
+"""In the matrix products and convolutions of one step."""
 
 
 def load(name: str) -> Workload:
@@ -37,14 +49,22 @@ def load(name: str) -> Workload:
     def normal(*shape: int) -> np.ndarray:
         return generator.standard_normal(shape, np.float32)
 
-    def matrices(*shapes: tuple[int, int]) -> list[np.ndarray]:
-        return [normal(*shape) * np.float32(shape[1] ** -0.5) for shape in shapes]
+    def matrices(*shapes: tuple[int, ...]) -> list[np.ndarray]:
+        return [normal(*shape) * np.float32(math.prod(shape[1:]) ** -0.5) for shape in shapes]
 
     if name == "fc":
-        return Workload(name, matrices((256, 512 * 7 * 7)), normal(256, 512, 7, 7), normal(256, 256), 1e-3)
+        return Workload(
+            name, matrices((256, 512 * 7 * 7)), normal(256, 512, 7, 7), normal(256, 256), 1e-3, 0.9
+        )
     if name == "mlp":
         weights = matrices(*zip(MLP_WIDTHS[1:], MLP_WIDTHS, strict=False))
         return Workload(name, weights, normal(64, MLP_WIDTHS[0]), normal(64, MLP_WIDTHS[-1]), 1e-4)
+    if name == "cnn":
+        shapes = [(STAGES[0][0], 3, 3, 3)]
+        for before, after, stride in STAGES:
+            shapes += [(after, before, 3, 3), (after, after, 3, 3)] + [(after, before, 1, 1)] * (stride > 1)
+        weights = matrices(*shapes, (CLASSES, STAGES[-1][1]))
+        return Workload(name, weights, normal(64, 3, 32, 32), generator.integers(CLASSES, size=64), 1e-2, 0.9)
     block = [(3 * WIDTH, WIDTH), (WIDTH, WIDTH), (4 * WIDTH, WIDTH), (WIDTH, 4 * WIDTH)]
     weights = matrices((VOCABULARY, WIDTH), (CONTEXT, WIDTH), *block * BLOCKS, (VOCABULARY, WIDTH))
     tokens, labels = generator.integers(VOCABULARY, size=(2, 16, CONTEXT))

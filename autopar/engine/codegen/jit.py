@@ -15,6 +15,7 @@ from .body import Frame
 from .cache import cached
 from .emitter import NAME, Function, Index, Source
 from .loops import LoopGenerator
+from .nested_product import NestedProductGenerator
 from .product import ProductGenerator
 from .target import Target
 from .vectors import BYTE, Pointer
@@ -28,7 +29,9 @@ class MachineCode(NamedTuple):
 def generate(kernel: Kernel, target: Target) -> tuple[Source, int]:
     """The kernel's function, and how much scratch memory it needs."""
     frame = Frame(kernel)
-    (ProductGenerator if kernel.product else LoopGenerator)(frame, target).generate()
+    depth = kernel.product and kernel.product.depth
+    generator = LoopGenerator if not depth else NestedProductGenerator if depth.outer else ProductGenerator
+    generator(frame, target).generate()
     return frame.function.finish(), frame.scratch_bytes
 
 

@@ -9,19 +9,17 @@ Its loops are:
                 after the last block of the depth, run the other steps on it
 """
 
-import functools
 import math
 from typing import NamedTuple
 
-from ..lowering.kernel import Access
-from ..lowering.views import merge_axes
-from .body import Frame, Point
+from .body import Frame
 from .emitter import Index
+from .finishing import TileFinisher
 from .operands import Operand, Panel
 from .prefetch import Rectangle, Wishes
 from .target import Target
 from .tiles import multiply_tile
-from .tiling import Side, choose_tiling
+from .tiling import choose_tiling
 from .vectors import Pointer, Vector
 
 
@@ -34,12 +32,10 @@ class Block(NamedTuple):
     depth: Index
 
 
-class ProductGenerator:
+class ProductGenerator(TileFinisher):
     def __init__(self, frame: Frame, target: Target) -> None:
-        self.frame, self.function, self.kernel = frame, frame.function, frame.kernel
-        self.tiling = tiling = choose_tiling(self.kernel, target)
-        self.left, self.right = tiling.left.side, tiling.right.side
-        self.rows, self.width = tiling.left.tile, tiling.right.tile
+        tiling = choose_tiling(frame.kernel, target)
+        super().__init__(frame, tiling)
         self.block_counts = [
             *(self.kernel.loops[loop] for loop in tiling.batch),
             math.ceil(self.right.size / tiling.right.part),
@@ -88,7 +84,7 @@ class ProductGenerator:
                     tile = self.sums + in_block * (self.rows * self.width * self.is_deep)
                     self._multiply(block, row, a.panel(this_band, i), b.panel(this_block, j), tile, wishes)
                     with function.when(is_last):
-                        self._finish(tile, block.batch, row, column)
+                        self.finish(tile, block.batch, row, column)
 
     def _block(self, number: Index) -> Block:
         *batch, across, down = number.digits(self.block_counts)
@@ -106,7 +102,9 @@ class ProductGenerator:
             for access, dtype in dict.fromkeys((step.accesses[0], step.dtype) for step in steps):
                 strides = access.strides[self.left.loops[-1]], access.strides[self.right.loops[-1]]
                 if all(strides):
-                    start = self.frame.pointer(access, dtype) + self._offset(block.batch, row, column, access)
+                    start = self.frame.pointer(access, dtype) + self.offset_of(
+                        block.batch, row, column, access
+                    )
                     wishes.share(Rectangle.of(start, (self.rows, self.width), strides))
         wishes.only_if(is_last)
         return wishes
@@ -125,45 +123,3 @@ class ProductGenerator:
                     function.call(
                         routine, "void", *(("ptr", x) for x in pointers), *(("i64", x) for x in numbers)
                     )
-
-    def _finish(self, tile: Pointer, batch: list[Index], row: Index, column: Index) -> None:
-        """Run the kernel's other steps on a tile, in vectors that lie along its rows or down its columns."""
-        function, tiling, steps = self.function, self.tiling, self.kernel.steps
-        product = next(number for number, step in enumerate(steps) if step.depth)
-
-        def run(i: Index, j: Index, side: Side, lanes: int, mask: Vector | None) -> None:
-            offset = functools.partial(self._offset, batch, row + i, column + j)
-            # A side without loops is a single lane, which no loop has to tell from the next.
-            point = Point(self.frame, offset, *((side.loops[-1], lanes, mask) if side.loops else (0, 1)))
-            cell = tile + i * self.width + j
-            is_across = side is self.right
-            point.values[product] = (
-                cell.load(point.lanes) if is_across else cell.load(lanes, self.width, mask)
-            )
-            point.compute(number for number, step in enumerate(steps) if not step.writes)
-            for step in steps:
-                if step.writes:
-                    point.write(step)
-
-        rows = (self.left.size - row).at_most(self.rows)
-        if tiling.finishes_by_columns:
-            lanes = 1 << (self.rows - 1).bit_length()
-            with function.loop((self.right.size - column).at_most(self.width)) as j:
-                run(function.index(0), j, self.left, lanes, Vector.first_lanes(function, rows, lanes))
-            return
-        lanes, spare = tiling.lanes, self.right.size % tiling.lanes
-        whole = (self.right.size - spare) - column
-        with function.loop(rows) as i:
-            with function.loop(whole.at_most(self.width), lanes) as j:
-                run(i, j, self.right, lanes, None)
-            if spare:
-                with function.when(whole < self.width):
-                    run(i, whole, self.right, lanes, Vector.first_lanes(function, spare, lanes))
-
-    def _offset(self, batch: list[Index], row: Index, column: Index, access: Access) -> Index:
-        offset = self.function.dot(batch, [access.strides[loop] for loop in self.tiling.batch])
-        for position, side in ((row, self.left), (column, self.right)):
-            sizes = [self.kernel.loops[loop] for loop in side.loops]
-            merged, strides = merge_axes(sizes, [access.strides[loop] for loop in side.loops])
-            offset += self.function.dot(position.digits(merged), strides)
-        return offset

@@ -104,6 +104,20 @@ def _tiling(kernel: Kernel, target: Target, left_operand: int, vectors: int) -> 
     )
 
 
+def in_place_tiling(kernel: Kernel, target: Target) -> Tiling:
+    """With nothing packed, and the second operand on the right."""
+    product = kernel.product
+    assert product and product.depth
+    lanes, depth = target.vector_bytes // product.dtype.itemsize, product.depth.terms
+    left, right = _side(kernel, 0, 1), _side(kernel, 1, lanes)
+    width = _even_part(right.size, target.registers // 8 * lanes, lanes)
+    vectors = width // lanes
+    rows = _even_part(left.size, min((target.registers - vectors - 2) // vectors, 12), 1)
+    batch = tuple(loop for loop in range(len(kernel.loops)) if loop not in left.loops + right.loops)
+    cuts = Cut(left, rows, rows, is_packed=False), Cut(right, width, width, is_packed=False)
+    return Tiling(product.dtype, lanes, batch, *cuts, depth, depth, False, False, False)
+
+
 def _even_part(size: int, most: int, unit: int) -> int:
     """A multiple of `unit` that cuts `size` into the fewest parts of up to `most`, as equal as can be."""
     units = -(-size // unit)

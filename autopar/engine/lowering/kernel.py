@@ -67,7 +67,7 @@ class Kernel:
         loops = "x".join(map(str, self.loops))
         quiet = ("literal", "load", "store")
         names = [
-            f"product over {step.depth.size}" if step.depth else step.combine or step.operation
+            f"product over {step.depth.terms}" if step.depth else step.combine or step.operation
             for step in self.steps
             if step.operation not in quiet
         ]

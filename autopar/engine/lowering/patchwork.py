@@ -20,7 +20,7 @@ class Patchwork:
 
     type: TensorType
     axis: int
-    patches: tuple[tuple[range, View], ...]
+    patches: tuple[tuple[range, View | Patchwork], ...]
 
     @classmethod
     def end_to_end(cls, parts: Sequence[View], axis: int) -> Patchwork:

@@ -1,5 +1,6 @@
 """Statements: what a graph does, said as loops over views of buffers."""
 
+import math
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -16,6 +17,28 @@ class Depth(NamedTuple):
 
     size: int
     strides: tuple[int, int]
+    outer: tuple[tuple[int, tuple[int, int]], ...] = ()
+    """The same for further loops around it, where no one stride walks all that is summed."""
+
+    @classmethod
+    def over(cls, a: View, b: View) -> "Depth":
+        """The fewest loops that walk two views of one shape together."""
+        loops: list[tuple[int, tuple[int, int]]] = []
+        for size, in_a, in_b in zip(a.shape, a.strides, b.strides, strict=True):
+            if loops and loops[-1][1] == (size * in_a, size * in_b):
+                size *= loops.pop()[0]
+            if size > 1:
+                loops.append((size, (in_a, in_b)))
+        *outer, inner = loops or [(1, (0, 0))]
+        return cls(*inner, tuple(outer))
+
+    @property
+    def loops(self) -> list["Depth"]:
+        return [Depth(*loop) for loop in (*self.outer, self[:2])]
+
+    @property
+    def terms(self) -> int:
+        return math.prod(loop.size for loop in self.loops)
 
 
 class Table(NamedTuple):

@@ -6,11 +6,9 @@ from collections import defaultdict
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-import numpy as np
-
 from ..ir.builder import trace
 from ..ir.factors import Combine
-from ..ir.graph import Graph, Node, Value, constant
+from ..ir.graph import Graph, Node, Value
 from ..ir.origin import Origin
 from ..ir.primitive import Primitive
 from ..ir.primitives.collective import Collective
@@ -22,7 +20,9 @@ from ..ir.primitives.indexing import Gather, Scatter
 from ..ir.primitives.markers import Marker
 from ..ir.primitives.reduction import Reduce, neutral
 from ..ir.primitives.shape import Broadcast, Concat, Pad, Reshape, Slice, Transpose
+from ..ir.primitives.windows import Convolution, Unfold
 from ..ir.types import BOOL, FLOAT32, FLOAT64, INT64, Shape, TensorType
+from .convolution import convolve
 from .patchwork import Patchwork
 from .statements import GENERATED_FUNCTIONS, Action, Depth, PrimitiveCall, Statement, Table, is_native
 from .views import Buffer, View, merge_axes
@@ -45,7 +45,7 @@ def translate(graph: Graph) -> Translation:
     inputs = tuple(Buffer(value.type, "input") for value in graph.inputs)
     state = tuple(Buffer(value.type, "state") for value in graph.state)
     outputs = tuple(Buffer(value.type, "output") for value in graph.outputs)
-    translator = _Translator()
+    translator = Translator()
     results = translator.graph(graph, [buffer.view for buffer in (*inputs, *state)])
     writes = []
     for buffer, result in zip((*outputs, *state), map(translator.view, results), strict=True):
@@ -62,11 +62,6 @@ def _body(composite: Composite, operands: tuple[TensorType, ...]) -> Graph:
     return trace(composite.opened, operands)
 
 
-def _filled(type: TensorType, number: float) -> View:
-    value = constant(np.asarray(number, type.dtype))
-    return Buffer(value.type, "constant", value).view.broadcast(type.shape)
-
-
 def _along(view: View, letters: str, loops: Sequence[str], sizes: dict[str, int]) -> View:
     """An operand whose axes are named `letters`, as the nest of `loops` sees it."""
     strides = dict(zip(letters, view.strides, strict=True))
@@ -78,12 +73,29 @@ def _memory_order(view: View) -> list[int]:
     return sorted(range(len(view.shape)), key=lambda axis: -abs(view.strides[axis]))
 
 
-class _Translator:
+def _shared_order(tensors: Sequence[Tensor]) -> list[int]:
+    """The order in memory of the axes of those that aren't broadcast, if they agree, or else C's order.
+
+    A result that takes it is walked in step with them, so channels that a convolution put last stay last.
+    """
+    shape, orders = tensors[0].type.shape, set()
+    for tensor in tensors:
+        while isinstance(tensor, Patchwork):
+            tensor = tensor.patches[0][1]
+        if all(stride or size == 1 for size, stride in zip(tensor.shape, tensor.strides, strict=True)):
+            orders.add(tuple(axis for axis in _memory_order(tensor) if shape[axis] > 1))
+    moved = list(orders.pop()) if len(orders) == 1 else []
+    turns = iter(moved)
+    return [next(turns) if axis in moved else axis for axis in range(len(shape))]
+
+
+class Translator:
     def __init__(self) -> None:
         self.actions: list[Action] = []
         self.origin = Origin()
         self.users: dict[Value, list[Primitive]] = defaultdict(list)
         self.assembled: dict[Patchwork, View] = {}
+        self.relaid: dict[tuple[View, tuple[int, ...]], View] = {}
 
     def graph(self, graph: Graph, operands: Sequence[Tensor], origin: Origin | None = None) -> list[Tensor]:
         tensors = dict(zip((*graph.inputs, *graph.state), operands, strict=True))
@@ -106,6 +118,8 @@ class _Translator:
                 return [x.transposed(order)]
             case Elementwise("add"), [Patchwork() as a, Patchwork() as b] if both := a.joined(b):
                 return [both]
+            case Pad(axis, indices, size), [x]:
+                return [Patchwork(x.type.resized(axis, size), axis, ((indices, x),))]
         views = [self.view(operand) for operand in operands]
         if result := self.rearrange(node.primitive, views) or self.compute(node, views):
             return [result]
@@ -125,8 +139,8 @@ class _Translator:
                 return x.sliced(axis, indices)
             case Reshape(shape), [x]:
                 return x.reshaped(shape) or self.copy(x).reshaped(shape)
-            case Pad(axis, indices, size), [x]:
-                return Patchwork(x.type.resized(axis, size), axis, ((indices, x),))
+            case Unfold(axis, window), [x]:
+                return x.unfolded(axis, window)
             case Concat(axis), parts:
                 return Patchwork.end_to_end(parts, axis)
         return None
@@ -138,13 +152,21 @@ class _Translator:
         result = node.outputs[0].type
         match node.primitive, operands:
             case Elementwise(function), _ if function in GENERATED_FUNCTIONS[operands[-1].dtype.kind]:
-                return self.apply(function, result, *operands)
+                return self.elementwise(function, result, *operands)
             case Cast(), [x]:
-                return self.apply("convert", result, x)
+                return self.elementwise("convert", result, x)
             case Iota(), []:
                 return self.apply("position", result)
             case Reduce(combine), [x]:
-                return self.reduce(combine, x, result.shape)
+                order = _shared_order([x])
+                totals = self.reduce(
+                    combine, x.transposed(order), tuple(result.shape[axis] for axis in order)
+                )
+                return totals.transposed([order.index(axis) for axis in range(result.ndim)])
+            case Convolution() as convolution, [a, b] if result.dtype.kind == "f":
+                return (
+                    convolve(self, convolution, a, b, result) if a.size and b.size else View.filled(result, 0)
+                )
             case Contract() as product, [a, b] if result.dtype.kind == "f":
                 return self.contract(product, a, b, node.outputs[0])
             case Gather(batch), [table, indices]:
@@ -163,7 +185,20 @@ class _Translator:
         self.emit(operation, target, *(operand.broadcast(result.shape) for operand in operands), **details)
         return target
 
-    def assign(self, target: View, source: View) -> None:
+    def elementwise(self, operation: str, result: TensorType, *operands: View) -> View:
+        wide = [operand.broadcast(result.shape) for operand in operands]
+        order = _shared_order(wide)
+        target = Buffer.in_order(result, order)
+        self.emit(operation, *(view.transposed(order) for view in (target, *wide)))
+        return target
+
+    def assign(self, target: View, source: Tensor) -> None:
+        if isinstance(source, Patchwork):
+            for indices, patch in source.patches:
+                self.assign(target.sliced(source.axis, indices), patch)
+            for gap in source.gaps(target):
+                self.assign(gap, View.filled(gap.type, 0))
+            return
         # Walking the source in the order in which it was written lets the copy fuse with its producer.
         follows_source = source.buffer.home == "arena" and 0 not in source.flattened().strides
         order = _memory_order(source if follows_source else target)
@@ -174,15 +209,23 @@ class _Translator:
         self.assign(target, source)
         return target
 
+    def laid_out(self, x: View, order: Sequence[int]) -> View:
+        """`x`, or a copy of it, whose axes lie one inside another in `order`, the last without gaps."""
+        ordered = x.transposed(order).flattened().strides
+        if list(ordered) == sorted(ordered, reverse=True) and ordered[-1:] in ((), (1,)):
+            return x
+        if (x, tuple(order)) not in self.relaid:
+            self.assign(self.relaid.setdefault((x, tuple(order)), Buffer.in_order(x.type, order)), x)
+        return self.relaid[x, tuple(order)]
+
     def view(self, tensor: Tensor) -> View:
         if isinstance(tensor, View):
             return tensor
         if tensor not in self.assembled:
-            whole = self.assembled[tensor] = Buffer(tensor.type).view
-            for indices, patch in tensor.patches:
-                self.assign(whole.sliced(tensor.axis, indices), patch)
-            for gap in tensor.gaps(whole):
-                self.assign(gap, _filled(gap.type, 0))
+            # Only a padded tensor keeps its order: joined parts are written where their reader wants them.
+            order = _shared_order([tensor]) if len(tensor.patches) == 1 else range(tensor.type.ndim)
+            self.assembled[tensor] = Buffer.in_order(tensor.type, order)
+            self.assign(self.assembled[tensor], tensor)
         return self.assembled[tensor]
 
     def reduce(self, combine: Combine, x: View, shape: Shape) -> View:
@@ -190,7 +233,7 @@ class _Translator:
         if x.shape == shape:
             return x
         if not x.size:
-            return _filled(result, neutral(combine, x.dtype))
+            return View.filled(result, neutral(combine, x.dtype))
         sizes, strides = merge_axes(x.shape, Buffer(result).view.broadcast(x.shape).strides)
         visits = math.prod(size for size, stride in zip(sizes[:-1], strides, strict=False) if not stride)
         widen = combine == "sum" and x.dtype == FLOAT32 and visits > _SHORT_SUM
@@ -201,7 +244,7 @@ class _Translator:
     def contract(self, product: Contract, a: View, b: View, result: Value) -> View:
         sizes = product.sizes(a.shape, b.shape)
         if 0 in sizes.values():
-            return _filled(result.type, 0)
+            return View.filled(result.type, 0)
         summed = [letter for letter in product.left if letter not in product.result]
         factors = [(a, product.left), (b, product.right)]
 
@@ -219,25 +262,30 @@ class _Translator:
             if len(_along(x, letters, summed, sizes).flattened().shape) > 1:
                 order = [letter for letter in letters if letter not in summed] + summed
                 factors[side] = self.copy(_along(x, letters, order, sizes)), "".join(order)
-        a_depth, b_depth = (_along(x, letters, summed, sizes).flattened() for x, letters in factors)
-        depth = Depth(a_depth.size, (a_depth.strides[0], b_depth.strides[0]))
 
         loops = list(product.result)
         match self.users[result]:
             case [Transpose(transposition)]:
                 loops = [loops[axis] for axis in transposition]
+        return self.product(factors, "".join(loops), "".join(summed), product.result)
+
+    def product(self, factors: Sequence[tuple[View, str]], loops: str, summed: str, result: str) -> View:
+        """The factors' axes are named by letters. The result's are `result`, and lie in the order `loops`."""
+        sizes = {
+            letter: size for x, letters in factors for letter, size in zip(letters, x.shape, strict=True)
+        }
+        depth = Depth.over(*(_along(x, letters, summed, sizes) for x, letters in factors))
         wide = [_along(x, letters, loops, sizes) for x, letters in factors]
-        target = self.apply("product", wide[0].type, *wide, depth=depth)
-        return _along(target, "".join(loops), product.result, sizes)
+        return _along(self.apply("product", wide[0].type, *wide, depth=depth), loops, result, sizes)
 
     def gather(self, batch: int, table: View, indices: View, result: TensorType) -> View:
         if not table.size:
-            return _filled(result, 0)
+            return View.filled(result, 0)
         first_row, rows, picks = _indexed(table, indices, batch)
         return self.apply("gather", result, first_row, picks, table=rows)
 
     def scatter(self, scatter: Scatter, updates: View, indices: View, result: TensorType) -> View:
-        untouched = _filled(result, neutral(scatter.combine, result.dtype))
+        untouched = View.filled(result, neutral(scatter.combine, result.dtype))
         if not updates.size or not result.size:
             return untouched
         batch, features = scatter.batch, updates.shape[len(indices.shape) :]

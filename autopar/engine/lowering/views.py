@@ -10,7 +10,8 @@ from typing import Literal, NamedTuple
 
 import numpy as np
 
-from ..ir.graph import Value
+from ..ir.graph import Value, constant
+from ..ir.primitives.windows import Window
 from ..ir.types import Shape, TensorType
 
 Home = Literal["arena", "input", "state", "output", "constant"]
@@ -30,6 +31,12 @@ class Buffer:
         shape = self.type.shape
         return View(self, 0, shape, contiguous_strides(shape))
 
+    @classmethod
+    def in_order(cls, type: TensorType, order: Sequence[int]) -> View:
+        """A view of a new buffer, in which its axes lie in `order`, the outermost first."""
+        buffer = cls(type.with_shape([type.shape[axis] for axis in order]))
+        return buffer.view.transposed([order.index(axis) for axis in range(type.ndim)])
+
 
 class View(NamedTuple):
     """Element `i` is the buffer's element `offset + sum(i * strides)`."""
@@ -38,6 +45,11 @@ class View(NamedTuple):
     offset: int
     shape: Shape
     strides: Strides
+
+    @classmethod
+    def filled(cls, type: TensorType, number: float) -> View:
+        value = constant(np.asarray(number, type.dtype))
+        return Buffer(value.type, "constant", value).view.broadcast(type.shape)
 
     @property
     def dtype(self) -> np.dtype:
@@ -64,6 +76,11 @@ class View(NamedTuple):
         shape[axis], strides[axis] = len(indices), strides[axis] * indices.step
         offset = self.offset + indices.start * self.strides[axis]
         return View(self.buffer, offset, tuple(shape), tuple(strides))
+
+    def unfolded(self, axis: int, window: Window) -> View:
+        starts = self.sliced(axis, range(0, window.count * window.stride, window.stride))
+        within = self.strides[axis] * window.dilation
+        return View(self.buffer, self.offset, (*starts.shape, window.size), (*starts.strides, within))
 
     def broadcast(self, shape: Shape) -> View:
         if shape == self.shape:

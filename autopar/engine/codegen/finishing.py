@@ -1,0 +1,59 @@
+"""What the generators of products share: running a kernel's other steps on a finished tile."""
+
+import functools
+
+from ..lowering.kernel import Access
+from ..lowering.views import merge_axes
+from .body import Frame, Point
+from .emitter import Index
+from .tiling import Side, Tiling
+from .vectors import Pointer, Vector
+
+
+class TileFinisher:
+    def __init__(self, frame: Frame, tiling: Tiling) -> None:
+        self.frame, self.function, self.kernel, self.tiling = frame, frame.function, frame.kernel, tiling
+        self.left, self.right = tiling.left.side, tiling.right.side
+        self.rows, self.width = tiling.left.tile, tiling.right.tile
+
+    def finish(self, tile: Pointer, batch: list[Index], row: Index, column: Index) -> None:
+        """Run the kernel's other steps on a tile, in vectors that lie along its rows or down its columns."""
+        function, tiling, steps = self.function, self.tiling, self.kernel.steps
+        product = next(number for number, step in enumerate(steps) if step.depth)
+
+        def run(i: Index, j: Index, side: Side, lanes: int, mask: Vector | None) -> None:
+            offset = functools.partial(self.offset_of, batch, row + i, column + j)
+            # A side without loops is a single lane, which no loop has to tell from the next.
+            point = Point(self.frame, offset, *((side.loops[-1], lanes, mask) if side.loops else (0, 1)))
+            cell = tile + i * self.width + j
+            is_across = side is self.right
+            point.values[product] = (
+                cell.load(point.lanes) if is_across else cell.load(lanes, self.width, mask)
+            )
+            point.compute(number for number, step in enumerate(steps) if not step.writes)
+            for step in steps:
+                if step.writes:
+                    point.write(step)
+
+        rows = (self.left.size - row).at_most(self.rows)
+        if tiling.finishes_by_columns:
+            lanes = 1 << (self.rows - 1).bit_length()
+            with function.loop((self.right.size - column).at_most(self.width)) as j:
+                run(function.index(0), j, self.left, lanes, Vector.first_lanes(function, rows, lanes))
+            return
+        lanes, spare = tiling.lanes, self.right.size % tiling.lanes
+        whole = (self.right.size - spare) - column
+        with function.loop(rows) as i:
+            with function.loop(whole.at_most(self.width), lanes) as j:
+                run(i, j, self.right, lanes, None)
+            if spare:
+                with function.when(whole < self.width):
+                    run(i, whole, self.right, lanes, Vector.first_lanes(function, spare, lanes))
+
+    def offset_of(self, batch: list[Index], row: Index, column: Index, access: Access) -> Index:
+        offset = self.function.dot(batch, [access.strides[loop] for loop in self.tiling.batch])
+        for position, side in ((row, self.left), (column, self.right)):
+            sizes = [self.kernel.loops[loop] for loop in side.loops]
+            merged, strides = merge_axes(sizes, [access.strides[loop] for loop in side.loops])
+            offset += self.function.dot(position.digits(merged), strides)
+        return offset

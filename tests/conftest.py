@@ -1,7 +1,14 @@
+import os
+
 import pytest
 
 import autopar
 from autopar import context
+
+
+def pytest_configure(config):
+    """The tests' thousands of kernels stay out of the user's own cache."""
+    os.environ.setdefault("AUTOPAR_CACHE_DIR", str(config.rootpath / ".kernel_cache"))
 
 
 @pytest.fixture(autouse=True)

@@ -1,6 +1,7 @@
 """Object files on disk, so that a kernel is compiled once on a machine."""
 
 import contextlib
+import functools
 import hashlib
 import os
 import tempfile
@@ -8,11 +9,14 @@ from collections.abc import Callable
 from pathlib import Path
 
 _DIGEST_BYTES = hashlib.sha256().digest_size
+_MOST_FILES = 20_000
+PREFIX = "autopar_"
+"""Only files that begin so are ever deleted: the folder may be one that the user has other things in."""
 
 
 def directory() -> Path:
     if chosen := os.environ.get("AUTOPAR_CACHE_DIR"):
-        return Path(chosen)
+        return Path(os.path.expanduser(chosen))
     return Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache"), "autopar")
 
 
@@ -23,12 +27,25 @@ def cached(name: str, compile: Callable[[], bytes]) -> bytes:
         stored = path.read_bytes()
         digest, code = stored[:_DIGEST_BYTES], stored[_DIGEST_BYTES:]
         if digest == hashlib.sha256(code).digest():
+            with contextlib.suppress(OSError):  # it may be read-only
+                os.utime(path)
             return code
     code = compile()
     with contextlib.suppress(OSError):
         path.parent.mkdir(parents=True, exist_ok=True)
+        _prune(path.parent)
         # Renamed into place, so that another rank sees all of it or nothing.
-        with tempfile.NamedTemporaryFile(dir=path.parent, delete=False) as file:
+        with tempfile.NamedTemporaryFile(prefix=PREFIX, dir=path.parent, delete=False) as file:
             file.write(hashlib.sha256(code).digest() + code)
         os.replace(file.name, path)
     return code
+
+
+@functools.cache
+def _prune(folder: Path) -> None:
+    """Once in a process: if the folder is full, delete the half that was used longest ago."""
+    files = list(folder.glob(f"{PREFIX}*"))
+    if len(files) >= _MOST_FILES:
+        with contextlib.suppress(OSError):  # another rank got there first
+            for file in sorted(files, key=os.path.getmtime)[: -_MOST_FILES // 2]:
+                file.unlink(missing_ok=True)

@@ -12,7 +12,7 @@ import llvmlite.binding as llvm
 from ..ir.types import INT64
 from ..lowering.kernel import Kernel
 from .body import Frame
-from .cache import cached
+from .cache import PREFIX, cached
 from .emitter import NAME, Function, Index, Source
 from .loops import LoopGenerator
 from .nested_product import NestedProductGenerator
@@ -88,7 +88,7 @@ class _Loader:
             text = source.text
             for number, callee in enumerate(source.callees):
                 text = text.replace(f"@callee.{number}.", f"@{self._load(callee)}")
-            name = "autopar_" + hashlib.sha256((self._salt + text).encode()).hexdigest()[:32]
+            name = PREFIX + hashlib.sha256((self._salt + text).encode()).hexdigest()[:32]
             code = cached(name, lambda: object_code(text.replace(NAME, f"@{name}"), self._machine))
             self._engine.add_object_file(llvm.ObjectFileRef.from_data(code))
             self._engine.finalize_object()

@@ -1,3 +1,4 @@
+import os
 import re
 
 import llvmlite.binding as llvm
@@ -30,6 +31,18 @@ def test_a_damaged_file_is_compiled_again(cache_folder):
     path.write_bytes(path.read_bytes()[:-1])
     assert cache.cached("kernel", lambda: b"second") == b"second"
     assert cache.cached("kernel", lambda: b"third") == b"second"
+
+
+def test_a_full_cache_drops_what_was_used_longest_ago(cache_folder, monkeypatch):
+    monkeypatch.setattr(cache, "_MOST_FILES", 4)
+    folder, names = cache_folder / "kernels", [f"{cache.PREFIX}{number}" for number in range(5)]
+    for time, name in enumerate(["the user's own", *names[:4]]):
+        cache.cached(name, lambda: b"code")
+        os.utime(folder / name, (time, time))
+    cache._prune.cache_clear()  # as in a later run
+    cache.cached(names[0], pytest.fail)
+    cache.cached(names[4], lambda: b"code")
+    assert sorted(os.listdir(folder)) == [names[0], names[3], names[4], "the user's own"]
 
 
 def test_a_cache_that_cannot_be_written_is_done_without(cache_folder):

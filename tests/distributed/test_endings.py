@@ -94,6 +94,17 @@ def test_exception_before_mpi_is_loaded(failure, other):
     """)
 
 
+@pytest.mark.parametrize(("rank", "ending"), [(0, "raise SystemExit(3)"), (2, "os._exit(0)")])
+def test_exit_before_mpi_is_loaded(failure, rank, ending):
+    assert "1 of the 3 ranks on this host exited before joining" in failure(
+        f"if RANK == {rank}: {ending}\ninit()", ranks=3
+    )
+
+
+def test_a_rank_that_is_only_late_is_waited_for():
+    run_ranks(2, START + "import time; time.sleep(3 * RANK); init()")
+
+
 def test_exit_while_the_others_step(failure):
     messages = failure(
         """

@@ -21,6 +21,7 @@ from typing import Any, NoReturn
 import numpy as np
 
 from ..ir.origin import user_line
+from .absentees import watching_for_absentees
 from .launch import LAUNCH
 
 _DISAGREEMENT = """the ranks are not doing the same thing, and would wait for each other for ever:
@@ -56,7 +57,8 @@ def at_user_line() -> str:
 
 class World:
     def __init__(self) -> None:
-        from mpi4py import MPI
+        with watching_for_absentees(unlink_shared_memory):
+            from mpi4py import MPI
 
         self.mpi: Any = MPI
         self.rank, self.size = MPI.COMM_WORLD.rank, MPI.COMM_WORLD.size

@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from .engine.options import Options
+from .engine.planner import STRATEGY_NAMES
 from .engine.runtime import endings
 from .engine.runtime.launch import LAUNCH, share_cores
 
@@ -121,7 +122,7 @@ _parallel = _Settings(
         "full_batch": _Key(False),
         "gradients_mean": _Key(False),
         "cluster": _Key(None, types=(str, os.PathLike, type(None))),
-        "strategy": _Key("auto", ("auto", "data_parallel")),
+        "strategy": _Key("auto", STRATEGY_NAMES),
         "dataset_strategy": _Key("data_parallel", types=(str, tuple), works=False),
         "parameter_broadcast": _Key(False),
         **_inert(

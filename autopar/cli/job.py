@@ -12,7 +12,7 @@ import msgspec
 from msgspec import Meta
 from msgspec.structs import replace
 
-from ..engine.planner.cluster import load_cluster
+from ..engine.planner import STRATEGY_NAMES, load_cluster
 from ..engine.settings import SettingsError, convert, read_toml
 from .launcher import MAX_RANKS
 
@@ -21,7 +21,7 @@ VERSION = 1
 _CHOICES = {
     "model.family": ("gpt", "llama"),
     "model.dtype": ("float32", "bfloat16", "float16"),
-    "parallel.strategy": ("auto", "data_parallel"),
+    "parallel.strategy": STRATEGY_NAMES,
 }
 _PACKAGE = Path(__file__).parents[1]
 # A wheel has the configs inside the package, and a checkout beside it.

@@ -57,7 +57,7 @@ def _compute(event: Compute, operands: Sequence[Value], rank: int) -> Sequence[V
 
 def _reshard(x: Value, step: Step, whole: Shape, rank: int) -> Value:
     """This rank's block in the step's target layout, from `x`, its block in the source layout."""
-    kind, source, target, axis = step
+    kind, source, target, (axis,) = step
     group = source.mesh.group(rank, axis)
     had, has = source.region(whole, rank), target.region(whole, rank)
     joined, cut = source.dimension(axis), target.dimension(axis)

@@ -1,8 +1,22 @@
 """Chooses how every value is laid out over the ranks: graph to Plan."""
 
-from .cluster import Cluster, load_cluster
+from .cluster import Cluster, load_cluster, parse_bytes
+from .hand_made import STRATEGIES, STRATEGY_NAMES, StrategyError
 from .layout import Layout, Mesh, batch_layout
 from .plan import Plan
-from .search import search
+from .search import Search, search
 
-__all__ = ["Cluster", "Layout", "Mesh", "Plan", "batch_layout", "load_cluster", "search"]
+__all__ = [
+    "STRATEGIES",
+    "STRATEGY_NAMES",
+    "Cluster",
+    "Layout",
+    "Mesh",
+    "Plan",
+    "Search",
+    "StrategyError",
+    "batch_layout",
+    "load_cluster",
+    "parse_bytes",
+    "search",
+]

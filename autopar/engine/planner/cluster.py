@@ -1,5 +1,6 @@
 """The machines that a plan is made for."""
 
+import re
 from os import PathLike
 from typing import Annotated
 
@@ -13,6 +14,20 @@ VERSION = 1
 Rate = Annotated[float, msgspec.Meta(ge=1e-6, le=1e12)]
 Delay = Annotated[float, msgspec.Meta(ge=0, le=1e12)]
 
+_UNITS = {"": 1} | {
+    prefix + mark: base**power
+    for power, prefix in enumerate("kmgt", 1)
+    for mark, base in (("", 1000), ("i", 1024))
+}
+
+
+def parse_bytes(size: int | str) -> int:
+    """A number of bytes, from itself or from text such as "80GiB" or "1.5 GB"."""
+    found = re.fullmatch(r"\s*(\d{1,19}(?:\.\d+)?)\s*(?:([kmgt]i?)?b)?\s*", str(size).lower())
+    if not found or (count := int(float(found[1]) * _UNITS[found[2] or ""])) < 1:
+        raise ValueError(f'expected a positive number of bytes, or text such as "80GiB", but got {size!r}')
+    return count
+
 
 class Device(msgspec.Struct, frozen=True):
     """What one rank computes on."""
@@ -20,6 +35,18 @@ class Device(msgspec.Struct, frozen=True):
     gflops: Rate = 85.0
     """Its rate in large matrix products."""
     memory_gb_per_second: Rate = 15.0
+    memory: int | str | None = None
+    """Bytes, or text such as "80GiB". None stands for what a rank has on this machine."""
+
+    def __post_init__(self) -> None:
+        try:
+            _ = self.memory_bytes
+        except ValueError as error:
+            raise ValueError(f"memory: {error}") from None
+
+    @property
+    def memory_bytes(self) -> int | None:
+        return None if self.memory is None else parse_bytes(self.memory)
 
 
 class Link(msgspec.Struct, frozen=True):
@@ -36,7 +63,16 @@ class Cluster(msgspec.Struct, frozen=True):
 
     device: Device = Device()
     link: Link = Link()
+    """Within a host."""
+    network: Link | None = None
+    """Between hosts. None stands for the same as `link`."""
+    devices_per_host: Annotated[int, msgspec.Meta(ge=1, le=1 << 20)] | None = None
+    """None puts them all on one."""
     version: int = VERSION
+
+    def __post_init__(self) -> None:
+        if self.network and not self.devices_per_host:
+            raise ValueError("[network] joins hosts, so set 'devices_per_host' too, above the first table")
 
 
 def load_cluster(path: str | PathLike[str]) -> Cluster:

@@ -14,11 +14,13 @@ import numpy as np
 from ..ir.graph import Graph, Node, Value
 from ..ir.primitives.creation import Constant
 from ..ir.types import TensorType
+from .cluster import Cluster
+from .communication import step_seconds
 from .costs import CostModel, share
 from .layout import Layout
 from .pins import Allowed
 from .resharding import route
-from .uses import Pass, Use, uses
+from .uses import Pass, Use, passes, uses
 
 MEMORY_PRICE = 1e-15
 """Seconds a byte: enough only to choose between plans that are equally fast."""
@@ -41,12 +43,13 @@ class CostGraph:
     """
 
     def __init__(
-        self, graph: Graph, allowed: Allowed, model: CostModel, given: Mapping[Value, Layout]
+        self, graph: Graph, allowed: Allowed, cluster: Cluster, given: Mapping[Value, Layout]
     ) -> None:
         self.network = nx.Graph()
         self.strategies: dict[Node, int] = {}
         self.stops: dict[Stop, int] = {}
-        self._allowed, self._model = allowed, model
+        self._allowed, self._cluster, self._model = allowed, cluster, CostModel(graph, cluster)
+        self.held: dict[int, np.ndarray] = {}
         self._uses = uses(graph)
         self._varying = {*graph.inputs, *graph.state}
         self._sources: dict[Value, _Port] = {}
@@ -67,6 +70,9 @@ class CostGraph:
         outputs = [self._layout_variable(value, allowed.layouts(value)) for value in graph.outputs]
         self._readers[None] = outputs + state
         self.state, self.outputs = ([port.variable for port in ports] for ports in (state, outputs))
+        for value, port in zip(graph.state, state, strict=True):
+            self._hold(value, port)
+        self._made_in = {value: during for node, during in passes(graph).items() for value in node.outputs}
         for value, source in self._sources.items():
             self._connect(value, source, self._uses[value])
 
@@ -105,14 +111,20 @@ class CostGraph:
 
     def _connect(self, value: Value, source: _Port, readers: list[Use]) -> None:
         """Join the value's source to its readers, through stops, so that a shared resharding is paid once."""
+        is_held = any(use.during > self._made_in.get(value, Pass.UPDATE) for use in readers)
         if len(readers) > 1:
             source = self._add_stop((value, None), source)
+        if is_held:
+            self._hold(value, source)
         for during in Pass:
             together = [use for use in readers if use.during is during]
             is_shared = 1 < len(together) < len(readers)
             port = self._add_stop((value, during), source) if is_shared else source
             for use in together:
                 self._add_edge(value, port, self._readers[use.node][use.place])
+
+    def _hold(self, value: Value, port: _Port) -> None:
+        self.held[port.variable] = np.array([layout.most_bytes(value.type) for layout in port.layouts])
 
     def _add_stop(self, stop: Stop, source: _Port) -> _Port:
         value, _ = stop
@@ -137,7 +149,7 @@ class CostGraph:
         return np.array([[self._seconds(whole, source, target) for target in targets] for source in sources])
 
     def _resharding_seconds(self, whole: TensorType, source: Layout, target: Layout) -> float:
-        return sum((self._model.step_seconds(step, whole) for step in route(source, target)), 0.0)
+        return sum((step_seconds(step, whole, self._cluster) for step in route(source, target)), 0.0)
 
 
 def _rent(value: Value, layout: Layout) -> float:

@@ -12,10 +12,8 @@ from ..ir.primitives.markers import Marker
 from ..ir.primitives.reduction import Reduce
 from ..ir.primitives.shape import Broadcast, Rearrangement, Reshape, Slice, Transpose
 from ..ir.primitives.windows import Convolution, Unfold
-from ..ir.types import TensorType
 from .cluster import Cluster
 from .layout import Layout
-from .resharding import Kind, Step
 from .strategies import Strategy
 from .uses import Pass, passes
 
@@ -64,18 +62,6 @@ class CostModel:
             seconds.append(flops * min(shares, default=1) / rate + self._memory_seconds(traffic))
         return seconds
 
-    def step_seconds(self, step: Step, whole: TensorType) -> float:
-        if step.kind is Kind.SLICE:
-            return 0.0
-        before, after = (layout.local_type(whole, 0).nbytes for layout in (step.source, step.target))
-        if step.kind is Kind.FILL:
-            return self._memory_seconds(after)
-        # Blocks that don't lie along the leading axis are copied, to pack and to unpack them.
-        copied = before * _is_strided(step.target, whole) + after * _is_strided(step.source, whole)
-        link = self._cluster.link
-        sending = step.bytes_sent(whole) / (link.gb_per_second * 1e9)
-        return link.latency_microseconds * 1e-6 + sending + self._memory_seconds(2 * copied)
-
     def _memory_seconds(self, size: float) -> float:
         return size / (self._cluster.device.memory_gb_per_second * 1e9)
 
@@ -87,10 +73,6 @@ def share(value: Value, layout: Layout) -> float:
         if cut.axes and size:
             part *= len(cut.span(size, layout.mesh, 0)) / size
     return part
-
-
-def _is_strided(layout: Layout, whole: TensorType) -> bool:
-    return math.prod(whole.shape[: layout.dimension() or 0]) > 1
 
 
 def _traffic(graph: Graph) -> tuple[set[tuple[Node, Value]], set[Value]]:

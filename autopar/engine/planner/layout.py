@@ -2,6 +2,7 @@
 
 import functools
 import math
+from collections.abc import Iterable
 from typing import NamedTuple
 
 from ..ir.factors import Combine
@@ -16,6 +17,9 @@ class Mesh(NamedTuple):
     @property
     def size(self) -> int:
         return math.prod(self.shape)
+
+    def extent(self, axes: Iterable[int]) -> int:
+        return math.prod(self.shape[axis] for axis in axes)
 
     def stride(self, axis: int) -> int:
         return math.prod(self.shape[axis + 1 :])
@@ -96,6 +100,13 @@ class Layout(NamedTuple):
 
     def local_type(self, whole: TensorType, rank: int) -> TensorType:
         return whole.with_shape(region_shape(self.region(whole.shape, rank)))
+
+    def most_bytes(self, whole: TensorType) -> int:
+        """The size of the largest block, which is rank 0's."""
+        count = whole.dtype.itemsize
+        for (axes, granule, *_), size in zip(self.cuts, whole.shape, strict=True):
+            count *= -(size // granule // -self.mesh.extent(axes)) * granule if axes else size
+        return count
 
     def __str__(self) -> str:
         parts = [

@@ -8,8 +8,6 @@ from ..ir.primitives.markers import Pin
 from .layout import Layout
 from .strategies import Options, Strategy
 
-STRATEGIES = ("auto", "data_parallel")
-
 
 class Allowed:
     """What is left of the options, once the pins have had their say."""

@@ -15,6 +15,8 @@ from .layout import Layout, Mesh
 from .strategies import Strategy
 from .uses import Pass
 
+_FINDINGS = ("is_exact", "search_seconds", "memory_price", "seconds", "held_bytes", "lower_bound")
+
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Plan:
@@ -33,6 +35,18 @@ class Plan:
     is_exact: bool = True
     """Whether the search could prove that no plan on this mesh costs less."""
     search_seconds: float = 0.0
+    memory_price: float = 0.0
+    """Seconds a byte. The search minimized `seconds + memory_price * held_bytes`."""
+    seconds: float = 0.0
+    """Of a step, in the search's model."""
+    held_bytes: int = 0
+    """What the busiest rank holds at the step's peak: state, what the backward pass needs, and gradients."""
+    lower_bound: float = 0.0
+    """No plan on the meshes searched has a smaller `priced_seconds`."""
+
+    @property
+    def priced_seconds(self) -> float:
+        return self.seconds + self.memory_price * self.held_bytes
 
     def to_choices(self) -> dict[str, Any]:
         """All but the graph, as plain data for JSON."""
@@ -52,8 +66,7 @@ class Plan:
             layouts=list(layouts),
             mesh=self.mesh,
             cluster=self.cluster,
-            is_exact=self.is_exact,
-            search_seconds=self.search_seconds,
+            **{name: getattr(self, name) for name in _FINDINGS},
         )
         return msgspec.to_builtins(choices)
 
@@ -85,8 +98,7 @@ class Plan:
             outputs,
             strategies,
             stops,
-            choices.is_exact,
-            choices.search_seconds,
+            **{name: getattr(choices, name) for name in _FINDINGS},
         )
 
     def __str__(self) -> str:
@@ -106,6 +118,10 @@ class _Choices(msgspec.Struct):
     stops: list[tuple[int, Pass | None, int]]
     is_exact: bool
     search_seconds: float
+    memory_price: float
+    seconds: float
+    held_bytes: int
+    lower_bound: float
 
 
 def _values(graph: Graph) -> list[Value]:

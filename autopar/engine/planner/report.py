@@ -6,6 +6,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+from .communication import step_seconds
 from .costs import CostModel
 from .itinerary import Compute, Itinerary, Move
 from .plan import Plan
@@ -89,7 +90,7 @@ class Report:
 
     def _seconds(self, event: Compute | Move) -> float:
         if isinstance(event, Move):
-            return self._model.step_seconds(event.step, event.source.value.type)
+            return step_seconds(event.step, event.source.value.type, self.plan.cluster)
         inputs, outputs = (tuple(copy.layout for copy in side) for side in (event.operands, event.results))
         return self._model.node_seconds(event.node, [Strategy(inputs, outputs)])[0]
 

@@ -22,8 +22,13 @@ class Step(NamedTuple):
     kind: Kind
     source: Layout
     target: Layout
-    axis: int = 0
-    """The mesh axis along which it acts."""
+    axes: tuple[int, ...] = (0,)
+    """The mesh axes along which it acts."""
+
+    @property
+    def ranks(self) -> int:
+        """How many take part in each group."""
+        return self.source.mesh.extent(self.axes)
 
     @property
     def is_collective(self) -> bool:
@@ -31,7 +36,7 @@ class Step(NamedTuple):
 
     def bytes_sent(self, whole: TensorType) -> int:
         """By the busiest rank, with a ring's algorithms."""
-        ranks = self.source.mesh.shape[self.axis]
+        ranks = self.ranks
         before, after = (layout.local_type(whole, 0).nbytes for layout in (self.source, self.target))
         match self.kind:
             case Kind.ALL_GATHER:
@@ -41,7 +46,7 @@ class Step(NamedTuple):
             case Kind.ALL_REDUCE:
                 return 2 * (ranks - 1) * before // ranks
             case Kind.ALL_TO_ALL:
-                return max(self._given_away(whole, rank) for rank in self.source.mesh.group(0, self.axis))
+                return max(self._given_away(whole, rank) for rank in self.source.mesh.group(0, *self.axes))
         return 0
 
     def _given_away(self, whole: TensorType, rank: int) -> int:

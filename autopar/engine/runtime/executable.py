@@ -4,6 +4,7 @@ import bisect
 import functools
 import itertools
 import operator
+import threading
 import time
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
@@ -65,6 +66,7 @@ class Executable:
         self._first_input = self._first_state + len(program.state)
         self._state_edges: list[int] = []
         self._stages: dict[int, np.ndarray] = {}
+        self._turn = threading.Lock()  # there is one arena, and one table of addresses
 
         self._arguments = [
             np.array([self._locate(*argument) for argument in call.arguments], np.int64)
@@ -84,7 +86,8 @@ class Executable:
 
     def run(self, inputs: Sequence[np.ndarray], state: Sequence[np.ndarray]) -> list[np.ndarray]:
         """One step: updates `state` in place, and returns the outputs."""
-        return self._run(self._steps, inputs, state)
+        with self._turn:
+            return self._run(self._steps, inputs, state)
 
     def profile(self, inputs: Sequence[np.ndarray], state: Sequence[np.ndarray]) -> list[Timing]:
         """One step, as `run` makes it, but that it times each call and drops the outputs."""
@@ -95,9 +98,9 @@ class Executable:
             step()
             timings.append(Timing(call, time.perf_counter() - start))
 
-        self._run(
-            [functools.partial(timed, call, self._step(call)) for call in self.program.calls], inputs, state
-        )
+        steps = [functools.partial(timed, call, self._step(call)) for call in self.program.calls]
+        with self._turn:
+            self._run(steps, inputs, state)
         return timings
 
     def _run(

@@ -1,3 +1,4 @@
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 
 import numpy as np
@@ -44,6 +45,15 @@ def test_outputs_are_the_callers_to_keep():
     x[...] = 1
     step.run([x], state)
     np.testing.assert_array_equal([*first, *state], [A, A + B, A + B + 1])
+
+
+def test_threads_take_turns():
+    step = executable(lambda x, total: ([x + 1], [total + x]), 1, 1)
+    state = [np.zeros_like(A)]
+    with ThreadPoolExecutor(4) as threads:
+        outputs = list(threads.map(lambda number: step.run([A * number], state), range(2000)))
+    np.testing.assert_array_equal(outputs, [[A * number + 1] for number in range(2000)])
+    np.testing.assert_array_equal(state, [A * sum(range(2000))])
 
 
 def test_a_state_may_also_be_an_input():

@@ -1,13 +1,11 @@
 """Process-wide settings: the execution mode, and how work is shared among ranks."""
 
-import difflib
 import functools
 import os
 import warnings
-from collections.abc import Collection, Mapping
-from dataclasses import dataclass
 from typing import Any
 
+from ._keys import Key, Settings, inert, warn_of_no_effect
 from .engine.options import Options
 from .engine.planner import STRATEGY_NAMES
 from .engine.runtime import endings
@@ -37,66 +35,40 @@ class ParallelMode:
     MODE_LIST = (STAND_ALONE, DATA_PARALLEL, HYBRID_PARALLEL, SEMI_AUTO_PARALLEL, AUTO_PARALLEL)
 
 
-@dataclass(frozen=True)
-class _Key:
-    default: Any
-    allowed: Collection[Any] | None = None
-    types: tuple[type, ...] = ()
-    """By default, that of `default`."""
-    works: bool = True
-    """If not, the value is kept for `get`, and setting it warns."""
-
-
-class _Settings:
-    def __init__(self, setter: str, keys: Mapping[str, _Key]) -> None:
-        self.setter = setter
-        self.keys = keys
-        self.chosen: dict[str, Any] = {}
-
-    def __getitem__(self, name: str) -> Any:
-        return self.chosen[name] if name in self.chosen else self._key(name).default
-
-    def update(self, values: Mapping[str, Any]) -> None:
-        for name, value in values.items():
-            self._check(name, value)
-        for name, value in values.items():
-            if not self.keys[name].works and value != self[name]:
-                warnings.warn(f"{self.setter}({name}={value!r}) has no effect in autopar", stacklevel=3)
-        self.chosen.update(values)
-
-    def _key(self, name: str) -> _Key:
-        if name not in self.keys:
-            (nearest,) = difflib.get_close_matches(name, self.keys, n=1, cutoff=0)
-            raise ValueError(f"{self.setter} has no key '{name}'. Did you mean '{nearest}'?")
-        return self.keys[name]
-
-    def _check(self, name: str, value: Any) -> None:
-        key = self._key(name)
-        types = key.types or (type(key.default),)
-        if not isinstance(value, types) or (isinstance(value, bool) and bool not in types):
-            expected = " or ".join(kind.__name__ for kind in types)
-            raise TypeError(f"For '{self.setter}', '{name}' should be {expected}, but got {value!r}")
-        if key.allowed is not None and value not in key.allowed:
-            span = key.allowed
-            expected = f"from {span[0]} to {span[-1]}" if isinstance(span, range) else f"one of {list(span)}"
-            raise ValueError(f"For '{self.setter}', '{name}' should be {expected}, but got {value!r}")
-
-
-def _inert(**defaults: Any) -> dict[str, _Key]:
-    return {name: _Key(default, works=False) for name, default in defaults.items()}
-
-
 _MAX_DEVICES = 4096
 _DATASET_STRATEGIES = ("data_parallel", "full_batch")
+_SEARCH_MODES = ("dynamic_programming", "recursive_programming", "sharding_propagation")
+_SEARCH_KEYS = ("search_mode", "auto_parallel_search_mode")
+_GROUP_MODES = ("all_group_parallel", "same_server_group_parallel", "no_group_parallel")
 
-_general = _Settings(
+
+def _check_dataset_strategy(strategy: str | tuple[Any, ...]) -> None:
+    message = (
+        f"For 'set_auto_parallel_context', 'dataset_strategy' should be one of {_DATASET_STRATEGIES}, or a "
+        f"tuple of positive slice counts for each input, such as ((4, 2), (4,)), but got {strategy!r}"
+    )
+    if isinstance(strategy, str):
+        if strategy not in _DATASET_STRATEGIES:
+            raise ValueError(message)
+    elif not all(isinstance(counts, tuple) and all(type(n) is int for n in counts) for counts in strategy):
+        raise TypeError(message)
+    elif not strategy or any(count < 1 for counts in strategy for count in counts):
+        raise ValueError(message)
+
+
+def _check_optimizer_config(config: dict[str, Any]) -> None:
+    keys = {"gradient_accumulation_shard": Key(True), "parallel_optimizer_threshold": Key(64)}
+    Settings("parallel_optimizer_config", keys).update(config)
+
+
+_general = Settings(
     "set_context",
     {
-        "mode": _Key(GRAPH_MODE, (GRAPH_MODE, PYNATIVE_MODE)),
-        "device_target": _Key("CPU", ("CPU", "GPU", "Ascend")),
-        "precompile_only": _Key(False),
-        "check_bprop": _Key(False),
-        **_inert(
+        "mode": Key(GRAPH_MODE, (GRAPH_MODE, PYNATIVE_MODE)),
+        "device_target": Key("CPU", ("CPU", "GPU", "Ascend")),
+        "precompile_only": Key(False),
+        "check_bprop": Key(False),
+        **inert(
             device_id=0,
             enable_graph_kernel=False,
             enable_reduce_precision=True,
@@ -113,37 +85,40 @@ _general = _Settings(
     },
 )
 
-_parallel = _Settings(
+_parallel = Settings(
     "set_auto_parallel_context",
     {
-        "parallel_mode": _Key(ParallelMode.STAND_ALONE, ParallelMode.MODE_LIST),
-        "device_num": _Key(LAUNCH.ranks, range(1, _MAX_DEVICES + 1)),
-        "global_rank": _Key(LAUNCH.rank, range(_MAX_DEVICES)),
-        "full_batch": _Key(False),
-        "gradients_mean": _Key(False),
-        "cluster": _Key(None, types=(str, os.PathLike, type(None))),
-        "strategy": _Key("auto", STRATEGY_NAMES),
-        "dataset_strategy": _Key("data_parallel", types=(str, tuple), works=False),
-        "parameter_broadcast": _Key(False),
-        **_inert(
+        "parallel_mode": Key(ParallelMode.STAND_ALONE, ParallelMode.MODE_LIST),
+        "device_num": Key(LAUNCH.ranks, range(1, _MAX_DEVICES + 1)),
+        "global_rank": Key(LAUNCH.rank, range(_MAX_DEVICES)),
+        "full_batch": Key(False),
+        "gradients_mean": Key(False),
+        "cluster": Key(None, types=(str, os.PathLike, type(None))),
+        "strategy": Key("auto", STRATEGY_NAMES),
+        "dataset_strategy": Key("data_parallel", types=(str, tuple), check=_check_dataset_strategy),
+        "parameter_broadcast": Key(False),
+        "enable_parallel_optimizer": Key(False),
+        "strategy_ckpt_load_file": Key("", types=(str, os.PathLike)),
+        "strategy_ckpt_save_file": Key("", types=(str, os.PathLike)),
+        **dict.fromkeys(_SEARCH_KEYS, Key(_SEARCH_MODES[0], _SEARCH_MODES)),
+        "sharding_propagation": Key(False),
+        "communi_parallel_mode": Key(_GROUP_MODES[0], _GROUP_MODES, works=False),
+        "parallel_optimizer_config": Key(
+            {"gradient_accumulation_shard": True}, works=False, check=_check_optimizer_config
+        ),
+        **inert(
             all_reduce_fusion_config=[],
-            auto_parallel_search_mode="dynamic_programming",
+            all_reduce_fusion_split_sizes=[],
             comm_fusion={"allreduce": {"mode": "auto", "config": 64}},
-            communi_parallel_mode="all_group_parallel",
+            enable_all_reduce_fusion=False,
             enable_alltoall=False,
-            enable_parallel_optimizer=False,
             grad_accumulation_step=1,
             gradient_fp32_sync=True,
             group_ckpt_save_file="",
             loss_repeated_mean=True,
             optimizer_weight_shard_aggregated_save=False,
             optimizer_weight_shard_size=-1,
-            parallel_optimizer_config={"gradient_accumulation_shard": True},
             pipeline_stages=1,
-            search_mode="dynamic_programming",
-            sharding_propagation=False,
-            strategy_ckpt_load_file="",
-            strategy_ckpt_save_file="",
         ),
     },
 )
@@ -168,19 +143,25 @@ def set_auto_parallel_context(**settings: Any) -> None:
 
     `device_num` and `global_rank` start as the launcher's, and need setting only to compile for another job.
     """
-    dataset = settings.get("dataset_strategy")
-    if isinstance(dataset, str):
-        if dataset not in _DATASET_STRATEGIES:
-            raise ValueError(
-                f"For 'set_auto_parallel_context', 'dataset_strategy' should be one of {_DATASET_STRATEGIES}, "
-                f"but got {dataset!r}"
-            )
-        del settings["dataset_strategy"]
+    if "dataset_strategy" in settings:
+        dataset = settings["dataset_strategy"]
         if settings.setdefault("full_batch", dataset == "full_batch") != (dataset == "full_batch"):
             raise ValueError(f"dataset_strategy={dataset!r} contradicts full_batch={settings['full_batch']}")
+    elif "full_batch" in settings:
+        settings["dataset_strategy"] = _DATASET_STRATEGIES[settings["full_batch"] is True]
+    if modes := [settings[key] for key in _SEARCH_KEYS if key in settings]:
+        if modes[0] != modes[-1]:
+            raise ValueError(f"{' and '.join(_SEARCH_KEYS)} are two names of one key, but got {modes}")
+        settings.update(dict.fromkeys(_SEARCH_KEYS, modes[0]))
     _parallel.update(settings)
-    if "full_batch" in settings and not isinstance(dataset, tuple):
-        _parallel.chosen["dataset_strategy"] = _DATASET_STRATEGIES[settings["full_batch"]]
+    if "recursive_programming" in modes:
+        warn_of_no_effect("search_mode='recursive_programming'", ", whose one search serves every mode")
+    if (
+        _ranks_are_replicas()
+        and _parallel["enable_parallel_optimizer"]
+        and not settings.keys().isdisjoint(["parallel_mode", "enable_parallel_optimizer"])
+    ):
+        warn_of_no_effect("enable_parallel_optimizer", " unless parallel_mode is one of the automatic modes")
     _options.cache_clear()
     if LAUNCH.ranks > 1 and _parallel["parallel_mode"] != ParallelMode.STAND_ALONE:
         endings.leave_together()

@@ -82,7 +82,11 @@ def entry(name, member):
 def page():
     current, legacy, seen = defaultdict(list), defaultdict(list), set()
     namespaces = {path: importlib.import_module(path) for path in NAMESPACES}
-    legacy_modules = [module for path, module in sys.modules.items() if re.match(r"autopar\..*legacy", path)]
+    legacy_modules = [
+        module
+        for path, module in sys.modules.items()
+        if re.match(r"autopar\..*(legacy|algo_parameter)", path)
+    ]
     for path, namespace in namespaces.items():
         for name in sorted(namespace.__all__):
             member = getattr(namespace, name)

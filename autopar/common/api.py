@@ -135,6 +135,8 @@ def compile_only(net: Callable[..., Any], inputs: Sequence[Any]) -> tuple[Step, 
 
 
 class _CellGraphExecutor:
+    ops_named = 0
+
     def compile(
         self, obj: Callable[..., Any], *args: Any, phase: str = "predict", auto_parallel_mode: bool = False
     ) -> tuple[str, bool]:

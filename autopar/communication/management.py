@@ -1,12 +1,23 @@
 """Joining a job, and asking about it."""
 
 import warnings
+from collections.abc import Sequence
 
 from .. import context
 from ..engine.runtime import endings, world
 from ..engine.runtime.launch import LAUNCH, Launch
 
-__all__ = ["GlobalComm", "get_group_size", "get_rank", "init", "release"]
+__all__ = [
+    "GlobalComm",
+    "create_group",
+    "destroy_group",
+    "get_group_rank_from_world_rank",
+    "get_group_size",
+    "get_rank",
+    "get_world_rank_from_group_rank",
+    "init",
+    "release",
+]
 
 _BACKENDS = ("mpi", "mccl", "nccl", "hccl")
 
@@ -15,6 +26,13 @@ class GlobalComm:
     BACKEND = "mpi"
     WORLD_COMM_GROUP = "world_group"
     INITED = False
+
+
+# MindSpore names the world after the backend.
+HCCL_WORLD_COMM_GROUP, NCCL_WORLD_COMM_GROUP = "hccl_world_group", "nccl_world_group"
+_WORLD_NAMES = ("world_group", "mccl_world_group", HCCL_WORLD_COMM_GROUP, NCCL_WORLD_COMM_GROUP)
+
+_groups: dict[str, tuple[int, ...]] = {}
 
 
 def init(backend_name: str | None = None) -> None:
@@ -37,18 +55,71 @@ def release() -> None:
 
 
 def get_rank(group: str = GlobalComm.WORLD_COMM_GROUP) -> int:
-    """This process's rank. With `precompile_only`, that of the rank that is compiled for."""
-    return _place_in(group).rank
+    """This process's rank within the group. With `precompile_only`, that of the rank that is compiled for."""
+    return get_group_rank_from_world_rank(_job().rank, group)
 
 
 def get_group_size(group: str = GlobalComm.WORLD_COMM_GROUP) -> int:
-    """The number of ranks. With `precompile_only`, that of the job that is compiled for."""
-    return _place_in(group).ranks
+    """The number of ranks in the group. With `precompile_only`, the world is the job that is compiled for."""
+    return len(_members(group, _job().ranks))
 
 
-def _place_in(group: str) -> Launch:
-    if group != GlobalComm.WORLD_COMM_GROUP:
-        raise ValueError(f"there is no group {group!r}: the only one is GlobalComm.WORLD_COMM_GROUP")
+def get_group_rank_from_world_rank(world_rank_id: int, group: str) -> int:
+    members = _members(group, _job().ranks)
+    if world_rank_id not in members:
+        raise ValueError(f"rank {world_rank_id!r} is not in the group '{group}', of ranks {list(members)}")
+    return members.index(world_rank_id)
+
+
+def get_world_rank_from_group_rank(group: str, group_rank_id: int) -> int:
+    members = _members(group, _job().ranks)
+    if group_rank_id not in range(len(members)):
+        raise ValueError(f"the group '{group}' has {len(members)} ranks, so it has no rank {group_rank_id!r}")
+    return members[group_rank_id]
+
+
+def create_group(group: str, rank_ids: Sequence[int]) -> None:
+    """Name some ranks, in this order, for the `group` of the communication ops. Its members must all call it."""
+    if not isinstance(group, str):
+        raise TypeError(f"For 'create_group', 'group' should be a string, but got {group!r}")
+    if not isinstance(rank_ids, list | tuple | range) or not all(type(rank) is int for rank in rank_ids):
+        raise TypeError(f"For 'create_group', 'rank_ids' should be a list of ints, but got {rank_ids!r}")
+    members, ranks = tuple(rank_ids), context._options().ranks
+    if not members or len(set(members)) < len(members) or not set(members) <= set(range(ranks)):
+        raise ValueError(
+            f"For 'create_group', 'rank_ids' should be different ranks from 0 to {ranks - 1}, "
+            f"but got {list(members)}"
+        )
+    if _is_world(group) or _groups.setdefault(group, members) != members:
+        raise ValueError(
+            f"For 'create_group', there is a group '{group}' already, of ranks {list(_members(group, ranks))}"
+        )
+    if ranks == LAUNCH.ranks and LAUNCH.rank in members:
+        world.partners.update(set(members) - {LAUNCH.rank})
+
+
+def destroy_group(group: str) -> None:
+    """Free the name of a group that `create_group` made."""
+    if group not in _groups:
+        raise ValueError(f"For 'destroy_group', {group!r} is not a group that create_group made")
+    del _groups[group]
+
+
+def _is_world(group: str) -> bool:
+    return group in (GlobalComm.WORLD_COMM_GROUP, *_WORLD_NAMES)
+
+
+def _members(group: str, ranks: int) -> tuple[int, ...]:
+    if not isinstance(group, str):
+        raise TypeError(f"'group' should be a string, but got {group!r}")
+    if _is_world(group):
+        return tuple(range(ranks))
+    if group not in _groups:
+        raise ValueError(f"there is no group '{group}' on this rank: make it with create_group")
+    return _groups[group]
+
+
+def _job() -> Launch:
     if context.get_context("precompile_only"):
-        return Launch(*map(context.get_auto_parallel_context, ("global_rank", "device_num")))
+        return Launch(context._options().rank, context._options().ranks)
     return LAUNCH

@@ -1,5 +1,6 @@
 """How a network is sharded."""
 
+from .algo_parameter_config import get_algo_parameters, reset_algo_parameters, set_algo_parameters
 from .planning import Plan, plan
 
-__all__ = ["Plan", "plan"]
+__all__ = ["Plan", "get_algo_parameters", "plan", "reset_algo_parameters", "set_algo_parameters"]

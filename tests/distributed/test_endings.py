@@ -175,3 +175,30 @@ def test_status_that_all_ranks_exit_with_is_kept():
     script = "import sys, autopar; autopar.communication.init(); sys.exit(3)"
     result = run_ranks(2, script, check=False)
     assert (result.returncode, result.stderr) == (3, "")
+
+
+@pytest.mark.parametrize("before", ["", "init()"])
+def test_an_error_of_all_ranks_is_shown_once(failure, before):
+    assert failure(f"{before}\n1 / 0\n", ranks=3).count("ZeroDivisionError") == 1
+
+
+def test_different_errors_are_all_shown(failure):
+    messages = failure("init()\nraise KeyError(RANK)\n")
+    assert "KeyError: 0" in messages and "KeyError: 1" in messages
+
+
+@pytest.mark.parametrize(
+    ("body", "expected"),
+    [
+        ("RANK or ops.all_reduce(x)", "ranks 1-2 finished"),
+        (
+            "ops.all_reduce(x[RANK:])",
+            "rank 1 began all_reduce(float32[1], group=(0, 1, 2), combine=sum) at @here",
+        ),
+        ("RANK or ops.all_gather(x, 'pair')", "rank 0 began all_gather(float32[2], group=(0, 1)"),
+        ("RANK < 2 and autopar.jit(lambda x: ops.all_reduce(x, group='pair'))(x[RANK:])", "rank 2 finished"),
+    ],
+)
+def test_communication_ops_that_dont_match(failure, body, expected):
+    start = "init(); x = ops.ones(2); autopar.communication.create_group('pair', [0, 1])"
+    assert expected in failure(f"{start}\n{body}  # here\n", ranks=3)

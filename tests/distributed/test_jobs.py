@@ -16,6 +16,7 @@ RANK_COUNTS = {
     "own_rows": (3,),
     "collectives": (3,),
     "replicas": (3,),
+    "communication": (3,),
     "reshape_matmul": (8,),
 }
 

@@ -7,12 +7,13 @@ from typing import Any
 import numpy as np
 
 from ..capture.state import Variable, peek, write
-from ..ir.graph import Graph, Value, constant
+from ..ir.graph import Graph, Node, Value, constant
 from ..options import Options
 from . import fingerprints
+from .explicit import described, is_worldwide
 from .shards import describe, split_shard
 from .transfers import Regions, as_bytes
-from .world import at_user_line, by_rank, join, require_launch, token_of
+from .world import ReportedElsewhere, at_user_line, by_rank, join, require_launch, token_of
 
 _DIFFERENT_VALUES = """{name} is not the same on all ranks, {where}:
 {ranks}
@@ -54,9 +55,17 @@ def new_token() -> int:
     return join().meetings
 
 
-def require_same_collectives(doing: str, collectives: Sequence[str]) -> int:
-    """For ranks that have a graph each. Gives a token for them to agree on before each step."""
+def require_same_collectives(doing: str, nodes: Sequence[Node]) -> int:
+    """For ranks that have a graph each. Gives a token for them to agree on before each step.
+
+    That is 0 if no collective takes in all ranks: the members of a smaller group meet at each of its own.
+    """
     world = join()
+    collectives = [
+        described(node.primitive, node.input_types) for node in nodes if is_worldwide(node.primitive)
+    ]
+    if not collectives:
+        return 0
     for column in itertools.zip_longest(*world.exchange(doing, collectives), fillvalue="no more"):
         if not _all_equal(column):
             ranks = by_rank(world.exchange(doing, f"has {column[world.rank]} {at_user_line()}"))
@@ -95,7 +104,7 @@ def from_first_rank(doing: str, make: Callable[[], Any]) -> Any:
         raise
     report = world.exchange(doing, {"made": made})[0]
     if "error" in report:
-        raise RuntimeError(f"rank 0, which plans for all ranks, failed with {report['error']}")
+        raise ReportedElsewhere(f"rank 0, which plans for all ranks, failed with {report['error']}")
     return report["made"]
 
 

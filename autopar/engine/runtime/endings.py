@@ -9,45 +9,84 @@ import signal
 import sys
 import time
 import traceback
+from collections.abc import Callable, Iterator
 from typing import Any, NoReturn
 
 from .launch import LAUNCH
-from .world import at_user_line, has_joined, join, unlink_shared_memory
+from .world import (
+    ReportedElsewhere,
+    Tag,
+    World,
+    at_user_line,
+    has_joined,
+    join,
+    token_of,
+    unlink_shared_memory,
+)
 
 _PATIENCE_SECONDS = 5
+_MOMENT_SECONDS = 0.5
 
 _process = os.getpid()
 _exited_at = ""
 
 
 def fail(error: BaseException) -> NoReturn:
-    """End the whole job with this rank's traceback."""
+    """End the whole job with this rank's traceback, unless the rank before it has the same to show."""
     with contextlib.suppress(OSError, ValueError):  # a closed stream may be the very error
         sys.stdout.flush()
-    # In one write, so that it doesn't mix with another rank's.
-    sys.stderr.write(f"autopar: rank {LAUNCH.rank} failed:\n{''.join(traceback.format_exception(error))}")
-    sys.stderr.flush()
+    trace = "".join(traceback.format_exception(error))
+
+    @functools.cache
+    def report() -> None:
+        # In one write, so that it doesn't mix with another rank's.
+        sys.stderr.write(f"autopar: rank {LAUNCH.rank} failed:\n{trace}")
+        sys.stderr.flush()
+
     try:
-        if not has_joined():
-            _die_unless_joined_soon()
-        join().abort()
+        if LAUNCH.rank == 0:
+            report()
+        with contextlib.nullcontext() if has_joined() else _dying_if_slow(report):
+            world = join()
+        if _is_repeated(world, token_of(trace)) or isinstance(error, ReportedElsewhere):
+            time.sleep(_PATIENCE_SECONDS)  # the rank that reports it ends the job
+        report()
+        world.abort()
     finally:
+        report()
         os._exit(1)
 
 
-def _die_unless_joined_soon() -> None:
+def _is_repeated(world: World, token: int) -> bool:
+    """Whether the rank before this one has failed in the same way, or does in a moment."""
+    if world.rank + 1 < world.size:
+        world.send(token, world.rank + 1, Tag.FAILURE)
+    deadline = time.monotonic() + _MOMENT_SECONDS
+    while world.rank > 0 and time.monotonic() < deadline:
+        if world.everyone.Iprobe(world.rank - 1, Tag.FAILURE):
+            return world.receive(world.rank - 1, Tag.FAILURE) == token
+        time.sleep(0.01)
+    return False
+
+
+@contextlib.contextmanager
+def _dying_if_slow(last_words: Callable[[], None]) -> Iterator[None]:
     """Peers may be waiting for this rank to load MPI, or may never load it, and loading can't be interrupted.
 
     The launcher ends a job one of whose ranks died by a signal, though not one whose rank merely exited.
     """
-    if os.fork() == 0:
+    if (watcher := os.fork()) == 0:
         deadline = time.monotonic() + _PATIENCE_SECONDS
         while os.getppid() == _process:
             if time.monotonic() > deadline:
+                last_words()
+                time.sleep(0.2)  # for the launcher to pass them on
                 unlink_shared_memory(_process)
                 os.kill(_process, signal.SIGKILL)
             time.sleep(0.05)
         os._exit(0)
+    yield
+    os.kill(watcher, signal.SIGKILL)
 
 
 def _is_the_rank() -> bool:

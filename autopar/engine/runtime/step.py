@@ -10,13 +10,14 @@ import numpy as np
 
 from ..capture.state import Variable
 from ..capture.tracing import Captured
-from ..ir.graph import Graph, Value
+from ..ir.graph import Graph, Node, Value
 from ..ir.primitives.collective import Collective
 from ..lowering import Program
 from ..planner import Layout, Plan
 from . import fingerprints
 from .collectives import bind_collective
 from .executable import Executable
+from .explicit import bind_explicit
 from .shards import Placement, is_placed, place, state_shard
 from .world import token_of
 
@@ -41,11 +42,10 @@ def binding_layouts(graph: Graph, variables: Sequence[Variable], devices: int) -
     )
 
 
-def _collectives(graph: Graph) -> Iterator[str]:
+def _collectives(graph: Graph) -> Iterator[Node]:
     for node in graph.nodes:
         if isinstance(node.primitive, Collective):
-            attributes = ", ".join(f"{name}={item}" for name, item in node.primitive.attributes.items())
-            yield f"{node.primitive.name}({', '.join(str(value.type) for value in node.inputs)}, {attributes})"
+            yield node
         for body in node.primitive.bodies.values():
             yield from _collectives(body)
 
@@ -74,8 +74,8 @@ class Step:
         return token_of(fingerprints.of_nodes(self.graph), replace(self.plan, search_seconds=0).to_choices())
 
     @functools.cached_property
-    def collectives(self) -> list[str]:
-        """Those that the graph had before it was partitioned, described."""
+    def collectives(self) -> list[Node]:
+        """Those that the graph had before it was partitioned."""
         return list(_collectives(self.graph))
 
     def fits_state(self) -> bool:
@@ -99,7 +99,7 @@ class Step:
                     weakref.WeakMethod(self._release),
                     *(each for each in shard.releases if each()),
                 ]
-            self.executable = Executable(self.program, bind_collective)
+            self.executable = Executable(self.program, bind_explicit if self.collectives else bind_collective)
         self._held, self._arrays = list(map(_value_of, variables)), [shard.array for shard in shards]
 
     def is_bound(self) -> bool:

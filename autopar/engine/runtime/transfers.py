@@ -29,7 +29,7 @@ def transfer(array: np.ndarray, held: Regions, wanted: Regions) -> np.ndarray:
     places = [result[index] for _, index in receives]
     buffers = [place if place.flags.c_contiguous else np.empty(place.shape, place.dtype) for place in places]
     requests = [
-        world.everyone.Irecv(as_bytes(buffer), peer)
+        world.everyone.Irecv(as_bytes(buffer), peer, 0)
         for (peer, _), buffer in zip(receives, buffers, strict=True)
     ]
     requests += [

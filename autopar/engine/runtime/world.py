@@ -2,6 +2,9 @@
 
 Whatever communicates starts with `all_at`, one tiny all-reduce. So ranks that have parted ways still meet in
 the same MPI call, find out, and can say where each of them is, where they would otherwise hang.
+
+The members of a smaller group send each other tokens instead, since the other ranks may be anywhere. A rank
+that goes to the all-reduce tells its partners, so that one who waits for it in a group follows it there.
 """
 
 import array
@@ -15,6 +18,7 @@ import re
 import sys
 import time
 from collections.abc import Iterable, Sequence
+from enum import IntEnum
 from pathlib import Path
 from typing import Any, NoReturn
 
@@ -27,6 +31,10 @@ from .launch import LAUNCH
 _DISAGREEMENT = """the ranks are not doing the same thing, and would wait for each other for ever:
 {ranks}
 Every rank must make the same compiled calls, and read the same sharded tensors, in the same order."""
+
+
+partners: set[int] = set()
+"""The ranks that share a group of the user's with this one."""
 
 
 def token_of(*facts: Any) -> int:
@@ -55,6 +63,18 @@ def at_user_line() -> str:
     return "at {}:{}".format(*user_line())
 
 
+class Tag(IntEnum):
+    """What a message between two ranks is for. Tensors travel under the first few numbers."""
+
+    FAILURE = 100
+    GROUP_MEETING = 101
+    WORLD_MEETING = 102
+
+
+class ReportedElsewhere(RuntimeError):
+    """Another rank has failed, with an error that says more."""
+
+
 class World:
     def __init__(self) -> None:
         with watching_for_absentees(unlink_shared_memory):
@@ -68,6 +88,8 @@ class World:
         unlink_shared_memory(os.getpid())
         self.meetings = 0
         """How often the ranks have met: a name for this moment that all of them share."""
+        self._announced: dict[int, int] = {}
+        """The last of those meetings that each partner is known to have gone to."""
         self._groups = {tuple(range(self.size)): self.everyone}
         self._mine, self._greatest = array.array("q", [0, 0]), array.array("q", [0, 0])
         self._meet = functools.partial(
@@ -83,6 +105,10 @@ class World:
     def all_at(self, token: int) -> bool:
         """Whether every rank gave this token. If not, each must go on to `exchange`."""
         self.meetings += 1
+        for rank in partners:
+            self.send(self.meetings, rank, Tag.WORLD_MEETING)
+            while self.everyone.Iprobe(rank, Tag.WORLD_MEETING):
+                self._announced[rank] = self.receive(rank, Tag.WORLD_MEETING)
         self._mine[0], self._mine[1] = token, -token
         self._meet()
         return self._greatest[0] == -self._greatest[1]
@@ -104,6 +130,36 @@ class World:
             )
             self.stop(_DISAGREEMENT.format(ranks=by_rank(lines)))
         return [report[3] for report in reports]
+
+    def meet_in_group(self, ranks: tuple[int, ...], token: int, doing: str) -> None:
+        """End the job unless all of these ranks come here with this token."""
+        others = [rank for rank in ranks if rank != self.rank]
+        for rank in others:
+            self.send(token, rank, Tag.GROUP_MEETING)
+        if not all(self._token_from(rank) == token for rank in others):
+            self.exchange(doing)  # if all were doing the same, they would have met
+
+    def _token_from(self, rank: int) -> int | None:
+        """None if the rank has gone to a meeting of the world instead."""
+        while self._announced.get(rank, 0) <= self.meetings:
+            if self.everyone.Iprobe(rank, Tag.GROUP_MEETING):
+                return self.receive(rank, Tag.GROUP_MEETING)
+            if self.everyone.Iprobe(rank, Tag.WORLD_MEETING):
+                self._announced[rank] = self.receive(rank, Tag.WORLD_MEETING)
+            else:
+                os.sched_yield()
+        # Its token, if it sent one, came first, but perhaps between the two probes.
+        return (
+            self.receive(rank, Tag.GROUP_MEETING) if self.everyone.Iprobe(rank, Tag.GROUP_MEETING) else None
+        )
+
+    def send(self, number: int, rank: int, tag: Tag) -> None:
+        self.everyone.Send(array.array("q", [number]), rank, tag)
+
+    def receive(self, rank: int, tag: Tag) -> int:
+        number = array.array("q", [0])
+        self.everyone.Recv(number, rank, tag)
+        return number[0]
 
     def _all_gather(self, text: str) -> list[bytes]:
         mine, lengths = text.encode(), np.empty(self.size, np.int64)

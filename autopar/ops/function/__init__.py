@@ -5,6 +5,7 @@ from .activation import *
 from .affine import *
 from .array import *
 from .attention import *
+from .communication import *
 from .convolution import *
 from .creation import *
 from .dropouts import *

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterable
 from typing import Any
 
-from ..engine.capture.state import Variable, peek, read, write
+from ..engine.capture.state import Variable, read, write
 from ..engine.ir.builder import current_builder
 from ..engine.ir.primitives.shape import broadcast, reshape
 from ..engine.ir.types import ShapeError
@@ -52,16 +52,7 @@ class Parameter(Tensor):
 
     def set_data(self, data: Any, slice_shape: bool = False) -> Parameter:
         """Assign a tensor of its shape, or a number. It keeps its dtype."""
-        mine = peek(self).type
-        source = Tensor(data, self.dtype)
-        if source.shape == mine.shape and current_builder() is None:
-            write(self, handed_on(source))
-        elif source.size == mine.size and (source.size == 1 or source.shape == mine.shape):
-            write(self, reshape(read(source), mine.shape))
-        elif source.size == 1:
-            write(self, broadcast(reshape(read(source), ()), mine.shape))
-        else:
-            raise ShapeError(f"Parameter '{self.name}' has shape {mine.shape}, and can't take {source.shape}")
+        overwrite(self, data)
         return self
 
     def assign_value(self, value: Tensor) -> Parameter:
@@ -81,6 +72,19 @@ class Parameter(Tensor):
         return f"Parameter ({described}, requires_grad={self.requires_grad})"
 
     __repr__ = __str__
+
+
+def overwrite(target: Tensor, data: Any) -> Tensor:
+    """`set_data`, also for the tensor that stands for a Parameter that a branch chose."""
+    source = Tensor(data, target.dtype)
+    if source.shape == target.shape:
+        write(target, handed_on(source) if current_builder() is None else read(source))
+    elif source.size == 1:
+        write(target, broadcast(reshape(read(source), ()), target.shape))
+    else:
+        name = getattr(target, "name", UNNAMED)
+        raise ShapeError(f"Parameter '{name}' has shape {target.shape}, and can't take {source.shape}")
+    return target
 
 
 class ParameterTuple(tuple[Parameter, ...]):

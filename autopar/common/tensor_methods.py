@@ -4,7 +4,7 @@ import functools
 import importlib
 import math
 import numbers
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -24,11 +24,24 @@ def _method(path: str) -> Callable[..., Any]:
     return lambda self, *args, **kwargs: _function(path)(self, *args, **kwargs)
 
 
+def _as_python_computes(path: str, operands: Sequence[Any]) -> list[Any]:
+    """Numbers, some of them decided by tensors, in the type in which Python would apply the operator."""
+    if path.startswith("bitwise"):
+        return list(operands)
+    is_reciprocal = path == "pow" and isinstance(operands[1], int) and operands[1] < 0
+    least = dtypes.float32 if path == "elementwise.slash" or is_reciprocal else dtypes.int64
+    return [
+        x.astype(least) if isinstance(x, TensorMethods) and x.dtype not in dtypes.float_type else x  # type: ignore[attr-defined]
+        for x in operands
+    ]
+
+
 def _arithmetic(path: str) -> Callable[..., Any]:
     def apply(*operands: Any) -> Any:
-        result = _function(path)(*operands)
-        if all(map(is_number, operands)):
-            result._is_number = True
+        if not all(map(is_number, operands)):
+            return _function(path)(*operands)
+        result = _function(path)(*_as_python_computes(path, operands))
+        result._is_number = True
         return result
 
     return apply
@@ -43,7 +56,7 @@ def _operator(path: str) -> tuple[Callable[..., Any], Callable[..., Any]]:
 def _equality(name: str) -> Callable[..., Any]:
     def method(self: Any, other: object) -> Any:
         comparable = TensorMethods | numbers.Number | np.generic | np.ndarray | list | tuple
-        return _function(name)(self, other) if isinstance(other, comparable) else NotImplemented
+        return _arithmetic(name)(self, other) if isinstance(other, comparable) else NotImplemented
 
     return method
 
@@ -87,8 +100,8 @@ class TensorMethods:
     __and__, __rand__ = _operator("bitwise_and")
     __or__, __ror__ = _operator("bitwise_or")
     __xor__, __rxor__ = _operator("bitwise_xor")
-    __lt__, __gt__ = _method("less"), _method("greater")
-    __le__, __ge__ = _method("less_equal"), _method("greater_equal")
+    __lt__, __gt__ = _arithmetic("less"), _arithmetic("greater")
+    __le__, __ge__ = _arithmetic("less_equal"), _arithmetic("greater_equal")
     __eq__, __ne__ = _equality("equal"), _equality("not_equal")
     __neg__, __abs__, __invert__ = _arithmetic("neg"), _arithmetic("abs"), _method("bitwise_not")
     __getitem__, __setitem__ = _method("subscript.getitem"), _method("subscript.setitem")

@@ -113,8 +113,14 @@ class Cell(Compilable):
         ):
             held.set_data(value)
             return
-        if name != "training" and not is_tracing() and not _is_same(vars(self).get(name, self), value):
-            vars(self)["_edits"] = self._edits + 1
+        if name != "training" and not _is_same(old := vars(self).get(name, self), value):
+            if not is_tracing():
+                vars(self)["_edits"] = self._edits + 1
+            elif self._edits and type(old) in (int, float):  # it was set outside any graph, and is no flag
+                warnings.warn(
+                    f"'{name}' changes once, while the graph is built, and not at each call: make it a Parameter",
+                    stacklevel=2,
+                )
         if not isinstance(value, Parameter):
             self._params.pop(name, None)
         if isinstance(replaced := vars(self).get(name), ParameterTuple):

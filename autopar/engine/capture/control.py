@@ -16,7 +16,7 @@ from .errors import refusal
 from .join import JoinError, extract, fits, merge
 from .paths import Frame, Path, Templates, filled, install, joined, slot_types
 from .places import UNBOUND, snapshot
-from .state import Variable, peek, read
+from .state import Variable, as_number, peek, read
 
 _DEEPEST_RECURSION = 24
 _LONGEST_UNROLLED = 100
@@ -45,12 +45,12 @@ def truth(condition: Any) -> Any:
             f"the truth of a tensor of shape {peek(condition).shape} is ambiguous. "
             "Use .any() or .all(), or ops.where to choose element by element."
         )
-    return condition._like(reshape(cast(read(condition), BOOL), ()))
+    return as_number(condition, reshape(cast(read(condition), BOOL), ()))
 
 
 def not_(condition: Any) -> Any:
     decided = truth(condition)
-    return not decided if isinstance(decided, bool) else decided._like(invert(read(decided)))
+    return not decided if isinstance(decided, bool) else as_number(decided, invert(read(decided)))
 
 
 def branch_on(

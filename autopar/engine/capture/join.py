@@ -18,12 +18,14 @@ from ..ir.types import BOOL, FLOAT32, INT64, TensorType, is_float
 from .convert import convert
 from .places import UNBOUND
 from .state import Variable, is_number, peek, read
+from .tracing import Identity
 from .trees import children, map_leaves, rebuild
 
 UNUSED: Any = object()
 """On this path, nothing will look at the variable again."""
 
 _NUMBERS = (bool, int, float, np.bool_, np.number)
+_INDEX = TensorType((), INT64)
 
 
 @dataclass(frozen=True)
@@ -32,9 +34,18 @@ class Slot:
     is_number: bool = False
     options: tuple[Any, ...] = ()
     """For a choice of callables: they, of which the Slot holds the index."""
+    may_be: tuple[Identity, ...] = ()
+    """The Parameters that the variable is on some path. It stays a reference, so the Slot also holds which."""
 
-    def holding(self, tensor: Variable) -> Any:
+    @property
+    def types(self) -> tuple[TensorType, ...]:
+        return (self.type, _INDEX) if self.may_be else (self.type,)
+
+    def holding(self, values: Iterator[Value], example: Variable) -> Any:
+        tensor = example._like(next(values))
         tensor._is_number = self.is_number
+        if self.may_be:
+            tensor._may_be, tensor._which = tuple(key.target for key in self.may_be), next(values)
         return Chosen(tensor, self.options) if self.options else tensor
 
 
@@ -63,6 +74,17 @@ def _options(function: Any) -> tuple[Any, ...]:
     return function._options if isinstance(function, Chosen) else (function,)
 
 
+def _parameters(*items: Any) -> tuple[Identity, ...]:
+    """The Parameters that the items are, or may be."""
+    found: list[Identity] = []
+    for item in items:
+        if isinstance(item, Slot):
+            found += item.may_be
+        elif isinstance(item, Variable):
+            found += map(Identity, [item] if item._persistent else item._may_be)
+    return tuple(dict.fromkeys(found))
+
+
 class JoinError(Exception):
     pass
 
@@ -76,17 +98,20 @@ def merge(a: Any, b: Any, may_choose: bool = False) -> Any:
             lambda leaf: Slot(peek(leaf._index).type, options=leaf._options), b if a is UNUSED else a, Chosen
         )
         return map_leaves(
-            lambda leaf: leaf if leaf._persistent else Slot(peek(leaf).type, leaf._is_number), present
+            lambda leaf: (
+                leaf if leaf._persistent else Slot(peek(leaf).type, leaf._is_number, may_be=_parameters(leaf))
+            ),
+            present,
         )
     if isinstance(a, (*_NUMBERS, str, range, slice)) and type(a) is type(b) and a == b:
         return a
     if all(isinstance(item, (Slot, Value, Variable, *_NUMBERS)) for item in (a, b)):
-        return Slot(_common_type(a, b), _is_number(a) and _is_number(b))
+        return Slot(_common_type(a, b), _is_number(a) and _is_number(b), may_be=_parameters(a, b))
     items, others = children(a), children(b)
     if items is not None and others is not None and _outline(a) == _outline(b):
         return rebuild(a, [merge(item, other, may_choose) for item, other in zip(items, others, strict=True)])
     if may_choose and callable(a) and callable(b):
-        return Slot(TensorType((), INT64), options=tuple(dict.fromkeys((*_options(a), *_options(b)))))
+        return Slot(_INDEX, options=tuple(dict.fromkeys((*_options(a), *_options(b)))))
     raise _conflict(a, b)
 
 
@@ -101,6 +126,14 @@ def extract(template: Any, content: Any) -> Iterator[Value]:
             yield reshape(cast(value, template.type.dtype), template.type.shape)
         else:
             yield full(template.type, 0 if value is UNUSED else value)
+        if template.may_be:
+            numbers = [0, *(template.may_be.index(key) + 1 for key in _parameters(content))]
+            is_open = isinstance(content, Variable) and content._may_be
+            yield (
+                Gather()(constant(numbers, INT64), content._which)
+                if is_open
+                else constant(numbers[-1], INT64)
+            )
     elif template is not content and (parts := children(template)) is not None:
         items = [UNUSED] * len(template) if content is UNUSED else children(content) or ()
         for part, item in zip(parts, items, strict=True):

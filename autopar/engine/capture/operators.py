@@ -18,7 +18,7 @@ from .convert import convert
 from .errors import refusal
 from .paths import DELIBERATE
 from .printing import show
-from .state import Variable, read
+from .state import Variable, as_number, is_number, peek, read
 
 __all__ = [
     "and_",
@@ -85,9 +85,7 @@ def _range(*bounds: Any) -> range | TensorRange:
 
 def _number(kind: type, dtype: np.dtype, *args: Any, **kwargs: Any) -> Any:
     if args and is_traced(args[0]):
-        number = args[0]._like(StopGradient()(reshape(cast(read(args[0]), dtype), ())))
-        number._is_number = True
-        return number
+        return as_number(args[0], StopGradient()(reshape(cast(read(args[0]), dtype), ())))
     return kind(*args, **kwargs)
 
 
@@ -109,6 +107,12 @@ def _any(items: Iterable[Any]) -> Any:
     return found
 
 
+def _isinstance(item: Any, kinds: Any) -> bool:
+    if isinstance(item, Variable) and is_number(item):
+        item = np.zeros((), peek(item).dtype).item()
+    return isinstance(item, kinds)
+
+
 def _next(*args: Any) -> Any:
     if is_conditional():
         raise refusal(
@@ -123,6 +127,7 @@ _BUILTINS: dict[int, Callable[..., Any]] = {
     id(bool): lambda item=False: truth(item) if is_traced(item) else bool(item),
     id(float): functools.partial(_number, float, FLOAT32),
     id(int): functools.partial(_number, int, INT64),
+    id(isinstance): _isinstance,
     id(map): lambda function, *iterables: map(callee(function), *iterables),
     id(max): functools.partial(_extreme, max, operator.gt),
     id(min): functools.partial(_extreme, min, operator.lt),

@@ -123,7 +123,7 @@ def joined(place: Place, a: Any, b: Any, may_choose: bool = False) -> Any:
 
 
 def filled(template: Any, values: Iterator[Value], example: Variable) -> Any:
-    return map_leaves(lambda slot: slot.holding(example._like(next(values))), template, Slot)
+    return map_leaves(lambda slot: slot.holding(values, example), template, Slot)
 
 
 def install(templates: Templates, values: Iterable[Value], example: Variable) -> None:
@@ -135,4 +135,4 @@ def install(templates: Templates, values: Iterable[Value], example: Variable) ->
 
 
 def slot_types(templates: Templates) -> Sequence[Any]:
-    return [slot.type for slot in leaves(list(templates.values()), Slot)]
+    return [type for slot in leaves(list(templates.values()), Slot) for type in slot.types]

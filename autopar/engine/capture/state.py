@@ -12,8 +12,11 @@ from contextvars import ContextVar
 from typing import Any
 
 from ..ir.builder import Builder, current_builder
-from ..ir.graph import Source, Value
+from ..ir.graph import Source, Value, constant
+from ..ir.origin import user_line
+from ..ir.primitives.elementwise import cast, equal, select
 from ..ir.primitives.markers import StopGradient
+from ..ir.primitives.shape import reshape
 
 _current: ContextVar[Scope | None] = ContextVar("scope", default=None)
 
@@ -26,6 +29,12 @@ class Variable:
 
     _is_number = False
     """Whether it is a Python number that a tensor decides. Like one, it takes the other operand's dtype."""
+
+    _may_be: tuple[Variable, ...] = ()
+    """The persistent variables that it is on some paths through the branches and loops before it."""
+
+    _which: Value
+    """With `_may_be`: which of them it is on the path taken, counting from 1, or 0 for none."""
 
     def __init__(self, value: Value) -> None:
         self._value = value
@@ -67,6 +76,13 @@ def is_number(item: Any) -> bool:
     return item._is_number if isinstance(item, Variable) else isinstance(item, bool | int | float)
 
 
+def as_number(like: Variable, value: Value) -> Any:
+    """A Python number that a tensor decides."""
+    number = like._like(value)
+    number._is_number = True
+    return number
+
+
 def current_scope() -> Scope:
     scope = _current.get()
     assert scope is not None
@@ -85,6 +101,18 @@ def peek(variable: Variable) -> Value:
 
 def read(variable: Variable) -> Value:
     """The current Value, to compute with."""
+    value = _read_own(variable)
+    for number, other in enumerate(variable._may_be, 1):
+        value = _where_it_is(variable, number, read(other), value)
+    return value
+
+
+def _where_it_is(variable: Variable, number: int, then: Value, otherwise: Value) -> Value:
+    is_it = equal(variable._which, constant(number, variable._which.dtype))
+    return select(is_it, reshape(cast(then, otherwise.dtype), otherwise.shape), otherwise)
+
+
+def _read_own(variable: Variable) -> Value:
     scope, value = _current.get(), peek(variable)
     if scope is None:
         if isinstance(value.data, Source):
@@ -106,6 +134,18 @@ def read(variable: Variable) -> Value:
 
 def write(variable: Variable, value: Value) -> None:
     """Assign. No gradient flows through a write to a persistent variable."""
+    if (
+        (scope := _current.get()) is not None
+        and variable._persistent
+        and scope.builder is not current_builder()
+    ):
+        file, line = user_line()
+        raise RuntimeError(
+            f"{file}:{line}: a Parameter can't be written in the gradient of a branch or loop on tensors. "
+            "Write it in the forward pass, or outside the branch or loop."
+        )
+    for number, other in enumerate(variable._may_be, 1):
+        rebind(other, _where_it_is(variable, number, StopGradient()(value), read(other)))
     rebind(variable, StopGradient()(value) if variable._persistent and current_builder() else value)
 
 

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from ...common.parameter import Parameter
+from ...common.parameter import Parameter, overwrite
 from ...common.tensor import Tensor
 from ...engine.capture.printing import show
 from .._base import Operand, op
@@ -12,9 +12,9 @@ __all__ = ["assign", "assign_add", "assign_sub", "depend", "identity", "print_"]
 
 @op
 def assign(variable: Parameter, value: Operand) -> Tensor:
-    if not isinstance(variable, Parameter):
+    if not isinstance(variable, Parameter) and not (isinstance(variable, Tensor) and variable._may_be):
         raise TypeError(f"only a Parameter can be assigned to, but got {type(variable).__name__}")
-    return variable.set_data(value).value()
+    return Tensor(overwrite(variable, value))
 
 
 @op

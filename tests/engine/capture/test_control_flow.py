@@ -231,6 +231,15 @@ def gradient_inside_loop(x, n):
     return x * x
 
 
+@program
+def counters_compute_as_python_numbers(x, n):
+    i = 0
+    while i < n:
+        i += 1
+        x = x + 1 / 2**i + i / 2 + (2**i) ** -1 + ((i > 1) + (i > 2)) - (not x)
+    return x * x if isinstance(i, int) else x
+
+
 POINTS = list(itertools.product([0.4, 1.3, 2.2], [0, 1, 3, 5]))
 
 
@@ -329,6 +338,31 @@ def test_effects_in_loops_happen_once_and_in_order_under_a_gradient(mode, capsys
         "Tensor(shape=[], dtype=Int64, value=4)",
     ]
     assert capsys.readouterr().out.splitlines() == expected
+
+
+class Chooser(nn.Cell):
+    def __init__(self):
+        super().__init__()
+        self.a, self.b = Parameter(Tensor(1.0)), Parameter(Tensor(2.0))
+
+    def construct(self, x, n):
+        chosen = self.a if x > 0 else self.b
+        ops.assign_add(chosen, 10)
+        for _ in range(n):
+            chosen = self.b if chosen > 11.5 else chosen * 2
+        self.b += 100
+        return chosen * x
+
+
+@pytest.mark.parametrize(
+    ("x", "n", "expected"),
+    [(1, 0, (11, 11, 102)), (-1, 0, (-112, 1, 112)), (1, 1, (22, 11, 102)), (1, 2, (102, 11, 102))],
+)
+def test_a_parameter_that_a_branch_chose_is_still_a_reference(mode, x, n, expected):
+    net = Chooser()
+    result, slope = autopar.value_and_grad(net)(Tensor(float(x)), Tensor(n))
+    assert (float(result), float(net.a), float(net.b)) == expected
+    assert float(slope) == expected[0] / x
 
 
 def test_integers_have_gradients_through_loops(mode):

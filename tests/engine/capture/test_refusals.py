@@ -7,7 +7,7 @@ import types
 import numpy as np
 import pytest
 
-from autopar import Tensor, jit, ops
+from autopar import Parameter, Tensor, grad, jit, nn, ops
 
 total = 0
 
@@ -149,3 +149,25 @@ def test_refused(function, reason):
     line = first + next(number for number, text in enumerate(lines) if "# here" in text)
     with pytest.raises(RuntimeError, match=f"test_refusals.py:{line}: .*{reason}"):
         jit(function)(Tensor(1.0))
+
+
+def test_a_write_in_the_gradient_of_a_branch_is_refused():
+    seen = Parameter(Tensor(0.0))
+    noted = ops.InsertGradientOf(lambda dx: ops.assign(seen, dx))
+    assert float(grad(lambda x: noted(x) * 3)(Tensor(1.0))) == float(seen) == 3
+    with pytest.raises(RuntimeError, match=r"test_refusals.py:\d+: .*gradient of a branch or loop"):
+        grad(lambda x: noted(x) if x > 0 else x)(Tensor(1.0))
+
+
+def test_counting_calls_in_an_attribute_warns():
+    class Counting(nn.Cell):
+        def __init__(self):
+            super().__init__()
+            self.calls = 0
+
+        def construct(self, x):
+            self.calls += 1
+            return x * self.calls
+
+    with pytest.warns(UserWarning, match="'calls' changes once.*Parameter"):
+        Counting()(Tensor(1.0))

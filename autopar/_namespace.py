@@ -10,7 +10,19 @@ from types import FrameType, ModuleType
 from typing import Any, NoReturn
 
 _PRIVATE = ("autopar.cli", "autopar.engine")
-_LEFT_OUT = ("autopar.nn.probability", "autopar.numpy", "autopar.train.summary")
+_LEFT_OUT = tuple(
+    f"autopar.{path}"
+    for path in (
+        *(
+            "nn.probability",
+            "numpy",
+            "train.summary",
+            "ops.operations._inner_ops",
+            "ops.operations._quant_ops",
+        ),
+        *("RowTensor", "SparseTensor", "export", "load", "train.serialization.load"),
+    )
+)
 """Scripts often import these for a feature that they don't run, so only using them fails."""
 
 
@@ -57,6 +69,8 @@ class _Namespace(ModuleType):
         path = f"{self.__name__}.{name}"
         if name.startswith("__") or not name.isidentifier():
             raise AttributeError(f"module '{self.__name__}' has no attribute '{name}'")
+        if path in _LEFT_OUT:
+            return _LeftOut(path)
         try:
             return importlib.import_module(path)  # `mindspore.dataset` needs no import of its own
         except ModuleNotFoundError as error:

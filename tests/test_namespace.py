@@ -48,6 +48,9 @@ def test_a_slip_gets_the_nearest_name():
             "R('x')",
             NotImplementedError,
         ),
+        ("from autopar.ops.operations import _inner_ops as inner", "inner.Range()", AttributeError),
+        ("from autopar import export, load", "load('x')", NotImplementedError),
+        ("from autopar.train.serialization import export, load", "load('x')", NotImplementedError),
         ("from autopar.numpy import ones", "ones(3)", NotImplementedError),
         ("import autopar.nn.probability.distribution as msd", "msd.Normal()", AttributeError),
         ("from autopar.nn.probability.distribution import Beta", "class B(Beta): pass", NotImplementedError),
@@ -58,3 +61,9 @@ def test_left_out_modules_import_but_refuse_use(statement, use, error):
     exec(statement, names)
     with pytest.raises(error, match=r"MindSpore has .*, but autopar does not implement it"):
         exec(use, names)
+
+
+def test_the_base_of_users_ops_is_at_mindspores_path():
+    from autopar.ops.primitive import PrimitiveWithInfer
+
+    assert PrimitiveWithInfer is autopar.ops.PrimitiveWithInfer

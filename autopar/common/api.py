@@ -120,8 +120,10 @@ class _Jitted(Compilable):
 def jit(fn: Callable[..., Any] | None = None, input_signature: Any = None) -> Any:
     """Compile a function or method in pynative mode too. Use it as `@jit` or `@jit()`.
 
-    `input_signature` is not needed: a graph is built for each signature that the calls have.
+    `input_signature` has no effect: a graph is built for each signature that the calls have.
     """
+    if input_signature is not None:
+        warnings.warn("jit's input_signature has no effect in autopar", stacklevel=2)
     return jit if fn is None else functools.update_wrapper(_Jitted(fn), fn, updated=())
 
 

@@ -30,10 +30,12 @@ __all__ = [
     "intc",
     "intp",
     "issubclass_",
+    "number",
     "number_type",
     "pytype_to_dtype",
     "short",
     "single",
+    "tensor_type",
     "ubyte",
     "uint8",
     "uint16",
@@ -82,6 +84,9 @@ uint_type = (uint8, uint16, uint32, uint64)
 float_type = (bfloat16, float16, float32, float64)
 number_type = (*int_type, *uint_type, *float_type, complex64, complex128)
 
+number, tensor = "Number", "Tensor"
+"""Kinds of types, for `issubclass_` and `MultitypeFuncGraph.register`. `common.tensor` stays the module."""
+
 
 def dtype_to_nptype(type_: Type) -> type:
     return type_.dtype.type
@@ -96,8 +101,14 @@ def pytype_to_dtype(obj: Any) -> Type:
     return _BY_NUMPY[np.dtype(obj)]
 
 
-def issubclass_(type_: Any, dtype: Type) -> bool:
-    return type_ is dtype
+def tensor_type(dtype: Type) -> Type:
+    """The type of a tensor of these elements, which here is the element type itself."""
+    return pytype_to_dtype(dtype)
+
+
+def issubclass_(type_: Any, dtype: Type | str) -> bool:
+    """Whether `type_` is `dtype`, or is of the kind `number` or `tensor`."""
+    return type_ in {number: number_type, tensor: (bool_, *number_type)}.get(dtype, (dtype,))  # type: ignore[arg-type]
 
 
 def as_numpy(dtype: Any) -> np.dtype:

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from ..engine.capture.state import Variable, peek, read, write
-from ..engine.capture.trees import leaves
+from ..engine.capture.trees import leaves, map_leaves
 from ..engine.ir.builder import is_tracing
 from ..engine.ir.graph import Source, Value, constant
 from ..engine.ir.origin import user_line
@@ -116,6 +116,13 @@ class Tensor(TensorMethods, Variable):
 
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> np.ndarray:
         return np.array(self.asnumpy(), dtype, copy=copy)
+
+    def __array_function__(self, function: Any, types: Any, args: Any, kwargs: Any) -> Any:
+        """NumPy's functions see an array. Left alone, they would call methods that take other arguments."""
+        if function in (np.shape, np.ndim, np.size):  # these need no data
+            return function.__wrapped__(*args, **kwargs)
+        args, kwargs = map_leaves(Tensor.asnumpy, (args, kwargs))
+        return getattr(function, "__wrapped__", function)(*args, **kwargs)
 
     def __bool__(self) -> bool:
         if self.size != 1:

@@ -26,7 +26,7 @@ class Jvp(Cell):
 
 
 class Vjp(Cell):
-    """`Vjp(fn)(*inputs, v)` gives `fn`'s result, and the inputs' gradients when `v` is its cotangent."""
+    """`Vjp(fn)(*inputs, v)` gives `fn`'s result, and the input's gradient (a tuple for several) for cotangent `v`."""
 
     def __init__(self, fn: Callable[..., Any]) -> None:
         super().__init__()

@@ -1,7 +1,7 @@
 """Operations on tensors, as functions and as classes, and their gradients."""
 
 from .._namespace import publish
-from . import composite, functional
+from . import composite, custom, functional, primitive
 from .custom import *
 from .function import *
 from .gradients import *
@@ -11,5 +11,8 @@ from .legacy.maths import *
 from .operations import *
 from .own_gradient import *
 from .primitive import *
+
+# MindSpore's path to it. It can't be defined there, as it needs gradients, which need `Primitive`.
+vars(primitive)["PrimitiveWithInfer"] = custom.PrimitiveWithInfer
 
 publish(__name__)

@@ -71,6 +71,12 @@ def op(function: Callable[P, R]) -> Callable[P, R]:
     return public
 
 
+def op_named(name: str, function: Callable[..., R]) -> Callable[..., R]:
+    """One of a family of ops that a function makes."""
+    function.__name__ = function.__qualname__ = name
+    return op(function)
+
+
 def lift(function: Callable[..., Any], *args: Any) -> Any:
     """Apply a primitive, or any function of the engine's Values, to Tensors."""
     return map_leaves(wrap, function(*map_leaves(read, args)), Value)
@@ -89,9 +95,8 @@ def known(x: Any) -> Any:
     if not isinstance(x, Tensor):
         return x
     if not has_data(x):
-        origin = current_origin()
         raise NeedsData(
-            f"{origin.file}:{origin.line}: For '{origin.op}', the result's shape depends on a tensor's values, "
+            f"{current_origin().blame}the result's shape depends on a tensor's values, "
             "so it can't be compiled. Keep the shape fixed, with ops.where or a mask, or use Python numbers."
         )
     return x.asnumpy()

@@ -2,10 +2,10 @@
 
 from .._namespace import publish
 from .function import *
-from .gradients import grad, jvp, stop_gradient, value_and_grad
+from .gradients import jvp, stop_gradient, value_and_grad
 from .language import *
 from .legacy.arrays import *
-from .legacy.gradients import vjp
+from .legacy.gradients import grad, vjp
 from .legacy.maths import *
 
 publish(__name__)

@@ -280,10 +280,17 @@ def _aux(result: Sequence[Any]) -> Any:
     return result[1] if len(result) == 2 else tuple(result[1:])
 
 
+def tensors_of(op_name: str, name: str, given: Any) -> tuple[Any, ...]:
+    """An argument that is a tensor or several, as a tuple."""
+    if not leaves(given):
+        raise TypeError(f"For '{op_name}', '{name}' should be a Tensor or a tuple of them, but got {given!r}")
+    return tuple(given) if isinstance(given, tuple | list) else (given,)
+
+
 def jvp(fn: Callable[..., Any], inputs: Any, v: Any, has_aux: bool = False) -> tuple[Any, ...]:
     """`fn`'s result and its derivative in the direction `v`; with `has_aux`, also its other results."""
     _check_function("jvp", fn)
-    inputs, v = (tuple(items) if isinstance(items, tuple | list) else (items,) for items in (inputs, v))
+    inputs, v = tensors_of("jvp", "inputs", inputs), tensors_of("jvp", "v", v)
     result, gradients, *aux = vjp(fn, *inputs, has_aux=has_aux)
     # The gradient is linear in the cotangent, so its own gradient by that is the forward derivative.
     _, transposed = linearize(gradients, [map_leaves(lambda leaf: lift(zeros_like, leaf), result)])

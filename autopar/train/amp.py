@@ -9,7 +9,7 @@ from ..common.dtype import float16, float32, float_type
 from ..common.tensor import Tensor
 from ..engine.capture.trees import map_leaves
 from ..nn.layer.normalization import _BatchNorm
-from ..ops.function._spatial import widened
+from ..ops.function._operands import widened
 from .loss_scale_manager import DynamicLossScaleManager, FixedLossScaleManager, LossScaleManager
 
 __all__ = ["DynamicLossScaleManager", "FixedLossScaleManager", "LossScaleManager", "build_train_network"]

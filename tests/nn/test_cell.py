@@ -15,10 +15,10 @@ class Scaled(nn.Cell):
         self.weight = Parameter(Tensor(2.0))
         self.offset = Tensor([1.0])
         self.factor = 1
-        self.traces = 0
+        self.traces = []
 
     def construct(self, x, power=1):
-        self.traces += 1
+        self.traces.append(1)
         return x**power * self.weight * self.factor + (self.offset if self.training else 0)
 
 
@@ -30,14 +30,14 @@ def test_one_graph_for_each_signature():
         assert net(Tensor([3.0]), power=2).tolist() == [18]
         assert net.set_train()(Tensor([3.0])).tolist() == [7]
         assert ops.GradOperation()(net.set_train(False))(Tensor([3.0])).tolist() == [2]
-    assert net.traces == 5
+    assert len(net.traces) == 5
 
 
 def test_a_graph_never_outlives_what_it_was_built_from():
     net, x = Scaled().set_train(), Tensor([3.0])
     assert net(x).tolist() == [7]
     net.weight.set_data(3.0)
-    assert (net(x).tolist(), net.traces) == ([10], 1)
+    assert (net(x).tolist(), len(net.traces)) == ([10], 1)
     net.factor = 2
     assert net(x).tolist() == [19]
     net.offset.assign_value(Tensor([2.0]))

@@ -90,6 +90,19 @@ def test_vjp_and_jvp_in_both_spellings():
     )
 
 
+def test_the_old_forms_give_one_input_a_lone_gradient(mode):
+    x, v = Tensor([2.0]), Tensor([10.0])
+    assert plain(ops.functional.vjp(ops.square, x, v)) == plain(nn.Vjp(ops.square)(x, v)) == ([4], [40])
+    assert plain(ops.functional.grad(ops.square, 0, True)(x, v)) == [40]
+
+
+@pytest.mark.parametrize("form", [ops.functional.vjp, ops.functional.jvp])
+def test_a_point_and_a_direction_are_tensors(form):
+    for inputs, v in [(1, Tensor(1.0)), (Tensor(1.0), 1), (Tensor(1.0), None)]:
+        with pytest.raises(TypeError, match="should be a Tensor or a tuple"):
+            form(ops.square, inputs, v)
+
+
 def test_tuple_inputs_and_outputs():
     def function(pair, scale, z):
         return (pair[0] * pair[1], (z * scale, 7)), pair[0]

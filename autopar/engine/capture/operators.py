@@ -59,7 +59,7 @@ def item(container: Any, index: Any) -> Any:
         return container[index]
     items = list(container)
     with attributed_to(new_call("index")) as origin:
-        checked = CheckIndices(range(-len(items), len(items)), str(origin))(
+        checked = CheckIndices(range(-len(items), len(items)), origin.blame)(
             reshape(cast(read(index), INT64), ())
         )
     return switch(index._like(checked) % len(items), items, lambda chosen: chosen)

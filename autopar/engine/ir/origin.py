@@ -27,6 +27,11 @@ class Origin:
     def in_backward_pass(self) -> "Origin":
         return replace(self, backward=True)
 
+    @property
+    def blame(self) -> str:
+        """How an error of the op begins."""
+        return f"{self.file}:{self.line}: For '{self.op}', "
+
     def __str__(self) -> str:
         what = "/".join([*self.cells, self.op]).strip("/")
         where = f"({self.file}:{self.line})" if self.file else ""

@@ -8,7 +8,8 @@ from ... import ops
 from ...common.parameter import Parameter, ParameterTuple
 from ...common.tensor import Tensor
 from ...ops._settings import typed
-from ...ops.function.updates import running_mean, widened
+from ...ops.function._operands import widened
+from ...ops.function.updates import running_mean
 from .._bounds import number
 from .adam import WithMoments
 from .optimizer import Optimizer, state_for

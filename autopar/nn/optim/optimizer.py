@@ -12,7 +12,7 @@ from ...common.parameter import Parameter, ParameterTuple
 from ...common.tensor import Tensor
 from ...engine.capture.state import depend_on
 from ...ops._settings import typed
-from ...ops.function._spatial import widened
+from ...ops.function._operands import widened
 from .._bounds import number
 from ..cell import Cell
 

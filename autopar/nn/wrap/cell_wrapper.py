@@ -11,7 +11,7 @@ from ...engine.capture.convert import convert
 from ...engine.capture.state import depend_on
 from ...engine.capture.trees import map_leaves
 from ...ops._settings import typed
-from ...ops.function._spatial import widened
+from ...ops.function._operands import widened
 from ...ops.gradients import GradOperation, linearize
 from ..cell import Cell
 from ..legacy import VirtualDatasetCellTriple, _VirtualDatasetCell  # noqa: F401

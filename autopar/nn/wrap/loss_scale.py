@@ -12,7 +12,7 @@ from ...common.parameter import Parameter
 from ...common.tensor import Tensor
 from ...engine.capture.trees import leaves
 from ...ops._settings import at_least
-from ...ops.function._spatial import widened
+from ...ops.function._operands import widened
 from .._bounds import number
 from ..cell import Cell
 from ..optim import Optimizer

@@ -1,6 +1,6 @@
 """What the ops on images share. An image is `[batch, channels, *lengths]`, with any number of lengths."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -9,21 +9,14 @@ import numpy as np
 from ...common.tensor import Tensor
 from ...engine.ir.primitives import shape
 from ...engine.ir.primitives.windows import Window
-from .._base import lift, op
+from .._base import lift
 from .._settings import at_least, choice, per_axis
-from ._operands import widened as widened
 from .array import cat, transpose
 from .creation import full
 from .indexing import pick
 
 PAD_MODES = ("valid", "same", "pad")
 FORMATS = {1: ("NCL", "NLC"), 2: ("NCHW", "NHWC"), 3: ("NCDHW", "NDHWC")}
-
-
-def op_named(name: str, function: Callable[..., Any]) -> Callable[..., Any]:
-    """One of a family of ops that differ only in their number of spatial axes."""
-    function.__name__ = function.__qualname__ = name
-    return op(function)
 
 
 def channels_first(x: Tensor, data_format: str) -> Tensor:

@@ -7,10 +7,10 @@ from typing import Any
 from ...common.tensor import Tensor
 from ...engine.ir.primitives.windows import Convolution, Role
 from ...engine.ir.types import ShapeError
-from .._base import lift, promote
+from .._base import lift, op_named, promote
 from .._settings import at_least, per_axis
 from ._operands import require_ndim
-from ._spatial import Slide, margins, op_named, slides
+from ._spatial import Slide, margins, slides
 from .affine import bias_add
 from .slicing import part
 

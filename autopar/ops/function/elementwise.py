@@ -12,7 +12,7 @@ from ...engine.capture.state import is_number
 from ...engine.ir.origin import user_line
 from ...engine.ir.primitives import elementwise as primitives
 from ...engine.ir.types import ShapeError, is_float
-from .._base import Operand, as_tensor, lift, one_of, op, promote
+from .._base import Operand, as_tensor, lift, one_of, op, op_named, promote
 
 __all__ = [
     "abs", "absolute", "acos", "acosh", "add", "addn", "asin", "asinh", "atan", "atan2", "atanh",
@@ -30,8 +30,7 @@ def _unary(name: str, primitive: primitives.Elementwise, floating: bool = True) 
     def function(x: Operand) -> Tensor:
         return lift(primitive, *promote(x, floating=floating))
 
-    function.__name__ = function.__qualname__ = name
-    return op(function)
+    return op_named(name, function)
 
 
 def _binary(
@@ -40,8 +39,7 @@ def _binary(
     def function(x: Operand, y: Operand) -> Tensor:
         return lift(primitive, *promote(x, y, floating=floating))
 
-    function.__name__ = function.__qualname__ = name
-    return op(function)
+    return op_named(name, function)
 
 
 add = _binary("add", primitives.add)

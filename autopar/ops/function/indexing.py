@@ -33,7 +33,7 @@ def as_indices(indices: Any) -> Tensor:
 
 def checked(indices: Tensor, allowed: range) -> Tensor:
     """The indices, which end the step with an IndexError at the user's line if any is outside `allowed`."""
-    return lift(indexing.CheckIndices(allowed, str(current_origin())), as_indices(indices))
+    return lift(indexing.CheckIndices(allowed, current_origin().blame), as_indices(indices))
 
 
 def from_front(indices: Tensor, size: int) -> Tensor:

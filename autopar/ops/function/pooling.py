@@ -10,10 +10,10 @@ import numpy as np
 
 from ...common.dtype import float_type, int64
 from ...common.tensor import Tensor
-from .._base import op
+from .._base import op, op_named
 from .._settings import per_axis
 from ._operands import require_ndim, widened
-from ._spatial import Slide, along, margins, op_named, picked, slides
+from ._spatial import Slide, along, margins, picked, slides
 from .array import broadcast_to, expand_dims, squeeze
 from .creation import arange
 from .elementwise import maximum, where

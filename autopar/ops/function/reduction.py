@@ -11,12 +11,13 @@ from ...engine.capture.trees import leaves, map_leaves
 from ...engine.ir.factors import Combine
 from ...engine.ir.primitives.markers import StopGradient
 from ...engine.ir.primitives.reduction import CumulativeSum, reduce
-from ...engine.ir.types import ShapeError, accumulator
+from ...engine.ir.types import ShapeError
 from .._base import Axes, Operand, as_tensor, axes_of, axis_of, ints_of, lift, op, promote
 from . import elementwise
+from ._operands import widened
 from .array import cat, ravel, reshape
 from .creation import ones, ones_like, positions, zeros_like
-from .elementwise import cast, clamp, exp, holds_floats, log, maximum, minimum, real_div, sqrt, square
+from .elementwise import cast, clamp, exp, log, maximum, minimum, real_div, sqrt, square
 from .indexing import pick_along
 from .logic import isfinite, isnan
 from .slicing import diagonal, flip, part
@@ -48,9 +49,9 @@ def _countable(x: Tensor, dtype: Type | None) -> Tensor:
     return cast(x, dtype or (int64 if x.dtype is bool_ else x.dtype))
 
 
-def _widened(x: Tensor) -> Tensor:
+def _summable(x: Tensor) -> Tensor:
     """In a dtype that holds sums and counts of many elements."""
-    return cast(x, accumulator(as_numpy(x.dtype)) if holds_floats(x) else int64)
+    return cast(x, int64) if as_numpy(x.dtype).kind in "iub" else widened(x)
 
 
 @op
@@ -62,7 +63,7 @@ def sum(x: Tensor, axis: Axes = None, keepdims: bool = False, *, dtype: Type | N
 def mean(x: Tensor, axis: Axes = None, keep_dims: bool = False) -> Tensor:
     """Of integers it is an integer, rounded towards zero."""
     (x,) = promote(x, floating=as_tensor(x).dtype is bool_)
-    return cast(real_div(sum(_widened(x), axis, keep_dims), _count(x, axis)), x.dtype)
+    return cast(real_div(sum(_summable(x), axis, keep_dims), _count(x, axis)), x.dtype)
 
 
 @op
@@ -170,7 +171,7 @@ def argmin(x: Tensor, axis: int | None = None, keepdims: bool = False) -> Tensor
 def var(x: Tensor, axis: Axes = None, ddof: int = 0, keepdims: bool = False) -> Tensor:
     """The divisor is the number of elements less `ddof`."""
     (x,) = promote(x, floating=True)
-    wide = _widened(x)
+    wide = _summable(x)
     squares = sum(square(wide - mean(wide, axis, True)), axis, keepdims)
     return cast(squares / builtins.max(_count(x, axis) - ddof, 0), x.dtype)
 
@@ -206,9 +207,9 @@ def norm(
     """NumPy's `linalg.norm`, without the norms that need singular values."""
     (x,) = promote(x if dtype is None else cast(x, dtype), floating=True)
     axes = [axis_of(axis, x.ndim) for axis in (range(x.ndim) if dim is None else ints_of(dim, "dim"))]
-    sizes = abs(_widened(x))
+    sizes = abs(_summable(x))
     if ord is None or (ord, len(axes)) in (("fro", 2), (2, 1)):
-        kept = _root(sum(square(_widened(x)), axes, True), 2)
+        kept = _root(sum(square(_summable(x)), axes, True), 2)
     elif len(axes) == 2 and ord in (1, -1, math.inf, -math.inf):
         summed, compared = axes if ord in (1, -1) else axes[::-1]
         kept = (amax if float(ord) > 0 else amin)(sum(sizes, summed, True), compared, True)
@@ -270,6 +271,6 @@ def clip_by_global_norm(x: Any, clip_norm: float = 1.0, use_norm: None = None) -
         raise ValueError(f"'use_norm' should be None, but got {use_norm!r}")
     if not isinstance(clip_norm, Tensor) and clip_norm <= 0:
         raise ValueError(f"'clip_norm' should be positive, but got {clip_norm}")
-    total = builtins.sum(sum(square(_widened(leaf))) for leaf in leaves(x))
+    total = builtins.sum(sum(square(_summable(leaf))) for leaf in leaves(x))
     scale = clip_norm / sqrt(maximum(total, clip_norm * clip_norm * 1.0))
     return map_leaves(lambda leaf: cast(leaf * scale, leaf.dtype), tuple(x) if isinstance(x, list) else x)

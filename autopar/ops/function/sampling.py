@@ -66,6 +66,7 @@ def _crop_positions(
         first, last = (stop_gradient(edge * length).astype(int32).astype(edge.dtype) for edge in (start, end))
         span = maximum(last - first + 1, 1)
         positions = first + minimum(maximum((steps + 0.5) * (span / count) - 0.5, 0), span - 1)
+        positions = minimum(maximum(positions, 0), length - 1)  # it repeats the edge, and never extrapolates
     return positions, (positions >= 0) & (positions <= length - 1)
 
 

@@ -12,7 +12,7 @@ from ...engine.capture.state import read, write
 from ...engine.ir.factors import Combine
 from ...engine.ir.primitives.indexing import Scatter
 from ...engine.ir.types import ShapeError
-from .._base import as_tensor, axis_of, int_of, lift, one_of, op
+from .._base import as_tensor, axis_of, int_of, lift, one_of, op, op_named
 from .array import broadcast_to, cat, movedim, reshape
 from .creation import ones_like, positions, zeros
 from .elementwise import add, cast, holds_floats, maximum, minimum, mul, real_div, sub, where
@@ -80,8 +80,7 @@ def _scatter(name: str) -> Callable[..., Tensor]:
             write(x, read(result))
         return result
 
-    function.__name__ = function.__qualname__ = name
-    return op(function)
+    return op_named(name, function)
 
 
 # These write to rows of a Parameter.

@@ -10,7 +10,7 @@ from ...common.tensor import Tensor
 from ...engine.ir.types import ShapeError
 from .._base import Operand, op
 from . import elementwise as E
-from ._spatial import widened
+from ._operands import widened
 
 __all__ = [
     "adam",

@@ -11,6 +11,7 @@ from ...common.tensor import Tensor
 from ...engine.ir.types import ShapeError
 from .._settings import Configured
 from ..function import updates as U
+from ..function._operands import widened
 from ..function.creation import ones
 from ..function.indexing import checked
 from ..function.scattering import unsorted_segment_sum
@@ -161,7 +162,7 @@ def _dense(var: Tensor, grad: Tensor, indices: Tensor) -> tuple[Tensor, Tensor]:
         )
     rows = checked(indices, range(len(var)))
     counts = unsorted_segment_sum(ones(indices.shape + (1,) * (var.ndim - 1)), rows, len(var))
-    return unsorted_segment_sum(U.widened(grad), rows, len(var)), counts > 0
+    return unsorted_segment_sum(widened(grad), rows, len(var)), counts > 0
 
 
 class FusedSparseAdam(Adam):

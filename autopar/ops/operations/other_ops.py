@@ -4,7 +4,7 @@ from .. import function as F
 from .. import language
 from ..primitive import Primitive
 
-__all__ = ["Assign", "AssignAdd", "AssignSub", "Depend", "Identity", "Partial", "Print", "ScalarToArray"]
+__all__ = ["Assign", "AssignAdd", "AssignSub", "Depend", "Identity", "Partial", "Print"]
 
 
 class Assign(Primitive):
@@ -33,7 +33,3 @@ class Identity(Primitive):
 
 class Partial(Primitive):
     compute = staticmethod(language.partial)
-
-
-class ScalarToArray(Primitive):
-    compute = staticmethod(language.scalar_to_array)

@@ -72,7 +72,7 @@ def test_arrays_of_another_type_are_refused():
 
 
 def test_a_refused_index_leaves_the_state_as_it_was():
-    step = executable(lambda x, count: ([CheckIndices(range(9), "lookup")(x * 2)], [count + 1]), 1, 1)
+    step = executable(lambda x, count: ([CheckIndices(range(9), "lookup: ")(x * 2)], [count + 1]), 1, 1)
     state = [B.copy()]
     with pytest.raises(IndexError, match="index 16"):
         step.run([A], state)

@@ -199,6 +199,12 @@ CASES = [
         [normal(3, 8, 8, 1), np.array([[0.3, 0.15, 0.55, 0.7]]), np.array([1])],
         lambda x, *_: resized(centres(3, 5), centres(5, 2))(x[None, 1:2, 2:5, 1:6, 0])[0, ..., None],
     ),
+    Case(
+        "CropAndResize bilinear_v2 past the edge",
+        lambda *inputs: ops.CropAndResize("bilinear_v2", 9.0)(*inputs, (5, 5)),
+        [normal(3, 4, 4, 1), np.array([[0.1, 0.1, 1.1, 1.1]]), np.array([1])],
+        lambda x, *_: np.pad(x[1:2], [(0, 0), (0, 1), (0, 1), (0, 0)], "edge"),
+    ),
     Case("Resample2D", ops.Resample2D(), [normal(3, 3, 4, 5), 2 * normal(3, 2, 4, 5)], warp(1)),
     Case(
         "Resample2D nearest",

@@ -140,7 +140,7 @@ class CheckIndices(Primitive):
         for index in (int(indices.min()), int(indices.max())) if indices.size else ():
             if index not in self.allowed:
                 span = f"[{self.allowed.start}, {self.allowed.stop})"
-                raise IndexError(f"{self.where}: index {index} is out of range {span}")
+                raise IndexError(f"{self.where}index {index} is out of range {span}")
         return indices
 
     def factors(self, indices: TensorType) -> FactorRule:

@@ -1,6 +1,8 @@
 """Chooses how every value is laid out over the ranks: graph to Plan."""
 
 from .cluster import Cluster, load_cluster, parse_bytes
+from .fitting import DoesNotFit, FittedPlan, fit
+from .footprint import Footprint
 from .hand_made import STRATEGIES, STRATEGY_NAMES, StrategyError
 from .layout import Layout, Mesh, batch_layout
 from .plan import Plan
@@ -10,12 +12,16 @@ __all__ = [
     "STRATEGIES",
     "STRATEGY_NAMES",
     "Cluster",
+    "DoesNotFit",
+    "FittedPlan",
+    "Footprint",
     "Layout",
     "Mesh",
     "Plan",
     "Search",
     "StrategyError",
     "batch_layout",
+    "fit",
     "load_cluster",
     "parse_bytes",
     "search",

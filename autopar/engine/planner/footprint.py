@@ -223,7 +223,9 @@ class _Lowering:
         role: Role = "gradient" if origin.backward else "activation"
         if copy.value.name or maker.time > self._updates_start:
             role = "temporary"
-        block = self._homes[copy] = _Block(copy.value, _local(copy.value.type, copy.layout), role, origin, maker)
+        block = self._homes[copy] = _Block(
+            copy.value, _local(copy.value.type, copy.layout), role, origin, maker
+        )
         self.blocks.append(block)
         return block
 

@@ -187,14 +187,14 @@ class _Lowering:
         """The kernel of the operand that is made last, if it can take the node in, or else a new one."""
         is_update = time > self._updates_start
         latest = max(read, key=lambda block: block.maker.time, default=None)
-        if latest is None:
+        if latest is None or not latest.maker.time:
             return _Kernel(0 if is_update else time, size)
         kernel = latest.maker
         is_near = time - kernel.time <= _NEAR and (latest.origin.backward or not origin.backward)
-        if latest.type.size == kernel.size == size and not (needs_rows and kernel.has_product):
-            if is_near or is_update:
-                return kernel
-        return _Kernel(kernel.time + 1 if is_update and kernel.time else 0 if is_update else time, size)
+        is_in_step = latest.type.size == kernel.size == size and not (needs_rows and kernel.has_product)
+        if is_in_step and (is_near or is_update):
+            return kernel
+        return _Kernel(kernel.time + 1 if is_update else time, size)
 
     def _move(self, time: int, event: Move) -> None:
         if event.step.kind is Kind.SLICE:

@@ -42,6 +42,13 @@ def call_as(name: str, function: Callable[..., R], /, *args: Any, **kwargs: Any)
     with attributed_to(new_call(name)) as origin:
         try:
             return function(*args, **kwargs)
+        except AttributeError as error:
+            is_operand = any(error.obj is given for given in (*args, *kwargs.values()))
+            if is_operand and not isinstance(error.obj, Tensor) and hasattr(Tensor, error.name or ""):
+                raise TypeError(
+                    f"{origin.blame}it takes a Tensor, but got {type(error.obj).__name__}"
+                ) from None
+            raise
         except (ValueError, TypeError, IndexError) as error:
             message, where = str(error), f"{origin.file}:{origin.line}: "
             if not message.startswith(where):

@@ -75,6 +75,8 @@ def test_the_gradient_of_a_norm_at_zero():
 
 REFUSED = {
     TypeError: [
+        lambda: ops.Transpose()([1, 2], (0,)),
+        lambda: ops.tile(None, (2,)),
         lambda: ops.ReduceSum(keep_dims=1),
         lambda: ops.Concat(axis=1.0),
         lambda: ops.sum(X, 1.0),

@@ -6,6 +6,7 @@ from contextvars import ContextVar
 from dataclasses import dataclass
 from typing import Any
 
+from ..ir.builder import NeedsData
 from ..ir.graph import Value, constant
 from ..ir.origin import attributed_to, new_call, user_line
 from ..ir.primitives.control import branch, loop
@@ -13,10 +14,11 @@ from ..ir.primitives.elementwise import cast, invert
 from ..ir.primitives.shape import reshape
 from ..ir.types import BOOL
 from .errors import refusal
-from .join import JoinError, extract, fits, merge
+from .join import UNUSED, JoinError, extract, fits, merge
 from .paths import Frame, Path, Templates, filled, install, joined, slot_types
 from .places import UNBOUND, snapshot
 from .state import Variable, as_number, peek, read
+from .trees import leaves
 
 _DEEPEST_RECURSION = 24
 _LONGEST_UNROLLED = 100
@@ -65,21 +67,29 @@ def branch_on(
     try:
         result = merge(*results, may_choose=True)
     except JoinError as conflict:
-        raise refusal(f"Join Failed: this expression is {conflict}. Give both the same shape.") from None
+        raise refusal(
+            f"Join Failed: this expression is {conflict}. Make both tensors of one shape."
+        ) from None
     templates = {
         place: joined(place, first.content(place), second.content(place), may_choose=True)
         for place in first.changes | second.changes
     }
+    # A closure's tensors leave the branch too. The path that didn't make it never calls it.
+    enclosed = [path.enclosed_in([result, *templates.values()]) for path in paths]
+    contents = (enclosed[0], UNUSED), (UNUSED, enclosed[1])
+    leaving = merge(*contents)
     arms = []
-    for path, content in zip(paths, results, strict=True):
+    for path, content in zip(paths, zip(results, contents, strict=True), strict=True):
         with path.entered():
-            own = list(extract(result, content))
+            own = list(extract((result, leaving), content))
         arms.append((path.builder, [*own, *path.values(templates)]))
     with attributed_to(new_call("if")):
         outputs = iter(branch(read(condition), *arms))
     if first.error and second.error:
         raise first.error
-    result = filled(result, outputs, condition)
+    result, left = filled((result, leaving), outputs, condition)
+    for inside, outside in zip(leaves(enclosed), leaves(left), strict=True):
+        vars(inside).update(vars(outside))
     install(templates, outputs, condition)
     return result
 
@@ -87,8 +97,9 @@ def branch_on(
 def _trace(path: Path, function: Callable[[], Any]) -> Any:
     where = user_line()
     if _open_conditions.get().count(where) >= _DEEPEST_RECURSION:
-        raise refusal(
-            "recursion that ends on the value of a tensor can't be compiled. Write it as a while loop."
+        raise NeedsData(
+            f"{where[0]}:{where[1]}: recursion that ends on the value of a tensor can't be compiled. "
+            "Write it as a while loop."
         )
     token = _open_conditions.set((*_open_conditions.get(), where))
     try:
@@ -115,10 +126,10 @@ def while_(
     def goes_on() -> Any:
         return branch_on(stopped(), lambda: False, lambda: truth(test()), frame)
 
-    # Even a tensor of known value starts a Loop: there may be very many trips.
+    # Even a tensor that is known to be true starts a Loop: there may be very many trips.
     while (condition := goes_on()) is True:
         body()
-    if condition is not False:
+    if is_traced(condition) or condition:
         _record_loop(condition, lambda: (body(), goes_on())[1], frame)
 
 

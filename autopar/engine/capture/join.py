@@ -177,6 +177,8 @@ def _common_type(a: Any, b: Any) -> TensorType:
 
 
 def _conflict(a: Any, b: Any) -> JoinError:
+    if callable(a) and callable(b):
+        return JoinError("a function that differs from trip to trip (index a list of them instead)")
     return JoinError(f"{_describe(a)} on one path and {_describe(b)} on another")
 
 

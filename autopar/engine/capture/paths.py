@@ -10,7 +10,7 @@ from ..ir.origin import user_line
 from ..ir.primitives.host import Callback
 from .errors import refusal
 from .join import UNUSED, JoinError, Slot, extract, merge
-from .places import UNBOUND, Cell, Place, cells_of
+from .places import UNBOUND, Cell, Place, cells_of, tensors_held_by
 from .rewrite import RESULT, RETURNED, is_flag
 from .state import Scope, Variable, current_scope, read, rebind
 from .trees import leaves, map_leaves
@@ -92,6 +92,12 @@ class Path:
 
     def _left_in(self, place: Place) -> Any:
         return self.changes[place] if place in self.changes else place.get()
+
+    def enclosed_in(self, templates: Any) -> list[Variable]:
+        """The tensors that it made, and that live on in the closures and partials among the templates."""
+        options = [option for slot in leaves(templates, Slot) for option in slot.options]
+        held = tensors_held_by(*options, *leaves(templates, Callable))  # type: ignore[arg-type]
+        return [tensor for tensor in held if tensor._home is self.scope and not tensor._persistent]
 
     def values(self, templates: Templates) -> list[Value]:
         """What goes in the templates' Slots."""

@@ -155,20 +155,31 @@ def cells_of(function: Any) -> list[Cell]:
 
 def snapshot(*roots: Any) -> dict[Place, Any]:
     """What is now in each place that can be reached from `roots`."""
-    contents: dict[Place, Any] = {}
+    return {place: place.get() for place in _reachable(roots) if isinstance(place, Place)}
+
+
+def tensors_held_by(*roots: Any) -> list[Variable]:
+    return [found for found in _reachable(roots) if isinstance(found, Variable)]
+
+
+def _reachable(roots: Iterable[Any]) -> Iterator[Place | Variable]:
+    places: set[Place] = set()
     seen: dict[int, Any] = {}
     pending = deque(("", root) for root in roots)
     while pending:
         name, item = pending.popleft()
-        if item is None or isinstance(item, int | float | str | Variable) or id(item) in seen:
+        if item is None or isinstance(item, int | float | str) or id(item) in seen:
             continue
         seen[id(item)] = item
+        if isinstance(item, Variable):
+            yield item
+            continue
         pending += ((name, part) for part in _fixed_parts(item))
         for place in _places_in(item, name):
-            if place not in contents:
-                contents[place] = place.get()
+            if place not in places:
+                places.add(place)
+                yield place
                 pending += place.inside()
-    return contents
 
 
 def _fixed_parts(item: Any) -> Iterable[Any]:

@@ -22,7 +22,7 @@ _current: ContextVar[Builder | None] = ContextVar("builder", default=None)
 
 
 class NeedsData(RuntimeError):
-    """An op whose result's shape depends on data was traced. The function can still run op by op."""
+    """A shape, or the depth of a recursion, depends on data. The function can still run op by op."""
 
 
 class Builder:

@@ -240,6 +240,27 @@ def counters_compute_as_python_numbers(x, n):
     return x * x if isinstance(i, int) else x
 
 
+def scaling(factor):
+    return lambda y: y * factor
+
+
+@program
+def chosen_closures_keep_what_their_path_computed(x, n):
+    if x > 1:
+        function = functools.partial(ops.mul, ops.sin(x)) if n > 2 else scaling(x * x)
+    else:
+        x = x * 3
+        function = scaling(x + 1)
+    return function(x) + function(x * x)
+
+
+@program
+def loop_known_not_to_start(x, n):
+    while Tensor(0) > 1:
+        x = ops.stack([x, x])
+    return x * x
+
+
 POINTS = list(itertools.product([0.4, 1.3, 2.2], [0, 1, 3, 5]))
 
 

@@ -7,7 +7,7 @@ import types
 import numpy as np
 import pytest
 
-from autopar import Parameter, Tensor, grad, jit, nn, ops
+from autopar import Parameter, Tensor, context, grad, jit, nn, ops
 
 total = 0
 
@@ -92,6 +92,13 @@ def returns_on_one_path(x):
         return x  # here
 
 
+def function_changes(x):
+    function = ops.sin
+    while x < 3:
+        x, function = x + function(x), ops.exp  # here
+    return x
+
+
 def recursive(x):
     if x > 0:  # here
         return x + recursive(x - 1)
@@ -137,7 +144,7 @@ def value_read(x):
         (shape_grows, r"'y' is a tensor of shape \(2,\) on one path and a tensor of shape \(4,\)"),
         (assigned_on_one_path, "'y' is a tensor .* and no value"),
         (returns_on_one_path, "the function's result is a tensor .* and None"),
-        (recursive, "while loop"),
+        (function_changes, "'function' is a function that differs from trip to trip"),
         (many_elements, "ambiguous"),
         (endless, "without end"),
         (comprehension_over_tensor_range, "directly in a `for`"),
@@ -149,6 +156,15 @@ def test_refused(function, reason):
     line = first + next(number for number, text in enumerate(lines) if "# here" in text)
     with pytest.raises(RuntimeError, match=f"test_refusals.py:{line}: .*{reason}"):
         jit(function)(Tensor(1.0))
+
+
+def test_recursion_on_a_tensor_runs_op_by_op_with_a_warning_and_cannot_be_sharded():
+    reason = f"test_refusals.py:{recursive.__code__.co_firstlineno + 1}: recursion .* while loop"
+    with pytest.warns(UserWarning, match=f"{reason}.*op by op"):
+        assert (float(jit(recursive)(Tensor(30.0))), float(grad(recursive)(Tensor(3.0)))) == (465, 4)
+    context.set_auto_parallel_context(parallel_mode="auto_parallel")
+    with pytest.raises(RuntimeError, match=reason):
+        jit(recursive)(Tensor(3.0))
 
 
 def test_a_write_in_the_gradient_of_a_branch_is_refused():

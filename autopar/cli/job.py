@@ -12,7 +12,7 @@ import msgspec
 from msgspec import Meta
 from msgspec.structs import replace
 
-from ..engine.planner import STRATEGY_NAMES, load_cluster
+from ..engine.planner import STRATEGY_NAMES, load_cluster, parse_bytes
 from ..engine.settings import SettingsError, convert, read_toml
 from .launcher import MAX_RANKS
 
@@ -73,6 +73,7 @@ class Parallel(msgspec.Struct, frozen=True):
     ranks: Annotated[int, Meta(ge=1, le=MAX_RANKS)] = 2
     strategy: str = "auto"
     cluster: str = ""
+    memory_limit: int | str = ""
 
 
 class Job(msgspec.Struct, frozen=True):
@@ -135,8 +136,13 @@ def _checked(table: dict[str, Any], where: str, base: Path) -> Job:
     job = convert(table, Job, where)
     for key, choices in _CHOICES.items():
         if (chosen := operator.attrgetter(key)(job)) not in choices:
-            raise SettingsError(f"{where}: {key}: expected {' or '.join(map(repr, choices))}, got {chosen!r}")
+            raise SettingsError(f"{where}: {key}: expected one of {', '.join(choices)}; got {chosen!r}")
     data, parallel = job.data, job.parallel
+    if parallel.memory_limit != "":
+        try:
+            parse_bytes(parallel.memory_limit)
+        except ValueError as error:
+            raise SettingsError(f"{where}: parallel.memory_limit: {error}") from None
     if data.path:
         data = replace(data, path=str((base / os.path.expanduser(data.path)).absolute()))
     if parallel.cluster:

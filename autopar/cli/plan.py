@@ -2,27 +2,73 @@
 
 import argparse
 import json
+from pathlib import Path
 
 from .. import parallel
 from ..common.dtype import int32
 from ..common.tensor import Tensor
+from ..engine.planner.comparison import scaling
+from ..engine.planner.page import page
+from ..engine.planner.units import table
 from .arguments import add_job_arguments, chosen_job
+from .errors import CommandError
 from .launcher import rank_count
 from .network import build, use_devices
 
+_MOST_COUNTS = 32
+
+
+def _device_counts(text: str) -> list[int]:
+    counts = list(dict.fromkeys(rank_count(part.strip()) for part in text.split(",")))
+    if len(counts) > _MOST_COUNTS:
+        raise argparse.ArgumentTypeError(f"takes at most {_MOST_COUNTS} counts, but got {len(counts)}")
+    return counts
+
 
 def configure(parser: argparse.ArgumentParser) -> None:
+    parser.usage = (
+        "%(prog)s CONFIG [--devices N[,N...]] [--cluster FILE] [--set KEY=VALUE ...] [--json] [--html FILE]"
+    )
     add_job_arguments(parser)
-    parser.add_argument("--devices", type=rank_count, metavar="N", help="default: parallel.ranks")
-    parser.add_argument("--cluster", metavar="FILE", help="default: parallel.cluster")
-    parser.add_argument("--json", action="store_true", help="print JSON, and nothing else")
+    parser.add_argument(
+        "--devices",
+        type=_device_counts,
+        metavar="N[,N...]",
+        help="how many to plan for; several counts show the scaling. Default: parallel.ranks in the config",
+    )
+    parser.add_argument(
+        "--cluster",
+        metavar="FILE",
+        help="a TOML file, or a bundled one's name. Default: parallel.cluster in the config",
+    )
+    parser.add_argument("--json", action="store_true", help="print JSON in place of the tables")
+    parser.add_argument("--html", type=Path, metavar="FILE", help="also write the plan as a page")
+
+
+def _check_page(file: Path, sources: list[Path]) -> None:
+    if file.is_dir() or not file.parent.is_dir():
+        raise CommandError(f"--html {file}: give a file in a folder that exists")
+    if file.exists() and any(map(file.samefile, sources)):
+        raise CommandError(f"--html {file}: the page would overwrite a file that the plan is made from")
 
 
 def execute(arguments: argparse.Namespace) -> int:
-    _, job = chosen_job(arguments, {"parallel.cluster": arguments.cluster})
-    use_devices(job.parallel, arguments.devices or job.parallel.ranks)
+    config, job = chosen_job(arguments, {"parallel.cluster": arguments.cluster})
+    if arguments.html:
+        _check_page(arguments.html, [config, Path(job.parallel.cluster)])
     _, _, step = build(job)
     ids = Tensor(shape=(job.train.batch, job.model.context), dtype=int32)
-    plan = parallel.plan(step, ids, ids)
-    print(json.dumps(plan.to_dict()) if arguments.json else plan)
+    plans = []
+    for devices in arguments.devices or [job.parallel.ranks]:
+        use_devices(job.parallel, devices)
+        plans.append(parallel.plan(step, ids, ids))
+    comparisons = [plan._comparison for plan in plans]
+    if arguments.html:
+        arguments.html.write_text(page(config.stem, comparisons), encoding="utf-8", errors="replace")
+    if arguments.json:
+        found = [plan.to_dict() for plan in plans]
+        print(json.dumps(found if len(found) > 1 else found[0]))
+    else:
+        parts = [f"{plan}\n\n{plan.comparison()}" for plan in plans]
+        print(*parts, *([table(*scaling(comparisons))] if len(plans) > 1 else []), sep="\n\n\n")
     return 0

@@ -1,16 +1,20 @@
 """Train the model that a config describes, sharded over several ranks."""
 
 import argparse
+import os
 import subprocess
 import sys
 from pathlib import Path
 
+from ..engine.planner.units import size_text
 from .arguments import add_job_arguments, chosen_job
-from .job import as_toml
+from .errors import CommandError
+from .job import Job, as_toml
 from .launcher import Ranks, command_for, rank_count
+from .network import build
 from .progress import Display, printable
 from .run_folder import RunFolder
-from .text_data import TextData
+from .text_data import VOCABULARY, TextData
 
 _SECONDS_BETWEEN_LOOKS = 0.25
 
@@ -22,8 +26,22 @@ def configure(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--out", type=Path, metavar="DIR", help="default: a new folder under runs/")
 
 
+def _require_trainable(job: Job) -> None:
+    if job.model.vocabulary < VOCABULARY:
+        raise CommandError(f"model.vocabulary: training reads bytes, so it should be at least {VOCABULARY}")
+    _, _, step = build(job)
+    needed = sum(tensor.nbytes for tensor in step.get_parameters())
+    available = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+    if needed > available:
+        raise CommandError(
+            f"this model is too large to train here: its weights and optimizer state alone take {size_text(needed)}, "
+            f"and this machine has {size_text(available)}. `autopar plan` plans it without running it."
+        )
+
+
 def execute(arguments: argparse.Namespace) -> int:
     config, job = chosen_job(arguments, {"parallel.ranks": arguments.ranks})
+    _require_trainable(job)
     data = TextData(job)
     folder = RunFolder.create(arguments.out, config.stem)
     folder.write(folder.config, as_toml(job))

@@ -4,34 +4,50 @@ import functools
 from collections.abc import Callable
 from typing import Any
 
+from .. import context
 from ..common.api import compile_only
 from ..engine import planner
+from ..engine.planner.comparison import Comparison
+from ..engine.planner.fitting import fit
+from ..engine.planner.page import page
 from ..engine.planner.report import Report
+from ..engine.runtime.call import layout_of
 
 __all__ = ["Plan", "plan"]
 
 
 class Plan:
-    """How a network is sharded, and what a step is predicted to cost. It prints as a table.
+    """How a network is sharded, and what a step is predicted to cost. It prints as tables.
 
-    `autopar.parallel.plan` makes one.
+    `autopar.parallel.plan` makes one. The hand-made plans are searched for when they are first asked about.
     """
 
-    def __init__(self, chosen: planner.Plan) -> None:
-        self._chosen = chosen
+    def __init__(self, chosen: planner.Plan, plan_by: Callable[[str], planner.Plan]) -> None:
+        self._chosen, self._plan_by = chosen, plan_by
 
     @functools.cached_property
     def _report(self) -> Report:
         return Report(self._chosen)
 
+    @functools.cached_property
+    def _comparison(self) -> Comparison:
+        return Comparison(self._report, self._plan_by)
+
     def summary(self) -> str:
-        """The first few lines of the table."""
+        """The first few lines of what it prints."""
         return self._report.summary()
 
-    def to_dict(self) -> dict[str, Any]:
-        """Plain data: `mesh`, `step_seconds`, `comm_bytes` (sent by one device), `search_seconds`, and
-        `parameters`, from each name to its slice counts."""
-        return self._report.to_dict()
+    def comparison(self) -> str:
+        """A table of its time and memory, beside those of the usual hand-made plans."""
+        return str(self._comparison)
+
+    def to_dict(self, baselines: bool = True) -> dict[str, Any]:
+        """Plain data, as `autopar plan --json` prints it. Without `baselines` it needs no further search."""
+        return self._report.to_dict() | (self._comparison.to_dict() if baselines else {})
+
+    def to_html(self, title: str = "Plan") -> str:
+        """A page that needs no other file: layouts by layer, memory, collectives and the hand-made plans."""
+        return page(title, [self._comparison])
 
     def __str__(self) -> str:
         return str(self._report)
@@ -46,4 +62,9 @@ def plan(net: Callable[..., Any], *inputs: Any) -> Plan:
     `Tensor(shape=..., dtype=...)`.
     """
     compiled, _ = compile_only(net, inputs)
-    return Plan(compiled.plan)
+    chosen, options = compiled.plan, context._options()
+    layouts = [layout_of(value, options) for value in chosen.graph.inputs]
+    limit = chosen.cluster.device.memory_bytes
+    return Plan(
+        chosen, lambda name: fit(chosen.graph, options.devices, chosen.cluster, layouts, None, name, limit)
+    )

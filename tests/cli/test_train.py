@@ -63,6 +63,15 @@ def test_losses_do_not_depend_on_the_ranks(one_rank, tmp_path, ranks, strategy):
     np.testing.assert_allclose(losses_of(tmp_path), losses_of(folder), rtol=2e-5)
 
 
+def test_a_llama_trains_alike_on_one_rank_and_two(tmp_path):
+    changes = ["model.family=llama", "model.dropout=0", "model.kv_heads=1", "model.tie_embeddings=true"]
+    for ranks in (1, 2):
+        autopar("train", SMALL, "-n", ranks, "--out", tmp_path / str(ranks), "--set", *changes)
+    losses = losses_of(tmp_path / "1")
+    assert losses[-1] < losses[0] - 0.2
+    np.testing.assert_allclose(losses_of(tmp_path / "2"), losses, rtol=2e-5)
+
+
 def test_the_model_learns_what_can_be_learnt_and_no_more(tmp_path):
     # Each letter is one of 4, drawn anew, and is then repeated: ln(4) / 2 nats a byte.
     letters = np.random.default_rng(0).choice(list("abcd"), 10_000)
@@ -110,7 +119,13 @@ def test_ctrl_c_leaves_no_process(tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("change", "message"), [("train.stpes=1", "train.steps"), ("data.path=absent.txt", "there is no file")]
+    ("change", "message"),
+    [
+        ("train.stpes=1", "train.steps"),
+        ("data.path=absent.txt", "there is no file"),
+        ("model.vocabulary=100", "at least 256"),
+        ("model.width=1048576", "too large to train here"),
+    ],
 )
 def test_a_refused_job_leaves_nothing(tmp_path, change, message):
     _, err = autopar("train", "gpt-tiny", "--set", change, cwd=tmp_path, status=2)

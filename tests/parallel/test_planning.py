@@ -93,8 +93,8 @@ def mlp_step(*widths):
 def test_a_wide_mlp_with_a_small_batch_shards_its_weights(devices):
     on(devices)
     found = parallel.plan(mlp_step(1024, 8192, 1024), empty(8, 1024), empty(8, 1024)).to_dict()
-    for prefix in ("", "moment1.", "moment2."):
-        assert [found["parameters"][f"{prefix}{layer}.weight"] for layer in (0, 2)] == [
+    for group, prefix in [("parameters", ""), *(("optimizer_state", f"moment{k}.") for k in (1, 2))]:
+        assert [found[group][f"{prefix}{layer}.weight"] for layer in (0, 2)] == [
             [devices, 1],
             [1, devices],
         ]
@@ -143,8 +143,9 @@ def test_the_table_speaks_of_parameters_ops_and_lines():
     assert "a device sends 448.0 KiB" in plan.summary()
     assert "weight float32[25088,256] dim 0 / 8 3.1 MiB" in lines
     line = ReshapeMatMul.construct.__code__.co_firstlineno + 1
-    assert lines[-1].startswith("all-gather float32[256,256] 224.0 KiB")
-    assert lines[-1].endswith(f"gradient of ReshapeMatMul/MatMul (test_planning.py:{line})")
+    (gather,) = [line for line in lines if line.startswith("all-gather")]
+    assert gather.startswith("all-gather 8 float32[256,256] 1 224.0 KiB")
+    assert gather.endswith(f"gradient of ReshapeMatMul/MatMul (test_planning.py:{line})")
 
 
 class Pinned(nn.Cell):

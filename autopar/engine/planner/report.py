@@ -1,16 +1,29 @@
 """What a plan is predicted to cost, and the plan in the user's terms."""
 
+import functools
 from collections import Counter
 from collections.abc import Sequence
-from dataclasses import replace
-from pathlib import Path
 from typing import Any
 
 from .communication import step_seconds
 from .costs import CostModel
+from .fitting import FittedPlan
+from .footprint import Footprint
+from .inventory import (
+    Collectives,
+    Placed,
+    Tensors,
+    bytes_sent,
+    folded_collectives,
+    folded_tensors,
+    placed_state,
+)
 from .itinerary import Compute, Itinerary, Move
 from .plan import Plan
 from .strategies import Strategy
+from .units import counted, size_text, table, time_text
+
+_COLLECTIVES_SHOWN = 12
 
 
 class Report:
@@ -21,70 +34,134 @@ class Report:
         self._model = CostModel(plan.graph, plan.cluster)
         events = Itinerary(plan).events
         self.collectives = [event for event in events if isinstance(event, Move) and event.step.is_collective]
-        self.comm_bytes = sum(map(_bytes_sent, self.collectives))
+        self.comm_bytes = sum(map(bytes_sent, self.collectives))
         self.comm_seconds = sum(map(self._seconds, self.collectives))
-        self.step_seconds = sum(map(self._seconds, events), 0.0)
-        self.state = [
-            (value, layout)
-            for value, layout in zip(plan.graph.state, plan.state_layouts, strict=True)
-            if value.name
-        ]
+        self.event_seconds = list(map(self._seconds, events))
+        self.step_seconds = plan.seconds or sum(self.event_seconds, 0.0)
+        self.parameters, self.optimizer_state = placed_state(plan)
+        self.footprint = plan.footprint if isinstance(plan, FittedPlan) else Footprint(plan)
+        self.peak_bytes = plan.peak_bytes if isinstance(plan, FittedPlan) else self.footprint.peak_bytes
+        self.memory_limit = plan.memory_limit if isinstance(plan, FittedPlan) else None
+        self.lower_bound = plan.lower_bound
 
-    def to_dict(self) -> dict[str, Any]:
+    @property
+    def fits(self) -> bool:
+        return self.memory_limit is None or self.peak_bytes <= self.memory_limit
+
+    @functools.cached_property
+    def folded_parameters(self) -> list[Tensors]:
+        return folded_tensors(self.parameters, self.parameters)
+
+    @functools.cached_property
+    def folded_optimizer_state(self) -> list[Tensors]:
+        return folded_tensors(self.optimizer_state, self.parameters)
+
+    @functools.cached_property
+    def folded_collectives(self) -> list[Collectives]:
+        return folded_collectives(self.plan, self.collectives, self._seconds)
+
+    def figures(self) -> dict[str, Any]:
+        """Those by which plans are compared."""
         return {
             "mesh": list(self.plan.mesh.shape),
             "step_seconds": self.step_seconds,
+            "comm_seconds": self.comm_seconds,
             "comm_bytes": self.comm_bytes,
-            "search_seconds": self.plan.search_seconds,
-            "parameters": {value.name: list(layout.slices) for value, layout in self.state},
+            "peak_bytes": self.peak_bytes,
+            "fits": self.fits,
         }
+
+    def to_dict(self) -> dict[str, Any]:
+        return {
+            "devices": self.plan.mesh.size,
+            **self.figures(),
+            "lower_bound_seconds": self.lower_bound,
+            "memory_limit_bytes": self.memory_limit,
+            "search_seconds": self.plan.search_seconds,
+            "parameters": {each.name: list(each.layout.slices) for each in self.parameters},
+            "optimizer_state": {each.name: list(each.layout.slices) for each in self.optimizer_state},
+            "collectives": [{**each._asdict(), "axes": list(each.axes)} for each in self.folded_collectives],
+        }
+
+    def hosts_text(self) -> str:
+        devices = self.plan.mesh.size
+        hosts = -(devices // -(self.plan.cluster.devices_per_host or devices))
+        return f"{counted(devices, 'device')} on {counted(hosts, 'host')}"
+
+    def bound_text(self) -> str:
+        if not self.lower_bound:
+            return "no lower bound is known"
+        gap = max(0.0, self.step_seconds / self.lower_bound - 1)
+        return f"{gap:.1%} above the lower bound, {time_text(self.lower_bound)}"
+
+    def limit_text(self) -> str:
+        if self.memory_limit is None:
+            return "no limit"
+        return f"{'within' if self.fits else 'over'} the limit of {size_text(self.memory_limit)}"
+
+    def recomputation_text(self) -> str:
+        count = len(self.plan.recomputed) if isinstance(self.plan, FittedPlan) else 0
+        return f"{counted(count, 'operation')} recomputed for the backward pass" if count else ""
+
+    def among(self, group: Collectives) -> str:
+        mesh = self.plan.mesh
+        axes = f" ({'axes' if len(group.axes) > 1 else 'axis'} {','.join(map(str, group.axes))})"
+        return f"{mesh.extent(group.axes)}{axes if len(mesh.shape) > 1 else ''}"
+
+    def costliest(self) -> tuple[list[Collectives], str]:
+        """Some of the collectives, and a sentence on the rest."""
+        shown, rest = (
+            self.folded_collectives[:_COLLECTIVES_SHOWN],
+            self.folded_collectives[_COLLECTIVES_SHOWN:],
+        )
+        calls, seconds = sum(each.calls for each in rest), sum(each.seconds for each in rest)
+        return (
+            shown,
+            f"Not shown: {counted(calls, 'more call')}, {time_text(seconds)} in all." if rest else "",
+        )
 
     def summary(self) -> str:
         plan = self.plan
-        devices = " x ".join(map(str, plan.mesh.shape)) + (" device" if plan.mesh.size == 1 else " devices")
-        sharded = sum(not layout.is_replicated for _, layout in self.state)
-        held = sum(layout.local_type(value.type, 0).nbytes for value, layout in self.state)
-        whole = sum(value.type.nbytes for value, _ in self.state)
+        caveat = "" if plan.is_exact or self.lower_bound else " (the graph is too wide to search exactly)"
         kinds = Counter(move.step.kind.value for move in self.collectives)
         counts = ", ".join(f"{count} {kind}" for kind, count in kinds.most_common())
-        caveat = "" if plan.is_exact else " (the graph is too wide to search exactly)"
-        return (
-            f"Plan for {devices}, found in {_time(plan.search_seconds)}{caveat}\n"
-            f"  state        {sharded} of {len(self.state)} tensors sharded; "
-            f"a device holds {_size(held)} of {_size(whole)}\n"
-            f"  collectives  {counts or 'none'}; a device sends {_size(self.comm_bytes)}\n"
-            f"  predicted    {_time(self.step_seconds)} a step, {_time(self.comm_seconds)} of it communicating"
-        )
+        memory = f"{size_text(self.peak_bytes)} at the peak, {self.limit_text()}"
+        lines = {
+            "mesh": " x ".join(map(str, plan.mesh.shape)),
+            "parameters": _holdings(self.parameters),
+            "optimizer": _holdings(self.optimizer_state),
+            "collectives": f"{counts or 'none'}; a device sends {size_text(self.comm_bytes)}",
+            "memory": "; ".join(filter(None, [memory, self.recomputation_text()])),
+            "predicted": f"{time_text(self.step_seconds)} a step, {time_text(self.comm_seconds)} of it "
+            f"communicating; {self.bound_text()}",
+        }
+        heading = f"Plan for {self.hosts_text()}, found in {time_text(plan.search_seconds)}{caveat}"
+        return "\n".join([heading, *(f"  {label:13}{text}" for label, text in lines.items() if text)])
 
     def __str__(self) -> str:
         plan, graph = self.plan, self.plan.graph
-        tensors = [
-            (f"{role} {place}", value, layout)
+        ends = [
+            Placed(f"{role} {place}", value.type, layout)
             for role, values, layouts in (
                 ("input", graph.inputs, plan.input_layouts),
                 ("output", graph.outputs, plan.output_layouts),
             )
             for place, (value, layout) in enumerate(zip(values, layouts, strict=True))
         ]
-        tensors += [(value.name, value, layout) for value, layout in self.state]
-        layouts = [
-            (name, str(value.type), str(layout), _size(layout.local_type(value.type, 0).nbytes))
-            for name, value, layout in tensors
-        ]
+        shown, rest = self.costliest()
         collectives = [
             (
-                move.step.kind.value,
-                f"{move.source.value.name} {move.source.value.type}".strip(),
-                _size(_bytes_sent(move)),
-                _time(self._seconds(move)),
-                str(replace(move.origin, file=Path(move.origin.file).name)),
+                *(each.kind, self.among(each), each.name or each.type),
+                *(str(each.calls), size_text(each.bytes_sent), time_text(each.seconds), each.place),
             )
-            for move in self.collectives
+            for each in shown
         ]
+        header = ("collective", "among", "of", "calls", "sends", "time", "for")
         parts = [
             self.summary(),
-            _table(("tensor", "type", "layout", "a device holds"), layouts),
-            _table(("collective", "of", "sends", "time", "for"), collectives),
+            _layouts("tensor", [*folded_tensors(ends, ()), *self.folded_parameters]),
+            _layouts("optimizer state", self.folded_optimizer_state),
+            f"{table(header, collectives)}\n{rest}".strip(),
         ]
         return "\n\n".join(filter(None, parts))
 
@@ -95,25 +172,18 @@ class Report:
         return self._model.node_seconds(event.node, [Strategy(inputs, outputs)])[0]
 
 
-def _bytes_sent(move: Move) -> int:
-    return move.step.bytes_sent(move.source.value.type)
-
-
-def _table(header: Sequence[str], rows: Sequence[Sequence[str]]) -> str:
-    if not rows:
+def _holdings(tensors: Sequence[Placed]) -> str:
+    if not tensors:
         return ""
-    widths = [max(map(len, column)) for column in zip(header, *rows, strict=True)]
-    return "\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in (header, *rows))
+    sharded = sum(not each.layout.is_replicated for each in tensors)
+    held, whole = sum(each.held_bytes for each in tensors), sum(each.type.nbytes for each in tensors)
+    count = counted(len(tensors), "tensor")
+    return f"{sharded} of {count} sharded; a device holds {size_text(held)} of {size_text(whole)}"
 
 
-def _scaled(number: float, base: int, units: Sequence[str]) -> str:
-    power = next((power for power in range(len(units)) if number < base ** (power + 1)), len(units) - 1)
-    return f"{number / base**power:.{1 if power else 0}f} {units[power]}"
-
-
-def _size(count: int) -> str:
-    return _scaled(count, 1024, ("B", "KiB", "MiB", "GiB", "TiB"))
-
-
-def _time(seconds: float) -> str:
-    return _scaled(seconds * 1e6, 1000, ("us", "ms", "s"))
+def _layouts(heading: str, groups: Sequence[Tensors]) -> str:
+    rows = [
+        (group.name, str(group.members[0].type), str(group.members[0].layout), size_text(group.held_bytes))
+        for group in groups
+    ]
+    return table((heading, "type", "layout", "a device holds"), rows)

@@ -1,0 +1,86 @@
+"""A plan beside the hand-made ones, and beside itself on other numbers of devices."""
+
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+from .fitting import DoesNotFit
+from .hand_made import STRATEGIES, StrategyError
+from .plan import Plan
+from .report import Report
+from .units import size_text, table, time_text
+
+
+class Table(NamedTuple):
+    header: tuple[str, ...]
+    rows: list[tuple[str, ...]]
+
+
+class Comparison:
+    """`plan_by` gives the plan of a named strategy for the same graph, devices and memory limit."""
+
+    def __init__(self, chosen: Report, plan_by: Callable[[str], Plan]) -> None:
+        self.chosen = chosen
+        self.baselines: dict[str, Report] = {}
+        """Of one that doesn't fit, the form that needs the least memory."""
+        self.inapplicable: dict[str, str] = {}
+        """The reason for each of the others."""
+        for name in STRATEGIES[1:]:
+            try:
+                self.baselines[name] = Report(plan_by(name))
+            except DoesNotFit as error:
+                self.baselines[name] = Report(error.least)
+            except StrategyError as error:
+                self.inapplicable[name] = str(error)
+
+    def rivals(self) -> dict[str, Report | str]:
+        return {"this plan": self.chosen, **self.baselines, **self.inapplicable}
+
+    def best_by_hand(self) -> str | None:
+        fitting = [name for name, report in self.baselines.items() if report.fits]
+        return min(fitting, key=lambda name: self.baselines[name].step_seconds, default=None)
+
+    def verdict(self, report: Report) -> str:
+        if not report.fits:
+            return "doesn't fit"
+        if report is self.chosen or not self.chosen.step_seconds:
+            return ""
+        return f"{report.step_seconds / self.chosen.step_seconds:.2f}x the time"
+
+    def to_dict(self) -> dict[str, Any]:
+        return {
+            "baselines": {name: report.figures() for name, report in self.baselines.items()},
+            "inapplicable_baselines": dict(self.inapplicable),
+        }
+
+    def __str__(self) -> str:
+        rows = [
+            (name, "-", "-", "-", "-", f"doesn't apply: {rival}")
+            if isinstance(rival, str)
+            else (name, *_figures(rival), self.verdict(rival))
+            for name, rival in self.rivals().items()
+        ]
+        return table(("plan", *_FIGURES, ""), rows)
+
+
+def scaling(comparisons: Sequence[Comparison]) -> Table:
+    """Speed-up and efficiency are relative to the fewest devices on which a plan fits."""
+    fitting = [each.chosen for each in comparisons if each.chosen.fits]
+    base = min(fitting, key=lambda report: report.plan.mesh.size, default=None)
+    rows = []
+    for comparison in comparisons:
+        report, best = comparison.chosen, comparison.best_by_hand()
+        devices, gains = report.plan.mesh.size, ("doesn't fit", "-")
+        if base and report.fits:
+            speed_up = base.step_seconds / report.step_seconds
+            gains = f"{speed_up:.2f}x", f"{speed_up * base.plan.mesh.size / devices:.0%}"
+        by_hand = f"{best}, {time_text(comparison.baselines[best].step_seconds)}" if best else "none fits"
+        rows.append((str(devices), *_figures(report), *gains, by_hand))
+    return Table(("devices", *_FIGURES, "speed-up", "efficiency", "best hand-made plan"), rows)
+
+
+_FIGURES = ("mesh", "step", "peak memory", "sends")
+
+
+def _figures(report: Report) -> tuple[str, ...]:
+    mesh = " x ".join(map(str, report.plan.mesh.shape))
+    return mesh, time_text(report.step_seconds), size_text(report.peak_bytes), size_text(report.comm_bytes)

@@ -1,0 +1,27 @@
+"""Figures and tables, as people read them."""
+
+from collections.abc import Sequence
+
+
+def _scaled(number: float, base: int, units: Sequence[str]) -> str:
+    power = next((power for power in range(len(units)) if number < base ** (power + 1)), len(units) - 1)
+    return f"{number / base**power:.{1 if power else 0}f} {units[power]}"
+
+
+def size_text(count: float) -> str:
+    return _scaled(count, 1024, ("B", "KiB", "MiB", "GiB", "TiB"))
+
+
+def time_text(seconds: float) -> str:
+    return f"{seconds:,.2f} s" if seconds >= 1 else _scaled(seconds * 1e6, 1000, ("us", "ms"))
+
+
+def counted(count: int, noun: str) -> str:
+    return f"{count:,} {noun}{'s' * (count != 1)}"
+
+
+def table(header: Sequence[str], rows: Sequence[Sequence[str]]) -> str:
+    if not rows:
+        return ""
+    widths = [max(map(len, column)) for column in zip(header, *rows, strict=True)]
+    return "\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in (header, *rows))

@@ -151,6 +151,10 @@ def _checked(table: dict[str, Any], where: str, base: Path) -> Job:
 
 
 def _changed(job: Job, change: str) -> dict[str, Any]:
+    try:
+        change.encode()
+    except UnicodeEncodeError:
+        raise SettingsError(f"--set {change!a}: it isn't UTF-8 text") from None
     key, equals, text = change.partition("=")
     if not equals:
         raise SettingsError(f"--set {change}: expected KEY=VALUE, as in train.steps=100")
@@ -169,4 +173,7 @@ def _value(text: str, is_text: bool) -> Any:
         value = tomllib.loads(f"value = {text}")["value"]
         if isinstance(value, str) or not is_text:
             return value
+    for number in () if is_text else (int, float):  # as people type them and TOML doesn't: .001, 1., 05
+        with contextlib.suppress(ValueError):
+            return number(text)
     return text

@@ -48,6 +48,11 @@ def test_changes_take_the_type_of_their_key():
     assert load_job(V1, ["sample.prompt=12"]).sample.prompt == "12"
 
 
+def test_numbers_are_read_as_people_type_them():
+    train = load_job(V1, ["train.learning_rate=.001", "train.weight_decay=1.", "train.seed=07"]).train
+    assert (train.learning_rate, train.weight_decay, train.seed) == (0.001, 1.0, 7)
+
+
 def test_a_path_is_relative_to_where_it_was_written(tmp_path, monkeypatch):
     (tmp_path / "jobs").mkdir()
     (tmp_path / "jobs/job.toml").write_text('[data]\npath = "a.txt"')
@@ -69,6 +74,7 @@ def test_a_path_is_relative_to_where_it_was_written(tmp_path, monkeypatch):
         ("train.steps=true", "train.steps"),
         ("train.steps=0", "train.steps"),
         ("train.steps", "KEY=VALUE"),
+        ("sample.prompt=caf\udce9", "sample.prompt.*UTF-8"),
         ("train.seed=-1", "train.seed"),
         ("train.learning_rate=nan", "train.learning_rate"),
         ("train.learning_rate=inf", "train.learning_rate"),

@@ -4,9 +4,10 @@ It imports nothing of autopar, since BLAS sizes its thread pool when it is loade
 "+" in front, or mpiexec would read a lone ":" as its own.
 """
 
+import contextlib
 import os
 import sys
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
 _LOCAL_RANK_AND_COUNT = (
     ("MPI_LOCALRANKID", "MPI_LOCALNRANKS"),
@@ -20,9 +21,22 @@ def share(cores: Sequence[int], rank: int, ranks: int) -> tuple[Sequence[int], i
     return (cores[rank * each : (rank + 1) * each], each) if each else (cores, 1)
 
 
+def in_hardware_order(cores: Iterable[int], folder: str = "/sys/devices/system/cpu") -> list[int]:
+    """By socket and physical core. Linux numbers a core's two threads far apart, and they belong to one rank."""
+
+    def place(core: int) -> list[int]:
+        numbers = []
+        for name in ("physical_package_id", "core_id"):
+            with contextlib.suppress(OSError), open(f"{folder}/cpu{core}/topology/{name}") as file:
+                numbers.append(int(file.read()))
+        return [*numbers, core]
+
+    return sorted(cores, key=place)
+
+
 def _take_share(rank: int, ranks: int) -> None:
     if sys.platform == "linux":
-        cores, threads = share(sorted(os.sched_getaffinity(0)), rank, ranks)
+        cores, threads = share(in_hardware_order(os.sched_getaffinity(0)), rank, ranks)
         os.sched_setaffinity(0, cores)
     else:
         _, threads = share(range(os.cpu_count() or 1), rank, ranks)

@@ -5,7 +5,7 @@ import textwrap
 
 import pytest
 
-from autopar.cli.rank_entry import share
+from autopar.cli.rank_entry import in_hardware_order, share
 from tests.cli.commands import ROOT, autopar, finish, processes_naming, start, wait_until
 
 
@@ -53,6 +53,16 @@ def test_ranks_form_one_job_and_share_the_cores(script, ranks, monkeypatch):
 def test_shares_are_equal():
     assert [share([0, 2, 4, 6, 8], rank, 2) for rank in range(2)] == [([0, 2], 2), ([4, 6], 2)]
     assert share([0, 1], 2, 3) == ([0, 1], 1)
+
+
+def test_a_rank_gets_whole_cores_of_one_socket(tmp_path):
+    for cpu in range(8):  # two sockets, numbered in turn, of two cores with two threads
+        topology = tmp_path / f"cpu{cpu}/topology"
+        topology.mkdir(parents=True)
+        (topology / "physical_package_id").write_text(f"{cpu % 2}\n")
+        (topology / "core_id").write_text(f"{cpu // 2 % 2}\n")
+    assert in_hardware_order(range(8), tmp_path) == [0, 4, 2, 6, 1, 5, 3, 7]
+    assert in_hardware_order({3, 1}, tmp_path / "absent") == [1, 3]
 
 
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM, signal.SIGKILL])

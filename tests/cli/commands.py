@@ -1,6 +1,7 @@
 """Runs `autopar` as a user would, with the virtual environment left off PATH."""
 
 import os
+import signal
 import subprocess
 import sys
 import time
@@ -13,7 +14,12 @@ def start(*args, env=None, **options):
     environment = {**os.environ, "PATH": os.defpath, "PYTHONPATH": str(ROOT), **(env or {})}
     pipes = {"stdin": subprocess.DEVNULL, "stdout": subprocess.PIPE, "stderr": subprocess.PIPE}
     command = [sys.executable, "-m", "autopar", *map(str, args)]
-    return subprocess.Popen(command, env=environment, text=True, **pipes | options)
+    return subprocess.Popen(command, env=environment, text=True, preexec_fn=_heed_ctrl_c, **pipes | options)
+
+
+def _heed_ctrl_c():
+    """A shell script that starts pytest with `&` has it ignore SIGINT, and the command would inherit that."""
+    signal.signal(signal.SIGINT, signal.SIG_DFL)
 
 
 def finish(process, status=0):

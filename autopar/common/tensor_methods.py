@@ -9,6 +9,8 @@ from typing import Any
 
 import numpy as np
 
+from ..engine.capture.errors import refusal
+from ..engine.capture.operators import branch_on, deliberate
 from ..engine.capture.state import is_number
 from . import dtype as dtypes
 
@@ -24,16 +26,23 @@ def _method(path: str) -> Callable[..., Any]:
     return lambda self, *args, **kwargs: _function(path)(self, *args, **kwargs)
 
 
+def _is_float(number: Any) -> bool:
+    return isinstance(number, float) or getattr(number, "dtype", None) in dtypes.float_type
+
+
+def _refuse_negative_power() -> None:
+    raise deliberate(refusal("this power of ints is a float only on some paths. Make its base a float."))
+
+
 def _as_python_computes(path: str, operands: Sequence[Any]) -> list[Any]:
     """Numbers, some of them decided by tensors, in the type in which Python would apply the operator."""
     if path.startswith("bitwise"):
         return list(operands)
     is_reciprocal = path == "pow" and isinstance(operands[1], int) and operands[1] < 0
+    if path == "pow" and not is_reciprocal and not any(map(_is_float, operands)):
+        branch_on(operands[1] < 0, _refuse_negative_power, lambda: None)
     least = dtypes.float32 if path == "elementwise.slash" or is_reciprocal else dtypes.int64
-    return [
-        x.astype(least) if isinstance(x, TensorMethods) and x.dtype not in dtypes.float_type else x  # type: ignore[attr-defined]
-        for x in operands
-    ]
+    return [x.astype(least) if isinstance(x, TensorMethods) and not _is_float(x) else x for x in operands]
 
 
 def _arithmetic(path: str) -> Callable[..., Any]:
@@ -120,6 +129,7 @@ class TensorMethods:
     narrow = split = chunk = tensor_split = unbind = flip = reverse = roll = tril = triu = diag = _namesake
     gather = gather_nd = gather_elements = index_select = take = repeat_interleave = scatter = _namesake
     nonzero = masked_select = unsorted_segment_min = unsorted_segment_max = multinomial = _namesake
+    bitwise_not = hardshrink = top_k = bernoulli = random_categorical = _namesake
 
     max, min, repeat, to = _method("amax"), _method("amin"), _method("repeat_interleave"), _method("cast")
     reshape = view = _spread("reshape")

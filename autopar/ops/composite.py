@@ -4,7 +4,6 @@ from .._namespace import publish
 from .function import *
 from .gradients import GradOperation
 from .language import HyperMap, Map, MultitypeFuncGraph, hyper_map
-
-grad_all = GradOperation(get_all=True)
+from .legacy.gradients import grad_all
 
 publish(__name__)

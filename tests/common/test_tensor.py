@@ -47,3 +47,11 @@ def test_an_index_out_of_range_names_its_line_once(mode):
     with pytest.raises(IndexError) as raised:
         Tensor(ARRAY)[Tensor(7)]
     assert str(raised.value).count(__file__) == 1
+
+
+def test_methods_that_take_their_shape_or_dtype_from_a_tensor():
+    x, row = Tensor(ARRAY), Tensor([1, 2, 3])
+    assert row.expand_as(x).tolist() == [[1, 2, 3]] * 2 and x.ravel().view_as(x).tolist() == ARRAY.tolist()
+    assert row.type_as(x).dtype is x.new_ones(2).dtype is dtype.float32
+    assert (row.new_zeros(2).tolist(), x.numel(), x.long().dtype) == ([0, 0], 6, dtype.int64)
+    assert (row.bitwise_not().tolist(), row.top_k(1)[0].tolist()) == ([-2, -3, -4], [3])

@@ -94,6 +94,7 @@ def test_the_old_forms_give_one_input_a_lone_gradient(mode):
     x, v = Tensor([2.0]), Tensor([10.0])
     assert plain(ops.functional.vjp(ops.square, x, v)) == plain(nn.Vjp(ops.square)(x, v)) == ([4], [40])
     assert plain(ops.functional.grad(ops.square, 0, True)(x, v)) == [40]
+    assert plain(ops.composite.grad_all(ops.square)(x)) == ([4],)
 
 
 @pytest.mark.parametrize("form", [ops.functional.vjp, ops.functional.jvp])

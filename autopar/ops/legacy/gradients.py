@@ -1,11 +1,13 @@
-"""Gradient forms that MindSpore 2 changed."""
+"""Gradient forms that MindSpore 2 changed or dropped."""
 
 from collections.abc import Callable
 from typing import Any
 
 from .. import gradients
 
-__all__ = ["grad", "vjp"]
+__all__ = ["grad", "grad_all", "vjp"]
+
+grad_all = gradients.GradOperation(get_all=True)
 
 
 def grad(fn: Callable[..., Any], grad_position: Any = 0, *args: Any, **kwargs: Any) -> Callable[..., Any]:

@@ -187,3 +187,10 @@ def test_counting_calls_in_an_attribute_warns():
 
     with pytest.warns(UserWarning, match="'calls' changes once.*Parameter"):
         Counting()(Tensor(1.0))
+
+
+def test_a_power_of_ints_that_would_be_a_float_is_refused_when_it_happens():
+    power = jit(lambda n: 2 ** int(n))
+    assert int(power(Tensor(3))) == 8
+    with pytest.raises(RuntimeError, match=r"test_refusals.py:\d+: .*Make its base a float"):
+        power(Tensor(-3))

@@ -10,6 +10,7 @@ from .engine.options import Options
 from .engine.planner import STRATEGY_NAMES
 from .engine.runtime import endings
 from .engine.runtime.launch import LAUNCH, share_cores
+from .engine.steering.plan_file import PlanFile
 
 __all__ = [
     "GRAPH_MODE",
@@ -39,6 +40,7 @@ _MAX_DEVICES = 4096
 _DATASET_STRATEGIES = ("data_parallel", "full_batch")
 _SEARCH_MODES = ("dynamic_programming", "recursive_programming", "sharding_propagation")
 _SEARCH_KEYS = ("search_mode", "auto_parallel_search_mode")
+_PLAN_FILE_KEYS = ("strategy_ckpt_load_file", "strategy_ckpt_save_file")
 _GROUP_MODES = ("all_group_parallel", "same_server_group_parallel", "no_group_parallel")
 
 
@@ -98,8 +100,7 @@ _parallel = Settings(
         "dataset_strategy": Key("data_parallel", types=(str, tuple), check=_check_dataset_strategy),
         "parameter_broadcast": Key(False),
         "enable_parallel_optimizer": Key(False),
-        "strategy_ckpt_load_file": Key("", types=(str, os.PathLike)),
-        "strategy_ckpt_save_file": Key("", types=(str, os.PathLike)),
+        **dict.fromkeys(_PLAN_FILE_KEYS, Key("", types=(str, os.PathLike))),
         **dict.fromkeys(_SEARCH_KEYS, Key(_SEARCH_MODES[0], _SEARCH_MODES)),
         "sharding_propagation": Key(False),
         "communi_parallel_mode": Key(_GROUP_MODES[0], _GROUP_MODES, works=False),
@@ -122,6 +123,8 @@ _parallel = Settings(
         ),
     },
 )
+
+_plan_files: dict[str, PlanFile | None] = {}
 
 
 def set_context(**settings: Any) -> None:
@@ -156,12 +159,15 @@ def set_auto_parallel_context(**settings: Any) -> None:
     _parallel.update(settings)
     if "recursive_programming" in modes:
         warn_of_no_effect("search_mode='recursive_programming'", ", whose one search serves every mode")
-    if (
-        _ranks_are_replicas()
-        and _parallel["enable_parallel_optimizer"]
-        and not settings.keys().isdisjoint(["parallel_mode", "enable_parallel_optimizer"])
-    ):
-        warn_of_no_effect("enable_parallel_optimizer", " unless parallel_mode is one of the automatic modes")
+    for key in ("enable_parallel_optimizer", *_PLAN_FILE_KEYS):
+        if (
+            _ranks_are_replicas()
+            and _parallel[key]
+            and not settings.keys().isdisjoint([key, "parallel_mode"])
+        ):
+            warn_of_no_effect(key, " unless parallel_mode is one of the automatic modes")
+    for key in settings.keys() & _PLAN_FILE_KEYS:
+        _plan_files[key] = PlanFile(settings[key]) if settings[key] else None
     _options.cache_clear()
     if LAUNCH.ranks > 1 and _parallel["parallel_mode"] != ParallelMode.STAND_ALONE:
         endings.leave_together()
@@ -173,6 +179,7 @@ def get_auto_parallel_context(attr_key: str) -> Any:
 
 def reset_auto_parallel_context() -> None:
     _parallel.chosen.clear()
+    _plan_files.clear()
     _options.cache_clear()
 
 
@@ -199,6 +206,10 @@ def _options() -> Options:
         full_batch=_parallel["full_batch"],
         cluster=cluster and os.fspath(cluster),
         strategy=_parallel["strategy"],
+        input_slices=dataset if isinstance(dataset := _parallel["dataset_strategy"], tuple) else (),
+        shards_optimizer=_parallel["enable_parallel_optimizer"],
+        load_from=_plan_files.get("strategy_ckpt_load_file"),
+        save_to=_plan_files.get("strategy_ckpt_save_file") if LAUNCH.rank == 0 else None,
     )
 
 

@@ -11,13 +11,17 @@ import numpy as np
 
 from .. import context
 from ..engine.capture.convert import convert
-from ..engine.capture.state import Variable
+from ..engine.capture.state import Variable, peek
+from ..engine.capture.tracing import inputs_of
 from ..engine.capture.trees import map_leaves
 from ..engine.compiler import CompiledFunction
 from ..engine.ir.builder import NeedsData, current_builder
+from ..engine.ir.graph import Value
 from ..engine.options import Options
 from ..engine.runtime.agreement import broadcast_once
+from ..engine.runtime.dataset_slices import whole_types
 from ..engine.runtime.step import Step
+from ._legacy_hooks import _CellGraphExecutor, parameter_layouts
 from .tensor import Tensor
 
 __all__ = ["jit", "ms_function"]
@@ -61,6 +65,11 @@ class Compilable:
             programs[key] = CompiledFunction(self._inline, getattr(owner, "__name__", type(owner).__name__))
         return programs[key]
 
+    @property
+    def parameter_layout_dict(self) -> dict[str, tuple[Any, ...]]:
+        """Each Parameter's layout in the plan that was made last, in MindSpore's form."""
+        return parameter_layouts(self._compiled().latest)
+
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         if current_builder() is not None:
             return self._inline(*args, **kwargs)
@@ -68,7 +77,7 @@ class Compilable:
         if options.tensors_are_global or is_graph_mode or self._always_compiles():
             compiled, arguments = self._compiled(), _as_tensors(args, kwargs)
             if context.get_context("precompile_only"):
-                compiled.compile(arguments, options)
+                compiled.compile(_as_whole(arguments, options), options)
                 return None
             if options.tensors_are_global:
                 return compiled.run(arguments, options)
@@ -89,6 +98,17 @@ def _as_tensors(args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
         return args, kwargs
     # Not copied: a program only reads its inputs.
     return map_leaves(Tensor.from_numpy, (args, kwargs), np.ndarray)
+
+
+def _as_whole(arguments: Any, options: Options) -> Any:
+    """Stand-ins of the global shapes, for the arguments of one rank."""
+    types = iter(whole_types(list(map(peek, inputs_of(arguments))), options))
+
+    def whole(leaf: Variable) -> Variable:
+        is_same = leaf._persistent or (type := next(types)) == peek(leaf).type
+        return leaf if is_same else leaf._like(Value(type))
+
+    return map_leaves(whole, arguments)
 
 
 def home_of(function: Callable[..., Any]) -> tuple[Any, Hashable]:
@@ -136,15 +156,4 @@ def compile_only(net: Callable[..., Any], inputs: Sequence[Any]) -> tuple[Step, 
     return compilable._compiled().compile(_as_tensors(tuple(inputs), {}), compilable._call_options())
 
 
-class _CellGraphExecutor:
-    ops_named = 0
-
-    def compile(
-        self, obj: Callable[..., Any], *args: Any, phase: str = "predict", auto_parallel_mode: bool = False
-    ) -> tuple[str, bool]:
-        """Compile without running, loading MPI or reading data. Gives a key, and whether the program is new."""
-        compiled, is_new = compile_only(obj, args)
-        return f"{phase}.{id(compiled)}", is_new
-
-
-_cell_graph_executor = _executor = _CellGraphExecutor()
+_cell_graph_executor = _executor = _CellGraphExecutor(compile_only)

@@ -14,9 +14,12 @@ from .lowering.partition import partition
 from .options import Options
 from .planner import Plan, load_cluster, search
 from .runtime import agreement
-from .runtime.call import Call, arrival_of, is_rows, layout_of
+from .runtime.call import Call, arrival_of
+from .runtime.dataset_slices import input_layouts
 from .runtime.step import Layouts, Step, binding_layouts
 from .runtime.world import require_launch
+from .steering.optimizer_state import fully_sharded, optimizer_state
+from .steering.plan_cache import cached_choices
 
 _VERSIONS_KEPT = 8
 
@@ -34,13 +37,23 @@ def compile_function(
     """Every stage but the run. The inputs have their global shapes, and no data is read."""
     captured = capture(function, *arguments, [peek(tensor).type for tensor in inputs_of(arguments)])
     graph = simplify(captured.graph)
-    plan = find_plan(graph, layouts, binding_layouts(graph, captured.variables, options.devices), options)
+    state = binding_layouts(graph, captured.variables, options.devices)
+    if options.load_from:
+        graph, state = options.load_from.apply(graph, state, options.devices)
+    if options.shards_optimizer:
+        options = options._replace(sharded_state=optimizer_state(graph, captured.variables))
+    plan = find_plan(graph, layouts, state, options)
+    if options.save_to:
+        options.save_to.save(plan)
     program = lower(partition(graph, plan, options.device))
     return Step(captured, plan, program, options.device)
 
 
 def _search_here(graph: Graph, inputs: Layouts, state: Layouts, options: Options) -> Plan:
     cluster = load_cluster(options.cluster) if options.cluster else None
+    if options.sharded_state:
+        fastest = search(graph, options.devices, cluster, inputs, state, options.strategy)
+        state = fully_sharded(fastest, state, options.sharded_state)
     return search(graph, options.devices, cluster, inputs, state, options.strategy)
 
 
@@ -48,9 +61,11 @@ def _search_on_first_rank(
     doing: str, graph: Graph, inputs: Layouts, state: Layouts, options: Options
 ) -> Plan:
     agreement.require_same_graph(doing, graph)
-    choices = agreement.from_first_rank(
-        doing, lambda: _search_here(graph, inputs, state, options).to_choices()
-    )
+
+    def find() -> Any:
+        return _search_here(graph, inputs, state, options).to_choices()
+
+    choices = agreement.from_first_rank(doing, lambda: cached_choices(find, graph, options, inputs, state))
     return Plan.from_choices(graph, choices)
 
 
@@ -70,6 +85,7 @@ class CompiledFunction:
         self.function, self.name = function, name
         self.needs_data = False
         """Set by its caller, on finding that a shape in it depends on data, so that it has no program."""
+        self.latest: Step | None = None
         self._steps: dict[Hashable, list[Step]] = {}
         """By the global signature."""
         self._calls: dict[Hashable, Call] = {}
@@ -77,7 +93,7 @@ class CompiledFunction:
 
     def compile(self, arguments: Arguments, options: Options) -> tuple[Step, bool]:
         """The program for arguments of their global shapes, and whether it is new. Nothing runs."""
-        layouts = tuple(layout_of(peek(tensor), options) for tensor in inputs_of(arguments))
+        layouts = input_layouts(list(map(peek, inputs_of(arguments))), options)
         if step := self._find(arguments, layouts, options):
             return step, False
         return self._add(arguments, layouts, options, _search_here), True
@@ -105,8 +121,8 @@ class CompiledFunction:
     def _prepare_together(self, arguments: Arguments, inputs: Sequence[Variable], options: Options) -> Call:
         require_launch(options.ranks, options.rank)
         doing, own = self._doing, list(map(peek, inputs))
-        whole, arrivals = agreement.global_inputs(doing, own, [is_rows(value, options) for value in own])
-        layouts = tuple(layout_of(value, options) for value in whole)
+        whole, arrivals = agreement.global_inputs(doing, own, options)
+        layouts = input_layouts(whole, options)
         remaining = iter(whole)
         arguments = map_leaves(
             lambda leaf: leaf if leaf._persistent else leaf._like(next(remaining)), arguments
@@ -130,7 +146,7 @@ class CompiledFunction:
         return next((step for step in versions if step.captured.is_current() and step.fits_state()), None)
 
     def _add(self, arguments: Arguments, layouts: Layouts, options: Options, find_plan: FindPlan) -> Step:
-        step = compile_function(self.function, arguments, layouts, options, find_plan)
+        step = self.latest = compile_function(self.function, arguments, layouts, options, find_plan)
         versions = self._steps.setdefault((signature(arguments), layouts, options), [])
         versions[:] = [step, *versions[: _VERSIONS_KEPT - 1]]
         return step

@@ -2,6 +2,8 @@
 
 from typing import NamedTuple
 
+from .steering.plan_file import PlanFile
+
 
 class Options(NamedTuple):
     ranks: int = 1
@@ -15,6 +17,13 @@ class Options(NamedTuple):
     strategy: str = "auto"
     parameter_broadcast: bool = False
     """Whether Parameters that differ between ranks take rank 0's values."""
+    input_slices: tuple[tuple[int, ...], ...] = ()
+    """How the block that a rank is given of each input is cut, if not just by rows."""
+    shards_optimizer: bool = False
+    sharded_state: tuple[int, ...] = ()
+    """What that comes to for one graph: the places of the state that no two ranks may both hold."""
+    load_from: PlanFile | None = None
+    save_to: PlanFile | None = None
 
     @property
     def devices(self) -> int:

@@ -60,7 +60,7 @@ class Primitive:
         for name, strategy in {"in_strategy": in_strategy, "out_strategy": out_strategy}.items():
             if strategy is not None and not _is_strategy(strategy):
                 raise TypeError(
-                    f"For '{self.name}', '{name}' should be a tuple with a tuple of positive ints for each "
+                    f"For '{self.name}', '{name}' should be a tuple with a tuple of ints for each "
                     f"tensor, such as ((2, 1), (1, 1)), but got {strategy!r}"
                 )
         self.in_strategy, self.out_strategy = in_strategy, out_strategy
@@ -74,7 +74,7 @@ class Primitive:
 
 def _is_strategy(strategy: Any) -> bool:
     return isinstance(strategy, tuple | list) and all(
-        isinstance(slices, tuple | list) and all(isinstance(count, int) and count > 0 for count in slices)
+        isinstance(slices, tuple | list) and all(isinstance(count, int) for count in slices)
         for slices in strategy
     )
 
@@ -84,11 +84,13 @@ def _pin(tree: Any, strategy: Strategy | None, stack: ExitStack) -> Any:
     # A scalar has nothing to cut, so it needs no entry, and may have an empty one.
     entries = [tuple(slices) for slices in strategy or () if slices]
     places = [place for place, tensor in enumerate(tensors) if tensor.ndim][: len(entries)]
-    if [tensors[place].ndim for place in places] != list(map(len, entries)):
+    if [tensors[place].ndim for place in places] != list(map(len, entries)) or any(
+        min(slices) < 1 for slices in entries
+    ):
         shapes = " and ".join(str(tensor.shape) for tensor in tensors)
         raise RuntimeError(
             f"{origin.file}:{origin.line}: For '{origin.op}', the strategy {strategy} doesn't fit shapes "
-            f"{shapes}: give a slice count for each dimension of each tensor"
+            f"{shapes}: give a positive slice count for each dimension of each tensor"
         )
     pins = [
         Pin(slices, origin.call)(read(tensors[place])) for place, slices in zip(places, entries, strict=True)

@@ -2,6 +2,7 @@
 
 import functools
 import re
+import tempfile
 from pathlib import Path
 
 import pytest
@@ -16,6 +17,7 @@ RANK_COUNTS = {
     "own_rows": (3,),
     "collectives": (3,),
     "replicas": (3,),
+    "steering": (4,),
     "communication": (3,),
     "reshape_matmul": (8,),
 }
@@ -23,7 +25,8 @@ RANK_COUNTS = {
 
 @functools.cache
 def outcome(job, ranks):
-    return run_ranks(ranks, JOBS / f"{job}.py", check=False, timeout=240)
+    with tempfile.TemporaryDirectory() as folder:
+        return run_ranks(ranks, JOBS / f"{job}.py", folder, check=False, timeout=240)
 
 
 @pytest.mark.parametrize(

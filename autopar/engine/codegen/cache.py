@@ -20,9 +20,9 @@ def directory() -> Path:
     return Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache"), "autopar")
 
 
-def cached(name: str, compile: Callable[[], bytes]) -> bytes:
+def cached(name: str, compile: Callable[[], bytes], folder: str = "kernels") -> bytes:
     """The file of that name, or else what `compile` makes. A cache that can't be used only costs time."""
-    path = directory() / "kernels" / name
+    path = directory() / folder / name
     with contextlib.suppress(OSError):
         stored = path.read_bytes()
         digest, code = stored[:_DIGEST_BYTES], stored[_DIGEST_BYTES:]

@@ -10,8 +10,10 @@ from ..capture.state import Variable, peek, write
 from ..ir.graph import Graph, Node, Value, constant
 from ..options import Options
 from . import fingerprints
+from .call import is_rows
+from .dataset_slices import sliced_layout, slices_of, whole_type
 from .explicit import described, is_worldwide
-from .shards import describe, split_shard
+from .shards import Placement, describe, split_shard
 from .transfers import Regions, as_bytes
 from .world import ReportedElsewhere, at_user_line, by_rank, join, require_launch, token_of
 
@@ -24,11 +26,12 @@ _SEED = "Call autopar.set_seed with one seed on every rank, which seeds numpy.ra
 
 
 def global_inputs(
-    doing: str, inputs: Sequence[Value], are_rows: Sequence[bool]
+    doing: str, inputs: Sequence[Value], options: Options
 ) -> tuple[list[Value], list[Regions | None]]:
     """Each input as a whole, and the block of it that each rank has, unless all have all of it."""
     world = join()
-    shards = list(map(split_shard, inputs))
+    shards, slices = list(map(split_shard, inputs)), slices_of(inputs, options)
+    are_rows = [is_rows(value, options) and not cut for value, cut in zip(inputs, slices, strict=True)]
     alike = [
         (str(value.dtype), value.shape[rows:], rows, shard and str(shard.placement.layout))
         for value, rows, shard in zip(inputs, are_rows, shards, strict=True)
@@ -47,6 +50,10 @@ def global_inputs(
         own = inputs[index].type
         whole[index] = Value(own.resized(0, edges[-1]))
         arrivals[index] = tuple((range(*pair), *own.region[1:]) for pair in itertools.pairwise(edges))
+    for index, cut in enumerate(slices):
+        if cut:
+            whole[index] = Value(type := whole_type(inputs[index].type, cut))
+            arrivals[index] = Placement(type, sliced_layout(type, cut, world.size), world.rank).regions
     return whole, arrivals
 
 

@@ -1,0 +1,61 @@
+"""How old scripts compile a network without running it, and ask what the plan is."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from ..engine.planner import Layout
+from ..engine.runtime.step import Step
+from ..engine.steering.op_calls import operand_slices
+
+
+class _CellGraphExecutor:
+    def __init__(self, compile_only: Callable[[Any, Sequence[Any]], tuple[Step, bool]]) -> None:
+        self._compile_only = compile_only
+        self.ops_named = 0
+
+    def compile(
+        self,
+        obj: Callable[..., Any],
+        *args: Any,
+        phase: str = "predict",
+        do_convert: bool = True,
+        auto_parallel_mode: bool = False,
+    ) -> tuple[str, bool]:
+        """Compile without running, loading MPI or reading data. Gives a key, and whether the program is new."""
+        step, is_new = self._compile_only(obj, args)
+        return f"{phase}.{id(step)}", is_new
+
+    def _get_shard_strategy(self, obj: Any) -> dict[str, list[list[int]]]:
+        """The slice counts of each op's operands, in the forward pass of the plan that was made last."""
+        if (step := obj._compiled().latest) is None:
+            raise RuntimeError(f"this {type(obj).__name__} has no plan yet: compile it first")
+        if "_op_strategies" not in vars(step):
+            calls = operand_slices(step.plan)
+            vars(step)["_op_strategies"] = {
+                "/".join(["Default", *call.origin.cells[1:], f"{call.origin.op}-op{number}"]): slices
+                for number, (call, slices) in enumerate(calls.items(), self.ops_named)
+            }
+            self.ops_named += len(calls)
+        return {name: list(map(list, slices)) for name, slices in vars(step)["_op_strategies"].items()}
+
+
+def parameter_layouts(step: Step | None) -> dict[str, tuple[Any, ...]]:
+    """By name: the mesh, the axis that cuts each dimension, the shape of this rank's block, and three fixed items."""
+    return {
+        value.name: (
+            list(placement.layout.mesh.shape),
+            _tensor_map(placement.layout),
+            list(map(len, placement.layout.region(value.shape, placement.rank))),
+            0,
+            True,
+            "",
+        )
+        for value, placement in (zip(step.graph.state, step.state, strict=True) if step else ())
+        if value.name
+    }
+
+
+def _tensor_map(layout: Layout) -> list[int | list[int]]:
+    """Axes count from the mesh's last, and -1 is none. A dimension that several cut has a list."""
+    numbers = ([len(layout.mesh.shape) - 1 - axis for axis in cut.axes] or [-1] for cut in layout.cuts)
+    return [axes[0] if len(axes) == 1 else axes for axes in numbers]

@@ -1,0 +1,198 @@
+"""Plan files, a sharded optimizer and the inputs' slices, without running anything."""
+
+import json
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+import autopar
+from autopar import Parameter, Tensor, context, nn, ops, parallel
+from autopar.common.api import _cell_graph_executor, compile_only
+from autopar.common.initializer import initializer
+from autopar.engine.steering import plan_file
+
+FIXTURE = Path(__file__).with_name("fixtures") / "plan-v1.json"
+
+
+class Net(nn.Cell):
+    def __init__(self, first=None, second=None, width=32):
+        super().__init__()
+        self.first, self.second = ops.MatMul().shard(first), ops.MatMul().shard(second)
+        self.w1 = Parameter(initializer("normal", (16, width)))
+        self.w2 = Parameter(initializer("normal", (width, 8)))
+
+    def construct(self, x):
+        return self.second(ops.relu(self.first(x, self.w1)), self.w2)
+
+
+def blank(*shape):
+    return Tensor(shape=shape, dtype=autopar.float32)
+
+
+def training(net, optimizer=nn.Adam):
+    return nn.TrainOneStepCell(nn.WithLossCell(net, nn.MSELoss()), optimizer(net.trainable_params(), 0.1))
+
+
+def layouts(net, *inputs, **settings):
+    context.reset_auto_parallel_context()
+    context.set_auto_parallel_context(
+        **{"parallel_mode": "auto_parallel", "device_num": 4, "full_batch": True, **settings}
+    )
+    plan = parallel.plan(net, *inputs or (blank(8, 16), blank(8, 8))).to_dict(baselines=False)
+    return plan["parameters"] | plan["optimizer_state"]
+
+
+def products(net):
+    return [
+        slices for name, slices in _cell_graph_executor._get_shard_strategy(net).items() if "MatMul" in name
+    ]
+
+
+def test_a_loaded_plan_takes_the_place_of_the_pins_that_made_it(tmp_path):
+    path = tmp_path / "new" / "plan.json"
+    saved = layouts(training(Net(((1, 1), (1, 4)), ((1, 4), (4, 1)))), strategy_ckpt_save_file=path)
+    assert saved["w1"] == [1, 4] and saved != layouts(training(Net()))
+    assert layouts(step := training(Net()), strategy_ckpt_load_file=str(path)) == saved
+    assert products(step) == [[[1, 1], [1, 4]], [[1, 4], [4, 1]]]
+    assert layouts(Net(), blank(3, 16), strategy_ckpt_load_file=path) == {"w1": [1, 4], "w2": [4, 1]}
+    assert [file.name for file in path.parent.iterdir()] == ["plan.json"]
+
+
+def test_a_file_collects_the_graphs_of_a_job(tmp_path):
+    layouts(training(net := Net()), strategy_ckpt_save_file=tmp_path / "plan.json")
+    net.compile(blank(3, 16))
+    saved = json.loads((tmp_path / "plan.json").read_text())
+    assert "moment1.w1" in saved["parameters"]
+    assert {name.count("/") for name in saved["ops"] if "MatMul" in name} == {1, 3}
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+def test_version_1_opens(tmp_path, encoding):
+    (tmp_path / "plan.json").write_text(FIXTURE.read_text(), encoding, newline="\r\n")
+    found = layouts(net := Net(), blank(8, 16), strategy_ckpt_load_file=tmp_path / "plan.json")
+    assert found == {"w1": [1, 4], "w2": [4, 1]}
+    assert products(net) == [[[1, 1], [1, 4]], [[1, 4], [4, 1]]]
+
+
+def test_a_pin_in_the_code_outranks_the_file():
+    layouts(net := Net(((4, 1), (1, 1))), blank(8, 16), strategy_ckpt_load_file=FIXTURE)
+    assert products(net) == [[[4, 1], [1, 1]], [[1, 4], [4, 1]]]
+
+
+@pytest.mark.parametrize(
+    ("make", "devices", "reason"),
+    [
+        (Net, 8, "is for 4 devices, but device_num is 8"),
+        (lambda: Net(width=64), 4, r"another model: its 'w1' has shape \(16, 32\), not \(16, 64\)"),
+        (lambda: nn.Dense(16, 4), 4, "another model: it has none of this one's Parameters"),
+    ],
+)
+def test_a_plan_for_another_job_is_refused(make, devices, reason):
+    with pytest.raises(ValueError, match=f"plan-v1.json: this plan .*{reason}"):
+        layouts(make(), blank(8, 16), device_num=devices, strategy_ckpt_load_file=FIXTURE)
+
+
+def test_a_second_network_of_the_job_is_planned_afresh():
+    layouts(Net(), blank(8, 16), strategy_ckpt_load_file=FIXTURE)
+    with pytest.warns(UserWarning, match="planned afresh"):
+        nn.Dense(16, 4).compile(blank(8, 16))
+
+
+@pytest.mark.parametrize(
+    ("damage", "reason"),
+    [
+        (lambda text: text[:200], "or damaged"),
+        (lambda text: "[" * 100_000, "or damaged"),
+        (lambda text: text + " " * 2_000_000, "more than 1,000,000 bytes"),
+        (lambda text: "[]", "not a plan"),
+        (lambda text: text.replace('"version": 1', '"version": 2'), "version is 2"),
+        (lambda text: text.replace('"ops"', '"opts"'), "unknown key 'opts'"),
+        (lambda text: text.replace('"w2"', '"w1"'), "'w1' comes twice"),
+        (lambda text: text.replace('"slices": [1, 4]', '"slices": [2, 2]'), "'w1': 'slices' should be"),
+        (lambda text: text.replace("[[], [0]]", "[[], [1]]"), "'w1': 'axes' should name"),
+        (lambda text: text.replace('"devices": 4', '"devices": 2'), "'mesh' should have 2 devices"),
+    ],
+)
+def test_a_damaged_plan_is_refused(tmp_path, monkeypatch, damage, reason):
+    monkeypatch.setattr(plan_file, "SIZE_LIMIT", 1_000_000)
+    (tmp_path / "plan.json").write_text(damage(FIXTURE.read_text()))
+    with pytest.raises(ValueError, match=f"plan.json: .*{reason}"):
+        layouts(Net(), blank(8, 16), strategy_ckpt_load_file=tmp_path / "plan.json")
+
+
+def test_paths_that_cant_be_used(tmp_path):
+    with pytest.raises(ValueError, match="can't be loaded: No such file"):
+        layouts(Net(), blank(8, 16), strategy_ckpt_load_file=tmp_path / "none.json")
+    (tmp_path / "folder").mkdir()
+    with pytest.raises(ValueError, match="can't be saved: Is a directory"):
+        layouts(Net(), blank(8, 16), strategy_ckpt_save_file=tmp_path / "folder")
+    assert [path.name for path in tmp_path.iterdir()] == ["folder"]
+
+
+@pytest.mark.parametrize("devices", [3, 4])
+def test_the_optimizer_is_sharded_but_for_the_exempt(devices):
+    net = Net()
+    net.w2.parallel_optimizer = False
+    before = layouts(training(net), device_num=devices, strategy="data_parallel")
+    found = layouts(
+        training(net), device_num=devices, strategy="data_parallel", enable_parallel_optimizer=True
+    )
+    assert before["moment1.w1"] == before["moment1.w2"] == [1, 1]
+    assert np.prod(found["moment1.w1"]) == np.prod(found["moment2.w1"]) == devices
+    assert found["moment1.w2"] == [1, 1]
+
+
+@pytest.mark.parametrize(
+    ("settings", "own"),
+    [({}, (2, 16)), ({"full_batch": True}, (8, 16)), ({"dataset_strategy": ((1, 4),)}, (8, 4))],
+)
+def test_a_call_that_only_compiles_takes_one_ranks_inputs(settings, own):
+    context.set_context(precompile_only=True)
+    context.set_auto_parallel_context(parallel_mode="semi_auto_parallel", device_num=4, **settings)
+    net = Net()
+    assert net(blank(*own)) is None
+    step, is_new = compile_only(net, [blank(8, 16)])
+    assert not is_new
+    if not settings.get("full_batch"):
+        assert step.plan.input_layouts[0].local_type(step.graph.inputs[0].type, 0).shape == own
+
+
+@pytest.mark.parametrize("strategy", [((4,),), ((3, 1),), ((4, 2),)])
+def test_slices_that_dont_fit_the_input_are_refused(strategy):
+    with pytest.raises(RuntimeError, match=r"doesn't fit input 0, of shape \(8, 16\)"):
+        layouts(Net(), blank(8, 16), full_batch=False, dataset_strategy=strategy)
+
+
+@pytest.mark.parametrize(
+    ("settings", "error"),
+    [
+        ({"dataset_strategy": ((1, 0),)}, ValueError),
+        ({"dataset_strategy": (1, 8)}, TypeError),
+        ({"dataset_strategy": ((1, 8),), "full_batch": True}, ValueError),
+        ({"search_mode": "fast"}, ValueError),
+        (
+            {"search_mode": "sharding_propagation", "auto_parallel_search_mode": "dynamic_programming"},
+            ValueError,
+        ),
+        ({"parallel_optimizer_config": {"gradient_accumulation_shard": 1}}, TypeError),
+        ({"parallel_optimizer_config": {"shard": True}}, ValueError),
+    ],
+)
+def test_wrong_settings_are_refused(settings, error):
+    with pytest.raises(error):
+        context.set_auto_parallel_context(**settings)
+    assert not context._parallel.chosen
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [
+        {"auto_parallel_search_mode": "recursive_programming"},
+        {"parallel_mode": "data_parallel", "enable_parallel_optimizer": True},
+        {"parallel_mode": "hybrid_parallel", "strategy_ckpt_save_file": "plan.json"},
+    ],
+)
+def test_settings_without_effect_warn(settings):
+    with pytest.warns(UserWarning, match="has no effect"):
+        context.set_auto_parallel_context(**settings)

@@ -11,7 +11,7 @@ from .origin import Origin
 from .primitive import Primitive
 from .primitives.contraction import Contract
 from .primitives.creation import Constant
-from .primitives.elementwise import Cast, Elementwise, multiply
+from .primitives.elementwise import Cast, Elementwise, multiply, sqrt
 from .primitives.markers import Marker, Pin
 from .primitives.shape import Broadcast, Reshape, Transpose
 
@@ -137,6 +137,8 @@ class _Rewriter:
                 return other
         if function == "power" and operands[1].ndim == 0:
             base, exponent = operands
+            if self.equals(exponent, 0.5):
+                return self.one(sqrt, base)
             for times in range(1, 5):
                 if self.equals(exponent, times):
                     return self.power(base, times)

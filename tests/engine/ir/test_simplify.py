@@ -36,6 +36,7 @@ def shown_twice(x):
         (lambda x: contract("ijk,klm->ijlm", transpose(x, (1, 2, 0)), transpose(x, (2, 0, 1))), ["contract"]),
         (lambda x: x + elementwise.exp(broadcast(reduce("sum", x, [0]), x.shape)), ["reduce", "exp", "add"]),
         (lambda x: elementwise.power(x, 3), ["multiply", "multiply"]),
+        (lambda x: elementwise.power(x, 0.5), ["sqrt"]),
         (lambda x: Pin((3, 1, 1), 1)(x), ["pin"]),
         (shown_twice, ["callback", "callback"]),
     ],

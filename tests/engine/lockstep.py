@@ -16,15 +16,15 @@ def cut(array, sizes):
 
 
 def exchange(primitives, operands):
-    """Each rank's result, from each rank's primitive and operand."""
+    """The result of each rank of one group, from its primitive and its operand."""
     first = primitives[0]
-    for rank, primitive in enumerate(primitives):
+    for rank, primitive in zip(first.group, primitives, strict=True):
         assert (type(primitive), primitive.rank) == (type(first), rank)
         assert isinstance(first, collective.AllToAll) or primitive.attributes == first.attributes
     if isinstance(first, collective.AllGather):
         return [np.concatenate(operands)] * len(operands)
     if isinstance(first, collective.BroadcastFrom):
-        return [operands[first.root]] * len(operands)
+        return [operands[first.group.index(first.root)]] * len(operands)
     if isinstance(first, collective.AllToAll):
         assert [own.receive for own in primitives] == list(
             zip(*(own.send for own in primitives), strict=True)
@@ -59,7 +59,11 @@ def run_together(graphs, operands):
         )
         if not any(primitives):
             return arrays
-        arriving = exchange(primitives, arrays)
+        for group in {primitive.group for primitive in primitives}:
+            assert all(primitives[rank].group == group for rank in group)
+            results = exchange([primitives[rank] for rank in group], [arrays[rank] for rank in group])
+            for rank, result in zip(group, results, strict=True):
+                arriving[rank] = result
 
 
 def blocks(arrays, layouts, rank):

@@ -57,10 +57,10 @@ def _compute(event: Compute, operands: Sequence[Value], rank: int) -> Sequence[V
 
 def _reshard(x: Value, step: Step, whole: Shape, rank: int) -> Value:
     """This rank's block in the step's target layout, from `x`, its block in the source layout."""
-    kind, source, target, (axis,) = step
-    group = source.mesh.group(rank, axis)
+    kind, source, target, axes = step
+    group = source.mesh.group(rank, *axes)
     had, has = source.region(whole, rank), target.region(whole, rank)
-    joined, cut = source.dimension(axis), target.dimension(axis)
+    joined, cut = source.dimension(axes[0]), target.dimension(axes[0])
 
     def shared(layout: Layout, dimension: int, span: range) -> list[int]:
         """How much of `span` each rank of the group holds in `layout`."""
@@ -74,7 +74,7 @@ def _reshard(x: Value, step: Step, whole: Shape, rank: int) -> Value:
     if kind is Kind.FILL:
         if joined is None:
             return x if rank == group[0] else zeros_like(x)
-        return pad(x, joined, had[joined], whole[joined])
+        return pad(x, joined, _within(had[joined], has[joined]), len(has[joined]))
     shape = region_shape(has)
     if cut is None:
         assert joined is not None
@@ -82,7 +82,7 @@ def _reshard(x: Value, step: Step, whole: Shape, rank: int) -> Value:
         flat = AllGather(group, rank, _counts(shape, joined, arriving))(reshape(x, [x.type.size]))
         return _unpack(flat, shape, joined, arriving)
     if kind is Kind.SLICE:
-        return slice_axis(x, cut, has[cut])
+        return slice_axis(x, cut, _within(has[cut], had[cut]))
     leaving = shared(target, cut, had[cut])
     flat, send = _pack(x, cut, leaving), _counts(x.shape, cut, leaving)
     if joined is None:
@@ -91,6 +91,10 @@ def _reshard(x: Value, step: Step, whole: Shape, rank: int) -> Value:
     return _unpack(
         AllToAll(group, rank, send, _counts(shape, joined, arriving))(flat), shape, joined, arriving
     )
+
+
+def _within(span: range, outer: range) -> range:
+    return range(span.start - outer.start, span.stop - outer.start)
 
 
 def _counts(shape: Shape, dimension: int, sizes: Sequence[int]) -> tuple[int, ...]:

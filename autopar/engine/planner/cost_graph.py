@@ -1,156 +1,225 @@
-"""The choices that make a plan, as a networkx graph with their costs.
+"""The choices that make a plan, as a networkx graph. It is the same for every mesh, and `tables` prices it.
 
 Its nodes are variables: a node's strategy, the layout of an input, a state or an output, how a value is held
-and how a pass reads it. An edge costs the resharding between the layouts that its two ends choose.
+and how a pass reads it. An edge stands for the resharding between the layouts that its two ends choose.
+Variables that look alike have one Choice, and edges one Passage, so that repeated layers are priced once.
 """
 
 import functools
-from collections.abc import Mapping, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Hashable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
 
 import networkx as nx
-import numpy as np
 
 from ..ir.graph import Graph, Node, Value
 from ..ir.primitives.creation import Constant
+from ..ir.primitives.markers import Pin
+from ..ir.primitives.shape import Broadcast
 from ..ir.types import TensorType
 from .cluster import Cluster
-from .communication import step_seconds
-from .costs import CostModel, share
-from .layout import Layout
-from .pins import Allowed
-from .resharding import route
+from .costs import CostModel
+from .hand_made import Role, Roles
+from .layout import Layout, Mesh
+from .pins import Pins
+from .plan import Plan, Stop
+from .strategies import Linear, Menu, Menus, Strategy, unsplit
 from .uses import Pass, Use, passes, uses
 
-MEMORY_PRICE = 1e-15
-"""Seconds a byte: enough only to choose between plans that are equally fast."""
+TIE_SHARE = 1e-8
+"""Every value pays a rent for its bytes, to settle ties. All of it is less than this share of any plan's time."""
 
-Stop = tuple[Value, Pass | None]
-"""Where a value that is read more than once is resharded for several readers: those of a pass, or all."""
+
+@dataclass(frozen=True, eq=False)
+class Choice:
+    """A kind of variable. Each of its options is a Strategy."""
+
+    menu: Menu
+    role: Role
+    types: tuple[TensorType, ...]
+    node: Node | None = None
+    """One of those whose strategy it is. If None, it chooses the layout of a value."""
+    given: Layout | None = None
+    is_held: bool = False
+    """Whether the value takes memory at the step's peak."""
+
+    @functools.cached_property
+    def whole_bytes(self) -> int:
+        return sum(whole.nbytes for whole in self.types)
+
+    @functools.cached_property
+    def is_fixed(self) -> bool:
+        return self.given is not None or (len(self.menu.tasks) == 1 and not self.menu.pinned)
+
+
+class Passage(NamedTuple):
+    """A kind of edge: a value goes from a place among one Choice's layouts to a place among another's."""
+
+    source: Choice
+    leaves: int
+    target: Choice
+    enters: int
+    is_second_copy: bool
+    """Whether the target is held beside the source, which takes memory if their layouts differ."""
 
 
 class _Port(NamedTuple):
-    """A value as a variable sees it: its layout under each of the variable's options."""
-
     variable: int
-    layouts: tuple[Layout, ...]
+    place: int = 0
 
 
 class CostGraph:
-    """`network` is the graph; the other attributes say which of its variables stands for what.
+    """`network` is the graph, with a `passage` on each edge; `choices` has each variable's kind.
 
-    A Constant, and an input that every rank has, have none: they cost nothing in any layout.
+    A Constant, and an input that every rank has, have no variable: they cost nothing in any layout.
     """
 
-    def __init__(
-        self, graph: Graph, allowed: Allowed, cluster: Cluster, given: Mapping[Value, Layout]
-    ) -> None:
-        self.network = nx.Graph()
-        self.strategies: dict[Node, int] = {}
-        self.stops: dict[Stop, int] = {}
-        self._allowed, self._cluster, self._model = allowed, cluster, CostModel(graph, cluster)
-        self.held: dict[int, np.ndarray] = {}
-        self._uses = uses(graph)
+    def __init__(self, graph: Graph, devices: int, cluster: Cluster, given: Mapping[Value, Layout]) -> None:
+        self.graph, self.devices, self.cluster = graph, devices, cluster
+        self.model = CostModel(graph, cluster)
+        self.network = nx.MultiDiGraph()
+        self.choices: list[Choice] = []
+        self.unsplit_seconds = 0.0
+        """Of the whole graph on one device."""
+        self._known: dict[Hashable, Choice] = {}
+        self._uses, during = uses(graph), passes(graph)
+        self._menus, self._pins = Menus(graph, devices, given), Pins(graph, devices)
+        self._roles = Roles(graph, self._menus, during)
         self._varying = {*graph.inputs, *graph.state}
+        self._partial: set[Value] = set()
+        """The values that may be made as partial sums."""
         self._sources: dict[Value, _Port] = {}
-        self._readers: dict[Node | None, list[_Port]] = {}
-        self._seconds = functools.cache(self._resharding_seconds)
-        self._matrix = functools.cache(self._resharding_matrix)
+        self._strategies: dict[Node, int] = {}
+        self._stops: dict[Stop, int] = {}
 
-        for value in graph.inputs:
-            if value in given:
-                self._sources[value] = self._layout_variable(value, [given[value]])
-        for value in graph.state:
-            layouts = [given[value]] if value in given else allowed.state_layouts(value)
-            self._sources[value] = self._layout_variable(value, layouts)
+        for value in (*(value for value in graph.inputs if value in given), *graph.state):
+            menu = self._menus.of_value(value)
+            is_state = value not in graph.inputs
+            role = self._roles.of_state(value, menu) if is_state else Role()
+            self._sources[value] = self._add_layout(value, menu, role, given.get(value), is_held=is_state)
         for node in graph.nodes:
             if not isinstance(node.primitive, Constant):
                 self._add_node(node)
-        state = [self._sources[value] for value in graph.state]
-        outputs = [self._layout_variable(value, allowed.layouts(value)) for value in graph.outputs]
-        self._readers[None] = outputs + state
-        self.state, self.outputs = ([port.variable for port in ports] for ports in (state, outputs))
-        for value, port in zip(graph.state, state, strict=True):
-            self._hold(value, port)
-        self._made_in = {value: during for node, during in passes(graph).items() for value in node.outputs}
+        self._ends = [self._add_stop_for(value, None) for value in graph.outputs]
+        self._ends += [self._sources[value] for value in graph.state]
         for value, source in self._sources.items():
-            self._connect(value, source, self._uses[value])
+            if readers := self._uses[value]:
+                producer = graph.producers.get(value)
+                self._connect(value, source, readers, during[producer] if producer else readers[0].during)
+        self.most_rent = TIE_SHARE * max(self.unsplit_seconds / devices, 1e-9)
+        self.rent = self.most_rent / (1 + sum(choice.whole_bytes for choice in self.choices))
+        """Seconds a byte."""
 
-    def option(self, variable: int, choices: Mapping[int, int]) -> Any:
-        return self.network.nodes[variable]["options"][choices[variable]]
+    def plan(self, mesh: Mesh, chosen: Sequence[Strategy]) -> Plan:
+        """Any option for each variable makes a plan that computes the right values."""
+        graph = self.graph
+        strategies = tuple(
+            chosen[self._strategies[node]] if node in self._strategies else unsplit(node, mesh)
+            for node in graph.nodes
+        )
+        ends = tuple(chosen[port.variable].inputs[0] for port in self._ends)
 
-    def _variable(self, options: Sequence[Any], costs: Sequence[float]) -> int:
-        variable = len(self.network)
-        self.network.add_node(variable, options=options, cost=np.array(costs))
+        def arrival(value: Value) -> Layout:
+            """For a free input, a layout from which its readers get theirs without communicating."""
+            if value in self._sources:
+                return chosen[self._sources[value].variable].inputs[0]
+            ports = map(self._reader, self._uses[value])
+            wanted = {chosen[variable].inputs[place] for variable, place in ports}
+            if len(wanted) == 1 and not (layout := wanted.pop()).partial:
+                return layout
+            return Layout.replicated(mesh, value.ndim)
+
+        inputs, count = tuple(map(arrival, graph.inputs)), len(graph.outputs)
+        stops = {stop: chosen[variable].inputs[0] for stop, variable in self._stops.items()}
+        return Plan(graph, mesh, self.cluster, inputs, ends[count:], ends[:count], strategies, stops)
+
+    def held_bytes(self, chosen: Sequence[Strategy]) -> int:
+        held = [variable for variable, choice in enumerate(self.choices) if choice.is_held]
+        held += [
+            target
+            for source, target, passage in self.network.edges(data="passage")
+            if passage.is_second_copy and chosen[source] != chosen[target]
+        ]
+        return sum(
+            chosen[variable].inputs[0].most_bytes(self.choices[variable].types[0]) for variable in held
+        )
+
+    def _add(self, choice: Choice, detail: Hashable = None) -> int:
+        key = choice.menu, choice.role, choice.types, choice.given, choice.is_held, detail
+        self.choices.append(self._known.setdefault(key, choice))
+        self.network.add_node(variable := len(self.choices) - 1)
         return variable
 
-    def _layout_variable(self, value: Value, layouts: Sequence[Layout]) -> _Port:
-        return _Port(self._variable(layouts, [_rent(value, layout) for layout in layouts]), tuple(layouts))
+    def _add_layout(
+        self, value: Value, menu: Menu, role: Role, given: Layout | None = None, is_held: bool = False
+    ) -> _Port:
+        return _Port(self._add(Choice(menu, role, (value.type,), None, given, is_held)))
 
     def _add_node(self, node: Node) -> None:
         if not self._varying.isdisjoint(node.inputs):
             self._varying.update(node.outputs)
-        strategies = self._allowed.strategies(node, list(map(self._may_be_partial, node.inputs)))
-        costs = [
-            seconds + sum(map(_rent, node.outputs, strategy.outputs))
-            for strategy, seconds in zip(strategies, self._model.node_seconds(node, strategies), strict=True)
-        ]
-        variable = self.strategies[node] = self._variable(strategies, costs)
-        reads, leaves = (zip(*side, strict=True) for side in zip(*strategies, strict=True))
-        self._readers[node] = [_Port(variable, layouts) for layouts in reads]
-        for value, layouts in zip(node.outputs, leaves, strict=True):
-            self._sources[value] = _Port(variable, layouts)
-
-    def _may_be_partial(self, value: Value) -> bool:
-        """A value with several readers is combined first, once."""
-        return (
-            value in self._sources
-            and len(self._uses[value]) == 1
-            and any(layout.partial and layout.combine == "sum" for layout in self._sources[value].layouts)
+        menu = self._menus.of_node(node)
+        if menu.linear:
+            # A value with several readers is combined first, once.
+            may = [value in self._partial and len(self._uses[value]) == 1 for value in node.inputs]
+            linear = tuple(task for task in menu.linear if any(may[place] for place in task.places))
+            menu = menu._replace(linear=linear)
+        menu = self._pins.applied(node, menu)
+        (seconds,) = self.model.node_seconds(node, [unsplit(node, Mesh((1,)))])
+        self.unsplit_seconds += seconds
+        types = tuple(value.type for value in node.inputs + node.outputs)
+        variable = self._strategies[node] = self._add(
+            Choice(menu, self._roles.of_node(node, menu), types, node),
+            (None if isinstance(node.primitive, Pin) else node.primitive, seconds),
         )
+        for place, value in enumerate(node.outputs, len(node.inputs)):
+            self._sources[value] = _Port(variable, place)
+            if menu.combine == "sum" and (
+                menu.linear or any(loop.dimensions[place] is None for loop in menu.loops)
+            ):
+                self._partial.add(value)
 
-    def _connect(self, value: Value, source: _Port, readers: list[Use]) -> None:
+    def _connect(self, value: Value, source: _Port, readers: list[Use], made_in: Pass) -> None:
         """Join the value's source to its readers, through stops, so that a shared resharding is paid once."""
-        is_held = any(use.during > self._made_in.get(value, Pass.UPDATE) for use in readers)
-        if len(readers) > 1:
-            source = self._add_stop((value, None), source)
-        if is_held:
-            self._hold(value, source)
+        last_read = max(use.during for use in readers)
+        producer = self.graph.producers.get(value)
+        waits = last_read > made_in and value.type.size > 1
+        if waits or len(readers) > 1:
+            is_held = waits and not (producer and isinstance(producer.primitive, Broadcast))
+            may_be_partial = value in self._partial and (
+                len(readers) == 1 or (waits and made_in is Pass.BACKWARD)
+            )
+            stop = self._add_stop_for(
+                value, last_read if waits else None, is_held and bool(producer), may_be_partial
+            )
+            self._stops[value, None] = stop.variable
+            self._join(source, stop, is_second_copy=is_held and not producer)
+            source = stop
         for during in Pass:
-            together = [use for use in readers if use.during is during]
-            is_shared = 1 < len(together) < len(readers)
-            port = self._add_stop((value, during), source) if is_shared else source
+            together, port = [use for use in readers if use.during is during], source
+            if len(together) > 1 and (waits or len(together) < len(readers)):
+                port = self._add_stop_for(value, None)
+                self._stops[value, during] = port.variable
+                self._join(source, port)
             for use in together:
-                self._add_edge(value, port, self._readers[use.node][use.place])
+                self._join(port, self._reader(use))
 
-    def _hold(self, value: Value, port: _Port) -> None:
-        self.held[port.variable] = np.array([layout.most_bytes(value.type) for layout in port.layouts])
+    def _add_stop_for(
+        self, value: Value, last_read: Pass | None, is_held: bool = False, may_be_partial: bool = False
+    ) -> _Port:
+        menu = self._menus.of_value(value)
+        if (
+            value not in self._varying
+        ):  # Such as a causal mask. It is held whole, or it would tie every layer together.
+            menu = menu._replace(loops=())
+        elif may_be_partial:
+            menu = menu._replace(linear=(Linear((0,)),))
+        return self._add_layout(value, menu, self._roles.of_stop(value, menu, last_read), is_held=is_held)
 
-    def _add_stop(self, stop: Stop, source: _Port) -> _Port:
-        value, _ = stop
-        layouts = self._allowed.layouts(value)
-        # What is made of constants alone, such as a causal mask, is held whole: it would tie every layer together.
-        port = self._layout_variable(value, layouts if value in self._varying else layouts[:1])
-        self.stops[stop] = port.variable
-        self._add_edge(value, source, port)
-        return port
+    def _reader(self, use: Use) -> _Port:
+        return self._ends[use.place] if use.node is None else _Port(self._strategies[use.node], use.place)
 
-    def _add_edge(self, value: Value, source: _Port, target: _Port) -> None:
-        cost = self._matrix(value.type, source.layouts, target.layouts)
-        if source.variable > target.variable:
-            cost = cost.T
-        if earlier := self.network.get_edge_data(source.variable, target.variable):
-            cost = cost + earlier["cost"]
-        self.network.add_edge(source.variable, target.variable, cost=cost)
-
-    def _resharding_matrix(
-        self, whole: TensorType, sources: Sequence[Layout], targets: Sequence[Layout]
-    ) -> np.ndarray:
-        return np.array([[self._seconds(whole, source, target) for target in targets] for source in sources])
-
-    def _resharding_seconds(self, whole: TensorType, source: Layout, target: Layout) -> float:
-        return sum((step_seconds(step, whole, self._cluster) for step in route(source, target)), 0.0)
-
-
-def _rent(value: Value, layout: Layout) -> float:
-    return MEMORY_PRICE * value.type.nbytes * share(value, layout)
+    def _join(self, source: _Port, target: _Port, is_second_copy: bool = False) -> None:
+        kinds = self.choices[source.variable], self.choices[target.variable]
+        passage = Passage(kinds[0], source.place, kinds[1], target.place, is_second_copy)
+        self.network.add_edge(source.variable, target.variable, passage=passage)

@@ -1,4 +1,15 @@
-"""The plans that experts make by hand."""
+"""The plans that experts make by hand: each is the search, with what the mesh axes may do restricted."""
+
+from collections.abc import Collection, Mapping, Sequence
+from enum import Enum, auto
+from typing import NamedTuple
+
+from ..ir.graph import Graph, Node, Value
+from ..ir.primitives.contraction import Contract
+from ..ir.primitives.windows import Convolution
+from .layout import Mesh
+from .strategies import Deal, Loop, Menu, Menus, Task
+from .uses import Pass
 
 STRATEGIES = (
     "auto",
@@ -19,3 +30,149 @@ STRATEGY_NAMES = (*STRATEGIES, *ALIASES)
 
 class StrategyError(ValueError):
     """A hand-made plan that can't apply to this graph, or to so many devices."""
+
+
+class Holding(Enum):
+    """What a held value is."""
+
+    PARAMETER = auto()
+    OPTIMIZER_STATE = auto()
+    WEIGHT = auto()
+    """A Parameter as its readers share it, or something made of Parameters alone, such as a cast of one."""
+    GRADIENT = auto()
+
+
+class Role(NamedTuple):
+    """All that the hand-made plans need to know of a node or a held value."""
+
+    batch: tuple[Loop, ...] = ()
+    """Its loops that run over the batch."""
+    weight: tuple[Loop, ...] = ()
+    """For a product with a weight, the loops that run over the weight."""
+    holding: Holding | None = None
+
+
+class Roles:
+    """The batch is the first dimension of the inputs, and a weight is what the passes make of state alone."""
+
+    def __init__(self, graph: Graph, menus: Menus, during: Mapping[Node, Pass]) -> None:
+        self._batch = menus.tied_to((value, 0) for value in graph.inputs if value.ndim and value.shape[0] > 1)
+        self._batched = {value for value, _ in self._batch}
+        self._during = during
+        from_inputs, self._weights = set(graph.inputs), set(graph.state)
+        self._gradients: set[Value] = set()
+        self._parameters: set[Value] = set()
+        for node in graph.nodes:
+            if during[node] is Pass.BACKWARD:
+                self._gradients.update(node.outputs)
+            if during[node] is Pass.FORWARD:
+                self._parameters.update(node.inputs)
+            if not from_inputs.isdisjoint(node.inputs):
+                from_inputs.update(node.outputs)
+            elif during[node] is not Pass.UPDATE and not self._weights.isdisjoint(node.inputs):
+                self._weights.update(value for value in node.outputs if value not in self._batched)
+        self._weights -= set(graph.state) - self._parameters
+
+    def of_node(self, node: Node, menu: Menu) -> Role:
+        weight: tuple[Loop, ...] = ()
+        if isinstance(node.primitive, Contract | Convolution) and self._during[node] is not Pass.UPDATE:
+            places = [place for place, value in enumerate(node.inputs) if value in self._weights]
+            weight = tuple(
+                loop for loop in menu.loops if any(loop.dimensions[place] is not None for place in places)
+            )
+        return Role(self._batch_loops(node.inputs + node.outputs, menu), weight)
+
+    def of_state(self, value: Value, menu: Menu) -> Role:
+        holding = Holding.PARAMETER if value in self._parameters else Holding.OPTIMIZER_STATE
+        return Role(holding=holding)
+
+    def of_stop(self, value: Value, menu: Menu, last_read: Pass | None) -> Role:
+        """`last_read` is the last pass for which the value waits here, if it waits."""
+        batch, holding = self._batch_loops((value,), menu), None
+        if value in self._weights and last_read is not None:
+            holding = Holding.WEIGHT
+        elif value in self._gradients and last_read is Pass.UPDATE and not batch:
+            holding = Holding.GRADIENT
+        return Role(batch, holding=holding)
+
+    def _batch_loops(self, values: tuple[Value, ...], menu: Menu) -> tuple[Loop, ...]:
+        if self._batched.isdisjoint(values):
+            return ()
+        return tuple(
+            loop
+            for loop in menu.loops
+            if not self._batch.isdisjoint(zip(values, loop.dimensions, strict=True))
+        )
+
+
+_SHARDED = {
+    "data_parallel": set(),
+    "zero1": {Holding.OPTIMIZER_STATE},
+    "zero2": {Holding.OPTIMIZER_STATE, Holding.GRADIENT},
+    "zero3": set(Holding),
+}
+"""What each way of splitting the batch keeps cut. It keeps the rest whole."""
+
+
+class HandMade:
+    """A strategy's name, as a rule for what each mesh axis may do. A hybrid splits the batch on the first axis."""
+
+    def __init__(self, name: str) -> None:
+        self.name = name
+        self._by_tensor = name.startswith("megatron")
+        self._by_batch = name.removeprefix("megatron").lstrip("_")
+
+    def meshes(self, candidates: Sequence[Mesh], roles: Collection[Role]) -> list[Mesh]:
+        """Those of the `candidates` that suit it."""
+        is_hybrid = self._by_tensor and self._by_batch
+        found = [mesh for mesh in candidates if len(mesh.shape) > 1] if is_hybrid else list(candidates[:1])
+        if self._by_batch and not any(role.batch for role in roles):
+            reason = "it splits the batch, but no input has more than one row"
+        elif self._by_tensor and not any(role.weight for role in roles):
+            reason = "it splits products with a Parameter, but the graph has none"
+        elif not found:
+            reason = f"it needs a mesh of two axes, and there is none of these {candidates[0].size} devices"
+        else:
+            return found
+        raise StrategyError(f"the strategy {self.name!r} can't apply: {reason}")
+
+    def allowed(self, menu: Menu, role: Role, deals: Sequence[Deal]) -> list[bool]:
+        """A rule that would leave no deal, as where the user has pinned another, gives way."""
+        kept, axes = [True] * len(deals), len(deals[0])
+        for axis in range(axes):
+            narrowed = [
+                keep and self._allows(menu, role, axis, deal[axis])
+                for keep, deal in zip(kept, deals, strict=True)
+            ]
+            kept = narrowed if any(narrowed) else kept
+        return kept
+
+    def nearest(self, menu: Menu, role: Role, deal: Deal) -> Deal:
+        """The deal, with each task that the rule forbids replaced by one that it allows, pins permitting."""
+        return tuple(
+            task
+            if task in menu.pinned
+            else next((other for other in (task, *menu.tasks) if self._allows(menu, role, axis, other)), task)
+            for axis, task in enumerate(deal)
+        )
+
+    def _allows(self, menu: Menu, role: Role, axis: int, task: Task) -> bool:
+        by_batch = self._by_batch and not (self._by_tensor and axis)
+        return (self._splits_batch if by_batch else self._splits_weights)(menu, role, task)
+
+    def _splits_batch(self, menu: Menu, role: Role, task: Task) -> bool:
+        if role.batch:
+            return task in role.batch
+        sharded, cuts = _SHARDED[self._by_batch], isinstance(task, Loop)
+        if role.holding in sharded:
+            return cuts or (
+                self._by_tensor and len(menu.loops) < 2
+            )  # the other axis may have a vector's one loop
+        return not cuts or (bool(sharded) and role.holding is None)
+
+    def _splits_weights(self, menu: Menu, role: Role, task: Task) -> bool:
+        if role.weight:
+            return task in role.weight
+        if role.holding and len(menu.loops) > 1:
+            return isinstance(task, Loop)
+        return task not in role.batch

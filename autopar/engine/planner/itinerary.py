@@ -37,7 +37,8 @@ class Move(NamedTuple):
 class Itinerary:
     """A value is resharded when it is first needed, and only once for the readers that share a stop.
 
-    Partial results are combined at once instead, and updates put in place, so that their buffers die early.
+    But it goes at once to the layout in which it is held, a partial result is combined at once, and an update
+    put in place, so that their first buffers die early.
     """
 
     def __init__(self, plan: Plan) -> None:
@@ -59,8 +60,10 @@ class Itinerary:
             if isinstance(node.primitive, Constant):
                 continue
             for value, layout, _ in self._compute(node, strategies[node], during):
+                if held := plan.stops.get((value, None)):
+                    self._move(self._first[value], held, None, node.origin)
                 for use in readers[value]:
-                    if use.node is None or (layout.partial and use is readers[value][0]):
+                    if use.node is None or (layout.partial and not held):
                         self._fetch(value, reads[use.node][use.place], use.during, node.origin)
         results = [
             self._fetch(value, layout, Pass.UPDATE, Origin())
@@ -86,13 +89,16 @@ class Itinerary:
             (during, stops.get((value, during))),
             (during, layout),
         ):
-            if target is None or copy.layout == layout:
-                continue
-            for step in route(copy.layout, target):
-                source, copy = copy, Copy(value, step.target, scope)
-                if copy not in self._made:
-                    self._made.add(copy)
-                    self.events.append(Move(step, source, copy, origin))
+            if target is not None:
+                copy = self._move(copy, target, scope, origin)
+        return copy
+
+    def _move(self, copy: Copy, layout: Layout, scope: Pass | None, origin: Origin) -> Copy:
+        for step in route(copy.layout, layout):
+            source, copy = copy, Copy(copy.value, step.target, scope)
+            if copy not in self._made:
+                self._made.add(copy)
+                self.events.append(Move(step, source, copy, origin))
         return copy
 
     def _constant(self, value: Value, layout: Layout) -> Copy:

@@ -1,6 +1,7 @@
 """Ranks arranged in a mesh, and the ways in which they can hold one tensor between them."""
 
 import functools
+import itertools
 import math
 from collections.abc import Iterable
 from typing import NamedTuple
@@ -27,11 +28,21 @@ class Mesh(NamedTuple):
     def coordinate(self, rank: int, axis: int) -> int:
         return rank // self.stride(axis) % self.shape[axis]
 
-    def group(self, rank: int, axis: int) -> tuple[int, ...]:
-        """The ranks that differ from `rank` only along `axis`, itself included."""
-        stride = self.stride(axis)
-        first = rank - self.coordinate(rank, axis) * stride
-        return tuple(range(first, first + self.shape[axis] * stride, stride))
+    def group(self, rank: int, *axes: int) -> tuple[int, ...]:
+        """The ranks that differ from `rank` only along `axes`, itself included. The last axis varies fastest."""
+        ranks = [rank]
+        for axis in axes:
+            stride, own = self.stride(axis), self.coordinate(rank, axis)
+            ranks = [other + (index - own) * stride for other in ranks for index in range(self.shape[axis])]
+        return tuple(ranks)
+
+    def parts_in(self, finer: "Mesh") -> list[range] | None:
+        """For each axis, the axes of `finer` that it falls into. None if `finer` doesn't refine this mesh."""
+        before = [finer.extent(range(axis)) for axis in range(len(finer.shape) + 1)]
+        edges = [self.extent(range(axis)) for axis in range(len(self.shape) + 1)]
+        if self.size != finer.size or not set(edges) <= set(before):
+            return None
+        return [range(before.index(start), before.index(stop)) for start, stop in itertools.pairwise(edges)]
 
 
 class Cut(NamedTuple):
@@ -39,6 +50,12 @@ class Cut(NamedTuple):
 
     axes: tuple[int, ...] = ()
     granule: int = 1
+    even: int = 0
+    """With a granule, how many of the first axes divide evenly, and so cut just as they would without it."""
+
+    def first(self, count: int) -> "Cut":
+        """The coarser cut that its first `count` axes make."""
+        return Cut(self.axes[:count]) if count <= self.even else Cut(self.axes[:count], *self[1:])
 
     def span(self, size: int, mesh: Mesh, rank: int) -> range:
         """As in `numpy.array_split`, the first parts get one granule more, and the last may get none."""
@@ -72,14 +89,27 @@ class Layout(NamedTuple):
         if self.mesh.shape[axis] == 1:
             return self
         axes = (*self.cuts[dimension].axes, axis)
-        is_even = shape[dimension] // granule % math.prod(self.mesh.shape[axis] for axis in axes) == 0
-        cut = Cut(axes, 1 if is_even else granule)
+        runs = shape[dimension] // granule
+        even = sum(runs % self.mesh.extent(axes[: count + 1]) == 0 for count in range(len(axes)))
+        cut = Cut(axes) if granule == 1 or even == len(axes) else Cut(axes, granule, even)
         cuts = (*self.cuts[:dimension], cut, *self.cuts[dimension + 1 :])
         return Layout(self.mesh, cuts, self.partial, self.combine)
 
     def uncombined(self, combine: Combine = "sum", axis: int = 0) -> "Layout":
         """This layout, partial along the mesh's `axis` as well."""
         return Layout(self.mesh, self.cuts, tuple(sorted({*self.partial, axis})), combine)
+
+    def on(self, mesh: Mesh, shape: Shape) -> "Layout | None":
+        """The same slices on a mesh that refines this one, if it does. Uneven ones may end elsewhere."""
+        layout = Layout.replicated(mesh, len(shape))
+        if self.is_replicated or mesh == self.mesh:
+            return self._replace(mesh=mesh)
+        if (parts := self.mesh.parts_in(mesh)) is None:
+            return None
+        for dimension, cut in enumerate(self.cuts):
+            for axis in itertools.chain.from_iterable(parts[coarse] for coarse in cut.axes):
+                layout = layout.split(shape, dimension, axis, cut.granule)
+        return layout
 
     def dimension(self, axis: int = 0) -> int | None:
         """The dimension that the mesh's `axis` cuts, if any."""
@@ -88,7 +118,7 @@ class Layout(NamedTuple):
     @property
     def slices(self) -> tuple[int, ...]:
         """The number of parts in each dimension."""
-        return tuple(math.prod(self.mesh.shape[axis] for axis in cut.axes) for cut in self.cuts)
+        return tuple(self.mesh.extent(cut.axes) for cut in self.cuts)
 
     @property
     def is_replicated(self) -> bool:
@@ -104,7 +134,7 @@ class Layout(NamedTuple):
     def most_bytes(self, whole: TensorType) -> int:
         """The size of the largest block, which is rank 0's."""
         count = whole.dtype.itemsize
-        for (axes, granule, *_), size in zip(self.cuts, whole.shape, strict=True):
+        for (axes, granule, _), size in zip(self.cuts, whole.shape, strict=True):
             count *= -(size // granule // -self.mesh.extent(axes)) * granule if axes else size
         return count
 

@@ -10,10 +10,12 @@ import msgspec
 
 from ..ir.graph import Graph, Value
 from .cluster import Cluster
-from .cost_graph import Stop
 from .layout import Layout, Mesh
 from .strategies import Strategy
 from .uses import Pass
+
+Stop = tuple[Value, Pass | None]
+"""Where a value is resharded once for several readers, those of a pass or all, and where it waits for them."""
 
 _FINDINGS = ("is_exact", "search_seconds", "memory_price", "seconds", "held_bytes", "lower_bound")
 

@@ -1,10 +1,13 @@
 """From one layout to another, in steps of at most one collective."""
 
+import functools
+import itertools
+from collections.abc import Callable
 from enum import Enum
 from typing import NamedTuple
 
 from ..ir.types import TensorType
-from .layout import Layout
+from .layout import Cut, Layout
 
 
 class Kind(Enum):
@@ -17,13 +20,26 @@ class Kind(Enum):
     ALL_REDUCE = "all-reduce"
     REDUCE_SCATTER = "reduce-scatter"
 
+    def bytes_sent(self, ranks: int, before: int, after: int) -> int:
+        """With a ring's algorithms, by a rank whose block has these sizes."""
+        match self:
+            case Kind.ALL_GATHER:
+                return (ranks - 1) * before
+            case Kind.REDUCE_SCATTER:
+                return (ranks - 1) * after
+            case Kind.ALL_REDUCE:
+                return 2 * (ranks - 1) * before // ranks
+            case Kind.ALL_TO_ALL:
+                return (ranks - 1) * max(before, after) // ranks
+        return 0
+
 
 class Step(NamedTuple):
     kind: Kind
     source: Layout
     target: Layout
     axes: tuple[int, ...] = (0,)
-    """The mesh axes along which it acts."""
+    """The mesh axes along which it acts, as one group. It joins at most one dimension, and cuts at most one."""
 
     @property
     def ranks(self) -> int:
@@ -35,24 +51,8 @@ class Step(NamedTuple):
         return self.kind not in (Kind.SLICE, Kind.FILL)
 
     def bytes_sent(self, whole: TensorType) -> int:
-        """By the busiest rank, with a ring's algorithms."""
-        ranks = self.ranks
-        before, after = (layout.local_type(whole, 0).nbytes for layout in (self.source, self.target))
-        match self.kind:
-            case Kind.ALL_GATHER:
-                return (ranks - 1) * before
-            case Kind.REDUCE_SCATTER:
-                return (ranks - 1) * after
-            case Kind.ALL_REDUCE:
-                return 2 * (ranks - 1) * before // ranks
-            case Kind.ALL_TO_ALL:
-                return max(self._given_away(whole, rank) for rank in self.source.mesh.group(0, *self.axes))
-        return 0
-
-    def _given_away(self, whole: TensorType, rank: int) -> int:
-        had, has = (layout.region(whole.shape, rank) for layout in (self.source, self.target))
-        kept = whole.with_shape(list(map(overlap, had, has)))
-        return whole.with_shape(list(map(len, had))).nbytes - kept.nbytes
+        """By the busiest rank."""
+        return self.kind.bytes_sent(self.ranks, self.source.most_bytes(whole), self.target.most_bytes(whole))
 
 
 def overlap(a: range, b: range) -> int:
@@ -60,18 +60,72 @@ def overlap(a: range, b: range) -> int:
 
 
 def route(source: Layout, target: Layout) -> list[Step]:
-    """For a mesh of one axis. A partial `target` is a sum."""
-    if source == target:
-        return []
-    if target.partial and source.partial:
-        whole = Layout.replicated(source.mesh, len(source.cuts))
-        return route(source, whole) + route(whole, target)
-    if target.partial:
-        kind = Kind.FILL
-    elif source.partial:
-        kind = Kind.ALL_REDUCE if target.is_replicated else Kind.REDUCE_SCATTER
-    elif source.is_replicated:
-        kind = Kind.SLICE
-    else:
-        kind = Kind.ALL_GATHER if target.is_replicated else Kind.ALL_TO_ALL
-    return [Step(kind, source, target)]
+    """What shrinks the tensor comes first, and what enlarges it last. A partial `target` is a sum.
+
+    The steps depend on neither the tensor's shape nor the mesh's.
+    """
+    steps: list[Step] = []
+    while source != target:
+        steps.append(next_step(source, target))
+        source = steps[-1].target
+    return steps
+
+
+def next_step(layout: Layout, target: Layout) -> Step:
+    # A dimension's axes are a stack: only those at its end can leave it, and only there can others join.
+    common = list(map(_common_axes, layout.cuts, target.cuts))
+    spare = [cut.axes[count:] for cut, count in zip(layout.cuts, common, strict=True)]
+    missing = [cut.axes[count:] for cut, count in zip(target.cuts, common, strict=True)]
+    ready = [dimension for dimension, axes in enumerate(missing) if axes and not spare[dimension]]
+    unsettled = [axis for axis in layout.partial if axis not in target.partial or layout.combine != "sum"]
+    used = {*layout.partial, *(axis for cut in layout.cuts for axis in cut.axes)}
+    wanted = {axis for axes in missing for axis in axes}
+
+    def step(kind: Kind, axes: tuple[int, ...], joined: int | None = None, cut: int | None = None) -> Step:
+        cuts = list(layout.cuts)
+        if joined is not None:
+            cuts[joined] = cuts[joined].first(len(cuts[joined].axes) - len(axes))
+        if cut is not None:
+            cuts[cut] = target.cuts[cut].first(len(cuts[cut].axes) + len(axes))
+        partial = {*layout.partial, *axes} if kind is Kind.FILL else {*layout.partial} - {*axes}
+        after = Layout(layout.mesh, tuple(cuts), tuple(sorted(partial)), layout.combine if partial else "sum")
+        return Step(kind, layout, after, axes)
+
+    for cut in ready:
+        if axes := _head(missing[cut], lambda axis: axis not in used):
+            return step(Kind.SLICE, axes, cut=cut)
+    for cut in ready:
+        if axes := _head(missing[cut], unsettled.__contains__):
+            return step(Kind.REDUCE_SCATTER, axes, cut=cut)
+    for joined, leaving in enumerate(spare):
+        if leaving and leaving == missing[joined][: len(leaving)]:  # only the granule changes
+            return step(Kind.ALL_TO_ALL, leaving, joined, joined)
+        for start, cut in itertools.product(range(len(leaving)), ready):
+            if leaving[start:] == missing[cut][: len(leaving) - start]:
+                return step(Kind.ALL_TO_ALL, leaving[start:], joined, cut)
+    if axes := tuple(axis for axis in unsettled if axis not in wanted):
+        return step(Kind.ALL_REDUCE, axes)
+    for joined, leaving in enumerate(spare):
+        if axes := _tail(leaving, lambda axis: axis not in wanted and axis not in target.partial):
+            return step(Kind.ALL_GATHER, axes, joined)
+    for joined, leaving in enumerate(spare):
+        if layout.combine == "sum" and (axes := _tail(leaving, target.partial.__contains__)):
+            return step(Kind.FILL, axes, joined)
+    for joined, leaving in enumerate(spare):
+        if leaving:  # The axes are in each other's way.
+            return step(Kind.ALL_GATHER, leaving, joined)
+    return step(Kind.FILL, tuple(axis for axis in target.partial if axis not in layout.partial))
+
+
+@functools.cache
+def _common_axes(a: Cut, b: Cut) -> int:
+    """How many of their first axes cut alike."""
+    return sum(a.first(count + 1) == b.first(count + 1) for count in range(min(len(a.axes), len(b.axes))))
+
+
+def _head(axes: tuple[int, ...], accept: Callable[[int], bool]) -> tuple[int, ...]:
+    return tuple(itertools.takewhile(accept, axes))
+
+
+def _tail(axes: tuple[int, ...], accept: Callable[[int], bool]) -> tuple[int, ...]:
+    return _head(axes[::-1], accept)[::-1]

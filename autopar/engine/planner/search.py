@@ -1,18 +1,26 @@
-"""From a graph to the cheapest plan."""
+"""From a graph to the cheapest plan, on the best mesh."""
 
+import contextlib
+import functools
+import itertools
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
+from typing import NamedTuple
 
-from ..ir.graph import Graph, Value
+from ..ir.graph import Graph
+from .attempt import TOLERANCE, Relaxed
 from .cluster import Cluster
+from .core import Core
 from .cost_graph import CostGraph
-from .elimination import minimize, total_cost
-from .hand_made import ALIASES, STRATEGY_NAMES, StrategyError
+from .descent import Descent
+from .hand_made import ALIASES, STRATEGIES, STRATEGY_NAMES, HandMade, StrategyError
 from .layout import Layout, Mesh
-from .pins import Allowed
+from .meshes import FREE_AXES, meshes
 from .plan import Plan
-from .strategies import Options, unsplit
+from .strategies import Strategy, unsplit
+from .tables import Objective, Routes, Tables
+from .tying import Tying
 
 
 def search(
@@ -27,8 +35,14 @@ def search(
     return Search(graph, devices, cluster, input_layouts, state_layouts).solve(memory_price, strategy)
 
 
+class _Found(NamedTuple):
+    cost: float
+    mesh: Mesh
+    chosen: list[Strategy]
+
+
 class Search:
-    """The plans of one graph for one cluster. Each solve reuses what the earlier ones built."""
+    """The plans of one graph for one cluster. Each solve reuses what the earlier ones built and proved."""
 
     def __init__(
         self,
@@ -47,79 +61,108 @@ class Search:
             for value, layout in zip(values, layouts, strict=True)
             if layout is not None
         }
+        self._settled = {layout.mesh for layout in state_layouts or () if layout}
+        self._routes = Routes(self.cluster)
+        self._tables: dict[Mesh, Tables] = {}
+        self._bounds: dict[tuple[str, Mesh], dict[float, float]] = {}
+        """What is known of each strategy on each mesh, by the price."""
+        self._found: dict[tuple[str, Mesh, float], _Found] = {}
 
     def solve(self, memory_price: float = 0.0, strategy: str = "auto") -> Plan:
-        """The plan of the least `seconds + memory_price * held_bytes`."""
+        """The plan of the least `seconds + memory_price * held_bytes`. Raises StrategyError if there is none."""
         if strategy not in STRATEGY_NAMES:
             raise ValueError(
                 f"the strategy should be one of {', '.join(STRATEGY_NAMES)}, but is {strategy!r}"
             )
-        strategy = ALIASES.get(strategy, strategy)
-        graph, mesh, start = self.graph, Mesh((self.devices,)), time.perf_counter()
         if self.devices == 1:
-            return _replicated(graph, mesh, self.cluster)
-        if strategy not in ("auto", "data_parallel"):
-            raise StrategyError(f"the strategy {strategy!r} isn't available yet")
-        costs = build_cost_graph(graph, mesh, self.cluster, self._given, strategy)
-        for variable, held in costs.held.items():
-            costs.network.nodes[variable]["cost"] += memory_price * held
-        choices, is_exact = minimize(costs.network)
-        priced = total_cost(costs.network, choices)
-        held_bytes = sum(int(held[choices[variable]]) for variable, held in costs.held.items())
+            return _replicated(self.graph, self.cluster)
+        name, start = ALIASES.get(strategy, strategy), time.perf_counter()
+        suiting = self._suiting(name)
+        best = self._best([(name, mesh) for mesh in suiting], memory_price)
+        if name == "auto":  # Unless it is proved the best, a hand-made plan might beat it.
+            best = self._best(self._rivals(), memory_price, best)
+        bound = min(self._bound(name, mesh, memory_price) for mesh in suiting)
+        held = self.costs.held_bytes(best.chosen)
         return replace(
-            plan_of(graph, mesh, self.cluster, self._given, costs, choices),
-            is_exact=is_exact,
+            self.costs.plan(best.mesh, best.chosen),
+            is_exact=best.cost <= bound * (1 + 2 * TOLERANCE),
             search_seconds=time.perf_counter() - start,
             memory_price=memory_price,
-            seconds=priced - memory_price * held_bytes,
-            held_bytes=held_bytes,
-            lower_bound=priced if is_exact else 0.0,
+            seconds=best.cost - memory_price * held,
+            held_bytes=held,
+            lower_bound=max(0.0, min(bound, best.cost) * (1 - 1e-12) - self.costs.most_rent),
         )
 
+    @functools.cached_property
+    def costs(self) -> CostGraph:
+        return CostGraph(self.graph, self.devices, self.cluster, self._given)
 
-def build_cost_graph(
-    graph: Graph, mesh: Mesh, cluster: Cluster, given: Mapping[Value, Layout], strategy: str = "auto"
-) -> CostGraph:
-    allowed = Allowed(graph, Options(graph, mesh, given), strategy)
-    return CostGraph(graph, allowed, cluster, given)
+    @functools.cached_property
+    def meshes(self) -> list[Mesh]:
+        return meshes(self.devices, {choice.menu.pinned for choice in set(self.costs.choices)}, self._settled)
+
+    def tables(self, mesh: Mesh) -> Tables:
+        if mesh not in self._tables:
+            self._tables[mesh] = Tables(self.costs, mesh, self._routes)
+        return self._tables[mesh]
+
+    @functools.cached_property
+    def _tied_core(self) -> tuple[Core, Tying]:
+        core = Core(self.costs)
+        return core, Tying(core)
+
+    def _suiting(self, name: str) -> list[Mesh]:
+        if name == "auto":
+            return self.meshes
+        return HandMade(name).meshes(self.meshes, {choice.role for choice in set(self.costs.choices)})
+
+    def _rivals(self) -> list[tuple[str, Mesh]]:
+        """Hand-made plans, but for those that would have to give way to pins."""
+        found = []
+        for name in STRATEGIES[1:] if len(self.meshes[0].shape) <= FREE_AXES else ():
+            with contextlib.suppress(StrategyError):
+                found += [(name, mesh) for mesh in self._suiting(name)]
+        return found
+
+    def _best(self, entrants: list[tuple[str, Mesh]], price: float, best: _Found | None = None) -> _Found:
+        """Always work on the entrant with the lowest bound, and stop when that can't beat the best plan so far."""
+        attempts = {entrant: self._attempt(*entrant, price) for entrant in entrants}
+        while attempts:
+            entrant = min(attempts, key=lambda entrant: attempts[entrant].bound)
+            attempt, mesh = attempts[entrant], entrant[1]
+            if best and attempt.bound >= best.cost * (1 - TOLERANCE):
+                break
+            if (*entrant, price) not in self._found and not attempt.advance():
+                cost, chosen = attempt.finish()
+                self._found[*entrant, price] = _Found(cost, mesh, chosen)
+            self._bounds.setdefault(entrant, {})[price] = attempt.bound
+            if found := self._found.get((*entrant, price)):
+                del attempts[entrant]
+                best = found if best is None or found.cost < best.cost else best
+        assert best is not None
+        return best
+
+    def _attempt(self, name: str, mesh: Mesh, price: float) -> Relaxed | Descent:
+        objective = Objective(self.tables(mesh), price, None if name == "auto" else HandMade(name))
+        bound = self._bound(name, mesh, price)
+        if len(mesh.shape) > FREE_AXES:
+            return Descent(objective, bound)
+        return Relaxed(objective, *self._tied_core, bound)
+
+    def _bound(self, name: str, mesh: Mesh, price: float) -> float:
+        """The least cost is concave in the price, and rises with it; and no strategy's is below that of auto."""
+        known = {0.0: self.costs.unsplit_seconds / self.devices} | self._bounds.get((name, mesh), {})
+        bounds = [bound for other, bound in known.items() if other <= price]
+        bounds += [
+            known[low] + (known[high] - known[low]) * (price - low) / (high - low)
+            for low, high in itertools.product(known, known)
+            if low < price < high
+        ]
+        return max(*bounds, 0.0 if name == "auto" else self._bound("auto", mesh, price))
 
 
-def plan_of(
-    graph: Graph,
-    mesh: Mesh,
-    cluster: Cluster,
-    given: Mapping[Value, Layout],
-    costs: CostGraph,
-    choices: Mapping[int, int],
-) -> Plan:
-    """Any choices make a plan that computes the right values."""
-    strategies = tuple(
-        costs.option(costs.strategies[node], choices) if node in costs.strategies else unsplit(node, mesh)
-        for node in graph.nodes
-    )
-    state, outputs = (
-        tuple(costs.option(variable, choices) for variable in group) for group in (costs.state, costs.outputs)
-    )
-    reads = [(graph.outputs, outputs), (graph.updates, state)]
-    reads += [(node.inputs, strategy.inputs) for node, strategy in zip(graph.nodes, strategies, strict=True)]
-    wanted: dict[Value, set[Layout]] = {value: set() for value in graph.inputs}
-    for values, layouts in reads:
-        for value, layout in zip(values, layouts, strict=True):
-            if value in wanted:
-                wanted[value].add(layout)
-    inputs = tuple(given.get(value) or _least_serving(value, wanted[value], mesh) for value in graph.inputs)
-    stops = {stop: costs.option(variable, choices) for stop, variable in costs.stops.items()}
-    return Plan(graph, mesh, cluster, inputs, state, outputs, strategies, stops)
-
-
-def _least_serving(value: Value, wanted: set[Layout], mesh: Mesh) -> Layout:
-    """The layout of a free input: one from which its readers get theirs without communicating."""
-    if len(wanted) == 1 and not (layout := next(iter(wanted))).partial:
-        return layout
-    return Layout.replicated(mesh, value.ndim)
-
-
-def _replicated(graph: Graph, mesh: Mesh, cluster: Cluster) -> Plan:
+def _replicated(graph: Graph, cluster: Cluster) -> Plan:
+    mesh = Mesh((1,))
     inputs, state, outputs = (
         tuple(Layout.replicated(mesh, value.ndim) for value in group)
         for group in (graph.inputs, graph.state, graph.outputs)

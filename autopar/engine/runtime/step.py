@@ -81,7 +81,10 @@ class Step:
     def fits_state(self) -> bool:
         """Whether its plan has the layouts that other graphs have by now chosen for its Parameters."""
         layouts = binding_layouts(self.graph, self.captured.variables, self.plan.mesh.size)
-        return all(layout in (None, own.layout) for layout, own in zip(layouts, self.state, strict=True))
+        return all(
+            layout is None or layout.on(self.plan.mesh, own.type.shape) == own.layout
+            for layout, own in zip(layouts, self.state, strict=True)
+        )
 
     def unplaced(self) -> list[bool]:
         """Which Parameters `bind` has to fill."""

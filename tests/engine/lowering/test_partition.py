@@ -23,35 +23,14 @@ from autopar.engine.ir.random import bits, uniform
 from autopar.engine.ir.types import FLOAT64, INT64, TensorType
 from autopar.engine.lowering.partition import partition
 from autopar.engine.planner import Cluster, Layout, Mesh, Plan, batch_layout, search
-from autopar.engine.planner.search import build_cost_graph, plan_of
+from autopar.engine.planner.uses import Pass
 from tests.engine.lockstep import assert_computes, run_together
+from tests.engine.random_plans import random_plan
 from tests.engine.runtime.test_random_graphs import GRAPHS, RandomGraph
 
 
 def graph_of(function, *arrays):
     return trace(function, [TensorType(array.shape, array.dtype) for array in arrays])
-
-
-def random_layout(shape, mesh, chance):
-    layout = Layout.replicated(mesh, len(shape))
-    if not shape or chance.random() < 0.2:
-        return layout
-    dimension = chance.randrange(len(shape))
-    granule = chance.choice([size for size in range(1, 9) if shape[dimension] % size == 0])
-    return layout.split(shape, dimension, granule=granule)
-
-
-def random_plan(graph, chance, option=None):
-    """`option` gives every node its strategy of that number, so that a loop over it misses none."""
-    mesh = Mesh((chance.choice([2, 3, 4, 5]),))
-    ends = [value for value in (*graph.inputs, *graph.state) if chance.random() < 0.6]
-    given = {value: random_layout(value.shape, mesh, chance) for value in ends}
-    costs = build_cost_graph(graph, mesh, Cluster(), given)
-    sizes = {variable: len(cost) for variable, cost in costs.network.nodes(data="cost")}
-    choices = {variable: chance.randrange(size) for variable, size in sizes.items()}
-    if option is not None:
-        choices |= {variable: option % sizes[variable] for variable in costs.strategies.values()}
-    return plan_of(graph, mesh, Cluster(), given, costs, choices)
 
 
 @pytest.mark.parametrize("seed", range(GRAPHS))
@@ -60,7 +39,7 @@ def test_random_plans_of_random_graphs(seed):
     operands = [*case.inputs, *case.state]
     expected = evaluate(case.graph, operands)
     plans = [random_plan(case.graph, case.random) for _ in range(2)]
-    for plan in [*plans, search(case.graph, 3, strategy=case.random.choice(["auto", "data_parallel"]))]:
+    for plan in [*plans, search(case.graph, case.random.choice([3, 4]))]:
         sent = json.loads(json.dumps(plan.to_choices()))
         received = Plan.from_choices(case.graph, sent)
         assert vars(received) == vars(plan)
@@ -134,14 +113,31 @@ def test_every_strategy_of_each_primitive(name):
         assert_computes(random_plan(graph, chance, option), [x], evaluate(graph, [x]))
 
 
-@pytest.mark.parametrize("devices", [2, 3, 7])
-def test_every_resharding(devices):
-    x = np.arange(6 * 4 * 5).reshape(6, 4, 5)
-    graph, whole = graph_of(lambda x: [x], x), Layout.replicated(Mesh((devices,)), 3)
-    cuts = [(0, 1), (0, 2), (0, 3), (1, 1), (1, 2), (2, 1)]
-    layouts = [whole, *(whole.split(x.shape, dimension, granule=granule) for dimension, granule in cuts)]
-    for source, target in itertools.product(layouts, repeat=2):
-        assert_computes(Plan(graph, whole.mesh, Cluster(), (source,), (), (target,), (), {}), [x], [x])
+def every_layout(shape, mesh, granules):
+    """Each axis copies, is partial, or cuts a dimension in runs of one of its `granules`."""
+    found = {}
+    for runs in itertools.product(*granules):
+        for tasks in itertools.product([None, "partial", *range(len(shape))], repeat=len(mesh.shape)):
+            layout = Layout.replicated(mesh, len(shape))
+            for axis, task in enumerate(tasks):
+                if task == "partial":
+                    layout = layout.uncombined(axis=axis)
+                elif task is not None:
+                    layout = layout.split(shape, task, axis, runs[task])
+            found[layout] = None
+    return list(found)
+
+
+@pytest.mark.parametrize("shape", [(2,), (7,), (2, 3), (3, 2), (2, 2, 2)])
+def test_every_resharding(shape):
+    """Of a value that waits in one layout and is then read in another, so that partial ones are reached too."""
+    x, mesh = np.arange(12 * 5).reshape(12, 5), Mesh(shape)
+    graph, whole = graph_of(lambda x: [x], x), Layout.replicated(mesh, 2)
+    pairs = list(itertools.product(every_layout(x.shape, mesh, [(1, 2, 3), (1,)]), repeat=2))
+    (value,) = graph.inputs
+    for source, target in pairs if mesh.size != 8 else random.Random(0).sample(pairs, 300):
+        stops = {(value, None): source, (value, Pass.UPDATE): target}
+        assert_computes(Plan(graph, mesh, Cluster(), (whole,), (), (whole,), (), stops), [x], [x])
 
 
 def test_readers_share_a_resharding():

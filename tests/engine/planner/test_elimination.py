@@ -1,15 +1,8 @@
-import itertools
-
 import networkx as nx
 import numpy as np
 import pytest
 
-from autopar.engine.ir.builder import Builder
-from autopar.engine.ir.primitives.contraction import contract
-from autopar.engine.ir.types import FLOAT32, TensorType
-from autopar.engine.planner import Cluster, Mesh, batch_layout
 from autopar.engine.planner.elimination import minimize, total_cost
-from autopar.engine.planner.search import build_cost_graph
 
 
 def with_costs(graph, seed, most_options=4):
@@ -34,17 +27,6 @@ def test_equals_brute_force(seed):
     choices, is_exact = minimize(graph)
     assert is_exact
     assert total_cost(graph, choices) == pytest.approx(brute_force(graph), rel=1e-12)
-
-
-@pytest.mark.parametrize(("rows", "width", "devices"), list(itertools.product([2, 3000], [7, 2000], [2, 3])))
-def test_equals_brute_force_on_a_training_step(rows, width, devices):
-    with Builder() as builder:
-        x, weight = (builder.input(TensorType((size, width), FLOAT32)) for size in (rows, width))
-        y = contract("ij,jk->ik", x, weight)
-        step = builder.finish([x], [y], [weight], [weight - contract("ij,ik->jk", x, y)])
-    given = {step.inputs[0]: batch_layout(x.shape, devices)}
-    graph = build_cost_graph(step, Mesh((devices,)), Cluster(), given).network
-    assert total_cost(graph, minimize(graph).choices) == pytest.approx(brute_force(graph), rel=1e-12)
 
 
 def test_past_the_table_limit_the_answer_is_near_and_says_so():

@@ -1,0 +1,163 @@
+"""The cost graph's numbers on one mesh: the seconds and the held bytes of each option, and of each pair."""
+
+import itertools
+from collections.abc import Hashable, Iterable, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from ..ir.types import BOOL, TensorType
+from .cluster import Cluster
+from .communication import step_seconds
+from .cost_graph import Choice, CostGraph, Passage
+from .hand_made import HandMade
+from .layout import Layout, Mesh
+from .resharding import Step, next_step
+from .strategies import Deal, Strategy
+
+_ANY_MESH = Mesh(())
+
+
+class Routes:
+    """The reshardings between lists of layouts. Routes are shared by all tensors and meshes, so each is found once."""
+
+    def __init__(self, cluster: Cluster) -> None:
+        self._cluster = cluster
+        self._numbers: dict[Layout, int] = {}
+        self._layouts: list[Layout] = []
+        self._steps: dict[Step, int] = {}
+        self._step_list: list[Step | None] = [None]
+        self._routes: dict[tuple[int, int], list[int]] = {}
+        self._grids: dict[tuple[tuple[int, ...], ...], tuple[list[int], np.ndarray]] = {}
+        self._seconds: dict[tuple[Mesh, TensorType], dict[int, float]] = {}
+
+    def number(self, layout: Layout) -> int:
+        """The same for layouts that differ only in their mesh."""
+        key = Layout(_ANY_MESH, *layout[1:])
+        if (number := self._numbers.get(key)) is None:
+            number = self._numbers[key] = len(self._layouts)
+            self._layouts.append(key)
+        return number
+
+    def seconds(
+        self, mesh: Mesh, whole: TensorType, sources: tuple[int, ...], targets: tuple[int, ...]
+    ) -> np.ndarray:
+        if (sources, targets) not in self._grids:
+            self._grids[sources, targets] = self._grid(sources, targets)
+        steps, grid = self._grids[sources, targets]
+        known = self._seconds.setdefault((mesh, whole), {0: 0.0})
+        for number in steps:
+            if number not in known and (step := self._step_list[number]):
+                source, target = Layout(mesh, *step.source[1:]), Layout(mesh, *step.target[1:])
+                known[number] = step_seconds(Step(step.kind, source, target, step.axes), whole, self._cluster)
+        return np.array([known[number] for number in steps])[grid].sum(axis=0)
+
+    def _grid(self, sources: Sequence[int], targets: Sequence[int]) -> tuple[list[int], np.ndarray]:
+        """The steps that occur, and the places among them of each route's first, second and later steps."""
+        routes = [self._route(source, target) for source in sources for target in targets]
+        padded = np.array(list(itertools.zip_longest([0], *routes, fillvalue=0)))[:, 1:]
+        steps, places = np.unique(padded, return_inverse=True)
+        return steps.tolist(), places.reshape(-1, len(sources), len(targets))
+
+    def _route(self, source: int, target: int) -> list[int]:
+        if source == target:
+            return []
+        if (found := self._routes.get((source, target))) is None:
+            step = next_step(self._layouts[source], self._layouts[target])
+            if (number := self._steps.setdefault(step, len(self._step_list))) == len(self._step_list):
+                self._step_list.append(step)
+            found = self._routes[source, target] = [number, *self._route(self.number(step.target), target)]
+        return found
+
+
+@dataclass(frozen=True, eq=False)
+class Options:
+    """Some or all of those of a Menu."""
+
+    deals: list[Deal]
+    strategies: list[Strategy]
+    layouts: list[tuple[tuple[int, ...], np.ndarray]]
+    """For each operand and result, the numbers of the layouts that occur, and which of them each option has."""
+    elements: np.ndarray
+    """`[operand or result, option]`: the most that a rank holds."""
+
+
+class Tables:
+    def __init__(self, costs: CostGraph, mesh: Mesh, routes: Routes) -> None:
+        self.costs, self.mesh, self._routes = costs, mesh, routes
+        self._options: dict[Hashable, Options] = {}
+        self._own: dict[tuple[Choice, Options], tuple[np.ndarray, np.ndarray]] = {}
+        self._pairs: dict[Hashable, np.ndarray] = {}
+
+    def options(self, choice: Choice, deals: tuple[Deal, ...] | None = None) -> Options:
+        """Those that come of `deals`; by default, of every deal."""
+        key = choice.menu, choice.given, deals
+        if (found := self._options.get(key)) is None:
+            found = self._options[key] = self._list_options(choice, deals or choice.menu.deals(self.mesh))
+        return found
+
+    def own(self, choice: Choice, options: Options) -> tuple[np.ndarray, np.ndarray]:
+        """The seconds and the held bytes of each option."""
+        if (choice, options) not in self._own:
+            sizes = np.array([whole.dtype.itemsize for whole in choice.types])[:, None] * options.elements
+            seconds = self.costs.rent * sizes[choice.menu.operands if choice.node else 0 :].sum(axis=0)
+            if choice.node:
+                seconds += self.costs.model.node_seconds(choice.node, options.strategies)
+            self._own[choice, options] = seconds, sizes.sum(axis=0) * choice.is_held
+        return self._own[choice, options]
+
+    def between(
+        self, passage: Passage, source: Options, target: Options
+    ) -> tuple[np.ndarray, np.ndarray | float]:
+        """The seconds and the held bytes of each pair of options."""
+        whole = passage.source.types[passage.leaves]
+        (sources, rows), (targets, columns) = source.layouts[passage.leaves], target.layouts[passage.enters]
+        key = whole, source, passage.leaves, target, passage.enters
+        if (seconds := self._pairs.get(key)) is None:
+            seconds = self._pairs[key] = self._routes.seconds(self.mesh, whole, sources, targets)[rows][
+                :, columns
+            ]
+        if not passage.is_second_copy:
+            return seconds, 0.0
+        differ = np.array(sources)[rows, None] != np.array(targets)[columns]
+        return seconds, differ * target.elements[passage.enters] * whole.dtype.itemsize
+
+    def _list_options(self, choice: Choice, deals: Iterable[Deal]) -> Options:
+        menu, mesh = choice.menu, self.mesh
+        found: dict[Strategy, Deal] = {}
+        if choice.given:
+            # On a mesh that can't express it, the runtime moves the tensor before the step.
+            layout = choice.given.on(mesh, menu.shapes[0]) or Layout.replicated(mesh, len(menu.shapes[0]))
+            found[Strategy((layout,), ())] = (None,) * len(mesh.shape)
+        else:
+            for deal in deals:
+                for strategy in menu.strategies(deal, mesh):
+                    found.setdefault(strategy, deal)
+        layouts, elements = [], []
+        for place, column in enumerate(zip(*(inputs + outputs for inputs, outputs in found), strict=True)):
+            distinct = {layout: self._routes.number(layout) for layout in dict.fromkeys(column)}
+            ordered = sorted(distinct, key=distinct.__getitem__)
+            places = {layout: index for index, layout in enumerate(ordered)}
+            which = np.array([places[layout] for layout in column])
+            layouts.append((tuple(sorted(distinct.values())), which))
+            whole = TensorType(menu.shapes[place], BOOL)
+            elements.append(np.array([layout.most_bytes(whole) for layout in ordered], float)[which])
+        return Options(list(found.values()), list(found), layouts, np.array(elements).reshape(-1, len(found)))
+
+
+class Objective:
+    """Seconds, plus a price for each byte held. What a hand-made plan forbids costs infinity."""
+
+    def __init__(self, tables: Tables, price: float, rule: HandMade | None) -> None:
+        self.tables, self.price, self.rule = tables, price, rule
+
+    def own(self, choice: Choice, options: Options) -> np.ndarray:
+        seconds, held = self.tables.own(choice, options)
+        cost = seconds + self.price * held
+        if self.rule:
+            return np.where(self.rule.allowed(choice.menu, choice.role, options.deals), cost, np.inf)
+        return cost
+
+    def between(self, passage: Passage, source: Options, target: Options) -> np.ndarray:
+        seconds, held = self.tables.between(passage, source, target)
+        return seconds + self.price * held if passage.is_second_copy else seconds

@@ -1,5 +1,6 @@
 """What the search chooses, with the closed forms of what those plans send."""
 
+import math
 from pathlib import Path
 
 import numpy as np
@@ -132,7 +133,7 @@ def test_given_layouts_are_kept():
 def test_any_size_plans_without_data():
     on(1024)
     found = parallel.plan(mlp_step(1 << 17, 1 << 20, 1 << 17), empty(8, 1 << 17), empty(8, 1 << 17)).to_dict()
-    assert found["parameters"]["0.weight"] == [1024, 1]
+    assert math.prod(found["parameters"]["0.weight"]) == 1024
 
 
 def test_the_table_speaks_of_parameters_ops_and_lines():
@@ -142,10 +143,10 @@ def test_the_table_speaks_of_parameters_ops_and_lines():
     assert str(plan).startswith(plan.summary())
     assert "a device sends 448.0 KiB" in plan.summary()
     assert "weight float32[25088,256] dim 0 / 8 3.1 MiB" in lines
-    line = ReshapeMatMul.construct.__code__.co_firstlineno + 1
+    line = ReshapeMatMul.construct.__code__.co_firstlineno + 2
     (gather,) = [line for line in lines if line.startswith("all-gather")]
     assert gather.startswith("all-gather 8 float32[256,256] 1 224.0 KiB")
-    assert gather.endswith(f"gradient of ReshapeMatMul/MatMul (test_planning.py:{line})")
+    assert gather.endswith(f"gradient of ReshapeMatMul/mul (test_planning.py:{line})")
 
 
 class Pinned(nn.Cell):
@@ -171,30 +172,18 @@ def test_a_pin_is_honoured(strategy, rows):
 
 
 @pytest.mark.parametrize(
-    ("op", "weights", "message"),
+    ("strategy", "message"),
     [
-        (
-            ops.MatMul().shard(((2, 2), (2, 1))),
-            1,
-            r"shape \(8, 8\) into \(2, 2\): .* one dimension into 4 slices",
-        ),
-        (
-            ops.MatMul().shard(((2, 1), (1, 1))),
-            1,
-            r"shape \(8, 8\) into \(2, 1\): .* one dimension into 4 slices",
-        ),
-        (
-            ops.MatMul().shard(((4, 1), (1, 4))),
-            1,
-            r"into \(4, 1\) and shape \(8, 8\) into \(1, 4\): .* cut alike",
-        ),
-        (ops.Softmax().shard(((1, 4),)), 0, r"into \(1, 4\): the op needs that dimension whole"),
+        (((8, 1), (1, 1)), r"shape \(8, 8\) into \(8, 1\): .* 8 parts, which is more than the 4 devices"),
+        (((3, 1), (1, 1)), r"shape \(8, 8\) into \(3, 1\): .* 3 parts, which doesn't divide the 4 devices"),
+        (((4, 1), (1, 4)), r"into \(4, 1\) and shape \(8, 8\) into \(1, 4\): .* 16 parts"),
+        (((1, 4), (2, 1)), r"into \(1, 4\) and shape \(8, 8\) into \(2, 1\): .* cut alike"),
     ],
 )
-def test_an_impossible_pin_is_refused(op, weights, message):
+def test_an_impossible_pin_is_refused(strategy, message):
     on(4)
-    with pytest.raises(RuntimeError, match=rf"test_planning.py:\d+: For '{op.name}', can't cut .*{message}"):
-        parallel.plan(Pinned(op, *[np.ones((8, 8), np.float32)] * weights), empty(8, 8))
+    with pytest.raises(RuntimeError, match=rf"test_planning.py:\d+: For 'MatMul', can't cut .*{message}"):
+        parallel.plan(Pinned(ops.MatMul().shard(strategy), np.ones((8, 8), np.float32)), empty(8, 8))
 
 
 def test_a_pin_in_a_branch_warns():

@@ -80,7 +80,7 @@ class Relaxation:
     def bound(self) -> float:
         total = self._constant
         for tie, own, each, block in zip(self._tying.ties, self._own, self._each, self._blocks, strict=True):
-            total += tie.count * (own + each @ block).min()
+            total += tie.members * (own + each @ block).min()
         for number, end in enumerate(self._tying.ends):
             for (_, other), count in end.edges.items():
                 if number <= other:

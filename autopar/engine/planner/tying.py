@@ -23,7 +23,7 @@ class End(NamedTuple):
 
 class Tie(NamedTuple):
     own: Term
-    count: int
+    members: int
     ends: list[int]
 
 

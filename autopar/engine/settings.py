@@ -19,10 +19,6 @@ class SettingsError(ValueError):
     """A settings file that can't be read, or a key or value in it that is wrong."""
 
 
-def load_settings(path: str | PathLike[str], kind: type[T]) -> T:
-    return convert(read_toml(path), kind, str(path))
-
-
 def read_toml(path: str | PathLike[str]) -> dict[str, Any]:
     try:
         with Path(path).expanduser().open("rb") as file:

@@ -130,13 +130,25 @@ def bind(primitive: Primitive, operands: Sequence[Value]) -> tuple[Value, ...]:
     arrays: Sequence[np.ndarray | None] = [None] * len(types)
     if builder is None or builder.eager or can_fold(primitive, operands, types):
         arrays = primitive.results(*(value.read() for value in operands))
-    is_global = builder is None and {value.is_global for value in operands if value.ndim} == {True}
+    is_global = builder is None and _stays_global(primitive, operands)
     results = tuple(
         Value(type, array, builder, is_global=is_global) for type, array in zip(types, arrays, strict=True)
     )
     if builder is not None:
         builder.nodes.append(Node(primitive, tuple(operands), results, current_origin()))
     return results
+
+
+def _stays_global(primitive: Primitive, operands: Sequence[Value]) -> bool:
+    """Whether the result's rows are those of a whole tensor, and not this rank's part of a batch."""
+    kinds = {value.is_global for value in operands if value.ndim}
+    if len(kinds) < 2:
+        return kinds == {True}
+    rule = primitive.factors(*(value.type for value in operands))
+    rows = {factors[0] for factors in rule.outputs if factors} - {None}
+    return any(
+        value.is_global and rows & {*factors} for value, factors in zip(operands, rule.inputs, strict=True)
+    )
 
 
 def trace(function: Callable[..., Sequence[Value]], types: Sequence[TensorType]) -> Graph:

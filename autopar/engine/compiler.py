@@ -14,7 +14,7 @@ from .lowering.partition import partition
 from .options import Options
 from .planner import Plan, load_cluster, search
 from .runtime import agreement
-from .runtime.call import Call, arrival_of
+from .runtime.call import Call, arrival_of, without_input_copies
 from .runtime.dataset_slices import input_layouts
 from .runtime.step import Layouts, Step, binding_layouts
 from .runtime.world import require_launch
@@ -45,8 +45,9 @@ def compile_function(
     plan = find_plan(graph, layouts, state, options)
     if options.save_to:
         options.save_to.save(plan)
-    program = lower(partition(graph, plan, options.device))
-    return Step(captured, plan, program, options.device)
+    fed = without_input_copies(plan, layouts)
+    program = lower(partition(graph, fed, options.device))
+    return Step(captured, plan, program, options.device, fed.input_layouts)
 
 
 def _search_here(graph: Graph, inputs: Layouts, state: Layouts, options: Options) -> Plan:

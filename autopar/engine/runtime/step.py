@@ -53,7 +53,10 @@ def _collectives(graph: Graph) -> Iterator[Node]:
 class Step:
     """It has no memory and no machine code before `bind`, so compiling alone can stop at one."""
 
-    def __init__(self, captured: Captured, plan: Plan, program: Program, device: int) -> None:
+    def __init__(
+        self, captured: Captured, plan: Plan, program: Program, device: int, inputs: Sequence[Layout]
+    ) -> None:
+        """`inputs` are the layouts in which the program takes them."""
         self.captured, self.graph, self.plan, self.program = captured, plan.graph, plan, program
 
         def placements(values: Sequence[Value], layouts: Sequence[Layout]) -> list[Placement]:
@@ -61,7 +64,7 @@ class Step:
                 Placement(value.type, layout, device) for value, layout in zip(values, layouts, strict=True)
             ]
 
-        self.inputs = placements(self.graph.inputs, plan.input_layouts)
+        self.inputs = placements(self.graph.inputs, inputs)
         self.state = placements(self.graph.state, plan.state_layouts)
         self.outputs = placements(self.graph.outputs, plan.output_layouts)
         self.executable: Executable | None = None

@@ -29,14 +29,26 @@ def parse_bytes(size: int | str) -> int:
     return count
 
 
+class NumPy(msgspec.Struct, frozen=True):
+    """The time of an op that has no generated kernel."""
+
+    call_microseconds: Delay
+    element_nanoseconds: Delay
+    """For each element of its operands and results."""
+
+
 class Device(msgspec.Struct, frozen=True):
     """What one rank computes on."""
 
-    gflops: Rate = 85.0
+    gflops: Rate = 145.0
     """Its rate in large matrix products."""
-    memory_gb_per_second: Rate = 15.0
+    memory_gb_per_second: Rate = 13.0
     memory: int | str | None = None
     """Bytes, or text such as "80GiB". None stands for what a rank has on this machine."""
+    vector_gflops: Rate | None = None
+    """Its rate in elementwise arithmetic on operands in the cache. None stands for 30% of `gflops`."""
+    numpy: NumPy | None = None
+    """None stands for a device that has a kernel for every op."""
 
     def __post_init__(self) -> None:
         try:
@@ -52,9 +64,9 @@ class Device(msgspec.Struct, frozen=True):
 class Link(msgspec.Struct, frozen=True):
     """What joins the ranks."""
 
-    latency_microseconds: Delay = 20.0
+    latency_microseconds: Delay = 8.0
     """The time of a collective that carries next to nothing."""
-    gb_per_second: Rate = 4.0
+    gb_per_second: Rate = 3.0
     """How fast each rank sends, while all do."""
 
 

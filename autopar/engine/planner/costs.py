@@ -1,102 +1,84 @@
-"""The cost model: seconds on the busiest rank, with nothing overlapping."""
+"""What a node costs: seconds on the busiest rank."""
 
+import functools
 import math
 from collections.abc import Sequence
 
 from ..ir.graph import Graph, Node, Value
-from ..ir.primitives.composite import Composite
-from ..ir.primitives.contraction import Contract
-from ..ir.primitives.creation import Constant, Iota
-from ..ir.primitives.elementwise import Cast, Elementwise
-from ..ir.primitives.markers import Marker
-from ..ir.primitives.reduction import Reduce
-from ..ir.primitives.shape import Broadcast, Rearrangement, Reshape, Slice, Transpose
-from ..ir.primitives.windows import Convolution, Unfold
+from ..ir.types import Shape
 from .cluster import Cluster
-from .layout import Layout
-from .strategies import Strategy
-from .uses import Pass, passes
+from .layout import Layout, Mesh
+from .strategies import Strategy, unsplit
+from .work import Task, tasks_of
 
-_VIEWS = (Broadcast, Marker, Reshape, Slice, Transpose, Unfold)
-_FUSED = (Cast, Composite, Elementwise, Iota, Rearrangement, Reduce)
-_PRODUCTS = (Contract, Convolution)
-
-_VECTOR_EFFICIENCY = 0.25
-"""The share of a matrix product's rate that other arithmetic reaches."""
+_VECTOR_EFFICIENCY = 0.3
+"""The share of a matrix product's rate that additions reach, where the cluster doesn't say."""
 
 
 class CostModel:
-    """A node takes the time of its arithmetic, plus that of the operands and results that go through memory.
+    """A kernel computes while it fetches, imperfectly: it takes the hypotenuse of the two times.
 
-    So a product with few rows costs about as much as reading its weight, however the rows are split, while
-    a chain of elementwise nodes pays only for its ends, and a view for nothing.
+    So a product with few rows costs about as much as reading its weight, however the rows are split. A chain
+    of elementwise nodes moves only its ends, and a view is free.
     """
 
     def __init__(self, graph: Graph, cluster: Cluster) -> None:
-        self._cluster = cluster
-        self._loaded, self._stored = _traffic(graph)
+        self._cluster, self._tasks = cluster, tasks_of(graph)
+        device = cluster.device
+        self._flop = 1e-9 / device.gflops
+        self._operation = 1e-9 / (device.vector_gflops or _VECTOR_EFFICIENCY * device.gflops)
+        self._byte = 1e-9 / device.memory_gb_per_second
 
     def node_seconds(self, node: Node, strategies: Sequence[Strategy]) -> list[float]:
-        primitive = node.primitive
-        if isinstance(primitive, (*_VIEWS, Constant)):
+        if node not in self._tasks:
             return [0.0] * len(strategies)
-        flops = primitive.flops(*node.input_types)
-        rate = (
-            self._cluster.device.gflops
-            * 1e9
-            * (1 if isinstance(primitive, _PRODUCTS) else _VECTOR_EFFICIENCY)
-        )
-        # A gather reads no more of its table than it picks.
-        moved = [
-            min(value.type.size, flops or math.inf) * value.dtype.itemsize
-            if (node, value) in self._loaded
-            else 0
-            for value in node.inputs
-        ]
-        moved += [value.type.nbytes if value in self._stored else 0 for value in node.outputs]
-        values = (*node.inputs, *node.outputs)
-        seconds = []
-        for inputs, outputs in strategies:
-            shares = list(map(share, values, (*inputs, *outputs)))
-            traffic = sum(size * part for size, part in zip(moved, shares, strict=True))
-            seconds.append(flops * min(shares, default=1) / rate + self._memory_seconds(traffic))
-        return seconds
+        if bodies := node.primitive.bodies:
+            return [sum(map(self._body_seconds, bodies.values()))] * len(strategies)
+        return [self._seconds(node, self._tasks[node], strategy) for strategy in strategies]
 
-    def _memory_seconds(self, size: float) -> float:
-        return size / (self._cluster.device.memory_gb_per_second * 1e9)
+    def _body_seconds(self, body: Graph) -> float:
+        """As if it ran once."""
+        model, alone = CostModel(body, self._cluster), Mesh((1,))
+        return sum(model.node_seconds(node, [unsplit(node, alone)])[0] for node in body.nodes)
+
+    def _seconds(self, node: Node, task: Task, strategy: Strategy) -> float:
+        values = (*node.inputs, *node.outputs)
+        shares, loops = [], {}
+        for value, layout in zip(values, (*strategy.inputs, *strategy.outputs), strict=True):
+            part, parts = _shares(value.shape, layout)
+            shares.append(part)
+            loops.update(parts)
+        arithmetic = (task.flops * self._flop + task.operations * self._operation) * math.prod(loops.values())
+
+        if not task.is_generated and (numpy := self._cluster.device.numpy):
+            elements = sum(value.type.size * part for value, part in zip(values, shares, strict=True))
+            return arithmetic + 1e-6 * numpy.call_microseconds + 1e-9 * numpy.element_nanoseconds * elements
+
+        memory = self._byte * sum(size * part for size, part in zip(task.moved, shares, strict=True))
+        fused_arithmetic, fused_memory = (
+            task.fused.operations * self._operation,
+            task.fused.bytes * self._byte,
+        )
+        fused = math.hypot(fused_arithmetic, fused_memory)
+        if not task.is_product:  # Weighted so, the times of a kernel's nodes add up to its hypotenuse.
+            return (arithmetic * fused_arithmetic + memory * fused_memory) / fused if fused else 0.0
+        (result,), part = node.outputs, shares[-1]
+        if strategy.outputs[0].partial:  # It has to be stored and combined before anything uses it.
+            return math.hypot(arithmetic, memory + (result.type.nbytes - task.moved[-1]) * part * self._byte)
+        return math.hypot(arithmetic + fused_arithmetic * part, memory + fused_memory * part) - fused * part
 
 
 def share(value: Value, layout: Layout) -> float:
     """The largest part of the value that one rank holds."""
-    part = 1.0
-    for cut, size in zip(layout.cuts, value.shape, strict=True):
-        if cut.axes and size:
-            part *= len(cut.span(size, layout.mesh, 0)) / size
-    return part
+    return _shares(value.shape, layout)[0]
 
 
-def _traffic(graph: Graph) -> tuple[set[tuple[Node, Value]], set[Value]]:
-    """The operands that each node loads, and the results that are stored, if each pass is well fused."""
-    loaded: set[tuple[Node, Value]] = set()
-    stored: set[Value] = set()
-    viewed: dict[Value, Value] = {}
-    at_hand: set[tuple[Value, Pass]] = set()
-    for node, during in passes(graph).items():
-        if isinstance(node.primitive, _VIEWS):
-            viewed.update((value, viewed.get(node.inputs[0], node.inputs[0])) for value in node.outputs)
-            continue
-        is_fused = isinstance(node.primitive, _FUSED)
-        for value in node.inputs:
-            base = viewed.get(value, value)
-            if not is_fused or (base, during) not in at_hand:
-                stored.add(base)
-                if base.type.size >= value.type.size:  # a broadcast is read from the cache
-                    loaded.add((node, value))
-            if is_fused:
-                at_hand.add((base, during))
-        if is_fused:
-            at_hand.update((value, during) for value in node.outputs)
-        else:
-            stored.update(node.outputs)
-    stored.update(viewed.get(value, value) for value in (*graph.outputs, *graph.updates))
-    return loaded, stored
+@functools.lru_cache(maxsize=1 << 16)
+def _shares(shape: Shape, layout: Layout) -> tuple[float, dict[tuple[int, ...], float]]:
+    """That part, and its factors: one for the mesh axes that cut each dimension."""
+    parts = {
+        cut.axes: len(cut.span(size, layout.mesh, 0)) / size
+        for cut, size in zip(layout.cuts, shape, strict=True)
+        if cut.axes and size
+    }
+    return math.prod(parts.values()), parts

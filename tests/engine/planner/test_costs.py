@@ -1,0 +1,118 @@
+import math
+
+import numpy as np
+import pytest
+
+import autopar
+from autopar import Tensor, nn, ops
+from autopar.common.api import compile_only
+from autopar.engine.ir.builder import trace
+from autopar.engine.ir.primitives.contraction import contract
+from autopar.engine.ir.primitives.elementwise import exp, sin
+from autopar.engine.ir.primitives.reduction import CumulativeSum
+from autopar.engine.ir.types import FLOAT32, TensorType
+from autopar.engine.lowering.program import KernelCall
+from autopar.engine.planner.cluster import Cluster, Device, NumPy
+from autopar.engine.planner.costs import CostModel
+from autopar.engine.planner.layout import Layout, Mesh
+from autopar.engine.planner.strategies import Strategy, unsplit
+from autopar.engine.planner.work import tasks_of
+from autopar.models import GPT
+
+DEVICE = Device(gflops=100, memory_gb_per_second=10, vector_gflops=50, numpy=NumPy(7, 2))
+
+
+def graph_of(function, *shapes):
+    return trace(lambda *values: [function(*values)], [TensorType(shape, FLOAT32) for shape in shapes])
+
+
+def seconds(graph, device=DEVICE):
+    model = CostModel(graph, Cluster(device))
+    return sum(model.node_seconds(node, [unsplit(node, Mesh((1,)))])[0] for node in graph.nodes)
+
+
+def kernel_seconds(flops=0, operations=0, elements=0):
+    return pytest.approx(math.hypot(flops / 100e9 + operations / 50e9, 4 * elements / 10e9), rel=1e-4)
+
+
+def product(a, b):
+    return contract("ik,kj->ij", a, b)
+
+
+def test_a_chain_moves_only_its_ends():
+    graph = graph_of(lambda a, b: (a + b) * a - b, (1000, 1000), (1000, 1000))
+    assert seconds(graph) == kernel_seconds(operations=3e6, elements=3e6)
+
+
+def test_a_product_shares_its_kernel_with_what_follows():
+    graph = graph_of(lambda a, b, c: product(a, b) * c + c, (1000, 50), (50, 1000), (1000, 1000))
+    assert seconds(graph) == kernel_seconds(flops=1e8, operations=2e6, elements=1e5 + 2e6)
+
+
+def test_a_product_with_few_rows_costs_its_weight():
+    one, four = (seconds(graph_of(product, (rows, 4000), (4000, 4000))) for rows in (1, 4))
+    assert 4 * 4000**2 / 10e9 < one < four < 1.05 * one
+
+
+def test_a_partial_product_is_stored_and_two_mesh_axes_both_divide_its_work():
+    graph = graph_of(lambda a, b: -product(a, b), (600, 400), (400, 1000))
+    whole = Layout.replicated(Mesh((2, 4)), 2)
+    a, b = whole.split((600, 400), 0, 0).split((600, 400), 1, 1), whole.split((400, 1000), 0, 1)
+    strategy = Strategy((a, b), (whole.split((600, 1000), 0, 0).uncombined(axis=1),))
+    (found,) = CostModel(graph, Cluster(DEVICE)).node_seconds(graph.nodes[0], [strategy])
+    assert found == kernel_seconds(flops=2 * 300 * 100 * 1000, elements=300 * 100 + 100 * 1000 + 300 * 1000)
+
+
+def test_functions_differ_in_cost():
+    fast_memory = Device(memory_gb_per_second=1e6)
+    costs = [seconds(graph_of(function, (1000,)), fast_memory) for function in (lambda x: -x, exp, sin)]
+    assert 10 * costs[0] < costs[1] < costs[2] / 5
+
+
+def test_numpy_is_priced_only_on_a_device_that_uses_it():
+    graph = graph_of(CumulativeSum(0), (10**6,))
+    assert seconds(graph) == pytest.approx(7e-6 + 2e6 * 2e-9, rel=0.01)
+    assert seconds(graph, Device(100, 10, vector_gflops=50)) == kernel_seconds(operations=1e6, elements=2e6)
+
+
+@pytest.mark.parametrize("dtype", [autopar.float32, autopar.float16])
+@pytest.mark.parametrize(
+    "function", [ops.tanh, ops.softmax, lambda x: ops.cumsum(x, 0), ops.argsort, lambda x: ops.matmul(x, x)]
+)
+def test_the_forecast_knows_what_runs_in_numpy(function, dtype):
+    step, _ = compile_only(lambda x: function(x), [Tensor(shape=(8, 8), dtype=dtype)])
+    assert all(task.is_generated for task in tasks_of(step.graph).values()) == all(
+        isinstance(call, KernelCall) for call in step.program.calls
+    )
+
+
+def stored_and_loaded(call):
+    """The bytes of the different places that a call touches."""
+    if not isinstance(call, KernelCall):
+        return sum(buffer.type.nbytes for buffer in call.buffers)
+    sizes = {}
+    for step in call.kernel.steps:
+        for access in step.accesses:
+            if access.argument >= 0:
+                whole = call.arguments[access.argument].buffer.type
+                walked = math.prod(n for n, s in zip(call.kernel.loops, access.strides, strict=True) if s)
+                walked *= step.depth.size if step.depth else 1
+                sizes[access.argument] = min(walked, whole.size) * whole.dtype.itemsize
+    return sum(sizes.values())
+
+
+@pytest.mark.parametrize("family", ["mlp", "gpt"])
+def test_the_forecast_moves_what_the_lowered_program_does(family):
+    if family == "mlp":
+        net = nn.SequentialCell(nn.Dense(300, 700), nn.GELU(), nn.Dense(700, 100))
+        loss, batch = nn.MSELoss(), [np.zeros((48, width), np.float32) for width in (300, 100)]
+    else:
+        net = GPT(vocabulary=96, context=48, layers=2, width=96, heads=3, dropout=0.0)
+        loss, batch = (
+            lambda x, y: ops.cross_entropy(x.reshape(-1, 96), y.reshape(-1)),
+            [np.zeros((6, 48), int)] * 2,
+        )
+    cell = nn.TrainOneStepCell(nn.WithLossCell(net, loss), nn.Adam(net.trainable_params()))
+    step, _ = compile_only(cell, list(map(Tensor, batch)))
+    forecast = sum(sum(task.moved) for task in tasks_of(step.graph).values())
+    assert forecast == pytest.approx(sum(map(stored_and_loaded, step.program.calls)), rel=0.15)

@@ -7,10 +7,10 @@ from collections.abc import Sequence
 
 from .. import __version__
 from ..engine.settings import SettingsError
-from . import plan, run, train
+from . import calibrate, plan, run, train
 from .errors import CommandError
 
-_COMMANDS = {"train": train, "plan": plan, "run": run}
+_COMMANDS = {"train": train, "plan": plan, "calibrate": calibrate, "run": run}
 
 
 def main(argv: Sequence[str] | None = None) -> int | None:

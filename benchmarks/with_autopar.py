@@ -6,7 +6,7 @@ import numpy as np
 
 from autopar import Parameter, Tensor, context, nn, ops
 
-from .workloads import BLOCKS, CONTEXT, HEADS, STAGES, VOCABULARY, WIDTH, Workload
+from .workloads import BLOCKS, CONTEXT, HEADS, STAGES, VOCABULARY, Workload
 
 
 def dense(weight: np.ndarray, has_bias: bool = True) -> nn.Dense:
@@ -14,15 +14,16 @@ def dense(weight: np.ndarray, has_bias: bool = True) -> nn.Dense:
 
 
 class Block(nn.Cell):
-    def __init__(self, weights: Iterator[np.ndarray]) -> None:
+    def __init__(self, weights: Iterator[np.ndarray], width: int) -> None:
         super().__init__()
-        self.attention_norm, self.mlp_norm = (nn.LayerNorm([WIDTH], epsilon=1e-5) for _ in range(2))
+        self.attention_norm, self.mlp_norm = (nn.LayerNorm([width], epsilon=1e-5) for _ in range(2))
         self.qkv, self.out, self.up, self.down = (dense(next(weights)) for _ in range(4))
 
     def construct(self, h: Tensor) -> Tensor:
-        qkv = self.qkv(self.attention_norm(h)).reshape(-1, CONTEXT, HEADS, 3, WIDTH // HEADS)
+        head_width = h.shape[-1] // HEADS
+        qkv = self.qkv(self.attention_norm(h)).reshape(-1, CONTEXT, HEADS, 3, head_width)
         qkv = qkv.transpose(3, 0, 2, 1, 4)
-        scores = ops.matmul(qkv[0], qkv[1].swapaxes(-1, -2)) * (WIDTH // HEADS) ** -0.5
+        scores = ops.matmul(qkv[0], qkv[1].swapaxes(-1, -2)) * head_width**-0.5
         visible = ops.arange(CONTEXT).reshape(-1, 1) >= ops.arange(CONTEXT)
         mixed = ops.matmul(ops.softmax(ops.where(visible, scores, -np.inf)), qkv[2])
         h = h + self.out(mixed.swapaxes(1, 2).reshape(h.shape))
@@ -32,10 +33,12 @@ class Block(nn.Cell):
 class GPT(nn.Cell):
     def __init__(self, weights: Iterator[np.ndarray]) -> None:
         super().__init__()
-        self.tokens = nn.Embedding(VOCABULARY, WIDTH, embedding_table=Tensor(next(weights)))
+        table = next(weights)
+        width = table.shape[1]
+        self.tokens = nn.Embedding(VOCABULARY, width, embedding_table=Tensor(table))
         self.positions = Parameter(Tensor(next(weights)))
-        self.blocks = nn.SequentialCell([Block(weights) for _ in range(BLOCKS)])
-        self.norm = nn.LayerNorm([WIDTH], epsilon=1e-5)
+        self.blocks = nn.SequentialCell([Block(weights, width) for _ in range(BLOCKS)])
+        self.norm = nn.LayerNorm([width], epsilon=1e-5)
         self.head = dense(next(weights), has_bias=False)
 
     def construct(self, tokens: Tensor) -> Tensor:
@@ -90,11 +93,17 @@ def training_cell(workload: Workload) -> nn.Cell:
     return nn.TrainOneStepCell(nn.WithLossCell(net, loss), optimizer).set_train()
 
 
-def make_step(workload: Workload, ranks: int) -> Callable[[], float]:
+def share_between(ranks: int, **settings: str) -> None:
     if ranks > 1:
         from autopar import communication
 
         communication.init()
-        context.set_auto_parallel_context(parallel_mode="auto_parallel", device_num=ranks, full_batch=True)
+        context.set_auto_parallel_context(
+            parallel_mode="auto_parallel", device_num=ranks, full_batch=True, **settings
+        )
+
+
+def make_step(workload: Workload, ranks: int) -> Callable[[], float]:
+    share_between(ranks)
     train, x, y = training_cell(workload), Tensor(workload.x), Tensor(workload.y)
     return lambda: float(train(x, y))

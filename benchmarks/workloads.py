@@ -31,6 +31,7 @@ class Workload:
 
 
 NAMES = ("fc", "mlp", "gpt", "cnn")
+_BATCHES = {"fc": 256, "mlp": 64, "gpt": 16, "cnn": 64}
 
 FIRST_LOSSES = {
     "fc": (1.99697, 1.99390, 1.98807),
@@ -43,7 +44,8 @@ GIGAFLOPS = {"fc": 6.58, "mlp": 9.13, "gpt": 42.68, "cnn": 18.75}
 """In the matrix products and convolutions of one step."""
 
 
-def load(name: str) -> Workload:
+def load(name: str, batch: float = 1, width: float = 1) -> Workload:
+    """With the usual batch size and layer widths multiplied by these factors."""
     generator = np.random.default_rng(0)
 
     def normal(*shape: int) -> np.ndarray:
@@ -52,20 +54,28 @@ def load(name: str) -> Workload:
     def matrices(*shapes: tuple[int, ...]) -> list[np.ndarray]:
         return [normal(*shape) * np.float32(math.prod(shape[1:]) ** -0.5) for shape in shapes]
 
+    def wide(size: int) -> int:
+        return max(1, round(size * width / HEADS)) * HEADS
+
+    rows = max(1, round(_BATCHES[name] * batch))
     if name == "fc":
-        return Workload(
-            name, matrices((256, 512 * 7 * 7)), normal(256, 512, 7, 7), normal(256, 256), 1e-3, 0.9
-        )
+        weights = matrices((wide(256), wide(512) * 7 * 7))
+        return Workload(name, weights, normal(rows, wide(512), 7, 7), normal(rows, wide(256)), 1e-3, 0.9)
     if name == "mlp":
-        weights = matrices(*zip(MLP_WIDTHS[1:], MLP_WIDTHS, strict=False))
-        return Workload(name, weights, normal(64, MLP_WIDTHS[0]), normal(64, MLP_WIDTHS[-1]), 1e-4)
+        widths = list(map(wide, MLP_WIDTHS))
+        weights = matrices(*zip(widths[1:], widths, strict=False))
+        return Workload(name, weights, normal(rows, widths[0]), normal(rows, widths[-1]), 1e-4)
     if name == "cnn":
-        shapes = [(STAGES[0][0], 3, 3, 3)]
+        shapes = [(wide(STAGES[0][0]), 3, 3, 3)]
         for before, after, stride in STAGES:
+            before, after = wide(before), wide(after)
             shapes += [(after, before, 3, 3), (after, after, 3, 3)] + [(after, before, 1, 1)] * (stride > 1)
-        weights = matrices(*shapes, (CLASSES, STAGES[-1][1]))
-        return Workload(name, weights, normal(64, 3, 32, 32), generator.integers(CLASSES, size=64), 1e-2, 0.9)
-    block = [(3 * WIDTH, WIDTH), (WIDTH, WIDTH), (4 * WIDTH, WIDTH), (WIDTH, 4 * WIDTH)]
-    weights = matrices((VOCABULARY, WIDTH), (CONTEXT, WIDTH), *block * BLOCKS, (VOCABULARY, WIDTH))
-    tokens, labels = generator.integers(VOCABULARY, size=(2, 16, CONTEXT))
+        weights = matrices(*shapes, (CLASSES, after))
+        return Workload(
+            name, weights, normal(rows, 3, 32, 32), generator.integers(CLASSES, size=rows), 1e-2, 0.9
+        )
+    size = wide(WIDTH)
+    block = [(3 * size, size), (size, size), (4 * size, size), (size, 4 * size)]
+    weights = matrices((VOCABULARY, size), (CONTEXT, size), *block * BLOCKS, (VOCABULARY, size))
+    tokens, labels = generator.integers(VOCABULARY, size=(2, rows, CONTEXT))
     return Workload(name, weights, tokens, labels, 3e-4, weight_decay=0.01)

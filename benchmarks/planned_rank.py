@@ -1,0 +1,79 @@
+"""One rank of a workload under one strategy, for `benchmarks.predictions`."""
+
+import argparse
+import ctypes
+import dataclasses
+import gc
+import re
+import time
+from pathlib import Path
+from typing import Any
+
+import msgspec
+
+from autopar import Tensor
+from autopar.common.api import compile_only
+from autopar.engine.planner.cluster import Cluster
+from autopar.engine.planner.report import Report
+from autopar.engine.runtime.calibration import Probes
+from autopar.engine.runtime.launch import LAUNCH
+
+from . import jobs, with_autopar, workloads
+
+
+class Training:
+    def __init__(self, workload: workloads.Workload) -> None:
+        self.cell, self.batch = with_autopar.training_cell(workload), [Tensor(workload.x), Tensor(workload.y)]
+
+    def step(self) -> tuple[float, float]:
+        """The loss, and the seconds."""
+        start = time.perf_counter()
+        return float(self.cell(*self.batch)), time.perf_counter() - start
+
+    def predict(self, cluster: dict[str, Any]) -> dict[str, Any]:
+        """What the plan that is running would cost on that cluster."""
+        plan = compile_only(self.cell, self.batch)[0].plan
+        return Report(dataclasses.replace(plan, cluster=msgspec.convert(cluster, Cluster))).to_dict()
+
+    def finish(self) -> int:
+        """The peak of resident bytes over a step, less what remains once the model and the batch are dropped."""
+        _give_back()
+        Path("/proc/self/clear_refs").write_text("5")  # starts the peak afresh
+        self.step()
+        peak = _resident("VmHWM")
+        del self.cell, self.batch
+        _give_back()
+        return peak - _resident("VmRSS")
+
+
+def _give_back() -> None:
+    while gc.collect():
+        pass
+    ctypes.CDLL(None).malloc_trim(0)
+
+
+def _resident(key: str) -> int:
+    (kib,) = re.findall(rf"{key}:\s*(\d+)", Path("/proc/self/status").read_text())
+    return 1024 * int(kib)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser()
+    parser.add_argument("workload", help="or 'probes', for those of `autopar calibrate`")
+    for factor in ("--batch", "--width"):
+        parser.add_argument(factor, type=float)
+    for setting in ("--strategy", "--cluster"):
+        parser.add_argument(setting)
+    parser.add_argument("folder", type=Path)
+    arguments = parser.parse_args()
+    jobs.take_cores()
+    if arguments.workload == "probes":
+        jobs.serve(arguments.folder, Probes().round)
+        return
+    with_autopar.share_between(LAUNCH.ranks, strategy=arguments.strategy, cluster=arguments.cluster)
+    training = Training(workloads.load(arguments.workload, arguments.batch, arguments.width))
+    jobs.serve(arguments.folder, training.step, training.predict, training.finish)
+
+
+if __name__ == "__main__":
+    main()

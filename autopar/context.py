@@ -7,7 +7,7 @@ from typing import Any
 
 from ._keys import Key, Settings, inert, warn_of_no_effect
 from .engine.options import Options
-from .engine.planner import STRATEGY_NAMES
+from .engine.planner import STRATEGY_NAMES, parse_bytes
 from .engine.runtime import endings
 from .engine.runtime.launch import LAUNCH, share_cores
 from .engine.steering.plan_file import PlanFile
@@ -58,6 +58,13 @@ def _check_dataset_strategy(strategy: str | tuple[Any, ...]) -> None:
         raise ValueError(message)
 
 
+def _limit_in_bytes(limit: float | str | None) -> Any:
+    try:
+        return None if limit is None else parse_bytes(f"{limit:f}" if isinstance(limit, float) else limit)
+    except ValueError as error:
+        raise ValueError(f"For 'set_auto_parallel_context', 'memory_limit': {error}") from None
+
+
 def _check_optimizer_config(config: dict[str, Any]) -> None:
     keys = {"gradient_accumulation_shard": Key(True), "parallel_optimizer_threshold": Key(64)}
     Settings("parallel_optimizer_config", keys).update(config)
@@ -96,6 +103,7 @@ _parallel = Settings(
         "full_batch": Key(False),
         "gradients_mean": Key(False),
         "cluster": Key(None, types=(str, os.PathLike, type(None))),
+        "memory_limit": Key(None, types=(int, float, str, type(None)), check=_limit_in_bytes),
         "strategy": Key("auto", STRATEGY_NAMES),
         "dataset_strategy": Key("data_parallel", types=(str, tuple), check=_check_dataset_strategy),
         "parameter_broadcast": Key(False),
@@ -142,7 +150,7 @@ def get_context(attr_key: str) -> Any:
 
 
 def set_auto_parallel_context(**settings: Any) -> None:
-    """Set `parallel_mode`, `device_num`, `global_rank`, `full_batch`, `cluster` and the like.
+    """Set `parallel_mode`, `device_num`, `global_rank`, `full_batch`, `cluster`, `memory_limit` and the like.
 
     `device_num` and `global_rank` start as the launcher's, and need setting only to compile for another job.
     """
@@ -194,7 +202,8 @@ def _ranks_are_replicas() -> bool:
 
 @functools.cache
 def _options() -> Options:
-    job = Options(_parallel["device_num"], _parallel["global_rank"])
+    limit = _limit_in_bytes(_parallel["memory_limit"])
+    job = Options(_parallel["device_num"], _parallel["global_rank"], memory_limit=limit)
     if _parallel["parallel_mode"] == ParallelMode.STAND_ALONE:
         return job
     job = job._replace(parameter_broadcast=_parallel["parameter_broadcast"])

@@ -9,22 +9,22 @@ from .capture.tracing import capture, inputs_of, signature
 from .capture.trees import map_leaves
 from .ir.graph import Graph
 from .ir.simplify import simplify
-from .lowering import lower
-from .lowering.partition import partition
+from .lowering import Program
 from .options import Options
-from .planner import Plan, load_cluster, search
+from .planner import FittedPlan
+from .planner.recomputation import recompute_as_asked
+from .planning import plan_alone, plan_together
 from .runtime import agreement
-from .runtime.call import Call, arrival_of, without_input_copies
+from .runtime.call import Call, arrival_of
 from .runtime.dataset_slices import input_layouts
 from .runtime.step import Layouts, Step, binding_layouts
 from .runtime.world import require_launch
-from .steering.optimizer_state import fully_sharded, optimizer_state
-from .steering.plan_cache import cached_choices
+from .steering.optimizer_state import optimizer_state
 
 _VERSIONS_KEPT = 8
 
 Arguments = tuple[Sequence[Any], dict[str, Any]]
-FindPlan = Callable[[Graph, Layouts, Layouts, Options], Plan]
+PlanAndLower = Callable[[Graph, Layouts, Layouts, Options], tuple[FittedPlan, Program]]
 
 
 def compile_function(
@@ -32,7 +32,7 @@ def compile_function(
     arguments: Arguments,
     layouts: Layouts,
     options: Options,
-    find_plan: FindPlan,
+    plan_and_lower: PlanAndLower,
 ) -> Step:
     """Every stage but the run. The inputs have their global shapes, and no data is read."""
     captured = capture(function, *arguments, [peek(tensor).type for tensor in inputs_of(arguments)])
@@ -42,32 +42,10 @@ def compile_function(
         graph, state = options.load_from.apply(graph, state, options.devices)
     if options.shards_optimizer:
         options = options._replace(sharded_state=optimizer_state(graph, captured.variables))
-    plan = find_plan(graph, layouts, state, options)
+    plan, program = plan_and_lower(recompute_as_asked(graph), layouts, state, options)
     if options.save_to:
         options.save_to.save(plan)
-    fed = without_input_copies(plan, layouts)
-    program = lower(partition(graph, fed, options.device))
-    return Step(captured, plan, program, options.device, fed.input_layouts)
-
-
-def _search_here(graph: Graph, inputs: Layouts, state: Layouts, options: Options) -> Plan:
-    cluster = load_cluster(options.cluster) if options.cluster else None
-    if options.sharded_state:
-        fastest = search(graph, options.devices, cluster, inputs, state, options.strategy)
-        state = fully_sharded(fastest, state, options.sharded_state)
-    return search(graph, options.devices, cluster, inputs, state, options.strategy)
-
-
-def _search_on_first_rank(
-    doing: str, graph: Graph, inputs: Layouts, state: Layouts, options: Options
-) -> Plan:
-    agreement.require_same_graph(doing, graph)
-
-    def find() -> Any:
-        return _search_here(graph, inputs, state, options).to_choices()
-
-    choices = agreement.from_first_rank(doing, lambda: cached_choices(find, graph, options, inputs, state))
-    return Plan.from_choices(graph, choices)
+    return Step(captured, plan, program, options.device)
 
 
 def _inputs_and_signature(arguments: Arguments) -> tuple[Sequence[Variable], Hashable]:
@@ -97,7 +75,7 @@ class CompiledFunction:
         layouts = input_layouts(list(map(peek, inputs_of(arguments))), options)
         if step := self._find(arguments, layouts, options):
             return step, False
-        return self._add(arguments, layouts, options, _search_here), True
+        return self._add(arguments, layouts, options, plan_alone), True
 
     def run(self, arguments: Arguments, options: Options) -> Any:
         inputs, own_signature = _inputs_and_signature(arguments)
@@ -131,7 +109,7 @@ class CompiledFunction:
 
         step = self._find(arguments, layouts, options)
         if not agreement.all_have(doing, step.token if step else None) or step is None:
-            step = self._add(arguments, layouts, options, functools.partial(_search_on_first_rank, doing))
+            step = self._add(arguments, layouts, options, functools.partial(plan_together, doing))
         # Hashing the inputs of every step would cost too much, and a script that errs here errs from the start.
         is_checked = [step.executable is None and arrival is None for arrival in arrivals]
         agreement.require_same_inputs(doing, own, is_checked)
@@ -146,8 +124,10 @@ class CompiledFunction:
         versions = self._steps.get((signature(arguments), layouts, options), [])
         return next((step for step in versions if step.captured.is_current() and step.fits_state()), None)
 
-    def _add(self, arguments: Arguments, layouts: Layouts, options: Options, find_plan: FindPlan) -> Step:
-        step = self.latest = compile_function(self.function, arguments, layouts, options, find_plan)
+    def _add(
+        self, arguments: Arguments, layouts: Layouts, options: Options, plan_and_lower: PlanAndLower
+    ) -> Step:
+        step = self.latest = compile_function(self.function, arguments, layouts, options, plan_and_lower)
         versions = self._steps.setdefault((signature(arguments), layouts, options), [])
         versions[:] = [step, *versions[: _VERSIONS_KEPT - 1]]
         return step

@@ -15,6 +15,8 @@ class Options(NamedTuple):
     """Whether every rank is given the whole of each input, and not just its own rows."""
     cluster: str | None = None
     strategy: str = "auto"
+    memory_limit: int | None = None
+    """Bytes a rank. None stands for the cluster file's, or else for what the rank has."""
     parameter_broadcast: bool = False
     """Whether Parameters that differ between ranks take rank 0's values."""
     input_slices: tuple[tuple[int, ...], ...] = ()

@@ -8,6 +8,7 @@ from collections import OrderedDict
 from collections.abc import Callable, Iterator
 from typing import Any, Self
 
+from .._keys import warn_of_no_effect
 from ..common.api import Compilable, _Jitted, compile_only
 from ..common.dtype import Type, float_type
 from ..common.parameter import UNNAMED, Parameter, ParameterTuple
@@ -16,10 +17,12 @@ from ..engine.capture.convert import convert
 from ..engine.capture.state import depend_on
 from ..engine.capture.trees import map_leaves
 from ..engine.ir.builder import current_builder, is_tracing
-from ..engine.ir.origin import inside_cell
+from ..engine.ir.origin import inside_cell, marked
 from ..ops.own_gradient import HookBackward, refuse_in_graph, with_own_gradient
 
 __all__ = ["Cell"]
+
+_RECOMPUTE_SETTINGS = ("mp_comm_recompute", "parallel_optimizer_comm_recompute", "recompute_slice_activation")
 
 
 class Cell(Compilable):
@@ -35,6 +38,7 @@ class Cell(Compilable):
     _attribute = ""
     _float_type: Type | None = None
     _edits = 0
+    _recompute: tuple[bool | None, bool] = (None, False)
     _hooks: tuple[Callable[..., Any], ...] = ()
 
     def __new__(cls, *args: Any, **kwargs: Any) -> Self:
@@ -55,7 +59,7 @@ class Cell(Compilable):
         if not hasattr(self, "construct"):
             raise AttributeError(f"the Cell {type(self).__name__} has no method 'construct': define it")
         depend_on(self, lambda: (self.training, self._edits))
-        with inside_cell(f"{self._attribute}-{type(self).__name__}".lstrip("-")):
+        with inside_cell(f"{self._attribute}-{type(self).__name__}".lstrip("-")), marked(*self._recompute):
             if self._float_type is not None:
                 args, kwargs = map_leaves(self._in_float_type, (args, kwargs))
             if self._hooks and current_builder():
@@ -245,6 +249,21 @@ class Cell(Compilable):
     def set_auto_parallel(self) -> None:
         """Set the flag `auto_parallel`. The context's `parallel_mode` alone decides how a Cell is run."""
         self.add_flags(auto_parallel=True)
+
+    def recompute(self, mode: bool = True, output_recompute: bool = False, **settings: bool) -> Self:
+        """Keep its inputs and outputs for the backward pass, and compute what lies between them again there.
+
+        With `output_recompute` the outputs aren't kept either. It holds in compiled graphs.
+        """
+        for name, flag in {"mode": mode, "output_recompute": output_recompute, **settings}.items():
+            if name in settings and name not in _RECOMPUTE_SETTINGS:
+                raise ValueError(f"For 'recompute', '{name}' is not one of {', '.join(_RECOMPUTE_SETTINGS)}")
+            if not isinstance(flag, bool):
+                raise TypeError(f"For 'recompute', '{name}' should be bool, but got {flag!r}")
+        for name in settings:
+            warn_of_no_effect(f"recompute({name}=...)", ", where the planner decides that")
+        self._recompute = mode, output_recompute
+        return self
 
     def set_comm_fusion(self, fusion_type: int, recurse: bool = True) -> Self:
         warnings.warn("set_comm_fusion has no effect in autopar", stacklevel=2)

@@ -13,7 +13,7 @@ from ..common.tensor import wrap
 from ..engine.capture.state import read, substituted
 from ..engine.capture.trees import leaves, with_leaves
 from ..engine.ir.builder import is_tracing
-from ..engine.ir.origin import current_origin
+from ..engine.ir.origin import current_origin, marked
 from ..engine.ir.primitives.markers import Pin
 from ._base import call_as
 
@@ -29,6 +29,7 @@ class Primitive:
     attrs: dict[str, Any]
     in_strategy: Strategy | None = None
     out_strategy: Strategy | None = None
+    _recompute: bool | None = None
     compute: Callable[..., Any]
 
     def __new__(cls, *args: Any, **kwargs: Any) -> Self:
@@ -42,7 +43,11 @@ class Primitive:
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         pinned = (self.in_strategy or self.out_strategy) and is_tracing() and context._tensors_are_global()
-        return call_as(self.name, self._compute_pinned if pinned else self.compute, *args, **kwargs)
+        compute = self._compute_pinned if pinned else self.compute
+        if self._recompute is None:
+            return call_as(self.name, compute, *args, **kwargs)
+        with marked(self._recompute, with_results=True):
+            return call_as(self.name, compute, *args, **kwargs)
 
     def __repr__(self) -> str:
         return f"Prim[{self.name}]"
@@ -64,6 +69,13 @@ class Primitive:
                     f"tensor, such as ((2, 1), (1, 1)), but got {strategy!r}"
                 )
         self.in_strategy, self.out_strategy = in_strategy, out_strategy
+        return self
+
+    def recompute(self, mode: bool = True) -> Self:
+        """Compute the op's results again in the backward pass, instead of keeping them for it."""
+        if not isinstance(mode, bool):
+            raise TypeError(f"For '{self.name}', recompute's 'mode' should be bool, but got {mode!r}")
+        self._recompute = mode
         return self
 
     def _compute_pinned(self, *args: Any, **kwargs: Any) -> Any:

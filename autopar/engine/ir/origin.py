@@ -4,7 +4,7 @@ import itertools
 import os
 import sys
 from collections.abc import Iterator
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from contextvars import ContextVar
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -23,6 +23,10 @@ class Origin:
     call: int = 0
     """Tells the calls of public ops apart: the nodes of one call, and their gradients, share it."""
     backward: bool = False
+    recompute: int = 0
+    """Not 0 if the user wants it recomputed: a number for the call of the marked Cell, or WITH_RESULTS."""
+    is_repeat: bool = False
+    """Whether it is a node of the forward pass that the backward pass runs again."""
 
     def in_backward_pass(self) -> "Origin":
         return replace(self, backward=True)
@@ -35,9 +39,11 @@ class Origin:
     def __str__(self) -> str:
         what = "/".join([*self.cells, self.op]).strip("/")
         where = f"({self.file}:{self.line})" if self.file else ""
-        return " ".join(filter(None, ["gradient of" if self.backward else "", what, where]))
+        role = "recomputation of" if self.is_repeat else "gradient of" if self.backward else ""
+        return " ".join(filter(None, [role, what, where]))
 
 
+WITH_RESULTS = -1
 _NOWHERE = Origin()
 _current: ContextVar[Origin] = ContextVar("origin", default=_NOWHERE)
 _calls = itertools.count(1)
@@ -76,7 +82,17 @@ def attributed_to(origin: Origin) -> Iterator[Origin]:
 
 def inside_cell(name: str) -> AbstractContextManager[Origin]:
     outer = _current.get()
-    return attributed_to(Origin(cells=(*outer.cells, name), backward=outer.backward))
+    return attributed_to(
+        Origin(cells=(*outer.cells, name), backward=outer.backward, recompute=outer.recompute)
+    )
+
+
+def marked(recompute: bool | None, with_results: bool) -> AbstractContextManager[Origin | None]:
+    """Marks the nodes made inside as to be recomputed, or as not. None leaves that to the enclosing Cell."""
+    if recompute is None:
+        return nullcontext()
+    mark = recompute and (WITH_RESULTS if with_results else next(_calls))
+    return attributed_to(replace(_current.get(), recompute=int(mark)))
 
 
 def new_call(op: str) -> Origin:

@@ -3,32 +3,86 @@
 import bisect
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
 
-from .program import Call, KernelCall
+import numpy as np
+
+from .program import Call, KernelCall, Program
 from .views import Buffer
 
 _CACHE_LINE = 64
+_TOLERATED_WASTE = 0.02
+
+
+@dataclass(eq=False, slots=True)
+class _Slot:
+    """Room for a buffer, and for those that overwrite it in turn, from its first call to its last."""
+
+    room: int
+    first: int
+    last: int
 
 
 def lay_out(calls: Sequence[Call]) -> tuple[dict[Buffer, int], int]:
     """Where each of the arena's buffers starts, and the arena's size, in bytes."""
-    last_use = {buffer: call for call in calls for buffer in call.buffers}
-    space = _Space()
-    offsets: dict[Buffer, int] = {}
-    for call in calls:
-        buffers = [buffer for buffer in dict.fromkeys(call.buffers) if buffer.home == "arena"]
-        dying = [buffer for buffer in buffers if last_use[buffer] is call]
+    slot_of = _slots(calls)
+    slots = list(dict.fromkeys(slot_of.values()))
+    starts, size, most_alive = _in_turn(slots)
+    if size > most_alive * (1 + _TOLERATED_WASTE):
+        starts, size = min((starts, size), _largest_first(slots), key=lambda found: found[1])
+    return {buffer: starts[slot] for buffer, slot in slot_of.items()}, size
+
+
+def needed_bytes(program: Program) -> int:
+    """The arena, the state, the inputs and the outputs."""
+    ends = (*program.state, *program.inputs, *program.outputs)
+    return program.arena_bytes + sum(buffer.type.nbytes for buffer in ends)
+
+
+def _slots(calls: Sequence[Call]) -> dict[Buffer, _Slot]:
+    last_use = {buffer: time for time, call in enumerate(calls) for buffer in call.buffers}
+    slots: dict[Buffer, _Slot] = {}
+    for time, call in enumerate(calls):
         # Overwriting an operand saves memory, and writes to lines that are in the cache already.
+        taken = set()
         for old, new in _can_overwrite(call) if isinstance(call, KernelCall) else ():
-            if old in dying and old in offsets and new not in offsets:
-                offsets[new] = offsets[old]
-                dying.remove(old)
-        for buffer in buffers:
-            if buffer not in offsets:
-                offsets[buffer] = space.take(_room(buffer))
-        for buffer in dying:
-            space.release(offsets[buffer], _room(buffer))
-    return offsets, space.size
+            if last_use[old] == time and old in slots and old not in taken and new not in slots:
+                taken.add(old)
+                slots[new] = slots[old]
+                slots[new].last = last_use[new]
+        for buffer in call.buffers:
+            if buffer.home == "arena" and buffer not in slots:
+                slots[buffer] = _Slot(_room(buffer), time, last_use[buffer])
+    return slots
+
+
+def _in_turn(slots: Sequence[_Slot]) -> tuple[dict[_Slot, int], int, int]:
+    """Each takes a hole when its time comes, which is quick. Also gives the most bytes that are alive at once."""
+    changes = [(slot.first, False, slot) for slot in slots] + [(slot.last, True, slot) for slot in slots]
+    space, starts, alive, most_alive = _Space(), dict[_Slot, int](), 0, 0
+    for _, is_end, slot in sorted(changes, key=lambda change: change[:2]):
+        if is_end:
+            space.release(starts[slot], slot.room)
+        else:
+            starts[slot] = space.take(slot.room)
+        alive += -slot.room if is_end else slot.room
+        most_alive = max(most_alive, alive)
+    return starts, space.size, most_alive
+
+
+def _largest_first(slots: Sequence[_Slot]) -> tuple[dict[_Slot, int], int]:
+    """Each takes the lowest place that the larger ones leave free for all its life, which wastes little."""
+    slots = sorted(slots, key=lambda slot: (-slot.room, slot.first - slot.last))
+    # As floats, since the tensors of a graph that is only compiled may have any size.
+    rooms, firsts, lasts = np.array([(slot.room, slot.first, slot.last) for slot in slots], float).T.copy()
+    starts = np.zeros(len(slots))
+    for count, slot in enumerate(slots):
+        (others,) = np.nonzero((firsts[:count] <= slot.last) & (lasts[:count] >= slot.first))
+        others = others[np.argsort(starts[others])]
+        free_from = np.concatenate([[0], np.maximum.accumulate(starts[others] + rooms[others])])
+        is_roomy = np.append(starts[others] - free_from[:-1] >= slot.room, True)
+        starts[count] = free_from[is_roomy.argmax()]
+    return dict(zip(slots, map(int, starts), strict=True)), int((starts + rooms).max())
 
 
 def _room(buffer: Buffer) -> int:

@@ -11,7 +11,8 @@ from collections.abc import Sequence
 
 import networkx as nx
 
-from .schedule import MOMENT, Dependencies, find_dependencies, first_times
+from ..ir.order import hastened
+from .schedule import MOMENT, Dependencies, find_dependencies, first_times, update_pass
 from .statements import Action, Statement
 from .views import View, common_loops
 
@@ -24,7 +25,7 @@ _LONGEST_REREAD_ROW = 1 << 16
 _FAR = 48
 """A group isn't brought forward by more statements than this if its results would then lie waiting.
 
-That would undo a recomputation, whose whole purpose is to come late.
+A recomputation, whose whole purpose is to come late, never joins the forward pass at all.
 """
 
 _WIDEST_VECTOR = 16
@@ -84,6 +85,8 @@ def fuse(actions: Sequence[Action]) -> list[Group]:
                 continue
             if second.after and times[later] - times[earlier] > _FAR:
                 continue
+            if later.origin.is_repeat and not earlier.origin.backward:
+                continue
             cuts = _shared_cuts(first, second)
             if cuts is None or (time := _shared_time(first, second)) is None:
                 continue
@@ -99,7 +102,9 @@ def fuse(actions: Sequence[Action]) -> list[Group]:
         # A kernel that only writes results frees memory, and its operands may still be in the cache.
         if group.size and group.before and not group.after:
             group.time = max(earlier.time for earlier in group.before)
-    return list(nx.lexicographical_topological_sort(order, key=lambda group: group.time))
+    ordered = list(nx.lexicographical_topological_sort(order, key=lambda group: group.time))
+    updates = update_pass(actions)
+    return hastened(ordered, lambda group: group.before, lambda group: updates.issuperset(group.actions))
 
 
 def _shared_cuts(first: Group, second: Group) -> set[int] | None:

@@ -54,6 +54,14 @@ def find_dependencies(actions: Sequence[Action]) -> Dependencies:
     return dependencies
 
 
+def update_pass(actions: Sequence[Action]) -> set[Action]:
+    """What follows the last backward pass and is free to run earlier."""
+    computing = [action for action in actions if not _writes_result(action)]
+    last = next((action for action in reversed(computing) if action.origin.backward), None)
+    following = actions[actions.index(last) + 1 :] if last else ()
+    return {action for action in following if not _is_ordered(action)}
+
+
 def first_times(dependencies: Dependencies) -> dict[Action, float]:
     """The graph's order, but with results written and scalars computed as early as they can be.
 

@@ -1,7 +1,8 @@
 """Chooses how every value is laid out over the ranks: graph to Plan."""
 
 from .cluster import Cluster, load_cluster, parse_bytes
-from .fitting import DoesNotFit, FittedPlan, fit
+from .fitted import DoesNotFit, FittedPlan
+from .fitting import fit
 from .footprint import Footprint
 from .hand_made import STRATEGIES, STRATEGY_NAMES, StrategyError
 from .layout import Layout, Mesh, batch_layout

@@ -1,9 +1,7 @@
 """Calling a Step: from the caller's tensors to this rank's blocks, and from its results back to tensors."""
 
 import functools
-import math
 from collections.abc import Callable, Hashable, Sequence
-from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -12,7 +10,7 @@ from ..capture.state import Variable, peek, read
 from ..ir.graph import Value
 from ..ir.types import region_slices
 from ..options import Options
-from ..planner import Layout, Plan, batch_layout
+from ..planner import Layout, batch_layout
 from . import endings
 from .shards import Placement, Shard, split_shard
 from .step import Step
@@ -35,18 +33,6 @@ def layout_of(value: Value, options: Options) -> Layout | None:
     if shard := split_shard(value):
         return shard.placement.layout
     return batch_layout(value.shape, options.devices) if is_rows(value, options) else None
-
-
-def without_input_copies(plan: Plan, arriving: Sequence[Layout | None]) -> Plan:
-    """A program takes contiguous blocks. Where one would have to be copied out of an input that every rank
-    has, it takes the whole input instead, and its kernels read their part through strides."""
-
-    def taken(value: Value, layout: Layout, given: Layout | None) -> Layout:
-        last_cut = max((axis for axis, cut in enumerate(layout.cuts) if cut.axes), default=0)
-        is_strided = math.prod(value.shape[:last_cut]) > 1
-        return Layout.replicated(layout.mesh, value.ndim) if given is None and is_strided else layout
-
-    return replace(plan, input_layouts=tuple(map(taken, plan.graph.inputs, plan.input_layouts, arriving)))
 
 
 def arrival_of(tensor: Variable) -> Hashable:

@@ -13,7 +13,7 @@ from ..capture.tracing import Captured
 from ..ir.graph import Graph, Node, Value
 from ..ir.primitives.collective import Collective
 from ..lowering import Program
-from ..planner import Layout, Plan
+from ..planner import FittedPlan, Layout
 from . import fingerprints
 from .collectives import bind_collective
 from .executable import Executable
@@ -53,10 +53,7 @@ def _collectives(graph: Graph) -> Iterator[Node]:
 class Step:
     """It has no memory and no machine code before `bind`, so compiling alone can stop at one."""
 
-    def __init__(
-        self, captured: Captured, plan: Plan, program: Program, device: int, inputs: Sequence[Layout]
-    ) -> None:
-        """`inputs` are the layouts in which the program takes them."""
+    def __init__(self, captured: Captured, plan: FittedPlan, program: Program, device: int) -> None:
         self.captured, self.graph, self.plan, self.program = captured, plan.graph, plan, program
 
         def placements(values: Sequence[Value], layouts: Sequence[Layout]) -> list[Placement]:
@@ -64,7 +61,7 @@ class Step:
                 Placement(value.type, layout, device) for value, layout in zip(values, layouts, strict=True)
             ]
 
-        self.inputs = placements(self.graph.inputs, inputs)
+        self.inputs = placements(self.graph.inputs, plan.as_fed.input_layouts)
         self.state = placements(self.graph.state, plan.state_layouts)
         self.outputs = placements(self.graph.outputs, plan.output_layouts)
         self.executable: Executable | None = None

@@ -1,0 +1,157 @@
+"""What to recompute, and in which order: the most bytes saved for a second first.
+
+The forward pass is cut into segments where little is in flight. What crosses a cut is always kept, so a
+recomputation never reaches back beyond its own segment.
+"""
+
+import itertools
+from collections import Counter, deque
+from collections.abc import Mapping, Sequence
+from typing import NamedTuple
+
+from ..ir.graph import Graph, Node, Value
+from .communication import step_seconds
+from .costs import CostModel
+from .footprint import VIEWS, Footprint
+from .itinerary import Move
+from .plan import Plan
+from .recomputation import bases, can_repeat
+
+_SEGMENT_SIZES = 20
+"""How many sizes of segment are tried, each smaller than the one before by the root of 2."""
+
+
+class Drop(NamedTuple):
+    """One more value that the forward pass doesn't keep, given that it drops those before it."""
+
+    places: tuple[int, ...]
+    """The nodes to repeat for it."""
+    seconds: float
+    nbytes: int
+    price: float
+    """Seconds for each byte that it saves."""
+
+
+def drops(plan: Plan, footprint: Footprint, model: CostModel) -> list[Drop]:
+    graph, base_of = plan.graph, bases(plan.graph)
+    saved: Counter[Node] = Counter()
+    for value, nbytes in footprint.saved().items():
+        if (maker := graph.producers.get(base_of.get(value, value))) and can_repeat(maker):
+            saved[maker] += nbytes
+    if not saved:
+        return []
+    sizes = {
+        value: plan.stops.get((value, None), layout).most_bytes(value.type)
+        for node, strategy in zip(graph.nodes, plan.strategies, strict=True)
+        for value, layout in zip(node.outputs, strategy.outputs, strict=True)
+    }
+    kept = _checkpoints(graph, base_of, sizes, saved)
+    seconds = _forward_seconds(plan, footprint, model, base_of)
+
+    def needs(last: Node) -> tuple[set[Node], set[Value]]:
+        """The nodes that make its results from what is held, and the values that must be held for that alone."""
+        pending, nodes, held = [last], {last}, set()
+        for node in pending:
+            for value in (base_of.get(value, value) for value in node.inputs):
+                maker = graph.producers.get(value)
+                if maker is None or maker in nodes or maker in saved or not maker.outputs[0].ndim:
+                    continue
+                if maker in kept or not can_repeat(maker):
+                    held.add(value)
+                else:
+                    nodes.add(maker)
+                    pending.append(maker)
+        return nodes, held
+
+    place = {node: index for index, node in enumerate(graph.nodes)}
+    offers = []
+    for node in saved.keys() - kept:
+        nodes, held = needs(node)
+        # A value that only makes way for its checkpoint comes late: it pays once others use the same one.
+        gain = max(saved[node] - sum(sizes[value] for value in held), saved[node] / 16, 1)
+        price = sum(sorted(seconds[each] for each in nodes)) / gain
+        offers.append((price, place[node], saved[node], nodes, held))
+
+    found, repeated, holding = [], set[Node](), set[Value]()
+    for price, _, nbytes, nodes, held in sorted(offers, key=lambda offer: offer[:2]):
+        places = tuple(sorted(place[node] for node in nodes - repeated))
+        nbytes -= sum(sizes[value] for value in held - holding)
+        found.append(Drop(places, sum(seconds[graph.nodes[each]] for each in places), nbytes, price))
+        repeated |= nodes
+        holding |= held
+    return found
+
+
+def _forward_seconds(
+    plan: Plan, footprint: Footprint, model: CostModel, base_of: Mapping[Value, Value]
+) -> dict[Node, float]:
+    """Each node's time, with that of resharding its results."""
+    graph = plan.graph
+    seconds = {
+        node: model.node_seconds(node, [strategy])[0]
+        for node, strategy in zip(graph.nodes, plan.strategies, strict=True)
+        if can_repeat(node)
+    }
+    for event in footprint.events:
+        if isinstance(event, Move) and not event.origin.backward:
+            value = event.source.value
+            if (maker := graph.producers.get(base_of.get(value, value))) and maker in seconds:
+                seconds[maker] += step_seconds(event.step, value.type, plan.cluster)
+    return seconds
+
+
+def _checkpoints(
+    graph: Graph, base_of: Mapping[Value, Value], sizes: Mapping[Value, int], saved: Mapping[Node, int]
+) -> set[Node]:
+    """The nodes whose results cross a cut, and the last segment, which the backward pass needs at once."""
+    end = max(place for place, node in enumerate(graph.nodes) if node in saved) + 1
+    forward = [node for node in graph.nodes[:end] if not node.origin.backward]
+    forward = [node for node in forward if node.inputs and not isinstance(node.primitive, VIEWS)]
+    varying, lives = {*graph.inputs, *graph.state}, dict[Value, range]()
+    for place, node in enumerate(forward):
+        for value in (base_of.get(value, value) for value in node.inputs):
+            if value in lives:
+                lives[value] = range(lives[value].start, place + 1)
+            if value in varying:  # What comes of constants alone, such as a mask, can be made anywhere.
+                varying.update(node.outputs)
+                lives.update(dict.fromkeys(node.outputs, range(place + 1, place + 1)))
+
+    changes = [0] * (len(forward) + 1)
+    for value, life in lives.items():
+        changes[life.start] += sizes[value]
+        changes[life.stop] -= sizes[value]
+    widths = list(itertools.accumulate(changes))
+    for place, pair in enumerate(itertools.pairwise(forward), 1):
+        # Of equally narrow places, the one between the outermost Cells.
+        paths = zip(*(node.origin.cells for node in pair), strict=False)
+        widths[place] += sum(1 for _ in itertools.takewhile(lambda cells: cells[0] == cells[1], paths))
+    totals = [0, *itertools.accumulate(saved.get(node, 0) for node in forward)]
+    limits = [totals[-1] / 2 ** (step / 2) for step in range(_SEGMENT_SIZES)]
+    _, cuts = min((_cuts(widths, totals, limit) for limit in limits), key=lambda found: found[0])
+
+    crossed = [0, *itertools.accumulate(place in cuts for place in range(len(forward) + 1))]
+    kept = {
+        graph.producers[value] for value, life in lives.items() if crossed[life.stop] > crossed[life.start]
+    }
+    return kept.union(forward[max(cuts) :])
+
+
+def _cuts(widths: Sequence[int], totals: Sequence[int], limit: float) -> tuple[int, set[int]]:
+    """The narrowest cuts whose segments save up to `limit` each, after the memory that they need in all.
+
+    A cut at `place` comes before that node: `widths[place]` bytes cross it, and `totals[place]` are saved ahead.
+    """
+    least, previous, starts = [0], [0], deque([0])
+    for place in range(1, len(widths)):
+        while len(starts) > 1 and totals[place] - totals[starts[0]] > limit:
+            starts.popleft()
+        previous.append(starts[0])
+        least.append(least[starts[0]] + widths[place])
+        while starts and least[starts[-1]] >= least[place]:
+            starts.pop()
+        starts.append(place)
+    cuts, largest, place = set(), 0, len(widths) - 1
+    while place:
+        largest, place = max(largest, totals[place] - totals[previous[place]]), previous[place]
+        cuts.add(place)
+    return least[-1] + largest, cuts

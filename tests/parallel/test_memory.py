@@ -1,0 +1,272 @@
+"""Plans under a memory limit, and recomputation."""
+
+import re
+
+import numpy as np
+import pytest
+
+import autopar
+from autopar import Tensor, context, nn, ops, parallel
+from autopar.common.api import compile_only
+from autopar.engine.lowering.arena import needed_bytes
+from autopar.engine.planner import DoesNotFit, fit
+from autopar.engine.runtime import capacity
+from benchmarks import with_autopar, workloads
+
+ROWS, WIDTH = 512, 32
+ACTIVATION = ROWS * WIDTH * 4
+
+
+class Block(nn.Cell):
+    def __init__(self, width=WIDTH):
+        super().__init__()
+        self.up, self.down = nn.Dense(width, 4 * width), nn.Dense(4 * width, width)
+        self.activation, self.dropout = ops.Tanh(), nn.Dropout(p=0.25)
+
+    def construct(self, x):
+        return x + self.down(self.dropout(self.activation(self.up(x))))
+
+
+def training(blocks, optimizer=nn.Adam):
+    net = nn.SequentialCell(blocks)
+    return nn.TrainOneStepCell(
+        nn.WithLossCell(net, nn.MSELoss()), optimizer(net.trainable_params())
+    ).set_train()
+
+
+def deep(mark=lambda block: None, depth=8):
+    autopar.set_seed(0)
+    blocks = [Block() for _ in range(depth)]
+    for block in blocks:
+        mark(block)
+    return training(blocks)
+
+
+def batch(rows=ROWS, width=WIDTH):
+    return [Tensor(np.random.default_rng(seed).standard_normal((rows, width), np.float32)) for seed in (1, 2)]
+
+
+def compiled(step, inputs=None, **settings):
+    context.set_auto_parallel_context(**settings)
+    return compile_only(step, inputs or batch())[0]
+
+
+def on_devices(count):
+    return {"parallel_mode": "auto_parallel", "device_num": count, "full_batch": True}
+
+
+def trained(step):
+    losses = [float(step(*batch())) for _ in range(3)]
+    return losses, [weight.asnumpy().copy() for weight in step.network.trainable_params()]
+
+
+def assert_trains_alike(one, other):
+    (losses, weights), (expected_losses, expected_weights) = one, other
+    np.testing.assert_allclose(losses, expected_losses, rtol=1e-6)
+    for weight, expected in zip(weights, expected_weights, strict=True):
+        np.testing.assert_allclose(weight, expected, atol=2e-6)
+
+
+def repeats(step):
+    return [node for node in step.graph.nodes if node.origin.is_repeat]
+
+
+def test_a_chain_of_layers_needs_its_state_and_an_activation_a_layer():
+    depth = 40
+    layers = [each for _ in range(depth) for each in (nn.Dense(WIDTH, WIDTH, has_bias=False), nn.Tanh())]
+    step = compiled(training(layers))
+    state = 3 * depth * WIDTH * WIDTH * 4
+    expected = state + (2 + depth) * ACTIVATION
+    for found in (step.plan.footprint.peak_bytes, needed_bytes(step.program)):
+        assert expected <= found <= expected + 3 * ACTIVATION
+
+    series = step.plan.footprint.series
+    assert [moment.during for moment in series] == sorted(moment.during for moment in series)
+    assert max(moment.nbytes for moment in series) == step.plan.footprint.peak_bytes
+    assert series[-1].nbytes < state + 6 * ACTIVATION
+    assert (
+        sum(held.type.nbytes for held in step.plan.footprint.largest(None)) == step.plan.footprint.peak_bytes
+    )
+
+
+def test_the_least_memory_of_a_chain_grows_as_the_root_of_its_depth():
+    depth = 64
+    layers = [each for _ in range(depth) for each in (nn.Dense(WIDTH, WIDTH, has_bias=False), nn.Tanh())]
+    with pytest.raises(DoesNotFit) as caught:
+        compiled(training(layers), memory_limit=1)
+    activations = (caught.value.least.peak_bytes - 3 * depth * WIDTH * WIDTH * 4) / ACTIVATION - 2
+    assert 2 * depth**0.5 - 4 <= activations <= 2 * depth**0.5 + 4
+
+
+@pytest.mark.parametrize("name", workloads.NAMES)
+def test_the_prediction_is_within_a_tenth_of_the_program(name):
+    workload = workloads.load(name)
+    step = compiled(
+        with_autopar.training_cell(workload), [Tensor(workload.x), Tensor(workload.y)], **on_devices(2)
+    )
+    assert step.plan.peak_bytes == needed_bytes(step.program)
+    assert step.plan.footprint.peak_bytes == pytest.approx(step.plan.peak_bytes, rel=0.1)
+
+
+@pytest.mark.parametrize("dtype", [autopar.float32, autopar.bfloat16])
+def test_each_gradient_is_freed_by_its_update(dtype):
+    width, depth = 256, 24
+    layers = [nn.Dense(width, width, has_bias=False, dtype=dtype) for _ in range(depth)]
+    inputs = [Tensor(shape=(1, width), dtype=dtype)] * 2
+    program = compiled(training(layers), inputs).program
+    assert program.arena_bytes < 6 * width * width * 4
+
+
+@pytest.mark.parametrize("devices", [1, 4])
+def test_time_rises_gradually_as_the_limit_falls(devices):
+    free = compiled(deep(), **on_devices(devices)).plan
+    assert not free.recomputed
+    assert compiled(deep(), memory_limit=free.peak_bytes).plan.strategies == free.strategies
+
+    times = [free.seconds]
+    for share in (0.9, 0.8, 0.7, 0.6, 0.5):
+        limit = int(free.peak_bytes * share)
+        step = compiled(deep(), memory_limit=limit)
+        assert 0.85 * limit < needed_bytes(step.program) <= limit
+        assert step.plan.lower_bound <= step.plan.seconds
+        times.append(step.plan.seconds)
+    assert times == sorted(set(times))
+
+
+def test_a_tight_limit_changes_no_number():
+    free = deep()
+    peak, expected = compiled(free).plan.peak_bytes, trained(free)
+    tight = deep()
+    assert repeats(compiled(tight, memory_limit=peak // 2))
+    assert_trains_alike(trained(tight), expected)
+
+
+def test_parameters_are_sharded_and_gathered_twice_where_the_state_is_what_fills_memory():
+    width, depth, devices = 256, 16, 8
+    weight = width * width * 4
+    inputs = [Tensor(shape=(8192, width), dtype=autopar.float32)] * 2
+
+    def plan(limit):
+        net = training([nn.Dense(width, width, has_bias=False) for _ in range(depth)])
+        return compiled(net, inputs, **on_devices(devices), memory_limit=limit)
+
+    with pytest.raises(DoesNotFit) as caught:
+        plan(1)
+    step = plan(caught.value.least.peak_bytes)
+    assert sum(buffer.type.nbytes for buffer in step.program.state) < 3 * depth * weight / devices + 100
+
+
+@pytest.mark.parametrize("devices", [1, 3])
+def test_the_error_gives_a_limit_that_works(devices):
+    context.set_auto_parallel_context(**on_devices(devices), memory_limit="100 KiB")
+    with pytest.raises(MemoryError, match=r"limit of 100 KiB \(102400 bytes\)") as caught:
+        parallel.plan(deep(), *batch())
+    assert re.search(r"activation +float32\[\d+,\d+\] .*Block/.*test_memory.py:\d+", str(caught.value))
+    rounded, exact = re.search(r"found for is (.+) \((\d+) bytes\)", str(caught.value)).groups()
+    assert compiled(deep(), memory_limit=int(exact)).plan.peak_bytes == int(exact)
+    assert compiled(deep(), memory_limit=rounded).plan.peak_bytes >= int(exact)
+
+
+def test_a_model_too_large_for_this_machine_is_refused_before_it_is_allocated():
+    net = nn.Dense(1 << 22, 1 << 22)
+    with pytest.raises(MemoryError, match=r"64 TiB +state +float32\[4194304,4194304\] +weight"):
+        net(ops.ones((1, 1 << 22)))
+
+
+def test_the_default_limit(tmp_path):
+    assert compiled(deep(depth=1)).plan.memory_limit == capacity.own_memory()
+    assert compiled(deep(depth=1), **on_devices(8)).plan.memory_limit is None
+    (path := tmp_path / "cluster.toml").write_text('version = 1\n[device]\nmemory = "2GiB"\n')
+    assert compiled(deep(depth=1), cluster=path).plan.memory_limit == 2 << 30
+    assert compiled(deep(depth=1), memory_limit=3e9).plan.memory_limit == 3_000_000_000
+
+
+@pytest.mark.parametrize(
+    ("line", "files"),
+    [
+        ("0::/job/step", {"job/step/memory.max": "max", "job/memory.max": "4096"}),
+        ("3:cpu:/\n2:memory:/docker/box", {"memory/memory.limit_in_bytes": "4096"}),
+    ],
+)
+def test_a_cgroup_above_this_process_limits_it(tmp_path, line, files):
+    contents = {"proc/self/cgroup": line} | {f"sys/fs/cgroup/{name}": text for name, text in files.items()}
+    for name, text in contents.items():
+        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
+        (tmp_path / name).write_text(f"{text}\n")
+    assert list(capacity.cgroup_limits(tmp_path)) == [4096]
+
+
+@pytest.mark.parametrize("limit", [0, -5, "", "lots", "6 GiBs", float("nan"), float("inf"), True, [1]])
+def test_a_bad_limit_is_refused(limit):
+    with pytest.raises((ValueError, TypeError), match="memory_limit"):
+        context.set_auto_parallel_context(memory_limit=limit)
+    assert context.get_auto_parallel_context("memory_limit") is None
+
+
+def test_a_hand_made_plan_recomputes_too():
+    graph = compiled(deep()).plan.original
+    free = fit(graph, 4, strategy="data_parallel")
+    tight = fit(graph, 4, strategy="data_parallel", limit=free.peak_bytes * 2 // 3)
+    assert tight.recomputed
+    assert tight.state_layouts == free.state_layouts
+    assert tight.peak_bytes <= tight.memory_limit
+
+
+def test_a_marked_cell_keeps_only_its_input(mode):
+    expected = trained(deep())
+    assert_trains_alike(trained(deep(nn.Cell.recompute)), expected)
+    plain, marked = (
+        compiled(deep(mark)).program.arena_bytes for mark in (lambda block: None, nn.Cell.recompute)
+    )
+    assert plain > 8 * 9 * ACTIVATION
+    assert marked < (8 + 20) * ACTIVATION
+
+
+def test_a_marked_op_keeps_no_result():
+    def mark(block):
+        block.activation.recompute()
+
+    step = compiled(deep(mark))
+    assert [node.primitive.name for node in repeats(step)] == ["tanh"] * 8
+    assert_trains_alike(trained(deep(mark)), trained(deep()))
+
+
+def test_marks_can_be_taken_back_and_overruled():
+    def mark(block):
+        block.recompute().up.recompute(False)
+
+    step = deep(mark, depth=2)
+    assert repeats(compiled(step))
+    assert "contract" not in {node.primitive.name for node in repeats(compiled(step))}
+    for block in step.network.backbone_network:
+        block.recompute(False)
+    assert not repeats(compiled(step))
+
+
+def test_a_recomputed_cell_has_its_effects_once(capsys):
+    class Noisy(nn.Cell):
+        def __init__(self):
+            super().__init__()
+            self.norm, self.block = nn.BatchNorm1d(WIDTH), Block()
+
+        def construct(self, x):
+            print("forward")
+            return self.block(self.norm(x))
+
+    means = []
+    for mode in (False, True):
+        autopar.set_seed(0)
+        cell = Noisy().recompute(mode)
+        training([cell, Block()])(*batch())
+        assert capsys.readouterr().out.count("forward") == 1
+        means.append(cell.norm.moving_mean.asnumpy())
+    np.testing.assert_array_equal(*means)
+
+
+def test_recompute_checks_its_arguments():
+    with pytest.raises(TypeError, match="'mode' should be bool"):
+        Block().recompute("yes")
+    with pytest.raises(ValueError, match="'slice' is not one of"):
+        Block().recompute(slice=True)
+    with pytest.warns(UserWarning, match="mp_comm_recompute"):
+        Block().recompute(mp_comm_recompute=False)

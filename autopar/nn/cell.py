@@ -34,6 +34,7 @@ class Cell(Compilable):
 
     training = False
     requires_grad = False
+    pipeline_stage = 0
     _auto_prefix = True
     _attribute = ""
     _float_type: Type | None = None

@@ -57,6 +57,9 @@ class Primitive:
         setattr(self, name, value)
         return self
 
+    def set_prim_instance_name(self, instance_name: str) -> Self:
+        return self.add_prim_attr("instance_name", instance_name)
+
     def init_prim_io_names(self, inputs: Sequence[str], outputs: Sequence[str]) -> None:
         self.add_prim_attr("input_names", inputs).add_prim_attr("output_names", outputs)
 
@@ -78,8 +81,16 @@ class Primitive:
         self._recompute = mode
         return self
 
+    def _strategy_is_of_result(self, operands: Sequence[Any]) -> bool:
+        """As in MindSpore, an op that makes new dimensions may have one entry, which cuts its result."""
+        entries = [slices for slices in self.in_strategy or () if slices]
+        makes_dimensions = not operands or self.name in ("OneHot", "Tile")
+        return makes_dimensions and len(entries) == 1 and all(x.ndim < len(entries[0]) for x in operands)
+
     def _compute_pinned(self, *args: Any, **kwargs: Any) -> Any:
         with ExitStack() as stack:
+            if self._strategy_is_of_result(leaves((args, kwargs))):
+                return _pin(self.compute(*args, **kwargs), self.in_strategy, stack)
             args, kwargs = _pin((args, kwargs), self.in_strategy, stack)
             return _pin(self.compute(*args, **kwargs), self.out_strategy, stack)
 

@@ -1,13 +1,11 @@
 """Batches from a dataset to a network, with the ranks kept in step.
 
-Where each rank feeds its own rows, a compiled step takes as many from each. When they have unequal numbers,
-as at the end of the data, they pool their rows, and each feeds all of them. So none is lost or repeated.
+Where each rank feeds its own rows, one whose data has run out goes on with batches of no rows until all are
+done. So none is lost or repeated.
 """
 
-import base64
 import itertools
-from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Generator, Iterable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -15,24 +13,11 @@ import numpy as np
 from .. import context
 from ..common.tensor import Tensor
 from ..dataset import Dataset
-from ..engine.capture.trees import leaves, map_leaves
+from ..engine.capture.trees import map_leaves
 from ..engine.runtime import world
 from ..engine.runtime.launch import LAUNCH
 
-
-@dataclass(frozen=True)
-class Batch:
-    columns: tuple[Any, ...]
-    is_pooled: bool = False
-
-    def feed(self, network: Callable[..., Any]) -> Any:
-        if not self.is_pooled:
-            return network(*self.columns)
-        context.set_auto_parallel_context(full_batch=True)
-        try:
-            return network(*self.columns)
-        finally:
-            context.set_auto_parallel_context(full_batch=False)
+Batch = tuple[Any, ...]
 
 
 def size_of(dataset: Any) -> int:
@@ -49,15 +34,17 @@ def size_of(dataset: Any) -> int:
 def batches(dataset: Any) -> Generator[Batch, None, None]:
     """One pass over a Dataset, over anything with its `create_tuple_iterator`, or over a list."""
     options = context._options()
-    pools = options.tensors_are_global and not options.full_batch and _has_company()
+    joins_rows = (
+        options.tensors_are_global and not (options.full_batch or options.input_slices) and _has_company()
+    )
     rows: Iterable[Any] = dataset
     if isinstance(dataset, Dataset):
-        rows = dataset._next_pass(padded=not pools)
+        rows = dataset._next_pass(padded=not joins_rows)
     elif hasattr(dataset, "create_tuple_iterator"):
         rows = dataset.create_tuple_iterator()
     mine = map(_columns, rows)
     try:
-        yield from _in_step(mine) if pools else map(Batch, mine)
+        yield from _in_step(mine) if joins_rows else mine
     finally:
         if hasattr(dataset, "reset"):
             dataset.reset()
@@ -77,37 +64,27 @@ def _has_company() -> bool:
     return LAUNCH.ranks > 1 and not is_alone and not context.get_context("precompile_only")
 
 
-def _columns(row: Any) -> tuple[Any, ...]:
+def _columns(row: Any) -> Batch:
     return map_leaves(Tensor, tuple(row) if isinstance(row, tuple | list) else (row,), np.ndarray)
 
 
-def _in_step(mine: Iterator[tuple[Any, ...]]) -> Iterator[Batch]:
+def _in_step(mine: Iterator[Batch]) -> Iterator[Batch]:
     ranks = world.join()
     for columns in itertools.chain(mine, itertools.repeat(())):
-        if ranks.all_at(world.token_of("has a batch", [tensor.shape for tensor in leaves(columns)])):
-            if not columns:
-                return
-            yield Batch(columns)
-        else:
-            parts = ranks.exchange("took a batch for a Model", [_packed(column) for column in columns])
-            pooled = (list(map(_unpacked, pieces)) for pieces in zip(*filter(None, parts), strict=True))
-            yield Batch(tuple(map(_joined, pooled)), is_pooled=True)
+        if not ranks.all_at(world.token_of("has a batch", bool(columns))):
+            outlines = ranks.exchange("took a batch for a Model", list(map(_outline, columns)))
+            columns = columns or tuple(_without_rows(*outline) for outline in next(filter(None, outlines)))
+        if not columns:
+            return
+        yield columns
 
 
-def _packed(column: Any) -> tuple[str, tuple[int, ...], str]:
-    array = Tensor(column).asnumpy()
-    return array.dtype.name, array.shape, base64.b64encode(array.tobytes()).decode()
+def _outline(column: Any) -> tuple[str | None, tuple[int, ...], Any]:
+    """Its dtype, if it is a tensor; its shape; and its value, if it has no rows."""
+    if not isinstance(column, Tensor):
+        return None, (), column.item() if isinstance(column, np.generic) else column
+    return column.asnumpy().dtype.name, column.shape, 0 if column.ndim else column.item()
 
 
-def _unpacked(packed: tuple[str, Sequence[int], str]) -> np.ndarray:
-    dtype, shape, data = packed
-    return np.frombuffer(base64.b64decode(data), dtype).reshape(shape)
-
-
-def _joined(pieces: Sequence[np.ndarray]) -> Tensor:
-    if len({piece.shape[1:] for piece in pieces}) > 1:
-        shapes = " and ".join(str(piece.shape) for piece in pieces)
-        raise ValueError(
-            f"the ranks' batches should differ only in their first axis, but have shapes {shapes}"
-        )
-    return Tensor(np.concatenate(pieces) if pieces[0].ndim else pieces[0])
+def _without_rows(dtype: str | None, shape: Sequence[int], value: Any) -> Any:
+    return Tensor(np.full((0, *shape[1:]) if shape else (), value, dtype)) if dtype else value

@@ -121,6 +121,15 @@ class Model:
     def predict(self, *predict_data: Any) -> Any:
         return self._network.set_train(False)(*predict_data)
 
+    def infer_predict_layout(self, *predict_data: Any) -> dict[str, tuple[Any, ...]]:
+        """Compile for `predict`, for inputs of their global shapes, and give `parameter_layout_dict`."""
+        if not context._tensors_are_global():
+            raise RuntimeError(
+                "For 'infer_predict_layout', 'parallel_mode' should be one of the automatic modes"
+            )
+        self._network.set_train(False).compile(*predict_data)
+        return self._network.parameter_layout_dict
+
     def _follow_loss_scale(self, outputs: Any) -> None:
         if self._optimizer is not None and isinstance(self._train_network, nn.TrainOneStepWithLossScaleCell):
             self._loss_scale_manager.update_loss_scale(bool(outputs[1]))
@@ -194,11 +203,11 @@ class _Run:
         self.notify("epoch_begin")
         with closing(batches(self.dataset)) as remaining:
             for batch in remaining:
-                state.update(cur_step_num=state["cur_step_num"] + 1, train_dataset_element=batch.columns)
+                state.update(cur_step_num=state["cur_step_num"] + 1, train_dataset_element=batch)
                 self.notify("step_begin")
                 if any(cell.training != self.is_training for cell in self.cells):  # a callback may evaluate
                     self.network.set_train(self.is_training)
-                state["net_outputs"] = batch.feed(self.network)
+                state["net_outputs"] = self.network(*batch)
                 take_outputs(state["net_outputs"])
                 self.notify("step_end")
                 if self.should_stop():
@@ -211,7 +220,7 @@ class _Run:
 def _compile(network: nn.Cell, dataset: Any) -> None:
     with closing(batches(dataset)) as remaining:
         for batch in remaining:
-            batch.feed(network)
+            network(*batch)
             return
 
 

@@ -1,0 +1,191 @@
+"""Networks in the style of MindSpore 1.x compile for many devices in one process."""
+
+import numpy as np
+import pytest
+
+import autopar
+from autopar import Parameter, Tensor, context, nn, parallel
+from autopar.common.api import _cell_graph_executor
+from autopar.communication import GlobalComm, create_group, destroy_group, init, release
+from autopar.ops import GradOperation, PrimitiveWithInfer
+from autopar.ops import operations as P
+from autopar.ops.operations.comm_ops import _VirtualDataset
+from autopar.parallel import _cost_model_context as cost_model
+from autopar.parallel._auto_parallel_context import auto_parallel_context
+from autopar.parallel._utils import _reset_op_id
+
+pytestmark = pytest.mark.filterwarnings("ignore:.*has no effect in autopar")
+
+
+def ones(*shape, dtype=np.float32):
+    return Tensor(np.ones(shape, dtype))
+
+
+def on(devices, rank=0, mode="semi_auto_parallel"):
+    context.set_auto_parallel_context(parallel_mode=mode, device_num=devices, global_rank=rank)
+
+
+class Unrunnable(PrimitiveWithInfer):
+    def infer_shape(self, x):
+        return [1]
+
+    def infer_dtype(self, x):
+        return x
+
+    def get_bprop(self):
+        return lambda x, out, dout: (x * dout,)
+
+
+class Apply(nn.Cell):
+    """The op, on a weight and the inputs."""
+
+    def __init__(self, op, weight, *constants):
+        super().__init__()
+        self.op, self.weight, self.constants = op, Parameter(weight, name="weight"), constants
+
+    def construct(self, *inputs):
+        return self.op(self.weight, *inputs, *self.constants)
+
+
+class WithGradients(nn.Cell):
+    def __init__(self, network):
+        super().__init__()
+        self.network, self.weights = network, network.trainable_params()
+
+    def construct(self, *inputs):
+        def loss(*inputs):
+            return Unrunnable()(self.network(*inputs))
+
+        return GradOperation(get_all=True, get_by_list=True)(loss, self.weights)(*inputs)
+
+
+def compiled(network, *inputs):
+    net = WithGradients(network)
+    net.set_auto_parallel()
+    _reset_op_id()
+    _cell_graph_executor.compile(net, *inputs, phase="train", auto_parallel_mode=True)
+    return net
+
+
+@pytest.mark.parametrize(
+    ("op", "strategy", "operands", "constants"),
+    [
+        (P.MatMul(), ((2, 4), (4, 1)), [(16, 32), (32, 8)], ()),
+        (P.MatMul(transpose_b=True), ((2, 1), (2, 1)), [(16, 32), (8, 32)], ()),
+        (P.BiasAdd(), ((4, 2), (2,)), [(16, 32), (32,)], ()),
+        (P.Sub(), ((4, 1), (1, 2)), [(16, 1), (1, 32)], ()),
+        (P.Pow(), ((4, 2), ()), [(16, 32)], (2.0,)),
+        (P.ReduceMean(), ((2, 2, 2),), [(4, 4, 4)], (-1,)),
+        (P.Conv2D(8, 3, pad_mode="same"), ((2, 2, 1, 2), (1, 2, 1, 1)), [(4, 4, 8, 8), (8, 4, 3, 3)], ()),
+    ],
+)
+def test_pins_come_back_by_op(op, strategy, operands, constants):
+    on(16, 11)
+    weight, *inputs = (ones(*shape) for shape in operands)
+    net = compiled(
+        Apply(op.shard(strategy).add_prim_attr("primitive_target", "CPU"), weight, *constants), *inputs
+    )
+    found = _cell_graph_executor._get_shard_strategy(net)
+    assert found[f"Default/network-Apply/{op.name}-op0"] == [list(slices) for slices in strategy if slices]
+
+
+def test_the_strategy_of_one_hot_is_that_of_its_result():
+    on(8)
+    one_hot = P.OneHot().shard(((1, 8), (), ()))
+    net = Apply(
+        lambda weight, labels: weight * one_hot(labels, 4096, Tensor(1.0), Tensor(0.0)), ones(64, 4096)
+    )
+    assert parallel.plan(net, ones(64, dtype=np.int32)).to_dict()["parameters"] == {"weight": [1, 8]}
+
+
+@pytest.mark.parametrize(
+    "strategy", [((8,), (8, 1)), ((0, 1), (1, 1)), ((2, 4), (2, 1)), ((16, 1), (1, 1)), ((1, 1),) * 3]
+)
+def test_a_bad_pin_fails_when_compiled(strategy):
+    on(8)
+    net = Apply(P.MatMul().shard(strategy), ones(16, 32))
+    with pytest.raises(RuntimeError, match="For 'MatMul'"):
+        compiled(net, ones(32, 8))
+
+
+class Batches:
+    def __init__(self, *columns):
+        self.columns = columns
+
+    def get_dataset_size(self):
+        return 1
+
+    def create_tuple_iterator(self, num_epochs=-1):
+        return iter([self.columns])
+
+
+def test_a_model_compiles_for_the_whole_batch():
+    context.set_context(precompile_only=True)
+    init()
+    assert GlobalComm.INITED
+    release()
+    on(64, 63)
+    net = nn.SequentialCell(nn.Flatten(), nn.Dense(32, 128))
+    net[1].matmul.shard(((1, 1), (64, 1)))
+    loss = nn.SoftmaxCrossEntropyWithLogits(sparse=True)
+    loss.one_hot.shard(((64, 1), (), ()))
+    model = autopar.Model(net, loss, nn.Momentum(net.trainable_params(), 0.1, 0.9))
+    model.train(2, Batches(ones(2, 4, 8), ones(2, dtype=np.int32)), dataset_sink_mode=False)
+    assert model.train_network._compiled().latest.graph.inputs[0].shape == (128, 4, 8)
+    assert model.train_network.parameter_layout_dict["1.weight"][2] == [2, 32]
+    assert model.predict(ones(2, 4, 8)) is None
+    assert model.infer_predict_layout(ones(1, 4, 8))["1.weight"][2] == [2, 32]
+
+
+def test_communication_ops_compile_for_any_job():
+    on(64, 5, "hybrid_parallel")
+    create_group("odd", range(1, 64, 2))
+    gather, exchange = P.AllGather("odd"), P.AlltoAll(64, 0, 1)
+    net = Apply(lambda weight, x: exchange(gather(weight * _VirtualDataset()(x))), ones(2, 3))
+    compiled(net, ones(3)), net.compile(ones(3))
+    assert net._compiled().latest.graph.outputs[0].shape == (1, 192)
+    on(64, 4, "hybrid_parallel")
+    with pytest.raises(ValueError, match="rank 4 is not in the group 'odd'"):
+        net.compile(ones(3))
+    destroy_group("odd")
+
+
+@pytest.mark.parametrize(
+    ("use", "reason"),
+    [
+        (lambda: P.AllReduce("mean"), "'op' should be one of"),
+        (lambda: P.AllGather("none")(ones(2)), "there is no group 'none'"),
+        (lambda: P.ReduceScatter()(ones(6)), "should divide among the group's 4 ranks"),
+        (lambda: P.Broadcast(4)((ones(2),)), "'root_rank' should be one of"),
+        (lambda: P.AlltoAll(2, 0, 0)(ones(4)), "'split_count' should be the group's size, 4"),
+        (lambda: create_group("twice", [0, 0]), "different ranks from 0 to 3"),
+        (lambda: create_group("far", [0, 4]), "different ranks from 0 to 3"),
+    ],
+)
+def test_wrong_communication_is_refused(use, reason):
+    on(4, mode="hybrid_parallel")
+    with pytest.raises(ValueError, match=reason):
+        use()
+
+
+def test_settings_are_kept_until_reset():
+    parallel.set_algo_parameters(fully_use_devices=False)
+    cost_model.set_cost_model_context(device_memory_capacity=32.0, run_phase=1)
+    cost_model._set_algo_single_loop(False)
+    auto_parallel_context().set_device_num(4)
+    auto_parallel_context().set_strategy_search_mode("sharding_propagation")
+
+    def observed():
+        return [
+            parallel.get_algo_parameters("fully_use_devices"),
+            cost_model.get_cost_model_context("device_memory_capacity"),
+            cost_model._get_algo_single_loop(),
+            auto_parallel_context().get_device_num_is_set(),
+            context.get_auto_parallel_context("auto_parallel_search_mode"),
+        ]
+
+    assert observed() == [False, 32, False, True, "sharding_propagation"]
+    parallel.reset_algo_parameters(), cost_model.reset_cost_model_context(), auto_parallel_context().reset()
+    assert observed() == [True, 16 << 30, True, False, "dynamic_programming"]
+    with pytest.raises(ValueError, match="from 1 to 1024"):
+        parallel.set_algo_parameters(tensor_slice_align_size=0)

@@ -59,8 +59,6 @@ def sliced_layout(whole: TensorType, slices: Slices, devices: int) -> Layout:
 def input_layouts(whole: Sequence[Value], options: Options) -> tuple[Layout | None, ...]:
     """`layout_of` each input, with `dataset_strategy` heeded."""
     return tuple(
-        (sliced_layout(value.type, slices, options.devices) if options.devices in slices else None)
-        if slices
-        else layout_of(value, options)
+        sliced_layout(value.type, slices, options.devices) if slices else layout_of(value, options)
         for value, slices in zip(whole, slices_of(whole, options), strict=True)
     )

@@ -2,7 +2,7 @@
 
 from autopar.engine.planner import Cluster, Layout, Mesh, Search
 
-SHAPES = [(2,), (3,), (5,), (2, 2), (2, 3), (3, 2), (2, 2, 2)]
+SHAPES = [(2,), (3,), (5,), (2, 2), (2, 2), (2, 3), (3, 2), (2, 2, 2)]
 
 
 def random_layout(shape, mesh, chance):

@@ -6,24 +6,23 @@ import math
 import networkx as nx
 import numpy as np
 
-from .core import Core
-from .elimination import minimize
-from .relaxation import Relaxation
+from .core import Values
+from .elimination import TABLE_LIMIT, minimize
+from .relaxation import Relaxation, Schedule
 from .strategies import Strategy
 from .tables import Objective
-from .tying import Tying
 
 TOLERANCE = 1e-7
 """Costs that differ by less than this share count as equal."""
 
-_SWEEPS = 3
-"""Between two looks at the bound."""
-_MOST_LOOKS = 12
-_STALLED = 3e-4
+_SWEEPS = (2, 4, 8, 8, 16, 16, 32)
+"""Between one look at the bound and the next."""
+_STALLED = 2e-4
 """A bound that rises by less than this share between two looks has settled."""
-_SMALL_CORE = 1500
+_ROUNDINGS = 3
 _NEAR = 0.005
-"""A larger core, which is slow to polish, is left as it is once within this share of its bound."""
+"""A plan within this share of its bound is left as it is, unless it is quick to solve exactly."""
+_SMALL_CORE = 1500
 _CANDIDATES = 3
 _TABLE_LIMIT = 1 << 16
 
@@ -31,48 +30,51 @@ _TABLE_LIMIT = 1 << 16
 class Relaxed:
     """`bound` rises with each call of `advance`, until that returns False. Then `finish` gives the plan."""
 
-    def __init__(self, objective: Objective, core: Core, tying: Tying, bound: float) -> None:
-        self.objective, self._core, self._tying = objective, core, tying
+    def __init__(self, objective: Objective, schedule: Schedule, bound: float) -> None:
+        self._objective, self._schedule = objective, schedule
         self.bound = bound
         self._bounds: list[float] = []
-        self._cost, self._chosen = math.inf, dict[int, int]()
-
-    @functools.cached_property
-    def _relaxation(self) -> Relaxation:
-        objective, options = self.objective, self.objective.tables.options
-        self._values = self._core.evaluate(
-            lambda choice: objective.own(choice, options(choice)),
-            lambda passage: objective.between(passage, options(passage.source), options(passage.target)),
-        )
-        return Relaxation(self._core, self._tying, self._values)
+        self._cost, self._chosen = math.inf, list[int]()
 
     def advance(self) -> bool:
         bounds = self._bounds
-        if len(bounds) > 1 and (bounds[-1] <= bounds[-2] * (1 + _STALLED) or len(bounds) == _MOST_LOOKS):
+        if len(bounds) > 2 and (bounds[-1] <= bounds[-2] * (1 + _STALLED) or len(bounds) == len(_SWEEPS)):
             return False
-        self._sweep()
+        self._sweep(_SWEEPS[len(bounds)])
         return True
 
     def finish(self) -> tuple[float, list[Strategy]]:
         """The cost, and each variable's option."""
-        relaxation, tables = self._relaxation, self.objective.tables
-        self._consider(relaxation.rounded())
-        for _ in range(_MOST_LOOKS // 2):
-            if self._is_within(_NEAR):
-                break
-            self._sweep()
-            self._consider(relaxation.rounded())
-        self._polish()
-        core = {
-            variable: int(relaxation.allowed[self._core.own[variable]][option])
-            for variable, option in self._chosen.items()
-        }
-        listed = {choice: tables.options(choice).strategies for choice in set(tables.costs.choices)}
-        options = zip(tables.costs.choices, self._core.unfold(self._values, core), strict=True)
-        return self._cost, [listed[choice][option] for choice, option in options]
+        relaxation, tables = self._relaxation, self._objective.tables
+        is_quick = len(self._schedule.around) <= _SMALL_CORE and len(tables.mesh.shape) == 1
+        roundings = [self._consider(relaxation.rounded())]
+        while len(roundings) < _ROUNDINGS and not self._is_within(_NEAR):
+            self._sweep(_SWEEPS[-1])
+            roundings.append(self._consider(relaxation.rounded()))
+        if is_quick and not self._is_within(TOLERANCE):
+            self._solve_exactly()
+        elif not self._is_within(_NEAR):
+            self._polish(roundings)
+        listed = {choice: tables.options(choice).strategies for choice in tables.costs.kinds}
+        options = self._schedule.core.unfold(self._values, relaxation.in_core(self._chosen))
+        return self._cost, [
+            listed[choice][option] for choice, option in zip(tables.costs.choices, options, strict=True)
+        ]
 
-    def _sweep(self) -> None:
-        for _ in range(_SWEEPS):
+    @functools.cached_property
+    def _values(self) -> Values:
+        objective, options = self._objective, functools.cache(self._objective.tables.options)
+        return self._schedule.core.evaluate(
+            lambda choice: objective.own(choice, options(choice)),
+            lambda passage: objective.between(passage, options(passage.source), options(passage.target)),
+        )
+
+    @functools.cached_property
+    def _relaxation(self) -> Relaxation:
+        return Relaxation(self._schedule, self._values)
+
+    def _sweep(self, count: int) -> None:
+        for _ in range(count):
             self._relaxation.sweep()
         self._bounds.append(self._relaxation.bound())
         self.bound = max(self.bound, self._bounds[-1])
@@ -80,30 +82,52 @@ class Relaxed:
     def _is_within(self, share: float) -> bool:
         return self._cost <= self.bound * (1 + share)
 
-    def _consider(self, chosen: dict[int, int]) -> None:
+    def _consider(self, chosen: list[int]) -> list[int]:
         if (cost := self._relaxation.cost(chosen)) < self._cost:
             self._cost, self._chosen = cost, chosen
+        return chosen
 
-    def _polish(self) -> None:
-        """Solve exactly among the options that the bound doesn't rule out: all on one axis, the likeliest on two."""
-        enough = TOLERANCE if len(self._chosen) <= _SMALL_CORE else _NEAR
-        if self._is_within(enough):
-            return
-        is_line = len(self.objective.tables.mesh.shape) == 1
+    def _solve_exactly(self) -> None:
+        """An option whose regret exceeds the gap can't be in a better plan, and few others are left."""
         gap = self._cost * (1 + TOLERANCE) - self._bounds[-1]
-        candidates, is_complete = {}, True
-        for variable, regrets in self._relaxation.regrets().items():
-            possible = np.argsort(regrets, kind="stable")[: np.count_nonzero(regrets <= gap)].tolist()
-            likely = possible if is_line else possible[:_CANDIDATES]
-            candidates[variable] = np.array(sorted({self._chosen[variable], *likely}))
-            is_complete &= len(likely) == len(possible)
-        network = nx.Graph()
-        for a, rows in candidates.items():
-            network.add_node(a, cost=self._relaxation.own(a)[rows])
-            for b in self._core.between[a]:
-                if a < b:
-                    network.add_edge(a, b, cost=self._relaxation.between(a, b)[rows[:, None], candidates[b]])
-        found, is_exact = minimize(network) if is_line else minimize(network, _TABLE_LIMIT)
-        self._consider({variable: int(options[found[variable]]) for variable, options in candidates.items()})
-        if is_exact and is_complete:
+        possible = [set(np.flatnonzero(regrets <= gap).tolist()) for regrets in self._relaxation.regrets()]
+        if self._choose_among(possible, TABLE_LIMIT):
             self.bound = self._cost
+
+    def _polish(self, roundings: list[list[int]]) -> None:
+        """The best mix of the roundings and of the options that have next to no regret."""
+        slight = (self._cost - self._bounds[-1]) / len(self._chosen)
+        likely = [
+            {
+                *tried,
+                *regrets.argsort(kind="stable")[
+                    : min(_CANDIDATES, np.count_nonzero(regrets <= slight))
+                ].tolist(),
+            }
+            for regrets, *tried in zip(self._relaxation.regrets(), *roundings, strict=True)
+        ]
+        self._choose_among(likely, _TABLE_LIMIT)
+
+    def _choose_among(self, candidates: list[set[int]], limit: int) -> bool:
+        """Or keep what was chosen. Says whether it found the best of them for certain."""
+        relaxation, chosen, network = self._relaxation, list(self._chosen), nx.Graph()
+        free = {
+            variable: sorted(options | {chosen[variable]})
+            for variable, options in enumerate(candidates)
+            if options - {chosen[variable]}
+        }
+        for variable, rows in free.items():
+            cost = relaxation.own(variable)
+            for other, side in self._schedule.around[variable]:
+                if other not in free:
+                    cost = cost + relaxation.between(side)[:, chosen[other]]
+                elif variable < other:
+                    network.add_edge(
+                        variable, other, cost=relaxation.between(side).take(rows, 0).take(free[other], 1)
+                    )
+            network.add_node(variable, cost=cost[rows])
+        found, is_exact = minimize(network, limit)
+        for variable, rows in free.items():
+            chosen[variable] = rows[found[variable]]
+        self._consider(chosen)
+        return is_exact

@@ -106,6 +106,8 @@ class CostGraph:
             if readers := self._uses[value]:
                 producer = graph.producers.get(value)
                 self._connect(value, source, readers, during[producer] if producer else readers[0].during)
+        self.kinds = list(self._known.values())
+        """The distinct `choices`."""
         self.most_rent = TIE_SHARE * max(self.unsplit_seconds / devices, 1e-9)
         self.rent = self.most_rent / (1 + sum(choice.whole_bytes for choice in self.choices))
         """Seconds a byte."""

@@ -140,10 +140,9 @@ class HandMade:
         """A rule that would leave no deal, as where the user has pinned another, gives way."""
         kept, axes = [True] * len(deals), len(deals[0])
         for axis in range(axes):
-            narrowed = [
-                keep and self._allows(menu, role, axis, deal[axis])
-                for keep, deal in zip(kept, deals, strict=True)
-            ]
+            tasks = [deal[axis] for deal in deals]
+            allows = {task: self._allows(menu, role, axis, task) for task in set(tasks)}
+            narrowed = [keep and allows[task] for keep, task in zip(kept, tasks, strict=True)]
             kept = narrowed if any(narrowed) else kept
         return kept
 

@@ -6,151 +6,167 @@ bound. Tied variables share their messages, which makes a sweep as quick for man
 restricts only the messages: the bound holds for plans that treat every layer differently too.
 """
 
-from typing import NamedTuple
+import functools
+from collections.abc import Iterator
 
 import numpy as np
 
 from .core import Core, Term, Values
+from .min_plus import Instruction, Memory
 from .tying import Tying
 
 
-class _Visit(NamedTuple):
-    """What a sweep does at one tie."""
+class Schedule:
+    """The programs that pass the messages and add up the bound. They serve every mesh and price."""
 
-    own: np.ndarray
-    messages: np.ndarray
-    """A row for each of its ends."""
-    each: np.ndarray
-    pulls: list[tuple[np.ndarray, list[tuple[float, np.ndarray, np.ndarray]]]]
-    """The messages to renew, each from its edges: their share, their matrix and the message at their other end."""
-    handed_on: np.ndarray
-    """The share of the variable's cost that each end gives to its edge, for the ties yet to be visited."""
+    def __init__(self, core: Core) -> None:
+        self.core, self.tying = core, Tying(core)
+        ties, ends, sides = self.tying.ties, self.tying.ends, self.tying.sides
+        self.terms = list(dict.fromkeys(tie.own for tie in ties))
+        self.matrices: dict[tuple[Term, Term, Term], int] = {}
+        """The block of each matrix, by its term and the own terms of its rows and columns."""
+        blocks = {term: block for block, term in enumerate(self.terms)}
+        self.own = [blocks[tie.own] for tie in ties]
+        self.matrix = [
+            self.matrices.setdefault(
+                (ends[end].matrix, ties[ends[end].tie].own, ties[ends[far].tie].own),
+                len(self.terms) + len(self.matrices),
+            )
+            for end, far, _ in sides
+        ]
+        self.scratch_ties = [*range(len(ties)), *range(len(ties)), *(end.tie for end in ends)]
+        self.scratch_ties += [ends[side.end].tie for side in sides]
+        """After the terms and the matrices come blocks as long as these ties' options, and then two numbers."""
+        first = len(self.terms) + len(self.matrices)
+        edges = np.cumsum([first, len(ties), len(ties), len(ends), len(sides)]).tolist()
+        self._total, self._zeros, self._message, self.pulled = map(range, edges, edges[1:])
+        self._zero, self.sum = edges[-1], edges[-1] + 1
+
+        self._ends: list[dict[int, list[int]]] = [{} for _ in ties]
+        """Those of each tie, each with its sides."""
+        for number, side in enumerate(sides):
+            self._ends[ends[side.end].tie].setdefault(side.end, []).append(number)
+        back = [step for tie in reversed(range(len(ties))) for step in self._visit(tie, -1)]
+        forth = [step for tie in range(len(ties)) for step in self._visit(tie, 1)]
+        self.sweep = np.array([*back, *forth, Instruction(self.sum, self._zero, self._zero)], float)
+        self.bound = np.array(list(self._adding_up()), float)
+
+    @functools.cached_property
+    def around(self) -> list[list[tuple[int, int]]]:
+        """Each variable's neighbours, with the side of the edge to each."""
+        found: list[list[tuple[int, int]]] = [[] for _ in self.tying.variables]
+        for near, far, side in np.column_stack(
+            [self.tying.near, self.tying.far, self.tying.side_of]
+        ).tolist():
+            found[near].append((far, side))
+        return found
+
+    def _visit(self, tie: int, direction: int) -> Iterator[Instruction]:
+        """Take all that the edges behind have to give, and hand it on in equal parts to those ahead."""
+        ends, sides = self.tying.ends, self.tying.sides
+        ahead, behind = [], 0
+        for end, own_sides in self._ends[tie].items():
+            places = [direction * (ends[sides[side].far].tie - tie) for side in own_sides]
+            ahead += [end] * (max(places) >= 0)
+            if min(places) <= 0:
+                behind += ends[end].each
+                for index, side in enumerate(own_sides):
+                    share = sides[side].edges / (ends[end].each * self.tying.ties[tie].members)
+                    far = self._message[sides[side].far]
+                    yield Instruction(self._message[end], self.matrix[side], far, min(index, 1), share)
+        yield from self._totalling(tie)
+        parts = max(behind, sum(ends[end].each for end in ahead))
+        for end in ahead:
+            yield Instruction(self._message[end], self._total[tie], self._zero, 1, -1 / parts)
+
+    def _totalling(self, tie: int) -> Iterator[Instruction]:
+        yield Instruction(self._total[tie], self.own[tie], self._zero)
+        for end in self._ends[tie]:
+            yield Instruction(self._total[tie], self._message[end], self._zero, 1, self.tying.ends[end].each)
+
+    def _adding_up(self) -> Iterator[Instruction]:
+        yield Instruction(self.sum, self._zero, self._zero)
+        for tie, (_, members) in enumerate(self.tying.ties):
+            yield from self._totalling(tie)
+            yield Instruction(self.sum, self._total[tie], self._zeros[tie], 1, members)
+        for side, (end, far, edges) in enumerate(self.tying.sides):
+            yield Instruction(self.pulled[side], self.matrix[side], self._message[far])
+            yield Instruction(self.sum, self.pulled[side], self._message[end], 1, edges / 2)
 
 
 class Relaxation:
-    """Options are numbered among those of finite cost, which `allowed` lists by the variable's own term."""
+    """A variable goes by its place in the Tying, and an option by its place among those of finite cost."""
 
-    def __init__(self, core: Core, tying: Tying, values: Values) -> None:
-        self._core, self._tying = core, tying
-        self._constant = core.constant(values)
-        self.allowed = {tie.own: np.flatnonzero(values[tie.own] < np.inf) for tie in tying.ties}
-        self._own = [values[tie.own][self.allowed[tie.own]] for tie in tying.ties]
-        self._blocks = [
-            np.zeros((len(tie.ends), len(own))) for tie, own in zip(tying.ties, self._own, strict=True)
+    def __init__(self, schedule: Schedule, values: Values) -> None:
+        self._schedule, self._constant = schedule, schedule.core.constant(values)
+        self._tie_of = schedule.tying.tie_of.tolist()
+        self._allowed = allowed = {term: np.flatnonzero(values[term] < np.inf) for term in schedule.terms}
+        self._tables = [values[term][allowed[term]] for term in schedule.terms]
+        self._tables += [
+            values[term].take(allowed[rows], 0).take(allowed[columns], 1)
+            for term, rows, columns in schedule.matrices
         ]
-        self._messages = {
-            end: row
-            for tie, block in zip(tying.ties, self._blocks, strict=True)
-            for end, row in zip(tie.ends, block, strict=True)
-        }
-        self._each = [np.array([tying.ends[end].each for end in tie.ends], float) for tie in tying.ties]
-        self._matrices: dict[tuple[int, int], np.ndarray] = {}
-        """By the end of its columns and that of its rows."""
-        known: dict[tuple[Term, ...], np.ndarray] = {}
-        for number, end in enumerate(tying.ends):
-            for matrix, other in end.edges:
-                key = _, rows, columns = (
-                    matrix,
-                    tying.ties[tying.ends[other].tie].own,
-                    tying.ties[end.tie].own,
-                )
-                if key not in known:
-                    known[key] = np.ascontiguousarray(
-                        values[~matrix][self.allowed[rows]][:, self.allowed[columns]]
-                    )
-                self._matrices[number, other] = known[key]
-        ties = range(len(tying.ties))
-        self._visits = [
-            *(self._visit(tie, -1) for tie in reversed(ties)),
-            *(self._visit(tie, 1) for tie in ties),
-        ]
-
-    def sweep(self) -> None:
-        """There and back."""
-        least = np.minimum.reduce
-        for own, messages, each, pulls, handed_on in self._visits:
-            for message, edges in pulls:
-                if len(edges) == 1:
-                    least(edges[0][1] - edges[0][2], out=message)
-                else:
-                    message[:] = sum(share * least(matrix - far) for share, matrix, far in edges)
-            total = own + each @ messages
-            messages -= handed_on * (total - least(total))
+        sizes = np.array([len(allowed[tie.own]) for tie in schedule.tying.ties], np.int64)
+        self._memory = Memory(self._tables, np.append(sizes[schedule.scratch_ties], [1, 1]))
+        self.sweep, self._add_up = map(self._memory.bind, (schedule.sweep, schedule.bound))
 
     def bound(self) -> float:
-        total = self._constant
-        for tie, own, each, block in zip(self._tying.ties, self._own, self._each, self._blocks, strict=True):
-            total += tie.members * (own + each @ block).min()
-        for number, end in enumerate(self._tying.ends):
-            for (_, other), count in end.edges.items():
-                if number <= other:
-                    total += (
-                        count
-                        / (1 + (number == other))
-                        * (self._pull(number, other) - self._messages[number]).min()
-                    )
-        return float(total)
+        """`regrets` and `rounded` go by the messages as they were at the last call of this."""
+        self._add_up()
+        return self._constant + self._memory[self._schedule.sum].item()
 
-    def regrets(self) -> dict[int, np.ndarray]:
+    def regrets(self) -> list[np.ndarray]:
         """For each option of each variable, by at least how much a plan that takes it exceeds the bound."""
-        pulled = {ends: self._pull(*ends) for ends in self._matrices}
-        end_of, known = self._tying.end_of, {}
-        found = {}
-        for variable, tie in self._tying.tie_of.items():
-            key = tuple((end, end_of[other][variable]) for other, end in end_of[variable].items())
-            if key not in known:
-                total = sum((pulled[ends] for ends in key), self._own[tie])
-                known[key] = total - total.min()
-            found[variable] = known[key]
-        return found
 
-    def rounded(self) -> dict[int, int]:
-        """An option for each variable, each to suit those chosen before it and the messages of the others."""
-        pulled = {ends: self._pull(*ends) for ends in self._matrices}
-        end_of, chosen = self._tying.end_of, dict[int, int]()
-        known: dict[tuple[tuple[int, int, int | None], ...], int] = {}
-        for variable, tie in reversed(self._tying.tie_of.items()):
-            key = tuple(
-                (end, end_of[other][variable], chosen.get(other)) for other, end in end_of[variable].items()
-            )
-            if key not in known:
-                terms = (
-                    pulled[end, far] if option is None else self._matrices[end, far][option]
-                    for end, far, option in key
+        @functools.cache
+        def of(tie: int, *sides: int) -> np.ndarray:
+            total = sum((self._memory[self._schedule.pulled[side]] for side in sides), self._own(tie))
+            return total - total.min()
+
+        pairs = zip(self._tie_of, self._schedule.around, strict=True)
+        return [of(tie, *[side for _, side in around]) for tie, around in pairs]
+
+    def rounded(self) -> list[int]:
+        """An option for each variable, last first, to suit those already chosen and the others' messages."""
+
+        @functools.cache
+        def best(tie: int, *edges: tuple[int, int]) -> int:
+            total = self._own(tie)
+            for side, option in edges:
+                is_open = option < 0
+                total = total + (
+                    self._memory[self._schedule.pulled[side]] if is_open else self.between(side)[:, option]
                 )
-                known[key] = int(sum(terms, self._own[tie]).argmin())
-            chosen[variable] = known[key]
+            return int(total.argmin())
+
+        chosen, around = [-1] * len(self._tie_of), self._schedule.around
+        for variable in reversed(range(len(chosen))):
+            chosen[variable] = best(
+                self._tie_of[variable], *[(side, chosen[far]) for far, side in around[variable]]
+            )
         return chosen
 
     def own(self, variable: int) -> np.ndarray:
-        return self._own[self._tying.tie_of[variable]]
+        return self._own(self._tie_of[variable])
 
-    def between(self, a: int, b: int) -> np.ndarray:
-        return self._matrices[self._tying.end_of[b][a], self._tying.end_of[a][b]]
+    def between(self, side: int) -> np.ndarray:
+        return self._tables[self._schedule.matrix[side]]
 
-    def cost(self, chosen: dict[int, int]) -> float:
-        total = self._constant
-        for a, around in self._core.between.items():
-            total += self.own(a).item(chosen[a])
-            total += sum(self.between(a, b).item(chosen[a], chosen[b]) for b in around if a < b)
-        return total
+    def cost(self, chosen: list[int]) -> float:
+        schedule, tying, options = self._schedule, self._schedule.tying, np.array(chosen, np.int64)
+        widths = np.array([table.shape[-1] for table in self._tables], np.int64)
+        owns, matrices = (
+            np.array(schedule.own, np.int64)[tying.tie_of],
+            np.array(schedule.matrix, np.int64)[tying.side_of],
+        )
+        edges = self._memory.entries(matrices, options[tying.near] * widths[matrices] + options[tying.far])
+        return self._constant + float(self._memory.entries(owns, options).sum() + edges.sum() / 2)
 
-    def _pull(self, end: int, other: int) -> np.ndarray:
-        return np.minimum.reduce(self._matrices[end, other] - self._messages[other][:, None])
+    def in_core(self, chosen: list[int]) -> dict[int, int]:
+        """The same choices, numbered as in the Core."""
+        own = self._schedule.core.own
+        pairs = zip(self._schedule.tying.variables, chosen, strict=True)
+        return {variable: self._allowed[own[variable]].item(option) for variable, option in pairs}
 
-    def _visit(self, tie: int, direction: int) -> _Visit:
-        ends, pulls, is_ahead, behind = self._tying.ends, [], [], 0
-        for number in self._tying.ties[tie].ends:
-            _, each, edges = ends[number]
-            places = [direction * (ends[other].tie - tie) for _, other in edges]
-            is_ahead.append(max(places) >= 0)
-            if min(places) <= 0:
-                behind += each
-                sources = [
-                    (count / edges.total(), self._matrices[number, other], self._messages[other][:, None])
-                    for (_, other), count in edges.items()
-                ]
-                pulls.append((self._messages[number], sources))
-        ahead = np.array(is_ahead, float)
-        handed_on = ahead[:, None] / max(behind, ahead @ self._each[tie])
-        return _Visit(self._own[tie], self._blocks[tie], self._each[tie], pulls, handed_on)
+    def _own(self, tie: int) -> np.ndarray:
+        return self._tables[self._schedule.own[tie]]

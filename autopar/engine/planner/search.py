@@ -18,9 +18,9 @@ from .hand_made import ALIASES, STRATEGIES, STRATEGY_NAMES, HandMade, StrategyEr
 from .layout import Layout, Mesh
 from .meshes import FREE_AXES, meshes
 from .plan import Plan
+from .relaxation import Schedule
 from .strategies import Strategy, unsplit
 from .tables import Objective, Routes, Tables
-from .tying import Tying
 
 
 def search(
@@ -99,7 +99,7 @@ class Search:
 
     @functools.cached_property
     def meshes(self) -> list[Mesh]:
-        return meshes(self.devices, {choice.menu.pinned for choice in set(self.costs.choices)}, self._settled)
+        return meshes(self.devices, {choice.menu.pinned for choice in self.costs.kinds}, self._settled)
 
     def tables(self, mesh: Mesh) -> Tables:
         if mesh not in self._tables:
@@ -107,14 +107,13 @@ class Search:
         return self._tables[mesh]
 
     @functools.cached_property
-    def _tied_core(self) -> tuple[Core, Tying]:
-        core = Core(self.costs)
-        return core, Tying(core)
+    def _schedule(self) -> Schedule:
+        return Schedule(Core(self.costs))
 
     def _suiting(self, name: str) -> list[Mesh]:
         if name == "auto":
             return self.meshes
-        return HandMade(name).meshes(self.meshes, {choice.role for choice in set(self.costs.choices)})
+        return HandMade(name).meshes(self.meshes, {choice.role for choice in self.costs.kinds})
 
     def _rivals(self) -> list[tuple[str, Mesh]]:
         """Hand-made plans, but for those that would have to give way to pins."""
@@ -147,7 +146,7 @@ class Search:
         bound = self._bound(name, mesh, price)
         if len(mesh.shape) > FREE_AXES:
             return Descent(objective, bound)
-        return Relaxed(objective, *self._tied_core, bound)
+        return Relaxed(objective, self._schedule, bound)
 
     def _bound(self, name: str, mesh: Mesh, price: float) -> float:
         """The least cost is concave in the price, and rises with it; and no strategy's is below that of auto."""

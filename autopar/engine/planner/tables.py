@@ -87,6 +87,7 @@ class Tables:
         self.costs, self.mesh, self._routes = costs, mesh, routes
         self._options: dict[Hashable, Options] = {}
         self._own: dict[tuple[Choice, Options], tuple[np.ndarray, np.ndarray]] = {}
+        self._penalties: dict[Hashable, np.ndarray] = {}
         self._pairs: dict[Hashable, np.ndarray] = {}
 
     def options(self, choice: Choice, deals: tuple[Deal, ...] | None = None) -> Options:
@@ -105,6 +106,12 @@ class Tables:
                 seconds += self.costs.model.node_seconds(choice.node, options.strategies)
             self._own[choice, options] = seconds, sizes.sum(axis=0) * choice.is_held
         return self._own[choice, options]
+
+    def penalty(self, rule: HandMade, choice: Choice, options: Options) -> np.ndarray:
+        """Infinity for each option that the rule forbids."""
+        if (key := (rule.name, choice.role, options)) not in self._penalties:
+            self._penalties[key] = np.where(rule.allowed(choice.menu, choice.role, options.deals), 0, np.inf)
+        return self._penalties[key]
 
     def between(
         self, passage: Passage, source: Options, target: Options
@@ -155,7 +162,7 @@ class Objective:
         seconds, held = self.tables.own(choice, options)
         cost = seconds + self.price * held
         if self.rule:
-            return np.where(self.rule.allowed(choice.menu, choice.role, options.deals), cost, np.inf)
+            return cost + self.tables.penalty(self.rule, choice, options)
         return cost
 
     def between(self, passage: Passage, source: Options, target: Options) -> np.ndarray:

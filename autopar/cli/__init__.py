@@ -1,6 +1,7 @@
 """The `autopar` command. Each subcommand is a module with `configure(parser)` and `execute(arguments)`."""
 
 import argparse
+import os
 import signal
 import sys
 from collections.abc import Sequence
@@ -25,6 +26,9 @@ def main(argv: Sequence[str] | None = None) -> int | None:
     arguments = parser.parse_args(argv)
     try:
         return _COMMANDS[arguments.command].execute(arguments)
+    except BrokenPipeError:  # the reader, such as `head`, has all it wants
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return 128 + signal.SIGPIPE
     except (CommandError, SettingsError, OSError) as error:
         print(f"autopar {arguments.command}: {error}", file=sys.stderr)
         return 2

@@ -8,8 +8,6 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
-import jinja2
-
 from .comparison import Comparison, scaling
 from .folding import Pattern
 from .inventory import Tensors
@@ -115,6 +113,8 @@ class _View:
 
 def page(title: str, comparisons: Sequence[Comparison]) -> str:
     """Several plans are of one model on different numbers of devices."""
+    import jinja2  # here, so that only those who want a page wait for it
+
     environment = jinja2.Environment(
         loader=jinja2.FileSystemLoader(Path(__file__).parent),
         autoescape=True,

@@ -7,6 +7,7 @@ import sys
 from collections.abc import Sequence
 
 from .. import __version__
+from ..engine.planner import DoesNotFit, StrategyError
 from ..engine.settings import SettingsError
 from . import calibrate, plan, run, train
 from .errors import CommandError
@@ -29,8 +30,8 @@ def main(argv: Sequence[str] | None = None) -> int | None:
     except BrokenPipeError:  # the reader, such as `head`, has all it wants
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return 128 + signal.SIGPIPE
-    except (CommandError, SettingsError, OSError) as error:
+    except (CommandError, SettingsError, StrategyError, DoesNotFit, OSError) as error:
         print(f"autopar {arguments.command}: {error}", file=sys.stderr)
-        return 2
+        return 1 if isinstance(error, DoesNotFit) else 2
     except KeyboardInterrupt:
         return 128 + signal.SIGINT

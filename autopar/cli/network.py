@@ -73,4 +73,5 @@ def use_devices(parallel: Parallel, devices: int) -> None:
         full_batch=True,
         strategy=parallel.strategy,
         cluster=parallel.cluster or None,
+        memory_limit=parallel.memory_limit or None,
     )

@@ -1,17 +1,22 @@
 """Show how a config's model would be sharded, and what a step would cost. Nothing runs."""
 
 import argparse
+import contextlib
+import gc
 import json
+from collections.abc import Iterator
 from pathlib import Path
 
 from .. import parallel
 from ..common.dtype import int32
 from ..common.tensor import Tensor
+from ..engine.planner import DoesNotFit
 from ..engine.planner.comparison import scaling
 from ..engine.planner.page import page
 from ..engine.planner.units import table
 from .arguments import add_job_arguments, chosen_job
 from .errors import CommandError
+from .job import Job
 from .launcher import rank_count
 from .network import build, use_devices
 
@@ -52,17 +57,42 @@ def _check_page(file: Path, sources: list[Path]) -> None:
         raise CommandError(f"--html {file}: the page would overwrite a file that the plan is made from")
 
 
+@contextlib.contextmanager
+def _seldom_collecting() -> Iterator[None]:
+    """Planning makes millions of objects that last, and the usual looks for garbage take a third of its time."""
+    before = gc.get_threshold()
+    gc.set_threshold(1_000_000)
+    try:
+        yield
+    finally:
+        gc.freeze()
+        gc.set_threshold(*before)
+
+
+def _plans(job: Job, counts: list[int]) -> list[parallel.Plan]:
+    """For a count on which none fits, the plan of the least memory. If that is so of all, raises DoesNotFit."""
+    _, _, step = build(job)
+    ids = Tensor(shape=(job.train.batch, job.model.context), dtype=int32)
+    plans, failures = [], {}
+    for devices in counts:
+        use_devices(job.parallel, devices)
+        try:
+            plans.append(parallel.plan(step, ids, ids))
+        except DoesNotFit as error:
+            plans.append(parallel.Plan(error.least))
+            failures[devices] = error
+    if len(failures) == len(counts):
+        raise failures[max(counts)]
+    return plans
+
+
 def execute(arguments: argparse.Namespace) -> int:
     config, job = chosen_job(arguments, {"parallel.cluster": arguments.cluster})
     if arguments.html:
         _check_page(arguments.html, [config, Path(job.parallel.cluster)])
-    _, _, step = build(job)
-    ids = Tensor(shape=(job.train.batch, job.model.context), dtype=int32)
-    plans = []
-    for devices in arguments.devices or [job.parallel.ranks]:
-        use_devices(job.parallel, devices)
-        plans.append(parallel.plan(step, ids, ids))
-    comparisons = [plan._comparison for plan in plans]
+    with _seldom_collecting():
+        plans = _plans(job, arguments.devices or [job.parallel.ranks])
+        comparisons = [plan._comparison for plan in plans]
     if arguments.html:
         arguments.html.write_text(page(config.stem, comparisons), encoding="utf-8", errors="replace")
     if arguments.json:

@@ -1,12 +1,12 @@
 """Train the model that a config describes, sharded over several ranks."""
 
 import argparse
-import os
 import subprocess
 import sys
 from pathlib import Path
 
 from ..engine.planner.units import size_text
+from ..engine.runtime.capacity import own_memory
 from .arguments import add_job_arguments, chosen_job
 from .errors import CommandError
 from .job import Job, as_toml
@@ -31,7 +31,7 @@ def _require_trainable(job: Job) -> None:
         raise CommandError(f"model.vocabulary: training reads bytes, so it should be at least {VOCABULARY}")
     _, _, step = build(job)
     needed = sum(tensor.nbytes for tensor in step.get_parameters())
-    available = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+    available = own_memory()
     if needed > available:
         raise CommandError(
             f"this model is too large to train here: its weights and optimizer state alone take {size_text(needed)}, "

@@ -7,7 +7,9 @@ from pathlib import Path
 
 import numpy as np
 
-from .. import communication, nn, parallel
+from .. import communication, context, nn, parallel
+from ..engine.planner import DoesNotFit, StrategyError, load_cluster
+from ..engine.runtime.capacity import own_memory
 from ..models import GPT, Llama
 from .job import Job, Sample, load_job
 from .network import build, use_devices
@@ -41,14 +43,27 @@ def generate(model: GPT | Llama, sample: Sample, seed: int) -> str:
     return text[1:].decode(errors="replace")
 
 
+def _heed_real_memory(job: Job) -> None:
+    """A cluster file may describe larger devices than the ones that the job runs on."""
+    stated = load_cluster(job.parallel.cluster).device.memory_bytes if job.parallel.cluster else None
+    if stated and not job.parallel.memory_limit:
+        context.set_auto_parallel_context(memory_limit=min(stated, own_memory()))
+
+
 def train(job: Job, folder: RunFolder) -> int:
     """Gives the exit status."""
     communication.init()
     is_writer = communication.get_rank() == 0
     use_devices(job.parallel, communication.get_group_size())
+    _heed_real_memory(job)
     data = TextData(job)
     model, loss, take_step = build(job)
-    plan = parallel.plan(take_step, *data.training_batch(1))
+    try:
+        plan = parallel.plan(take_step, *data.training_batch(1))
+    except (DoesNotFit, StrategyError) as error:
+        if is_writer:
+            print(f"The job can't be planned: {error}", file=sys.stderr)
+        return 1
     if is_writer:
         folder.write(folder.plan, f"{plan}\n")  # its first paragraph is the summary
     for step in range(1, job.train.steps + 1):

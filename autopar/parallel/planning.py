@@ -1,17 +1,16 @@
 """Planning without running."""
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from .. import context
 from ..common.api import compile_only
 from ..engine import planner
 from ..engine.planner.comparison import Comparison
-from ..engine.planner.fitting import fit
 from ..engine.planner.page import page
 from ..engine.planner.report import Report
-from ..engine.runtime.call import layout_of
+from ..engine.runtime.dataset_slices import input_layouts
 
 __all__ = ["Plan", "plan"]
 
@@ -22,8 +21,8 @@ class Plan:
     `autopar.parallel.plan` makes one. The hand-made plans are searched for when they are first asked about.
     """
 
-    def __init__(self, chosen: planner.Plan, plan_by: Callable[[str], planner.Plan]) -> None:
-        self._chosen, self._plan_by = chosen, plan_by
+    def __init__(self, chosen: planner.Plan, arrivals: Sequence[planner.Layout | None] = ()) -> None:
+        self._chosen, self._arrivals = chosen, arrivals
 
     @functools.cached_property
     def _report(self) -> Report:
@@ -31,7 +30,7 @@ class Plan:
 
     @functools.cached_property
     def _comparison(self) -> Comparison:
-        return Comparison(self._report, self._plan_by)
+        return Comparison(self._report, self._arrivals)
 
     def summary(self) -> str:
         """The first few lines of what it prints."""
@@ -62,9 +61,4 @@ def plan(net: Callable[..., Any], *inputs: Any) -> Plan:
     `Tensor(shape=..., dtype=...)`.
     """
     compiled, _ = compile_only(net, inputs)
-    chosen, options = compiled.plan, context._options()
-    layouts = [layout_of(value, options) for value in chosen.graph.inputs]
-    limit = chosen.cluster.device.memory_bytes
-    return Plan(
-        chosen, lambda name: fit(chosen.graph, options.devices, chosen.cluster, layouts, None, name, limit)
-    )
+    return Plan(compiled.plan, input_layouts(compiled.graph.inputs, context._options()))

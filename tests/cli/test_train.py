@@ -133,6 +133,11 @@ def test_a_refused_job_leaves_nothing(tmp_path, change, message):
     assert not list(tmp_path.iterdir())
 
 
+def test_a_job_that_does_not_fit_says_so(tmp_path):
+    _, err = autopar("train", SMALL, "--out", tmp_path, "--set", "parallel.memory_limit=1000", status=1)
+    assert err.count("no plan for 2 devices fits") == 1 and "Traceback" not in err
+
+
 def test_an_earlier_run_is_kept(one_rank):
     folder, _ = one_rank
     before = {file: file.read_bytes() for file in folder.iterdir()}

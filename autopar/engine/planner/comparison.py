@@ -1,11 +1,11 @@
 """A plan beside the hand-made ones, and beside itself on other numbers of devices."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-from .fitting import DoesNotFit
+from .fitting import DoesNotFit, fit
 from .hand_made import STRATEGIES, StrategyError
-from .plan import Plan
+from .layout import Layout
 from .report import Report
 from .units import size_text, table, time_text
 
@@ -16,17 +16,19 @@ class Table(NamedTuple):
 
 
 class Comparison:
-    """`plan_by` gives the plan of a named strategy for the same graph, devices and memory limit."""
+    """The hand-made plans are for the same graph, cluster and memory limit, and inputs that arrive alike."""
 
-    def __init__(self, chosen: Report, plan_by: Callable[[str], Plan]) -> None:
+    def __init__(self, chosen: Report, input_layouts: Sequence[Layout | None]) -> None:
         self.chosen = chosen
         self.baselines: dict[str, Report] = {}
         """Of one that doesn't fit, the form that needs the least memory."""
         self.inapplicable: dict[str, str] = {}
         """The reason for each of the others."""
+        plan = chosen.plan
+        problem = plan.original, plan.mesh.size, plan.cluster, input_layouts
         for name in STRATEGIES[1:]:
             try:
-                self.baselines[name] = Report(plan_by(name))
+                self.baselines[name] = Report(fit(*problem, strategy=name, limit=plan.memory_limit))
             except DoesNotFit as error:
                 self.baselines[name] = Report(error.least)
             except StrategyError as error:

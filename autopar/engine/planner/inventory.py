@@ -25,6 +25,13 @@ class Placed(NamedTuple):
         return self.layout.most_bytes(self.type)
 
 
+class State(NamedTuple):
+    parameters: list[Placed]
+    """In the order in which the model first reads them."""
+    optimizer: list[Placed]
+    """What only the update reads."""
+
+
 class Tensors(NamedTuple):
     """Tensors of one type and layout, whose names differ in a layer's number or an optimizer's prefix."""
 
@@ -57,23 +64,21 @@ class Collectives(NamedTuple):
     seconds: float
 
 
-def placed_state(plan: Plan) -> tuple[list[Placed], list[Placed]]:
-    """The model's parameters as it first reads them, and the optimizer's state: what only the update reads."""
+def placed_state(plan: Plan) -> State:
     graph, readers = plan.graph, uses(plan.graph)
     times = {node: time for time, node in enumerate(graph.nodes)}
 
     def first_read(value: Value) -> int:
         return next((times[use.node] for use in readers[value] if use.node), len(times))
 
-    parameters: list[Placed] = []
-    optimizer_state: list[Placed] = []
+    state = State([], [])
     pairs = zip(graph.state, plan.state_layouts, strict=True)
     for value, layout in sorted(pairs, key=lambda pair: first_read(pair[0])):
         if value.name:
             read = {use.during for use in readers[value] if use.node}
-            group = optimizer_state if read == {Pass.UPDATE} else parameters
+            group = state.optimizer if read == {Pass.UPDATE} else state.parameters
             group.append(Placed(value.name, value.type, layout))
-    return parameters, optimizer_state
+    return state
 
 
 def folded_tensors(tensors: Sequence[Placed], parameters: Sequence[Placed]) -> list[Tensors]:

@@ -78,7 +78,7 @@ class _Chart:
                 _Area(f"M{tops[0][0]} {self.height}{outline}V{self.height}Z", _PASS_COLOURS[during])
             )
             self.legend[during.name.lower()] = _PASS_COLOURS[during]
-        if state := sum(tensor.held_bytes for tensor in (*report.parameters, *report.optimizer_state)):
+        if state := sum(tensor.held_bytes for tensor in itertools.chain(*report.state)):
             self.areas.append(_Area(f"M0 {self.height}V{self._y(state)}H{self.width}V{self.height}Z", _GREY))
             self.legend[f"parameters and optimizer state, {size_text(state)}"] = _GREY
 

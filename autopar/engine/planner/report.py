@@ -8,17 +8,17 @@ from typing import Any
 from .communication import step_seconds
 from .costs import CostModel
 from .fitting import FittedPlan
-from .footprint import Footprint
 from .inventory import (
     Collectives,
     Placed,
+    State,
     Tensors,
     bytes_sent,
     folded_collectives,
     folded_tensors,
     placed_state,
 )
-from .itinerary import Compute, Itinerary, Move
+from .itinerary import Compute, Move
 from .plan import Plan
 from .strategies import Strategy
 from .units import counted, size_text, table, time_text
@@ -30,19 +30,32 @@ class Report:
     """Times are those of the busiest rank, and so are sizes."""
 
     def __init__(self, plan: Plan) -> None:
-        self.plan = plan
-        self._model = CostModel(plan.graph, plan.cluster)
-        events = Itinerary(plan).events
+        self.plan = plan = plan if isinstance(plan, FittedPlan) else FittedPlan.of(plan)
+        self.footprint, self.peak_bytes, self.memory_limit = (
+            plan.footprint,
+            plan.peak_bytes,
+            plan.memory_limit,
+        )
+        events = self.footprint.events
         self.collectives = [event for event in events if isinstance(event, Move) and event.step.is_collective]
         self.comm_bytes = sum(map(bytes_sent, self.collectives))
-        self.comm_seconds = sum(map(self._seconds, self.collectives))
-        self.event_seconds = list(map(self._seconds, events))
-        self.step_seconds = plan.seconds or sum(self.event_seconds, 0.0)
-        self.parameters, self.optimizer_state = placed_state(plan)
-        self.footprint = plan.footprint if isinstance(plan, FittedPlan) else Footprint(plan)
-        self.peak_bytes = plan.peak_bytes if isinstance(plan, FittedPlan) else self.footprint.peak_bytes
-        self.memory_limit = plan.memory_limit if isinstance(plan, FittedPlan) else None
+        self.comm_seconds = sum(map(self._seconds, self.collectives), 0.0)
+        # One device needs no search, so nothing has costed its plan yet.
+        self.step_seconds = plan.seconds if plan.mesh.size > 1 else sum(self.event_seconds, 0.0)
         self.lower_bound = plan.lower_bound
+
+    @functools.cached_property
+    def event_seconds(self) -> list[float]:
+        """One for each moment of the footprint."""
+        return list(map(self._seconds, self.footprint.events))
+
+    @functools.cached_property
+    def _model(self) -> CostModel:
+        return CostModel(self.plan.graph, self.plan.cluster)
+
+    @functools.cached_property
+    def state(self) -> State:
+        return placed_state(self.plan)
 
     @property
     def fits(self) -> bool:
@@ -50,11 +63,11 @@ class Report:
 
     @functools.cached_property
     def folded_parameters(self) -> list[Tensors]:
-        return folded_tensors(self.parameters, self.parameters)
+        return folded_tensors(self.state.parameters, self.state.parameters)
 
     @functools.cached_property
     def folded_optimizer_state(self) -> list[Tensors]:
-        return folded_tensors(self.optimizer_state, self.parameters)
+        return folded_tensors(self.state.optimizer, self.state.parameters)
 
     @functools.cached_property
     def folded_collectives(self) -> list[Collectives]:
@@ -78,8 +91,8 @@ class Report:
             "lower_bound_seconds": self.lower_bound,
             "memory_limit_bytes": self.memory_limit,
             "search_seconds": self.plan.search_seconds,
-            "parameters": {each.name: list(each.layout.slices) for each in self.parameters},
-            "optimizer_state": {each.name: list(each.layout.slices) for each in self.optimizer_state},
+            "parameters": {each.name: list(each.layout.slices) for each in self.state.parameters},
+            "optimizer_state": {each.name: list(each.layout.slices) for each in self.state.optimizer},
             "collectives": [{**each._asdict(), "axes": list(each.axes)} for each in self.folded_collectives],
         }
 
@@ -100,7 +113,7 @@ class Report:
         return f"{'within' if self.fits else 'over'} the limit of {size_text(self.memory_limit)}"
 
     def recomputation_text(self) -> str:
-        count = len(self.plan.recomputed) if isinstance(self.plan, FittedPlan) else 0
+        count = len(self.plan.recomputed)
         return f"{counted(count, 'operation')} recomputed for the backward pass" if count else ""
 
     def among(self, group: Collectives) -> str:
@@ -128,8 +141,8 @@ class Report:
         memory = f"{size_text(self.peak_bytes)} at the peak, {self.limit_text()}"
         lines = {
             "mesh": " x ".join(map(str, plan.mesh.shape)),
-            "parameters": _holdings(self.parameters),
-            "optimizer": _holdings(self.optimizer_state),
+            "parameters": _holdings(self.state.parameters),
+            "optimizer": _holdings(self.state.optimizer),
             "collectives": f"{counts or 'none'}; a device sends {size_text(self.comm_bytes)}",
             "memory": "; ".join(filter(None, [memory, self.recomputation_text()])),
             "predicted": f"{time_text(self.step_seconds)} a step, {time_text(self.comm_seconds)} of it "

@@ -30,20 +30,26 @@ class Training:
         start = time.perf_counter()
         return float(self.cell(*self.batch)), time.perf_counter() - start
 
-    def predict(self, cluster: dict[str, Any]) -> dict[str, Any]:
-        """What the plan that is running would cost on that cluster."""
+    def predict(self, cluster: dict[str, Any]) -> tuple[float, int]:
+        """The seconds and the peak bytes, on that cluster, of the plan that is running."""
         plan = compile_only(self.cell, self.batch)[0].plan
-        return Report(dataclasses.replace(plan, cluster=msgspec.convert(cluster, Cluster))).to_dict()
+        report = Report(dataclasses.replace(plan, cluster=msgspec.convert(cluster, Cluster)))
+        return sum(report.event_seconds), report.peak_bytes
 
     def finish(self) -> int:
-        """The peak of resident bytes over a step, less what remains once the model and the batch are dropped."""
+        """The peak of resident bytes over a step, less what remains once the model and the batch are dropped.
+
+        Other ranks' rows of the batch don't count: they are the script's, which needn't hold them.
+        """
+        taken = sum(buffer.type.nbytes for buffer in compile_only(self.cell, self.batch)[0].program.inputs)
+        unread = sum(tensor.nbytes for tensor in self.batch) - taken
         _give_back()
         Path("/proc/self/clear_refs").write_text("5")  # starts the peak afresh
         self.step()
         peak = _resident("VmHWM")
         del self.cell, self.batch
         _give_back()
-        return peak - _resident("VmRSS")
+        return peak - _resident("VmRSS") - unread
 
 
 def _give_back() -> None:

@@ -121,7 +121,7 @@ class _Forecast:
             flops = operations = 0.0
             together, is_product = fused[kernels[node]], isinstance(node.primitive, _PRODUCTS)
             if is_product:
-                flops = node.primitive.flops(*node.input_types) * _width(node.outputs[0].type)
+                flops = _product_flops(node)
             else:
                 operations = _operations(node.primitive, node.input_types)
                 together.operations += operations
@@ -202,6 +202,15 @@ def _is_generated(node: Node) -> bool:
     return isinstance(node.primitive, Pad | Concat) or (
         isinstance(node.primitive, (*_FUSIBLE, *_PRODUCTS)) and not any(halves)
     )
+
+
+def _product_flops(node: Node) -> float:
+    product = node.primitive
+    flops = product.flops(*node.input_types) * _width(node.outputs[0].type)
+    if isinstance(product, Convolution) and product.result == "image":
+        # Every pixel takes a whole window, even one at the edge that few windows reach.
+        flops *= math.prod(window.length / window.stride / window.count for window in product.windows)
+    return flops
 
 
 def _width(type: TensorType) -> float:

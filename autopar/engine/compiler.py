@@ -7,6 +7,7 @@ from typing import Any
 from .capture.state import Variable, peek
 from .capture.tracing import capture, inputs_of, signature
 from .capture.trees import map_leaves
+from .collector import collector_paused
 from .ir.graph import Graph
 from .ir.simplify import simplify
 from .lowering import Program
@@ -27,6 +28,7 @@ Arguments = tuple[Sequence[Any], dict[str, Any]]
 PlanAndLower = Callable[[Graph, Layouts, Layouts, Options], tuple[FittedPlan, Program]]
 
 
+@collector_paused()
 def compile_function(
     function: Callable[..., Any],
     arguments: Arguments,

@@ -2,7 +2,6 @@
 
 import functools
 from collections.abc import Sequence
-from dataclasses import replace
 from typing import Any
 
 from .ir.graph import Graph
@@ -10,7 +9,7 @@ from .lowering import Program, lower
 from .lowering.arena import needed_bytes
 from .lowering.partition import partition
 from .options import Options
-from .planner import DoesNotFit, FittedPlan, Plan, fit, load_cluster, search
+from .planner import DoesNotFit, FittedPlan, fit, load_cluster, search
 from .runtime import agreement
 from .runtime.capacity import own_memory
 from .runtime.launch import LAUNCH
@@ -25,7 +24,7 @@ def plan_alone(graph: Graph, inputs: Layouts, state: Layouts, options: Options) 
     options = options._replace(memory_limit=_memory_limit(options))
     plan = _fit(graph, inputs, state, options, programs, [options.device])
     program = programs.of(plan, options.device)
-    return replace(plan, lowered_bytes=needed_bytes(program)), program
+    return plan.but(lowered_bytes=needed_bytes(program)), program
 
 
 def plan_together(
@@ -46,7 +45,7 @@ def plan_together(
         plan = FittedPlan.from_choices(graph, choices)
         program = programs.of(plan, options.device)
         needs = join().exchange(doing, needed_bytes(program))
-        plan, fullest = replace(plan, lowered_bytes=max(needs)), needs.index(max(needs))
+        plan, fullest = plan.but(lowered_bytes=max(needs)), needs.index(max(needs))
         if plan.peak_bytes <= limit:
             return plan, program
         if fullest in heeded:
@@ -67,21 +66,11 @@ class _Programs:
         self._lowered: list[tuple[Any, Program]] = []
 
     def of(self, plan: FittedPlan, rank: int) -> Program:
-        key = rank, plan.recomputed, _layouts(plan)
+        key = rank, plan.layouts
         program = next((program for known, program in self._lowered if known == key), None)
         if program is None:
             self._lowered.append((key, program := lower(partition(plan.graph, plan.as_fed, rank))))
         return program
-
-
-def _layouts(plan: Plan) -> Any:
-    return (
-        plan.input_layouts,
-        plan.state_layouts,
-        plan.output_layouts,
-        plan.strategies,
-        [*plan.stops.values()],
-    )
 
 
 def _fit(

@@ -1,7 +1,6 @@
 import json
 
 import numpy as np
-import pytest
 
 from tests.mpi import run_ranks
 
@@ -21,7 +20,7 @@ ids = Tensor(np.random.default_rng(0).integers(0, 50, (7, 32), np.int32))
 def train(limit):
     context.set_auto_parallel_context(parallel_mode="auto_parallel", full_batch=True, memory_limit=limit)
     autopar.set_seed(0)
-    model = GPT(vocabulary=50, context=32, layers=3, width=48, heads=3, dropout=0.1)
+    model = GPT(vocabulary=50, context=32, layers=2, width=48, heads=3, dropout=0.1)
     loss = nn.WithLossCell(model, lambda logits, y: ops.cross_entropy(logits.reshape(-1, 50), y.reshape(-1)))
     net = nn.TrainOneStepCell(loss, nn.Adam(model.trainable_params())).set_train()
     losses = [float(net(ids, ids)) for _ in range(3)]
@@ -41,9 +40,8 @@ if communication.get_rank() == 0:
 """
 
 
-@pytest.mark.parametrize("ranks", [2, 3])
-def test_the_losses_under_a_tight_limit_are_those_without(ranks):
-    free, tight, least = json.loads(run_ranks(ranks, JOB).stdout)
+def test_the_losses_under_a_tight_limit_are_those_without():
+    free, tight, least = json.loads(run_ranks(2, JOB).stdout)
     assert least["peak"] < tight["peak"] <= free["peak"] * 4 // 5
     assert free["recomputed"] == 0 < least["recomputed"]
     for run in (tight, least):

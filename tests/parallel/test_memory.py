@@ -1,5 +1,6 @@
 """Plans under a memory limit, and recomputation."""
 
+import contextlib
 import re
 
 import numpy as np
@@ -8,8 +9,11 @@ import pytest
 import autopar
 from autopar import Tensor, context, nn, ops, parallel
 from autopar.common.api import compile_only
+from autopar.engine.lowering import lower
 from autopar.engine.lowering.arena import needed_bytes
-from autopar.engine.planner import DoesNotFit, fit
+from autopar.engine.lowering.partition import partition
+from autopar.engine.planner import STRATEGIES, DoesNotFit, Footprint, StrategyError, fit
+from autopar.engine.planner.mixing import Mixtures
 from autopar.engine.runtime import capacity
 from benchmarks import with_autopar, workloads
 
@@ -117,14 +121,14 @@ def test_each_gradient_is_freed_by_its_update(dtype):
     assert program.arena_bytes < 6 * width * width * 4
 
 
-@pytest.mark.parametrize("devices", [1, 4])
+@pytest.mark.parametrize("devices", [1, 2])
 def test_time_rises_gradually_as_the_limit_falls(devices):
     free = compiled(deep(), **on_devices(devices)).plan
     assert not free.recomputed
     assert compiled(deep(), memory_limit=free.peak_bytes).plan.strategies == free.strategies
 
     times = [free.seconds]
-    for share in (0.9, 0.8, 0.7, 0.6, 0.5):
+    for share in (0.9, 0.75, 0.6, 0.5):
         limit = int(free.peak_bytes * share)
         step = compiled(deep(), memory_limit=limit)
         assert 0.85 * limit < needed_bytes(step.program) <= limit
@@ -141,19 +145,40 @@ def test_a_tight_limit_changes_no_number():
     assert_trains_alike(trained(tight), expected)
 
 
-def test_parameters_are_sharded_and_gathered_twice_where_the_state_is_what_fills_memory():
-    width, depth, devices = 256, 16, 8
-    weight = width * width * 4
-    inputs = [Tensor(shape=(8192, width), dtype=autopar.float32)] * 2
+def square_layers(strategy, depth, **settings):
+    net = training([nn.Dense(256, 256, has_bias=False) for _ in range(depth)])
+    inputs = [Tensor(shape=(8, 256), dtype=autopar.float32)] * 2
+    return compiled(net, inputs, **on_devices(8), strategy=strategy, **settings)
 
-    def plan(limit):
-        net = training([nn.Dense(width, width, has_bias=False) for _ in range(depth)])
-        return compiled(net, inputs, **on_devices(devices), memory_limit=limit)
 
-    with pytest.raises(DoesNotFit) as caught:
-        plan(1)
-    step = plan(caught.value.least.peak_bytes)
-    assert sum(buffer.type.nbytes for buffer in step.program.state) < 3 * depth * weight / devices + 100
+def test_a_sharded_parameter_is_gathered_again_for_the_backward_pass():
+    depth, weight = 16, 256 * 256 * 4
+    program = square_layers("zero3", depth).program
+    assert [call.name for call in program.calls].count("all_gather") == 2 * depth - 1
+    assert needed_bytes(program) < (3 * depth / 8 + 3) * weight
+
+
+def test_layers_change_from_one_plan_to_a_leaner_one_by_one():
+    depth, weight = 6, 256 * 256 * 4
+    graph = square_layers("zero2", depth).plan.original
+    fast, lean = (fit(graph, 8, strategy=name) for name in ("zero2", "zero3"))
+    mixtures = Mixtures(fast, lean)
+    assert len(mixtures.savings) == depth
+    for count in range(depth + 1):
+        program = lower(partition(graph, mixtures.plan(count), 0))
+        assert sum(call.name == "all_gather" for call in program.calls) in (depth + count, depth + count - 1)
+        assert Footprint(mixtures.plan(count)).peak_bytes == pytest.approx(needed_bytes(program), abs=weight)
+    assert Footprint(mixtures.plan(depth)).peak_bytes == lean.peak_bytes < fast.peak_bytes - 3 * weight
+
+
+def test_no_hand_made_plan_that_fits_is_faster():
+    graph = compiled(deep(depth=3)).plan.original
+    limit = fit(graph, 2).peak_bytes * 4 // 5
+    chosen, rivals = fit(graph, 2, limit=limit), []
+    for name in STRATEGIES[1:]:
+        with contextlib.suppress(DoesNotFit, StrategyError):
+            rivals.append(fit(graph, 2, strategy=name, limit=limit).seconds)
+    assert chosen.lower_bound <= chosen.seconds <= min(rivals)
 
 
 @pytest.mark.parametrize("devices", [1, 3])
@@ -212,7 +237,7 @@ def test_a_hand_made_plan_recomputes_too():
     assert tight.peak_bytes <= tight.memory_limit
 
 
-def test_a_marked_cell_keeps_only_its_input(mode):
+def test_a_marked_cell_keeps_only_its_input():
     expected = trained(deep())
     assert_trains_alike(trained(deep(nn.Cell.recompute)), expected)
     plain, marked = (

@@ -37,6 +37,18 @@ class FittedPlan(Plan):
         own.setdefault("original", plan.graph)
         return cls(**own | more)
 
+    def but(self, **findings: Any) -> FittedPlan:
+        """With other figures. The layouts stay, so a footprint that is known does too."""
+        changed = replace(self, **findings)
+        vars(changed).update({"footprint": self.footprint} if "footprint" in vars(self) else {})
+        return changed
+
+    @property
+    def layouts(self) -> tuple[Any, ...]:
+        """Equal for plans of one `original` that make the same programs."""
+        ends = self.input_layouts, self.state_layouts, self.output_layouts
+        return self.recomputed, ends, self.strategies, list(self.stops.values())
+
     @functools.cached_property
     def as_fed(self) -> Plan:
         """A program takes contiguous blocks. Where one would have to be copied out of an input that every rank

@@ -1,0 +1,198 @@
+"""The fastest plan that is predicted to need no more than so many bytes.
+
+Memory can be bought in two ways: the search shards more when bytes have a price, and any of its plans can
+recompute. The best mix is near the price at which both cost the same for a byte.
+"""
+
+import bisect
+import functools
+import itertools
+import math
+from collections.abc import Callable, Iterator, Sequence
+from typing import NamedTuple
+
+from .checkpoints import Drop, drops
+from .costs import CostModel
+from .fitted import FittedPlan
+from .mixing import Mixtures
+from .plan import Plan
+from .recomputation import recomputing
+from .search import Search
+
+_PRICES = (1.0, 30.0, 1e4)
+"""Those tried until some plan fits. At 1, the memory of the fastest plan is worth as much as its time."""
+
+_MOST_SOLVES = 4
+"""Between two prices that bracket the limit."""
+
+_NEGLIGIBLE = 0.003
+"""A share of a step's time that isn't worth another solve."""
+
+
+class _Offer(NamedTuple):
+    """A plan that is expected to fit. It takes a while to make one and to make sure."""
+
+    seconds: float
+    make: Callable[[], FittedPlan | None]
+
+
+class _Family:
+    """A plan of the search's, with more and more recomputation."""
+
+    def __init__(self, base: FittedPlan, model: Callable[[], CostModel]) -> None:
+        self.base, self._model = base, model
+        self._plan = functools.cache(lambda count: _dropping(base, self.drops[:count]) if count else base)
+        self._failed_at = -math.inf
+
+    @functools.cached_property
+    def drops(self) -> list[Drop]:
+        return drops(self.base, self.base.footprint, self._model())
+
+    @functools.cached_property
+    def leanest(self) -> FittedPlan:
+        counts = sorted({len(self.drops) * quarters // 4 for quarters in (0, 3, 4)})
+        return min(map(self._plan, counts), key=lambda plan: plan.peak_bytes)
+
+    def offer(self, target: float) -> tuple[_Offer | None, float]:
+        """Its plan with the least recomputation that fits, and the price of the last byte that this saves."""
+        if (excess := self.base.peak_bytes - target) <= 0:
+            return _Offer(self.base.seconds, lambda: self.base), 0.0
+        savings = [drop.nbytes for drop in self.drops]
+        expected = bisect.bisect_left(_running(savings), excess)
+        if expected > len(savings) or target <= self._failed_at:
+            return None, math.inf
+
+        def make() -> FittedPlan | None:
+            if (plan := _first_fitting(savings, self._plan, target, expected)) is None:
+                self._failed_at = target
+            return plan
+
+        dropped = self.drops[:expected]
+        return _Offer(self.base.seconds + sum(drop.seconds for drop in dropped), make), dropped[-1].price
+
+
+class Pricing:
+    """For one strategy. It remembers each solve, so another target costs little."""
+
+    def __init__(self, search: Search, strategy: str, whole_inputs: tuple[int, ...]) -> None:
+        self._search, self._strategy, self._whole_inputs = search, strategy, whole_inputs
+        self._model = functools.cache(lambda: CostModel(search.graph, search.cluster))
+        self._families: dict[float, _Family] = {}
+        self.fastest = self._family(0.0).base
+
+    def leanest(self) -> list[FittedPlan]:
+        """The plan that needs the least memory at each of a few prices, which no target has a say in."""
+        return [family.leanest for family in dict.fromkeys(map(self._family, (0.0, *self._rising_prices())))]
+
+    def best(self, target: float) -> FittedPlan | None:
+        found: list[FittedPlan] = []
+        for _ in range(1 + len(_PRICES)):  # An offer that falls through sends the price higher.
+            offers, tried = sorted(self._offers(target), key=lambda offer: offer.seconds), []
+            for offer in offers:
+                if all(offer.seconds < plan.seconds for plan in found):
+                    tried.append(plan := offer.make())
+                    found += [plan] if plan else []
+            if all(tried):
+                break
+        return min(found, key=lambda plan: plan.seconds, default=None)
+
+    def _offers(self, target: float) -> list[_Offer]:
+        offers: dict[_Family, _Offer] = {}
+
+        def asks_more(family: _Family, price: float) -> float | None:
+            """The price of its recomputation, if that is dearer than sharding is at `price`."""
+            offer, own_price = family.offer(target)
+            offers.update({family: offer} if offer else {})
+            return own_price if own_price > price else None
+
+        fast, lean, price = self._family(0.0), None, 0.0
+        asked, negligible = asks_more(fast, price), _NEGLIGIBLE * fast.base.seconds
+        if offers and offers[fast].seconds <= fast.base.seconds + negligible:
+            return [offers[fast]]
+        for ceiling in self._rising_prices():
+            if asked is None:
+                break
+            price = min(asked, ceiling)
+            if (asked := asks_more(family := self._family(price), price)) is None:
+                lean = family
+            else:
+                fast = family
+
+        for _ in range(_MOST_SOLVES):
+            if lean is None or (saved := fast.base.held_bytes - lean.base.held_bytes) <= 0:
+                return list(offers.values())
+            # Where the two plans' lines cross. If no other plan is cheaper there, none lies between them.
+            price = max(lean.base.seconds - fast.base.seconds, 0) / saved
+            family = self._family(price)
+            cost, line = (each.base.seconds + price * each.base.held_bytes for each in (family, fast))
+            if line - cost <= negligible:
+                break
+            fast, lean = (family, lean) if asks_more(family, price) else (fast, family)
+        return [*offers.values(), *_mixture(fast, lean, target)] if lean else list(offers.values())
+
+    def _family(self, price: float) -> _Family:
+        if price not in self._families:
+            plan = FittedPlan.of(self._search.solve(price, self._strategy), whole_inputs=self._whole_inputs)
+            same = (each for each in self._families.values() if each.base.layouts == plan.layouts)
+            self._families[price] = next(same, None) or _Family(plan, self._model)
+        return self._families[price]
+
+    def _rising_prices(self) -> Iterator[float]:
+        if self._search.devices > 1:
+            yield from (times * self.fastest.seconds / max(self.fastest.held_bytes, 1) for times in _PRICES)
+
+
+def _mixture(fast: _Family, lean: _Family, target: float) -> Iterator[_Offer]:
+    """What is cheaper to recompute than to shard is recomputed, and as few layers as will do take the lean plan."""
+    saved = fast.base.peak_bytes - lean.base.peak_bytes
+    if fast.base.mesh != lean.base.mesh or saved <= 0:
+        return
+    price = (lean.base.seconds - fast.base.seconds) / saved
+    dropped = [drop for drop in fast.drops if drop.price <= price]
+    excess = fast.base.peak_bytes - sum(drop.nbytes for drop in dropped) - target
+
+    def make() -> FittedPlan | None:
+        mixtures = Mixtures(fast.base, lean.base)
+        expected = math.ceil(len(mixtures.savings) * excess / saved)
+        return _first_fitting(
+            mixtures.savings, lambda count: _dropping(mixtures.plan(count), dropped), target, expected
+        )
+
+    if 0 < excess < saved:
+        yield _Offer(fast.base.seconds + sum(drop.seconds for drop in dropped) + price * excess, make)
+
+
+def _dropping(plan: Plan, dropped: Sequence[Drop]) -> FittedPlan:
+    places = tuple(sorted(place for drop in dropped for place in drop.places))
+    return FittedPlan.of(
+        recomputing(plan, places),
+        recomputed=places,
+        seconds=plan.seconds + sum(drop.seconds for drop in dropped),
+        held_bytes=plan.held_bytes - sum(drop.nbytes for drop in dropped),
+    )
+
+
+def _running(savings: Sequence[int]) -> list[int]:
+    """The most that the first 0, 1, 2 and more of them save."""
+    return list(itertools.accumulate(itertools.accumulate(savings, initial=0), max))
+
+
+def _first_fitting(
+    savings: Sequence[int], plan_after: Callable[[int], FittedPlan], target: float, count: int
+) -> FittedPlan | None:
+    """The plan after the fewest steps that reach the target, trying `count` first. Each should save so much."""
+    saved, too_few, enough, found, boldness = _running(savings), 0, len(savings) + 1, None, 1
+    while True:
+        plan = plan_after(count)
+        if (excess := plan.peak_bytes - target) <= 0:
+            enough, found = count, plan
+        else:
+            too_few = count
+        if enough - too_few <= 1:
+            return found
+        count = bisect.bisect_left(saved, saved[count] + excess * boldness)
+        if count >= enough and excess <= 0:
+            return found
+        if found and not too_few < count < enough:
+            count = (too_few + enough) // 2
+        count, boldness = min(max(count, too_few + 1), len(savings)), boldness * 2

@@ -5,6 +5,7 @@ import math
 from collections.abc import Sequence
 
 from ..ir.graph import Graph, Node, Value
+from ..ir.primitives.windows import Convolution
 from ..ir.types import Shape
 from .cluster import Cluster
 from .layout import Layout, Mesh
@@ -13,6 +14,9 @@ from .work import Task, tasks_of
 
 _VECTOR_EFFICIENCY = 0.3
 """The share of a matrix product's rate that additions reach, where the cluster doesn't say."""
+
+_TRANSPOSING = 8
+"""A copy that changes the order of the elements takes so many times as long as reading them."""
 
 
 class CostModel:
@@ -63,9 +67,24 @@ class CostModel:
         if not task.is_product:  # Weighted so, the times of a kernel's nodes add up to its hypotenuse.
             return (arithmetic * fused_arithmetic + memory * fused_memory) / fused if fused else 0.0
         (result,), part = node.outputs, shares[-1]
+        transposing = self._byte * _TRANSPOSING * _transposed_bytes(node, strategy, shares)
         if strategy.outputs[0].partial:  # It has to be stored and combined before anything uses it.
-            return math.hypot(arithmetic, memory + (result.type.nbytes - task.moved[-1]) * part * self._byte)
-        return math.hypot(arithmetic + fused_arithmetic * part, memory + fused_memory * part) - fused * part
+            memory += (result.type.nbytes - task.moved[-1]) * part * self._byte
+            return transposing + math.hypot(arithmetic, memory)
+        together = math.hypot(arithmetic + fused_arithmetic * part, memory + fused_memory * part)
+        return transposing + together - fused * part
+
+
+def _transposed_bytes(node: Node, strategy: Strategy, shares: Sequence[float]) -> float:
+    """A convolution works with the channels last. Its weight doesn't lie so, nor does what a collective takes."""
+    if not isinstance(convolution := node.primitive, Convolution):
+        return 0
+    sizes = [
+        value.type.nbytes * part for value, part in zip((*node.inputs, *node.outputs), shares, strict=True)
+    ]
+    if convolution.result == "kernel":
+        return sizes[-1]
+    return sizes[convolution.operands.index("kernel")] + sizes[-1] * bool(strategy.outputs[0].partial)
 
 
 def share(value: Value, layout: Layout) -> float:

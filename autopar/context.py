@@ -65,6 +65,15 @@ def _limit_in_bytes(limit: float | str | None) -> Any:
         raise ValueError(f"For 'set_auto_parallel_context', 'memory_limit': {error}") from None
 
 
+def _check_fusion(fusion: dict[str, Any]) -> None:
+    keys = {
+        "mode": Key("auto", ("auto", "size", "index")),
+        "config": Key(None, types=(int, float, list, type(None))),
+    }
+    kind = Key({}, check=Settings("comm_fusion", keys).update)
+    Settings("comm_fusion", dict.fromkeys(("allreduce", "allgather", "reducescatter"), kind)).update(fusion)
+
+
 def _check_optimizer_config(config: dict[str, Any]) -> None:
     keys = {"gradient_accumulation_shard": Key(True), "parallel_optimizer_threshold": Key(64)}
     Settings("parallel_optimizer_config", keys).update(config)
@@ -112,13 +121,13 @@ _parallel = Settings(
         **dict.fromkeys(_SEARCH_KEYS, Key(_SEARCH_MODES[0], _SEARCH_MODES)),
         "sharding_propagation": Key(False),
         "communi_parallel_mode": Key(_GROUP_MODES[0], _GROUP_MODES, works=False),
+        "comm_fusion": Key({"allreduce": {"mode": "auto", "config": 64}}, works=False, check=_check_fusion),
         "parallel_optimizer_config": Key(
             {"gradient_accumulation_shard": True}, works=False, check=_check_optimizer_config
         ),
         **inert(
             all_reduce_fusion_config=[],
             all_reduce_fusion_split_sizes=[],
-            comm_fusion={"allreduce": {"mode": "auto", "config": 64}},
             enable_all_reduce_fusion=False,
             enable_alltoall=False,
             grad_accumulation_step=1,

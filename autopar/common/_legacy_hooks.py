@@ -2,16 +2,19 @@
 
 from collections.abc import Callable, Sequence
 from typing import Any
+from weakref import WeakKeyDictionary
 
 from ..engine.planner import Layout
 from ..engine.runtime.step import Step
-from ..engine.steering.op_calls import operand_slices
+from ..engine.steering.op_calls import Slices, operand_slices
 
 
 class _CellGraphExecutor:
     def __init__(self, compile_only: Callable[[Any, Sequence[Any]], tuple[Step, bool]]) -> None:
         self._compile_only = compile_only
         self.ops_named = 0
+        self._strategies: WeakKeyDictionary[Step, dict[str, list[Slices]]] = WeakKeyDictionary()
+        """Kept, so that a plan's ops keep their numbers."""
 
     def compile(
         self,
@@ -29,14 +32,14 @@ class _CellGraphExecutor:
         """The slice counts of each op's operands, in the forward pass of the plan that was made last."""
         if (step := obj._compiled().latest) is None:
             raise RuntimeError(f"this {type(obj).__name__} has no plan yet: compile it first")
-        if "_op_strategies" not in vars(step):
+        if step not in self._strategies:
             calls = operand_slices(step.plan)
-            vars(step)["_op_strategies"] = {
+            self._strategies[step] = {
                 "/".join(["Default", *call.origin.cells[1:], f"{call.origin.op}-op{number}"]): slices
                 for number, (call, slices) in enumerate(calls.items(), self.ops_named)
             }
             self.ops_named += len(calls)
-        return {name: list(map(list, slices)) for name, slices in vars(step)["_op_strategies"].items()}
+        return {name: list(map(list, slices)) for name, slices in self._strategies[step].items()}
 
 
 def parameter_layouts(step: Step | None) -> dict[str, tuple[Any, ...]]:

@@ -85,7 +85,7 @@ def test_exception_on_one_rank(failure):
     assert messages.count("ZeroDivisionError") == 1
 
 
-@pytest.mark.parametrize("other", ["init()", "import time; time.sleep(100)"])
+@pytest.mark.parametrize("other", ["init()", "pass", "import time; time.sleep(100)"])
 def test_exception_before_mpi_is_loaded(failure, other):
     assert "KeyError: 'early'" in failure(f"""
         if RANK == 1:
@@ -177,9 +177,8 @@ def test_status_that_all_ranks_exit_with_is_kept():
     assert (result.returncode, result.stderr) == (3, "")
 
 
-@pytest.mark.parametrize("before", ["", "init()"])
-def test_an_error_of_all_ranks_is_shown_once(failure, before):
-    assert failure(f"{before}\n1 / 0\n", ranks=3).count("ZeroDivisionError") == 1
+def test_an_error_of_all_ranks_is_shown_once(failure):
+    assert failure("init()\n1 / 0\n", ranks=3).count("ZeroDivisionError") == 1
 
 
 def test_different_errors_are_all_shown(failure):

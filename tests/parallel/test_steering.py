@@ -59,6 +59,14 @@ def test_a_loaded_plan_takes_the_place_of_the_pins_that_made_it(tmp_path):
     assert [file.name for file in path.parent.iterdir()] == ["plan.json"]
 
 
+def test_a_plan_on_several_axes_comes_back(tmp_path):
+    pinned, plain = training(Net(((2, 2), (2, 3)), ((4, 3), (3, 1)))), training(Net())
+    layouts(pinned, device_num=12, strategy_ckpt_save_file=tmp_path / "plan.json")
+    layouts(plain, device_num=12, strategy_ckpt_load_file=tmp_path / "plan.json")
+    assert products(plain) == [[[2, 2], [2, 3]], [[4, 3], [3, 1]]]
+    assert plain.parameter_layout_dict == pinned.parameter_layout_dict
+
+
 def test_a_file_collects_the_graphs_of_a_job(tmp_path):
     layouts(training(net := Net()), strategy_ckpt_save_file=tmp_path / "plan.json")
     net.compile(blank(3, 16))
@@ -171,6 +179,7 @@ def test_slices_that_dont_fit_the_input_are_refused(strategy):
         ({"dataset_strategy": (1, 8)}, TypeError),
         ({"dataset_strategy": ((1, 8),), "full_batch": True}, ValueError),
         ({"search_mode": "fast"}, ValueError),
+        ({"comm_fusion": {"allreduce": {"mode": "size", "config": "32"}}}, TypeError),
         (
             {"search_mode": "sharding_propagation", "auto_parallel_search_mode": "dynamic_programming"},
             ValueError,

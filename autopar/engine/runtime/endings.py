@@ -3,6 +3,7 @@
 import atexit
 import contextlib
 import functools
+import mmap
 import multiprocessing
 import os
 import signal
@@ -25,6 +26,8 @@ from .world import (
 )
 
 _PATIENCE_SECONDS = 5
+_SILENCE_SECONDS = 1.8
+"""Less than it takes to be ended for waiting on a rank that has exited."""
 _MOMENT_SECONDS = 0.5
 
 _process = os.getpid()
@@ -36,12 +39,14 @@ def fail(error: BaseException) -> NoReturn:
     with contextlib.suppress(OSError, ValueError):  # a closed stream may be the very error
         sys.stdout.flush()
     trace = "".join(traceback.format_exception(error))
+    reported = mmap.mmap(-1, 1)  # shared with the process that watches
 
-    @functools.cache
     def report() -> None:
-        # In one write, so that it doesn't mix with another rank's.
-        sys.stderr.write(f"autopar: rank {LAUNCH.rank} failed:\n{trace}")
-        sys.stderr.flush()
+        if not reported[0]:
+            reported[0] = 1
+            # In one write, so that it doesn't mix with another rank's.
+            sys.stderr.write(f"autopar: rank {LAUNCH.rank} failed:\n{trace}")
+            sys.stderr.flush()
 
     try:
         if LAUNCH.rank == 0:
@@ -76,11 +81,11 @@ def _dying_if_slow(last_words: Callable[[], None]) -> Iterator[None]:
     The launcher ends a job one of whose ranks died by a signal, though not one whose rank merely exited.
     """
     if (watcher := os.fork()) == 0:
-        deadline = time.monotonic() + _PATIENCE_SECONDS
+        start = time.monotonic()
         while os.getppid() == _process:
-            if time.monotonic() > deadline:
+            if time.monotonic() > start + _SILENCE_SECONDS:
                 last_words()
-                time.sleep(0.2)  # for the launcher to pass them on
+            if time.monotonic() > start + _PATIENCE_SECONDS:
                 unlink_shared_memory(_process)
                 os.kill(_process, signal.SIGKILL)
             time.sleep(0.05)

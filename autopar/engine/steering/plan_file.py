@@ -169,8 +169,9 @@ def _text(contents: _Contents) -> str:
 def _without_repeats(pairs: Sequence[tuple[str, Any]]) -> dict[str, Any]:
     table: dict[str, Any] = {}
     for key, item in pairs:
-        if table.setdefault(key, item) != item:
+        if key in table and table[key] != item:
             raise ValueError(f"the key '{key}' comes twice, with different values")
+        table[key] = item
     return table
 
 
@@ -186,7 +187,7 @@ def _read(path: Path) -> _Contents:
     except (ValueError, RecursionError) as error:
         raise SettingsError(f"{path}: not a plan in autopar's JSON format, or damaged: {error}") from None
     if not isinstance(table, dict) or table.get("format") != FORMAT:
-        raise SettingsError(f"{path}: not a plan: autopar writes one to strategy_ckpt_save_file")
+        raise SettingsError(f"{path}: not a plan: one has the key 'format', with the value '{FORMAT}'")
     if table.get("version") != VERSION:
         raise SettingsError(
             f"{path}: version is {table.get('version')!r}, but this release of autopar reads version {VERSION}"

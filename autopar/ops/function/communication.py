@@ -47,17 +47,16 @@ class _Group(NamedTuple):
         return lift(Immediate(primitive), x)
 
 
-def _group(name: str, scatters: bool = False) -> _Group:
-    """`scatters` says that the op gives each rank another result."""
+def _group(name: str) -> _Group:
     options, origin = context._options(), current_origin()
     members = _members(name, options.ranks)
     if is_tracing() and options.devices > 1:
         why = f"in a graph in {context.get_auto_parallel_context('parallel_mode')} mode, tensors are global"
         remedy = "Use parallel_mode='hybrid_parallel' to place collectives yourself."
-        if scatters or len(members) < options.ranks:
+        if len(members) < options.ranks:
             raise RuntimeError(
-                f"{origin.file}:{origin.line}: For '{origin.op}', ranks can't get different results: {why}. "
-                f"Pin a layout with `shard` instead. {remedy}"
+                f"{origin.file}:{origin.line}: For '{origin.op}', a group must have all ranks: {why}. "
+                + remedy
             )
         message = f"'{origin.op}' gives its input back, as it would on one device: {why}. {remedy}"
         warnings.warn_explicit(message, UserWarning, origin.file, origin.line)
@@ -97,7 +96,7 @@ def all_gather(x: Tensor, group: str = WORLD) -> Tensor:
 def reduce_scatter(x: Tensor, op: str = ReduceOp.SUM, group: str = WORLD) -> Tensor:
     """This rank's equal share of the rows of `all_reduce(x, op)`."""
     one_of(op, "op", *COMBINATIONS)
-    x, ranks = _with_rows(x), _group(group, scatters=True)
+    x, ranks = _with_rows(x), _group(group)
     return ranks.apply(collective.ReduceScatter, x, _equal_parts(x, 0, ranks.size), op)
 
 
@@ -115,7 +114,7 @@ def broadcast(x: Tensor, root_rank: int, group: str = WORLD) -> Tensor:
 @op
 def all_to_all(x: Tensor, split_dim: int = 0, concat_dim: int = 0, group: str = WORLD) -> Tensor:
     """Cut `x` along `split_dim` into an equal part for each rank, and join what arrives along `concat_dim`."""
-    x, ranks = _with_rows(x), _group(group, scatters=True)
+    x, ranks = _with_rows(x), _group(group)
     split, concat = axis_of(split_dim, x.ndim), axis_of(concat_dim, x.ndim)
     part = [*x.shape[:split], _equal_parts(x, split, ranks.size)[0], *x.shape[split + 1 :]]
     parts = x.reshape((*part[:split], ranks.size, *part[split:]))

@@ -78,6 +78,7 @@ def _plans(job: Job, counts: list[int]) -> list[parallel.Plan]:
         use_devices(job.parallel, devices)
         try:
             plans.append(parallel.plan(step, ids, ids))
+            plans[-1].comparison()  # now, while the search still has its tables for this count
         except DoesNotFit as error:
             plans.append(parallel.Plan(error.least))
             failures[devices] = error

@@ -2,11 +2,14 @@
 
 import shutil
 
+import numpy as np
 import pytest
 
 import autopar
 from autopar import Parameter, Tensor, context, nn, ops, parallel
-from autopar.engine.planner import STRATEGIES, comparison
+from autopar.engine.ir.types import TensorType
+from autopar.engine.planner import STRATEGIES, Layout, Mesh, comparison
+from autopar.engine.planner.inventory import Placed
 from autopar.models import Llama
 
 HOSTILE = '"><img src=x onerror="document.title=1">{{ 7 * 7 }}</td>'
@@ -137,3 +140,12 @@ def test_the_page_in_a_browser(tmp_path):
         )
         assert page.evaluate("document.documentElement.scrollWidth") == 1280
         assert page.evaluate("document.documentElement.scrollHeight") < 2 * 800
+
+
+def test_axes_of_one_size_are_told_apart():
+    whole = TensorType((8, 8), np.dtype(np.float32))
+    texts = [
+        Placed("w", whole, Layout.replicated(Mesh(shape), 2).split(whole.shape, 0, axis)).layout_text
+        for shape, axis in [((2, 2), 0), ((2, 2), 1), ((4, 2), 1)]
+    ]
+    assert texts == ["dim 0 / 2 (axis 0)", "dim 0 / 2 (axis 1)", "dim 0 / 2"]

@@ -44,9 +44,10 @@ class Comparison:
     def verdict(self, report: Report) -> str:
         if not report.fits:
             return "doesn't fit"
-        if report is self.chosen or not self.chosen.step_seconds:
-            return ""
-        return f"{report.step_seconds / self.chosen.step_seconds:.2f}x the time"
+        notes = ["recomputes"] if report.plan.recomputed else []
+        if report is not self.chosen and self.chosen.step_seconds:
+            notes.insert(0, f"{report.step_seconds / self.chosen.step_seconds:.2f}x the time")
+        return ", ".join(notes)
 
     def to_dict(self) -> dict[str, Any]:
         return {

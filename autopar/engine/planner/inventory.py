@@ -24,6 +24,13 @@ class Placed(NamedTuple):
     def held_bytes(self) -> int:
         return self.layout.most_bytes(self.type)
 
+    @property
+    def layout_text(self) -> str:
+        """With the mesh's axes too, if two of them are of one size."""
+        sizes, cutting = self.layout.mesh.shape, [axis for cut in self.layout.cuts for axis in cut.axes]
+        is_ambiguous = cutting and len(set(sizes)) < len(sizes)
+        return f"{self.layout} ({axes_text(cutting)})" if is_ambiguous else str(self.layout)
+
 
 class State(NamedTuple):
     parameters: list[Placed]
@@ -137,6 +144,10 @@ def folded_collectives(
             )
         )
     return sorted(found, key=lambda group: -group.seconds)
+
+
+def axes_text(axes: Sequence[int]) -> str:
+    return f"{'axes' if len(axes) > 1 else 'axis'} {','.join(map(str, axes))}"
 
 
 def bytes_sent(move: Move) -> int:

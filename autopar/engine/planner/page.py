@@ -55,7 +55,7 @@ class _Area(NamedTuple):
 class _Chart:
     """Memory over the step. A column shows the most of the moments that fall in it, so the peak is never lost."""
 
-    width, height = 520, 210
+    width, height = 420, 200
 
     def __init__(self, report: Report) -> None:
         series, peak, limit = report.footprint.series, report.footprint.peak_bytes, report.memory_limit
@@ -140,7 +140,7 @@ def _layouts_by_layer(groups: Sequence[Tensors]) -> set[tuple[Pattern, int | Non
 
 def _legend(groups: Sequence[Tensors]) -> dict[str, str]:
     """A colour for each layout, the commonest first. Past the palette, hues are a golden angle apart."""
-    counts = Counter(str(member.layout) for group in groups for member in group.members)
+    counts = Counter(member.layout_text for group in groups for member in group.members)
     colours = itertools.chain(
         _COLOURS, (f"hsl({137.5 * turn % 360}, 45%, 45%)" for turn in itertools.count())
     )
@@ -165,10 +165,11 @@ def _rows(groups: Sequence[Tensors], legend: Mapping[str, str]) -> list[_Row]:
         )
         for part in parts:
             for layer, member in zip(part.layers, part.members, strict=False):
-                tip = f"{member.name}\n{member.type}, {member.layout}\na device holds {size_text(member.held_bytes)}"
-                cells[layer] = _Cell(legend[str(member.layout)], tip)
+                holds = f"a device holds {size_text(member.held_bytes)}"
+                tip = f"{member.name}\n{member.type}, {member.layout_text}\n{holds}"
+                cells[layer] = _Cell(legend[member.layout_text], tip)
         whole = parts[0]._replace(layers=[layer for part in parts for layer in part.layers])
-        layouts = dict.fromkeys(str(part.members[0].layout) for part in parts)
+        layouts = dict.fromkeys(part.members[0].layout_text for part in parts)
         held = sum(part.held_bytes for part in parts)
         rows.append(
             _Row(whole.name, cells, "; ".join(layouts), held, is_layered and numbered != pattern.before)

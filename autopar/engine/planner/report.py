@@ -13,6 +13,7 @@ from .inventory import (
     Placed,
     State,
     Tensors,
+    axes_text,
     bytes_sent,
     folded_collectives,
     folded_tensors,
@@ -82,6 +83,7 @@ class Report:
             "comm_bytes": self.comm_bytes,
             "peak_bytes": self.peak_bytes,
             "fits": self.fits,
+            "recomputed_operations": len(self.plan.recomputed),
         }
 
     def to_dict(self) -> dict[str, Any]:
@@ -118,7 +120,7 @@ class Report:
 
     def among(self, group: Collectives) -> str:
         mesh = self.plan.mesh
-        axes = f" ({'axes' if len(group.axes) > 1 else 'axis'} {','.join(map(str, group.axes))})"
+        axes = f" ({axes_text(group.axes)})"
         return f"{mesh.extent(group.axes)}{axes if len(mesh.shape) > 1 else ''}"
 
     def costliest(self) -> tuple[list[Collectives], str]:
@@ -196,7 +198,7 @@ def _holdings(tensors: Sequence[Placed]) -> str:
 
 def _layouts(heading: str, groups: Sequence[Tensors]) -> str:
     rows = [
-        (group.name, str(group.members[0].type), str(group.members[0].layout), size_text(group.held_bytes))
+        (group.name, str(group.members[0].type), group.members[0].layout_text, size_text(group.held_bytes))
         for group in groups
     ]
     return table((heading, "type", "layout", "a device holds"), rows)

@@ -10,7 +10,9 @@ import autopar
 from autopar import Parameter, Tensor, context, nn, ops, parallel
 from autopar.common.api import _executor, compile_only
 from autopar.common.initializer import initializer
+from autopar.engine.ir.builder import evaluate
 from autopar.engine.planner import Layout, Mesh, batch_layout, search
+from autopar.engine.planner.itinerary import Itinerary, Move
 from autopar.engine.planner.report import Report
 from autopar.models.gpt import GPT
 from tests.engine.lockstep import assert_computes
@@ -160,9 +162,16 @@ class Pinned(nn.Cell):
 
 
 @pytest.mark.parametrize("rows", [1, 5])
-@pytest.mark.parametrize("strategy", [((3, 1), (1, 1)), ((1, 3), (3, 1)), ((1, 1), (1, 3)), ((1, 1), (1, 1))])
-def test_a_pin_is_honoured(strategy, rows):
-    on(3)
+@pytest.mark.parametrize(
+    ("devices", "strategy"),
+    [
+        *((3, pin) for pin in [((3, 1), (1, 1)), ((1, 3), (3, 1)), ((1, 1), (1, 3)), ((1, 1), (1, 1))]),
+        *((8, pin) for pin in [((2, 4), (4, 1)), ((2, 2), (2, 2)), ((1, 2), (2, 1))]),
+        (6, ((3, 1), (1, 2))),
+    ],
+)
+def test_a_pin_is_honoured(devices, strategy, rows):
+    on(devices)
     x, weight = (np.random.default_rng(0).normal(size=shape) for shape in [(rows, 4), (4, 7)])
     chosen = compile_only(Pinned(ops.MatMul().shard(strategy), weight), [Tensor(x)])[0].plan
     pairs = zip(chosen.graph.nodes, chosen.strategies, strict=True)
@@ -184,6 +193,56 @@ def test_an_impossible_pin_is_refused(strategy, message):
     on(4)
     with pytest.raises(RuntimeError, match=rf"test_planning.py:\d+: For 'MatMul', can't cut .*{message}"):
         parallel.plan(Pinned(ops.MatMul().shard(strategy), np.ones((8, 8), np.float32)), empty(8, 8))
+
+
+def test_a_pin_on_a_dimension_that_the_op_needs_whole_is_the_operands_layout():
+    on(4)
+    x = np.random.default_rng(0).normal(size=(6, 7))
+    chosen = compile_only(Pinned(ops.Softmax().shard(((2, 2),))), [Tensor(x)])[0].plan
+    assert [inputs[0].slices for inputs, _ in chosen.strategies] == [(2, 2), (2, 1)]
+    assert_computes(chosen, [x], [np.exp(x) / np.exp(x).sum(1, keepdims=True)])
+
+
+class PinnedLayers(nn.Cell):
+    def __init__(self, pins, weight):
+        super().__init__()
+        self.layers = nn.CellList([Pinned(ops.MatMul().shard(pin), weight) for pin in pins])
+
+    def construct(self, x):
+        for layer in self.layers:
+            x = ops.tanh(layer(x))
+        return x.sum()
+
+
+@pytest.mark.parametrize(
+    ("devices", "pins"),
+    [
+        (8, [((2, 4), (4, 1)), ((4, 1), (1, 2)), ((8, 1), (1, 1)), ((2, 2), (2, 2)), ((1, 1), (1, 2))]),
+        (12, [((3, 4), (4, 1)), ((2, 1), (1, 6)), ((1, 2), (2, 1))]),
+        (64, [((2, 32), (32, 1)), ((4, 4), (4, 4)), ((8, 1), (1, 8)), ((1, 2), (2, 1))]),
+    ],
+)
+def test_ops_that_want_different_factors_share_a_finer_mesh(devices, pins):
+    on(devices)
+    x, weight = (np.random.default_rng(0).normal(size=shape) for shape in [(9, 10), (10, 10)])
+    net = PinnedLayers(pins, weight)
+    chosen = compile_only(autopar.grad(net, 0, net.trainable_params()), [Tensor(x)])[0].plan
+    read = [
+        tuple(layout.slices for layout in inputs)
+        for node, (inputs, _) in zip(chosen.graph.nodes, chosen.strategies, strict=True)
+        if node.primitive.name == "contract" and not node.origin.backward
+    ]
+    assert read == pins and len(chosen.mesh.shape) > 2
+    operands = [x, *[weight] * len(pins)]
+    assert_computes(chosen, operands, evaluate(chosen.graph, operands))
+
+
+def test_layers_that_are_pinned_alike_need_no_resharding_on_a_fine_mesh():
+    on(8)
+    net = PinnedLayers([((8, 1), (1, 1))] * 3 + [((2, 2), (2, 2))], np.ones((64, 64), np.float32))
+    events = Itinerary(compile_only(net, [empty(4096, 64)])[0].plan).events
+    moved = {event.source.value for event in events if isinstance(event, Move) and event.step.is_collective}
+    assert sum(value.shape == (4096, 64) for value in moved) == 2  # into the last layer, and its partial sums
 
 
 def test_a_pin_in_a_branch_warns():

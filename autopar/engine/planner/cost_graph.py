@@ -6,6 +6,7 @@ Variables that look alike have one Choice, and edges one Passage, so that repeat
 """
 
 import functools
+from collections import Counter
 from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -25,6 +26,7 @@ from .pins import Pins
 from .plan import Plan, Stop
 from .strategies import Linear, Menu, Menus, Strategy, unsplit
 from .uses import Pass, Use, passes, uses
+from .work import tasks_of
 
 TIE_SHARE = 1e-8
 """Every value pays a rent for its bytes, to settle ties. All of it is less than this share of any plan's time."""
@@ -42,10 +44,6 @@ class Choice:
     given: Layout | None = None
     is_held: bool = False
     """Whether the value takes memory at the step's peak."""
-
-    @functools.cached_property
-    def whole_bytes(self) -> int:
-        return sum(whole.nbytes for whole in self.types)
 
     @functools.cached_property
     def is_fixed(self) -> bool:
@@ -79,8 +77,7 @@ class CostGraph:
         self.model = CostModel(graph, cluster)
         self.network = nx.MultiDiGraph()
         self.choices: list[Choice] = []
-        self.unsplit_seconds = 0.0
-        """Of the whole graph on one device."""
+        self._tasks = tasks_of(graph)
         self._known: dict[Hashable, Choice] = {}
         self._uses, during = uses(graph), passes(graph)
         self._menus, self._pins = Menus(graph, devices, given), Pins(graph, devices)
@@ -90,12 +87,13 @@ class CostGraph:
         """The values that may be made as partial sums."""
         self._sources: dict[Value, _Port] = {}
         self._strategies: dict[Node, int] = {}
+        self._second_copies: list[tuple[int, int]] = []
         self._stops: dict[Stop, int] = {}
 
         for value in (*(value for value in graph.inputs if value in given), *graph.state):
             menu = self._menus.of_value(value)
             is_state = value not in graph.inputs
-            role = self._roles.of_state(value, menu) if is_state else Role()
+            role = self._roles.of_state(value) if is_state else Role()
             self._sources[value] = self._add_layout(value, menu, role, given.get(value), is_held=is_state)
         for node in graph.nodes:
             if not isinstance(node.primitive, Constant):
@@ -106,10 +104,17 @@ class CostGraph:
             if readers := self._uses[value]:
                 producer = graph.producers.get(value)
                 self._connect(value, source, readers, during[producer] if producer else readers[0].during)
-        self.kinds = list(self._known.values())
-        """The distinct `choices`."""
+        counts = Counter(self.choices)
+        self.kinds = list(counts)
+        self.unsplit_seconds = sum(
+            count * self.model.node_seconds(node, [unsplit(node, Mesh((1,)))])[0]
+            for choice, count in counts.items()
+            if (node := choice.node)
+        )
+        """Of the whole graph on one device."""
         self.most_rent = TIE_SHARE * max(self.unsplit_seconds / devices, 1e-9)
-        self.rent = self.most_rent / (1 + sum(choice.whole_bytes for choice in self.choices))
+        all_bytes = sum(count * whole.nbytes for choice, count in counts.items() for whole in choice.types)
+        self.rent = self.most_rent / (1 + all_bytes)
         """Seconds a byte."""
 
     def plan(self, mesh: Mesh, chosen: Sequence[Strategy]) -> Plan:
@@ -137,11 +142,7 @@ class CostGraph:
 
     def held_bytes(self, chosen: Sequence[Strategy]) -> int:
         held = [variable for variable, choice in enumerate(self.choices) if choice.is_held]
-        held += [
-            target
-            for source, target, passage in self.network.edges(data="passage")
-            if passage.is_second_copy and chosen[source] != chosen[target]
-        ]
+        held += [target for source, target in self._second_copies if chosen[source] != chosen[target]]
         return sum(
             chosen[variable].inputs[0].most_bytes(self.choices[variable].types[0]) for variable in held
         )
@@ -167,12 +168,14 @@ class CostGraph:
             linear = tuple(task for task in menu.linear if any(may[place] for place in task.places))
             menu = menu._replace(linear=linear)
         menu = self._pins.applied(node, menu)
-        (seconds,) = self.model.node_seconds(node, [unsplit(node, Mesh((1,)))])
-        self.unsplit_seconds += seconds
+        task = self._tasks.get(
+            node
+        )  # Nodes that look alike still cost differently if they are fused differently.
+        work = task and (*task.moved, task.fused.operations, task.fused.bytes, task.is_generated)
         types = tuple(value.type for value in node.inputs + node.outputs)
         variable = self._strategies[node] = self._add(
             Choice(menu, self._roles.of_node(node, menu), types, node),
-            (None if isinstance(node.primitive, Pin) else node.primitive, seconds),
+            (None if isinstance(node.primitive, Pin) else node.primitive, work),
         )
         for place, value in enumerate(node.outputs, len(node.inputs)):
             self._sources[value] = _Port(variable, place)
@@ -225,3 +228,5 @@ class CostGraph:
         kinds = self.choices[source.variable], self.choices[target.variable]
         passage = Passage(kinds[0], source.place, kinds[1], target.place, is_second_copy)
         self.network.add_edge(source.variable, target.variable, passage=passage)
+        if is_second_copy:
+            self._second_copies.append((source.variable, target.variable))

@@ -82,7 +82,7 @@ class Roles:
             )
         return Role(self._batch_loops(node.inputs + node.outputs, menu), weight)
 
-    def of_state(self, value: Value, menu: Menu) -> Role:
+    def of_state(self, value: Value) -> Role:
         holding = Holding.PARAMETER if value in self._parameters else Holding.OPTIMIZER_STATE
         return Role(holding=holding)
 

@@ -59,9 +59,10 @@ class Itinerary:
         for node, during in passes(graph).items():
             if isinstance(node.primitive, Constant):
                 continue
-            for value, layout, _ in self._compute(node, strategies[node], during):
-                if held := plan.stops.get((value, None)):
-                    self._move(self._first[value], held, None, node.origin)
+            for copy in self._compute(node, strategies[node], during):
+                value, layout, _ = copy
+                if (held := plan.stops.get((value, None))) and held != layout:
+                    self._move(copy, held, None, node.origin)
                 for use in readers[value]:
                     if use.node is None or (layout.partial and not held):
                         self._fetch(value, reads[use.node][use.place], use.during, node.origin)
@@ -72,26 +73,23 @@ class Itinerary:
         self.outputs, self.updates = results[: len(graph.outputs)], results[len(graph.outputs) :]
 
     def _compute(self, node: Node, strategy: Strategy, during: Pass) -> tuple[Copy, ...]:
+        origin, fetch = node.origin, self._fetch
         operands = tuple(
-            self._fetch(value, layout, during, node.origin)
-            for value, layout in zip(node.inputs, strategy.inputs, strict=True)
+            [fetch(*read, during, origin) for read in zip(node.inputs, strategy.inputs, strict=True)]
         )
         results = tuple(map(Copy, node.outputs, strategy.outputs))
         self.events.append(Compute(node, operands, results))
-        self._first.update(zip(node.outputs, results, strict=True))
+        for copy in results:
+            self._first[copy.value] = copy
         return results
 
     def _fetch(self, value: Value, layout: Layout, during: Pass, origin: Origin) -> Copy:
-        copy = self._first.get(value) or self._constant(value, layout)
-        stops = self._plan.stops
-        for scope, target in (
-            (None, stops.get((value, None))),
-            (during, stops.get((value, during))),
-            (during, layout),
-        ):
-            if target is not None:
-                copy = self._move(copy, target, scope, origin)
-        return copy
+        copy, stops = self._first.get(value) or self._constant(value, layout), self._plan.stops
+        if (held := stops.get((value, None))) and held != copy.layout:
+            copy = self._move(copy, held, None, origin)
+        if (shared := stops.get((value, during))) and shared != copy.layout:
+            copy = self._move(copy, shared, during, origin)
+        return copy if layout == copy.layout else self._move(copy, layout, during, origin)
 
     def _move(self, copy: Copy, layout: Layout, scope: Pass | None, origin: Origin) -> Copy:
         for step in route(copy.layout, layout):

@@ -59,7 +59,8 @@ def overlap(a: range, b: range) -> int:
     return max(0, min(a.stop, b.stop) - max(a.start, b.start))
 
 
-def route(source: Layout, target: Layout) -> list[Step]:
+@functools.lru_cache(maxsize=1 << 12)
+def route(source: Layout, target: Layout) -> tuple[Step, ...]:
     """What shrinks the tensor comes first, and what enlarges it last. A partial `target` is a sum.
 
     The steps depend on neither the tensor's shape nor the mesh's.
@@ -68,7 +69,7 @@ def route(source: Layout, target: Layout) -> list[Step]:
     while source != target:
         steps.append(next_step(source, target))
         source = steps[-1].target
-    return steps
+    return tuple(steps)
 
 
 def next_step(layout: Layout, target: Layout) -> Step:

@@ -85,7 +85,7 @@ class Search:
         held = self.costs.held_bytes(best.chosen)
         return replace(
             self.costs.plan(best.mesh, best.chosen),
-            is_exact=best.cost <= bound * (1 + 2 * TOLERANCE),
+            is_exact=best.cost <= bound * (1 + 4 * TOLERANCE),
             search_seconds=time.perf_counter() - start,
             memory_price=memory_price,
             seconds=best.cost - memory_price * held,
@@ -116,7 +116,7 @@ class Search:
         return HandMade(name).meshes(self.meshes, {choice.role for choice in self.costs.kinds})
 
     def _rivals(self) -> list[tuple[str, Mesh]]:
-        """Hand-made plans, but for those that would have to give way to pins."""
+        """The hand-made plans that apply. Where pins need many axes, little would be left of them."""
         found = []
         for name in STRATEGIES[1:] if len(self.meshes[0].shape) <= FREE_AXES else ():
             with contextlib.suppress(StrategyError):
@@ -127,9 +127,9 @@ class Search:
         """Always work on the entrant with the lowest bound, and stop when that can't beat the best plan so far."""
         attempts = {entrant: self._attempt(*entrant, price) for entrant in entrants}
         while attempts:
-            entrant = min(attempts, key=lambda entrant: attempts[entrant].bound)
+            entrant = min(attempts, key=lambda entrant: _rank(attempts[entrant].bound, entrant[1]))
             attempt, mesh = attempts[entrant], entrant[1]
-            if best and attempt.bound >= best.cost * (1 - TOLERANCE):
+            if best and _rank(attempt.bound * (1 + TOLERANCE), mesh) >= _rank(best.cost, best.mesh):
                 break
             if (*entrant, price) not in self._found and not attempt.advance():
                 cost, chosen = attempt.finish()
@@ -137,7 +137,7 @@ class Search:
             self._bounds.setdefault(entrant, {})[price] = attempt.bound
             if found := self._found.get((*entrant, price)):
                 del attempts[entrant]
-                best = found if best is None or found.cost < best.cost else best
+                best = min(best or found, found, key=lambda each: _rank(each.cost, each.mesh))
         assert best is not None
         return best
 
@@ -158,6 +158,11 @@ class Search:
             if low < price < high
         ]
         return max(*bounds, 0.0 if name == "auto" else self._bound("auto", mesh, price))
+
+
+def _rank(cost: float, mesh: Mesh) -> float:
+    """Of plans that cost the same, the one with fewer axes wins."""
+    return cost * (1 + 2 * TOLERANCE * len(mesh.shape))
 
 
 def _replicated(graph: Graph, cluster: Cluster) -> Plan:

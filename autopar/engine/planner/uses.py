@@ -1,10 +1,15 @@
 """Who reads each value, and in which pass."""
 
+import functools
+import weakref
 from collections import defaultdict
+from collections.abc import Callable
 from enum import IntEnum
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar
 
 from ..ir.graph import Graph, Node, Value
+
+T = TypeVar("T")
 
 
 class Pass(IntEnum):
@@ -21,6 +26,19 @@ class Use(NamedTuple):
     during: Pass
 
 
+def _once_a_graph(function: Callable[[Graph], T]) -> Callable[[Graph], T]:
+    found: weakref.WeakKeyDictionary[Graph, T] = weakref.WeakKeyDictionary()
+
+    @functools.wraps(function)
+    def cached(graph: Graph) -> T:
+        if graph not in found:
+            found[graph] = function(graph)
+        return found[graph]
+
+    return cached
+
+
+@_once_a_graph
 def passes(graph: Graph) -> dict[Node, Pass]:
     found, otherwise = {}, Pass.FORWARD
     for node in graph.nodes:
@@ -30,6 +48,7 @@ def passes(graph: Graph) -> dict[Node, Pass]:
     return found
 
 
+@_once_a_graph
 def uses(graph: Graph) -> dict[Value, list[Use]]:
     """In program order. State that stays as it is doesn't count as read by its update."""
     found: dict[Value, list[Use]] = defaultdict(list)

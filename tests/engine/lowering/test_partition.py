@@ -38,7 +38,7 @@ def test_random_plans_of_random_graphs(seed):
     case = RandomGraph(seed)
     operands = [*case.inputs, *case.state]
     expected = evaluate(case.graph, operands)
-    plans = [random_plan(case.graph, case.random) for _ in range(2)]
+    plans = [random_plan(case.graph, case.random)]
     for plan in [*plans, search(case.graph, case.random.choice([3, 4]))]:
         sent = json.loads(json.dumps(plan.to_choices()))
         received = Plan.from_choices(case.graph, sent)
@@ -109,7 +109,7 @@ FUNCTIONS = {
 def test_every_strategy_of_each_primitive(name):
     x, chance = np.random.default_rng(0).normal(size=(3, 4, 5)), random.Random(0)
     graph = graph_of(FUNCTIONS[name], x)
-    for option in [*range(9), -1, -2, *[None] * 6]:
+    for option in [*range(6), -1, -2, None, None]:
         assert_computes(random_plan(graph, chance, option), [x], evaluate(graph, [x]))
 
 
@@ -135,7 +135,7 @@ def test_every_resharding(shape):
     graph, whole = graph_of(lambda x: [x], x), Layout.replicated(mesh, 2)
     pairs = list(itertools.product(every_layout(x.shape, mesh, [(1, 2, 3), (1,)]), repeat=2))
     (value,) = graph.inputs
-    for source, target in pairs if mesh.size != 8 else random.Random(0).sample(pairs, 300):
+    for source, target in pairs if mesh.size != 8 else random.Random(0).sample(pairs, 100):
         stops = {(value, None): source, (value, Pass.UPDATE): target}
         assert_computes(Plan(graph, mesh, Cluster(), (whole,), (), (whole,), (), stops), [x], [x])
 

@@ -2,7 +2,7 @@ from pathlib import Path
 
 import pytest
 
-from autopar.engine.planner.cluster import Cluster, Device, Link, load_cluster
+from autopar.engine.planner.cluster import Cluster, Device, Link, load_cluster, parse_bytes
 from autopar.engine.settings import SettingsError
 
 FIXTURE = Path(__file__).parent / "fixtures" / "cluster-v1.toml"
@@ -23,6 +23,12 @@ def test_the_bundled_files_open_and_one_is_the_default():
         path.stem: load_cluster(path) for path in (Path(__file__).parents[3] / "configs/clusters").iterdir()
     }
     assert found["cpu-host"] == Cluster() != found["cpu-ethernet"]
+    assert (found["a100-80gb"].devices_per_host, found["a100-80gb"].device.memory_bytes) == (8, 80 << 30)
+
+
+@pytest.mark.parametrize(("size", "count"), [(7, 7), ("7", 7), ("6GiB", 6 << 30), (" 1.5 gb", 1_500_000_000)])
+def test_sizes_as_people_write_them(size, count):
+    assert parse_bytes(size) == count
 
 
 @pytest.mark.parametrize(
@@ -36,6 +42,13 @@ def test_the_bundled_files_open_and_one_is_the_default():
         ("version = 1\ndevice.gflops = nan", "device.gflops: expected 'float' >="),
         ("version = 1\nlink.latency_microseconds = inf", "link.latency_microseconds: expected 'float' <="),
         ("version = 1\nlink = 3", "link: expected 'object', got 'int'"),
+        (
+            "version = 1\ndevice.memory = '80 gigs'",
+            'device: memory: expected a positive number of bytes, or text such as "80GiB"',
+        ),
+        ("version = 1\ndevice.memory = 0", "device: memory: expected a positive number"),
+        ("version = 1\ndevices_per_host = 0", "devices_per_host: expected 'int' >= 1"),
+        ("version = 1\n[network]", ".network. joins hosts, so set 'devices_per_host' too"),
         ("[link]", "missing key 'version'"),
         ("version = 2\n[hosts]", "version is 2, but this release of autopar reads version 1"),
         ("version = 1\ngflops: 3", "not valid TOML: .*line 2"),

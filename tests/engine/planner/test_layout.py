@@ -25,3 +25,12 @@ def test_layouts_that_cut_alike_are_equal():
     assert Layout.replicated(Mesh((8,)), 1).split((25088,), 0, granule=49) == batch_layout((25088,), 8)
     assert batch_layout((4,), 1).is_replicated
     assert batch_layout((), 4).is_replicated
+
+
+def test_a_layout_carries_over_to_a_finer_mesh():
+    shape, finer = (9, 12), Mesh((2, 2, 3))
+    layout = Layout.replicated(Mesh((4, 3)), 2).split(shape, 0, axis=1).split(shape, 1, axis=0)
+    assert all(
+        layout.on(finer, shape).region(shape, rank) == layout.region(shape, rank) for rank in range(12)
+    )
+    assert layout.on(Mesh((3, 4)), shape) is None

@@ -1,0 +1,71 @@
+"""How long planning takes, stage by stage, and how near each plan is to its lower bound.
+
+python -m benchmarks.planning_speed [NAME ...]
+"""
+
+import argparse
+import time
+from collections.abc import Callable
+from typing import Any
+
+from autopar import Tensor, int32, nn
+from autopar.cli.job import find_config, load_job
+from autopar.cli.network import build
+from autopar.engine.capture.state import peek
+from autopar.engine.capture.tracing import capture
+from autopar.engine.ir.simplify import simplify
+from autopar.engine.lowering import lower
+from autopar.engine.lowering.partition import partition
+from autopar.engine.planner import Cluster, Search, load_cluster
+
+from . import workloads
+from .with_autopar import training_cell
+
+CONFIGS = ("llama-7b", "gpt3-175b")
+COLUMNS = ("devices", "nodes", "capture", "simplify", "search", "again", "partition", "lower", "mesh", "gap")
+
+
+def case(name: str) -> tuple[nn.Cell, list[Tensor], Cluster, tuple[int, ...]]:
+    if name in CONFIGS:
+        job = load_job(find_config(name))
+        ids = Tensor(shape=(job.train.batch, job.model.context), dtype=int32)
+        return build(job)[2], [ids, ids], load_cluster(job.parallel.cluster), (job.parallel.ranks,)
+    workload = workloads.load(name)
+    return training_cell(workload), [Tensor(workload.x), Tensor(workload.y)], Cluster(), (2, 4, 6, 8)
+
+
+def measure(step: nn.Cell, inputs: list[Tensor], cluster: Cluster, devices: int) -> list[object]:
+    """`again` is a second solve, at the price at which the first plan's memory is worth its time."""
+    seconds = []
+
+    def timed(function: Callable[..., Any], *arguments: Any) -> Any:
+        start = time.perf_counter()
+        result = function(*arguments)
+        seconds.append(f"{time.perf_counter() - start:.2f}")
+        return result
+
+    graph = timed(simplify, timed(capture, step, inputs, {}, [peek(each).type for each in inputs]).graph)
+    search = Search(graph, devices, cluster)
+    plan = timed(search.solve)
+    timed(search.solve, plan.seconds / plan.held_bytes)
+    timed(lower, timed(partition, graph, plan, 0))
+    mesh = "x".join(map(str, plan.mesh.shape))
+    return [devices, len(graph.nodes), *seconds, mesh, f"{plan.seconds / plan.lower_bound - 1:.2%}"]
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    names = (*workloads.NAMES, *CONFIGS)
+    parser.add_argument("names", nargs="*", default=names, metavar="NAME", help=", ".join(names))
+    chosen = parser.parse_args().names
+    if unknown := set(chosen) - set(names):
+        parser.error(f"unknown: {', '.join(unknown)}; choose from {', '.join(names)}")
+    print(*(f"{cell:>10}" for cell in ("", *COLUMNS)))
+    for name in chosen:
+        step, inputs, cluster, counts = case(name)
+        for devices in counts:
+            print(*(f"{cell:>10}" for cell in (name, *measure(step, inputs, cluster, devices))), flush=True)
+
+
+if __name__ == "__main__":
+    main()

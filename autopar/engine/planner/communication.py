@@ -20,19 +20,23 @@ def step_seconds(step: Step, whole: TensorType, cluster: Cluster) -> float:
         return after / memory_rate
     # Blocks that don't lie along the leading axis are copied, to pack and to unpack them.
     copied = before * _is_strided(step.target, step, whole) + after * _is_strided(step.source, step, whole)
-    return _link_seconds(step, step.bytes_sent(whole), cluster) + 2 * copied / memory_rate
+    latency, byte = _link(step.source.mesh, step.axes, step.kind is Kind.ALL_TO_ALL, cluster)
+    return latency + byte * step.kind.bytes_sent(step.ranks, before, after) + 2 * copied / memory_rate
 
 
-def _link_seconds(step: Step, sent: int, cluster: Cluster) -> float:
-    """A group that spans hosts works in two levels, so that each byte crosses between two hosts only once."""
+@functools.lru_cache(maxsize=1 << 10)
+def _link(mesh: Mesh, axes: tuple[int, ...], is_all_to_all: bool, cluster: Cluster) -> tuple[float, float]:
+    """The seconds of a collective, and those of each byte that it sends.
+
+    A group that spans hosts works in two levels, so that each byte crosses between two hosts only once.
+    """
     near, far = cluster.link, cluster.network or cluster.link
-    ranks, hosts = step.ranks, _hosts_spanned(step.source.mesh, step.axes, cluster.devices_per_host)
-    crossing = (hosts - 1) / (ranks - 1) * (ranks / hosts if step.kind is Kind.ALL_TO_ALL else 1)
+    ranks, hosts = mesh.extent(axes), _hosts_spanned(mesh, axes, cluster.devices_per_host)
+    crossing = (hosts - 1) / (ranks - 1) * (ranks / hosts if is_all_to_all else 1)
     latency = (far if hosts > 1 else near).latency_microseconds * 1e-6
-    return latency + sent * (crossing / far.gb_per_second + (1 - crossing) / near.gb_per_second) / 1e9
+    return latency, (crossing / far.gb_per_second + (1 - crossing) / near.gb_per_second) / 1e9
 
 
-@functools.cache
 def _hosts_spanned(mesh: Mesh, axes: tuple[int, ...], devices_per_host: int | None) -> int:
     """By the most scattered group. Neighbouring ranks share a host."""
     hosts = np.arange(mesh.size).reshape(mesh.shape) // (devices_per_host or mesh.size)

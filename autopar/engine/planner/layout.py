@@ -20,7 +20,10 @@ class Mesh(NamedTuple):
         return math.prod(self.shape)
 
     def extent(self, axes: Iterable[int]) -> int:
-        return math.prod(self.shape[axis] for axis in axes)
+        count = 1
+        for axis in axes:  # several times as quick as math.prod, which matters to the search
+            count *= self.shape[axis]
+        return count
 
     def stride(self, axis: int) -> int:
         return math.prod(self.shape[axis + 1 :])
@@ -113,7 +116,10 @@ class Layout(NamedTuple):
 
     def dimension(self, axis: int = 0) -> int | None:
         """The dimension that the mesh's `axis` cuts, if any."""
-        return next((index for index, cut in enumerate(self.cuts) if axis in cut.axes), None)
+        for index, cut in enumerate(self.cuts):
+            if axis in cut.axes:
+                return index
+        return None
 
     @property
     def slices(self) -> tuple[int, ...]:

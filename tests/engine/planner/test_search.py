@@ -126,11 +126,14 @@ def test_megatron_emerges_for_wide_layers_and_few_rows():
 
 
 def test_a_hybrid_emerges_with_tensors_split_within_hosts():
-    rows, weights = 1 << 16, 6 * 16 * WEIGHT
-    cluster = Cluster(GPUS.device, Link(10, 600), GPUS.network, devices_per_host=4)
-    plan = search(mlp_step([WIDTH, 16 * WIDTH] * 3 + [WIDTH], rows), 8, cluster)
-    assert plan.mesh.shape == (2, 4)
-    assert sent(plan) == 5 * 2 * (rows // 2 * WIDTH * 4) * 3 // 4 + 2 * (weights // 4) // 2
+    """The first and last layers may choose differently, so this is the volume of one more pair of layers."""
+    rows, cluster = 1 << 16, Cluster(GPUS.device, Link(10, 600), GPUS.network, devices_per_host=4)
+    short, long = (
+        search(mlp_step([WIDTH, 16 * WIDTH] * pairs + [WIDTH], rows), 8, cluster) for pairs in (2, 3)
+    )
+    assert short.mesh.shape == long.mesh.shape == (2, 4)
+    by_tensor, by_batch = 2 * 2 * (rows // 2 * WIDTH * 4) * 3 // 4, 2 * (2 * 16 * WEIGHT // 4) // 2
+    assert sent(long) - sent(short) == by_tensor + by_batch
 
 
 @pytest.mark.parametrize(("rows", "devices"), [(8, 6), (500, 12), (1 << 16, 16)])

@@ -107,9 +107,9 @@ class CostGraph:
         counts = Counter(self.choices)
         self.kinds = list(counts)
         self.unsplit_seconds = sum(
-            count * self.model.node_seconds(node, [unsplit(node, Mesh((1,)))])[0]
+            count * self.model.node_seconds(choice.node, [unsplit(choice.node, Mesh((1,)))])[0]
             for choice, count in counts.items()
-            if (node := choice.node)
+            if choice.node
         )
         """Of the whole graph on one device."""
         self.most_rent = TIE_SHARE * max(self.unsplit_seconds / devices, 1e-9)

@@ -1,15 +1,14 @@
 """Show how a config's model would be sharded, and what a step would cost. Nothing runs."""
 
 import argparse
-import contextlib
 import gc
 import json
-from collections.abc import Iterator
 from pathlib import Path
 
 from .. import parallel
 from ..common.dtype import int32
 from ..common.tensor import Tensor
+from ..engine.collector import collector_paused
 from ..engine.planner import DoesNotFit
 from ..engine.planner.comparison import scaling
 from ..engine.planner.page import page
@@ -57,18 +56,6 @@ def _check_page(file: Path, sources: list[Path]) -> None:
         raise CommandError(f"--html {file}: the page would overwrite a file that the plan is made from")
 
 
-@contextlib.contextmanager
-def _seldom_collecting() -> Iterator[None]:
-    """Planning makes millions of objects that last, and the usual looks for garbage take a third of its time."""
-    before = gc.get_threshold()
-    gc.set_threshold(1_000_000)
-    try:
-        yield
-    finally:
-        gc.freeze()
-        gc.set_threshold(*before)
-
-
 def _plans(job: Job, counts: list[int]) -> list[parallel.Plan]:
     """For a count on which none fits, the plan of the least memory. If that is so of all, raises DoesNotFit."""
     _, _, step = build(job)
@@ -87,13 +74,13 @@ def _plans(job: Job, counts: list[int]) -> list[parallel.Plan]:
     return plans
 
 
+@collector_paused()
 def execute(arguments: argparse.Namespace) -> int:
     config, job = chosen_job(arguments, {"parallel.cluster": arguments.cluster})
     if arguments.html:
         _check_page(arguments.html, [config, Path(job.parallel.cluster)])
-    with _seldom_collecting():
-        plans = _plans(job, arguments.devices or [job.parallel.ranks])
-        comparisons = [plan._comparison for plan in plans]
+    plans = _plans(job, arguments.devices or [job.parallel.ranks])
+    comparisons = [plan._comparison for plan in plans]
     if arguments.html:
         arguments.html.write_text(page(config.stem, comparisons), encoding="utf-8", errors="replace")
     if arguments.json:
@@ -102,4 +89,5 @@ def execute(arguments: argparse.Namespace) -> int:
     else:
         parts = [f"{plan}\n\n{plan.comparison()}" for plan in plans]
         print(*parts, *([table(*scaling(comparisons))] if len(plans) > 1 else []), sep="\n\n\n")
+    gc.freeze()  # or the interpreter would look through it all for garbage as it exits
     return 0

@@ -20,6 +20,9 @@ __all__ = ["DoesNotFit", "FittedPlan", "fit"]
 _MODEL_ERROR = 1.15
 """A plan that is predicted to exceed the limit by more than this isn't measured to make sure."""
 
+_HEADROOM = 1.005
+"""For the holes in an arena, so that the first plan to be measured usually fits."""
+
 _MOST_CORRECTIONS = 4
 
 # The hand-made plans that are shown beside a plan are for the same graph, so they reuse its tables.
@@ -54,8 +57,7 @@ def fit(
         for name in STRATEGIES[1:] if has_rivals else ():
             with contextlib.suppress(StrategyError):
                 if plan and pricing(name).fastest.seconds < plan.seconds:
-                    rival = pricing(name).best(target)
-                    plan = rival if rival and rival.seconds < plan.seconds else plan
+                    plan = pricing(name).best(target, plan)
         return plan
 
     @functools.cache
@@ -74,8 +76,8 @@ def fit(
 
     if limit is None:
         return finished(fastest)
-    reach = limit * (_MODEL_ERROR if measure else 1.0)
-    plan = fastest if _all_bytes(graph) <= limit or fastest.peak_bytes <= reach else best(limit)
+    reach, headroom = (limit * _MODEL_ERROR, _HEADROOM) if measure else (limit, 1.0)
+    plan = fastest if _all_bytes(graph) <= limit or fastest.peak_bytes <= reach else best(limit / headroom)
     for attempt in range(_MOST_CORRECTIONS):
         if plan is None:
             break

@@ -25,8 +25,11 @@ _PRICES = (1.0, 30.0, 1e4)
 _MOST_SOLVES = 4
 """Between two prices that bracket the limit."""
 
+_GUESSES = 4
+"""Then it bisects: where the peak lies elsewhere, steps don't save what they are expected to."""
+
 _NEGLIGIBLE = 0.003
-"""A share of a step's time that isn't worth another solve."""
+"""A share of a step's time, or of the target, that isn't worth another try."""
 
 
 class _Offer(NamedTuple):
@@ -55,11 +58,17 @@ class _Family:
 
     def offer(self, target: float) -> tuple[_Offer | None, float]:
         """Its plan with the least recomputation that fits, and the price of the last byte that this saves."""
+        state = zip(self.base.graph.state, self.base.state_layouts, strict=True)
+        if (
+            target <= self._failed_at
+            or sum(layout.most_bytes(value.type) for value, layout in state) > target
+        ):
+            return None, math.inf
         if (excess := self.base.peak_bytes - target) <= 0:
             return _Offer(self.base.seconds, lambda: self.base), 0.0
         savings = [drop.nbytes for drop in self.drops]
         expected = bisect.bisect_left(_running(savings), excess)
-        if expected > len(savings) or target <= self._failed_at:
+        if expected > len(savings):
             return None, math.inf
 
         def make() -> FittedPlan | None:
@@ -84,24 +93,26 @@ class Pricing:
         """The plan that needs the least memory at each of a few prices, which no target has a say in."""
         return [family.leanest for family in dict.fromkeys(map(self._family, (0.0, *self._rising_prices())))]
 
-    def best(self, target: float) -> FittedPlan | None:
-        found: list[FittedPlan] = []
-        for _ in range(1 + len(_PRICES)):  # An offer that falls through sends the price higher.
-            offers, tried = sorted(self._offers(target), key=lambda offer: offer.seconds), []
-            for offer in offers:
-                if all(offer.seconds < plan.seconds for plan in found):
-                    tried.append(plan := offer.make())
-                    found += [plan] if plan else []
-            if all(tried):
+    def best(self, target: float, rival: FittedPlan | None = None) -> FittedPlan | None:
+        """`rival` is a plan that is known to fit, and is the answer unless a faster one is found."""
+        best = rival
+        for _ in range(1 + len(_PRICES)):
+            offers = self._offers(target, rival.seconds if rival else math.inf)
+            for offer in sorted(offers, key=lambda offer: offer.seconds):
+                if best and offer.seconds >= best.seconds:
+                    break
+                if (plan := offer.make()) and not (best and best.seconds <= plan.seconds):
+                    best = plan
+            if best or not offers:  # Else every offer fell through, which sends the price higher.
                 break
-        return min(found, key=lambda plan: plan.seconds, default=None)
+        return best
 
-    def _offers(self, target: float) -> list[_Offer]:
+    def _offers(self, target: float, too_slow: float) -> list[_Offer]:
         offers: dict[_Family, _Offer] = {}
 
         def asks_more(family: _Family, price: float) -> float | None:
             """The price of its recomputation, if that is dearer than sharding is at `price`."""
-            offer, own_price = family.offer(target)
+            offer, own_price = family.offer(target) if family.base.seconds < too_slow else (None, 0.0)
             offers.update({family: offer} if offer else {})
             return own_price if own_price > price else None
 
@@ -119,7 +130,11 @@ class Pricing:
                 fast = family
 
         for _ in range(_MOST_SOLVES):
-            if lean is None or (saved := fast.base.held_bytes - lean.base.held_bytes) <= 0:
+            if (
+                lean is None
+                or fast.base.seconds >= too_slow
+                or (saved := fast.base.held_bytes - lean.base.held_bytes) <= 0
+            ):
                 return list(offers.values())
             # Where the two plans' lines cross. If no other plan is cheaper there, none lies between them.
             price = max(lean.base.seconds - fast.base.seconds, 0) / saved
@@ -144,8 +159,7 @@ class Pricing:
 
 def _mixture(fast: _Family, lean: _Family, target: float) -> Iterator[_Offer]:
     """What is cheaper to recompute than to shard is recomputed, and as few layers as will do take the lean plan."""
-    saved = fast.base.peak_bytes - lean.base.peak_bytes
-    if fast.base.mesh != lean.base.mesh or saved <= 0:
+    if fast.base.mesh != lean.base.mesh or (saved := fast.base.peak_bytes - lean.base.peak_bytes) <= 0:
         return
     price = (lean.base.seconds - fast.base.seconds) / saved
     dropped = [drop for drop in fast.drops if drop.price <= price]
@@ -181,18 +195,20 @@ def _first_fitting(
     savings: Sequence[int], plan_after: Callable[[int], FittedPlan], target: float, count: int
 ) -> FittedPlan | None:
     """The plan after the fewest steps that reach the target, trying `count` first. Each should save so much."""
-    saved, too_few, enough, found, boldness = _running(savings), 0, len(savings) + 1, None, 1
-    while True:
+    saved, too_few, enough, found = _running(savings), 0, len(savings) + 1, None
+    for tries in itertools.count(1):
         plan = plan_after(count)
         if (excess := plan.peak_bytes - target) <= 0:
             enough, found = count, plan
         else:
             too_few = count
-        if enough - too_few <= 1:
-            return found
-        count = bisect.bisect_left(saved, saved[count] + excess * boldness)
+        if enough - too_few <= 1 or (found and found.peak_bytes >= target * (1 - _NEGLIGIBLE)):
+            break
+        count = bisect.bisect_left(saved, saved[count] + excess * (1 if found else 4 ** (tries - 1)))
         if count >= enough and excess <= 0:
-            return found
-        if found and not too_few < count < enough:
+            break
+        if found and not (too_few < count < enough and tries < _GUESSES):
             count = (too_few + enough) // 2
-        count, boldness = min(max(count, too_few + 1), len(savings)), boldness * 2
+        elif not found:
+            count = min(max(count, too_few + 1), len(savings)) if tries < _GUESSES else len(savings)
+    return found

@@ -74,7 +74,7 @@ def _plans(job: Job, counts: list[int]) -> list[parallel.Plan]:
     return plans
 
 
-@collector_paused()
+@collector_paused
 def execute(arguments: argparse.Namespace) -> int:
     config, job = chosen_job(arguments, {"parallel.cluster": arguments.cluster})
     if arguments.html:

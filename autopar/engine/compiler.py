@@ -28,7 +28,7 @@ Arguments = tuple[Sequence[Any], dict[str, Any]]
 PlanAndLower = Callable[[Graph, Layouts, Layouts, Options], tuple[FittedPlan, Program]]
 
 
-@collector_paused()
+@collector_paused
 def compile_function(
     function: Callable[..., Any],
     arguments: Arguments,

@@ -131,7 +131,8 @@ def test_time_rises_gradually_as_the_limit_falls(devices):
     for share in (0.9, 0.75, 0.6, 0.5):
         limit = int(free.peak_bytes * share)
         step = compiled(deep(), memory_limit=limit)
-        assert 0.85 * limit < needed_bytes(step.program) <= limit
+        # Memory falls a whole tensor at a time, and the prediction may be off by another.
+        assert 0.99 * limit - 2 * 4 * ACTIVATION / devices < needed_bytes(step.program) <= limit
         assert step.plan.lower_bound <= step.plan.seconds
         times.append(step.plan.seconds)
     assert times == sorted(set(times))
@@ -190,6 +191,10 @@ def test_the_error_gives_a_limit_that_works(devices):
     rounded, exact = re.search(r"found for is (.+) \((\d+) bytes\)", str(caught.value)).groups()
     assert compiled(deep(), memory_limit=int(exact)).plan.peak_bytes == int(exact)
     assert compiled(deep(), memory_limit=rounded).plan.peak_bytes >= int(exact)
+
+
+def test_tensors_of_the_librarys_own_cells_have_the_users_line():
+    assert {node.origin.file for node in compiled(deep(depth=1)).graph.nodes} <= {__file__, ""}
 
 
 def test_a_model_too_large_for_this_machine_is_refused_before_it_is_allocated():

@@ -29,7 +29,7 @@ _MOST_CORRECTIONS = 4
 _search = functools.lru_cache(maxsize=1)(Search)
 
 
-@collector_paused()
+@collector_paused
 def fit(
     graph: Graph,
     devices: int,

@@ -9,7 +9,7 @@ from .lowering import Program, lower
 from .lowering.arena import needed_bytes
 from .lowering.partition import partition
 from .options import Options
-from .planner import DoesNotFit, FittedPlan, fit, load_cluster, search
+from .planner import DoesNotFit, FittedPlan, StrategyError, fit, load_cluster, search
 from .runtime import agreement
 from .runtime.capacity import own_memory
 from .runtime.launch import LAUNCH
@@ -80,9 +80,18 @@ def _fit(
         return max(needed_bytes(programs.of(plan, rank)) for rank in ranks)
 
     cluster = load_cluster(options.cluster) if options.cluster else None
-    if options.sharded_state:
-        fastest = search(graph, options.devices, cluster, inputs, state, options.strategy)
-        state = fully_sharded(fastest, state, options.sharded_state)
-    return fit(
-        graph, options.devices, cluster, inputs, state, options.strategy, options.memory_limit, measure
-    )
+
+    def by(strategy: str) -> FittedPlan:
+        layouts = state
+        if options.sharded_state:
+            fastest = search(graph, options.devices, cluster, inputs, state, strategy)
+            layouts = fully_sharded(fastest, state, options.sharded_state)
+        return fit(graph, options.devices, cluster, inputs, layouts, strategy, options.memory_limit, measure)
+
+    try:
+        return by(options.strategy)
+    except StrategyError:
+        # A hand-made plan says how to train. A job's other graphs, which may have one row, only follow it.
+        if graph.has_backward_pass and not any(state):
+            raise
+        return by("auto")

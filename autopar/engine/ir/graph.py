@@ -145,6 +145,10 @@ class Graph:
     def has_effects(self) -> bool:
         return any(node.primitive.has_effects for node in self.nodes)
 
+    @property
+    def has_backward_pass(self) -> bool:
+        return any(node.origin.backward for node in self.nodes)
+
     def __repr__(self) -> str:
         return f"Graph({len(self.nodes)} nodes)"
 

@@ -27,13 +27,9 @@ Layouts = tuple[Layout | None, ...]
 _value_of = operator.attrgetter("_value")  # `peek` outside any graph, but fast enough for every step
 
 
-def _trains(graph: Graph) -> bool:
-    return any(node.origin.backward for node in graph.nodes)
-
-
 def binding_layouts(graph: Graph, variables: Sequence[Variable], devices: int) -> Layouts:
     """The layouts that a graph must take its Parameters in. Training heeds only what training chose."""
-    trains = _trains(graph)
+    trains = graph.has_backward_pass
     return tuple(
         shard.placement.layout
         if shard and shard.placement.layout.mesh.size == devices and (shard.is_settled or not trains)
@@ -95,7 +91,7 @@ class Step:
         variables = self.captured.variables
         shards = [place(*pair) for pair in zip(variables, self.state, strict=True)]
         if self.executable is None:
-            trains = _trains(self.graph)
+            trains = self.graph.has_backward_pass
             for shard in shards:
                 shard.is_settled |= trains
                 shard.releases = [

@@ -11,7 +11,7 @@ from ..planner.uses import Pass, uses
 
 def optimizer_state(graph: Graph, variables: Sequence[Variable]) -> tuple[int, ...]:
     """The places of the state that only the update reads, but for Parameters with `parallel_optimizer=False`."""
-    readers, trains = uses(graph), any(node.origin.backward for node in graph.nodes)
+    readers, trains = uses(graph), graph.has_backward_pass
     return tuple(
         place
         for place, (value, variable) in enumerate(zip(graph.state, variables, strict=True))

@@ -17,7 +17,7 @@ from ..engine.ir.graph import Value
 from ..engine.ir.origin import attributed_to, new_call, user_line
 from ..engine.ir.primitives.elementwise import cast
 from ..engine.ir.primitives.markers import StopGradient
-from ..engine.ir.primitives.shape import broadcast, full, reshape, zeros_like
+from ..engine.ir.primitives.shape import broadcast, full, or_zeros, reshape, zeros_like
 from ..engine.ir.types import ShapeError
 from ._base import lift, op
 
@@ -42,10 +42,7 @@ def linearize(function: Callable[..., Any], inputs: Sequence[Any], weights: Any 
     def pullback(sens: Any) -> tuple[tuple[Any, ...], Any]:
         with attributed_to(new_call("grad").in_backward_pass()):
             found = pull_back(tape, outputs, fit_cotangents(result, sens, "'sens'", fill=1), by)
-            gradients = [
-                wrap(zeros_like(value) if term is None else term)
-                for value, term in zip(by, found, strict=True)
-            ]
+            gradients = list(map(wrap, or_zeros(found, by)))
         return with_leaves((watched, weights), gradients)
 
     return result, pullback

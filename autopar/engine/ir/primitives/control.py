@@ -11,7 +11,7 @@ from ..builder import Builder, bind, evaluate, replay
 from ..graph import Graph, Value, constant
 from ..primitive import Backward, Cotangents, Opaque
 from ..types import BOOL, INT64, TensorType
-from .shape import zeros_like
+from .shape import or_zeros
 
 T = TypeVar("T")
 
@@ -27,12 +27,6 @@ def without_effects(graph: Graph) -> Graph:
         if node.outputs or not node.primitive.has_effects
     )
     return replace(graph, nodes=tuple(nodes))
-
-
-def _or_zeros(cotangents: Cotangents, values: Sequence[Value]) -> list[Value]:
-    return [
-        zeros_like(value) if term is None else term for term, value in zip(cotangents, values, strict=True)
-    ]
 
 
 @dataclass(frozen=True)
@@ -78,9 +72,7 @@ class Branch(_Control):
                 arms.append(
                     (
                         builder,
-                        _or_zeros(
-                            [terms[place] for place in reached], [operands[place] for place in reached]
-                        ),
+                        or_zeros([terms[place] for place in reached], [operands[place] for place in reached]),
                     )
                 )
         joined = dict(zip(reached, branch(condition, *arms), strict=True))
@@ -129,7 +121,7 @@ class Loop(_Control):
                 found = backward.through(
                     _again(self.body), operands, list(map(later.get, range(count))), wanted
                 )
-                earlier = _or_zeros([found[place] for place in reached], list(later.values()))
+                earlier = or_zeros([found[place] for place in reached], list(later.values()))
                 sums = [
                     term + later[place] if place >= count else term
                     for place, term in zip(reached, earlier, strict=True)
@@ -141,7 +133,7 @@ class Loop(_Control):
             reached += more
         free = builder.free_values(sums)
         step = builder.finish([*operands, *free, *later.values()], sums)
-        start = _or_zeros(
+        start = or_zeros(
             [arriving[place] for place in reached], [backward.inputs[place] for place in reached]
         )
         results = bind(LoopGradient(without_effects(self.body), step), [*backward.inputs, *free, *start])

@@ -10,7 +10,7 @@ from ..factors import FactorRule, Piece, loops
 from ..graph import Value
 from ..primitive import Backward, Cotangents, Primitive
 from ..types import TensorType
-from .shape import zeros_like
+from .shape import or_zeros
 
 T = TypeVar("T")
 
@@ -58,8 +58,7 @@ class OwnGradient(Marker):
         return tuple(operands[self.arguments :])
 
     def pull_back(self, backward: Backward) -> Cotangents:
-        pairs = zip(backward.outputs, backward.cotangents, strict=True)
-        cotangents = [zeros_like(result) if cotangent is None else cotangent for result, cotangent in pairs]
+        cotangents = or_zeros(backward.cotangents, backward.outputs)
         found = self.rule(backward.inputs[: self.arguments], backward.outputs, cotangents)
         return [*found, *[None] * len(backward.outputs)]
 

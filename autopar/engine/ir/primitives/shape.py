@@ -9,7 +9,7 @@ import numpy as np
 
 from ..factors import Factor, FactorRule, Piece, broadcast_loops, loops
 from ..graph import Value, constant
-from ..primitive import Primitive
+from ..primitive import Cotangents, Primitive
 from ..types import Shape, ShapeError, TensorType, broadcast_shapes, region_shape
 
 
@@ -64,6 +64,13 @@ def full(type: TensorType, fill: float) -> Value:
 
 def zeros_like(x: Value) -> Value:
     return full(x.type, 0)
+
+
+def or_zeros(cotangents: Cotangents, values: Sequence[Value]) -> list[Value]:
+    """The cotangents of `values`, with real zeros where they are None."""
+    return [
+        zeros_like(value) if term is None else term for term, value in zip(cotangents, values, strict=True)
+    ]
 
 
 @dataclass(frozen=True)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -14,7 +15,7 @@ from ..engine.ir.graph import Source, Value, constant
 from ..engine.ir.origin import user_line
 from ..engine.ir.primitives.elementwise import cast
 from ..engine.ir.primitives.shape import concat, reshape
-from ..engine.ir.types import FLOAT32, FLOAT64, TensorType
+from ..engine.ir.types import FLOAT32, FLOAT64, Region, TensorType, is_float
 from .dtype import Type, as_numpy, float32, pytype_to_dtype
 from .tensor_methods import TensorMethods
 
@@ -193,9 +194,25 @@ def handed_on(tensor: Tensor) -> Value:
     return value if is_lazy and not is_tracing() else read(tensor)
 
 
+@dataclass(frozen=True)
+class _Converted(Source):
+    source: Source
+    dtype: np.dtype
+
+    def read(self, region: Region) -> np.ndarray:
+        return self.source.read(region).astype(self.dtype)
+
+
 def _from_data(data: Any, dtype: np.dtype | None) -> Value:
     if isinstance(data, Tensor):
-        return handed_on(data) if dtype in (None, peek(data).dtype) else cast(read(data), np.dtype(dtype))
+        value = handed_on(data)
+        if dtype is None or dtype == value.dtype:
+            return value
+        if not isinstance(value.data, Source) or is_tracing():
+            return cast(value, dtype)
+        if is_float(dtype) and not value.is_global:
+            return Value(TensorType(value.shape, dtype), _Converted(value.data, dtype))
+        return cast(read(data), dtype)
     if leaves(data):
         rows = [_from_data(row, dtype) for row in data]
         return concat([reshape(cast(row, rows[0].dtype), (1, *row.shape)) for row in rows], 0)

@@ -1,0 +1,94 @@
+"""Tensors whose values stay in a file until a rank needs them, so that each rank reads only its shard."""
+
+import math
+import mmap
+import os
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import safetensors
+
+from ..engine.ir.graph import Source, Value
+from ..engine.ir.types import BFLOAT16, Region, TensorType, region_shape
+from .dtype import Type, as_numpy
+from .tensor import Tensor, wrap
+
+_DTYPES = {
+    "BOOL": np.dtype(np.bool_),
+    "BF16": BFLOAT16,
+    "C64": np.dtype(np.complex64),
+    **{f"F{bits}": np.dtype(f"float{bits}") for bits in (16, 32, 64)},
+    **{f"I{bits}": np.dtype(f"int{bits}") for bits in (8, 16, 32, 64)},
+    **{f"U{bits}": np.dtype(f"uint{bits}") for bits in (8, 16, 32, 64)},
+}
+
+Block = tuple[Region, np.ndarray]
+"""A part of a tensor, and its values."""
+
+
+def map_file(path: str | os.PathLike[str]) -> np.ndarray:
+    """The file's bytes, read when they are touched. They outlast the file's removal or replacement."""
+    with open(path, "rb") as file:
+        is_empty = not os.fstat(file.fileno()).st_size
+        return np.frombuffer(b"" if is_empty else mmap.mmap(file.fileno(), 0, prot=mmap.PROT_READ), np.uint8)
+
+
+def map_safetensors(path: str | os.PathLike[str]) -> dict[str, np.ndarray]:
+    """The file's tensors as read-only arrays. Nothing is read yet, nor by taking a view such as `.T`."""
+    content = map_file(path)
+    arrays, end = {}, len(content)
+    try:
+        with safetensors.safe_open(path, "np") as file:
+            # It has checked that the tensors fill the file to its end, without gaps.
+            for name in reversed(file.offset_keys()):
+                stored = file.get_slice(name)
+                if (dtype := _DTYPES.get(stored.get_dtype())) is None:
+                    raise ValueError(f"'{name}' is of type {stored.get_dtype()}, which a Tensor can't hold")
+                start = end - math.prod(stored.get_shape()) * dtype.itemsize
+                arrays[name], end = content[start:end].view(dtype).reshape(stored.get_shape()), start
+    except (safetensors.SafetensorError, ValueError) as error:
+        raise ValueError(f"{path} can't be read as a safetensors file: {error}") from None
+    return dict(reversed(arrays.items()))
+
+
+def release_pages(array: np.ndarray) -> None:
+    """If the array is a view of a mapped file, stop what was read of it counting as this process's memory."""
+    owner: Any = array
+    while isinstance(owner, np.ndarray | memoryview):
+        owner = owner.base if isinstance(owner, np.ndarray) else owner.obj
+    if isinstance(owner, mmap.mmap):
+        owner.madvise(mmap.MADV_DONTNEED)
+
+
+@dataclass(frozen=True, eq=False)
+class _Blocks(Source):
+    dtype: np.dtype
+    blocks: Sequence[Block]
+
+    def read(self, region: Region) -> np.ndarray:
+        array = np.empty(region_shape(region), self.dtype)
+        for own, values in self.blocks:
+            common = [
+                range(max(a.start, b.start), min(a.stop, b.stop)) for a, b in zip(region, own, strict=True)
+            ]
+            if all(common):
+                array[_within(common, region)] = values[_within(common, own)]
+                release_pages(values)
+        return array
+
+
+def _within(part: Sequence[range], whole: Region) -> tuple[slice, ...]:
+    return tuple(slice(a.start - b.start, a.stop - b.start) for a, b in zip(part, whole, strict=True))
+
+
+def from_blocks(type: TensorType, blocks: Sequence[Block]) -> Tensor:
+    """The tensor that these blocks make up. They are read, and converted, only as far as a rank needs them."""
+    return wrap(Value(type, _Blocks(type.dtype, blocks)))
+
+
+def lazy_tensor(array: np.ndarray, dtype: Type | None = None) -> Tensor:
+    """`Tensor(array, dtype)`, but unread. `Parameter(...)` and `set_data` leave it so."""
+    type = TensorType(array.shape, as_numpy(dtype or array.dtype))
+    return from_blocks(type, [(type.region, array)])

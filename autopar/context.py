@@ -9,7 +9,9 @@ from ._keys import Key, Settings, inert, warn_of_no_effect
 from .engine.options import Options
 from .engine.planner import STRATEGY_NAMES, parse_bytes
 from .engine.runtime import endings
-from .engine.runtime.launch import LAUNCH, share_cores
+from .engine.runtime.capacity import share_cores
+from .engine.runtime.launch import LAUNCH
+from .engine.runtime.stalls import PATIENCE, timeout_of
 from .engine.steering.plan_file import PlanFile
 
 __all__ = [
@@ -65,6 +67,10 @@ def _limit_in_bytes(limit: float | str | None) -> Any:
         raise ValueError(f"For 'set_auto_parallel_context', 'memory_limit': {error}") from None
 
 
+def _check_timeout(seconds: float) -> None:
+    timeout_of(seconds, "For 'set_auto_parallel_context', 'timeout'")
+
+
 def _check_fusion(fusion: dict[str, Any]) -> None:
     keys = {
         "mode": Key("auto", ("auto", "size", "index")),
@@ -113,6 +119,7 @@ _parallel = Settings(
         "gradients_mean": Key(False),
         "cluster": Key(None, types=(str, os.PathLike, type(None))),
         "memory_limit": Key(None, types=(int, float, str, type(None)), check=_limit_in_bytes),
+        "timeout": Key(PATIENCE.seconds, types=(int, float), check=_check_timeout),
         "strategy": Key("auto", STRATEGY_NAMES),
         "dataset_strategy": Key("data_parallel", types=(str, tuple), check=_check_dataset_strategy),
         "parameter_broadcast": Key(False),
@@ -159,7 +166,7 @@ def get_context(attr_key: str) -> Any:
 
 
 def set_auto_parallel_context(**settings: Any) -> None:
-    """Set `parallel_mode`, `device_num`, `global_rank`, `full_batch`, `cluster`, `memory_limit` and the like.
+    """Set `parallel_mode`, `device_num`, `global_rank`, `full_batch`, `cluster`, `memory_limit`, `timeout` and more.
 
     `device_num` and `global_rank` start as the launcher's, and need setting only to compile for another job.
     """
@@ -174,6 +181,7 @@ def set_auto_parallel_context(**settings: Any) -> None:
             raise ValueError(f"{' and '.join(_SEARCH_KEYS)} are two names of one key, but got {modes}")
         settings.update(dict.fromkeys(_SEARCH_KEYS, modes[0]))
     _parallel.update(settings)
+    PATIENCE.chosen = _parallel.chosen.get("timeout")
     if "recursive_programming" in modes:
         warn_of_no_effect("search_mode='recursive_programming'", ", whose one search serves every mode")
     for key in ("enable_parallel_optimizer", *_PLAN_FILE_KEYS):
@@ -196,6 +204,7 @@ def get_auto_parallel_context(attr_key: str) -> Any:
 
 def reset_auto_parallel_context() -> None:
     _parallel.chosen.clear()
+    PATIENCE.chosen = None
     _plan_files.clear()
     _options.cache_clear()
 

@@ -14,8 +14,9 @@ from .call import is_rows
 from .dataset_slices import sliced_layout, slices_of, whole_type
 from .explicit import described, is_worldwide
 from .shards import Placement, describe, split_shard
-from .transfers import Regions, as_bytes
-from .world import ReportedElsewhere, at_user_line, by_rank, join, require_launch, token_of
+from .stalls import by_rank
+from .transfers import Regions, as_bytes, in_pieces
+from .world import ReportedElsewhere, at_user_line, join, require_launch, token_of
 
 _DIFFERENT_VALUES = """{name} is not the same on all ranks, {where}:
 {ranks}
@@ -130,7 +131,8 @@ def unify_state(doing: str, variables: Sequence[Variable], changed: Sequence[boo
         value = peek(variables[index])
         array = np.array(value.read(), order="C") if world.rank == 0 else np.empty(value.shape, value.dtype)
         world.exchange(f"began to broadcast {describe(variables[index])}, a {value.type},")
-        world.everyone.Bcast(as_bytes(array))
+        for piece in in_pieces(as_bytes(array)):
+            world.wait(world.ranks, world.everyone.Bcast, piece)
         write(variables[index], constant(array))
 
 

@@ -155,7 +155,7 @@ def _greatest(numbers: Sequence[float]) -> list[float]:
     array = np.array(numbers, float)
     if LAUNCH.ranks > 1:
         world = join()
-        world.everyone.Allreduce(world.mpi.IN_PLACE, array, world.mpi.MAX)
+        world.wait(world.ranks, world.everyone.Allreduce, world.mpi.IN_PLACE, array, world.mpi.MAX)
     return array.tolist()
 
 

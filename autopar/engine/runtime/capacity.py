@@ -1,37 +1,40 @@
-"""The memory that this rank really has."""
+"""The memory and the cores that this rank really has."""
 
 import functools
 import os
-from collections.abc import Iterator
-from pathlib import Path
 
+import threadpoolctl
+
+from .cgroups import core_limits
+from .cgroups import memory_limits as cgroup_limits
 from .launch import LAUNCH
-
-_LIMIT_FILES = {"": "memory.max", "memory": "memory.limit_in_bytes"}
-"""By controller: that of cgroups' second version has no name."""
 
 
 @functools.cache
 def own_memory() -> int:
     """In bytes: the host's memory or its cgroup's, shared evenly among the ranks on the host."""
     host = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
-    return min([host, *cgroup_limits(Path("/"))]) // LAUNCH.on_this_host
+    return min([host, *cgroup_limits()]) // LAUNCH.on_this_host
 
 
-def cgroup_limits(root: Path) -> Iterator[int]:
-    """Those of this process's cgroup and of the ones above it. Only Linux has any."""
-    for line in _text(root / "proc/self/cgroup").splitlines():
-        _, controller, path = line.split(":", 2)
-        if controller in _LIMIT_FILES:
-            group = Path(path.lstrip("/"))
-            for folder in (group, *group.parents):
-                limit = _text(root / "sys/fs/cgroup" / controller / folder / _LIMIT_FILES[controller]).strip()
-                if limit.isdigit():
-                    yield int(limit)
+@functools.cache
+def own_cores() -> int:
+    """How many threads this rank may run: OMP_NUM_THREADS, or else its even share of the host or the cgroup."""
+    chosen = os.environ.get("OMP_NUM_THREADS", "").partition(",")[0].strip()
+    if chosen.isdecimal() and int(chosen):
+        return int(chosen)
+    own = shared = os.cpu_count() or 1
+    if hasattr(os, "sched_getaffinity"):
+        own = shared = len(os.sched_getaffinity(0))
+        if (
+            LAUNCH.on_this_host > 1
+        ):  # The launcher may have bound this rank, so share out the launcher's cores.
+            shared = len(os.sched_getaffinity(os.getppid()))
+    return max(1, min(own, min([shared, *core_limits()]) // LAUNCH.on_this_host))
 
 
-def _text(path: Path) -> str:
-    try:
-        return path.read_text()
-    except OSError:
-        return ""
+def share_cores() -> None:
+    """Leave BLAS only this rank's own cores, unless the user chose a number."""
+    if not any(f"{library}_NUM_THREADS" in os.environ for library in ("OMP", "OPENBLAS", "MKL")):
+        threadpoolctl.threadpool_limits(own_cores())
+        os.environ["OMP_NUM_THREADS"] = str(own_cores())  # for libraries that are loaded later

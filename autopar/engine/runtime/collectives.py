@@ -52,28 +52,24 @@ def bind_collective(primitive: Collective, operands: list[np.ndarray], results: 
 
 def _through_mpi(primitive: Collective, sent: np.ndarray, received: np.ndarray) -> Bound:
     world = join()
-    group = world.group(primitive.group)
+    group, watched = world.group(primitive.group), functools.partial(world.watched, primitive.group)
 
     def runs(array: np.ndarray, rows: Sequence[int]) -> tuple[Any, ...]:
         return as_bytes(array), [count * array.itemsize for count in _elements(array, rows)], world.mpi.BYTE
 
     match primitive:
         case AllReduce(combine=combine):
-            return functools.partial(
-                group.Allreduce, _flat(sent), _flat(received), _operation(combine, sent.dtype)
-            )
+            return watched(group.Allreduce, _flat(sent), _flat(received), _operation(combine, sent.dtype))
         case ReduceScatter(sizes=sizes, combine=combine):
             arguments = _flat(sent), _flat(received), _elements(sent, sizes), _operation(combine, sent.dtype)
-            return functools.partial(group.Reduce_scatter, *arguments)
+            return watched(group.Reduce_scatter, *arguments)
         case AllGather(sizes=sizes):
-            return functools.partial(group.Allgatherv, as_bytes(sent), runs(received, sizes))
+            return watched(group.Allgatherv, as_bytes(sent), runs(received, sizes))
         case AllToAll(send=send, receive=receive):
-            return functools.partial(group.Alltoallv, runs(sent, send), runs(received, receive))
+            return watched(group.Alltoallv, runs(sent, send), runs(received, receive))
         case BroadcastFrom(root=root):
             copy = [functools.partial(np.copyto, received, sent)] if root == primitive.rank else []
-            return _in_turn(
-                *copy, functools.partial(group.Bcast, as_bytes(received), primitive.group.index(root))
-            )
+            return _in_turn(*copy, watched(group.Bcast, as_bytes(received), primitive.group.index(root)))
     raise TypeError(f"the runtime can't carry out the collective {primitive.name}")
 
 

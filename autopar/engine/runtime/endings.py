@@ -132,3 +132,4 @@ def leave_together() -> None:
 def _meet_at_exit() -> None:
     if _is_the_rank() and not (has_joined() and join().mpi.Is_finalized()):
         join().exchange("finished", where=_exited_at)
+        join().watchdog.stop()

@@ -24,8 +24,8 @@ Round = Callable[[Sequence[np.ndarray]], _Actions]
 
 
 class Mailboxes:
-    def __init__(self, group: Any) -> None:
-        self._barrier, self._me, self._size = group.Barrier, group.rank, group.size
+    def __init__(self, group: Any, ranks: tuple[int, ...]) -> None:
+        self._barrier, self._me, self._size = join().watched(ranks, group.Barrier), group.rank, group.size
         self._others = [rank for rank in range(group.size) if rank != group.rank]
         self._window = join().mpi.Win.Allocate_shared(2 * _BOX_BYTES, 1, comm=group)
         memories = [np.frombuffer(self._window.Shared_query(rank)[0], np.uint8) for rank in range(group.size)]
@@ -105,4 +105,4 @@ def mailboxes_of(ranks: tuple[int, ...]) -> Mailboxes | None:
     is_possible = np.array([1 < host.size == group.size and has_room])
     host.Free()
     group.Allreduce(world.mpi.IN_PLACE, is_possible, world.mpi.LAND)
-    return Mailboxes(group) if is_possible[0] else None
+    return Mailboxes(group, ranks) if is_possible[0] else None

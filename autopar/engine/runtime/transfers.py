@@ -2,7 +2,8 @@
 
 import functools
 import math
-from typing import Any
+from collections.abc import Iterable
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -12,13 +13,44 @@ from .world import join
 Regions = tuple[Region, ...]
 """A block of one tensor for each rank."""
 
-_Messages = list[tuple[int, tuple[Any, ...]]]
+MOST_BYTES = 1 << 28
+"""In one MPI call. Not every MPI can count to 2 GiB, and the watchdog sees only calls end."""
+
+_Routes = list[tuple[int, tuple[Any, ...]]]
 
 
 def as_bytes(array: np.ndarray) -> np.ndarray:
     """The memory of a C-contiguous array. MPI needs no datatype for what it only moves."""
     assert array.flags.c_contiguous
     return array.reshape(-1).view(np.uint8)
+
+
+def in_pieces(flat: np.ndarray) -> list[np.ndarray]:
+    size = MOST_BYTES // flat.itemsize
+    return [flat[start : start + size] for start in range(0, len(flat), size)]
+
+
+class Message(NamedTuple):
+    """An array on its way, which must be left alone until `finish`."""
+
+    peer: int
+    requests: list[Any]
+
+
+def start_sending(array: np.ndarray, peer: int, tag: int = 0) -> Message:
+    return Message(peer, [join().everyone.Isend(piece, peer, tag) for piece in in_pieces(as_bytes(array))])
+
+
+def start_receiving(array: np.ndarray, peer: int, tag: int = 0) -> Message:
+    """Messages with one tag arrive in the order in which the peer sent them."""
+    return Message(peer, [join().everyone.Irecv(piece, peer, tag) for piece in in_pieces(as_bytes(array))])
+
+
+def finish(messages: Iterable[Message]) -> None:
+    world = join()
+    for peer, requests in messages:
+        for request in requests:
+            world.wait((peer,), request.Wait)
 
 
 def transfer(array: np.ndarray, held: Regions, wanted: Regions) -> np.ndarray:
@@ -28,14 +60,9 @@ def transfer(array: np.ndarray, held: Regions, wanted: Regions) -> np.ndarray:
     result = np.empty(region_shape(wanted[world.rank]), array.dtype)
     places = [result[index] for _, index in receives]
     buffers = [place if place.flags.c_contiguous else np.empty(place.shape, place.dtype) for place in places]
-    requests = [
-        world.everyone.Irecv(as_bytes(buffer), peer, 0)
-        for (peer, _), buffer in zip(receives, buffers, strict=True)
-    ]
-    requests += [
-        world.everyone.Isend(as_bytes(np.asarray(array[index], order="C")), peer) for peer, index in sends
-    ]
-    world.mpi.Request.Waitall(requests)
+    messages = [start_receiving(buffer, peer) for (peer, _), buffer in zip(receives, buffers, strict=True)]
+    messages += [start_sending(np.asarray(array[index], order="C"), peer) for peer, index in sends]
+    finish(messages)
     for place, buffer in zip(places, buffers, strict=True):
         if buffer is not place:
             place[...] = buffer
@@ -43,7 +70,7 @@ def transfer(array: np.ndarray, held: Regions, wanted: Regions) -> np.ndarray:
 
 
 @functools.lru_cache(maxsize=1024)
-def _route(held: Regions, wanted: Regions, me: int) -> tuple[_Messages, _Messages]:
+def _route(held: Regions, wanted: Regions, me: int) -> tuple[_Routes, _Routes]:
     """What this rank sends and receives: each peer, with an index into this rank's own block."""
     holders: dict[Region, list[int]] = {}
     for rank, region in enumerate(held):

@@ -5,19 +5,21 @@ the same MPI call, find out, and can say where each of them is, where they would
 
 The members of a smaller group send each other tokens instead, since the other ranks may be anywhere. A rank
 that goes to the all-reduce tells its partners, so that one who waits for it in a group follows it there.
+
+What no meeting can catch, such as a rank that is stuck, is left to the watchdog.
 """
 
 import array
 import contextlib
 import functools
 import hashlib
-import itertools
 import json
 import os
 import re
+import socket
 import sys
 import time
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Sequence
 from enum import IntEnum
 from pathlib import Path
 from typing import Any, NoReturn
@@ -25,8 +27,11 @@ from typing import Any, NoReturn
 import numpy as np
 
 from ..ir.origin import user_line
+from . import stopping
 from .absentees import watching_for_absentees
 from .launch import LAUNCH
+from .stalls import by_rank
+from .watchdog import Wait, Watchdog
 
 _DISAGREEMENT = """the ranks are not doing the same thing, and would wait for each other for ever:
 {ranks}
@@ -40,23 +45,6 @@ partners: set[int] = set()
 def token_of(*facts: Any) -> int:
     """A positive number that is the same in every process that has the same facts."""
     return 1 + int.from_bytes(hashlib.blake2b(repr(facts).encode(), digest_size=7).digest())
-
-
-def name_ranks(ranks: Sequence[int]) -> str:
-    """Such as "rank 2" and "ranks 0-3, 6"."""
-    runs = [
-        [rank for _, rank in run] for _, run in itertools.groupby(enumerate(ranks), lambda p: p[1] - p[0])
-    ]
-    listed = ", ".join(f"{run[0]}-{run[-1]}" if len(run) > 1 else str(run[0]) for run in runs)
-    return f"rank{'s' * (len(ranks) > 1)} {listed}"
-
-
-def by_rank(sayings: Iterable[str]) -> str:
-    """A line for each different thing that the ranks say."""
-    groups: dict[str, list[int]] = {}
-    for rank, saying in enumerate(sayings):
-        groups.setdefault(saying, []).append(rank)
-    return "\n".join(f"  {name_ranks(ranks)} {saying}" for saying, ranks in groups.items())
 
 
 def at_user_line() -> str:
@@ -80,18 +68,21 @@ class World:
         with watching_for_absentees(unlink_shared_memory):
             from mpi4py import MPI
 
-        self.mpi: Any = MPI
-        self.rank, self.size = MPI.COMM_WORLD.rank, MPI.COMM_WORLD.size
-        # A communicator of our own, so that a script's own MPI calls can't be mistaken for ours.
-        self.everyone: Any = MPI.COMM_WORLD.Dup()
-        self.everyone.Barrier()
+            self.mpi: Any = MPI
+            self.rank, self.size = MPI.COMM_WORLD.rank, MPI.COMM_WORLD.size
+            # A communicator of our own, so that a script's own MPI calls can't be mistaken for ours.
+            self.everyone: Any = MPI.COMM_WORLD.Dup()
+            processes = self._all_gather(f"process {os.getpid()} on {socket.gethostname()}")
         unlink_shared_memory(os.getpid())
+        self.ranks = tuple(range(self.size))
+        self.watchdog = Watchdog(MPI, self.everyone, [each.decode() for each in processes], self.abort)
+        self._meeting = Wait(self.ranks, is_meeting=True)
         self.meetings = 0
         """How often the ranks have met: a name for this moment that all of them share."""
         self._announced: dict[int, int] = {}
         """The last of those meetings that each partner is known to have gone to."""
-        self._groups = {tuple(range(self.size)): self.everyone}
-        self._mine, self._greatest = array.array("q", [0, 0]), array.array("q", [0, 0])
+        self._groups = {self.ranks: self.everyone}
+        self._mine, self._greatest = array.array("q", [0] * 3), array.array("q", [0] * 3)
         self._meet = functools.partial(
             self.everyone.Allreduce, (self._mine, MPI.INT64_T), (self._greatest, MPI.INT64_T), MPI.MAX
         )
@@ -99,26 +90,39 @@ class World:
     def group(self, ranks: tuple[int, ...]) -> Any:
         """The communicator of these ranks, in this order. All of them must ask for it."""
         if ranks not in self._groups:
-            self._groups[ranks] = self.everyone.Create_group(self.everyone.group.Incl(ranks))
+            self._groups[ranks] = self.wait(
+                ranks, self.everyone.Create_group, self.everyone.group.Incl(ranks)
+            )
         return self._groups[ranks]
 
-    def all_at(self, token: int) -> bool:
+    def wait(self, ranks: Sequence[int], call: Callable[..., Any], *arguments: Any) -> Any:
+        """Make a call that waits for these ranks, under the watchdog."""
+        return self.watchdog.during(Wait(ranks), call, *arguments)
+
+    def watched(self, ranks: Sequence[int], call: Callable[..., Any], *arguments: Any) -> Callable[[], Any]:
+        """The same, to be made later and often."""
+        return functools.partial(self.watchdog.during, Wait(ranks), call, *arguments)
+
+    def all_at(self, token: int, doing: str = "") -> bool:
         """Whether every rank gave this token. If not, each must go on to `exchange`."""
         self.meetings += 1
         for rank in partners:
             self.send(self.meetings, rank, Tag.WORLD_MEETING)
             while self.everyone.Iprobe(rank, Tag.WORLD_MEETING):
                 self._announced[rank] = self.receive(rank, Tag.WORLD_MEETING)
-        self._mine[0], self._mine[1] = token, -token
-        self._meet()
+        self._mine[0], self._mine[1], self._mine[2] = token, -token, stopping.is_asked
+        self.watchdog.during(self._meeting._replace(doing=doing) if doing else self._meeting, self._meet)
+        stopping.is_agreed = bool(self._greatest[2])
         return self._greatest[0] == -self._greatest[1]
 
     def exchange(self, doing: str, detail: Any = None, which: int = 0, where: str | None = None) -> list[Any]:
         """Every rank's `detail`, by way of JSON. It ends the job if they differ in `doing` or `which`."""
-        while not self.all_at(0):  # those that hoped for a token give up, and come here too
+        while not self.all_at(0, doing):  # those that hoped for a token give up, and come here too
             pass
-        said = self._all_gather(
-            json.dumps([doing, which, at_user_line() if where is None else where, detail])
+        said = self.wait(
+            self.ranks,
+            self._all_gather,
+            json.dumps([doing, which, at_user_line() if where is None else where, detail]),
         )
         reports = [json.loads(text) for text in said]
         if any(report[:2] != [doing, which] for report in reports):
@@ -136,7 +140,8 @@ class World:
         others = [rank for rank in ranks if rank != self.rank]
         for rank in others:
             self.send(token, rank, Tag.GROUP_MEETING)
-        if not all(self._token_from(rank) == token for rank in others):
+        tokens = (self.watchdog.during(Wait([rank], True, doing), self._token_from, rank) for rank in others)
+        if not all(theirs == token for theirs in tokens):
             self.exchange(doing)  # if all were doing the same, they would have met
 
     def _token_from(self, rank: int) -> int | None:
@@ -173,7 +178,7 @@ class World:
         sys.stdout.flush()
         if self.rank == 0:
             print(f"autopar: {message}", file=sys.stderr, flush=True)
-        self.everyone.Barrier()
+        self.wait(self.ranks, self.everyone.Barrier)
         if self.rank != 0:
             time.sleep(5)  # rank 0 ends the job, so that MPI reports it once
         self.abort()

@@ -19,6 +19,9 @@ class Depth(NamedTuple):
     strides: tuple[int, int]
     outer: tuple[tuple[int, tuple[int, int]], ...] = ()
     """The same for further loops around it, where no one stride walks all that is summed."""
+    bounded: tuple[int, ...] = ()
+    """Which of the `loops` run only in part. For each, the product has one more operand: an int32 view of
+    the first index, which the index to stop at follows in memory."""
 
     @classmethod
     def over(cls, a: View, b: View) -> "Depth":

@@ -7,7 +7,6 @@ from .common import dtype
 from .context import *
 from .ops.gradients import grad, jvp, value_and_grad, vjp
 from .train import *
-from .train import CheckpointConfig, ModelCheckpoint, load_checkpoint, save_checkpoint
 
 __version__ = "0.1.0"
 

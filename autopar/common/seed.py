@@ -10,6 +10,7 @@ from ..engine.ir import random
 from ..engine.ir.graph import Value, constant
 from ..engine.ir.primitives.elementwise import scramble
 from ..engine.ir.types import UINT64
+from .tensor import Tensor, wrap
 
 __all__ = ["get_seed", "set_seed"]
 
@@ -70,6 +71,15 @@ def set_seed(seed: int) -> None:
 
 def get_seed() -> int | None:
     return _seed
+
+
+def random_state() -> Tensor:
+    """Where the random ops that have no seed of their own have got to."""
+    return wrap(read(global_stream))
+
+
+def set_random_state(state: Tensor) -> None:
+    write(global_stream, constant(state.asnumpy().reshape(()), UINT64))
 
 
 def initializer_key() -> Value:

@@ -15,7 +15,7 @@ from ..engine.ir.types import BFLOAT16, Region, TensorType, region_shape
 from .dtype import Type, as_numpy
 from .tensor import Tensor, wrap
 
-_DTYPES = {
+SAFETENSORS_DTYPES = {
     "BOOL": np.dtype(np.bool_),
     "BF16": BFLOAT16,
     "C64": np.dtype(np.complex64),
@@ -44,7 +44,7 @@ def map_safetensors(path: str | os.PathLike[str]) -> dict[str, np.ndarray]:
             # It has checked that the tensors fill the file to its end, without gaps.
             for name in reversed(file.offset_keys()):
                 stored = file.get_slice(name)
-                if (dtype := _DTYPES.get(stored.get_dtype())) is None:
+                if (dtype := SAFETENSORS_DTYPES.get(stored.get_dtype())) is None:
                     raise ValueError(f"'{name}' is of type {stored.get_dtype()}, which a Tensor can't hold")
                 start = end - math.prod(stored.get_shape()) * dtype.itemsize
                 arrays[name], end = content[start:end].view(dtype).reshape(stored.get_shape()), start

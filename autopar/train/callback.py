@@ -1,19 +1,25 @@
 """Code that `Model` calls around each run, epoch and step."""
 
+import itertools
+import os
+import re
 import time
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
 from typing import Any, Self
 
 import numpy as np
 
 from .. import context
-from .._namespace import _LeftOut
+from .._keys import warn_of_no_effect
 from ..engine.capture.trees import leaves
+from ..nn import Cell
 from ..ops._settings import at_least
+from ._storage import files, saving
+from .serialization import _check_options, _path_in, save_checkpoint
 
 __all__ = ["Callback", "CheckpointConfig", "LossMonitor", "ModelCheckpoint", "RunContext", "TimeMonitor"]
-
-ModelCheckpoint = _LeftOut("autopar.train.ModelCheckpoint")
-CheckpointConfig = _LeftOut("autopar.train.CheckpointConfig")
 
 
 class _InternalCallbackParam(dict[str, Any]):
@@ -100,3 +106,126 @@ class TimeMonitor(Callback):
         milliseconds = (time.perf_counter() - self._start) * 1000
         steps = max(run_context.original_args().cur_step_num - self._steps_before, 1)
         _report(f"epoch time: {milliseconds:.3f} ms, per step time: {milliseconds / steps:.3f} ms")
+
+
+@dataclass
+class CheckpointConfig:
+    """When `ModelCheckpoint` saves, what, and how many it keeps. Steps come before seconds, and a count to keep
+    before minutes: set the first to 0 or None to use the second.
+
+    `append_info` lists "epoch_num", "step_num", "random_op", and dicts of other things to save; in a dict,
+    the first two are counts to start from. With `format="sharded"` each checkpoint is a folder,
+    and nothing is gathered.
+    """
+
+    save_checkpoint_steps: int | None = 1
+    save_checkpoint_seconds: int | None = 0
+    keep_checkpoint_max: int | None = 5
+    keep_checkpoint_per_n_minutes: int | None = 0
+    integrated_save: bool = True
+    async_save: bool = False
+    saved_network: Cell | None = None
+    append_info: Sequence[str | Mapping[str, Any]] | None = None
+    enc_key: bytes | None = None
+    enc_mode: str = "AES-GCM"
+    exception_save: bool = False
+    crc_check: bool = False
+    remove_redundancy: bool = False
+    format: str = "ckpt"
+
+    def __post_init__(self) -> None:
+        for name in list(vars(self))[:4]:
+            at_least(name, getattr(self, name) or 0, 0)
+        if not (self.save_checkpoint_steps or self.save_checkpoint_seconds):
+            raise ValueError("give either 'save_checkpoint_steps' or 'save_checkpoint_seconds'")
+        for item in self.append_info or ():
+            if not isinstance(item, Mapping) and item not in ("epoch_num", "step_num", "random_op"):
+                raise ValueError(
+                    f"'append_info' holds 'epoch_num', 'step_num', 'random_op' and dicts: {item!r}"
+                )
+        _check_options(
+            _path_in(self.format, Path("any")), self.integrated_save, self.async_save, self.enc_key
+        )
+        if self.exception_save:
+            warn_of_no_effect("exception_save", ": an error may leave a step half done")
+        if self.remove_redundancy:
+            warn_of_no_effect("remove_redundancy", ": a checkpoint holds each value once")
+
+
+class ModelCheckpoint(Callback):
+    """Saves the network and its optimizer as PREFIX-EPOCH_STEP, as `config` says and after the last step.
+
+    If the directory has checkpoints of this prefix already, they stay, and the new ones take PREFIX_1.
+    """
+
+    def __init__(
+        self,
+        prefix: str = "CKP",
+        directory: str | os.PathLike[str] | None = None,
+        config: CheckpointConfig | None = None,
+    ) -> None:
+        if not isinstance(prefix, str) or "/" in prefix:
+            raise ValueError(f"'prefix' should be a string without '/', but got {prefix!r}")
+        if not isinstance(config, CheckpointConfig | None):
+            raise TypeError(f"'config' should be a CheckpointConfig, but got {type(config).__name__}")
+        self._prefix, self._config = prefix, config or CheckpointConfig()
+        self._directory = Path(directory or "").expanduser().absolute()
+        self._kept: dict[Path, float] = {}
+        """With the time at which each was saved."""
+        self.latest_ckpt_file_name = ""
+
+    def on_train_begin(self, run_context: RunContext) -> None:
+        run = run_context.original_args()
+        self._network = self._config.saved_network or run.train_network
+        self._team = saving.team_for("chose whether to save a checkpoint", self._network.parameters_dict())
+        self._saved_step, self._saved_at = run.cur_step_num, time.monotonic()
+        self._prefix = self._team.first(self._free_prefix)
+
+    def _free_prefix(self) -> str:
+        others = [path.name for path in self._directory.glob("*") if path not in self._kept]
+        taken = {match[1] for name in others if (match := re.fullmatch(r"(.*)-\d+_\d+(\.\w+)?", name))}
+        numbered = (f"{self._prefix}_{number}" for number in itertools.count(1))
+        return next(prefix for prefix in itertools.chain([self._prefix], numbered) if prefix not in taken)
+
+    def on_train_epoch_begin(self, run_context: RunContext) -> None:
+        self._steps_before = run_context.original_args().cur_step_num
+
+    def on_train_step_end(self, run_context: RunContext) -> None:
+        run, config = run_context.original_args(), self._config
+        if config.save_checkpoint_steps:
+            is_due = run.cur_step_num - self._saved_step >= config.save_checkpoint_steps
+        else:  # by one clock
+            is_due = self._team.first(
+                lambda: time.monotonic() - self._saved_at >= (config.save_checkpoint_seconds or 0)
+            )
+        if is_due:
+            self._save(run)
+
+    def on_train_end(self, run_context: RunContext) -> None:
+        if (run := run_context.original_args()).cur_step_num > self._saved_step:
+            self._save(run)
+
+    def _save(self, run: Any) -> None:
+        config = self._config
+        notes: dict[str, Any] = {}
+        counts = {"epoch_num": run.cur_epoch_num, "step_num": run.cur_step_num}
+        for item in config.append_info or ():
+            notes.update(item if isinstance(item, Mapping) else {item: 0})
+        notes |= {name: notes[name] + count for name, count in counts.items() if name in notes}
+        name = f"{self._prefix}-{run.cur_epoch_num}_{run.cur_step_num - self._steps_before}"
+        path = self._directory / (name + saving.SUFFIXES[config.format])
+        save_checkpoint(self._network, path, append_dict=notes, crc_check=config.crc_check)
+        self._saved_step, self._saved_at = run.cur_step_num, time.monotonic()
+        self._kept.pop(path, None)
+        self._kept[path], self.latest_ckpt_file_name = self._saved_at, str(path)
+        for place in self._team.first(self._outdated)[::-1]:
+            del self._kept[outdated := list(self._kept)[place]]
+            files.remove(outdated)
+
+    def _outdated(self) -> list[int]:
+        """Places among the kept ones."""
+        times, config = list(self._kept.values()), self._config
+        if config.keep_checkpoint_max:
+            return list(range(len(times) - config.keep_checkpoint_max))
+        is_close = len(times) > 2 and times[-2] - times[-3] < 60 * (config.keep_checkpoint_per_n_minutes or 0)
+        return [len(times) - 2] if is_close else []

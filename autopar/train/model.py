@@ -93,8 +93,7 @@ class Model:
             return _compile(self._train_network.set_train(), train_dataset)
         if initial_epoch and isinstance(train_dataset, Dataset):
             train_dataset._passes = initial_epoch
-        with self._run("train", self._train_network, train_dataset, callbacks) as run:
-            run.state.update(epoch_num=epoch, cur_step_num=initial_epoch * run.state["batch_num"])
+        with self._run("train", self._train_network, train_dataset, callbacks, epoch, initial_epoch) as run:
             for number in range(initial_epoch + 1, epoch + 1):
                 run.epoch(number, self._follow_loss_scale)
                 if run.should_stop():
@@ -146,7 +145,9 @@ class Model:
                 metric.update(*(outputs[place] for place in places))
 
     @contextmanager
-    def _run(self, mode: str, network: nn.Cell, dataset: Any, callbacks: Callbacks) -> Iterator["_Run"]:
+    def _run(
+        self, mode: str, network: nn.Cell, dataset: Any, callbacks: Callbacks, epochs: int = 1, done: int = 0
+    ) -> Iterator["_Run"]:
         listed = (
             [] if callbacks is None else list(callbacks) if isinstance(callbacks, Sequence) else [callbacks]
         )
@@ -163,10 +164,10 @@ class Model:
             parallel_mode=context.get_auto_parallel_context("parallel_mode"),
             device_number=context.get_auto_parallel_context("device_num"),
             dataset_sink_mode=False,
-            batch_num=size_of(dataset),
-            epoch_num=1,
-            cur_epoch_num=0,
-            cur_step_num=0,
+            batch_num=(size := size_of(dataset)),
+            epoch_num=epochs,
+            cur_epoch_num=done,
+            cur_step_num=done * size,
         )
         with ExitStack() as stack:
             run = _Run(network, dataset, [stack.enter_context(item) or item for item in listed], state)

@@ -1,48 +1,235 @@
-"""Putting saved values into a network."""
+"""Saving a network's Parameters, and putting saved values into one."""
 
+import dis
+import os
+import sys
+import warnings
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import Any
 
+import numpy as np
+
+from .._keys import warn_of_no_effect
 from .._namespace import _LeftOut
+from ..common.dtype import uint64
+from ..common.parameter import Parameter
+from ..common.seed import random_state, set_random_state
 from ..common.tensor import Tensor
-from ..nn import Cell
+from ..nn import Cell, Optimizer
+from ._storage import saving
 
 __all__ = ["load_checkpoint", "load_param_into_net", "save_checkpoint"]
 
-save_checkpoint = _LeftOut("autopar.train.save_checkpoint")
-load_checkpoint = _LeftOut("autopar.train.load_checkpoint")
 export = _LeftOut("autopar.train.export")
+
+RANDOM_STATE = "random_key"
+
+Prefixes = str | Sequence[str] | None
+
+
+def save_checkpoint(
+    save_obj: Any,
+    ckpt_file_name: str | os.PathLike[str],
+    integrated_save: bool = True,
+    async_save: bool = False,
+    append_dict: Mapping[str, Any] | None = None,
+    enc_key: bytes | None = None,
+    enc_mode: str = "AES-GCM",
+    choice_func: Callable[[str], bool] | None = None,
+    crc_check: bool = False,
+    format: str | None = None,
+) -> None:
+    """Save a Cell, a list of Parameters or of `{"name": ..., "data": ...}`, or a dict, whole or not at all.
+
+    The checkpoint is a folder to which each rank writes its shards, unless the name ends in ".ckpt" or
+    ".safetensors". In the automatic modes every rank must call this. `append_dict` adds numbers, strings and
+    tensors; its key "random_op" stands for the state of the random numbers.
+    """
+    path = _path_in(format, _as_path(ckpt_file_name))
+    _check_options(path, integrated_save, async_save, enc_key)
+    items = _named(save_obj)
+    if saving.format_of(path) == "ckpt":
+        for optimizer in _optimizers(save_obj):
+            items = optimizer._as_mindspore_state(items)
+    items = {name: item for name, item in items.items() if choice_func is None or choice_func(name)}
+    for name, value in (append_dict or {}).items():
+        if name == "random_op":
+            name, value = RANDOM_STATE, random_state()
+        _add(items, name, value)
+    if not items:
+        raise ValueError("For 'save_checkpoint', there is nothing to save")
+    saving.save(path, items, crc_check)
+
+
+def _as_path(name: str | os.PathLike[str]) -> Path:
+    if not isinstance(name, str | os.PathLike):
+        raise TypeError(f"'ckpt_file_name' should be a path, but got {type(name).__name__}")
+    if not os.fspath(name):
+        raise ValueError("'ckpt_file_name' is empty")
+    return Path(name).expanduser()
+
+
+def _path_in(format: str | None, path: Path) -> Path:
+    """The path, with the format's suffix."""
+    if format in (None, saving.format_of(path)):
+        return path
+    if format not in saving.SUFFIXES:
+        raise ValueError(f"'format' should be one of {list(saving.SUFFIXES)}, but got {format!r}")
+    if saving.format_of(path) != "sharded":
+        raise ValueError(f"'format' is {format!r}, but the name {path} is that of another format")
+    return Path(f"{path}{saving.SUFFIXES[format]}")
+
+
+def _check_options(path: Path, integrated_save: bool, async_save: bool, key: bytes | None) -> None:
+    _refuse_key(key)
+    if async_save:
+        warn_of_no_effect("async_save", ": a checkpoint is on the disk when saving returns")
+    if not integrated_save and saving.format_of(path) != "sharded":
+        warn_of_no_effect("integrated_save=False", ': a file holds whole tensors. Use format="sharded"')
+
+
+def _refuse_key(key: bytes | None) -> None:
+    if key is not None:
+        raise NotImplementedError("autopar doesn't encrypt or decrypt checkpoints: leave out the key")
+
+
+def _named(save_obj: Any) -> dict[str, Any]:
+    if isinstance(save_obj, Cell):
+        save_obj = list(save_obj.get_parameters())
+    elif isinstance(save_obj, Mapping):
+        save_obj = [{"name": name, "data": value} for name, value in save_obj.items()]
+    elif not isinstance(save_obj, list | tuple):
+        raise TypeError(f"'save_obj' should be a Cell, a list or a dict, but got {type(save_obj).__name__}")
+    items: dict[str, Any] = {}
+    for each in save_obj:
+        if isinstance(each, Parameter):
+            _add(items, each.name, each)
+        elif isinstance(each, Mapping) and each.keys() >= {"name", "data"}:
+            _add(items, each["name"], each["data"])
+        else:
+            raise TypeError(
+                f"a list to save holds Parameters or dicts of 'name' and 'data', but got {each!r}"
+            )
+    return items
+
+
+def _add(items: dict[str, Any], name: str, value: Any) -> None:
+    if not isinstance(name, str) or not isinstance(
+        value, Tensor | str | int | float | np.ndarray | np.generic
+    ):
+        raise TypeError(
+            f"a checkpoint holds tensors, numbers and strings by name, but got {name!r}: {value!r}"
+        )
+    if items.get(name, value) is not value:
+        raise ValueError(
+            f"two things to save are named '{name}'. Give each its own name; for a Cell, update_parameters_name() does."
+        )
+    items[name] = value if isinstance(value, Tensor | str) else Tensor(value)
+
+
+def _optimizers(net: Any) -> list[Optimizer]:
+    cells = net.cells_and_names() if isinstance(net, Cell) else ()
+    return [cell for _, cell in cells if isinstance(cell, Optimizer)]
+
+
+def load_checkpoint(
+    ckpt_file_name: str | os.PathLike[str],
+    net: Cell | None = None,
+    strict_load: bool = False,
+    filter_prefix: Prefixes = None,
+    dec_key: bytes | None = None,
+    dec_mode: str = "AES-GCM",
+    specify_prefix: Prefixes = None,
+    choice_func: Callable[[str], bool] | None = None,
+    crc_check: bool = False,
+    remove_redundancy: bool = False,
+    format: str | None = None,
+) -> dict[str, Any]:
+    """A checkpoint's Parameters and strings by name; with `net`, they are also put into it.
+
+    The values stay in their files until they are needed, and then each rank reads its shard. Only the names
+    are taken that begin with `specify_prefix`, don't with `filter_prefix`, and that `choice_func` accepts.
+    """
+    _refuse_key(dec_key)
+    if remove_redundancy:
+        warn_of_no_effect("remove_redundancy", ": a checkpoint holds each value once")
+    items = saving.load(_path_in(format, _as_path(ckpt_file_name)), crc_check)
+    chosen: dict[str, Any] = {
+        name: item if isinstance(item, str) else Parameter(item, name)
+        for name, item in items.items()
+        if name.startswith(_as_tuple(specify_prefix) or "")
+        and not name.startswith(_as_tuple(filter_prefix))
+        and (choice_func is None or choice_func(name))
+    }
+    if not chosen:
+        raise ValueError(f"none of the {len(items)} names in {ckpt_file_name} is chosen")
+    if net is not None and (missing := load_param_into_net(net, chosen, strict_load)):
+        listed = ", ".join(missing[:5]) + f" and {len(missing) - 5} more" * (len(missing) > 5)
+        warnings.warn(f"these Parameters were not loaded from {ckpt_file_name}: {listed}", stacklevel=2)
+    return chosen
+
+
+def _as_tuple(prefixes: Prefixes) -> tuple[str, ...]:
+    return (prefixes,) if isinstance(prefixes, str) else tuple(prefixes or ())
+
+
+class _NotLoaded(list[str]):
+    """MindSpore 1 returns this list, and MindSpore 2 a pair, which scripts unpack. It serves both."""
+
+    unused: list[str]
+
+    def __iter__(self) -> Iterator[Any]:
+        caller = sys._getframe(1)
+        if tuple(caller.f_code.co_code[caller.f_lasti :][:2]) == (dis.opmap["UNPACK_SEQUENCE"], 2):
+            return iter([self[:], self.unused])
+        return super().__iter__()
 
 
 def load_param_into_net(
-    net: Cell, parameter_dict: Mapping[str, Tensor], strict_load: bool = False
+    net: Cell,
+    parameter_dict: Mapping[str, Tensor],
+    strict_load: bool = False,
+    remove_redundancy: bool = False,
 ) -> list[str]:
     """Give each Parameter the value under its name, and return the names that `parameter_dict` lacks.
 
     Without `strict_load` a value is converted to the Parameter's dtype, and its key may have a prefix, such
-    as "network.". If any value doesn't fit, nothing is loaded.
+    as "network.". If any value doesn't fit, nothing is loaded. `missing, unused = load_param_into_net(...)`
+    also gives the keys that no Parameter took.
     """
     if not isinstance(net, Cell) or not isinstance(parameter_dict, Mapping):
         kinds = f"{type(net).__name__} and {type(parameter_dict).__name__}"
         raise TypeError(f"For 'load_param_into_net', give a Cell and a dict, but got {kinds}")
+    if remove_redundancy:
+        warn_of_no_effect("remove_redundancy", ": a checkpoint holds each value once")
+    values = dict(parameter_dict)
+    for optimizer in _optimizers(net):
+        values = optimizer._from_mindspore_state(values)
     parameters = list(net.get_parameters())
-    prefix = "" if strict_load else _best_prefix({item.name for item in parameters}, set(parameter_dict))
-    found, missing = [], []
+    prefix = "" if strict_load else _best_prefix({item.name for item in parameters}, set(values))
+    found, missing = {}, _NotLoaded()
     for parameter in parameters:
-        key = parameter.name if parameter.name in parameter_dict else prefix + parameter.name
-        if key not in parameter_dict:
+        key = parameter.name if parameter.name in values else prefix + parameter.name
+        if key not in values:
             missing.append(parameter.name)
             continue
-        if not isinstance(value := parameter_dict[key], Tensor):
+        if not isinstance(value := values[key], Tensor):
             raise TypeError(f"'{key}' should be a Parameter or a Tensor, but got {type(value).__name__}")
-        if value.shape != parameter.shape or (strict_load and value.dtype is not parameter.dtype):
+        fits = value.shape == parameter.shape or {value.shape, parameter.shape} == {(), (1,)}
+        if not fits or (strict_load and value.dtype is not parameter.dtype):
             raise RuntimeError(
                 f"'{key}' is {value.dtype} of shape {value.shape}, but the network's Parameter is "
                 f"{parameter.dtype} of shape {parameter.shape}"
             )
-        found.append((parameter, value))
-    for parameter, value in found:
-        parameter.set_data(value)
+        found[parameter] = key
+    for parameter, key in found.items():
+        parameter.set_data(values[key])
+    if isinstance(state := values.get(RANDOM_STATE), Tensor) and state.dtype is uint64 and not state.ndim:
+        set_random_state(values.pop(RANDOM_STATE))
+    taken = set(found.values())
+    missing.unused = [key for key in values if key not in taken]
     return missing
 
 

@@ -1,5 +1,6 @@
 """Adam and its variants."""
 
+import math
 from collections.abc import Iterable
 from typing import Any
 
@@ -7,7 +8,7 @@ from ... import ops
 from ...common.tensor import Tensor
 from ...ops._settings import typed
 from .._bounds import number
-from .optimizer import Optimizer
+from .optimizer import Named, Optimizer
 
 __all__ = ["Adam", "AdamW", "AdamWeightDecay", "LazyAdam"]
 
@@ -53,6 +54,21 @@ class Adam(WithMoments):
     def _update(self, index: int, gradient: Tensor, rate: Tensor) -> None:
         settings = *self._powers(), rate, self.beta1, self.beta2, self.eps
         ops.adam(*self._tensors(index), *settings, gradient, self.use_nesterov)
+
+    def _as_mindspore_state(self, values: Named) -> Named:
+        steps, betas = int(self.global_step), {"beta1_power": self.beta1, "beta2_power": self.beta2}
+        shape = (1,) if isinstance(self, LazyAdam) else ()
+        return values | {
+            self._beside_step(name): Tensor(beta**steps).reshape(shape) for name, beta in betas.items()
+        }
+
+    def _from_mindspore_state(self, values: Named) -> Named:
+        """MindSpore 1 counts steps only for a schedule, so the count is worked out from a power."""
+        power = values.get(self._beside_step("beta2_power"))
+        if power is None or int(values.get(self.global_step.name, 0)) or not self.beta2:
+            return values
+        steps = round(math.log(max(float(power), 1e-45)) / math.log(self.beta2))
+        return values | {self.global_step.name: Tensor([steps], self.global_step.dtype)}
 
 
 class LazyAdam(Adam):

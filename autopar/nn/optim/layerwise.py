@@ -1,5 +1,6 @@
 """Optimizers that scale each Parameter's step by its norm. The norms are of whole tensors, however sharded."""
 
+import re
 import warnings
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
@@ -12,7 +13,7 @@ from ...ops.function._operands import widened
 from ...ops.function.updates import running_mean
 from .._bounds import number
 from .adam import WithMoments
-from .optimizer import Optimizer, state_for
+from .optimizer import Named, Optimizer, state_for
 
 __all__ = ["LARS", "AdaFactor", "Lamb"]
 
@@ -173,6 +174,23 @@ class AdaFactor(Optimizer):
         if self.beta1:
             step = ops.assign(self.exp_avg[index], running_mean(self.exp_avg[index], step, self.beta1))
         ops.assign(self.parameters[index], weight * (1 - rate * self._decays[index]) - step)
+
+    def _mindspore_names(self) -> dict[str, str]:
+        return {
+            state.name: re.sub(r"(exp_avg_sq\w*)\.", r"\1_", state.name, count=1) for state in self.exp_avg_sq
+        }
+
+    def _as_mindspore_state(self, values: Named) -> Named:
+        names = self._mindspore_names()
+        renamed = {names.get(name, name): value for name, value in values.items()}
+        return renamed | {self._beside_step("afactor_step"): self._step().reshape(1)}
+
+    def _from_mindspore_state(self, values: Named) -> Named:
+        names = {theirs: ours for ours, theirs in self._mindspore_names().items()}
+        renamed = {names.get(name, name): value for name, value in values.items()}
+        if (steps := renamed.pop(self._beside_step("afactor_step"), None)) is not None:
+            renamed[self.global_step.name] = steps.astype(self.global_step.dtype)
+        return renamed
 
 
 def _square_state(parameter: Parameter) -> list[Parameter]:

@@ -7,7 +7,7 @@ from ... import ops
 from ...common.tensor import Tensor
 from ...ops._settings import typed
 from .._bounds import number
-from .optimizer import Optimizer
+from .optimizer import Named, Optimizer
 
 __all__ = ["SGD", "Momentum"]
 
@@ -30,6 +30,9 @@ class Momentum(Optimizer):
     def _update(self, index: int, gradient: Tensor, rate: Tensor) -> None:
         parameter, moment = self.parameters[index], self.moments[index]
         ops.apply_momentum(parameter, moment, rate, gradient, self.momentum, self.use_nesterov)
+
+    def _as_mindspore_state(self, values: Named) -> Named:
+        return values | {self._beside_step("momentum"): Tensor(float(self.momentum))}
 
 
 class SGD(Optimizer):
@@ -65,3 +68,11 @@ class SGD(Optimizer):
         ops.apply_momentum(
             self.parameters[index], self.accum[index], rate, gradient, self.momentum, self.nesterov
         )
+
+    def _as_mindspore_state(self, values: Named) -> Named:
+        added = {self._beside_step("momentum"): Tensor(float(self.momentum))}
+        if self.momentum:  # "stat" marks each element that has yet to take its first step
+            added |= {
+                mark.name: mark for mark in self._state(self._beside_step("stat"), not int(self.global_step))
+            }
+        return values | added

@@ -20,6 +20,7 @@ __all__ = ["Optimizer"]
 
 Rate = Parameter | Cell
 Gradients = tuple[Tensor, ...]
+Named = dict[str, Any]
 
 _GROUP_KEYS = ("params", "lr", "weight_decay", "grad_centralization", "order_params")
 
@@ -157,6 +158,18 @@ class Optimizer(Cell):
     def _state(self, prefix: str, fill: float = 0.0) -> ParameterTuple:
         """One more tensor to keep for each Parameter."""
         return ParameterTuple(state_for(item, prefix, item.shape, fill) for item in self.parameters)
+
+    def _beside_step(self, name: str) -> str:
+        """The full name of a Parameter of the optimizer's own."""
+        return self.global_step.name.removesuffix("global_step") + name
+
+    def _as_mindspore_state(self, values: Named) -> Named:
+        """A checkpoint's values, with this optimizer's as MindSpore's optimizer of its name keeps them."""
+        return values
+
+    def _from_mindspore_state(self, values: Named) -> Named:
+        """The reverse. Values that aren't MindSpore's stay as they are."""
+        return values
 
     def _step(self) -> Tensor:
         """In `_update`, the number of this step, from 1."""

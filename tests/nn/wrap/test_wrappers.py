@@ -90,15 +90,7 @@ def test_a_fixed_scale_can_be_set():
 
 def test_what_is_not_implemented_imports_and_refuses():
     from autopar.nn import MicroBatchInterleaved, PipelineCell
-    from autopar.train.callback import ModelCheckpoint
-    from autopar.train.serialization import save_checkpoint
 
-    for name in (
-        PipelineCell,
-        MicroBatchInterleaved,
-        ModelCheckpoint,
-        save_checkpoint,
-        autopar.load_checkpoint,
-    ):
+    for name in (PipelineCell, MicroBatchInterleaved):
         with pytest.raises(NotImplementedError, match="does not implement"):
             name(Scale(), 2)

@@ -1,0 +1,1 @@
+"""The formats of checkpoints, and how ranks write and read them together."""

@@ -1,0 +1,117 @@
+"""Saving and loading named values, in whichever format, alone or with the other ranks."""
+
+from collections.abc import Mapping
+from pathlib import Path
+
+import numpy as np
+
+from ... import context
+from ...common.stored import lazy_tensor, map_safetensors
+from ...common.tensor import Tensor
+from ...engine.capture.state import peek
+from ...engine.runtime.launch import LAUNCH
+from ...engine.runtime.shards import split_shard
+from ...engine.runtime.stalls import by_rank
+from ...engine.runtime.world import token_of
+from . import ckpt, files, sharded
+from .team import Team
+
+Items = Mapping[str, Tensor | str]
+
+SUFFIXES = {"sharded": "", "ckpt": ".ckpt", "safetensors": ".safetensors"}
+"""By format."""
+
+
+def format_of(path: Path) -> str:
+    return next((format for format, suffix in SUFFIXES.items() if suffix == path.suffix), "sharded")
+
+
+def team_for(doing: str, items: Items) -> Team:
+    """All ranks, unless this one has the whole model, and so may be the only one to save or load it."""
+    is_joint = context._tensors_are_global() or any(
+        isinstance(item, Tensor) and (split_shard(peek(item)) or sharded.is_per_rank(item))
+        for item in items.values()
+    )
+    return Team(doing, LAUNCH.ranks if is_joint else 1)
+
+
+def save(path: Path, items: Items, with_crc: bool = False, must_be_finite: bool = False) -> None:
+    """The first option is for a `.ckpt` file, and the second for a folder."""
+    team, format = team_for("began to save a checkpoint", items), format_of(path)
+    reports = team.exchange([str(path.resolve()), token_of(format, list(map(_outline, items.items())))])
+    paths = [own for own, _ in reports]
+    try:
+        if len({outline for _, outline in reports}) > 1:
+            raise ValueError(
+                "the ranks gave different things to save. Each must give the same names and shapes"
+            )
+        if any(map(sharded.is_per_rank, items.values())):
+            if len(set(paths)) == team.size:
+                team = Team(team.doing)
+                paths = [str(path.resolve())]
+            elif format != "sharded":
+                raise ValueError(
+                    "each rank has its own layerwise_parallel Parameters. Give a folder, or a file each"
+                )
+        if format != "sharded":
+            is_writer = paths.index(paths[team.rank]) == team.rank
+            team.each(lambda: _write_whole(path.resolve() if is_writer else None, format, items, with_crc))
+        elif len(set(paths)) > 1:
+            named = by_rank(f"gave {own}" for own in paths)
+            raise ValueError(
+                f"the ranks write their shards to one folder, so each must name the same:\n{named}"
+            )
+        else:
+            sharded.write(path.resolve(), items, team, must_be_finite)
+    except (OSError, ValueError) as error:
+        where = path if len(set(paths)) == 1 else paths[0]
+        kind = OSError if isinstance(error, OSError) else ValueError
+        raise kind(f"the checkpoint {where} was not saved, and no earlier one is harmed: {error}") from None
+
+
+def _outline(named: tuple[str, Tensor | str]) -> object:
+    name, item = named
+    if isinstance(item, str) or sharded.is_per_rank(item):
+        return name
+    shard = split_shard(peek(item))
+    return name, str(peek(item).type), shard and shard.token
+
+
+def _write_whole(path: Path | None, format: str, items: Items, with_crc: bool) -> None:
+    """One file, gathered a tensor at a time. A rank without a path only hands over its blocks."""
+    tensors = {name: peek(item) for name, item in items.items() if isinstance(item, Tensor)}
+    if format == "safetensors" and len(tensors) < len(items):
+        raise ValueError(
+            f"'{min(items.keys() - tensors.keys())}' is text. Save it to a folder or a .ckpt file."
+        )
+    types = {name: value.type for name, value in tensors.items()}
+    # The order in which every rank takes part in the gathers.
+    unread = dict.fromkeys(files.aligned_order(types) if format == "safetensors" else tensors)
+
+    def whole(name: str) -> np.ndarray:
+        del unread[name]
+        return tensors[name].read()
+
+    try:
+        if path and format == "safetensors":
+            files.replace_file(path, files.safetensors_chunks(types, whole))
+        elif path:
+            values = ((name, item if isinstance(item, str) else whole(name)) for name, item in items.items())
+            files.replace_file(path, ckpt.chunks(values, with_crc))
+    finally:  # also after a failure, since the other ranks are waiting
+        for name in unread:
+            if shard := split_shard(tensors[name]):
+                shard.read((range(0),) * tensors[name].ndim)
+
+
+def load(path: Path, needs_crc: bool = False) -> dict[str, Tensor | str]:
+    if not path.exists():  # MindSpore adds ".ckpt" to a name that lacks it, and its scripts count on that
+        other = path.with_suffix("") if path.suffix == ".ckpt" else Path(f"{path}.ckpt")
+        path = other if other.exists() else path
+    if path.is_file() and format_of(path) == "safetensors":
+        return {name: lazy_tensor(array) for name, array in map_safetensors(path).items()}
+    if path.is_file():
+        return ckpt.read(path, needs_crc)
+    if not path.exists():
+        raise ValueError(f"there is no checkpoint {path}")
+    return sharded.read(path, team_for("began to load a checkpoint", {}))

@@ -12,10 +12,10 @@ from typing import NamedTuple
 from ..ir.graph import Graph, Node, Value
 from .communication import step_seconds
 from .costs import CostModel
-from .footprint import VIEWS, Footprint
-from .itinerary import Move
+from .footprint import Footprint
+from .forecast import VIEWS, bases
 from .plan import Plan
-from .recomputation import bases, can_repeat
+from .recomputation import can_repeat
 
 _SEGMENT_SIZES = 20
 """How many sizes of segment are tried, each smaller than the one before by the root of 2."""
@@ -40,13 +40,18 @@ def drops(plan: Plan, footprint: Footprint, model: CostModel) -> list[Drop]:
             saved[maker] += nbytes
     if not saved:
         return []
+    place = {node: index for index, node in enumerate(graph.nodes)}
+    forward = dict(zip(graph.nodes[: max(map(place.__getitem__, saved)) + 1], plan.strategies, strict=False))
     sizes = {
         value: plan.stops.get((value, None), layout).most_bytes(value.type)
-        for node, strategy in zip(graph.nodes, plan.strategies, strict=True)
+        for node, strategy in forward.items()
         for value, layout in zip(node.outputs, strategy.outputs, strict=True)
     }
-    kept = _checkpoints(graph, base_of, sizes, saved)
-    seconds = _forward_seconds(plan, footprint, model, base_of)
+    kept = _checkpoints(graph, list(forward), sizes, saved)
+    seconds = {node: model.seconds(node, strategy) for node, strategy in forward.items()}
+    for step, (value, _, _), _, origin in footprint.itinerary.moves:  # Its results are resharded again too.
+        if not origin.backward and (maker := graph.producers.get(base_of.get(value, value))) in forward:
+            seconds[maker] += step_seconds(step, value.type, plan.cluster)
 
     def needs(last: Node) -> tuple[set[Node], set[Value]]:
         """The nodes that make its results from what is held, and the values that must be held for that alone."""
@@ -63,7 +68,6 @@ def drops(plan: Plan, footprint: Footprint, model: CostModel) -> list[Drop]:
                     pending.append(maker)
         return nodes, held
 
-    place = {node: index for index, node in enumerate(graph.nodes)}
     offers = []
     for node in saved.keys() - kept:
         nodes, held = needs(node)
@@ -82,30 +86,11 @@ def drops(plan: Plan, footprint: Footprint, model: CostModel) -> list[Drop]:
     return found
 
 
-def _forward_seconds(
-    plan: Plan, footprint: Footprint, model: CostModel, base_of: Mapping[Value, Value]
-) -> dict[Node, float]:
-    """Each node's time, with that of resharding its results."""
-    graph = plan.graph
-    seconds = {
-        node: model.node_seconds(node, [strategy])[0]
-        for node, strategy in zip(graph.nodes, plan.strategies, strict=True)
-        if can_repeat(node)
-    }
-    for event in footprint.events:
-        if isinstance(event, Move) and not event.origin.backward:
-            value = event.source.value
-            if (maker := graph.producers.get(base_of.get(value, value))) and maker in seconds:
-                seconds[maker] += step_seconds(event.step, value.type, plan.cluster)
-    return seconds
-
-
 def _checkpoints(
-    graph: Graph, base_of: Mapping[Value, Value], sizes: Mapping[Value, int], saved: Mapping[Node, int]
+    graph: Graph, nodes: Sequence[Node], sizes: Mapping[Value, int], saved: Mapping[Node, int]
 ) -> set[Node]:
     """The nodes whose results cross a cut, and the last segment, which the backward pass needs at once."""
-    end = max(place for place, node in enumerate(graph.nodes) if node in saved) + 1
-    forward = [node for node in graph.nodes[:end] if not node.origin.backward]
+    base_of, forward = bases(graph), [node for node in nodes if not node.origin.backward]
     forward = [node for node in forward if node.inputs and not isinstance(node.primitive, VIEWS)]
     varying, lives = {*graph.inputs, *graph.state}, dict[Value, range]()
     for place, node in enumerate(forward):

@@ -21,14 +21,15 @@ class Comparison:
     def __init__(self, chosen: Report, input_layouts: Sequence[Layout | None]) -> None:
         self.chosen = chosen
         self.baselines: dict[str, Report] = {}
-        """Of one that doesn't fit, the form that needs the least memory."""
+        """Of one that doesn't fit, the form that needs the least memory; or the fastest, if its state is too large."""
         self.inapplicable: dict[str, str] = {}
         """The reason for each of the others."""
         plan = chosen.plan
         problem = plan.original, plan.mesh.size, plan.cluster, input_layouts
         for name in STRATEGIES[1:]:
             try:
-                self.baselines[name] = Report(fit(*problem, strategy=name, limit=plan.memory_limit))
+                found = fit(*problem, strategy=name, limit=plan.memory_limit, finds_least=False)
+                self.baselines[name] = Report(found)
             except DoesNotFit as error:
                 self.baselines[name] = Report(error.least)
             except StrategyError as error:

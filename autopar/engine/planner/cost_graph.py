@@ -15,7 +15,6 @@ import networkx as nx
 
 from ..ir.graph import Graph, Node, Value
 from ..ir.primitives.creation import Constant
-from ..ir.primitives.markers import Pin
 from ..ir.primitives.shape import Broadcast
 from ..ir.types import TensorType
 from .cluster import Cluster
@@ -106,8 +105,9 @@ class CostGraph:
                 self._connect(value, source, readers, during[producer] if producer else readers[0].during)
         counts = Counter(self.choices)
         self.kinds = list(counts)
+        self.state = Counter(self.choices[self._sources[value].variable] for value in graph.state)
         self.unsplit_seconds = sum(
-            count * self.model.node_seconds(choice.node, [unsplit(choice.node, Mesh((1,)))])[0]
+            count * self.model.seconds(choice.node, unsplit(choice.node, Mesh((1,))))
             for choice, count in counts.items()
             if choice.node
         )
@@ -168,14 +168,10 @@ class CostGraph:
             linear = tuple(task for task in menu.linear if any(may[place] for place in task.places))
             menu = menu._replace(linear=linear)
         menu = self._pins.applied(node, menu)
-        task = self._tasks.get(
-            node
-        )  # Nodes that look alike still cost differently if they are fused differently.
-        work = task and (*task.moved, task.fused.operations, task.fused.bytes, task.is_generated)
         types = tuple(value.type for value in node.inputs + node.outputs)
         variable = self._strategies[node] = self._add(
             Choice(menu, self._roles.of_node(node, menu), types, node),
-            (None if isinstance(node.primitive, Pin) else node.primitive, work),
+            self._tasks.get(node),
         )
         for place, value in enumerate(node.outputs, len(node.inputs)):
             self._sources[value] = _Port(variable, place)

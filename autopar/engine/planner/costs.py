@@ -2,9 +2,10 @@
 
 import functools
 import math
+import operator
 from collections.abc import Sequence
 
-from ..ir.graph import Graph, Node, Value
+from ..ir.graph import Graph, Node
 from ..ir.primitives.windows import Convolution
 from ..ir.types import Shape
 from .cluster import Cluster
@@ -28,73 +29,74 @@ class CostModel:
 
     def __init__(self, graph: Graph, cluster: Cluster) -> None:
         self._cluster, self._tasks = cluster, tasks_of(graph)
+        self._known: dict[tuple[Task, Strategy], float] = {}
         device = cluster.device
         self._flop = 1e-9 / device.gflops
-        self._operation = 1e-9 / (device.vector_gflops or _VECTOR_EFFICIENCY * device.gflops)
+        self._addition = 1e-9 / (device.vector_gflops or _VECTOR_EFFICIENCY * device.gflops)
         self._byte = 1e-9 / device.memory_gb_per_second
 
+    def seconds(self, node: Node, strategy: Strategy) -> float:
+        if (task := self._tasks.get(node)) is None:
+            return 0.0
+        if (found := self._known.get((task, strategy))) is None:
+            found = self._known[task, strategy] = self._seconds(task, strategy)
+        return found
+
     def node_seconds(self, node: Node, strategies: Sequence[Strategy]) -> list[float]:
-        if node not in self._tasks:
-            return [0.0] * len(strategies)
-        if bodies := node.primitive.bodies:
-            return [sum(map(self._body_seconds, bodies.values()))] * len(strategies)
-        return [self._seconds(node, self._tasks[node], strategy) for strategy in strategies]
+        return [self.seconds(node, strategy) for strategy in strategies]
 
     def _body_seconds(self, body: Graph) -> float:
         """As if it ran once."""
         model, alone = CostModel(body, self._cluster), Mesh((1,))
-        return sum(model.node_seconds(node, [unsplit(node, alone)])[0] for node in body.nodes)
+        return sum(model.seconds(node, unsplit(node, alone)) for node in body.nodes)
 
-    def _seconds(self, node: Node, task: Task, strategy: Strategy) -> float:
-        values = (*node.inputs, *node.outputs)
+    def _seconds(self, task: Task, strategy: Strategy) -> float:
+        if bodies := _bodies(task):
+            return sum(map(self._body_seconds, bodies))
         shares, loops = [], {}
-        for value, layout in zip(values, (*strategy.inputs, *strategy.outputs), strict=True):
-            part, parts = _shares(value.shape, layout)
+        for whole, layout in zip(task.types, (*strategy.inputs, *strategy.outputs), strict=True):
+            part, parts = _shares(whole.shape, layout)
             shares.append(part)
             loops.update(parts)
-        arithmetic = (task.flops * self._flop + task.operations * self._operation) * math.prod(loops.values())
+        flops, additions, _ = task.work
+        arithmetic = (flops * self._flop + additions * self._addition) * math.prod(loops.values())
 
         if not task.is_generated and (numpy := self._cluster.device.numpy):
-            elements = sum(value.type.size * part for value, part in zip(values, shares, strict=True))
+            elements = sum(whole.size * part for whole, part in zip(task.types, shares, strict=True))
             return arithmetic + 1e-6 * numpy.call_microseconds + 1e-9 * numpy.element_nanoseconds * elements
 
-        memory = self._byte * sum(size * part for size, part in zip(task.moved, shares, strict=True))
-        fused_arithmetic, fused_memory = (
-            task.fused.operations * self._operation,
-            task.fused.bytes * self._byte,
-        )
+        memory = self._byte * sum(map(operator.mul, task.moved, shares))
+        fused_arithmetic, fused_memory = task.fused_additions * self._addition, task.fused_bytes * self._byte
         fused = math.hypot(fused_arithmetic, fused_memory)
         if not task.is_product:  # Weighted so, the times of a kernel's nodes add up to its hypotenuse.
             return (arithmetic * fused_arithmetic + memory * fused_memory) / fused if fused else 0.0
-        (result,), part = node.outputs, shares[-1]
-        transposing = self._byte * _TRANSPOSING * _transposed_bytes(node, strategy, shares)
+        result, part = task.types[-1], shares[-1]
+        transposing = self._byte * _TRANSPOSING * _transposed_bytes(task, strategy, shares)
         if strategy.outputs[0].partial:  # It has to be stored and combined before anything uses it.
-            memory += (result.type.nbytes - task.moved[-1]) * part * self._byte
+            memory += (result.nbytes - task.moved[-1]) * part * self._byte
             return transposing + math.hypot(arithmetic, memory)
         together = math.hypot(arithmetic + fused_arithmetic * part, memory + fused_memory * part)
         return transposing + together - fused * part
 
 
-def _transposed_bytes(node: Node, strategy: Strategy, shares: Sequence[float]) -> float:
+@functools.lru_cache(maxsize=1 << 12)
+def _bodies(task: Task) -> list[Graph]:
+    return list(task.primitive.bodies.values())
+
+
+def _transposed_bytes(task: Task, strategy: Strategy, shares: Sequence[float]) -> float:
     """A convolution works with the channels last. Its weight doesn't lie so, nor does what a collective takes."""
-    if not isinstance(convolution := node.primitive, Convolution):
+    if not isinstance(convolution := task.primitive, Convolution):
         return 0
-    sizes = [
-        value.type.nbytes * part for value, part in zip((*node.inputs, *node.outputs), shares, strict=True)
-    ]
+    sizes = [whole.nbytes * part for whole, part in zip(task.types, shares, strict=True)]
     if convolution.result == "kernel":
         return sizes[-1]
     return sizes[convolution.operands.index("kernel")] + sizes[-1] * bool(strategy.outputs[0].partial)
 
 
-def share(value: Value, layout: Layout) -> float:
-    """The largest part of the value that one rank holds."""
-    return _shares(value.shape, layout)[0]
-
-
 @functools.lru_cache(maxsize=1 << 16)
 def _shares(shape: Shape, layout: Layout) -> tuple[float, dict[tuple[int, ...], float]]:
-    """That part, and its factors: one for the mesh axes that cut each dimension."""
+    """The largest part that one rank holds, and its factors: one for the mesh axes that cut each dimension."""
     parts = {
         cut.axes: len(cut.span(size, layout.mesh, 0)) / size
         for cut, size in zip(layout.cuts, shape, strict=True)

@@ -25,8 +25,17 @@ _HEADROOM = 1.005
 
 _MOST_CORRECTIONS = 4
 
-# The hand-made plans that are shown beside a plan are for the same graph, so they reuse its tables.
-_search = functools.lru_cache(maxsize=1)(Search)
+_Given = tuple[Layout | None, ...] | None
+
+
+@functools.lru_cache(maxsize=1)
+def _pricings(
+    graph: Graph, devices: int, cluster: Cluster, inputs: _Given, state: _Given
+) -> Callable[[str], Pricing]:
+    """By strategy. The hand-made plans that are shown beside a plan are for the same graph, so they reuse all."""
+    search = Search(graph, devices, cluster, inputs, state)
+    whole = tuple(place for place in range(len(graph.inputs)) if not (inputs and inputs[place]))
+    return functools.cache(lambda strategy: Pricing(search, strategy, whole))
 
 
 @collector_paused
@@ -39,16 +48,16 @@ def fit(
     strategy: str = "auto",
     limit: int | None = None,
     measure: Callable[[FittedPlan], int] | None = None,
+    finds_least: bool = True,
 ) -> FittedPlan:
     """As `search`, within `limit` bytes a device. Raises DoesNotFit.
 
     `measure` gives what a plan really needs, and has the last word. Without it the prediction does.
+    Unless it `finds_least`, a strategy whose state alone exceeds the limit fails at once, with its fastest plan.
     """
     start = time.perf_counter()
     given = (tuple(each) if each and any(each) else None for each in (input_layouts, state_layouts))
-    search = _search(graph, devices, cluster or Cluster(), *given)
-    whole = tuple(place for place in range(len(graph.inputs)) if not (input_layouts and input_layouts[place]))
-    pricing = functools.cache(lambda name: Pricing(search, name, whole))
+    pricing = _pricings(graph, devices, cluster or Cluster(), *given)
     fastest = pricing(strategy).fastest
     has_rivals = strategy == "auto" and devices > 1 and len(fastest.mesh.shape) <= FREE_AXES
 
@@ -76,6 +85,8 @@ def fit(
 
     if limit is None:
         return finished(fastest)
+    if not finds_least and pricing(strategy).least_state > limit:
+        raise DoesNotFit(finished(fastest))
     reach, headroom = (limit * _MODEL_ERROR, _HEADROOM) if measure else (limit, 1.0)
     plan = fastest if _all_bytes(graph) <= limit or fastest.peak_bytes <= reach else best(limit / headroom)
     for attempt in range(_MOST_CORRECTIONS):

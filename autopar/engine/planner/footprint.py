@@ -1,7 +1,7 @@
 """The memory that a plan needs on its fullest device, predicted without lowering it.
 
-Lowering fuses, so most values never reach memory. This follows its main rules: a rearrangement is a view,
-a kernel takes in what walks the same elements, and an update runs as soon as its gradient is there.
+A value takes memory if it is forecast to pass between two kernels, or if the plan sends it. An update runs as
+soon as its gradient is there.
 """
 
 from __future__ import annotations
@@ -9,36 +9,20 @@ from __future__ import annotations
 import functools
 import itertools
 import math
-from dataclasses import dataclass, field
+from collections.abc import Sequence
+from dataclasses import dataclass
 from typing import Literal, NamedTuple
 
-from ..ir.graph import Value
-from ..ir.order import hastened
+from ..ir.graph import Node, Value
 from ..ir.origin import Origin
-from ..ir.primitives.composite import AlongAxes, Composite
-from ..ir.primitives.contraction import Contract
-from ..ir.primitives.creation import Constant, Iota
-from ..ir.primitives.elementwise import Cast, Elementwise
-from ..ir.primitives.indexing import Gather
-from ..ir.primitives.markers import Marker
-from ..ir.primitives.reduction import Reduce
-from ..ir.primitives.shape import Broadcast, Concat, Pad, Reshape, Slice, Transpose
-from ..ir.primitives.windows import Convolution, Unfold
-from ..ir.types import TensorType
+from ..ir.primitives.creation import Constant
+from ..ir.types import BOOL, TensorType
+from .forecast import PRODUCTS, forecast
 from .itinerary import Compute, Copy, Itinerary, Move
 from .layout import Layout
 from .plan import Plan
-from .resharding import Kind
-from .uses import Pass
-
-VIEWS = (Broadcast, Marker, Reshape, Slice, Transpose, Unfold)
-_IN_STEP = (Cast, Composite, Elementwise, Iota, Reduce)
-_ASSEMBLING = (Concat, Pad)
-_FROM_AFAR = (Contract, Convolution, Gather)
-"""These read their operands from memory, but can hand their results on in registers."""
-
-_NEAR = 32
-"""Events that are further apart than this don't share a kernel."""
+from .resharding import Kind, Step
+from .uses import Pass, passes
 
 Event = Compute | Move
 Role = Literal["state", "input", "output", "activation", "gradient", "temporary"]
@@ -61,36 +45,34 @@ class Held(NamedTuple):
 
 
 @dataclass(eq=False, slots=True)
-class _Kernel:
-    time: int
-    size: int = 0
-    """The elements that it walks, or 0 if nothing can join it."""
-    has_product: bool = False
-    follows: bool = True
-    """Whether it awaits more than elementwise functions of the state."""
-
-
-@dataclass(eq=False, slots=True)
 class _Block:
-    """A buffer that a value would need, unless all its readers take it from registers."""
+    """The buffer that a value needs from its `first` time to its `last`, if it is stored."""
 
     value: Value
-    type: TensorType
-    role: Role
+    layout: Layout
     origin: Origin
-    maker: _Kernel
-    readers: set[_Kernel] = field(default_factory=set)
+    first: int
+    last: int
+    ready: int
+    """When a reader could have it."""
     is_stored: bool = True
+    is_tile: bool = False
+    """Whether it is in the registers of a kernel that won't wait for its readers, as a product's tile is."""
+    sources: Sequence[_Block] = ()
+    """What it is computed from, if it isn't stored."""
+    is_scratch: bool = False
     is_saved: bool = False
     """Whether a backward pass reads it, and didn't make it."""
 
-    def read_by(self, kernel: _Kernel, origin: Origin) -> None:
-        self.readers.add(kernel)
-        self.is_saved |= origin.backward and not self.origin.backward
+    @property
+    def type(self) -> TensorType:
+        return self.layout.local_type(self.value.type, 0)
 
     @property
-    def life(self) -> tuple[int, int]:
-        return self.maker.time, max((reader.time for reader in self.readers), default=self.maker.time)
+    def role(self) -> Role:
+        if self.is_scratch or self.value.name:
+            return "temporary"
+        return "gradient" if self.origin.backward and not self.origin.is_repeat else "activation"
 
 
 class Footprint:
@@ -98,175 +80,180 @@ class Footprint:
 
     def __init__(self, plan: Plan) -> None:
         graph = plan.graph
-        self.events = _in_running_order(Itinerary(plan).events)
-        ends: list[tuple[Role, tuple[Value, ...], tuple[Layout, ...]]] = [
+        self.itinerary = Itinerary(plan)
+        self._ends: list[tuple[Role, tuple[Value, ...], tuple[Layout, ...]]] = [
             ("input", graph.inputs, plan.input_layouts),
             ("output", graph.outputs, plan.output_layouts),
             ("state", graph.state, plan.state_layouts),
         ]
-        self._lasting = [
-            Held(value.name or f"{role} {place}", role, _local(value.type, layout))
-            for role, values, layouts in ends
-            for place, (value, layout) in enumerate(zip(values, layouts, strict=True))
-        ]
-        self._blocks = [block for block in _Lowering(self.events).blocks if block.is_stored]
-        changes = [0] * (len(self.events) + 2)
-        changes[0] = sum(held.type.nbytes for held in self._lasting)
+        walk = _Walk(plan, self.itinerary)
+        self._blocks, self._times = walk.stored(), walk.times
+        changes = [0] * (walk.clock + 3)
+        for _, values, layouts in self._ends:
+            changes[0] += sum(map(Layout.most_bytes, layouts, [value.type for value in values]))
         for block in self._blocks:
-            first, last = block.life
-            changes[first] += block.type.nbytes
-            changes[last + 1] -= block.type.nbytes
+            nbytes = block.layout.most_bytes(block.value.type)
+            changes[block.first] += nbytes
+            changes[block.last + 1] -= nbytes
         self._totals = list(itertools.accumulate(changes))[:-1]
         self.peak_bytes = max(self._totals)
 
     @functools.cached_property
+    def events(self) -> list[Event]:
+        """In the order in which they run, without the constants."""
+        events = [event for event in self.itinerary.events if _key(event) in self._times]
+        return sorted(events, key=lambda event: self._times[_key(event)])
+
+    @functools.cached_property
     def series(self) -> list[Moment]:
-        """Memory over the step: a moment for each node and each resharding, in order.
+        """Memory over the step: a moment for each of the `events`.
 
         The updates that run in the midst of the backward pass count as part of it.
         """
-        origins = list(map(_origin, self.events))
-        backward = [time for time, origin in enumerate(origins) if origin.backward] or [len(origins)]
+        origins = [each.origin if isinstance(each, Move) else each.node.origin for each in self.events]
+        totals = [self._totals[self._times[_key(event)]] for event in self.events]
+        backward = [place for place, origin in enumerate(origins) if origin.backward] or [len(origins)]
         return [
-            Moment(nbytes, Pass((time >= backward[0]) + (time > backward[-1])), origin)
-            for time, (nbytes, origin) in enumerate(zip(self._totals[1:], origins, strict=True))
+            Moment(nbytes, Pass((place >= backward[0]) + (place > backward[-1])), origin)
+            for place, (nbytes, origin) in enumerate(zip(totals, origins, strict=True))
         ]
 
     def largest(self, count: int | None = 10) -> list[Held]:
         """The largest tensors at the peak, largest first. With None, all of them."""
         time = self._totals.index(self.peak_bytes)
-        passing = [
+        held = [
+            Held(value.name or f"{role} {place}", role, layout.local_type(value.type, 0))
+            for role, values, layouts in self._ends
+            for place, (value, layout) in enumerate(zip(values, layouts, strict=True))
+        ]
+        held += [
             Held(block.value.name or str(block.origin), block.role, block.type)
             for block in self._blocks
-            if block.life[0] <= time <= block.life[1]
+            if block.first <= time <= block.last
         ]
-        return sorted(self._lasting + passing, key=lambda held: -held.type.nbytes)[:count]
+        return sorted(held, key=lambda each: -each.type.nbytes)[:count]
 
     def saved(self) -> dict[Value, int]:
         """The bytes that a forward pass keeps of each value for a backward pass."""
         found: dict[Value, int] = {}
         for block in self._blocks:
             if block.is_saved:
-                found[block.value] = found.get(block.value, 0) + block.type.nbytes
+                found[block.value] = found.get(block.value, 0) + block.layout.most_bytes(block.value.type)
         return found
 
 
-class _Lowering:
-    """Gives each event a kernel and each result a block. Times count events, from 1."""
+class _Walk:
+    """Goes through the step, and gives each node and move a time, and each result a block."""
 
-    def __init__(self, events: list[Event]) -> None:
-        self.blocks: list[_Block] = []
-        self._homes: dict[Copy, _Block] = {}
-        """Where each copy lies. State, inputs, constants and their views have no entry."""
-        for time, event in enumerate(events, 1):
-            if isinstance(event, Move):
-                self._move(time, event)
-            else:
-                self._compute(time, event)
-        for block in self.blocks:
-            block.is_stored = block.is_stored or self._crosses_kernels(block)
+    def __init__(self, plan: Plan, itinerary: Itinerary) -> None:
+        self.clock = 0
+        self.times: dict[Node | Copy, int] = {}
+        """A move goes by its target."""
+        self._itinerary, self._fusion = itinerary, forecast(plan.graph)
+        self._blocks: list[_Block] = []
+        self._homes: dict[Value | Copy, _Block | None] = {}
+        """Where each value and each moved copy lies. State, inputs, constants and their views lie in no block."""
+        self._turn = 0
+        """When the backward pass begins. No update is earlier."""
+        before, after = itinerary.before, itinerary.after
+        for (node, during), strategy in zip(passes(plan.graph).items(), plan.strategies, strict=True):
+            for move in before.get(node, ()):
+                self._move(move, during)
+            if not isinstance(node.primitive, Constant):
+                self._compute(node, strategy.inputs, strategy.outputs, during)
+            for move in after.get(node, ()):
+                self._move(move, during)
+        for move in before.get(None, ()):
+            self._move(move, Pass.UPDATE)
 
-    def _compute(self, time: int, event: Compute) -> None:
-        primitive, origin = event.node.primitive, event.node.origin
-        if isinstance(primitive, VIEWS):
-            self._share(event.operands[-1], event.results[0])
+    def stored(self) -> list[_Block]:
+        """What stays in registers is computed when it is read, so its sources last until then."""
+        for block in reversed(self._blocks):
+            for source in () if block.is_stored else block.sources:
+                if source.last < block.last:
+                    source.last = block.last
+        return [block for block in self._blocks if block.is_stored]
+
+    def _compute(self, node: Node, reads: Sequence[Layout], leaves: Sequence[Layout], during: Pass) -> None:
+        homes, fusion, origin = self._homes, self._fusion, node.origin
+        operands: Sequence[Value | Copy] = node.inputs
+        if rerouted := self._itinerary.rerouted.get(node):
+            operands = [rerouted.get(place, value) for place, value in enumerate(node.inputs)]
+        sources = list(filter(None, map(homes.get, operands)))
+        time, ready = self._tick(sources, during, node.primitive.has_effects)
+        self.times[node] = time
+        if node not in fusion.kernels:
+            homes[node.outputs[0]] = homes.get(operands[0])
             return
-        read = [self._homes[copy] for copy in event.operands if copy in self._homes]
-        sizes = [_local(copy.value.type, copy.layout).size for copy in (*event.results, *event.operands)]
-        if isinstance(primitive, _IN_STEP):
-            kernel = self._joined(time, max(sizes), read, isinstance(primitive, AlongAxes | Reduce), origin)
-        elif isinstance(primitive, _FROM_AFAR):
-            kernel = _Kernel(time, sizes[0], not isinstance(primitive, Gather))
-        else:
-            kernel = _Kernel(time)
-        for block in read:
-            block.read_by(kernel, origin)
-            is_in_step = isinstance(primitive, _IN_STEP) and block.type.size == kernel.size
-            if not (is_in_step or isinstance(primitive, _ASSEMBLING)) or not _is_near(block, time, origin):
-                block.is_stored = True
-        for copy in event.results:
-            self._add(copy, origin, kernel).is_stored = not (kernel.size or isinstance(primitive, Pad))
+        self._read(sources, time, origin)
+        for value, layout in zip(node.outputs, leaves, strict=True):
+            block = homes[value] = _Block(value, layout, origin, time, time, time | 1)
+            self._blocks.append(block)
+            if value not in fusion.stored:
+                block.is_stored, block.sources = False, sources
+                block.is_tile = time < self.clock or isinstance(node.primitive, PRODUCTS)
+                block.ready = time if block.is_tile else ready
+        if node in fusion.scratching:
+            blocks = map(Layout.local_type, reads, node.input_types, itertools.repeat(0))
+            if work := node.primitive.work(*blocks):
+                scratch = Value(TensorType((work.scratch_bytes,), BOOL))
+                self._add_scratch(scratch, Layout.replicated(leaves[0].mesh, 1), origin, time)
 
-    def _joined(self, time: int, size: int, read: list[_Block], needs_rows: bool, origin: Origin) -> _Kernel:
-        """The kernel of the operand that is made last, if it can take the node in, or else a new one."""
-        # What is made of the state alone, such as a decayed moment or a step size, is never waited for.
-        awaited = [block for block in read if block.maker.follows] or read
-        latest = max(awaited, key=lambda block: block.maker.time, default=None)
-        if latest is None or not latest.maker.follows:
-            return _Kernel(time, size, follows=False)
-        kernel = latest.maker
-        is_in_step = latest.type.size == kernel.size == size and not (needs_rows and kernel.has_product)
-        return kernel if is_in_step and _is_near(latest, time, origin) else _Kernel(time, size)
-
-    def _move(self, time: int, event: Move) -> None:
-        if event.step.kind is Kind.SLICE:
-            self._share(event.source, event.target)
+    def _move(self, move: Move, during: Pass) -> None:
+        step, (value, _, _), target, origin = move
+        is_first = move.source.during is None and step.source == self._itinerary.made[value]
+        source = self._homes.get(value if is_first else move.source)
+        sources = [source] if source else []
+        time, _ = self._tick(sources, during, step.is_collective)
+        self.times[target] = time
+        if step.kind is Kind.SLICE:
+            self._homes[target] = source
             return
-        kernel, source = _Kernel(time), self._homes.get(event.source)
-        before, after = (_local(copy.value.type, copy.layout) for copy in (event.source, event.target))
+        self._read(sources, time, origin)
         if source:
-            source.read_by(kernel, event.origin)
-            source.is_stored = True
-        elif event.step.is_collective:  # it sends from the arena
-            self.blocks.append(_Block(event.source.value, before, "temporary", event.origin, kernel))
-        self._add(event.target, event.origin, kernel)
-        # Blocks that don't lie along the leading axis are copied, before they are sent or once they arrive.
-        for axis, (had, has) in enumerate(zip(before.shape, after.shape, strict=True)):
-            if had != has and math.prod(after.shape[:axis]) > 1 and event.step.is_collective:
-                packed = min(before, after, key=lambda type: -type.size)
-                self.blocks.append(_Block(event.source.value, packed, "temporary", event.origin, kernel))
-                break
+            source.is_stored, source.is_tile = True, False
+        elif step.is_collective:  # it sends from the arena
+            self._add_scratch(value, step.source, origin, time)
+        block = self._homes[target] = _Block(value, step.target, origin, time, time, time | 1)
+        self._blocks.append(block)
+        if packed := _packed(step, value.type):
+            self._add_scratch(value, packed, origin, time)
 
-    def _share(self, source: Copy, view: Copy) -> None:
-        if source in self._homes:
-            self._homes[view] = self._homes[source]
+    def _tick(self, sources: list[_Block], during: Pass, keeps_its_place: bool) -> tuple[int, int]:
+        """When it runs, and when it could. An update, and what joins the kernel of a product, doesn't wait.
 
-    def _add(self, copy: Copy, origin: Origin, maker: _Kernel) -> _Block:
-        role: Role = "gradient" if origin.backward and not origin.is_repeat else "activation"
-        role = "temporary" if copy.value.name else role
-        block = self._homes[copy] = _Block(
-            copy.value, _local(copy.value.type, copy.layout), role, origin, maker
-        )
-        self.blocks.append(block)
-        return block
+        The clock is even, which leaves a time for those after each of the others.
+        """
+        self.clock += 2
+        is_early, ready = during is Pass.UPDATE, self._turn
+        if during is Pass.FORWARD:
+            self._turn, ready = self.clock + 1, 0
+        for source in sources:
+            is_early = is_early or source.is_tile
+            if source.ready > ready:
+                ready = source.ready
+        return ready if is_early and not keeps_its_place else self.clock, ready
 
-    @staticmethod
-    def _crosses_kernels(block: _Block) -> bool:
-        """Whether its maker can't be fused with all its readers."""
-        maker, others = block.maker, block.readers - {block.maker}
-        return len(others) > 1 or (bool(others) and (maker.has_product or maker in block.readers))
+    def _read(self, sources: list[_Block], time: int, reader: Origin) -> None:
+        for source in sources:
+            if source.last < time:
+                source.last = time
+            if reader.backward and not source.origin.backward:
+                source.is_saved = True
 
-
-def _is_near(block: _Block, time: int, reader: Origin) -> bool:
-    return time - block.maker.time <= _NEAR and (block.origin.backward or not reader.is_repeat)
-
-
-def _in_running_order(events: list[Event]) -> list[Event]:
-    """Without the constants, and with each update next to its gradient."""
-    events = [
-        each for each in events if isinstance(each, Move) or not isinstance(each.node.primitive, Constant)
-    ]
-    makers: dict[Copy, int] = {}
-    before = []
-    for place, event in enumerate(events):
-        reads, writes = ([event.source], [event.target]) if isinstance(event, Move) else event[1:]
-        before.append([makers[copy] for copy in reads if copy in makers])
-        makers.update(dict.fromkeys(writes, place))
-    end = max((place for place, event in enumerate(events) if _origin(event).backward), default=len(events))
-
-    def may_move(place: int) -> bool:
-        event = events[place]
-        return place > end and not (
-            event.step.is_collective if isinstance(event, Move) else event.node.primitive.has_effects
-        )
-
-    return [events[place] for place in hastened(range(len(events)), before.__getitem__, may_move)]
+    def _add_scratch(self, value: Value, layout: Layout, origin: Origin, time: int) -> None:
+        self._blocks.append(_Block(value, layout, origin, time, time, time, is_scratch=True))
 
 
 @functools.lru_cache(maxsize=4096)
-def _local(whole: TensorType, layout: Layout) -> TensorType:
-    return layout.local_type(whole, 0)
+def _packed(step: Step, whole: TensorType) -> Layout | None:
+    """Blocks that don't lie along the leading axis are copied, before they are sent or once they arrive."""
+    before, after = step.source.local_type(whole, 0), step.target.local_type(whole, 0)
+    for axis, (had, has) in enumerate(zip(before.shape, after.shape, strict=True)):
+        if had != has and math.prod(after.shape[:axis]) > 1 and step.is_collective:
+            return step.source if before.size >= after.size else step.target
+    return None
 
 
-def _origin(event: Event) -> Origin:
-    return event.origin if isinstance(event, Move) else event.node.origin
+def _key(event: Event) -> Node | Copy:
+    return event.target if isinstance(event, Move) else event.node

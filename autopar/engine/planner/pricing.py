@@ -88,6 +88,7 @@ class Pricing:
         self._model = functools.cache(lambda: CostModel(search.graph, search.cluster))
         self._families: dict[float, _Family] = {}
         self.fastest = self._family(0.0).base
+        self.least_state = search.least_state(strategy)
 
     def leanest(self) -> list[FittedPlan]:
         """The plan that needs the least memory at each of a few prices, which no target has a say in."""
@@ -95,6 +96,8 @@ class Pricing:
 
     def best(self, target: float, rival: FittedPlan | None = None) -> FittedPlan | None:
         """`rival` is a plan that is known to fit, and is the answer unless a faster one is found."""
+        if self.least_state > target:
+            return rival
         best = rival
         for _ in range(1 + len(_PRICES)):
             offers = self._offers(target, rival.seconds if rival else math.inf)

@@ -12,7 +12,7 @@ from ..ir.origin import WITH_RESULTS
 from ..ir.primitives.creation import Constant
 from ..ir.primitives.indexing import CheckIndices
 from ..ir.simplify import prune
-from .footprint import VIEWS
+from .forecast import VIEWS, bases
 from .plan import Plan
 from .uses import Pass
 
@@ -21,15 +21,6 @@ def can_repeat(node: Node) -> bool:
     """Not a check, for every update waits for the last of those."""
     is_once = node.primitive.has_effects or isinstance(node.primitive, CheckIndices | Constant)
     return not (is_once or node.origin.backward)
-
-
-def bases(graph: Graph) -> dict[Value, Value]:
-    """For each view, the value whose memory it shares."""
-    found: dict[Value, Value] = {}
-    for node in graph.nodes:
-        if isinstance(node.primitive, VIEWS):
-            found[node.outputs[0]] = found.get(node.inputs[0], node.inputs[0])
-    return found
 
 
 def recompute_as_asked(graph: Graph) -> Graph:

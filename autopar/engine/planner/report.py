@@ -37,8 +37,7 @@ class Report:
             plan.peak_bytes,
             plan.memory_limit,
         )
-        events = self.footprint.events
-        self.collectives = [event for event in events if isinstance(event, Move) and event.step.is_collective]
+        self.collectives = [move for move in self.footprint.itinerary.moves if move.step.is_collective]
         self.comm_bytes = sum(map(bytes_sent, self.collectives))
         self.comm_seconds = sum(map(self._seconds, self.collectives), 0.0)
         # One device needs no search, so nothing has costed its plan yet.
@@ -184,7 +183,7 @@ class Report:
         if isinstance(event, Move):
             return step_seconds(event.step, event.source.value.type, self.plan.cluster)
         inputs, outputs = (tuple(copy.layout for copy in side) for side in (event.operands, event.results))
-        return self._model.node_seconds(event.node, [Strategy(inputs, outputs)])[0]
+        return self._model.seconds(event.node, Strategy(inputs, outputs))
 
 
 def _holdings(tensors: Sequence[Placed]) -> str:

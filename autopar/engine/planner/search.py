@@ -12,7 +12,7 @@ from ..ir.graph import Graph
 from .attempt import TOLERANCE, Relaxed
 from .cluster import Cluster
 from .core import Core
-from .cost_graph import CostGraph
+from .cost_graph import Choice, CostGraph
 from .descent import Descent
 from .hand_made import ALIASES, STRATEGIES, STRATEGY_NAMES, HandMade, StrategyError
 from .layout import Layout, Mesh
@@ -91,6 +91,21 @@ class Search:
             seconds=best.cost - memory_price * held,
             held_bytes=held,
             lower_bound=max(0.0, min(bound, best.cost) * (1 - 1e-12) - self.costs.most_rent),
+        )
+
+    def least_state(self, strategy: str = "auto") -> float:
+        """No plan of the strategy has fewer bytes of state on its fullest device."""
+        name = ALIASES.get(strategy, strategy)
+        if name == "auto" or self.devices == 1 or len(self.meshes[0].shape) > FREE_AXES:
+            return sum(value.type.nbytes for value in self.graph.state) / self.devices
+
+        def least(tables: Tables, choice: Choice) -> float:
+            options = tables.options(choice)
+            return (tables.own(choice, options)[1] + tables.penalty(HandMade(name), choice, options)).min()
+
+        return min(
+            sum(count * least(tables, choice) for choice, count in self.costs.state.items())
+            for tables in map(self.tables, self._suiting(name))
         )
 
     @functools.cached_property

@@ -26,7 +26,7 @@ class Use(NamedTuple):
     during: Pass
 
 
-def _once_a_graph(function: Callable[[Graph], T]) -> Callable[[Graph], T]:
+def once_a_graph(function: Callable[[Graph], T]) -> Callable[[Graph], T]:
     found: weakref.WeakKeyDictionary[Graph, T] = weakref.WeakKeyDictionary()
 
     @functools.wraps(function)
@@ -38,7 +38,7 @@ def _once_a_graph(function: Callable[[Graph], T]) -> Callable[[Graph], T]:
     return cached
 
 
-@_once_a_graph
+@once_a_graph
 def passes(graph: Graph) -> dict[Node, Pass]:
     found, otherwise = {}, Pass.FORWARD
     for node in graph.nodes:
@@ -48,7 +48,7 @@ def passes(graph: Graph) -> dict[Node, Pass]:
     return found
 
 
-@_once_a_graph
+@once_a_graph
 def uses(graph: Graph) -> dict[Value, list[Use]]:
     """In program order. State that stays as it is doesn't count as read by its update."""
     found: dict[Value, list[Use]] = defaultdict(list)

@@ -1,35 +1,19 @@
-"""What each node has to compute and to move, given a forecast of how lowering will fuse the graph.
-
-The forecast follows lowering's main rules on whole tensors, so that one serves every plan.
-"""
+"""What each node has to compute and to move, on whole tensors, given the kernel that it is forecast to be in."""
 
 import functools
-import math
-import weakref
 from collections import defaultdict
-from dataclasses import dataclass
-from typing import NamedTuple
-
-from networkx.utils import UnionFind
+from dataclasses import dataclass, replace
 
 from ..ir.builder import trace
 from ..ir.graph import Graph, Node, Value
-from ..ir.primitive import Primitive
-from ..ir.primitives.composite import AlongAxes, Composite
-from ..ir.primitives.contraction import Contract
-from ..ir.primitives.creation import Constant, Iota
-from ..ir.primitives.elementwise import Cast, Elementwise
-from ..ir.primitives.indexing import Gather, Scatter
-from ..ir.primitives.markers import Marker
-from ..ir.primitives.reduction import Reduce
-from ..ir.primitives.shape import Broadcast, Concat, Pad, Reshape, Slice, Transpose
-from ..ir.primitives.windows import Convolution, Unfold
+from ..ir.primitive import Primitive, Work
+from ..ir.primitives.composite import Composite
+from ..ir.primitives.elementwise import Elementwise
+from ..ir.primitives.indexing import Gather
+from ..ir.primitives.shape import Concat, Pad
 from ..ir.types import FLOAT32, TensorType
-from .uses import Pass, passes
-
-_VIEWS = (Broadcast, Marker, Reshape, Slice, Transpose, Unfold)
-_PRODUCTS = (Contract, Convolution)
-_FUSIBLE = (Cast, Composite, Concat, Elementwise, Gather, Iota, Pad, Reduce, Scatter)
+from .forecast import FUSIBLE, PRODUCTS, forecast
+from .uses import once_a_graph
 
 _VECTORIZED = {"divide": 10, "sqrt": 16, "exp": 22, "log": 25, "tanh": 25, "sigmoid": 28, "erf": 60}
 """The time of each function in float32, in additions."""
@@ -37,198 +21,111 @@ _BY_ELEMENT = "power expm1 log1p erfc sin cos tan asin acos atan2 sinh cosh asin
 _LIBRARY_CALL = 300
 """The same for those functions, which call the C library for each element."""
 
-_LONGEST_ROW = 1 << 16
-"""A longer one doesn't stay in the cache between its reduction and what uses that."""
 
+@dataclass(frozen=True, eq=False)
+class Task:
+    """A node's work on whole tensors. Nodes that do the same, in kernels that do too, have one Task."""
 
-@dataclass
-class Fused:
-    """The totals of a kernel's nodes, other than a product."""
-
-    operations: float = 0
-    bytes: int = 0
-
-
-class Task(NamedTuple):
-    """A node's work on whole tensors."""
-
-    flops: float
-    """In a matrix product."""
-    operations: float
-    """Other arithmetic, counted in additions."""
-    moved: list[int]
-    """The bytes of each operand and result that pass through memory."""
-    fused: Fused
+    primitive: Primitive
+    types: tuple[TensorType, ...]
+    """Of its operands and results."""
+    work: Work
+    moved: tuple[int, ...]
+    """The bytes of each that pass through memory."""
     is_product: bool
     is_generated: bool
     """If not, a CPU runs it in NumPy."""
+    fused_additions: float
+    fused_bytes: int
+    """These two are the totals of its kernel's nodes, other than a product."""
 
 
-_tasks: weakref.WeakKeyDictionary[Graph, dict[Node, Task]] = weakref.WeakKeyDictionary()
-
-
+@once_a_graph
 def tasks_of(graph: Graph) -> dict[Node, Task]:
     """Views and constants have none."""
-    if graph not in _tasks:
-        _tasks[graph] = _Forecast(graph).tasks()
-    return _tasks[graph]
-
-
-class _Forecast:
-    def __init__(self, graph: Graph) -> None:
-        self.graph, self.passes = graph, passes(graph)
-        self.nodes: list[Node] = []
-        self.viewed: dict[Value, Value] = {}
-        for node in graph.nodes:
-            if isinstance(node.primitive, _VIEWS):
-                self.viewed.update(zip(node.outputs, map(self.base, node.inputs), strict=False))
-            elif not isinstance(node.primitive, Constant):
-                self.nodes.append(node)
-        self.makers = {value: node for node in self.nodes for value in node.outputs}
-        self.kernels = self._kernels()
-
-    def base(self, value: Value) -> Value:
-        return self.viewed.get(value, value)
-
-    def tasks(self) -> dict[Node, Task]:
-        graph, kernels = self.graph, self.kernels
-        loads: dict[Node, list[int]] = {}
-        loaded: set[tuple[Node, Value]] = set()
-        stored = {self.base(value) for value in (*graph.outputs, *graph.updates)}
-        for node in self.nodes:
-            loads[node] = [0] * len(node.inputs)
-            for place, value in enumerate(node.inputs):
-                base = self.base(value)
-                if kernels.get(self.makers.get(base)) is not kernels[node]:
-                    stored.add(base)
-                    key = kernels[node], value if value.type.size < base.type.size else base
-                    if key not in loaded:
-                        loaded.add(key)
-                        # A broadcast is read from the cache, and a gather reads only what it picks.
-                        most = node.outputs[0].type.size if isinstance(node.primitive, Gather) else math.inf
-                        loads[node][place] = (
-                            int(min(value.type.size, base.type.size, most)) * value.dtype.itemsize
-                        )
-        # Writing a cache line that has just been read costs next to nothing.
-        for old, new in zip(graph.state, map(self.base, graph.updates), strict=True):
-            if (kernels.get(self.makers.get(new)), old) in loaded:
-                stored.discard(new)
-
-        fused: dict[Node, Fused] = defaultdict(Fused)
-        tasks = {}
-        for node in self.nodes:
-            moved = loads[node] + [value.type.nbytes * (value in stored) for value in node.outputs]
-            flops = operations = 0.0
-            together, is_product = fused[kernels[node]], isinstance(node.primitive, _PRODUCTS)
-            if is_product:
-                flops = _product_flops(node)
-            else:
-                operations = _operations(node.primitive, node.input_types)
-                together.operations += operations
-                together.bytes += sum(moved)
-            tasks[node] = Task(flops, operations, moved, together, is_product, _is_generated(node))
-        return tasks
-
-    def _kernels(self) -> dict[Node | None, Node]:
-        """For each node, one that stands for its kernel."""
-        sets, edges = UnionFind(self.nodes), self._fusible_edges()
-        for earlier, later in edges:
-            if not isinstance(earlier.primitive, _PRODUCTS):
-                sets.union(earlier, later)
-        # Products choose last. One works tile by tile, so it can't join another, or what needs whole rows.
-        taken = {sets[node] for node in self.nodes if _reduces_rows(node)}
-        for earlier, later in edges:
-            if isinstance(earlier.primitive, _PRODUCTS) and taken.isdisjoint((sets[earlier], sets[later])):
-                sets.union(earlier, later)
-                taken.add(sets[later])
-        return {node: sets[node] for node in self.nodes}
-
-    def _fusible_edges(self) -> list[tuple[Node, Node]]:
-        """A node's level counts the kernels that must end before it begins. It joins the nodes of its own
-        level that it reads, and those that could just as well wait for it, having joined nothing earlier."""
-        edges: list[tuple[Node, Node]] = []
-        levels: dict[Node, int] = {}
-        can_wait: set[Node] = set()
-        per_row: set[Value] = set()
-        for node in self.nodes:
-            sources = [
-                (self.makers[base], base) for base in map(self.base, node.inputs) if base in self.makers
-            ]
-            near = [maker for maker, base in sources if self._hands_over(maker, base, node, base in per_row)]
-            levels[node] = max((levels[maker] + (maker not in near) for maker, _ in sources), default=0)
-            joined = [maker for maker in near if levels[maker] == levels[node] or maker in can_wait]
-            edges += [(maker, node) for maker in joined]
-            if isinstance(node.primitive, _FUSIBLE) and can_wait.issuperset(joined):
-                can_wait.add(node)
-            can_wait.difference_update(joined)
-            if (isinstance(node.primitive, Reduce) and _reduces_rows(node)) or any(
-                base in per_row and base.type.size == _points(node) for _, base in sources
-            ):
-                per_row.update(node.outputs)
-        return edges
-
-    def _hands_over(self, maker: Node, value: Value, reader: Node, is_per_row: bool) -> bool:
-        """Whether the reader can take each element of the value as it is made."""
-        if not isinstance(reader.primitive, _FUSIBLE) or not isinstance(
-            maker.primitive, (*_FUSIBLE, *_PRODUCTS)
-        ):
-            return False
-        if isinstance(maker.primitive, Scatter) or (isinstance(maker.primitive, Reduce) and not is_per_row):
-            return False
-        if self.passes[maker] is Pass.FORWARD and self.passes[reader] is not Pass.FORWARD:
-            return False
-        return is_per_row or value.type.size == _points(reader) or isinstance(reader.primitive, Pad | Concat)
-
-
-def _points(node: Node) -> int:
-    """How many elements its loops walk."""
-    if isinstance(node.primitive, Reduce | Scatter):
-        return node.inputs[0].type.size
-    return node.outputs[0].type.size if node.outputs else 0
-
-
-def _reduces_rows(node: Node) -> bool:
-    if not isinstance(node.primitive, Reduce | AlongAxes):
-        return False
-    shape, axes = node.inputs[0].shape, node.primitive.axes
-    row = math.prod(shape[axis] for axis in axes)
-    return row == math.prod(shape[min(axes, default=0) :]) <= _LONGEST_ROW
-
-
-def _is_generated(node: Node) -> bool:
-    halves = (
-        value.dtype.kind not in "biu" and value.dtype.itemsize == 2 for value in (*node.inputs, *node.outputs)
+    kernels, traffic = forecast(graph).kernels, _traffic(graph)
+    kinds = {node: _kind(node.primitive, node.input_types) for node in kernels}
+    additions: dict[Node, float] = defaultdict(float)
+    nbytes: dict[Node, int] = defaultdict(int)
+    for node, kernel in kernels.items():
+        if not kinds[node].is_product:
+            additions[kernel] += kinds[node].work.additions
+            nbytes[kernel] += sum(traffic[node])
+    in_kernel = functools.cache(
+        lambda kind, moved, *totals: replace(
+            kind, moved=moved, fused_additions=totals[0], fused_bytes=totals[1]
+        )
     )
-    return isinstance(node.primitive, Pad | Concat) or (
-        isinstance(node.primitive, (*_FUSIBLE, *_PRODUCTS)) and not any(halves)
+    return {
+        node: in_kernel(kinds[node], traffic[node], additions[kernel], nbytes[kernel])
+        for node, kernel in kernels.items()
+    }
+
+
+def _traffic(graph: Graph) -> dict[Node, tuple[int, ...]]:
+    """A kernel loads each operand once, and stores what others read."""
+    fusion, makers = forecast(graph), graph.producers
+    kernels, base_of = fusion.kernels, fusion.bases
+    loads: dict[Node, list[int]] = {}
+    loaded: set[tuple[Node, Value]] = set()
+    for node, kernel in kernels.items():
+        loads[node] = [0] * len(node.inputs)
+        for place, value in enumerate(node.inputs):
+            base = base_of.get(value, value)
+            if base not in makers or kernels.get(makers[base]) is not kernel:
+                size, whole = value.type.size, base.type.size
+                if (key := (kernel, value if size < whole else base)) not in loaded:
+                    loaded.add(key)
+                    # A broadcast is read from the cache, and a gather reads only what it picks.
+                    most = node.outputs[0].type.size if isinstance(node.primitive, Gather) else size
+                    loads[node][place] = min(size, whole, most) * value.dtype.itemsize
+    updates = [base_of.get(value, value) for value in graph.updates]
+    stored = fusion.stored.union(updates, map(base_of.get, graph.outputs, graph.outputs))
+    # Writing a cache line that has just been read costs next to nothing.
+    for old, new in zip(graph.state, updates, strict=True):
+        if new in makers and (kernels.get(makers[new]), old) in loaded:
+            stored.discard(new)
+    return {
+        node: (*loads[node], *[value.type.nbytes if value in stored else 0 for value in node.outputs])
+        for node in kernels
+    }
+
+
+@functools.lru_cache(maxsize=4096)
+def _kind(primitive: Primitive, operands: tuple[TensorType, ...]) -> Task:
+    """The Task, as far as it doesn't depend on the kernel."""
+    types, work = (*operands, *primitive.result_types(*operands)), _work(primitive, operands)
+    has_kernel = isinstance(primitive, (*FUSIBLE, *PRODUCTS)) or primitive.work(*operands) is not None
+    has_halves = any(each.dtype.itemsize == 2 and each.dtype.kind not in "biu" for each in types)
+    is_generated = isinstance(primitive, Pad | Concat) or (has_kernel and not has_halves)
+    return Task(
+        primitive, types, work, (), isinstance(primitive, PRODUCTS) or work.flops > 0, is_generated, 0, 0
     )
 
 
-def _product_flops(node: Node) -> float:
-    product = node.primitive
-    flops = product.flops(*node.input_types) * _width(node.outputs[0].type)
-    if isinstance(product, Convolution) and product.result == "image":
-        # Every pixel takes a whole window, even one at the edge that few windows reach.
-        flops *= math.prod(window.length / window.stride / window.count for window in product.windows)
-    return flops
+def _work(primitive: Primitive, operands: tuple[TensorType, ...]) -> Work:
+    if (stated := primitive.work(*operands)) is not None:
+        return stated
+    if isinstance(primitive, Composite):
+        body = [_work(node.primitive, node.input_types) for node in trace(primitive.opened, operands).nodes]
+        return Work(sum(each.flops for each in body), sum(each.additions for each in body))
+    count: float = primitive.flops(*operands)
+    if isinstance(primitive, PRODUCTS):
+        return Work(flops=count * _width(primitive.infer(*operands)))
+    if isinstance(primitive, Elementwise):
+        count *= _additions(primitive.function, _width(operands[-1]))
+    return Work(additions=count)
+
+
+def _additions(function: str, width: float) -> float:
+    """The time of the function, for each element."""
+    if function in _BY_ELEMENT.split() or (
+        function in ("exp", "log", "tanh", "sigmoid", "erf") and width > 1
+    ):
+        return _LIBRARY_CALL
+    return width * _VECTORIZED.get(function, 1)
 
 
 def _width(type: TensorType) -> float:
     """A vector holds half as many 64-bit numbers."""
     return max(1, type.dtype.itemsize / FLOAT32.itemsize)
-
-
-@functools.lru_cache(maxsize=4096)
-def _operations(primitive: Primitive, operands: tuple[TensorType, ...]) -> float:
-    if isinstance(primitive, Composite):
-        body = trace(primitive.opened, operands).nodes
-        return sum(_operations(node.primitive, node.input_types) for node in body)
-    count = primitive.flops(*operands)
-    if not isinstance(primitive, Elementwise):
-        return count
-    function, width = primitive.function, _width(operands[-1])
-    if function in _BY_ELEMENT.split() or (
-        function in ("exp", "log", "tanh", "sigmoid", "erf") and width > 1
-    ):
-        return count * _LIBRARY_CALL
-    return count * width * _VECTORIZED.get(function, 1)

@@ -64,12 +64,10 @@ def test_a_partial_product_is_stored_and_two_mesh_axes_both_divide_its_work():
     assert found == kernel_seconds(flops=2 * 300 * 100 * 1000, elements=300 * 100 + 100 * 1000 + 300 * 1000)
 
 
-def test_a_convolution_pays_for_the_edges_of_its_gradient_and_for_reordering_its_weight():
+def test_a_convolution_pays_for_reordering_its_weight():
     windows, image, kernel, features = (Window(6, 3),) * 2, (2, 1, 5, 6, 6), (1, 7, 5, 3, 3), (2, 1, 7, 4, 4)
     forward = graph_of(Convolution(windows), image, kernel)
-    backward = graph_of(Convolution(windows, "image"), kernel, features)
-    fast_memory, fast_cores = Device(1, 1e9), Device(1e9, 1)
-    assert seconds(backward, fast_memory) == pytest.approx(seconds(forward, fast_memory) * 6**2 / 4**2)
+    fast_cores = Device(1e9, 1)
     assert seconds(forward, fast_cores) > 4e-9 * (
         math.prod(image) + math.prod(features) + 2 * math.prod(kernel)
     )

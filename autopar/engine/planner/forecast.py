@@ -1,0 +1,154 @@
+"""A forecast of how lowering will fuse a graph, from which both time and memory are predicted.
+
+It follows lowering's main rules on whole tensors, so that one serves every plan: a rearrangement is a view, a
+kernel takes in what walks the same elements, and only what passes between two kernels reaches memory.
+"""
+
+import math
+
+from ..ir.graph import Graph, Node, Value
+from ..ir.primitives.composite import AlongAxes, Composite
+from ..ir.primitives.contraction import Contract
+from ..ir.primitives.creation import Constant, Iota
+from ..ir.primitives.elementwise import Cast, Elementwise
+from ..ir.primitives.indexing import Gather, Scatter
+from ..ir.primitives.markers import Marker
+from ..ir.primitives.reduction import Reduce
+from ..ir.primitives.shape import Broadcast, Concat, Pad, Reshape, Slice, Transpose
+from ..ir.primitives.windows import Convolution, Unfold
+from .uses import Pass, once_a_graph, passes
+
+VIEWS = (Broadcast, Marker, Reshape, Slice, Transpose, Unfold)
+PRODUCTS = (Contract, Convolution)
+"""These read their operands from memory, but can hand their results on in registers."""
+FUSIBLE = (Elementwise, Cast, Composite, Concat, Gather, Iota, Pad, Reduce, Scatter)
+_IDLE = (Constant, *VIEWS)
+_COMMON = (Elementwise, Cast, *_IDLE)
+
+_LONGEST_ROW = 1 << 16
+"""A longer one doesn't stay in the cache between its reduction and what uses that."""
+
+
+@once_a_graph
+def bases(graph: Graph) -> dict[Value, Value]:
+    """For each view, the value whose memory it shares."""
+    found: dict[Value, Value] = {}
+    for node in graph.nodes:
+        if isinstance(node.primitive, VIEWS):
+            found[node.outputs[0]] = found.get(node.inputs[0], node.inputs[0])
+    return found
+
+
+class Forecast:
+    """Views and constants are in no kernel."""
+
+    def __init__(self, graph: Graph) -> None:
+        self.bases = base_of = bases(graph)
+        self.scratching: set[Node] = set()
+        """The nodes that need memory of their own while they run."""
+        members: list[_Member] = []
+        makers: dict[Value, _Member] = {}
+        for node, during in passes(graph).items():
+            primitive = node.primitive
+            work = None if isinstance(primitive, _COMMON) else primitive.work(*node.input_types)
+            if work and work.scratch_bytes:
+                self.scratching.add(node)
+            if not isinstance(primitive, _IDLE):
+                read = map(base_of.get, node.inputs, node.inputs)
+                sources = [(value, makers[value]) for value in read if value in makers]
+                is_fusible = work is None and isinstance(primitive, FUSIBLE)
+                members.append(member := _Member(node, during is Pass.FORWARD, is_fusible, sources))
+                for value in node.outputs:
+                    makers[value] = member
+        _join_products(members)
+        self.kernels = kernels = {member.node: member.leader().node for member in members}
+        """For each node, one that stands for its kernel."""
+        self.stored = {
+            value
+            for member in members
+            for value, maker in member.sources
+            if kernels[maker.node] is not kernels[member.node]
+        }
+        """The values that one kernel makes and another reads."""
+
+
+forecast = once_a_graph(Forecast)
+
+
+class _Member:
+    """A node in its kernel. Its level counts the kernels that must end before it begins.
+
+    It joins the nodes of its own level that it reads, and those that could just as well wait for it, having
+    joined nothing earlier.
+    """
+
+    def __init__(
+        self, node: Node, is_forward: bool, is_fusible: bool, sources: list[tuple[Value, "_Member"]]
+    ) -> None:
+        primitive = node.primitive
+        self.node, self.is_forward, self.sources = node, is_forward, sources
+        self.is_product = isinstance(primitive, PRODUCTS)
+        self.needs_rows = isinstance(primitive, (Reduce, AlongAxes)) and _has_short_rows(node, primitive.axes)
+        self.products: tuple[_Member, ...] = ()
+        """Those that it could join."""
+        self._joined: _Member | None = None
+
+        is_reduction = isinstance(primitive, (Reduce, Scatter))
+        self.is_per_row: bool = is_reduction and self.needs_rows
+        walked = node.inputs if is_reduction else node.outputs
+        points, level, near = walked[0].type.size if walked else 0, 0, []
+        for value, maker in sources:
+            is_in_step = value.type.size == points
+            if maker.is_per_row and is_in_step:
+                self.is_per_row = True
+            is_near = (
+                is_fusible
+                and maker.hands_over
+                and (is_forward or not maker.is_forward)
+                and (is_in_step or maker.is_per_row or isinstance(primitive, (Pad, Concat)))
+            )
+            if is_near:
+                near.append(maker)
+            if maker.level >= level:
+                level = maker.level + (not is_near)
+        self.level: int = level
+        self.hands_over: bool = self.is_product or (is_fusible and (self.needs_rows or not is_reduction))
+        """Whether a reader can take each element of its result as it is made."""
+        self.can_wait: bool = is_fusible
+        joined = [maker for maker in near if maker.level == level or maker.can_wait]
+        for maker in joined:
+            self.can_wait &= maker.can_wait
+        for maker in joined:
+            maker.can_wait = False
+            if maker.is_product:
+                self.products += (maker,)
+            else:
+                self.join(maker)
+
+    def leader(self) -> "_Member":
+        """The same for all the members of a kernel."""
+        leader = self
+        while leader._joined:
+            leader = leader._joined
+        if leader is not self:
+            self._joined = leader
+        return leader
+
+    def join(self, other: "_Member") -> None:
+        if (own := self.leader()) is not (others := other.leader()):
+            own._joined = others
+
+
+def _join_products(members: list[_Member]) -> None:
+    """Products choose last. One works tile by tile, so it can't join another, or what needs whole rows."""
+    taken = {member.leader() for member in members if member.needs_rows}
+    for member in members:
+        for product in member.products:
+            if taken.isdisjoint((product.leader(), member.leader())):
+                member.join(product)
+                taken.add(member.leader())
+
+
+def _has_short_rows(node: Node, axes: tuple[int, ...]) -> bool:
+    shape = node.inputs[0].shape
+    return math.prod(shape[axis] for axis in axes) == math.prod(shape[min(axes, default=0) :]) <= _LONGEST_ROW

@@ -9,16 +9,17 @@ from typing import NamedTuple
 
 import llvmlite.binding as llvm
 
-from ..ir.types import INT64
 from ..lowering.kernel import Kernel
 from .body import Frame
 from .cache import PREFIX, cached
-from .emitter import NAME, Function, Index, Source
+from .emitter import NAME, Source
 from .loops import LoopGenerator
 from .nested_product import NestedProductGenerator
 from .product import ProductGenerator
+from .runner import runner_source, team_runner_source
 from .target import Target
-from .vectors import BYTE, Pointer
+
+_RUNNER_ARGUMENTS = ctypes.c_void_p, ctypes.c_int64, ctypes.c_void_p
 
 
 class MachineCode(NamedTuple):
@@ -42,15 +43,13 @@ def compile_kernel(kernel: Kernel, target: Target) -> MachineCode:
 
 
 @functools.cache
-def compile_runner() -> Callable[[int, int, int], None]:
-    """`(calls, count, bases)`: runs kernels one after another. A call is a kernel and its arguments."""
-    function = Function(calls="ptr", count="i64", bases="ptr")
-    with function.loop(Index(function, "%count")) as call:
-        entry = Pointer(function, "%calls", INT64) + call * 2
-        kernel, arguments = entry.read_pointer(BYTE), (entry + 1).read_pointer(INT64)
-        function.do(f"call void {kernel}(ptr {arguments}, ptr %bases)")
-    signature = ctypes.CFUNCTYPE(None, ctypes.c_void_p, ctypes.c_int64, ctypes.c_void_p)
-    return signature(_loader().address(function.finish()))
+def compile_runner() -> Callable[..., None]:
+    return ctypes.CFUNCTYPE(None, *_RUNNER_ARGUMENTS)(_loader().address(runner_source()))
+
+
+@functools.cache
+def compile_team_runner() -> Callable[..., None]:
+    return ctypes.CFUNCTYPE(None, *_RUNNER_ARGUMENTS, ctypes.c_void_p)(_loader().address(team_runner_source()))
 
 
 def object_code(text: str, machine: llvm.TargetMachine) -> bytes:

@@ -52,7 +52,7 @@ def _slots(calls: Sequence[Call]) -> dict[Buffer, _Slot]:
                 slots[new].last = last_use[new]
         for buffer in call.buffers:
             if buffer.home == "arena" and buffer not in slots:
-                slots[buffer] = _Slot(_room(buffer), time, last_use[buffer])
+                slots[buffer] = _Slot(room(buffer), time, last_use[buffer])
     return slots
 
 
@@ -85,7 +85,7 @@ def _largest_first(slots: Sequence[_Slot]) -> tuple[dict[_Slot, int], int]:
     return dict(zip(slots, map(int, starts), strict=True)), int((starts + rooms).max())
 
 
-def _room(buffer: Buffer) -> int:
+def room(buffer: Buffer) -> int:
     return -(-buffer.type.nbytes // _CACHE_LINE) * _CACHE_LINE
 
 

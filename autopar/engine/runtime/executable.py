@@ -11,16 +11,19 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ..codegen import Target, compile_kernel, compile_runner, host
+from ..codegen import Target, compile_kernel, host
 from ..ir.graph import Graph
 from ..ir.primitives.collective import Collective
 from ..ir.types import TensorType
 from ..lowering import lower
 from ..lowering.program import Call, KernelCall, Program
 from ..lowering.statements import PrimitiveCall
+from ..lowering.threads import PIECE_COST, share_out, with_scratch
 from ..lowering.views import Buffer, View
+from .capacity import own_cores
 from .memory import address, allocate
 from .nested import standing_in_for
+from .team import bind_kernels
 
 __all__ = ["BindCollective", "Executable", "Timing", "allocate"]
 
@@ -32,6 +35,7 @@ _ARENA = 1
 class Timing(NamedTuple):
     call: Call
     seconds: float
+    start: float = 0.0
 
     def __str__(self) -> str:
         origins = "; ".join(dict.fromkeys(filter(None, map(str, self.call.origins))))
@@ -45,36 +49,41 @@ class Executable:
     """
 
     def __init__(
-        self, program: Program, bind_collective: BindCollective, target: Target | None = None
+        self,
+        program: Program,
+        bind_collective: BindCollective,
+        target: Target | None = None,
+        threads: int | None = None,
+        piece_cost: int = PIECE_COST,
     ) -> None:
-        self.program, self._target = program, target or host()
-        kernel_calls = [call for call in program.calls if isinstance(call, KernelCall)]
-        code = {call.kernel: compile_kernel(call.kernel, self._target) for call in kernel_calls}
+        self._target, threads = target or host(), threads or own_cores()
+        self._phases = {
+            call: share_out(call, threads, piece_cost) for call in program.calls if isinstance(call, KernelCall)
+        }
+        self.program = program = with_scratch(program, self._phases.values())
+        self.timings: list[Timing] | None = None
+        """While it is a list, each call of a step is timed, and added to it."""
+        pieces = [piece for phases in self._phases.values() for phase in phases for piece in phase]
+        self._code = {piece.kernel: compile_kernel(piece.kernel, self._target) for piece in pieces}
 
-        used = dict.fromkeys(buffer for call in program.calls for buffer in call.buffers)
+        used = dict.fromkeys(buffer for call in (*program.calls, *pieces) for buffer in call.buffers)
         constants = {buffer: _in_c_order(buffer.constant.read()) for buffer in used if buffer.constant}
-        scratch_bytes = max((each.scratch_bytes for each in code.values()), default=0)
-        own = [
-            allocate(TensorType((size,), np.dtype(np.uint8))) for size in (scratch_bytes, program.arena_bytes)
-        ]
+        scratch_bytes = max((each.scratch_bytes for each in self._code.values()), default=0)
+        self._scratches = [_bytes(scratch_bytes) for _ in range(threads)]
+        own = [self._scratches[0], _bytes(program.arena_bytes)]
         self._blocks = [*own, *constants.values()]
         others = (*constants, *program.state, *program.inputs, *program.outputs)
         self._block_of = {buffer: block for block, buffer in enumerate(others, len(own))}
-        self._addresses = np.zeros(len(own) + len(others), np.int64)
+        self._bases = np.zeros((threads, len(own) + len(others)), np.int64)
+        self._addresses = self._bases[0]
         self._addresses[: len(self._blocks)] = list(map(address, self._blocks))
+        self._bases[:, 0] = list(map(address, self._scratches))
         self._first_state = len(self._blocks)
         self._first_input = self._first_state + len(program.state)
         self._state_edges: list[int] = []
         self._stages: dict[int, np.ndarray] = {}
         self._turn = threading.Lock()  # there is one arena, and one table of addresses
 
-        self._arguments = [
-            np.array([self._locate(*argument) for argument in call.arguments], np.int64)
-            for call in kernel_calls
-        ]
-        entries = zip(kernel_calls, self._arguments, strict=True)
-        self._table = np.array([(code[call.kernel].address, address(own)) for call, own in entries], np.int64)
-        self._row_of = {call: row for row, call in enumerate(kernel_calls)}
         self._primitives = {
             call: self._bind_primitive(call, bind_collective)
             for call in program.calls
@@ -87,21 +96,26 @@ class Executable:
     def run(self, inputs: Sequence[np.ndarray], state: Sequence[np.ndarray]) -> list[np.ndarray]:
         """One step: updates `state` in place, and returns the outputs."""
         with self._turn:
-            return self._run(self._steps, inputs, state)
+            return self._run(self._steps if self.timings is None else self._timed_steps, inputs, state)
 
     def profile(self, inputs: Sequence[np.ndarray], state: Sequence[np.ndarray]) -> list[Timing]:
         """One step, as `run` makes it, but that it times each call and drops the outputs."""
-        timings = []
+        self.timings = timings = []
+        try:
+            self.run(inputs, state)
+        finally:
+            self.timings = None
+        return timings
 
+    @functools.cached_property
+    def _timed_steps(self) -> list[Callable[[], None]]:
         def timed(call: Call, step: Callable[[], None]) -> None:
             start = time.perf_counter()
             step()
-            timings.append(Timing(call, time.perf_counter() - start))
+            if self.timings is not None:
+                self.timings.append(Timing(call, time.perf_counter() - start, start))
 
-        steps = [functools.partial(timed, call, self._step(call)) for call in self.program.calls]
-        with self._turn:
-            self._run(steps, inputs, state)
-        return timings
+        return [functools.partial(timed, call, self._step(call)) for call in self.program.calls]
 
     def _run(
         self, steps: Sequence[Callable[[], None]], inputs: Sequence[np.ndarray], state: Sequence[np.ndarray]
@@ -156,11 +170,16 @@ class Executable:
         strides = [stride * view.dtype.itemsize for stride in view.strides]
         return np.ndarray(view.shape, view.dtype, self._blocks[block], distance, strides)
 
-    def _step(self, first: Call, *others: Call) -> Callable[[], None]:
-        if isinstance(first, PrimitiveCall):
-            return self._primitives[first]
-        rows = address(self._table[self._row_of[first]])
-        return functools.partial(compile_runner(), rows, 1 + len(others), address(self._addresses))
+    def _step(self, *calls: Call) -> Callable[[], None]:
+        if isinstance(calls[0], PrimitiveCall):
+            return self._primitives[calls[0]]
+
+        def bound(piece: KernelCall) -> tuple[int, np.ndarray]:
+            arguments = np.array([self._locate(*argument) for argument in piece.arguments], np.int64)
+            return self._code[piece.kernel].address, arguments
+
+        phases = [phase for call in calls if isinstance(call, KernelCall) for phase in self._phases[call]]
+        return bind_kernels([list(map(bound, phase)) for phase in phases], self._bases)
 
     def _bind_primitive(self, call: PrimitiveCall, bind_collective: BindCollective) -> Callable[[], None]:
         targets = list(map(self._array, call.targets))
@@ -185,6 +204,10 @@ class Executable:
                 target[...] = result
 
         return run_reference_kernel
+
+
+def _bytes(count: int) -> np.ndarray:
+    return allocate(TensorType((count,), np.dtype(np.uint8)))
 
 
 def _is_plain(array: np.ndarray) -> bool:

@@ -1,0 +1,44 @@
+"""Running kernels from a table of their addresses, on this thread or with helpers."""
+
+import contextlib
+import functools
+from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+
+from ..codegen import COUNTERS, compile_runner, compile_team_runner
+from .memory import address
+
+Bound = tuple[int, np.ndarray]
+"""A kernel's address, and its arguments."""
+
+
+def bind_kernels(phases: Sequence[Sequence[Bound]], bases: np.ndarray) -> Callable[[], None]:
+    """`bases` has a row for each thread. Only the first is kept up to date, and they differ in the scratch."""
+    rows: list[tuple[int, int, int]] = []
+    for phase in phases:
+        earlier = len(rows)
+        rows += [(kernel, address(arguments), earlier) for kernel, arguments in phase]
+    table = np.array(rows, np.int64)
+    threads = min(len(bases), max(map(len, phases)))
+    run = compile_team_runner() if threads > 1 else compile_runner()
+    own, *others = (functools.partial(run, address(table), len(rows), address(row)) for row in bases[:threads])
+    vars(own)["keeps_alive"] = table, phases, bases
+    if not others:
+        return own
+
+    def together() -> None:
+        bases[1:, 1:] = bases[0, 1:]
+        counters = COUNTERS()  # New ones, so a helper that wakes after the step finds that nothing is left.
+        with contextlib.suppress(RuntimeError):  # Python is exiting, and starts no threads.
+            for other in others:
+                _helpers(len(bases) - 1).submit(other, counters)
+        own(counters)
+
+    return together
+
+
+@functools.cache
+def _helpers(count: int) -> ThreadPoolExecutor:
+    return ThreadPoolExecutor(count, "autopar")

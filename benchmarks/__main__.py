@@ -1,64 +1,123 @@
-"""Times a training step of each workload in autopar and in PyTorch, taking turns, and prints a table."""
+"""Times training steps in autopar, PyTorch and JAX, taking turns, and prints the tables of docs/performance.md."""
 
 import argparse
-import contextlib
-import sys
+import re
+import tempfile
 import time
+from collections import defaultdict
+from collections.abc import Sequence
+from pathlib import Path
 
 import numpy as np
 
-from . import workloads
-from .contenders import CONTENDERS, Contender, Report, running
-
-_STEPS_A_TURN = 2
-"""Timed ones. They follow one that refills the caches."""
+from . import chart, workloads
+from .contenders import AUTOPAR, CONTENDERS, EAGER, JAX, PEAK, PLAIN_DDP, TWO_RANKS, Case, compare, running
 
 
-def compare(workload: str, contenders: list[Contender], duration: float) -> None:
-    """All contenders stay alive and take short turns, since a machine's speed drifts from second to second."""
-    expected = workloads.FIRST_LOSSES[workload]
-    with contextlib.ExitStack() as stack:
-        steps, firsts = [], []
-        for contender in contenders:
-            steps.append(stack.enter_context(running(workload, contender)))
-            reports = [steps[-1]() for _ in expected]
-            firsts.append(reports[0])
-            # On CPUs, DDP can only normalize by each rank's own statistics, which shifts its losses.
-            own_statistics = workload == "cnn" and contender.framework == "torch" and contender.ranks > 1
-            margin = 5e-3 if own_statistics else 5e-5
-            if not np.allclose(losses := [report.loss for report in reports], expected, rtol=0, atol=margin):
-                sys.exit(f"{workload} in {contender.name} starts with the losses {losses}, not {expected}")
-        timed: list[list[Report]] = [[] for _ in contenders]
-        end = time.monotonic() + duration
-        while not timed[0] or time.monotonic() < end:
-            for step, reports in zip(steps, timed, strict=True):
-                reports += [step() for _ in range(1 + _STEPS_A_TURN)][1:]
+def print_table(rows: Sequence[Sequence[str]]) -> None:
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    lines = [[row[0].ljust(widths[0]), *map(str.rjust, row[1:], widths[1:])] for row in rows]
+    lines.insert(1, ["-" * widths[0], *("-" * (width - 1) + ":" for width in widths[1:])])
+    print(*(f"| {' | '.join(line)} |" for line in lines), "", sep="\n", flush=True)
 
-    medians = [np.median([report.seconds for report in reports]) for reports in timed]
-    for contender, seconds, first, reports in zip(contenders, medians, firsts, timed, strict=True):
-        cells = [
-            f"{workload:8}",
-            f"{contender.name:18}",
-            f"{1e3 * seconds:7.1f}",
-            f"{seconds / medians[0]:13.2f}",
-            f"{workloads.GIGAFLOPS[workload] / seconds:7.0f}",
-            f"{first.since_start:12.1f}",
-            f"{reports[-1].peak_mib:8.0f}",
+
+def steps(arguments: argparse.Namespace) -> None:
+    chosen = [each for each in CONTENDERS if re.search(arguments.contenders, each.name)]
+    is_usual = arguments.batch == arguments.width == 1
+    results = {}
+    for name in arguments.workloads:
+        # PyTorch has no tensor parallelism for convolutions.
+        able = [each for each in chosen if (name, each.method) != ("cnn", "tensor")] + [PEAK] * is_usual
+        results[name] = compare(Case(name, arguments.batch, arguments.width), able, arguments.seconds)
+    rows = [["step ms (peak MiB)", *results]]
+    for each in chosen:
+        found = [reports.get(each) for reports in results.values()]
+        rows.append([each.name, *(f"{1e3 * r.seconds:.1f} ({r.peak_mib:.0f})" if r else "" for r in found)])
+    print_table(rows)
+
+    ratios = defaultdict(list)
+    for reports in results.values():
+        for own in (each for each in reports if each.framework == "autopar"):
+            peers = [
+                each for each in reports if each.framework in ("torch", "jax") and each.cores == own.cores
+            ]
+            seconds = reports[own].seconds
+            if peers:
+                fastest = min(reports[peer].seconds for peer in peers)
+                ratios[f"{own.name}: speed over the fastest peer's"].append(f"{fastest / seconds:.2f}")
+            if own.cores > 1 and AUTOPAR in reports:
+                ratios[f"{own.name}: speed over one core's"].append(
+                    f"{reports[AUTOPAR].seconds / seconds:.2f}"
+                )
+            if is_usual:
+                ratios[f"{own.name}: share of the peak"].append(
+                    f"{reports[PEAK].seconds / own.cores / seconds:.0%}"
+                )
+            if own == TWO_RANKS and PLAIN_DDP in reports:
+                share = reports[own].peak_mib / reports[PLAIN_DDP].peak_mib
+                ratios[f"{own.name}: memory over plain DDP's"].append(f"{share:.0%}")
+    print_table([["", *results], *([name, *cells] for name, cells in ratios.items())])
+    if arguments.chart:
+        chart.draw(results, arguments.chart)
+
+
+def start(arguments: argparse.Namespace) -> None:
+    """From starting Python to the end of gpt's first step."""
+    seconds = defaultdict(list)
+    for _ in range(3):
+        with tempfile.TemporaryDirectory() as cache:
+            turns = {
+                "autopar, empty cache": AUTOPAR,
+                "JAX": JAX,
+                "autopar, warm cache": AUTOPAR,
+                EAGER.name: EAGER,
+            }
+            for name, contender in turns.items():
+                started = time.perf_counter()
+                with running(Case("gpt"), contender, {"AUTOPAR_CACHE_DIR": cache}) as step:
+                    step()
+                    seconds[name].append(time.perf_counter() - started)
+    print_table(
+        [
+            ["gpt", "seconds to the first loss"],
+            *([name, f"{np.median(s):.1f}"] for name, s in seconds.items()),
         ]
-        print("|", " | ".join(cells), "|", flush=True)
+    )
+
+
+def tiny(arguments: argparse.Namespace) -> None:
+    reports = compare(Case("tiny"), [AUTOPAR, EAGER, JAX], arguments.seconds / 5, count=100)
+    print_table(
+        [["tiny", "step µs"], *([each.name, f"{1e6 * r.seconds:.0f}"] for each, r in reports.items())]
+    )
+
+
+def growth(arguments: argparse.Namespace) -> None:
+    cases = {
+        "as it is": Case("gpt"),
+        "10 times the batch": Case("gpt", batch=10),
+        "10 times the depth": Case("gpt", depth=10),
+    }
+    rows = [["gpt, step ms (peak MiB)", AUTOPAR.name, EAGER.name]]
+    for name, case in cases.items():
+        reports = compare(case, [AUTOPAR, EAGER], arguments.seconds / 5).values()
+        rows.append([name, *(f"{1e3 * r.seconds:.0f} ({r.peak_mib:.0f})" for r in reports)])
+    print_table(rows)
 
 
 def main() -> None:
+    parts = {part.__name__: part for part in (steps, start, tiny, growth)}
     parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
+    parser.add_argument("--parts", nargs="+", choices=parts, default=list(parts))
     parser.add_argument("--workloads", nargs="+", choices=workloads.NAMES, default=workloads.NAMES)
-    parser.add_argument("--cores", nargs="+", type=int, choices=CONTENDERS, default=CONTENDERS)
-    parser.add_argument("--seconds", type=float, default=10, help="how long the turns of one comparison last")
+    parser.add_argument("--contenders", default="", metavar="PATTERN", help="only those whose names match")
+    parser.add_argument("--batch", type=float, default=1, help="multiplies the batch sizes")
+    parser.add_argument("--width", type=float, default=1, help="multiplies the layers' widths")
+    parser.add_argument("--seconds", type=float, default=40, help="how long the turns of one workload last")
+    parser.add_argument("--chart", type=Path, metavar="FILE", help="where to draw the step times")
     arguments = parser.parse_args()
-    print("| workload | contender          | step ms | over autopar  | GFLOP/s | first step s | peak MiB |")
-    print("|----------|--------------------|--------:|--------------:|--------:|-------------:|---------:|")
-    for cores in arguments.cores:
-        for workload in arguments.workloads:
-            compare(workload, CONTENDERS[cores], arguments.seconds)
+    for name in arguments.parts:
+        parts[name](arguments)
 
 
 if __name__ == "__main__":

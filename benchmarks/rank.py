@@ -1,49 +1,31 @@
-"""One process of one contender. It takes a step each time that it is told to, and reports on it."""
+"""One process of one contender. It takes steps each time that it is told to, and reports on them."""
 
-import argparse
+import importlib
+import json
 import resource
+import sys
 import time
 from pathlib import Path
 
 from . import jobs, workloads
+from .contenders import Contender
 
 
-def main() -> None:
-    parser = argparse.ArgumentParser()
-    parser.add_argument("workload")
-    parser.add_argument("framework")
-    for count in ("ranks", "threads"):
-        parser.add_argument(count, type=int)
-    parser.add_argument("folder", type=Path)
-    arguments = parser.parse_args()
-    ranks, threads = arguments.ranks, arguments.threads
-    jobs.take_cores(threads)
+def main(case: str, described: str, folder: str) -> None:
+    contender = Contender(*json.loads(described))
+    jobs.take_cores(contender.threads)
+    framework = importlib.import_module(f"benchmarks.with_{contender.framework}")
+    train = framework.make_step(workloads.load(*json.loads(case)), contender, Path(folder))
 
-    started = time.perf_counter()
-    if arguments.framework == "autopar":
-        from . import with_autopar
+    def steps(count: int) -> list[float]:
+        start = time.perf_counter()
+        for _ in range(count):
+            loss = train()
+        seconds = (time.perf_counter() - start) / count
+        return [loss, seconds, resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1024]
 
-        train = with_autopar.make_step(workloads.load(arguments.workload), ranks)
-    else:
-        from . import with_torch
-
-        train = with_torch.make_step(
-            workloads.load(arguments.workload), ranks, jobs.RANK, threads, arguments.folder
-        )
-
-    def step() -> list[float]:
-        before = time.perf_counter()
-        loss = train()
-        after = time.perf_counter()
-        return [
-            loss,
-            after - before,
-            after - started,
-            resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1024,
-        ]
-
-    jobs.serve(arguments.folder, step)
+    jobs.serve(Path(folder), steps)
 
 
 if __name__ == "__main__":
-    main()
+    main(*sys.argv[1:])

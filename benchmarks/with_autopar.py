@@ -1,12 +1,14 @@
 """The workloads as ordinary Cells."""
 
 from collections.abc import Callable, Iterator
+from pathlib import Path
 
 import numpy as np
 
 from autopar import Parameter, Tensor, context, nn, ops
 
-from .workloads import BLOCKS, CONTEXT, HEADS, STAGES, VOCABULARY, Workload
+from .contenders import Contender
+from .workloads import CONTEXT, HEADS, STAGES, VOCABULARY, Workload
 
 
 def dense(weight: np.ndarray, has_bias: bool = True) -> nn.Dense:
@@ -31,13 +33,13 @@ class Block(nn.Cell):
 
 
 class GPT(nn.Cell):
-    def __init__(self, weights: Iterator[np.ndarray]) -> None:
+    def __init__(self, weights: Iterator[np.ndarray], blocks: int) -> None:
         super().__init__()
         table = next(weights)
         width = table.shape[1]
         self.tokens = nn.Embedding(VOCABULARY, width, embedding_table=Tensor(table))
         self.positions = Parameter(Tensor(next(weights)))
-        self.blocks = nn.SequentialCell([Block(weights, width) for _ in range(BLOCKS)])
+        self.blocks = nn.SequentialCell([Block(weights, width) for _ in range(blocks)])
         self.norm = nn.LayerNorm([width], epsilon=1e-5)
         self.head = dense(next(weights), has_bias=False)
 
@@ -80,7 +82,11 @@ def _network(workload: Workload) -> nn.Cell:
     if workload.name == "mlp":
         layers = [layer for weight in workload.weights for layer in (dense(weight), nn.ReLU())]
         return nn.SequentialCell(layers[:-1])
-    return (GPT if workload.name == "gpt" else CNN)(iter(workload.weights))
+    return (
+        GPT(iter(workload.weights), workload.blocks)
+        if workload.name == "gpt"
+        else CNN(iter(workload.weights))
+    )
 
 
 def training_cell(workload: Workload) -> nn.Cell:
@@ -103,7 +109,7 @@ def share_between(ranks: int, **settings: str) -> None:
         )
 
 
-def make_step(workload: Workload, ranks: int) -> Callable[[], float]:
-    share_between(ranks)
+def make_step(workload: Workload, contender: Contender, folder: Path) -> Callable[[], float]:
+    share_between(contender.ranks)
     train, x, y = training_cell(workload), Tensor(workload.x), Tensor(workload.y)
     return lambda: float(train(x, y))

@@ -8,7 +8,9 @@ import torch
 from torch import distributed, nn
 from torch.nn import functional
 
-from .workloads import BLOCKS, CONTEXT, HEADS, STAGES, WIDTH, Workload
+from .contenders import Contender
+from .jobs import RANK
+from .workloads import CONTEXT, HEADS, STAGES, Workload
 
 
 def linear(weight: np.ndarray, bias: bool = True) -> nn.Linear:
@@ -20,25 +22,26 @@ def linear(weight: np.ndarray, bias: bool = True) -> nn.Linear:
 
 
 class Block(nn.Module):
-    def __init__(self, weights: Iterator[np.ndarray]) -> None:
+    def __init__(self, weights: Iterator[np.ndarray], width: int) -> None:
         super().__init__()
-        self.attention_norm, self.mlp_norm = nn.LayerNorm(WIDTH), nn.LayerNorm(WIDTH)
+        self.attention_norm, self.mlp_norm = nn.LayerNorm(width), nn.LayerNorm(width)
         self.qkv, self.out, self.up, self.down = (linear(next(weights)) for _ in range(4))
 
     def forward(self, h: torch.Tensor) -> torch.Tensor:
-        qkv = self.qkv(self.attention_norm(h)).view(-1, CONTEXT, HEADS, 3, WIDTH // HEADS)
+        qkv = self.qkv(self.attention_norm(h)).view(len(h), CONTEXT, -1, 3, h.shape[-1] // HEADS)
         mixed = functional.scaled_dot_product_attention(*qkv.permute(3, 0, 2, 1, 4), is_causal=True)
-        h = h + self.out(mixed.transpose(1, 2).reshape(h.shape))
+        h = h + self.out(mixed.transpose(1, 2).flatten(2))
         return h + self.down(functional.gelu(self.up(self.mlp_norm(h)), approximate="tanh"))
 
 
 class GPT(nn.Module):
-    def __init__(self, weights: Iterator[np.ndarray]) -> None:
+    def __init__(self, weights: Iterator[np.ndarray], blocks: int) -> None:
         super().__init__()
         self.tokens = nn.Embedding.from_pretrained(torch.tensor(next(weights)), freeze=False)
         self.positions = nn.Parameter(torch.tensor(next(weights)))
-        self.blocks = nn.Sequential(*(Block(weights) for _ in range(BLOCKS)))
-        self.norm, self.head = nn.LayerNorm(WIDTH), linear(next(weights), bias=False)
+        width = self.tokens.embedding_dim
+        self.blocks = nn.Sequential(*(Block(weights, width) for _ in range(blocks)))
+        self.norm, self.head = nn.LayerNorm(width), linear(next(weights), bias=False)
 
     def forward(self, tokens: torch.Tensor) -> torch.Tensor:
         return self.head(self.norm(self.blocks(self.tokens(tokens) + self.positions)))
@@ -73,38 +76,80 @@ class CNN(nn.Module):
         return self.head(self.blocks(self.stem(images).relu_()).mean((2, 3)))
 
 
-def _network(workload: Workload) -> nn.Module:
+def _network(workload: Workload, in_place: bool) -> nn.Module:
     if workload.name == "fc":
         return nn.Sequential(nn.Flatten(), linear(workload.weights[0], bias=False))
     if workload.name == "mlp":
-        layers = [layer for weight in workload.weights for layer in (linear(weight), nn.ReLU(True))]
+        layers = [layer for weight in workload.weights for layer in (linear(weight), nn.ReLU(in_place))]
         return nn.Sequential(*layers[:-1])
-    return (GPT if workload.name == "gpt" else CNN)(iter(workload.weights))
+    return (
+        GPT(iter(workload.weights), workload.blocks)
+        if workload.name == "gpt"
+        else CNN(iter(workload.weights))
+    )
 
 
 def _cross_entropy(logits: torch.Tensor, labels: torch.Tensor) -> torch.Tensor:
     return functional.cross_entropy(logits.flatten(0, -2), labels.flatten())
 
 
-def make_step(workload: Workload, ranks: int, rank: int, threads: int, folder: Path) -> Callable[[], float]:
-    """On several ranks it is DDP: the loss and the batch statistics are those of this rank's rows."""
-    torch.set_num_threads(threads)
-    net, rate = _network(workload), workload.learning_rate
+def _shared(net: nn.Module, workload: Workload, contender: Contender, folder: Path) -> nn.Module:
+    """The network in DDP, in FSDP2 or under Megatron's tensor parallelism."""
+    distributed.init_process_group("gloo", (folder / "store").as_uri(), world_size=contender.ranks, rank=RANK)
+    if contender.method == "ddp":
+        return nn.parallel.DistributedDataParallel(net, gradient_as_bucket_view=True)
+    from torch.distributed import device_mesh, fsdp
+    from torch.distributed.tensor import Replicate, parallel
+
+    mesh = device_mesh.init_device_mesh("cpu", (contender.ranks,))
+    if contender.method == "fsdp":
+        return fsdp.fully_shard(
+            net.to(memory_format=torch.contiguous_format), mesh=mesh, reshard_after_forward=False
+        )
+    columns, rows = parallel.ColwiseParallel(), parallel.RowwiseParallel()
+    gathered = parallel.ColwiseParallel(output_layouts=Replicate())
+    plans = {
+        "fc": {"1": gathered},
+        "mlp": {"0": gathered, "2": columns, "4": rows},
+        "gpt": {"blocks.*.qkv": columns, "blocks.*.out": rows, "blocks.*.up": columns, "blocks.*.down": rows},
+    }
+    return parallel.parallelize_module(net, mesh, plans[workload.name])
+
+
+def _optimizer(net: nn.Module, workload: Workload) -> torch.optim.Optimizer:
+    # A fused optimizer takes sharded and plain tensors in separate groups, and fused SGD takes no sharded ones.
+    kinds = dict.fromkeys(map(type, net.parameters()))
+    groups = [{"params": [p for p in net.parameters() if type(p) is kind]} for kind in kinds]
     if workload.momentum:
-        optimizer = torch.optim.SGD(net.parameters(), rate, workload.momentum, fused=True)
-    else:
-        optimizer = torch.optim.AdamW(net.parameters(), rate, weight_decay=workload.weight_decay, fused=True)
-    loss_of = _cross_entropy if workload.classifies else functional.mse_loss
-    x, y = (torch.tensor(batch).chunk(ranks)[rank] for batch in (workload.x, workload.y))
+        return torch.optim.SGD(
+            groups, workload.learning_rate, workload.momentum, fused=[*kinds] == [nn.Parameter]
+        )
+    return torch.optim.AdamW(groups, workload.learning_rate, weight_decay=workload.weight_decay, fused=True)
+
+
+def make_step(workload: Workload, contender: Contender, folder: Path) -> Callable[[], float]:
+    """Where the ranks split the batch, the loss and the batch statistics are those of this rank's rows."""
+    torch.set_num_threads(contender.threads)
+    net = _network(workload, in_place=contender.method != "tensor")  # which has views that forbid it
+    x, y = torch.tensor(workload.x), torch.tensor(workload.y)
+    if contender.method in ("ddp", "fsdp"):
+        x, y = (batch.chunk(contender.ranks)[RANK] for batch in (x, y))
     if workload.name == "cnn":
         x = x.contiguous(memory_format=torch.channels_last)
-    if ranks > 1:
-        distributed.init_process_group("gloo", (folder / "store").as_uri(), world_size=ranks, rank=rank)
-        net = nn.parallel.DistributedDataParallel(net, gradient_as_bucket_view=True)
+    if contender.ranks > 1:
+        net = _shared(net, workload, contender, folder)
+    optimizer = _optimizer(net, workload)
+    loss_of = _cross_entropy if workload.classifies else functional.mse_loss
+
+    def forward() -> torch.Tensor:
+        return loss_of(net(x), y)
+
+    if contender.method == "compile":
+        forward = torch.compile(forward, dynamic=False)
 
     def step() -> float:
         optimizer.zero_grad()
-        loss = loss_of(net(x), y)
+        loss = forward()
         loss.backward()
         optimizer.step()
         return loss.item()

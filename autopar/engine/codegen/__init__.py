@@ -4,4 +4,12 @@ from .jit import MachineCode, compile_kernel, compile_runner, compile_team_runne
 from .runner import COUNTERS
 from .target import Target, host
 
-__all__ = ["COUNTERS", "MachineCode", "Target", "compile_kernel", "compile_runner", "compile_team_runner", "host"]
+__all__ = [
+    "COUNTERS",
+    "MachineCode",
+    "Target",
+    "compile_kernel",
+    "compile_runner",
+    "compile_team_runner",
+    "host",
+]

@@ -39,17 +39,22 @@ def generate(kernel: Kernel, target: Target) -> tuple[Source, int]:
 @functools.cache
 def compile_kernel(kernel: Kernel, target: Target) -> MachineCode:
     source, scratch_bytes = generate(kernel, target)
-    return MachineCode(_loader().address(source), scratch_bytes)
+    return MachineCode(load(source), scratch_bytes)
 
 
 @functools.cache
 def compile_runner() -> Callable[..., None]:
-    return ctypes.CFUNCTYPE(None, *_RUNNER_ARGUMENTS)(_loader().address(runner_source()))
+    return ctypes.CFUNCTYPE(None, *_RUNNER_ARGUMENTS)(load(runner_source()))
 
 
 @functools.cache
 def compile_team_runner() -> Callable[..., None]:
-    return ctypes.CFUNCTYPE(None, *_RUNNER_ARGUMENTS, ctypes.c_void_p)(_loader().address(team_runner_source()))
+    return ctypes.CFUNCTYPE(None, *_RUNNER_ARGUMENTS, ctypes.c_void_p)(load(team_runner_source()))
+
+
+def load(source: Source) -> int:
+    """The address of its machine code."""
+    return _loader().address(source)
 
 
 def object_code(text: str, machine: llvm.TargetMachine) -> bytes:

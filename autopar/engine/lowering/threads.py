@@ -150,7 +150,9 @@ def _piece(call: KernelCall, block: tuple[range, ...], number: int, copies: dict
             steps.append(Step("add", INT64, (len(steps) - 2, len(steps) - 1)))
         else:
             own = step in copies and Argument(copies[step], number * step.extent)
-            accesses = tuple(moved(access, own or call.arguments[access.argument]) for access in step.accesses)
+            accesses = tuple(
+                moved(access, own or call.arguments[access.argument]) for access in step.accesses
+            )
             operands = tuple(places[operand] for operand in step.operands)
             steps.append(step._replace(operands=operands, accesses=accesses, extent=0))
         places.append(len(steps) - 1)
@@ -170,4 +172,6 @@ def _starting(accumulation: Step, target: Argument, call: KernelCall) -> KernelC
 def _combining(accumulation: Step, copies: Buffer, target: Argument, call: KernelCall) -> KernelCall:
     load = Step("load", accumulation.dtype, accesses=(Access(0, (accumulation.extent, 1)),))
     total = accumulation._replace(operands=(0,), accesses=(Access(1, (0, 1)),), table=None)
-    return KernelCall(Kernel(copies.type.shape, 1, (load, total)), (Argument(copies, 0), target), call.origins)
+    return KernelCall(
+        Kernel(copies.type.shape, 1, (load, total)), (Argument(copies, 0), target), call.origins
+    )

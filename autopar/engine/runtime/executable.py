@@ -58,7 +58,9 @@ class Executable:
     ) -> None:
         self._target, threads = target or host(), threads or own_cores()
         self._phases = {
-            call: share_out(call, threads, piece_cost) for call in program.calls if isinstance(call, KernelCall)
+            call: share_out(call, threads, piece_cost)
+            for call in program.calls
+            if isinstance(call, KernelCall)
         }
         self.program = program = with_scratch(program, self._phases.values())
         self.timings: list[Timing] | None = None

@@ -23,7 +23,9 @@ def bind_kernels(phases: Sequence[Sequence[Bound]], bases: np.ndarray) -> Callab
     table = np.array(rows, np.int64)
     threads = min(len(bases), max(map(len, phases)))
     run = compile_team_runner() if threads > 1 else compile_runner()
-    own, *others = (functools.partial(run, address(table), len(rows), address(row)) for row in bases[:threads])
+    own, *others = (
+        functools.partial(run, address(table), len(rows), address(row)) for row in bases[:threads]
+    )
     vars(own)["keeps_alive"] = table, phases, bases
     if not others:
         return own

@@ -1,0 +1,141 @@
+"""The workloads in JAX: the whole step in one jitted function that reuses its state's memory."""
+
+import functools
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from .contenders import Contender
+from .workloads import CONTEXT, HEADS, STAGES, Workload
+
+Tree = Any
+
+
+def _dense(weight: np.ndarray) -> Tree:
+    return weight.T, np.zeros(len(weight), np.float32)
+
+
+def _norm(width: int) -> Tree:
+    return np.ones(width, np.float32), np.zeros(width, np.float32)
+
+
+def _convolution(weight: np.ndarray) -> Tree:
+    return weight.transpose(2, 3, 1, 0), _norm(len(weight))
+
+
+def _parameters(workload: Workload) -> Tree:
+    if workload.name == "fc":
+        return workload.weights[0].T
+    first, *middle, last = workload.weights
+    if workload.name == "mlp":
+        return list(map(_dense, workload.weights))
+    if workload.name == "cnn":
+        return list(map(_convolution, [first, *middle])), _dense(last)
+    width, (positions, *matrices) = first.shape[1], middle
+    blocks = [
+        [_norm(width), _norm(width), *map(_dense, matrices[i : i + 4])] for i in range(0, len(matrices), 4)
+    ]
+    return first, positions, blocks, _norm(width), last.T
+
+
+def _linear(layer: Tree, x: jax.Array) -> jax.Array:
+    return x @ layer[0] + layer[1]
+
+
+def _layer_norm(layer: Tree, x: jax.Array) -> jax.Array:
+    return (x - x.mean(-1, keepdims=True)) * jax.lax.rsqrt(x.var(-1, keepdims=True) + 1e-5) * layer[
+        0
+    ] + layer[1]
+
+
+def _fc(weight: Tree, x: jax.Array, statistics: list[Tree]) -> jax.Array:
+    return x.reshape(len(x), -1) @ weight
+
+
+def _mlp(layers: Tree, x: jax.Array, statistics: list[Tree]) -> jax.Array:
+    for layer in layers[:-1]:
+        x = jax.nn.relu(_linear(layer, x))
+    return _linear(layers[-1], x)
+
+
+def _gpt(parameters: Tree, tokens: jax.Array, statistics: list[Tree]) -> jax.Array:
+    table, positions, blocks, norm, head = parameters
+    h = table[tokens] + positions
+    for attention_norm, mlp_norm, qkv, out, up, down in blocks:
+        parts = _linear(qkv, _layer_norm(attention_norm, h)).reshape(len(h), CONTEXT, HEADS, 3, -1)
+        mixed = jax.nn.dot_product_attention(*jnp.moveaxis(parts, 3, 0), is_causal=True)
+        h += _linear(out, mixed.reshape(h.shape))
+        h += _linear(down, jax.nn.gelu(_linear(up, _layer_norm(mlp_norm, h))))
+    return _layer_norm(norm, h) @ head
+
+
+def _cnn(parameters: Tree, images: jax.Array, statistics: list[Tree]) -> jax.Array:
+    layers = iter(parameters[0])
+
+    def layer(x: jax.Array, stride: int = 1) -> jax.Array:
+        kernel, (scale, bias) = next(layers)
+        padding = [(len(kernel) // 2,) * 2] * 2
+        x = jax.lax.conv_general_dilated(
+            x, kernel, (stride,) * 2, padding, None, None, ("NHWC", "HWIO", "NHWC")
+        )
+        mean, variance, count = x.mean((0, 1, 2)), x.var((0, 1, 2)), x.size // x.shape[-1]
+        statistics.append((mean, variance * count / (count - 1)))
+        return (x - mean) * jax.lax.rsqrt(variance + 1e-5) * scale + bias
+
+    h = jax.nn.relu(layer(images))
+    for _, _, stride in STAGES:
+        h = jax.nn.relu(layer(jax.nn.relu(layer(h, stride))) + (layer(h, stride) if stride > 1 else h))
+    return _linear(parameters[1], h.mean((1, 2)))
+
+
+def _loss(workload: Workload, parameters: Tree, x: jax.Array, y: jax.Array) -> tuple[jax.Array, list[Tree]]:
+    statistics: list[Tree] = []
+    result = {"fc": _fc, "mlp": _mlp, "gpt": _gpt, "cnn": _cnn}[workload.name](parameters, x, statistics)
+    if workload.classifies:
+        return -jnp.take_along_axis(jax.nn.log_softmax(result), y[..., None], -1).mean(), statistics
+    return jnp.square(result - y).mean(), statistics
+
+
+def _update(workload: Workload, count: jax.Array, parameters: Tree, moments: Tree, gradients: Tree) -> Tree:
+    each, rate = jax.tree.map, workload.learning_rate
+    if workload.momentum:
+        velocity = each(lambda m, g: workload.momentum * m + g, moments[0], gradients)
+        return each(lambda p, m: p - rate * m, parameters, velocity), [velocity]
+    first = each(lambda m, g: 0.9 * m + 0.1 * g, moments[0], gradients)
+    second = each(lambda v, g: 0.999 * v + 0.001 * g * g, moments[1], gradients)
+
+    def moved(p: jax.Array, m: jax.Array, v: jax.Array) -> jax.Array:
+        direction = m / (1 - 0.9**count) / (jnp.sqrt(v / (1 - 0.999**count)) + 1e-8)
+        return (1 - rate * workload.weight_decay) * p - rate * direction
+
+    return each(moved, parameters, first, second), [first, second]
+
+
+def make_step(workload: Workload, contender: Contender, folder: Path) -> Callable[[], float]:
+    """XLA starts a thread for each core that the process is bound to."""
+
+    @functools.partial(jax.jit, donate_argnums=0)
+    def train(state: Tree, x: jax.Array, y: jax.Array) -> tuple[Tree, jax.Array]:
+        count, parameters, moments, running = state
+        (loss, seen), gradients = jax.value_and_grad(_loss, 1, has_aux=True)(workload, parameters, x, y)
+        running = jax.tree.map(lambda old, new: 0.9 * old + 0.1 * new, running, seen)
+        return (count + 1, *_update(workload, count + 1, parameters, moments, gradients), running), loss
+
+    parameters, is_cnn = _parameters(workload), workload.name == "cnn"
+    moments = [jax.tree.map(np.zeros_like, parameters)] * (1 if workload.momentum else 2)
+    running = [norm[::-1] for _, norm in parameters[0]] if is_cnn else []
+    state = jax.tree.map(
+        lambda array: jax.device_put(array.copy()), (np.float32(0), parameters, moments, running)
+    )
+    x, y = jax.device_put((workload.x.transpose(0, 2, 3, 1) if is_cnn else workload.x, workload.y))
+
+    def step() -> float:
+        nonlocal state
+        state, loss = jax.block_until_ready(train(state, x, y))
+        return float(loss)
+
+    return step

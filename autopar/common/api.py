@@ -60,10 +60,11 @@ class Compilable:
 
     def _compiled(self) -> CompiledFunction:
         owner, key = self._home()
-        programs = vars(owner).setdefault("_programs", Programs())
-        if key not in programs:
-            programs[key] = CompiledFunction(self._inline, getattr(owner, "__name__", type(owner).__name__))
-        return programs[key]
+        try:
+            return vars(owner)["_programs"][key]
+        except KeyError:
+            compiled = CompiledFunction(self._inline, getattr(owner, "__name__", type(owner).__name__))
+            return vars(owner).setdefault("_programs", Programs()).setdefault(key, compiled)
 
     @property
     def parameter_layout_dict(self) -> dict[str, tuple[Any, ...]]:

@@ -1,5 +1,6 @@
 """Tracing a function into a graph, once for each signature of its arguments."""
 
+import operator
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -19,14 +20,18 @@ class Captured:
     """Whose values `graph.state` are."""
     template: Any
     """What the function returned, with blank tensors where the graph's outputs go."""
-    assumptions: tuple[tuple[Callable[[], Any], Any], ...]
+    probes: tuple[Callable[[], Any], ...]
+    seen: list[Any]
+    """What the probes gave when tracing ended."""
 
     def is_current(self) -> bool:
         """Whether everything that tracing took from outside the arguments is still as it was."""
-        return all(probe() == seen for probe, seen in self.assumptions)
+        return list(map(operator.call, self.probes)) == self.seen
 
     def results(self, outputs: Sequence[Value]) -> Any:
         """What the function returns when the graph gives `outputs`."""
+        if isinstance(self.template, Variable):
+            return self.template._like(outputs[0])
         remaining = iter(outputs)
         return map_leaves(lambda blank: blank._like(next(remaining)), self.template)
 
@@ -63,8 +68,8 @@ def capture(
         variables = tuple(scope.state)
         graph = builder.finish(inputs, outputs, list(scope.state.values()), list(map(read, variables)))
     blanks = (leaf._like(Value(value.type)) for leaf, value in zip(leaves(returned), outputs, strict=True))
-    assumptions = tuple((probe, probe()) for probe in scope.probes.values())
-    return Captured(graph, variables, with_leaves(returned, blanks), assumptions)
+    probes = tuple(scope.probes.values())
+    return Captured(graph, variables, with_leaves(returned, blanks), probes, [probe() for probe in probes])
 
 
 class Identity:

@@ -1,6 +1,7 @@
 """Calling a Step: from the caller's tensors to this rank's blocks, and from its results back to tensors."""
 
 import functools
+import operator
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any
 
@@ -68,8 +69,8 @@ class Call:
 
     def run(self, inputs: Sequence[Variable]) -> Any:
         try:
-            arrays = self._step.run([feed(tensor) for feed, tensor in zip(self._feeds, inputs, strict=True)])
-            results = [result(array) for result, array in zip(self._results, arrays, strict=True)]
+            arrays = self._step.run(list(map(operator.call, self._feeds, inputs)))
+            results = list(map(operator.call, self._results, arrays))
         except BaseException as error:
             if self._world:  # The others are in the middle of the step, where no agreement can reach them.
                 endings.fail(error)

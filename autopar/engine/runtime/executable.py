@@ -82,6 +82,7 @@ class Executable:
         self._bases[:, 0] = list(map(address, self._scratches))
         self._first_state = len(self._blocks)
         self._first_input = self._first_state + len(program.state)
+        self._state: list[np.ndarray] = []
         self._state_edges: list[int] = []
         self._stages: dict[int, np.ndarray] = {}
         self._turn = threading.Lock()  # there is one arena, and one table of addresses
@@ -98,7 +99,21 @@ class Executable:
     def run(self, inputs: Sequence[np.ndarray], state: Sequence[np.ndarray]) -> list[np.ndarray]:
         """One step: updates `state` in place, and returns the outputs."""
         with self._turn:
-            return self._run(self._steps if self.timings is None else self._timed_steps, inputs, state)
+            if len(self._state) != len(state) or not all(map(operator.is_, self._state, state)):
+                self._adopt(state)
+            blocks, first = self._blocks, self._first_input
+            try:
+                for array, buffer in zip(inputs, self.program.inputs, strict=True):
+                    self._take(array, buffer.type)
+                for buffer in self.program.outputs:
+                    array = np.empty(buffer.type.shape, buffer.type.dtype)
+                    self._addresses[len(blocks)] = address(array)
+                    blocks.append(array)
+                for step in self._steps if self.timings is None else self._timed_steps:
+                    step()
+                return blocks[first + len(inputs) :]
+            finally:
+                del blocks[first:]
 
     def profile(self, inputs: Sequence[np.ndarray], state: Sequence[np.ndarray]) -> list[Timing]:
         """One step, as `run` makes it, but that it times each call and drops the outputs."""
@@ -119,28 +134,17 @@ class Executable:
 
         return [functools.partial(timed, call, self._step(call)) for call in self.program.calls]
 
-    def _run(
-        self, steps: Sequence[Callable[[], None]], inputs: Sequence[np.ndarray], state: Sequence[np.ndarray]
-    ) -> list[np.ndarray]:
-        known = self._blocks[self._first_state :]
-        if len(known) != len(state) or not all(map(operator.is_, known, state)):
-            self._adopt(state)
-        _check_types("input", inputs, self.program.inputs)
-        outputs = [np.empty(buffer.type.shape, buffer.type.dtype) for buffer in self.program.outputs]
-        try:
-            for block, array in enumerate([*inputs, *outputs], self._first_input):
-                start = address(array)
-                is_state = bisect.bisect(self._state_edges, start) % 2  # which the step would overwrite
-                if is_state or not _is_plain(array):
-                    array = self._staged(block, array)
-                    start = address(array)
-                self._blocks.append(array)
-                self._addresses[block] = start
-            for step in steps:
-                step()
-        finally:
-            del self._blocks[self._first_input :]
-        return outputs
+    def _take(self, array: np.ndarray, type: TensorType) -> None:
+        """Makes an input the next block."""
+        block = len(self._blocks)
+        if array.shape != type.shape or array.dtype != type.dtype:
+            raise _mismatch(f"input {block - self._first_input}", array, type)
+        # The step would overwrite an input that lies in its state.
+        if not _is_plain(array) or bisect.bisect(self._state_edges, start := address(array)) % 2:
+            array = self._staged(block, array)
+            start = address(array)
+        self._addresses[block] = start
+        self._blocks.append(array)
 
     def _staged(self, block: int, array: np.ndarray) -> np.ndarray:
         """A copy of an input, in memory that is kept, since fresh pages cost more than the copying."""
@@ -150,10 +154,12 @@ class Executable:
         return self._stages[block]
 
     def _adopt(self, state: Sequence[np.ndarray]) -> None:
-        _check_types("state", state, self.program.state)
+        for index, (array, buffer) in enumerate(zip(state, self.program.state, strict=True)):
+            if TensorType(array.shape, array.dtype) != buffer.type:
+                raise _mismatch(f"state {index}", array, buffer.type)
         if not all(array.flags.c_contiguous and array.flags.writeable for array in state):
             raise ValueError("state is updated in place, so it must be C-contiguous and writeable")
-        self._blocks[self._first_state :] = state
+        self._blocks[self._first_state :] = self._state = list(state)
         starts = list(map(address, state))
         self._addresses[self._first_state : self._first_input] = starts
         self._state_edges = sorted(
@@ -213,15 +219,13 @@ def _bytes(count: int) -> np.ndarray:
 
 
 def _is_plain(array: np.ndarray) -> bool:
-    return isinstance(array, np.ndarray) and array.flags.c_contiguous and array.flags.aligned
+    return isinstance(array, np.ndarray) and (flags := array.flags).c_contiguous and flags.aligned
 
 
 def _in_c_order(array: np.ndarray) -> np.ndarray:
     return array if _is_plain(array) else np.array(array, order="C")
 
 
-def _check_types(what: str, arrays: Sequence[np.ndarray], buffers: Sequence[Buffer]) -> None:
+def _mismatch(what: str, array: np.ndarray, type: TensorType) -> ValueError:
     """Machine code would read past the end of an array that is too small."""
-    for index, (array, buffer) in enumerate(zip(arrays, buffers, strict=True)):
-        if array.shape != buffer.type.shape or array.dtype != buffer.type.dtype:
-            raise ValueError(f"{what} {index} is {TensorType(array.shape, array.dtype)}, not {buffer.type}")
+    return ValueError(f"{what} is {TensorType(array.shape, array.dtype)}, not {type}")

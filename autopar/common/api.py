@@ -153,8 +153,12 @@ ms_function = jit
 
 def compile_only(net: Callable[..., Any], inputs: Sequence[Any]) -> tuple[Step, bool]:
     """Take `net` through every stage but the last, for inputs of their global shapes. Says if that was new."""
-    compilable = net if isinstance(net, Compilable) else _Jitted(net)
+    compilable = _compilable(net)
     return compilable._compiled().compile(_as_tensors(tuple(inputs), {}), compilable._call_options())
+
+
+def _compilable(net: Callable[..., Any]) -> Compilable:
+    return net if isinstance(net, Compilable) else _Jitted(net)
 
 
 _cell_graph_executor = _executor = _CellGraphExecutor(compile_only)

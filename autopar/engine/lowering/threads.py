@@ -77,8 +77,10 @@ def _best_counts(kernel: Kernel, threads: int, piece_cost: int) -> Counts:
     best = (1,) * len(kernel.loops)
     if threads == 1 or _cost(kernel, best) <= 2 * piece_cost:
         return best
-    has_rows = any(step.operation == "reduce" for step in kernel.steps)
-    free = range(len(kernel.loops) - kernel.row_loops * has_rows)
+    has_rows = any(step.operation in ("reduce", "weigh") for step in kernel.steps)
+    stores = [step.accesses[0] for step in kernel.steps if step.writes and not step.extent]
+    outer = range(len(kernel.loops) - kernel.row_loops * has_rows)
+    free = [loop for loop in outer if all(store.strides[loop] for store in stores)]
     choices = [best]
     for first, second in itertools.combinations_with_replacement(free, 2):
         for count in range(1, min(threads, kernel.loops[first]) + 1):
@@ -94,7 +96,7 @@ def _parts(kernel: Kernel, loop: int, count: int) -> list[range]:
     """At most `count`, all alike but the last, so that they need two kernels at most."""
     size = kernel.loops[loop]
     is_dense = any(abs(access.strides[loop]) == 1 for step in kernel.steps for access in step.accesses)
-    granule = _GRANULE if is_dense else 1
+    granule = _GRANULE if is_dense and (kernel.product or loop == len(kernel.loops) - 1) else 1
     length = math.ceil(size / count / granule) * granule
     return [range(start, min(start + length, size)) for start in range(0, size, length)]
 

@@ -12,7 +12,7 @@ from ..ir.graph import Value
 from ..ir.types import region_slices
 from ..options import Options
 from ..planner import Layout, batch_layout
-from . import endings
+from . import endings, recording
 from .shards import Placement, Shard, split_shard
 from .step import Step
 from .transfers import Regions, transfer
@@ -51,7 +51,7 @@ class Call:
         `token` is what the ranks agree on before each run; 0 if this one runs alone.
         """
         step.bind()
-        self._step, self._token = step, token
+        self.step, self._token, self._run = step, token, recording.runner(step, name)
         self._world = join() if token else None
         self._feeds = [_feed(*pair) for pair in zip(arrivals, step.inputs, strict=True)]
         self._results = [
@@ -60,22 +60,26 @@ class Call:
 
     def is_ready(self) -> bool:
         """Whether it can run as it is. On several ranks, all get the same answer."""
-        step = self._step
+        step = self.step
         return (
             step.captured.is_current()
             and step.is_bound()
             and (self._world is None or self._world.all_at(self._token))
         )
 
+    def blocks(self, inputs: Sequence[Variable]) -> list[np.ndarray]:
+        """What the program takes of each."""
+        return list(map(operator.call, self._feeds, inputs))
+
     def run(self, inputs: Sequence[Variable]) -> Any:
         try:
-            arrays = self._step.run(list(map(operator.call, self._feeds, inputs)))
+            arrays = self._run(self.blocks(inputs))
             results = list(map(operator.call, self._results, arrays))
         except BaseException as error:
             if self._world:  # The others are in the middle of the step, where no agreement can reach them.
                 endings.fail(error)
             raise
-        return self._step.captured.results(results)
+        return self.step.captured.results(results)
 
 
 def _whole(tensor: Variable) -> np.ndarray:

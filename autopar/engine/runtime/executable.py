@@ -6,7 +6,8 @@ import itertools
 import operator
 import threading
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from typing import NamedTuple
 
 import numpy as np
@@ -37,9 +38,12 @@ class Timing(NamedTuple):
     seconds: float
     start: float = 0.0
 
+    @property
+    def origins(self) -> list[str]:
+        return list(dict.fromkeys(filter(None, map(str, self.call.origins))))
+
     def __str__(self) -> str:
-        origins = "; ".join(dict.fromkeys(filter(None, map(str, self.call.origins))))
-        return f"{1e3 * self.seconds:9.3f} ms  {self.call.name}  {origins}"
+        return f"{1e3 * self.seconds:9.3f} ms  {self.call.name}  {'; '.join(self.origins)}"
 
 
 class Executable:
@@ -63,8 +67,7 @@ class Executable:
             if isinstance(call, KernelCall)
         }
         self.program = program = with_scratch(program, self._phases.values())
-        self.timings: list[Timing] | None = None
-        """While it is a list, each call of a step is timed, and added to it."""
+        self._timings: list[Timing] | None = None
         pieces = [piece for phases in self._phases.values() for phase in phases for piece in phase]
         self._code = {piece.kernel: compile_kernel(piece.kernel, self._target) for piece in pieces}
 
@@ -109,7 +112,7 @@ class Executable:
                     array = np.empty(buffer.type.shape, buffer.type.dtype)
                     self._addresses[len(blocks)] = address(array)
                     blocks.append(array)
-                for step in self._steps if self.timings is None else self._timed_steps:
+                for step in self._steps if self._timings is None else self._timed_steps:
                     step()
                 return blocks[first + len(inputs) :]
             finally:
@@ -117,20 +120,26 @@ class Executable:
 
     def profile(self, inputs: Sequence[np.ndarray], state: Sequence[np.ndarray]) -> list[Timing]:
         """One step, as `run` makes it, but that it times each call and drops the outputs."""
-        self.timings = timings = []
-        try:
+        with self.timed() as timings:
             self.run(inputs, state)
-        finally:
-            self.timings = None
         return timings
+
+    @contextmanager
+    def timed(self) -> Iterator[list[Timing]]:
+        """Gives a list, to which each call that runs inside the `with` adds its time."""
+        self._timings = timings = list[Timing]()
+        try:
+            yield timings
+        finally:
+            self._timings = None
 
     @functools.cached_property
     def _timed_steps(self) -> list[Callable[[], None]]:
         def timed(call: Call, step: Callable[[], None]) -> None:
             start = time.perf_counter()
             step()
-            if self.timings is not None:
-                self.timings.append(Timing(call, time.perf_counter() - start, start))
+            if self._timings is not None:
+                self._timings.append(Timing(call, time.perf_counter() - start, start))
 
         return [functools.partial(timed, call, self._step(call)) for call in self.program.calls]
 

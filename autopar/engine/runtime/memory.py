@@ -33,7 +33,7 @@ def allocate(type: TensorType) -> np.ndarray:
 
 
 def address(array: np.ndarray) -> int:
-    try:
-        return ctypes.addressof(_NO_BYTES.from_buffer(array))  # a quarter of the time of the general way
+    try:  # in a quarter of the time of the general way
+        return ctypes.addressof(_NO_BYTES.from_buffer(array))  # type: ignore[arg-type]
     except (TypeError, ValueError):  # it is read-only or strided, or of a dtype that Python's buffers lack
         return array.ctypes.data

@@ -88,7 +88,7 @@ class Compilable:
                 except NeedsData as error:
                     compiled.needs_data = True
                     warnings.warn(f"{error} Until then, the whole function runs op by op.", stacklevel=2)
-            args, kwargs = map_leaves(Tensor, (args, kwargs), np.ndarray)
+        args, kwargs = map_leaves(Tensor, (args, kwargs), np.ndarray)
         if options.parameter_broadcast:
             broadcast_once(self._known_parameters(), options)
         return self._inline(*args, **kwargs)

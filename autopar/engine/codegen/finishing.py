@@ -1,17 +1,19 @@
 """What the generators of products share: running a kernel's other steps on a finished tile."""
 
 import functools
+from collections.abc import Iterator
 
 from ..lowering.kernel import Access
 from ..lowering.views import merge_axes
 from .body import Frame, Point
 from .emitter import Index
-from .tiling import Side, Tiling
+from .prefetch import Rectangle, Wishes
+from .tiling import Side, Tiles
 from .vectors import Pointer, Vector
 
 
 class TileFinisher:
-    def __init__(self, frame: Frame, tiling: Tiling) -> None:
+    def __init__(self, frame: Frame, tiling: Tiles) -> None:
         self.frame, self.function, self.kernel, self.tiling = frame, frame.function, frame.kernel, tiling
         self.left, self.right = tiling.left.side, tiling.right.side
         self.rows, self.width = tiling.left.tile, tiling.right.tile
@@ -49,6 +51,26 @@ class TileFinisher:
             if spare:
                 with function.when(whole < self.width):
                     run(i, whole, self.right, lanes, Vector.first_lanes(function, spare, lanes))
+
+    def each_height(self, row: Index) -> Iterator[int]:
+        """Inside a branch for each: the heights that the tile in this row may have."""
+        spare = self.left.size % self.rows
+        whole = self.left.size - spare
+        for rows, condition in ((self.rows, row < whole), (spare, row >= whole)):
+            if rows:
+                with self.function.when(condition):
+                    yield rows
+
+    def wish_for_tile(self, wishes: Wishes, batch: list[Index], row: Index, column: Index) -> None:
+        """For what the other steps will touch of a tile."""
+        if not (self.left.loops and self.right.loops):
+            return
+        steps = [step for step in self.kernel.steps if step.operation in ("load", "store") and not step.table]
+        for access, dtype in dict.fromkeys((step.accesses[0], step.dtype) for step in steps):
+            strides = access.strides[self.left.loops[-1]], access.strides[self.right.loops[-1]]
+            if all(strides):
+                start = self.frame.pointer(access, dtype) + self.offset_of(batch, row, column, access)
+                wishes.share(Rectangle.of(start, (self.rows, self.width), strides))
 
     def offset_of(self, batch: list[Index], row: Index, column: Index, access: Access) -> Index:
         offset = self.function.dot(batch, [access.strides[loop] for loop in self.tiling.batch])

@@ -16,10 +16,10 @@ from .body import Frame
 from .emitter import Index
 from .finishing import TileFinisher
 from .operands import Operand, Panel
-from .prefetch import Rectangle, Wishes
+from .prefetch import Wishes
 from .target import Target
 from .tiles import multiply_tile
-from .tiling import choose_tiling
+from .tiling import Tiling, choose_tiling
 from .vectors import Pointer, Vector
 
 
@@ -33,6 +33,8 @@ class Block(NamedTuple):
 
 
 class ProductGenerator(TileFinisher):
+    tiling: Tiling
+
     def __init__(self, frame: Frame, target: Target) -> None:
         tiling = choose_tiling(frame.kernel, target)
         super().__init__(frame, tiling)
@@ -76,7 +78,9 @@ class ProductGenerator(TileFinisher):
                     in_band, in_block = (
                         x // self.rows * self.tiles_across + j // self.width for x in (i, row)
                     )
-                    wishes = self._wishes(block, row, column, is_last)
+                    wishes = Wishes(self.frame)
+                    self.wish_for_tile(wishes, block.batch, row, column)
+                    wishes.only_if(is_last)
                     if not tiling.keeps_left or tiling.batch:
                         wishes.share(a.lines(next_band), in_band, self.band_tiles)
                     if tiling.fetches_blocks:
@@ -92,34 +96,11 @@ class ProductGenerator(TileFinisher):
         depth = (self.tiling.depth - k).at_most(self.tiling.block_depth)
         return Block(batch, across * self.tiling.right.part, k, depth)
 
-    def _wishes(self, block: Block, row: Index, column: Index, is_last: str) -> Wishes:
-        """For what the other steps will touch of this tile."""
-        wishes = Wishes(self.frame)
-        if self.left.loops and self.right.loops:
-            steps = [
-                step for step in self.kernel.steps if step.operation in ("load", "store") and not step.table
-            ]
-            for access, dtype in dict.fromkeys((step.accesses[0], step.dtype) for step in steps):
-                strides = access.strides[self.left.loops[-1]], access.strides[self.right.loops[-1]]
-                if all(strides):
-                    start = self.frame.pointer(access, dtype) + self.offset_of(
-                        block.batch, row, column, access
-                    )
-                    wishes.share(Rectangle.of(start, (self.rows, self.width), strides))
-        wishes.only_if(is_last)
-        return wishes
-
     def _multiply(self, block: Block, row: Index, a: Panel, b: Panel, tile: Pointer, wishes: Wishes) -> None:
         function, tiling = self.function, self.tiling
         first_wish, wish_count = wishes.finish()
         pointers = a.start, b.start, tile.replaced(block.k < 1, self.zeros), tile, first_wish
         numbers = block.depth, a.stride, a.depth_stride, b.depth_stride, wish_count
-        spare = self.left.size % self.rows
-        whole = self.left.size - spare
-        for rows, condition in ((self.rows, row < whole), (spare, row >= whole)):
-            if rows:
-                with function.when(condition):
-                    routine = multiply_tile(tiling.dtype, rows, self.width // tiling.lanes, tiling.lanes)
-                    function.call(
-                        routine, "void", *(("ptr", x) for x in pointers), *(("i64", x) for x in numbers)
-                    )
+        for rows in self.each_height(row):
+            routine = multiply_tile(tiling.dtype, rows, self.width // tiling.lanes, tiling.lanes)
+            function.call(routine, "void", *(("ptr", x) for x in pointers), *(("i64", x) for x in numbers))

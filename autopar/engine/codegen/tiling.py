@@ -48,21 +48,27 @@ class Cut:
 
 
 @dataclass(frozen=True)
-class Tiling:
-    """Elements of `left` are broadcast against vectors of `right`. Either operand may play either part."""
+class Tiles:
+    """Elements of `left` are broadcast against vectors of `right`."""
 
     dtype: np.dtype
     lanes: int
     batch: tuple[int, ...]
     left: Cut
     right: Cut
+    finishes_by_columns: bool
+    """Whether the result lies transposed in memory, so that the other steps had better go down a tile."""
+
+
+@dataclass(frozen=True)
+class Tiling(Tiles):
+    """Of a product with one summed loop. Either operand may play either part."""
+
     depth: int
     block_depth: int
     fetches_blocks: bool
     keeps_left: bool
     """Whether all of it is packed once, and serves every block."""
-    finishes_by_columns: bool
-    """Whether the result lies transposed in memory, so that the other steps had better go down a tile."""
 
 
 def choose_tiling(kernel: Kernel, target: Target) -> Tiling:
@@ -75,8 +81,7 @@ def _tiling(kernel: Kernel, target: Target, left_operand: int, vectors: int) -> 
     assert product and product.depth
     lanes, depth = target.vector_bytes // product.dtype.itemsize, product.depth.size
     left, right = _side(kernel, left_operand, 1), _side(kernel, 1 - left_operand, lanes)
-    # Besides the sums, registers hold a row of the right operand and an element of the left.
-    rows, width = min((target.registers - vectors - 2) // vectors, 12, left.size), vectors * lanes
+    rows, width = min(most_rows(target, vectors), left.size), vectors * lanes
     band = rows * (_BAND_TILES if abs(left.depth_stride) > 1 else 1)
     packs_left = abs(left.depth_stride) > _LONG_STRIDE
     packs_right = right.stride != 1 or right.size % width > 0 or left.size > _FEW_ROWS // 2
@@ -86,7 +91,7 @@ def _tiling(kernel: Kernel, target: Target, left_operand: int, vectors: int) -> 
     deepest = max(_PACKED_DEPTH if packs_right else _UNPACKED_DEPTH, room // max(right.size, width))
     if packs_left:
         deepest = min(deepest, _PACKED_DEPTH)
-    block_depth = _even_part(depth, deepest, lanes)
+    block_depth = even_part(depth, deepest, lanes)
     keeps_left = packs_left and depth <= block_depth and left.size * depth <= room
     if keeps_left:
         band = math.ceil(left.size / rows) * rows
@@ -95,7 +100,7 @@ def _tiling(kernel: Kernel, target: Target, left_operand: int, vectors: int) -> 
         lanes,
         batch=tuple(loop for loop in range(len(kernel.loops)) if loop not in left.loops + right.loops),
         left=Cut(left, rows, band, packs_left),
-        right=Cut(right, width, _even_part(right.size, room // block_depth, width), packs_right),
+        right=Cut(right, width, even_part(right.size, room // block_depth, width), packs_right),
         depth=depth,
         block_depth=block_depth,
         fetches_blocks=fetches_blocks,
@@ -104,28 +109,24 @@ def _tiling(kernel: Kernel, target: Target, left_operand: int, vectors: int) -> 
     )
 
 
-def in_place_tiling(kernel: Kernel, target: Target) -> Tiling:
-    """With nothing packed, and the second operand on the right."""
-    product = kernel.product
-    assert product and product.depth
-    lanes, depth = target.vector_bytes // product.dtype.itemsize, product.depth.terms
-    left, right = _side(kernel, 0, 1), _side(kernel, 1, lanes)
-    width = _even_part(right.size, target.registers // 8 * lanes, lanes)
-    vectors = width // lanes
-    rows = _even_part(left.size, min((target.registers - vectors - 2) // vectors, 12), 1)
-    batch = tuple(loop for loop in range(len(kernel.loops)) if loop not in left.loops + right.loops)
-    cuts = Cut(left, rows, rows, is_packed=False), Cut(right, width, width, is_packed=False)
-    return Tiling(product.dtype, lanes, batch, *cuts, depth, depth, False, False, False)
+def most_rows(target: Target, vectors: int) -> int:
+    """Of a tile. Besides its sums, registers hold a row of the right operand and an element of the left."""
+    return min((target.registers - vectors - 2) // vectors, 12)
 
 
-def _even_part(size: int, most: int, unit: int) -> int:
+def tile_cycles(rows: int, vectors: int) -> float:
+    """For each vector of sums and each term: two multiply-adds a cycle, each 4 cycles long, and the loads."""
+    return (max(rows * vectors / 2, 4) + (rows + vectors) / 4) / (rows * vectors)
+
+
+def even_part(size: int, most: int, unit: int) -> int:
     """A multiple of `unit` that cuts `size` into the fewest parts of up to `most`, as equal as can be."""
     units = -(-size // unit)
     return -(-units // -(-units // max(1, most // unit))) * unit
 
 
 def _side(kernel: Kernel, operand: int, lanes: int) -> Side:
-    """The longest run of the operand's own loops that one stride walks. The others count as a batch."""
+    """Along the loops in which only this operand varies. Those that it leaves out count as a batch."""
     product = kernel.product
     assert product and product.depth
     access, other = product.accesses[operand], product.accesses[1 - operand]
@@ -135,6 +136,14 @@ def _side(kernel: Kernel, operand: int, lanes: int) -> Side:
         for loop, stride in enumerate(other.strides)
         if not stride and (access.strides[loop] or not operand)
     ]
+    return side_along(kernel, operand, own, lanes)
+
+
+def side_along(kernel: Kernel, operand: int, own: list[int], lanes: int) -> Side:
+    """The longest run of those loops that one stride walks in the operand."""
+    product = kernel.product
+    assert product and product.depth
+    access = product.accesses[operand]
     runs = [_run(kernel, access.strides, own, innermost, lanes) for innermost in reversed(own)]
     loops = max(runs, key=lambda run: math.prod(kernel.loops[loop] for loop in run), default=())
     size = math.prod(kernel.loops[loop] for loop in loops)
@@ -156,8 +165,7 @@ def _cycles(kernel: Kernel, tiling: Tiling) -> float:
     """A rough time for each multiply-add, which need only tell good choices from bad."""
     left, right, rows, width = tiling.left.side, tiling.right.side, tiling.left.tile, tiling.right.tile
     vectors, padding = width // tiling.lanes, math.ceil(right.size / width) * width / right.size
-    # Two multiply-adds a cycle, each 4 cycles long; and the loads are not quite free.
-    cycles = padding * (max(rows * vectors / 2, 4) + (rows + vectors) / 4) / (rows * width)
+    cycles = padding * tile_cycles(rows, vectors) / tiling.lanes
     cycles += _packing_cycles(tiling.right) / left.size
     cycles += _packing_cycles(tiling.left) / (
         right.size if tiling.keeps_left else min(right.size, tiling.right.part)

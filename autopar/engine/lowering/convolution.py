@@ -1,6 +1,7 @@
 """Convolution and its gradients as products of overlapping views, with the channels last in memory.
 
-No window is copied out. A kernel row and the channels lie side by side, so together they make one long loop.
+No window is copied out, and no padding is stored: the views reach past the image, and bounds on the summed
+loops leave out the terms that lie there.
 """
 
 from __future__ import annotations
@@ -8,11 +9,16 @@ from __future__ import annotations
 import itertools
 import math
 from collections.abc import Sequence
+from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING
 
-from ..ir.primitives.windows import Convolution, Window
+import numpy as np
+
+from ..ir.graph import constant
+from ..ir.primitives.windows import Convolution
 from ..ir.types import TensorType
 from .patchwork import Patchwork
+from .statements import Depth
 from .views import Buffer, View
 
 if TYPE_CHECKING:
@@ -21,74 +27,137 @@ if TYPE_CHECKING:
 # The other loops are n for the batch, g for groups, and c and o for the channels in and out.
 _PLACES, _TAPS = "XYZ", "xyz"
 
+_FEW_CHANNELS = 12
+"""With fewer, the loop over them is too short. In a padded copy, a row of taps and the channels make one."""
+
+
+@dataclass(frozen=True)
+class _Walk:
+    """Along one axis, tap `x` of window `X` finds the element `start + X * stride + x * dilation`."""
+
+    start: int
+    count: int
+    stride: int
+    size: int
+    dilation: int
+
+    @property
+    def stop(self) -> int:
+        return self.start + (self.count - 1) * self.stride + (self.size - 1) * self.dilation + 1
+
+    def swapped(self) -> _Walk:
+        """With the windows in the part of the taps."""
+        return _Walk(self.start, self.size, self.dilation, self.count, self.stride)
+
+    def bounds(self, length: int) -> View:
+        """For each window, the first of its taps that is inside an axis of that length, and the first beyond."""
+        starts = self.start + self.stride * np.arange(self.count)[:, None]
+        edges = -((starts - [0, length]) // self.dilation)
+        table = constant(np.clip(edges, 0, self.size).astype(np.int32))
+        return View(Buffer(table.type, "constant", table), 0, (self.count,), (2,))
+
 
 def convolve(translator: Translator, convolution: Convolution, a: View, b: View, result: TensorType) -> View:
-    windows = convolution.windows
-    places, taps = _PLACES[: len(windows)], _TAPS[: len(windows)]
+    walks = [
+        _Walk(-inside.start, window.count, window.stride, window.size, window.dilation)
+        for window, inside in zip(convolution.windows, convolution.inside, strict=True)
+    ]
     if convolution.result == "image":
-        return _image(translator, windows, a, b, result)
-    image = _unfolded(translator.laid_out(a, _channels_last(a)), windows)
+        return _image(translator, walks, a, b, result)
     if convolution.result == "features":
-        return _features(translator, image, b)
-    features = translator.laid_out(b, _channels_last(b))
-    factors = (image, f"ngc{places}{taps}"), (features, f"ngo{places}")
-    return translator.product(factors, f"g{taps}co", f"n{places}", f"goc{taps}")
+        return _features(translator, walks, a, b)
+    return _kernel(translator, walks, a, b)
 
 
-def _features(translator: Translator, unfolded: View, kernel: View) -> View:
-    rank = len(kernel.shape) - 3
-    places, taps = _PLACES[:rank], _TAPS[:rank]
-    kernel = translator.laid_out(kernel, [0, *range(3, 3 + rank), 2, 1])
+def _features(translator: Translator, walks: Sequence[_Walk], image: View, kernel: View) -> View:
+    places, taps = _PLACES[: len(walks)], _TAPS[: len(walks)]
+    unfolded, bounds = _unfolded(translator, image, walks)
     factors = (unfolded, f"ngc{places}{taps}"), (kernel, f"goc{taps}")
-    return translator.product(factors, f"gn{places}o", f"{taps}c", f"ngo{places}")
+    limits = {taps[axis]: (table, places[axis]) for axis, table in bounds.items()}
+    return _product(translator, factors, limits, f"n{places}go", f"{taps}c", f"ngo{places}")
+
+
+def _kernel(translator: Translator, walks: Sequence[_Walk], image: View, features: View) -> View:
+    """The features slide over the image as a kernel would, with a window for each tap."""
+    places, taps = _PLACES[: len(walks)], _TAPS[: len(walks)]
+    unfolded, bounds = _unfolded(translator, image, [walk.swapped() for walk in walks])
+    features = translator.laid_out(features, _channels_last(features))
+    factors = (unfolded, f"ngc{taps}{places}"), (features, f"ngo{places}")
+    limits = {places[axis]: (table, taps[axis]) for axis, table in bounds.items()}
+    is_pointwise = all(walk.size == walk.stride == 1 for walk in walks)
+    loops = f"goc{taps}" if is_pointwise else f"{taps}cgo"
+    return _product(translator, factors, limits, loops, f"n{places}", f"goc{taps}")
 
 
 def _image(
-    translator: Translator, windows: Sequence[Window], kernel: View, features: View, result: TensorType
+    translator: Translator, walks: Sequence[_Walk], kernel: View, features: View, result: TensorType
 ) -> View:
     """Pixels a stride apart are reached by the same taps, so each such phase is a convolution of stride 1:
-    of the padded features with those taps, reversed."""
-    order = _channels_last(features)
-    image = Buffer.in_order(result, order)
-    margins = [(window.span - 1) // window.stride for window in windows]
-    padded: View | Patchwork = features
-    for axis, (window, margin) in enumerate(zip(windows, margins, strict=True), 3):
-        size = margin + math.ceil(window.length / window.stride)
-        padded = Patchwork(
-            padded.type.resized(axis, size), axis, ((range(margin, margin + window.count), padded),)
-        )
-    source = Buffer.in_order(padded.type, order)
-    translator.assign(source, padded)
+    of the features with those taps, reversed."""
+    image = Buffer.in_order(result, _channels_last(features))
     kernel = kernel.transposed([0, 2, 1, *range(3, len(kernel.shape))])
-
-    for phases in itertools.product(*(range(window.stride) for window in windows)):
-        pixels, taps, part, slides = image, kernel, source, []
-        for axis, (window, margin, phase) in enumerate(zip(windows, margins, phases, strict=True), 3):
-            stride, dilation, common = (
-                window.stride,
-                window.dilation,
-                math.gcd(window.stride, window.dilation),
-            )
-            reaching = [tap for tap in range(window.size) if (tap * dilation - phase) % stride == 0]
+    for phases in itertools.product(*(range(walk.stride) for walk in walks)):
+        pixels, taps, back = image, kernel, []
+        for axis, (walk, phase) in enumerate(zip(walks, phases, strict=True), 3):
+            place, common = phase - walk.start, math.gcd(walk.stride, walk.dilation)
+            reaching = [tap for tap in range(walk.size) if (place - tap * walk.dilation) % walk.stride == 0]
             last = max(reaching, default=0)
-            pixels = pixels.sliced(axis, range(phase, window.length, stride))
-            taps = taps.sliced(axis, range(last, -1, -stride // common)[: len(reaching)])
-            length = pixels.shape[axis] + (len(reaching) - 1) * (dilation // common)
-            first = margin + (phase - last * dilation) // stride
-            part = part.sliced(axis, range(first, first + length))
-            slides.append(Window(length, len(reaching), 1, dilation // common))
-        if pixels.size and taps.size:
-            translator.assign(pixels, _features(translator, _unfolded(part, slides), taps))
-        else:
+            pixels = pixels.sliced(axis, range(phase, image.shape[axis], walk.stride))
+            taps = taps.sliced(axis, range(last, -1, -walk.stride // common)[: len(reaching)])
+            first = (place - last * walk.dilation) // walk.stride
+            back.append(_Walk(first, pixels.shape[axis], 1, len(reaching), walk.dilation // common))
+        if not (pixels.size and taps.size):
             translator.assign(pixels, View.filled(pixels.type, 0))
+        elif pixels.shape == image.shape:
+            return _features(translator, back, features, taps)
+        else:
+            translator.assign(pixels, _features(translator, back, features, taps))
     return image
 
 
 def _channels_last(x: View) -> list[int]:
-    return [1, 0, *range(3, len(x.shape)), 2]
+    return [0, *range(3, len(x.shape)), 1, 2]
 
 
-def _unfolded(image: View, windows: Sequence[Window]) -> View:
-    for axis, window in enumerate(windows, 3):
-        image = image.unfolded(axis, window)
-    return image
+def _unfolded(translator: Translator, image: View, walks: Sequence[_Walk]) -> tuple[View, dict[int, View]]:
+    """`[n, g, c, *windows, *taps]`, and the bounds of the taps for each axis along which it leaves the image."""
+    lengths, order = image.shape[3:], _channels_last(image)
+    leaving = [axis for axis, walk in enumerate(walks) if walk.start < 0 or walk.stop > lengths[axis]]
+    if leaving and image.shape[1] * image.shape[2] < _FEW_CHANNELS:
+        padded: View | Patchwork = image
+        for axis, (walk, length) in enumerate(zip(walks, lengths, strict=True), 3):
+            before = max(0, -walk.start)
+            type = padded.type.resized(axis, before + max(length, walk.stop))
+            padded = Patchwork(type, axis, ((range(before, before + length), padded),))
+        image = Buffer.in_order(padded.type, order)
+        translator.assign(image, padded)
+        return _unfolded(translator, image, [replace(walk, start=max(0, walk.start)) for walk in walks])
+
+    image = translator.laid_out(image, order)
+    within = tuple(stride * walk.dilation for stride, walk in zip(image.strides[3:], walks, strict=True))
+    for axis, walk in enumerate(walks, 3):
+        image = image.sliced(axis, range(walk.start, walk.start + walk.count * walk.stride, walk.stride))
+    unfolded = image._replace(
+        shape=(*image.shape, *(walk.size for walk in walks)), strides=image.strides + within
+    )
+    return unfolded, {axis: walks[axis].bounds(lengths[axis]) for axis in leaving}
+
+
+def _product(
+    translator: Translator,
+    factors: Sequence[tuple[View, str]],
+    bounds: dict[str, tuple[View, str]],
+    loops: str,
+    summed: str,
+    result: str,
+) -> View:
+    """As `Translator.product`, with bounds for some of the summed loops."""
+    sizes = {letter: size for x, letters in factors for letter, size in zip(letters, x.shape, strict=True)}
+    a, b = (x.along(letters, summed, sizes) for x, letters in factors)
+    windows = factors[0][0].along(factors[0][1], [loop for loop in loops if loop not in "go"], sizes)
+    if not bounds and not Depth.over(a, b).outer and len(windows.flattened().shape) == sizes["g"] == 1:
+        return translator.product(factors, loops, summed, result)  # It is a plain one, of matrices.
+    *outer, inner = zip(a.shape, zip(a.strides, b.strides, strict=True), strict=True)
+    depth = Depth(*inner, tuple(outer), tuple(map(summed.index, bounds)))
+    wide = [x.along(letters, loops, sizes) for x, letters in (*factors, *bounds.values())]
+    return translator.apply("product", wide[0].type, *wide, depth=depth).along(loops, result, sizes)

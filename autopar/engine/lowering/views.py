@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import itertools
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Literal, NamedTuple
 
@@ -81,6 +81,12 @@ class View(NamedTuple):
         starts = self.sliced(axis, range(0, window.count * window.stride, window.stride))
         within = self.strides[axis] * window.dilation
         return View(self.buffer, self.offset, (*starts.shape, window.size), (*starts.strides, within))
+
+    def along(self, letters: Sequence[str], loops: Sequence[str], sizes: Mapping[str, int]) -> View:
+        """Its axes being named `letters`, the view as the nest of `loops` sees it."""
+        strides = dict(zip(letters, self.strides, strict=True))
+        shape = tuple(sizes[loop] for loop in loops)
+        return View(self.buffer, self.offset, shape, tuple(strides.get(loop, 0) for loop in loops))
 
     def broadcast(self, shape: Shape) -> View:
         if shape == self.shape:

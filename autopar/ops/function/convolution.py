@@ -12,7 +12,6 @@ from .._settings import at_least, per_axis
 from ._operands import require_ndim
 from ._spatial import Slide, margins, slides
 from .affine import bias_add
-from .slicing import part
 
 __all__ = ["conv1d", "conv2d", "conv3d", "conv_transpose1d", "conv_transpose2d", "conv_transpose3d"]
 
@@ -34,20 +33,17 @@ class Sweep:
                 f"{kernel.shape} in {self.groups} group(s) takes {kernel.shape[1] * self.groups}"
             )
         ways = self._slides(image.shape[2:], kernel.shape[2:])
-        return self._apply(ways, "features", self._padded(image, ways), self._grouped(kernel, 0))
+        return self._apply(ways, "features", self._grouped(image, 1), self._grouped(kernel, 0))
 
     def image(self, features: Tensor, kernel: Tensor, lengths: Sequence[int]) -> Tensor:
         """The transposed convolution, which is the gradient of an image with those `lengths`."""
         ways = self._slides(lengths, kernel.shape[2:])
-        image = self._apply(ways, "image", self._grouped(kernel, 0), self._grouped(features, 1))
-        for way in ways:
-            image = part(image, way.axis, way.inside.start, way.inside.stop)
-        return image
+        return self._apply(ways, "image", self._grouped(kernel, 0), self._grouped(features, 1))
 
     def kernel(self, features: Tensor, image: Tensor, sizes: Sequence[int]) -> Tensor:
         """The gradient of a kernel with those `sizes`."""
         ways = self._slides(image.shape[2:], sizes)
-        return self._apply(ways, "kernel", self._padded(image, ways), self._grouped(features, 1))
+        return self._apply(ways, "kernel", self._grouped(image, 1), self._grouped(features, 1))
 
     def image_lengths(self, counts: Sequence[int], sizes: Sequence[int], extra: Any = 0) -> list[int]:
         """Of the transposed convolution. Several lengths give as many windows: `extra` chooses among them."""
@@ -76,13 +72,9 @@ class Sweep:
             raise ShapeError(f"axis {axis} of shape {x.shape} can't be divided into {self.groups} groups")
         return x.reshape(*x.shape[:axis], self.groups, x.shape[axis] // self.groups, *x.shape[axis + 1 :])
 
-    def _padded(self, image: Tensor, ways: Sequence[Slide]) -> Tensor:
-        for way in ways:
-            image = way.padded(image)
-        return self._grouped(image, 1)
-
     def _apply(self, ways: Sequence[Slide], result: Role, a: Tensor, b: Tensor) -> Tensor:
-        y = lift(Convolution(tuple(way.window for way in ways), result), *promote(a, b))
+        padding = tuple((way.inside.start, way.window.length - way.inside.stop) for way in ways)
+        y = lift(Convolution(tuple(way.window for way in ways), result, padding), *promote(a, b))
         axis = 0 if result == "kernel" else 1
         return y.reshape(*y.shape[:axis], y.shape[axis] * y.shape[axis + 1], *y.shape[axis + 2 :])
 

@@ -97,7 +97,7 @@ _CHANNELS: dict[Role, str] = {"image": "ngc", "kernel": "goc", "features": "ngo"
 
 @dataclass(frozen=True)
 class Convolution(Primitive):
-    """A convolution without padding, or either of its gradients.
+    """A convolution, or either of its gradients.
 
     Three tensors take part: an image `[batch, groups, in, *lengths]`, a kernel `[groups, out, in, *sizes]`
     and features `[batch, groups, out, *counts]`. The primitive computes the one named by `result` from the
@@ -106,14 +106,23 @@ class Convolution(Primitive):
 
     windows: tuple[Window, ...]
     result: Role = "features"
+    padding: tuple[tuple[int, int], ...] = ()
+    """The zeros before and after the image along each axis, which the windows' lengths include."""
+
+    @property
+    def inside(self) -> list[range]:
+        """Where the image lies along each padded axis."""
+        sides = zip(self.windows, self.padding or [(0, 0)] * len(self.windows), strict=True)
+        return [range(before, window.length - after) for window, (before, after) in sides]
 
     @property
     def operands(self) -> list[Role]:
         return [role for role in _CHANNELS if role != self.result]
 
     def _extent(self, role: Role) -> tuple[int, ...]:
-        measure = {"image": "length", "kernel": "size", "features": "count"}[role]
-        return tuple(getattr(window, measure) for window in self.windows)
+        if role == "image":
+            return tuple(map(len, self.inside))
+        return tuple(window.size if role == "kernel" else window.count for window in self.windows)
 
     def _channels(self, a: TensorType, b: TensorType) -> dict[str, int]:
         sizes: dict[str, int] = {}
@@ -143,6 +152,8 @@ class Convolution(Primitive):
         product = self.as_contraction()
         if self.result == "image":
             return self._folded(product.evaluate(a, b))
+        if any(map(any, self.padding)):
+            a = np.pad(a, [(0, 0)] * 3 + list(self.padding))
         for axis, window in enumerate(self.windows, 3):
             a = Unfold(axis, window).evaluate(a)
         if self.result == "features":
@@ -151,12 +162,12 @@ class Convolution(Primitive):
 
     def _folded(self, patches: np.ndarray) -> np.ndarray:
         """Fold along every axis at once."""
-        image = np.zeros(patches.shape[:3] + self._extent("image"), patches.dtype)
+        image = np.zeros(patches.shape[:3] + tuple(window.length for window in self.windows), patches.dtype)
         taps = [list(map(_as_slice, window.taps)) for window in self.windows]
         for offsets in np.ndindex(self._extent("kernel")):
             places = (slices[offset] for slices, offset in zip(taps, offsets, strict=True))
             image[(..., *places)] += patches[(..., *offsets)]
-        return image
+        return image[(slice(None),) * 3 + tuple(map(_as_slice, self.inside))]
 
     def pull_back(self, backward: Backward) -> Cotangents:
         (d_out,) = backward.cotangents

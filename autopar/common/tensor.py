@@ -111,6 +111,8 @@ class Tensor(TensorMethods, Variable):
         """Itself: values are drawn when they are needed."""
         return self
 
+    to_tensor = init_data
+
     def assign_value(self, value: Tensor) -> Tensor:
         write(self, read(value))
         return self

@@ -1,18 +1,30 @@
-"""What mpiexec starts on each rank: it takes its share of the host's cores, and becomes the real program.
+"""What mpiexec starts on each rank: it takes its share of the host's cores, runs the real program, and says
+so if that is killed, which no launcher does by its rank.
 
 It imports nothing of autopar, since BLAS sizes its thread pool when it is loaded. Each argument comes with a
 "+" in front, or mpiexec would read a lone ":" as its own.
 """
 
 import contextlib
+import ctypes
 import os
+import runpy
+import signal
 import sys
+import time
 from collections.abc import Iterable, Sequence
 
-_LOCAL_RANK_AND_COUNT = (
-    ("MPI_LOCALRANKID", "MPI_LOCALNRANKS"),
-    ("OMPI_COMM_WORLD_LOCAL_RANK", "OMPI_COMM_WORLD_LOCAL_SIZE"),
+# For MPICH's launcher and Open MPI's: the rank, its number on this host, and how many are here.
+_VARIABLES = (
+    ("PMI_RANK", "MPI_LOCALRANKID", "MPI_LOCALNRANKS"),
+    ("OMPI_COMM_WORLD_RANK", "OMPI_COMM_WORLD_LOCAL_RANK", "OMPI_COMM_WORLD_LOCAL_SIZE"),
 )
+_PASSED_ON = (signal.SIGHUP, signal.SIGINT, signal.SIGTERM, signal.SIGUSR1, signal.SIGUSR2)
+_CAUSES: dict[int, str] = {
+    signal.SIGKILL: ", which is also how the kernel ends a process when memory runs out",
+    signal.SIGBUS: ", which can mean that /dev/shm is full",
+}
+_PR_SET_PDEATHSIG = 1
 
 
 def share(cores: Sequence[int], rank: int, ranks: int) -> tuple[Sequence[int], int]:
@@ -34,18 +46,49 @@ def in_hardware_order(cores: Iterable[int], folder: str = "/sys/devices/system/c
     return sorted(cores, key=place)
 
 
+def die_with_parent() -> None:
+    if sys.platform == "linux":
+        ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
+
+
 def _take_share(rank: int, ranks: int) -> None:
     if sys.platform == "linux":
         cores, threads = share(in_hardware_order(os.sched_getaffinity(0)), rank, ranks)
         os.sched_setaffinity(0, cores)
     else:
         _, threads = share(range(os.cpu_count() or 1), rank, ranks)
+    cgroups = runpy.run_path(os.path.join(os.path.dirname(__file__), "../engine/runtime/cgroups.py"))
+    threads = min([threads, *(max(1, limit // ranks) for limit in cgroups["core_limits"]())])
     os.environ.setdefault("OMP_NUM_THREADS", str(threads))  # OpenBLAS and MKL heed it too
 
 
+def _supervise(rank: str, command: list[str]) -> None:
+    """Run the rank, and end as it does. Launchers signal the whole process group, so it misses nothing."""
+    usual = signal.pthread_sigmask(signal.SIG_BLOCK, _PASSED_ON)
+    if (child := os.fork()) == 0:
+        die_with_parent()
+        signal.pthread_sigmask(signal.SIG_SETMASK, usual)
+        os.execv(command[0], command)
+    status = os.waitstatus_to_exitcode(os.waitpid(child, 0)[1])
+    if status < 0 and -status not in signal.sigpending():
+        cause = _CAUSES.get(-status, "")
+        name = next((known.name for known in signal.Signals if known == -status), f"signal {-status}")
+        where = f"process {child} on {os.uname().nodename}"
+        os.write(2, f"autopar: rank {rank} ({where}) was killed by {name}{cause}\n".encode())
+        time.sleep(0.2)  # the launcher drops the output that it hasn't passed on yet
+    if os.getpgrp() == os.getpid():
+        os.killpg(
+            0, signal.SIGTERM
+        )  # what the rank has left running, for whose output the launcher would wait
+    if status < 0:
+        os.kill(os.getpid(), signal.SIGKILL)  # Only a death makes every launcher end the other ranks.
+    os._exit(status)
+
+
 if __name__ == "__main__":
-    for rank_key, count_key in _LOCAL_RANK_AND_COUNT:
+    program = [sys.executable, *(argument[1:] for argument in sys.argv[1:])]
+    for rank_key, local_rank_key, count_key in _VARIABLES:
         if count_key in os.environ:
-            _take_share(int(os.environ[rank_key]), int(os.environ[count_key]))
-            break
-    os.execv(sys.executable, [sys.executable, *(argument[1:] for argument in sys.argv[1:])])
+            _take_share(int(os.environ[local_rank_key]), int(os.environ[count_key]))
+            _supervise(os.environ[rank_key], program)
+    os.execv(program[0], program)

@@ -5,12 +5,22 @@ import os
 from pathlib import Path
 
 from .errors import CommandError
-from .launcher import Ranks, command_for, rank_count
+from .hosts import add_host_arguments, chosen_hosts
+from .launcher import Ranks, add_restart_argument, command_for, rank_count
+from .profile import add_profile_argument, profiling
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
-    parser.usage = "%(prog)s [-n RANKS] [--as-mindspore] (SCRIPT | -m MODULE) [ARGS ...]"
-    parser.add_argument("-n", "--ranks", type=rank_count, default=1, help="default: 1, which needs no MPI")
+    parser.usage = "%(prog)s [-n RANKS] [OPTIONS] (SCRIPT | -m MODULE) [ARGS ...]"
+    parser.add_argument(
+        "-n",
+        "--ranks",
+        type=rank_count,
+        help="default: one for each of the hosts' slots, or 1, which needs no MPI",
+    )
+    add_host_arguments(parser)
+    add_restart_argument(parser)
+    add_profile_argument(parser)
     parser.add_argument("--as-mindspore", action="store_true", help="make `import mindspore` mean autopar")
     parser.add_argument("-m", dest="is_module", action="store_true", help="run a module, as `python -m` does")
     parser.add_argument(
@@ -24,12 +34,13 @@ def execute(arguments: argparse.Namespace) -> int | None:
         raise CommandError("give a script to run, or -m and a module")
     if not arguments.is_module and not os.path.exists(program[0]):
         raise CommandError(f"there is no script {program[0]}")
-    environment = dict(os.environ)
     if arguments.as_mindspore:
-        folders = [str(Path(__file__).with_name("alias")), environment.get("PYTHONPATH")]
-        environment["PYTHONPATH"] = os.pathsep.join(filter(None, folders))
-    command = command_for(arguments.ranks, ["-m" if arguments.is_module else "--", *program])
-    if arguments.ranks == 1:
-        os.execve(command[0], command, environment)  # the terminal and the signals are the script's own
-    with Ranks(command, env=environment) as ranks:
-        return ranks.wait()
+        folders = [str(Path(__file__).with_name("alias")), os.environ.get("PYTHONPATH")]
+        os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, folders))
+    hosts = chosen_hosts(arguments, arguments.ranks)
+    ranks = sum(hosts.values()) or arguments.ranks or 1
+    command = command_for(ranks, ["-m" if arguments.is_module else "--", *program], hosts)
+    if ranks == 1 and not (hosts or arguments.max_restarts or arguments.profile):
+        os.execv(command[0], command)  # the terminal and the signals are the script's own
+    with profiling(arguments.profile), Ranks(command, restarts=arguments.max_restarts) as job:
+        return job.wait()

@@ -17,6 +17,7 @@ import numpy as np
 from ..ir.graph import constant
 from ..ir.primitives.windows import Convolution
 from ..ir.types import TensorType
+from .orders import channels_last
 from .patchwork import Patchwork
 from .statements import Depth
 from .views import Buffer, View
@@ -116,7 +117,7 @@ def _image(
 
 
 def _channels_last(x: View) -> list[int]:
-    return [0, *range(3, len(x.shape)), 1, 2]
+    return channels_last(len(x.shape), len(x.shape) - 3)
 
 
 def _unfolded(translator: Translator, image: View, walks: Sequence[_Walk]) -> tuple[View, dict[int, View]]:

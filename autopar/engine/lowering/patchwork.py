@@ -9,6 +9,8 @@ from dataclasses import dataclass
 from ..ir.types import TensorType
 from .views import View
 
+_LONGEST_STEP = 8
+
 
 @dataclass(frozen=True, eq=False)
 class Patchwork:
@@ -38,11 +40,13 @@ class Patchwork:
         if (self.type, self.axis) != (other.type, other.axis):
             return None
         both = Patchwork(self.type, self.axis, self.patches + other.patches)
-        apart = all(before[-1] < after[0] for before, after in itertools.pairwise(both._spans()))
-        return both if apart else None
+        return both if both._in_turn() or both._interleaved() else None
 
     def gaps(self, whole: View) -> Iterator[View]:
         """The parts of `whole` that no patch covers."""
+        if not self._in_turn():
+            yield from self._interleaved_gaps(whole)
+            return
         end = 0
         for span in self._spans():
             yield whole.sliced(self.axis, range(end, span[0]))
@@ -52,6 +56,25 @@ class Patchwork:
                 shape, strides = (*after.shape, span.step - 1), (*after.strides, whole.strides[self.axis])
                 yield View(after.buffer, after.offset, shape, strides)
         yield whole.sliced(self.axis, range(end, whole.shape[self.axis]))
+
+    def _in_turn(self) -> bool:
+        return all(before[-1] < after[0] for before, after in itertools.pairwise(self._spans()))
+
+    def _interleaved(self) -> bool:
+        """Whether each patch has its own phase of one short step."""
+        spans = self._spans()
+        step = spans[0].step
+        phases = {span.start % step for span in spans if span.step == step}
+        return step <= _LONGEST_STEP and len(phases) == len(spans)
+
+    def _interleaved_gaps(self, whole: View) -> Iterator[View]:
+        spans, size = self._spans(), whole.shape[self.axis]
+        step = spans[0].step
+        for phase in range(step):
+            span = next((span for span in spans if span.start % step == phase), None)
+            yield whole.sliced(self.axis, range(phase, span[0] if span else size, step))
+            if span:
+                yield whole.sliced(self.axis, range(span[-1] + step, size, step))
 
     def _spans(self) -> list[range]:
         rising = [indices if indices.step > 0 else indices[::-1] for indices, _ in self.patches if indices]

@@ -80,13 +80,18 @@ class CompiledFunction:
         return self._add(arguments, layouts, options, plan_alone), True
 
     def run(self, arguments: Arguments, options: Options) -> Any:
+        call, inputs = self.prepared(arguments, options)
+        return call.run(inputs)
+
+    def prepared(self, arguments: Arguments, options: Options) -> tuple[Call, Sequence[Variable]]:
+        """What to run, and on which tensors. On several ranks, all must then run it."""
         inputs, own_signature = _inputs_and_signature(arguments)
         key = own_signature, options, options.devices > 1 and tuple(map(arrival_of, inputs))
         call = self._calls.get(key)
         if call is None or not call.is_ready():
             prepare = self._prepare_together if options.devices > 1 else self._prepare_alone
             call = self._calls[key] = prepare(arguments, inputs, options)
-        return call.run(inputs)
+        return call, inputs
 
     def _prepare_alone(self, arguments: Arguments, inputs: Sequence[Variable], options: Options) -> Call:
         """For a graph that is this rank's own, though it may have collectives in it."""

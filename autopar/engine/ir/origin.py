@@ -7,11 +7,20 @@ from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from contextvars import ContextVar
 from dataclasses import dataclass, replace
+from enum import IntEnum
 from pathlib import Path
 from types import FrameType
 
 _PACKAGE = f"{Path(__file__).parents[2]}{os.sep}"
 _MODELS = f"{_PACKAGE}models{os.sep}"
+
+
+class Phase(IntEnum):
+    """When a node runs, in a step that loops over micro-batches. In any other step all are BEFORE."""
+
+    BEFORE = 0
+    LOOP = 1
+    AFTER = 2
 
 
 @dataclass(frozen=True, slots=True)
@@ -27,6 +36,11 @@ class Origin:
     """Not 0 if the user wants it recomputed: a number for the call of the marked Cell, or WITH_RESULTS."""
     is_repeat: bool = False
     """Whether it is a node of the forward pass that the backward pass runs again."""
+    stage: int = 0
+    """The `pipeline_stage` of its Cell."""
+    phase: Phase = Phase.BEFORE
+    runs: int = 1
+    """How often it runs in a step."""
 
     def in_backward_pass(self) -> "Origin":
         return replace(self, backward=True)
@@ -80,10 +94,11 @@ def attributed_to(origin: Origin) -> Iterator[Origin]:
         _current.reset(token)
 
 
-def inside_cell(name: str) -> AbstractContextManager[Origin]:
+def inside_cell(name: str, stage: int | None = None) -> AbstractContextManager[Origin]:
     outer = _current.get()
+    stage = outer.stage if stage is None else stage
     return attributed_to(
-        Origin(cells=(*outer.cells, name), backward=outer.backward, recompute=outer.recompute)
+        Origin(cells=(*outer.cells, name), backward=outer.backward, recompute=outer.recompute, stage=stage)
     )
 
 

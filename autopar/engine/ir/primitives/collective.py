@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 from ..factors import Combine
 from ..graph import Value
 from ..primitive import Opaque
-from ..types import ShapeError, TensorType
+from ..types import Region, ShapeError, TensorType
 from .elementwise import cast, equal
 from .shape import zeros_like
 
@@ -107,6 +107,33 @@ class BroadcastFrom(Collective):
     def gradient(self, d_out: Value, out: Value, x: Value) -> Value:
         total = AllReduce(self.group, self.rank)(d_out)
         return total if self.rank == self.root else zeros_like(x)
+
+
+Pieces = tuple[tuple[int, Region], ...]
+"""Ranks, each with a part of this rank's block."""
+
+
+@dataclass(frozen=True)
+class Dispatch(Collective):
+    """Starts parts of its operand on their way to ranks of another stage, and doesn't wait for them."""
+
+    channel: int
+    pieces: Pieces = field(repr=False)
+
+    def infer(self, x: TensorType) -> tuple[TensorType, ...]:
+        return ()
+
+
+@dataclass(frozen=True)
+class Collect(Collective):
+    """Waits for the parts of its result, which ranks of another stage have dispatched on the same channel."""
+
+    channel: int
+    pieces: Pieces = field(repr=False)
+    type: TensorType
+
+    def infer(self) -> TensorType:
+        return self.type
 
 
 def _share(combine: Combine, d_out: Value, out: Value, x: Value) -> Value:

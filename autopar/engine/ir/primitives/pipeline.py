@@ -1,0 +1,133 @@
+"""The loop over micro-batches, and what passes between the stages of a pipeline.
+
+The loop has no body of its own. Whatever depends on its MicroIndex is computed for each micro-batch, up to a
+Total. So autodiff, the search and fusion see one micro-batch, as a plain graph, however many there are.
+"""
+
+from dataclasses import dataclass, field
+
+from ..factors import Combine, FactorRule, loops
+from ..graph import Value
+from ..primitive import Backward, Cotangents, Opaque, Primitive
+from ..types import INT64, TensorType, accumulator
+from .elementwise import cast
+from .indexing import Gather, Scatter
+from .markers import Marker
+from .shape import reshape, transpose
+
+
+@dataclass(frozen=True)
+class _InOrder(Primitive):
+    """Its result depends on when it runs, so it is never folded, merged, dropped or repeated."""
+
+    foldable = False
+
+    @property
+    def has_effects(self) -> bool:
+        return True
+
+
+@dataclass(frozen=True)
+class MicroIndex(_InOrder, Opaque):
+    """Which of `count` micro-batches this is."""
+
+    count: int
+    in_flight: int = field(default=1, repr=False)
+    """How many of them have had their forward pass at most, and still await their backward pass."""
+
+    def infer(self) -> TensorType:
+        return TensorType((), INT64)
+
+
+@dataclass(frozen=True)
+class Each(Marker):
+    """A value from outside the loop, as every micro-batch reads it."""
+
+    foldable = False
+
+    def pull_back(self, backward: Backward) -> Cotangents:
+        return [term and total(term) for term in backward.cotangents]
+
+
+@dataclass(frozen=True)
+class Total(Primitive):
+    """Combines its operand over the micro-batches. A partial sum passes through, so ranks add theirs up once."""
+
+    combine: Combine = "sum"
+
+    foldable = False
+
+    def infer(self, x: TensorType) -> TensorType:
+        return TensorType(x.shape, accumulator(x.dtype))
+
+    def gradient(self, d_out: Value, out: Value, x: Value) -> Value:
+        return Each()(cast(d_out, x.dtype))
+
+    def factors(self, x: TensorType) -> FactorRule:
+        return FactorRule([loops(x.ndim)], [loops(x.ndim)], linear=[(0,)] if self.combine == "sum" else [])
+
+
+@dataclass(frozen=True)
+class Carry(_InOrder, Opaque):
+    """Its operand in the first micro-batch, and then what the one before gave to `Carried`."""
+
+    def infer(self, first: TensorType) -> TensorType:
+        return first
+
+    def gradient(self, d_out: Value, out: Value, first: Value) -> Value:
+        return total(d_out)
+
+
+@dataclass(frozen=True)
+class Carried(_InOrder, Opaque):
+    """Takes the result of a Carry, and its next value. After the loop, it is the last of those."""
+
+    def infer(self, carry: TensorType, following: TensorType) -> TensorType:
+        return following
+
+
+@dataclass(frozen=True)
+class Send(_InOrder):
+    """Hands its operand to the Receive of the same channel, in another stage."""
+
+    channel: int = field(repr=False)
+
+    def infer(self, x: TensorType) -> tuple[TensorType, ...]:
+        return ()
+
+    def factors(self, x: TensorType) -> FactorRule:
+        return FactorRule([loops(x.ndim)], [])
+
+
+@dataclass(frozen=True)
+class Receive(_InOrder):
+    """What another stage sends. Stages that differ only in their channels can share a plan."""
+
+    channel: int = field(repr=False)
+    type: TensorType
+    batch: tuple[int, ...]
+    """Its dimensions that run over the micro-batch."""
+    crosses_hosts: bool
+
+    def infer(self) -> TensorType:
+        return self.type
+
+    def factors(self) -> FactorRule:
+        return FactorRule([], [loops(self.type.ndim)])
+
+
+def total(x: Value, combine: Combine = "sum") -> Value:
+    return cast(Total(combine)(x), x.dtype)
+
+
+def micro_batch(x: Value, index: Value, count: int, axis: int = 0) -> Value:
+    """Part `index` of `count` equal parts along `axis`."""
+    parts = reshape(x, (*x.shape[:axis], count, x.shape[axis] // count, *x.shape[axis + 1 :]))
+    return Gather()(transpose(parts, (axis, *range(axis), *range(axis + 1, x.ndim + 1))), index)
+
+
+def joined(x: Value, index: Value, count: int, axis: int = 0) -> Value:
+    """The inverse of `micro_batch`, once the loop has ended."""
+    parts = total(Scatter(count)(x, index))
+    in_place = transpose(parts, (*range(1, axis + 1), 0, *range(axis + 1, x.ndim + 1)))
+    return reshape(in_place, x.type.resized(axis, count * x.shape[axis]).shape)

@@ -1,11 +1,34 @@
 """What the language models share."""
 
+import functools
 import math
+from collections.abc import Callable, Mapping
 
 from .. import nn, ops
 from ..common.dtype import Type
-from ..common.initializer import Normal
+from ..common.initializer import Normal, initializer
+from ..common.parameter import Parameter, ParameterTuple
 from ..common.tensor import Tensor
+
+ACTIVATIONS: dict[str, Callable[[], nn.Cell]] = {
+    "gelu": functools.partial(nn.GELU, approximate=False),
+    "gelu_tanh": nn.GELU,
+    "relu": nn.ReLU,
+    "silu": nn.SiLU,
+}
+
+
+class TransposedDense(nn.Cell):
+    """A Dense whose weight is `[inputs, outputs]`, as GPT-2's files hold it."""
+
+    def __init__(self, inputs: int, outputs: int, dtype: Type, gain: float = 1.0) -> None:
+        super().__init__()
+        self.in_channels, self.out_channels = inputs, outputs
+        self.weight = Parameter(initializer(Normal(gain / math.sqrt(inputs)), (inputs, outputs), dtype))
+        self.bias = Parameter(initializer("zeros", (outputs,), dtype))
+
+    def construct(self, x: Tensor) -> Tensor:
+        return x @ self.weight.astype(x.dtype) + self.bias.astype(x.dtype)
 
 
 def dense(inputs: int, outputs: int, dtype: Type, gain: float = 1.0, has_bias: bool = True) -> nn.Dense:
@@ -15,6 +38,12 @@ def dense(inputs: int, outputs: int, dtype: Type, gain: float = 1.0, has_bias: b
 
 def embedding(rows: int, width: int, dtype: Type) -> nn.Embedding:
     return nn.Embedding(rows, width, embedding_table=Normal(0.1), dtype=dtype)
+
+
+def activation_named(name: str) -> nn.Cell:
+    if name not in ACTIVATIONS:
+        raise ValueError(f"'activation' should be one of {', '.join(ACTIVATIONS)}, but got {name!r}")
+    return ACTIVATIONS[name]()
 
 
 def output_gain(layers: int) -> float:
@@ -33,7 +62,19 @@ def require_multiple(name: str, size: int, of_name: str, of: int) -> None:
 
 
 def checked_length(ids: Tensor, context: int) -> int:
+    if ids.ndim != 2:
+        raise ValueError(f"the token ids should be [batch, length], but their shape is {ids.shape}")
     length = ids.shape[1]
     if length > context:
         raise ValueError(f"the model's context is {context} tokens, but it was given {length}")
     return length
+
+
+def give_names(model: nn.Cell, names: Mapping[Parameter, str]) -> None:
+    """Have the Parameters go by these names, wherever they are in the model, and after a prefix if it is nested."""
+    model._named = None
+    paths = {parameter: path for path, parameter in model.parameters_and_names()}
+    for parameter, name in names.items():
+        parameter.name = name
+    # A Cell knows the members of a ParameterTuple by their own names, and lists them before its children's.
+    model._named = ParameterTuple(parameter for parameter, name in names.items() if name != paths[parameter])

@@ -1,60 +1,93 @@
 """A decoder-only transformer, in the manner of GPT-2."""
 
+import functools
 import math
 
 from .. import nn, ops
 from ..common.dtype import Type, float32
 from ..common.tensor import Tensor
-from ._parts import checked_length, dense, embedding, logits, output_gain, require_multiple
+from ._parts import (
+    TransposedDense,
+    activation_named,
+    checked_length,
+    dense,
+    embedding,
+    logits,
+    output_gain,
+    require_multiple,
+)
+from .decoding import Cache
 
 __all__ = ["GPT"]
 
 
-def _norm(width: int, dtype: Type) -> nn.LayerNorm:
-    return nn.LayerNorm((width,), epsilon=1e-5, dtype=dtype)
-
-
 class CausalAttention(nn.Cell):
-    def __init__(self, width: int, heads: int, gain: float, dtype: Type) -> None:
+    def __init__(
+        self, width: int, heads: int, dropout: float, gain: float, gpt2_layout: bool, dtype: Type
+    ) -> None:
         super().__init__()
-        self.heads = heads
-        self.query, self.key, self.value = (dense(width, width, dtype) for _ in range(3))
-        self.output = dense(width, width, dtype, gain)
+        self.heads, self.is_fused = heads, gpt2_layout
+        if gpt2_layout:
+            self.query_key_value = TransposedDense(width, 3 * width, dtype)
+        else:
+            self.query, self.key, self.value = (dense(width, width, dtype) for _ in range(3))
+        self.output = (TransposedDense if gpt2_layout else dense)(width, width, dtype, gain)
+        self.dropout = nn.Dropout(p=dropout)
 
-    def construct(self, x: Tensor) -> Tensor:
+    def by_head(self, x: Tensor) -> Tensor:
         batch, length, width = x.shape
-        by_head = (batch, length, self.heads, width // self.heads)
-        query = self.query(x).reshape(by_head).swapaxes(1, 2)
-        key = self.key(x).reshape(by_head).swapaxes(1, 2)
-        value = self.value(x).reshape(by_head).swapaxes(1, 2)
-        scores = query @ key.swapaxes(2, 3) * (1 / math.sqrt(by_head[-1]))
-        positions = ops.arange(length)
-        weights = ops.softmax(ops.where(positions[:, None] >= positions, scores, -math.inf))
+        return x.reshape(batch, length, self.heads, width // self.heads).swapaxes(1, 2)
+
+    def construct(self, x: Tensor, cache: Cache | None = None) -> Tensor:
+        if self.is_fused:
+            query, key, value = [self.by_head(part) for part in ops.chunk(self.query_key_value(x), 3, -1)]
+        else:
+            query, key, value = [self.by_head(layer(x)) for layer in (self.query, self.key, self.value)]
+        if cache is not None:
+            key, value = cache.extended(self, key, value)
+        scores = query @ key.swapaxes(2, 3) * (1 / math.sqrt(query.shape[-1]))
+        positions = ops.arange(x.shape[1])
+        visible = positions[:, None] >= positions if cache is None else cache.visible
+        weights = self.dropout(ops.softmax(ops.where(visible, scores, -math.inf)))
         return self.output((weights @ value).swapaxes(1, 2).reshape(x.shape))
 
 
 class Block(nn.Cell):
     def __init__(
-        self, width: int, heads: int, mlp_width: int, dropout: float, gain: float, dtype: Type
+        self,
+        width: int,
+        heads: int,
+        mlp_width: int,
+        dropout: float,
+        attention_dropout: float,
+        epsilon: float,
+        activation: str,
+        gain: float,
+        gpt2_layout: bool,
+        dtype: Type,
     ) -> None:
         super().__init__()
-        self.attention_norm = _norm(width, dtype)
-        self.attention = CausalAttention(width, heads, gain, dtype)
-        self.mlp_norm = _norm(width, dtype)
-        self.expand = dense(width, mlp_width, dtype)
-        self.activation = nn.GELU()
-        self.project = dense(mlp_width, width, dtype, gain)
+        norm = functools.partial(nn.LayerNorm, (width,), epsilon=epsilon, dtype=dtype)
+        matrix = TransposedDense if gpt2_layout else dense
+        self.attention_norm = norm()
+        self.attention = CausalAttention(width, heads, attention_dropout, gain, gpt2_layout, dtype)
+        self.mlp_norm = norm()
+        self.expand = matrix(width, mlp_width, dtype)
+        self.activation = activation_named(activation)
+        self.project = matrix(mlp_width, width, dtype, gain)
         self.dropout = nn.Dropout(p=dropout)
 
-    def construct(self, x: Tensor) -> Tensor:
-        x = x + self.dropout(self.attention(self.attention_norm(x)))
+    def construct(self, x: Tensor, cache: Cache | None = None) -> Tensor:
+        x = x + self.dropout(self.attention(self.attention_norm(x), cache))
         return x + self.dropout(self.project(self.activation(self.expand(self.mlp_norm(x)))))
 
 
 class GPT(nn.Cell):
     """Token ids `[batch, length]` to logits of each next token, `[batch, length, vocabulary]`.
 
-    `context` is the greatest length, and `mlp_width` is by default 4 times `width`.
+    `context` is the greatest length, and `mlp_width` is by default 4 times `width`. `dropout` applies to each
+    block's two outputs. With `gpt2_layout` the weights have the shapes of GPT-2's files: a block's matrices are
+    `[inputs, outputs]`, and those of queries, keys and values are one.
     """
 
     def __init__(
@@ -69,19 +102,32 @@ class GPT(nn.Cell):
         mlp_width: int | None = None,
         tie_embeddings: bool = False,
         dtype: Type = float32,
+        attention_dropout: float = 0.0,
+        embedding_dropout: float = 0.0,
+        epsilon: float = 1e-5,
+        activation: str = "gelu_tanh",
+        gpt2_layout: bool = False,
     ) -> None:
         super().__init__()
         require_multiple("width", width, "heads", heads)
         self.context = context
         self.tokens = embedding(vocabulary, width, dtype)
         self.positions = embedding(context, width, dtype)
-        mlp_width, gain = mlp_width or 4 * width, output_gain(layers)
+        self.dropout = nn.Dropout(p=embedding_dropout)
+        settings = width, heads, mlp_width or 4 * width, dropout, attention_dropout, epsilon, activation
         self.blocks = nn.SequentialCell(
-            [Block(width, heads, mlp_width, dropout, gain, dtype) for _ in range(layers)]
+            [Block(*settings, output_gain(layers), gpt2_layout, dtype) for _ in range(layers)]
         )
-        self.norm = _norm(width, dtype)
+        self.norm = nn.LayerNorm((width,), epsilon=epsilon, dtype=dtype)
         self.head = None if tie_embeddings else dense(width, vocabulary, dtype, 0.2, has_bias=False)
 
-    def construct(self, ids: Tensor) -> Tensor:
-        x = self.tokens(ids) + self.positions(ops.arange(checked_length(ids, self.context)))
-        return logits(self.norm(self.blocks(x)), self.head, self.tokens)
+    def construct(self, ids: Tensor, cache: Cache | None = None) -> Tensor:
+        length = checked_length(ids, self.context)
+        x = self.tokens(ids) + self.positions(ops.arange(length) if cache is None else cache.positions)
+        x = self.dropout(x)
+        if cache is None:
+            x = self.blocks(x)
+        else:
+            for block in self.blocks:
+                x = block(x, cache)
+        return logits(self.norm(x), self.head, self.tokens)

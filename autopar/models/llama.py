@@ -1,13 +1,22 @@
 """A decoder-only transformer, in the manner of Llama."""
 
 import math
+from collections.abc import Collection, Sequence
 
 from .. import nn, ops
 from ..common.dtype import Type, float32
 from ..common.tensor import Tensor
-from ._parts import checked_length, dense, embedding, logits, output_gain, require_multiple
+from ._parts import activation_named, checked_length, dense, embedding, logits, output_gain, require_multiple
+from .decoding import Cache
 
 __all__ = ["Llama"]
+
+_MATRICES = ("query", "key", "value", "output", "gate", "up", "down")
+
+
+def rotary_rates(base: float, head_width: int) -> list[float]:
+    """How far each pair of a head's elements turns from one position to the next, in radians."""
+    return [base ** (-index / head_width) for index in range(0, head_width, 2)]
 
 
 def rotated(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
@@ -20,13 +29,23 @@ def rotated(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
 class GroupedAttention(nn.Cell):
     """Neighbouring query heads share a head of keys and values."""
 
-    def __init__(self, width: int, heads: int, kv_heads: int, gain: float, dtype: Type) -> None:
+    def __init__(
+        self,
+        width: int,
+        heads: int,
+        kv_heads: int,
+        head_width: int,
+        dropout: float,
+        biases: Collection[str],
+        gain: float,
+        dtype: Type,
+    ) -> None:
         super().__init__()
-        self.kv_heads, self.head_width = kv_heads, width // heads
-        self.query = dense(width, width, dtype, has_bias=False)
-        self.key = dense(width, kv_heads * self.head_width, dtype, has_bias=False)
-        self.value = dense(width, kv_heads * self.head_width, dtype, has_bias=False)
-        self.output = dense(width, width, dtype, gain, has_bias=False)
+        self.kv_heads, self.head_width, self.dropout = kv_heads, head_width, dropout
+        self.query = dense(width, heads * head_width, dtype, has_bias="query" in biases)
+        self.key = dense(width, kv_heads * head_width, dtype, has_bias="key" in biases)
+        self.value = dense(width, kv_heads * head_width, dtype, has_bias="value" in biases)
+        self.output = dense(heads * head_width, width, dtype, gain, has_bias="output" in biases)
 
     def by_head(self, x: Tensor) -> Tensor:
         """As `[batch, kv_heads, heads of the group, length, head_width]`."""
@@ -34,36 +53,45 @@ class GroupedAttention(nn.Cell):
         group = width // (self.kv_heads * self.head_width)
         return x.reshape(batch, length, self.kv_heads, group, self.head_width).transpose(0, 2, 3, 1, 4)
 
-    def construct(self, x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
+    def construct(self, x: Tensor, cos: Tensor, sin: Tensor, cache: Cache | None = None) -> Tensor:
         query = rotated(self.by_head(self.query(x)), cos, sin)
         key = rotated(self.by_head(self.key(x)), cos, sin)
-        mixed = ops.scaled_dot_product_attention(query, key, self.by_head(self.value(x)), is_causal=True)
-        return self.output(mixed.transpose(0, 3, 1, 2, 4).reshape(x.shape))
+        value = self.by_head(self.value(x))
+        if cache is None:
+            dropout = self.dropout if self.training else 0.0
+            mixed = ops.scaled_dot_product_attention(query, key, value, dropout_p=dropout, is_causal=True)
+        else:
+            key, value = cache.extended(self, key, value)
+            mixed = ops.scaled_dot_product_attention(query, key, value, cache.visible)
+        return self.output(mixed.transpose(0, 3, 1, 2, 4).reshape(*x.shape[:2], -1))
 
 
 class GatedMLP(nn.Cell):
-    def __init__(self, width: int, mlp_width: int, gain: float, dtype: Type) -> None:
+    def __init__(
+        self, width: int, mlp_width: int, activation: str, biases: Collection[str], gain: float, dtype: Type
+    ) -> None:
         super().__init__()
-        self.gate = dense(width, mlp_width, dtype, has_bias=False)
-        self.up = dense(width, mlp_width, dtype, has_bias=False)
-        self.down = dense(mlp_width, width, dtype, gain, has_bias=False)
+        self.gate = dense(width, mlp_width, dtype, has_bias="gate" in biases)
+        self.up = dense(width, mlp_width, dtype, has_bias="up" in biases)
+        self.activation = activation_named(activation)
+        self.down = dense(mlp_width, width, dtype, gain, has_bias="down" in biases)
 
     def construct(self, x: Tensor) -> Tensor:
-        return self.down(ops.silu(self.gate(x)) * self.up(x))
+        return self.down(self.activation(self.gate(x)) * self.up(x))
 
 
 class Block(nn.Cell):
     def __init__(
-        self, width: int, heads: int, kv_heads: int, mlp_width: int, epsilon: float, gain: float, dtype: Type
+        self, width: int, attention: GroupedAttention, mlp: GatedMLP, epsilon: float, dtype: Type
     ) -> None:
         super().__init__()
         self.attention_norm = nn.RMSNorm(width, epsilon, dtype=dtype)
-        self.attention = GroupedAttention(width, heads, kv_heads, gain, dtype)
+        self.attention = attention
         self.mlp_norm = nn.RMSNorm(width, epsilon, dtype=dtype)
-        self.mlp = GatedMLP(width, mlp_width, gain, dtype)
+        self.mlp = mlp
 
-    def construct(self, x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
-        x = x + self.attention(self.attention_norm(x), cos, sin)
+    def construct(self, x: Tensor, cos: Tensor, sin: Tensor, cache: Cache | None = None) -> Tensor:
+        x = x + self.attention(self.attention_norm(x), cos, sin, cache)
         return x + self.mlp(self.mlp_norm(x))
 
 
@@ -72,6 +100,8 @@ class Llama(nn.Cell):
 
     `context` is the greatest length. `kv_heads`, the heads of keys and values, is by default `heads`, and
     `mlp_width` 8/3 of `width`, rounded up to a multiple of 256. `epsilon` is that of the RMS norms.
+    `biases` names the matrices that have one, of query, key, value, output, gate, up and down. `rotary_slowing`
+    divides the rate at which each pair of a head's elements turns, as models with a stretched context do.
     """
 
     def __init__(
@@ -88,29 +118,48 @@ class Llama(nn.Cell):
         epsilon: float = 1e-6,
         tie_embeddings: bool = False,
         dtype: Type = float32,
+        head_width: int | None = None,
+        attention_dropout: float = 0.0,
+        activation: str = "silu",
+        biases: Collection[str] = (),
+        rotary_slowing: Sequence[float] | None = None,
     ) -> None:
         super().__init__()
         kv_heads, mlp_width = kv_heads or heads, mlp_width or 256 * math.ceil(8 * width / (3 * 256))
-        require_multiple("width", width, "2 * heads", 2 * heads)
+        if head_width is None:
+            require_multiple("width", width, "2 * heads", 2 * heads)
+            head_width = width // heads
+        if head_width % 2:
+            raise ValueError(
+                f"'head_width' should be even, since rotary positions turn pairs, but got {head_width}"
+            )
         require_multiple("heads", heads, "kv_heads", kv_heads)
-        self.context, self.head_width, self.rotary_base = context, width // heads, rotary_base
+        if not set(biases) <= set(_MATRICES):
+            raise ValueError(f"'biases' should list some of {', '.join(_MATRICES)}, but got {biases!r}")
+        self.context, self.head_width, self.rotary_base = context, head_width, rotary_base
+        self.rotary_slowing = rotary_slowing or [1.0] * (head_width // 2)
         self.tokens = embedding(vocabulary, width, dtype)
-        gain = output_gain(layers)
-        self.blocks = nn.CellList(
-            [Block(width, heads, kv_heads, mlp_width, epsilon, gain, dtype) for _ in range(layers)]
-        )
+        shared = biases, output_gain(layers), dtype
+
+        def block() -> Block:
+            attention = GroupedAttention(width, heads, kv_heads, head_width, attention_dropout, *shared)
+            return Block(width, attention, GatedMLP(width, mlp_width, activation, *shared), epsilon, dtype)
+
+        self.blocks = nn.CellList([block() for _ in range(layers)])
         self.norm = nn.RMSNorm(width, epsilon, dtype=dtype)
         self.head = None if tie_embeddings else dense(width, vocabulary, dtype, 0.2, has_bias=False)
 
-    def angles(self, length: int) -> Tensor:
+    def angles(self, length: int, cache: Cache | None = None) -> Tensor:
         """How far each pair of a head's elements is turned at each position."""
-        rates = [self.rotary_base ** (-index / self.head_width) for index in range(0, self.head_width, 2)]
-        return ops.arange(length).astype(float32)[:, None] * Tensor(rates, float32)
+        usual = rotary_rates(self.rotary_base, self.head_width)
+        rates = [rate / slowing for rate, slowing in zip(usual, self.rotary_slowing, strict=True)]
+        positions = ops.arange(length) if cache is None else cache.positions
+        return positions.astype(float32)[:, None] * Tensor(rates, float32)
 
-    def construct(self, ids: Tensor) -> Tensor:
-        angles = self.angles(checked_length(ids, self.context))
+    def construct(self, ids: Tensor, cache: Cache | None = None) -> Tensor:
+        angles = self.angles(checked_length(ids, self.context), cache)
         x = self.tokens(ids)
         cos, sin = ops.cos(angles).astype(x.dtype), ops.sin(angles).astype(x.dtype)
         for block in self.blocks:
-            x = block(x, cos, sin)
+            x = block(x, cos, sin, cache)
         return logits(self.norm(x), self.head, self.tokens)

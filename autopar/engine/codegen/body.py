@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Iterator
+from contextlib import nullcontext
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 import numpy as np
 
@@ -15,6 +17,13 @@ from .functions import COMBINE, across_lanes, apply
 from .vectors import BYTE, Pointer, Vector
 
 CACHE_LINE = 64
+
+
+class Span(NamedTuple):
+    """Part of a row, known only at run time. It starts at a whole vector, and stops at one or at the row's end."""
+
+    start: Index
+    stop: Index
 
 
 class Frame:
@@ -41,6 +50,10 @@ class Frame:
     def pointer(self, access: Access, dtype: np.dtype) -> Pointer:
         return self._arguments[access.argument].to(dtype)
 
+    def add_argument(self, pointer: Pointer) -> int:
+        self._arguments.append(pointer)
+        return len(self._arguments) - 1
+
     def scratch(self, count: int, dtype: np.dtype) -> Pointer:
         start = self.scratch_bytes
         self.scratch_bytes += -(-count * dtype.itemsize // CACHE_LINE) * CACHE_LINE
@@ -50,14 +63,18 @@ class Frame:
         assert step.combine
         return Vector.filled(self.function, neutral(step.combine, dtype), dtype, lanes)
 
-    def vectors(self, count: int, lanes: int) -> Iterator[tuple[Index, Vector | None]]:
-        """Inside a loop over `count` elements: where each vector starts, and the mask of a short one."""
-        whole = count - count % lanes
+    def vectors(
+        self, count: int, lanes: int, span: Span | None = None
+    ) -> Iterator[tuple[Index, Vector | None]]:
+        """Inside a loop over `count` elements, or `span` of them: where each vector starts, and its mask if short."""
+        function, whole = self.function, count - count % lanes
         if whole:
-            with self.function.loop(whole, lanes) as start:
+            first, stop = (span.start, span.stop.at_most(whole)) if span else (0, whole)
+            with function.loop(stop, lanes, first) as start:
                 yield start, None
         if whole < count:
-            yield self.function.index(whole), Vector.first_lanes(self.function, count - whole, lanes)
+            with function.when(span.stop >= count) if span else nullcontext():
+                yield function.index(whole), Vector.first_lanes(function, count - whole, lanes)
 
     def _start_accumulation(self, step: Step) -> None:
         lanes = CACHE_LINE // step.dtype.itemsize

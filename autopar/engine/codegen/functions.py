@@ -5,7 +5,7 @@ from collections.abc import Callable
 
 from ..ir.factors import Combine
 from ..ir.primitives.elementwise import SCRAMBLE_ROUNDS
-from ..ir.types import BOOL, FLOAT32
+from ..ir.types import BOOL, FLOAT32, accumulator
 from . import maths
 from .vectors import Vector, element_type
 
@@ -108,6 +108,10 @@ COMBINE: dict[Combine, Callable[[Vector, Vector], Vector]] = {
 
 
 def apply(name: str, *operands: Vector) -> Vector:
+    dtype = operands[-1].dtype
+    if (wide := accumulator(dtype)) != dtype and name != "select":
+        result = apply(name, *(operand.to(wide) for operand in operands))
+        return result if result.dtype == BOOL else result.to(dtype)
     if name in _FUNCTIONS:
         return _FUNCTIONS[name](*operands)
     if name in _OF_FLOAT32 and operands[0].dtype == FLOAT32:

@@ -10,6 +10,7 @@ from typing import NamedTuple
 import llvmlite.binding as llvm
 
 from ..lowering.kernel import Kernel
+from .attention import AttentionGenerator
 from .body import Frame
 from .cache import PREFIX, cached
 from .emitter import NAME, Source
@@ -32,7 +33,7 @@ def generate(kernel: Kernel, target: Target) -> tuple[Source, int]:
     frame = Frame(kernel)
     depth = kernel.product and kernel.product.depth
     generator = LoopGenerator if not depth else NestedProductGenerator if depth.outer else ProductGenerator
-    generator(frame, target).generate()
+    (AttentionGenerator if kernel.is_attention else generator)(frame, target).generate()
     return frame.function.finish(), frame.scratch_bytes
 
 

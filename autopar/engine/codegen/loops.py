@@ -11,14 +11,14 @@ A row is walked once for each round of reductions, and once more to store. For a
 
 import functools
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 
 import numpy as np
 
 from ..ir.types import FLOAT32, FLOAT64
 from ..lowering.kernel import Access, Step
 from ..lowering.views import contiguous_strides
-from .body import Frame, Point
+from .body import Frame, Point, Span
 from .emitter import Index
 from .functions import COMBINE, across_lanes
 from .target import Target
@@ -48,6 +48,7 @@ class LoopGenerator:
 
         widest = min(target.vector_bytes // FLOAT32.itemsize, 1 << (self.row[-1] - 1).bit_length())
         self.lanes = 1 if any(map(self._may_collide, self.steps)) else widest
+        self._plan_passes()
 
     def _varies(self, step: Step) -> bool:
         moves = any(any(access.strides[len(self.outer) :]) for access in step.accesses)
@@ -60,10 +61,10 @@ class LoopGenerator:
             return False
         return step.accesses[0].strides[-1] == 0 or self.varies[step.operands[-1]]
 
-    def generate(self) -> None:
+    def _plan_passes(self) -> None:
         steps = list(enumerate(self.steps))
         # All writes wait for the last pass, so that a kernel may overwrite what it loads.
-        passes = [
+        self.passes = passes = [
             [
                 number
                 for number, step in steps
@@ -72,24 +73,31 @@ class LoopGenerator:
             for done in range(max(self.ready))
         ]
         passes.append([number for number, step in steps if step.writes and self.varies[number]])
-        computed, recalled = self._share_out(passes)
+        self.computed, self.recalled = self._share_out(passes)
         # Room for whole vectors, so that they need no masks.
         self.padded_row = (*self.row[:-1], self.row[-1] + -self.row[-1] % self.lanes)
         self.kept = {
             number: self.frame.scratch(math.prod(self.padded_row), self.steps[number].dtype)
-            for number in sorted(set().union(*recalled))
+            for number in sorted(set().union(*self.recalled))
         }
 
+    def generate(self) -> None:
         with self.function.loops(self.outer) as indices:
-            per_row = Point(self.frame, functools.partial(self._offset, indices), loop=-1, lanes=1)
-            uniform = [number for number, step in steps if not self.varies[number] and not step.writes]
-            for done, goals in enumerate(passes):
-                per_row.compute(number for number in uniform if self.ready[number] == done)
-                if goals:
-                    self._walk_row(indices, per_row.values, recalled[done], computed[done], goals)
-            for number, step in steps:
-                if step.writes and not self.varies[number]:
-                    per_row.write(step)
+            self.one_row(indices)
+
+    def one_row(self, indices: list[Index], span: Span | None = None) -> dict[int, Vector]:
+        """Gives the results of the steps that are the same all along it."""
+        steps = list(enumerate(self.steps))
+        per_row = Point(self.frame, functools.partial(self._offset, indices), loop=-1, lanes=1)
+        uniform = [number for number, step in steps if not self.varies[number] and not step.writes]
+        for done, goals in enumerate(self.passes):
+            per_row.compute(number for number in uniform if self.ready[number] == done)
+            if goals:
+                self._walk_row(indices, per_row.values, done, span)
+        for number, step in steps:
+            if step.writes and not self.varies[number]:
+                per_row.write(step)
+        return per_row.values
 
     def _share_out(self, passes: Sequence[Sequence[int]]) -> tuple[list[list[int]], list[list[int]]]:
         """For each pass, the steps that it computes, and those whose results an earlier pass keeps for it."""
@@ -108,21 +116,15 @@ class LoopGenerator:
             )
         return computed, recalled
 
-    def _walk_row(
-        self,
-        outer: list[Index],
-        uniform: dict[int, Vector],
-        recalled: Iterable[int],
-        computed: Sequence[int],
-        goals: Sequence[int],
-    ) -> None:
+    def _walk_row(self, outer: list[Index], uniform: dict[int, Vector], done: int, span: Span | None) -> None:
+        recalled, computed, goals = self.recalled[done], self.computed[done], self.passes[done]
         totals = {
             goal: Variable(self.frame.neutral(step, self._accumulator(step), self.lanes))
             for goal in goals
             if not (step := self.steps[goal]).writes
         }
         with self.function.loops(self.row[:-1]) as middle:
-            for start, mask in self.frame.vectors(self.row[-1], self.lanes):
+            for start, mask in self.frame.vectors(self.row[-1], self.lanes, span):
                 offset = functools.partial(self._offset, [*outer, *middle, start])
                 point = Point(self.frame, offset, -1, self.lanes, mask, dict(uniform))
                 in_row = self.function.dot([*middle, start], contiguous_strides(self.padded_row))

@@ -8,14 +8,15 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from ..ir.types import BOOL, FLOAT32, FLOAT64, INT64
+from ..ir.types import BFLOAT16, BOOL, FLOAT32, FLOAT64, INT64, accumulator
 from .emitter import Function, Index
 
 BYTE = np.dtype(np.uint8)
+_UINT32 = np.dtype(np.uint32)
 
 
 def element_type(dtype: np.dtype) -> str:
-    """A dtype that kernels only copy is an integer of its width."""
+    """A dtype that kernels only copy or convert is an integer of its width."""
     return {BOOL: "i1", FLOAT32: "float", FLOAT64: "double"}.get(dtype) or f"i{8 * dtype.itemsize}"
 
 
@@ -140,6 +141,10 @@ class Vector:
         """As NumPy's `astype`."""
         if dtype == self.dtype:
             return self
+        if accumulator(self.dtype) != self.dtype:
+            return self._widened().to(dtype)
+        if accumulator(dtype) != dtype:
+            return self.to(FLOAT32)._narrowed(dtype)
         if dtype == BOOL:
             return self.differs(0)
         narrows = dtype.itemsize < self.dtype.itemsize
@@ -157,6 +162,29 @@ class Vector:
         if element_type(dtype) == element_type(self.dtype):
             return Vector(self.function, self.name, dtype, self.lanes)
         return self.changed("trunc" if narrows else "sext" if self.is_signed else "zext", dtype)
+
+    def _widened(self) -> Vector:
+        """A 16-bit float as float32."""
+        if self.dtype == BFLOAT16:
+            return (self.changed("zext", _UINT32) << 16).changed("bitcast", FLOAT32)
+        halves = f"<{self.lanes} x half>"
+        name = self.function.let(f"bitcast {self} to {halves}")
+        return self.let(f"fpext {halves} {name} to <{self.lanes} x float>", FLOAT32)
+
+    def _narrowed(self, dtype: np.dtype) -> Vector:
+        """Float32 as the nearest 16-bit float, or of two the even one."""
+        if dtype == BFLOAT16:
+            bits = self.changed("bitcast", _UINT32)
+            rounded = (bits + 0x7FFF + ((bits >> 16) & 1)).replaced(self.differs(self), bits | 0x400000)
+            return (rounded >> 16).changed("trunc", dtype)
+        halves = f"<{self.lanes} x half>"
+        name = self.function.let(f"fptrunc {self} to {halves}")
+        return self.let(f"bitcast {halves} {name} to <{self.lanes} x i16>", dtype)
+
+    def any(self) -> str:
+        """The condition that some lane is true."""
+        bits = self.function.let(f"bitcast {self} to i{self.lanes}")
+        return self.function.let(f"icmp ne i{self.lanes} {bits}, 0")
 
     def shuffled(self, lanes: Iterable[int], other: Vector | None = None) -> Vector:
         """Those lanes of this vector followed by the other."""
@@ -190,6 +218,18 @@ class Variable:
 
     def set(self, value: Vector) -> None:
         value.function.do(f"store {value}, ptr {self._address}")
+
+
+class IndexVariable:
+    def __init__(self, first: Index) -> None:
+        self._function, self._address = first.function, first.function.variable("i64")
+        self.set(first)
+
+    def get(self) -> Index:
+        return Pointer(self._function, self._address, INT64).read_index()
+
+    def set(self, value: Index | int) -> None:
+        self._function.do(f"store i64 {value}, ptr {self._address}")
 
 
 @dataclass(frozen=True, eq=False)

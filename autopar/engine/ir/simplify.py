@@ -1,10 +1,11 @@
-"""Drops markers, folds constants, applies identities, merges equal nodes and removes dead ones."""
+"""Drops markers, folds constants, applies identities, merges equal nodes, finds attention, removes dead nodes."""
 
 from collections.abc import Sequence
 from dataclasses import replace
 
 import numpy as np
 
+from .attention import with_attention
 from .builder import can_fold
 from .graph import Graph, Node, Value, constant
 from .origin import Origin
@@ -30,7 +31,9 @@ def simplify(graph: Graph) -> Graph:
         )
         values.update(zip(node.outputs, results, strict=True))
     outputs, updates = (tuple(values[value] for value in group) for group in (graph.outputs, graph.updates))
-    return prune(replace(graph, nodes=tuple(rewriter.nodes), outputs=outputs, updates=updates))
+    simpler = prune(replace(graph, nodes=tuple(rewriter.nodes), outputs=outputs, updates=updates))
+    gathered = with_attention(simpler)
+    return simpler if gathered is simpler else prune(gathered)
 
 
 def prune(graph: Graph) -> Graph:

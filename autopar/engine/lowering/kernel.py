@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from ..ir.factors import Combine
-from ..ir.types import INT64, Shape
+from ..ir.types import INT64, Shape, accumulator
 from .fusion import Group, spread
 from .statements import Depth, Statement, Table
 from .views import Buffer, Strides, View, common_loops, contiguous_strides
@@ -28,7 +28,9 @@ class Step(NamedTuple):
 
     - "literal", "position", "load" and "product", which make a value. A load with an operand is a gather;
     - "reduce", which combines the values along a row;
-    - "store" and "accumulate", which write one. An accumulation with a second operand is a scatter.
+    - "store" and "accumulate", which write one. An accumulation with a second operand is a scatter;
+    - "weigh", in attention: each row of the first access becomes the sum of the rows of the second, weighted
+      by the value. Rows lie along `depth`, and the sum is over the loops along which the first stays put.
     """
 
     operation: str
@@ -44,7 +46,7 @@ class Step(NamedTuple):
 
     @property
     def writes(self) -> bool:
-        return self.operation in ("store", "accumulate")
+        return self.operation in ("store", "accumulate", "weigh")
 
 
 @dataclass(frozen=True)
@@ -60,6 +62,10 @@ class Kernel:
         return next((step for step in self.steps if step.operation == "product"), None)
 
     @property
+    def is_attention(self) -> bool:
+        return any(step.operation == "weigh" for step in self.steps)
+
+    @property
     def argument_count(self) -> int:
         return 1 + max(access.argument for step in self.steps for access in step.accesses)
 
@@ -67,7 +73,7 @@ class Kernel:
         loops = "x".join(map(str, self.loops))
         quiet = ("literal", "load", "store")
         names = [
-            f"product over {step.depth.terms}" if step.depth else step.combine or step.operation
+            f"{step.operation} over {step.depth.terms}" if step.depth else step.combine or step.operation
             for step in self.steps
             if step.operation not in quiet
         ]
@@ -89,16 +95,34 @@ def build_kernel(group: Group, is_needed: Callable[[Buffer], bool]) -> tuple[Ker
     return Kernel(loops, row_loops, tuple(builder.steps)), tuple(builder.arguments)
 
 
-class _KernelBuilder:
-    def __init__(self, group: Group) -> None:
-        self.size = group.size
-        self.loops = common_loops(group.size, group.cuts) or (1,)
+class Steps:
+    """A kernel's steps and arguments, each numbered when it first comes up."""
+
+    def __init__(self) -> None:
         self.steps: dict[Step, int] = {}
         self.arguments: dict[Argument, int] = {}
-        self.computed: dict[View, int] = {}
 
     def step(self, operation: str, dtype: np.dtype, *operands: int, **details: Any) -> int:
         return self.steps.setdefault(Step(operation, dtype, operands, **details), len(self.steps))
+
+    def argument(self, view: View) -> int:
+        return self.arguments.setdefault(Argument(view.buffer, view.offset), len(self.arguments))
+
+    def converted(self, value: int, source: np.dtype, target: np.dtype) -> int:
+        return value if source == target else self.step("convert", target, value)
+
+    def reduced(self, combine: Combine, value: int, dtype: np.dtype) -> int:
+        wide = accumulator(dtype)
+        total = self.step("reduce", wide, self.converted(value, dtype, wide), combine=combine)
+        return self.converted(total, wide, dtype)
+
+
+class _KernelBuilder(Steps):
+    def __init__(self, group: Group) -> None:
+        super().__init__()
+        self.size = group.size
+        self.loops = common_loops(group.size, group.cuts) or (1,)
+        self.computed: dict[View, int] = {}
 
     def strides(self, view: View) -> Strides:
         nested = spread(view, self.size).reshaped(self.loops)
@@ -106,9 +130,7 @@ class _KernelBuilder:
         return nested.strides
 
     def accesses(self, *views: View) -> tuple[Access, ...]:
-        places = [Argument(view.buffer, view.offset) for view in views]
-        numbers = [self.arguments.setdefault(place, len(self.arguments)) for place in places]
-        return tuple(map(Access, numbers, map(self.strides, views)))
+        return tuple(Access(self.argument(view), self.strides(view)) for view in views)
 
     def read(self, view: View) -> int:
         if (known := self.computed.get(spread(view, self.size))) is not None:
@@ -117,9 +139,6 @@ class _KernelBuilder:
         if constant and constant.type.size == 1 and isinstance(constant.data, np.ndarray):
             return self.step("literal", view.dtype, literal=constant.data.tobytes())
         return self.step("load", view.dtype, accesses=self.accesses(view))
-
-    def converted(self, value: int, source: np.dtype, target: np.dtype) -> int:
-        return value if source == target else self.step("convert", target, value)
 
     def add(self, statement: Statement, is_stored: bool) -> None:
         target, views, dtype = statement.target, statement.operands, statement.target.dtype
@@ -141,7 +160,7 @@ class _KernelBuilder:
             case "combine":
                 value = operands[0]
                 if statement.row > 1:
-                    value = self.step("reduce", views[0].dtype, value, combine=statement.combine)
+                    value = self.reduced(statement.combine, value, views[0].dtype)
                 value = self.converted(value, views[0].dtype, dtype)
             case function:
                 value = self.step(function, dtype, *operands)

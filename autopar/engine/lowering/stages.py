@@ -4,7 +4,9 @@ from collections import defaultdict
 from types import MappingProxyType
 
 from ..ir.graph import Graph
+from ..ir.primitives.attention import Attention
 from .arena import lay_out
+from .attention import attention_kernel, written_in_place
 from .fusion import Group, fuse
 from .kernel import build_kernel
 from .program import Call, KernelCall, Program
@@ -17,7 +19,7 @@ from .views import Buffer
 def lower(graph: Graph) -> Program:
     """It touches no tensor's data and makes no machine code, so the graph may be of any size."""
     actions, inputs, state, outputs = translate(graph)
-    calls = _calls(fuse(without_dead(actions)))
+    calls = _calls(fuse(written_in_place(without_dead(actions))))
     offsets, arena_bytes = lay_out(calls)
     return Program(calls, inputs, state, outputs, MappingProxyType(offsets), arena_bytes)
 
@@ -30,8 +32,9 @@ def _calls(groups: list[Group]) -> tuple[Call, ...]:
                 readers[operand.buffer].add(group)
 
     def call(group: Group) -> Call:
-        if isinstance(group.actions[0], PrimitiveCall):
-            return group.actions[0]
+        if isinstance(first := group.actions[0], PrimitiveCall):
+            is_attention = isinstance(first.primitive, Attention)
+            return KernelCall(*attention_kernel(first), first.origins) if is_attention else first
         kernel, arguments = build_kernel(group, lambda x: x.home != "arena" or readers[x] != {group})
         return KernelCall(kernel, arguments, tuple(dict.fromkeys(action.origin for action in group.actions)))
 

@@ -9,6 +9,7 @@ import numpy as np
 from ..ir.factors import Combine
 from ..ir.origin import Origin
 from ..ir.primitive import Primitive
+from ..ir.types import accumulator, is_float
 from .views import Buffer, View
 
 
@@ -96,7 +97,7 @@ class Statement:
 
 @dataclass(frozen=True, eq=False, slots=True)
 class PrimitiveCall:
-    """A primitive without a generated kernel: a collective, or one that runs its reference kernel."""
+    """A primitive that no statement says: a collective, attention, or one that runs its reference kernel."""
 
     primitive: Primitive
     targets: tuple[View, ...]
@@ -136,5 +137,9 @@ GENERATED_FUNCTIONS = {
 
 
 def is_native(dtype: np.dtype) -> bool:
-    """Whether kernels compute with it. They can copy any dtype."""
-    return dtype.kind in "biu" or (dtype.kind == "f" and dtype.itemsize in (4, 8))
+    """Whether kernels compute with it, 16-bit floats by way of float32. They can copy any dtype."""
+    return dtype.kind in "biu" or (is_float(dtype) and dtype.itemsize <= 8)
+
+
+def is_generated(function: str, dtype: np.dtype) -> bool:
+    return is_native(dtype) and function in GENERATED_FUNCTIONS[accumulator(dtype).kind]

@@ -1,18 +1,19 @@
 """From a graph's nodes to statements: composites are opened, and rearrangements become views."""
 
-import functools
 import math
 from collections import defaultdict
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-from ..ir.builder import trace
+import numpy as np
+
 from ..ir.factors import Combine
 from ..ir.graph import Graph, Node, Value
 from ..ir.origin import Origin
 from ..ir.primitive import Primitive
+from ..ir.primitives.attention import Attention
 from ..ir.primitives.collective import Collective
-from ..ir.primitives.composite import Composite
+from ..ir.primitives.composite import Composite, body_graph
 from ..ir.primitives.contraction import Contract
 from ..ir.primitives.creation import Constant, Iota
 from ..ir.primitives.elementwise import Cast, Elementwise
@@ -21,10 +22,11 @@ from ..ir.primitives.markers import Marker
 from ..ir.primitives.reduction import Reduce, neutral
 from ..ir.primitives.shape import Broadcast, Concat, Pad, Reshape, Slice, Transpose
 from ..ir.primitives.windows import Convolution, Unfold
-from ..ir.types import BOOL, FLOAT32, FLOAT64, INT64, Shape, TensorType
+from ..ir.types import BOOL, FLOAT32, FLOAT64, INT64, Shape, TensorType, accumulator
+from .attention import has_kernel, result_order
 from .convolution import convolve
 from .patchwork import Patchwork
-from .statements import GENERATED_FUNCTIONS, Action, Depth, PrimitiveCall, Statement, Table, is_native
+from .statements import Action, Depth, PrimitiveCall, Statement, Table, is_generated, is_native
 from .views import Buffer, View, merge_axes
 
 _SHORT_SUM = 256
@@ -55,11 +57,6 @@ def translate(graph: Graph) -> Translation:
     for target, source in writes:
         translator.assign(target, source)
     return Translation(translator.actions, inputs, state, outputs)
-
-
-@functools.lru_cache(maxsize=4096)
-def _body(composite: Composite, operands: tuple[TensorType, ...]) -> Graph:
-    return trace(composite.opened, operands)
 
 
 def _along(view: View, letters: str, loops: Sequence[str], sizes: dict[str, int]) -> View:
@@ -112,8 +109,10 @@ class Translator:
         match node.primitive, operands:
             case Marker() as marker, _:
                 return marker.passed(operands)
+            case Attention() as attention, _ if has_kernel(node):
+                return self.attention(attention, list(map(self.view, operands)), node.outputs)
             case Composite() as composite, _:
-                return self.graph(_body(composite, node.input_types), operands, self.origin)
+                return self.graph(body_graph(composite, node.input_types), operands, self.origin)
             case Transpose(order), [x]:
                 return [x.transposed(order)]
             case Elementwise("add"), [Patchwork() as a, Patchwork() as b] if both := a.joined(b):
@@ -150,8 +149,19 @@ class Translator:
         if len(node.outputs) != 1 or not all(is_native(x.dtype) for x in (*node.inputs, *node.outputs)):
             return None
         result = node.outputs[0].type
+        wide = TensorType(result.shape, accumulator(result.dtype))
+        if wide != result and isinstance(node.primitive, Reduce | Contract | Convolution | Scatter):
+            widened = [self.converted(x, accumulator(x.dtype)) for x in operands]
+            sums = self._compute(node, widened, wide)
+            return sums and self.converted(sums, result.dtype)
+        return self._compute(node, operands, result)
+
+    def converted(self, x: View, dtype: np.dtype) -> View:
+        return x if x.dtype == dtype else self.elementwise("convert", TensorType(x.shape, dtype), x)
+
+    def _compute(self, node: Node, operands: list[View], result: TensorType) -> View | None:
         match node.primitive, operands:
-            case Elementwise(function), _ if function in GENERATED_FUNCTIONS[operands[-1].dtype.kind]:
+            case Elementwise(function), _ if is_generated(function, operands[-1].dtype):
                 return self.elementwise(function, result, *operands)
             case Cast(), [x]:
                 return self.elementwise("convert", result, x)
@@ -244,7 +254,7 @@ class Translator:
     def contract(self, product: Contract, a: View, b: View, result: Value) -> View:
         sizes = product.sizes(a.shape, b.shape)
         if 0 in sizes.values():
-            return View.filled(result.type, 0)
+            return View.filled(a.type.with_shape(result.shape), 0)
         summed = [letter for letter in product.left if letter not in product.result]
         factors = [(a, product.left), (b, product.right)]
 
@@ -263,11 +273,22 @@ class Translator:
                 order = [letter for letter in letters if letter not in summed] + summed
                 factors[side] = self.copy(_along(x, letters, order, sizes)), "".join(order)
 
-        loops = list(product.result)
-        match self.users[result]:
-            case [Transpose(transposition)]:
-                loops = [loops[axis] for axis in transposition]
+        loops = [product.result[axis] for axis in self.wanted_order(result)]
         return self.product(factors, "".join(loops), "".join(summed), product.result)
+
+    def wanted_order(self, result: Value) -> Sequence[int]:
+        match self.users[result]:
+            case [Transpose(order)]:
+                return order
+        return range(result.ndim)
+
+    def attention(self, attention: Attention, operands: list[View], results: Sequence[Value]) -> list[View]:
+        targets = [
+            Buffer.in_order(value.type, result_order(axes, self.wanted_order(value)))
+            for value, axes in zip(results, attention.result_axes, strict=True)
+        ]
+        self.actions.append(PrimitiveCall(attention, tuple(targets), tuple(operands), self.origin))
+        return targets
 
     def product(self, factors: Sequence[tuple[View, str]], loops: str, summed: str, result: str) -> View:
         """The factors' axes are named by letters. The result's are `result`, and lie in the order `loops`."""

@@ -30,11 +30,11 @@ class Composite(Primitive):
         return [cast(result, operands[0].dtype) for result in results]
 
     def infer(self, *operands: TensorType) -> tuple[TensorType, ...]:
-        return tuple(result.type for result in _body_graph(self, operands).outputs)
+        return tuple(result.type for result in body_graph(self, operands).outputs)
 
     def evaluate(self, *operands: np.ndarray) -> tuple[np.ndarray, ...]:
         types = tuple(TensorType(operand.shape, operand.dtype) for operand in operands)
-        return tuple(evaluate(_body_graph(self, types), operands))
+        return tuple(evaluate(body_graph(self, types), operands))
 
     def pull_back(self, backward: Backward) -> Cotangents:
         if type(self).gradient is not Primitive.gradient:
@@ -42,11 +42,11 @@ class Composite(Primitive):
         return backward.through(self.opened, backward.inputs, backward.cotangents, backward.wanted)
 
     def flops(self, *operands: TensorType) -> int:
-        return sum(node.primitive.flops(*node.input_types) for node in _body_graph(self, operands).nodes)
+        return sum(node.primitive.flops(*node.input_types) for node in body_graph(self, operands).nodes)
 
 
 @functools.lru_cache(maxsize=4096)
-def _body_graph(composite: Composite, operands: tuple[TensorType, ...]) -> Graph:
+def body_graph(composite: Composite, operands: tuple[TensorType, ...]) -> Graph:
     return trace(composite.opened, operands)
 
 

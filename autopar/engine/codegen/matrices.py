@@ -1,0 +1,90 @@
+"""Small matrices in scratch memory, whose sizes are known only at run time: copying and multiplying them."""
+
+import functools
+from typing import NamedTuple
+
+import numpy as np
+
+from .emitter import Function, Index, Source
+from .vectors import Pointer, Variable, Vector
+
+
+class Matrix(NamedTuple):
+    start: Pointer
+    row_stride: int
+    column_stride: int = 1
+
+    def at(self, row: Index | int, column: Index | int = 0) -> "Matrix":
+        offset = self.start.function.dot(list(map(self.start.function.index, (row, column))), self[1:])
+        return self._replace(start=self.start + offset)
+
+    @property
+    def transposed(self) -> "Matrix":
+        return Matrix(self.start, self.column_stride, self.row_stride)
+
+
+class Tile(NamedTuple):
+    """The part of a product that stays in registers."""
+
+    rows: int
+    vectors: int
+    lanes: int
+
+    @property
+    def width(self) -> int:
+        return self.vectors * self.lanes
+
+
+def multiply(
+    tile: Tile,
+    c: Matrix,
+    a: Matrix,
+    b: Matrix,
+    sizes: tuple[Index | int, Index | int, Index | int],
+    adds: bool = False,
+) -> None:
+    """`c = a @ b`, or `c += a @ b`, for `sizes` of rows, columns and depth.
+
+    `b` and `c` are dense within each `tile.width` columns, and have room for a whole number of those.
+    """
+    numbers = (*sizes, c.row_stride, *a[1:], *b[1:], int(adds))
+    pointers = [("ptr", matrix.start) for matrix in (c, a, b)]
+    c.start.function.call(_multiply(c.start.dtype, tile), "void", *pointers, *(("i64", x) for x in numbers))
+
+
+@functools.cache
+def _multiply(dtype: np.dtype, tile: Tile) -> Source:
+    numbers = ("rows", "columns", "depth", "c_row", "a_row", "a_column", "b_row", "b_column", "adds")
+    function = Function(**dict.fromkeys("cab", "ptr"), **dict.fromkeys(numbers, "i64"))
+    c, a, b = (Pointer(function, f"%{name}", dtype) for name in "cab")
+    rows, columns, depth, c_row, a_row, a_column, b_row, b_column, adds = (
+        Index(function, f"%{name}") for name in numbers
+    )
+    starts = range(0, tile.width, tile.lanes)
+
+    with function.loop(columns, tile.width) as column, function.loop(rows, tile.rows) as first:
+
+        def row(i: int) -> Index:
+            """Those past the last repeat it, and store the same sums again."""
+            return (first + i).at_most(rows - 1)
+
+        def cells() -> list[Pointer]:
+            lines = [c + (row(i) * c_row + column) for i in range(tile.rows)]
+            return [line + start for line in lines for start in starts]
+
+        zero = Vector.filled(function, 0, dtype, tile.lanes)
+        sums = [Variable(zero) for _ in range(tile.rows * tile.vectors)]
+        with function.when(adds >= 1):
+            for total, cell in zip(sums, cells(), strict=True):
+                total.set(cell.load(tile.lanes))
+        a_rows, panel = [a + row(i) * a_row for i in range(tile.rows)], b + column * b_column
+        with function.loop(depth) as k:
+            along, line = k * a_column, panel + k * b_row
+            vectors = [(line + start).load(tile.lanes) for start in starts]
+            for i, start in enumerate(a_rows):
+                factor = (start + along).load(1).spread(tile.lanes)
+                for total, vector in zip(sums[i * tile.vectors :], vectors, strict=False):
+                    total.set(factor.times_plus(vector, total.get()))
+        for total, cell in zip(sums, cells(), strict=True):
+            cell.store(total.get())
+    return function.finish()

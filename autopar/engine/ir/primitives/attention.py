@@ -1,0 +1,67 @@
+"""Attention: products that make scores, work on each row of those, and products that sum them away."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+from ..builder import bind
+from ..factors import FactorRule
+from ..graph import Value
+from ..primitive import Primitive
+from ..types import Shape, TensorType
+from .composite import Composite
+
+Axes = tuple[int | None, ...]
+"""For each dimension of a tensor: the axis of the scores that it is, WIDTH, or None if it is broadcast."""
+
+WIDTH = -1
+"""The dimension along which a query, a key or a value lies."""
+
+
+class Line(NamedTuple):
+    """One node of a body. Values are numbered: first the operands, then the result of each line."""
+
+    primitive: Primitive
+    operands: tuple[int, ...]
+
+
+@dataclass(frozen=True)
+class Attention(Composite):
+    """The nodes that `ir/attention.py` has gathered: a forward pass, or a gradient that makes the scores again.
+
+    No line holds a shape, so the body also serves any block of the batch and the queries.
+    """
+
+    lines: tuple[Line, ...]
+    returned: tuple[int, ...]
+    operand_axes: tuple[Axes, ...] = field(repr=False)
+    result_axes: tuple[Axes, ...] = field(repr=False)
+    queries: int = field(repr=False)
+    keys: int = field(repr=False)
+
+    @property
+    def attributes(self) -> dict[str, Any]:
+        return {"of": " ".join(line.primitive.name for line in self.lines if line.operands)}
+
+    def opened(self, *operands: Value) -> Sequence[Value]:
+        values = list(operands)
+        for line in self.lines:
+            values += bind(line.primitive, [values[number] for number in line.operands])
+        return [values[number] for number in self.returned]
+
+    def factors(self, *operands: TensorType) -> FactorRule:
+        def splittable(tensors: Sequence[Axes]) -> list[Axes]:
+            return [tuple(None if axis in (WIDTH, self.keys) else axis for axis in axes) for axes in tensors]
+
+        return FactorRule(splittable(self.operand_axes), splittable(self.result_axes))
+
+    def loops(self, *shapes: Shape) -> dict[int, int]:
+        """The size of each axis of the scores, for operands of those shapes: the batch, queries, keys."""
+        sizes = {
+            axis: size
+            for shape, axes in zip(shapes, self.operand_axes, strict=True)
+            for size, axis in zip(shape, axes, strict=True)
+            if axis is not None and axis != WIDTH
+        }
+        batch = sorted(sizes.keys() - {self.queries, self.keys})
+        return {axis: sizes[axis] for axis in (*batch, self.queries, self.keys)}

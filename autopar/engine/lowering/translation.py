@@ -25,6 +25,7 @@ from ..ir.primitives.windows import Convolution, Unfold
 from ..ir.types import BOOL, FLOAT32, FLOAT64, INT64, Shape, TensorType, accumulator
 from .attention import has_kernel, result_order
 from .convolution import convolve
+from .orders import assembly_order, memory_order, shared_order
 from .patchwork import Patchwork
 from .statements import Action, Depth, PrimitiveCall, Statement, Table, is_generated, is_native
 from .views import Buffer, View, merge_axes
@@ -57,33 +58,6 @@ def translate(graph: Graph) -> Translation:
     for target, source in writes:
         translator.assign(target, source)
     return Translation(translator.actions, inputs, state, outputs)
-
-
-def _along(view: View, letters: str, loops: Sequence[str], sizes: dict[str, int]) -> View:
-    """An operand whose axes are named `letters`, as the nest of `loops` sees it."""
-    strides = dict(zip(letters, view.strides, strict=True))
-    shape = tuple(sizes[loop] for loop in loops)
-    return View(view.buffer, view.offset, shape, tuple(strides.get(loop, 0) for loop in loops))
-
-
-def _memory_order(view: View) -> list[int]:
-    return sorted(range(len(view.shape)), key=lambda axis: -abs(view.strides[axis]))
-
-
-def _shared_order(tensors: Sequence[Tensor]) -> list[int]:
-    """The order in memory of the axes of those that aren't broadcast, if they agree, or else C's order.
-
-    A result that takes it is walked in step with them, so channels that a convolution put last stay last.
-    """
-    shape, orders = tensors[0].type.shape, set()
-    for tensor in tensors:
-        while isinstance(tensor, Patchwork):
-            tensor = tensor.patches[0][1]
-        if all(stride or size == 1 for size, stride in zip(tensor.shape, tensor.strides, strict=True)):
-            orders.add(tuple(axis for axis in _memory_order(tensor) if shape[axis] > 1))
-    moved = list(orders.pop()) if len(orders) == 1 else []
-    turns = iter(moved)
-    return [next(turns) if axis in moved else axis for axis in range(len(shape))]
 
 
 class Translator:
@@ -168,7 +142,7 @@ class Translator:
             case Iota(), []:
                 return self.apply("position", result)
             case Reduce(combine), [x]:
-                order = _shared_order([x])
+                order = shared_order([x])
                 totals = self.reduce(
                     combine, x.transposed(order), tuple(result.shape[axis] for axis in order)
                 )
@@ -197,7 +171,7 @@ class Translator:
 
     def elementwise(self, operation: str, result: TensorType, *operands: View) -> View:
         wide = [operand.broadcast(result.shape) for operand in operands]
-        order = _shared_order(wide)
+        order = shared_order(wide)
         target = Buffer.in_order(result, order)
         self.emit(operation, *(view.transposed(order) for view in (target, *wide)))
         return target
@@ -211,7 +185,7 @@ class Translator:
             return
         # Walking the source in the order in which it was written lets the copy fuse with its producer.
         follows_source = source.buffer.home == "arena" and 0 not in source.flattened().strides
-        order = _memory_order(source if follows_source else target)
+        order = memory_order(source if follows_source else target)
         self.emit("convert", target.transposed(order), source.transposed(order))
 
     def copy(self, source: View) -> View:
@@ -232,8 +206,7 @@ class Translator:
         if isinstance(tensor, View):
             return tensor
         if tensor not in self.assembled:
-            # Only a padded tensor keeps its order: joined parts are written where their reader wants them.
-            order = _shared_order([tensor]) if len(tensor.patches) == 1 else range(tensor.type.ndim)
+            order = assembly_order(tensor)
             self.assembled[tensor] = Buffer.in_order(tensor.type, order)
             self.assign(self.assembled[tensor], tensor)
         return self.assembled[tensor]
@@ -263,15 +236,15 @@ class Translator:
             tensors = (product.result, product.left, product.right)
             largest = max(tensors, key=lambda letters: math.prod(sizes[letter] for letter in letters))
             loops = list(dict.fromkeys([*largest, *sizes]))
-            wide = [_along(x, letters, loops, sizes) for x, letters in factors]
+            wide = [x.along(letters, loops, sizes) for x, letters in factors]
             terms = self.apply("multiply", wide[0].type, *wide)
             totals = self.reduce("sum", terms, tuple(1 if loop in summed else sizes[loop] for loop in loops))
-            return _along(totals, "".join(loops), product.result, sizes)
+            return totals.along("".join(loops), product.result, sizes)
 
         for side, (x, letters) in enumerate(factors):
-            if len(_along(x, letters, summed, sizes).flattened().shape) > 1:
+            if len(x.along(letters, summed, sizes).flattened().shape) > 1:
                 order = [letter for letter in letters if letter not in summed] + summed
-                factors[side] = self.copy(_along(x, letters, order, sizes)), "".join(order)
+                factors[side] = self.copy(x.along(letters, order, sizes)), "".join(order)
 
         loops = [product.result[axis] for axis in self.wanted_order(result)]
         return self.product(factors, "".join(loops), "".join(summed), product.result)
@@ -295,9 +268,9 @@ class Translator:
         sizes = {
             letter: size for x, letters in factors for letter, size in zip(letters, x.shape, strict=True)
         }
-        depth = Depth.over(*(_along(x, letters, summed, sizes) for x, letters in factors))
-        wide = [_along(x, letters, loops, sizes) for x, letters in factors]
-        return _along(self.apply("product", wide[0].type, *wide, depth=depth), loops, result, sizes)
+        depth = Depth.over(*(x.along(letters, summed, sizes) for x, letters in factors))
+        wide = [x.along(letters, loops, sizes) for x, letters in factors]
+        return self.apply("product", wide[0].type, *wide, depth=depth).along(loops, result, sizes)
 
     def gather(self, batch: int, table: View, indices: View, result: TensorType) -> View:
         if not table.size:

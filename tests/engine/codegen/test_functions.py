@@ -10,7 +10,7 @@ from autopar.engine.ir.builder import evaluate, trace
 from autopar.engine.ir.primitives import elementwise
 from autopar.engine.ir.primitives.composite import LogSoftmax, Softmax
 from autopar.engine.ir.primitives.reduction import reduce
-from autopar.engine.ir.types import TensorType
+from autopar.engine.ir.types import BFLOAT16, TensorType
 from autopar.engine.lowering import lower
 from autopar.engine.lowering.program import KernelCall
 from autopar.engine.lowering.statements import GENERATED_FUNCTIONS
@@ -55,6 +55,22 @@ def test_every_function_in_the_corners(dtype):
             np.testing.assert_allclose(found, expected, 5 * np.finfo(dtype).eps, 1e-44, err_msg=name)
         else:
             np.testing.assert_array_equal(found, expected, name, strict=True)
+
+
+@pytest.mark.parametrize("dtype", [np.dtype(np.float16), BFLOAT16])
+def test_16_bit_floats_are_rounded_as_numpy_rounds_them(dtype):
+    every = np.arange(1 << 16, dtype=np.uint16).view(dtype)
+    wide = np.random.default_rng(0).integers(0, 1 << 32, 1 << 16, np.uint32).view(np.float32)
+
+    def everything(a, b, wide):
+        return [a + b, a * b, a / b, a < b, elementwise.cast(a, wide.dtype), elementwise.cast(wide, dtype)]
+
+    for found, expected in zip(
+        *compiled_and_reference(everything, every, np.roll(every, 999), wide), strict=True
+    ):
+        assert found.dtype == expected.dtype
+        with np.errstate(invalid="ignore"):
+            np.testing.assert_array_equal(found.astype(np.float32), expected.astype(np.float32))
 
 
 def test_casts_between_all_dtypes():

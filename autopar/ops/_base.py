@@ -9,13 +9,13 @@ from typing import Any, ParamSpec, TypeVar
 import numpy as np
 
 from ..common.tensor import Tensor, wrap
-from ..engine.capture.state import is_number, peek, read
+from ..engine.capture.state import is_number, number_dtype, peek, read
 from ..engine.capture.trees import map_leaves
 from ..engine.ir.builder import NeedsData, is_tracing
 from ..engine.ir.graph import Value, constant
 from ..engine.ir.origin import attributed_to, current_origin, new_call
 from ..engine.ir.primitives.elementwise import cast
-from ..engine.ir.types import BOOL, FLOAT32, INT64, is_float
+from ..engine.ir.types import BOOL, FLOAT32, is_float
 
 Operand = Tensor | float
 Axes = int | Sequence[int] | None
@@ -136,10 +136,6 @@ def _kind(dtype: np.dtype) -> int:
     return 0 if dtype == BOOL else 3 if dtype.kind == "c" else 2 if is_float(dtype) else 1
 
 
-def _number_type(number: float) -> np.dtype:
-    return FLOAT32 if isinstance(number, float) else BOOL if isinstance(number, bool) else INT64
-
-
 def promote(*operands: Any, floating: bool = False) -> list[Tensor]:
     """The operands in one dtype, a float one if `floating`.
 
@@ -154,7 +150,7 @@ def promote(*operands: Any, floating: bool = False) -> list[Tensor]:
         for x, item in zip(operands, items, strict=True)
         if isinstance(item, Value) and not is_number(x)
     ]
-    weak = [peek(x).dtype if isinstance(x, Tensor) else _number_type(x) for x in operands if is_number(x)]
+    weak = [peek(x).dtype if isinstance(x, Tensor) else number_dtype(x) for x in operands if is_number(x)]
     weak += [FLOAT32] * floating
     kind = max(map(_kind, dtypes + weak))
     widest = {dtype for dtype in dtypes if _kind(dtype) == kind} or {d for d in weak if _kind(d) == kind}

@@ -14,10 +14,10 @@ from ..ir.graph import Value, constant
 from ..ir.primitives.elementwise import cast
 from ..ir.primitives.indexing import Gather
 from ..ir.primitives.shape import full, reshape
-from ..ir.types import BOOL, FLOAT32, INT64, TensorType, is_float
+from ..ir.types import BOOL, INT64, TensorType, is_float
 from .convert import convert
 from .places import UNBOUND
-from .state import Variable, is_number, peek, read
+from .state import Variable, is_number, number_dtype, peek, read
 from .tracing import Identity
 from .trees import children, map_leaves, rebuild
 
@@ -161,7 +161,7 @@ def _type(item: Any) -> TensorType:
         return peek(item).type
     if isinstance(item, Slot | Value):
         return item.type
-    return constant(item, {bool: BOOL, int: INT64, float: FLOAT32}.get(type(item))).type
+    return TensorType((), item.dtype if isinstance(item, np.generic) else number_dtype(item))
 
 
 def _common_type(a: Any, b: Any) -> TensorType:

@@ -11,12 +11,15 @@ from contextlib import contextmanager
 from contextvars import ContextVar
 from typing import Any
 
+import numpy as np
+
 from ..ir.builder import Builder, current_builder
 from ..ir.graph import Source, Value, constant
 from ..ir.origin import user_line
 from ..ir.primitives.elementwise import cast, equal, select
 from ..ir.primitives.markers import StopGradient
 from ..ir.primitives.shape import reshape
+from ..ir.types import BOOL, FLOAT32, INT64
 
 _current: ContextVar[Scope | None] = ContextVar("scope", default=None)
 
@@ -74,6 +77,11 @@ class Scope:
 
 def is_number(item: Any) -> bool:
     return item._is_number if isinstance(item, Variable) else isinstance(item, bool | int | float)
+
+
+def number_dtype(number: float) -> np.dtype:
+    """The dtype of a Python number where no tensor gives it one."""
+    return FLOAT32 if isinstance(number, float) else BOOL if isinstance(number, bool) else INT64
 
 
 def as_number(like: Variable, value: Value) -> Any:

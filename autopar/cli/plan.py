@@ -23,7 +23,12 @@ _MOST_COUNTS = 32
 
 
 def _device_counts(text: str) -> list[int]:
-    counts = list(dict.fromkeys(rank_count(part.strip()) for part in text.split(",")))
+    parts = [part.strip() for part in text.split(",")]
+    if not all(parts):
+        raise argparse.ArgumentTypeError(
+            f"takes counts with commas and no spaces, as in 8,64, but got {text!r}"
+        )
+    counts = list(dict.fromkeys(map(rank_count, parts)))
     if len(counts) > _MOST_COUNTS:
         raise argparse.ArgumentTypeError(f"takes at most {_MOST_COUNTS} counts, but got {len(counts)}")
     return counts

@@ -9,6 +9,7 @@ from contextlib import ExitStack
 from typing import Any, Self
 
 from .. import context
+from .._keys import warn_of_no_effect
 from ..common.tensor import wrap
 from ..engine.capture.state import read, substituted
 from ..engine.capture.trees import leaves, with_leaves
@@ -60,6 +61,10 @@ class Primitive:
     def set_prim_instance_name(self, instance_name: str) -> Self:
         return self.add_prim_attr("instance_name", instance_name)
 
+    def set_stage(self, stage: int) -> Self:
+        warn_of_no_effect("set_stage", ": a stage is made of Cells, so set a Cell's pipeline_stage")
+        return self.add_prim_attr("stage", stage)
+
     def init_prim_io_names(self, inputs: Sequence[str], outputs: Sequence[str]) -> None:
         self.add_prim_attr("input_names", inputs).add_prim_attr("output_names", outputs)
 
@@ -84,14 +89,19 @@ class Primitive:
     def _strategy_is_of_result(self, operands: Sequence[Any]) -> bool:
         """As in MindSpore, an op that makes new dimensions may have one entry, which cuts its result."""
         entries = [slices for slices in self.in_strategy or () if slices]
-        makes_dimensions = not operands or self.name in ("OneHot", "Tile")
+        makes_dimensions = not any(x.ndim for x in operands) or self.name in ("OneHot", "Tile")
         return makes_dimensions and len(entries) == 1 and all(x.ndim < len(entries[0]) for x in operands)
 
     def _compute_pinned(self, *args: Any, **kwargs: Any) -> Any:
         with ExitStack() as stack:
             if self._strategy_is_of_result(leaves((args, kwargs))):
                 return _pin(self.compute(*args, **kwargs), self.in_strategy, stack)
-            args, kwargs = _pin((args, kwargs), self.in_strategy, stack)
+            strategy = self.in_strategy
+            if strategy and "manual_split" in self.attrs:
+                # There the ids' entry says which rank's rows each id counts in, and is no layout.
+                warn_of_no_effect("manual_split", ": the table is cut evenly, and ids count in all of it")
+                strategy = strategy[:1]
+            args, kwargs = _pin((args, kwargs), strategy, stack)
             return _pin(self.compute(*args, **kwargs), self.out_strategy, stack)
 
 

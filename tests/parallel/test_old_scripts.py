@@ -12,6 +12,7 @@ from autopar.ops import operations as P
 from autopar.ops.operations.comm_ops import _VirtualDataset
 from autopar.parallel import _cost_model_context as cost_model
 from autopar.parallel._auto_parallel_context import auto_parallel_context
+from autopar.parallel._sliced import build_searched_strategy, merge_sliced_parameter
 from autopar.parallel._utils import _reset_op_id
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*has no effect in autopar")
@@ -96,6 +97,64 @@ def test_the_strategy_of_one_hot_is_that_of_its_result():
         lambda weight, labels: weight * one_hot(labels, 4096, Tensor(1.0), Tensor(0.0)), ones(64, 4096)
     )
     assert parallel.plan(net, ones(64, dtype=np.int32)).to_dict()["parameters"] == {"weight": [1, 8]}
+
+
+def test_the_strategy_of_a_range_is_that_of_its_result():
+    on(8)
+    op, cell = P.Range().shard(((4,),)), nn.Range(4096.0)
+    cell.range_x.shard(((4,),))
+    for numbers in (cell, lambda: op(Tensor(0.0), Tensor(4096.0), Tensor(1.0))):
+        net = Apply(lambda weight, make: weight * make(), ones(4096), numbers)
+        net.compile()
+        assert "slices=(4,)" in str(net._compiled().latest.graph)
+
+
+def test_what_places_an_op_by_hand_warns():
+    on(2)
+    lookup = P.EmbeddingLookup().shard(((2, 1), (1, 2))).add_prim_attr("manual_split", (5, 3))
+    with pytest.warns(UserWarning, match="set_stage has no effect"):
+        net = Apply(lookup.set_stage(0), ones(8, 4), 0)
+    with pytest.warns(UserWarning, match="manual_split has no effect"):
+        assert parallel.plan(net, ones(4, 2, dtype=np.int32)).to_dict(False)["parameters"] == {
+            "weight": [2, 1]
+        }
+
+
+def test_blocks_are_merged_by_a_saved_plan(tmp_path):
+    on(4)
+    context.set_auto_parallel_context(strategy_ckpt_save_file=tmp_path / "plan", full_batch=True)
+    Apply(P.ScatterUpdate().shard(((1, 4),)), ones(64, 4099)).compile(Tensor([0]), ones(1, 4099))
+    strategy, whole = build_searched_strategy(tmp_path / "plan"), np.arange(64 * 4099).reshape(64, -1)
+
+    def merged(blocks, *by):
+        return merge_sliced_parameter([Parameter(block, "weight") for block in blocks], *by).asnumpy()
+
+    np.testing.assert_array_equal(merged(np.array_split(whole, 4, 1), strategy), whole)
+    np.testing.assert_array_equal(merged([whole] * 4, strategy), whole)
+    np.testing.assert_array_equal(merged(np.array_split(whole, 3)), whole)
+    with pytest.raises(ValueError, match=r"rank 0's block of 'weight' should have shape \(64, 1025\)"):
+        merged(np.split(whole, 4), strategy)
+    with pytest.raises(ValueError, match="for 4 ranks, but 'weight' has 2 blocks"):
+        merged([whole] * 2, strategy)
+
+
+@pytest.mark.parametrize("reduction", ["mean", "sum"])
+@pytest.mark.parametrize("labels", [[2.0, 0.0], [[2], [0]], [[2.0], [0.0]]])
+def test_sparse_labels_may_be_floats_or_a_column(labels, reduction):
+    loss = nn.SoftmaxCrossEntropyWithLogits(sparse=True, reduction=reduction)
+    found = loss(np.log(np.float32([[1, 1, 2], [1, 3, 4]])), Tensor(labels))
+    assert found.item() == pytest.approx(getattr(np, reduction)(np.log([2, 8])))
+
+
+def test_a_fraction_is_no_class():
+    with pytest.raises(IndexError):
+        P.SparseSoftmaxCrossEntropyWithLogits()(ones(2, 3), Tensor([0.5, 1.0]))
+
+
+def test_the_matmul_cell_transposes_matrices_and_not_vectors():
+    a, b = np.random.default_rng(0).random((2, 5, 3, 3), np.float32)
+    np.testing.assert_allclose(nn.MatMul(True)(a, b[0]), a.swapaxes(1, 2) @ b[0], rtol=1e-5)
+    np.testing.assert_allclose(nn.MatMul(True, True)(a[0, 0], b), a[0, 0] @ b.swapaxes(1, 2), rtol=1e-5)
 
 
 @pytest.mark.parametrize(

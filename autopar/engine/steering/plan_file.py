@@ -13,6 +13,7 @@ import msgspec
 
 from ..ir.graph import Graph, Value
 from ..ir.origin import user_line
+from ..ir.types import Shape
 from ..planner import Layout, Mesh, Plan
 from ..settings import SettingsError, convert
 from .op_calls import can_be_pinned, numbered, op_calls, operand_slices, with_pins
@@ -132,6 +133,12 @@ class PlanFile:
             and not call.is_pinned
         }
         return with_pins(graph, pinned), tuple(layouts)
+
+
+def saved_layouts(path: str | os.PathLike[str]) -> dict[str, tuple[Shape, Layout]]:
+    """The whole shape and the layout of each Parameter in a plan file."""
+    parameters = _read(Path(path).expanduser()).parameters
+    return {name: (saved.shape, saved.layout()) for name, saved in parameters.items()}
 
 
 def _parameters(graph: Graph) -> dict[str, int]:

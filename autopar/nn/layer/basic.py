@@ -12,7 +12,7 @@ from ...ops.function.padding import check_pairs
 from ..cell import Cell
 from ._weights import bias_of, weight_of
 from .activation import get_activation
-from .legacy import Norm, Range
+from .legacy import MatMul, Norm, Range
 
 __all__ = [
     "Dense",
@@ -23,6 +23,7 @@ __all__ = [
     "Flatten",
     "Identity",
     "L1Regularizer",
+    "MatMul",
     "Norm",
     "OneHot",
     "Pad",

@@ -5,10 +5,27 @@ from typing import Any
 from ... import ops
 from ...common.dtype import float32, int32
 from ...common.tensor import Tensor
+from ...ops._classes import class_for
 from ...ops._settings import typed
 from ..cell import Cell
 
-__all__ = ["Norm", "Range"]
+__all__ = ["MatMul", "Norm", "Range"]
+
+_Arange = class_for("Range", ops.arange)
+
+
+class MatMul(Cell):
+    """`ops.matmul`, of operands whose last two axes may be swapped first."""
+
+    def __init__(self, transpose_x1: bool = False, transpose_x2: bool = False) -> None:
+        super().__init__()
+        self.transpose_x1 = typed("transpose_x1", transpose_x1, bool)
+        self.transpose_x2 = typed("transpose_x2", transpose_x2, bool)
+
+    def construct(self, x1: Tensor, x2: Tensor) -> Tensor:
+        x1 = x1.swapaxes(-1, -2) if self.transpose_x1 and x1.ndim > 1 else x1
+        x2 = x2.swapaxes(-1, -2) if self.transpose_x2 and x2.ndim > 1 else x2
+        return ops.matmul(x1, x2)
 
 
 class Norm(Cell):
@@ -32,8 +49,9 @@ class Range(Cell):
         self.bounds: tuple[float, float, float] = (
             (0, start, delta) if limit is None else (start, limit, delta)
         )
+        self.range_x = _Arange()
 
     def construct(self) -> Tensor:
-        return ops.arange(
+        return self.range_x(
             *self.bounds, dtype=int32 if all(isinstance(x, int) for x in self.bounds) else float32
         )

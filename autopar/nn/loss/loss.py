@@ -6,7 +6,7 @@ from ... import ops
 from ...common.tensor import Tensor
 from ...ops._settings import choice, fraction, typed
 from ...ops.function._operands import widened
-from ...ops.function.loss import REDUCTIONS
+from ...ops.function.loss import REDUCTIONS, class_numbers
 from ..cell import Cell
 
 __all__ = [
@@ -140,7 +140,8 @@ class SoftmaxCrossEntropyWithLogits(LossBase):
         if self.sparse and self.reduction == "mean":
             return self.sparse_softmax_cross_entropy(logits, labels)
         if self.sparse:
-            labels = self.one_hot(labels, logits.shape[-1], Tensor(1, logits.dtype), Tensor(0, logits.dtype))
+            on, off = Tensor(1, logits.dtype), Tensor(0, logits.dtype)
+            labels = self.one_hot(class_numbers(logits, labels), logits.shape[-1], on, off)
         return self.get_loss(self.softmax_cross_entropy(logits, labels)[0])
 
 

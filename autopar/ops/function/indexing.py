@@ -19,7 +19,7 @@ from .slicing import part, unstack
 
 __all__ = [
     "embedding_lookup", "gather", "gather_d", "gather_elements", "gather_nd", "index_select", "masked_select",
-    "nonzero", "one_hot", "repeat_interleave", "sequence_mask", "take", "unique",
+    "nonzero", "one_hot", "repeat_interleave", "sequence_mask", "take",
 ]  # fmt: skip
 
 
@@ -174,14 +174,6 @@ def masked_select(x: Tensor, mask: Tensor) -> Tensor:
         raise TypeError(f"'mask' should hold booleans, but holds {mask.dtype}")
     shape = broadcast_shapes(x.shape, mask.shape)
     return pick(ravel(broadcast_to(x, shape)), Tensor(np.flatnonzero(np.broadcast_to(known(mask), shape))))
-
-
-@op
-def unique(x: Tensor) -> tuple[Tensor, Tensor]:
-    """The distinct elements in order of first appearance, and each element's place among them."""
-    _, first, inverse = np.unique(known(x), return_index=True, return_inverse=True)
-    places = np.argsort(np.argsort(first))[inverse].reshape(x.shape)
-    return pick(ravel(x), Tensor(np.sort(first))), Tensor(places, int64 if x.dtype is int64 else int32)
 
 
 gather_d = gather_elements

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from ...common.dtype import float16, float_type
+from ...common.dtype import float16, float_type, int64
 from ...common.tensor import Tensor
 from ...engine.ir.types import ShapeError
 from .._base import op, promote
@@ -12,7 +12,7 @@ from ._operands import per_channel, widened
 from .activation import log_softmax, softmax, softplus
 from .array import expand_dims
 from .creation import zeros_like
-from .elementwise import abs, log, square, where
+from .elementwise import abs, floor, log, square, where
 from .indexing import checked, gather, one_hot
 from .reduction import mean, sum
 
@@ -140,10 +140,19 @@ def softmax_cross_entropy_with_logits(logits: Tensor, labels: Tensor) -> tuple[T
     return with_own_gradient((logits, labels), loss, _by_logits), softmax(logits) - labels
 
 
+def class_numbers(logits: Tensor, labels: Tensor) -> Tensor:
+    """Sparse labels as integers. Scripts also give them as a column, or as floats; a fraction is no class, -1."""
+    if labels.shape == (*logits.shape[:-1], 1):
+        labels = labels.reshape(logits.shape[:-1])
+    if labels.dtype in float_type and labels.shape != logits.shape:
+        return where(labels == floor(labels), labels, -1).astype(int64)
+    return labels
+
+
 @op
 def sparse_softmax_cross_entropy_with_logits(logits: Tensor, labels: Tensor) -> Tensor:
-    """The mean loss of logits `[batch, classes]` and integer labels `[batch]`."""
-    return cross_entropy(logits, labels)
+    """The mean loss of logits `[batch, classes]` and the classes' numbers, `[batch]` or `[batch, 1]`."""
+    return cross_entropy(logits, class_numbers(logits, labels))
 
 
 def weighted_nll(

@@ -7,7 +7,7 @@ from ... import function as F
 from ..._base import Operand
 from ..._classes import class_for
 from ..._settings import Configured, choice
-from ...function.loss import REDUCTIONS, weighted_nll
+from ...function.loss import REDUCTIONS, class_numbers, weighted_nll
 from ...gradients import stop_gradient
 
 __all__ = [
@@ -51,7 +51,8 @@ class SparseSoftmaxCrossEntropyWithLogits(Configured):
         loss = F.sparse_softmax_cross_entropy_with_logits(logits, labels)
         if not self.is_grad:
             return loss
-        return (F.softmax(logits) - F.one_hot(labels, logits.shape[1]).astype(logits.dtype)) / len(logits)
+        wanted = F.one_hot(class_numbers(logits, labels), logits.shape[1])
+        return (F.softmax(logits) - wanted.astype(logits.dtype)) / len(logits)
 
 
 @dataclass(eq=False)

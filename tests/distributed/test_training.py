@@ -73,36 +73,6 @@ class Weighted(nn.Cell):
     def construct(self, x):
         return self.mul(self.w, x).sum()
 
-net = Weighted()
-optimizer = nn.Momentum(net.trainable_params(), 0.5, 0.9)
-step = nn.TrainOneStepWithLossScaleCell(net, optimizer, nn.DynamicLossScaleUpdateCell(1024, 2, 100))
-
-def after(last):
-    _, overflow, scale = step(Tensor([1.0, last if get_rank() else 1.0]))
-    return [x.tolist() for x in (overflow, scale, net.w, optimizer.moments[0])]
-
-assert after(float("inf")) == [True, 512, [1, 1, 1, 1], [0, 0, 0, 0]]
-assert after(2.0) == [False, 512, [0.5, 0.5, 0.5, 0], [1, 1, 1, 2]]
-
-# The gradient [2, 2, 2, 2] is split and [3] is not. Together their norm is 5.
-class Clipped(nn.SGD):
-    def construct(self, gradients):
-        return super().construct(ops.clip_by_global_norm(gradients, 1.0))
-
-class Two(Weighted):
-    def __init__(self):
-        super().__init__()
-        self.b = Parameter(ops.ones(1))
-
-    def construct(self, x):
-        return super().construct(x) + 3 * self.b.sum()
-
-net = Two()
-step = nn.TrainOneStepWithLossScaleCell(net, Clipped(net.trainable_params(), 1.0), Tensor(1024.0))
-step(Tensor([2.0, float("inf") if get_rank() else 2.0]))
-step(Tensor([2.0, 2.0]))
-np.testing.assert_allclose([*net.w.asnumpy(), net.b.item()], [0.6, 0.6, 0.6, 0.6, 0.4], rtol=1e-5)
-
 # LARS steps by |w| / |g| times the gradient: here 2 / 5 times [0, 3, 0, 4].
 net = Weighted()
 lars = nn.LARS(nn.SGD(net.trainable_params(), 1.0), epsilon=0.0, coefficient=1.0)
@@ -117,5 +87,5 @@ def test_unequal_shards_give_the_one_rank_result(ranks):
     assert run_ranks(ranks, MODEL).stdout.count("ok") == ranks
 
 
-def test_overflows_and_norms_are_of_whole_tensors():
+def test_a_layerwise_optimizer_takes_norms_of_whole_tensors():
     assert run_ranks(2, SHARDED).stdout.count("ok") == 2

@@ -1,7 +1,9 @@
 """Small tensors, pinned to layouts on which sharded arithmetic is easily wrong, and known answers."""
 
+import warnings
+
 import numpy as np
-from harness import RANKS, alone, ar, close, held, is_sharded, noise, run_checks, set_mode
+from harness import RANK, RANKS, alone, ar, close, held, is_sharded, noise, run_checks, set_mode, trainer
 
 import autopar
 from autopar import Parameter, Tensor, nn, ops
@@ -18,7 +20,7 @@ def split(tensor, axis):
 
 def run(function, *inputs):
     """Call the function, compiled, having seen that the plan splits what it pins."""
-    function = autopar.jit(function)
+    function = function if isinstance(function, nn.Cell) else autopar.jit(function)
     compiled, _ = compile_only(function, inputs)
     planned = zip(compiled.graph.nodes, compiled.plan.strategies, strict=True)
     pins = [
@@ -70,6 +72,15 @@ def check_dropout_draws_the_one_rank_masks():
     assert len(np.unique(np.concatenate([first, second]), axis=0)) == 16
 
 
+def check_ranks_with_copies_of_a_row_draw_one_mask():
+    """Each rank gives other columns of the result, so masks that differed would show."""
+    dropout = ops.Dropout(0.5).shard(((2 if RANKS == 4 else 1, 1),))
+    ones = Tensor(np.ones((8, 64), np.float32))
+    expected = alone(lambda: dropout(ones)[0].asnumpy())
+    set_mode(full_batch=True)
+    close(run(lambda x: split(dropout(x)[0], 1), ones), expected)
+
+
 def check_embedding_gradient_reaches_only_its_rows():
     gradient = autopar.grad(lambda table, ids: ops.gather(split(table, 0), split(ids, 0), 0).sum())
     close(run(gradient, ar(8, 2), np.int32([1, 1, 6, 3])), np.transpose([[0, 2, 0, 1, 0, 0, 1, 0]] * 2))
@@ -85,6 +96,17 @@ def check_tied_weight_stays_one_tensor():
     expected = np.transpose([[7, 2, 2, 7, 2]] * 2)
     close(run(autopar.value_and_grad(loss, None, weight)), (20, expected))
     close(weight, np.ones((5, 2)))
+
+
+def check_tied_weight_has_one_optimizer_state():
+    network = nn.SequentialCell(nn.Embedding(5, 2, embedding_table="ones"), nn.Dense(2, 5, has_bias=False))
+    network[1].weight = weight = network[0].embedding_table
+    network[1].matmul.shard(((1, 1), (RANKS, 1)))
+    optimizer = nn.Momentum(network.trainable_params(), 1.0, 0.9)
+    close(run(nn.TrainOneStepCell(network, optimizer), Tensor([0, 3])).sum(), 20)
+    gradient = np.transpose([[7, 2, 2, 7, 2]] * 2)
+    close((weight, *optimizer.moments), (1 - gradient, gradient))
+    assert network[0].embedding_table is network[1].weight
 
 
 def check_stack_moves_the_split_axis():
@@ -122,11 +144,62 @@ def check_masked_loss_weighs_tokens_and_not_ranks():
 
 def check_global_norm_of_mixed_layouts():
     def clip(cut, copied):
-        cut = split(cut, 0)
-        norm = ops.sqrt((cut * cut).sum() + ops.Square().shard(((1,),))(copied).sum())
-        return norm, cut / norm, copied / norm
+        cut, copied = split(cut, 0), ops.Mul().shard(((1,), ()))(copied, 1)
+        return ops.sqrt((cut * cut).sum() + (copied * copied).sum()), *ops.clip_by_global_norm(
+            (cut, copied), 1.0
+        )
 
-    close(autopar.jit(clip)(np.full(4, 2, np.float32), np.float32([3])), (5, [0.4] * 4, [0.6]))
+    close(run(clip, np.full(4, 2, np.float32), np.float32([3])), (5, [0.4] * 4, [0.6]))
+
+
+def check_an_overflow_on_one_rank_skips_the_update_on_all():
+    class Weighted(nn.Cell):
+        def __init__(self):
+            super().__init__()
+            self.weight, self.mul = Parameter(ops.ones(4)), ops.Mul().shard(((RANKS,), (RANKS,)))
+
+        def construct(self, x):
+            return self.mul(self.weight, x).sum()
+
+    class Clipping(nn.Momentum):
+        def construct(self, gradients):
+            return super().construct(ops.clip_by_global_norm(gradients, 1.0))
+
+    network = Weighted()
+    optimizer = Clipping(network.trainable_params(), 1.0, 0.9)
+    step = nn.TrainOneStepWithLossScaleCell(network, optimizer, nn.DynamicLossScaleUpdateCell(1024, 2, 100))
+    for last, overflows, moved in [(np.inf, True, 0), (1, False, 0.5)]:
+        _, overflow, scale = run(step, np.float32([1, 1, 1, last]))
+        assert (overflow.item(), scale.item()) == (overflows, 512) and is_sharded(network.weight)
+        close((network.weight, *optimizer.moments), ([1 - moved] * 4, [moved] * 4))
+
+
+def check_a_prediction_between_steps_takes_the_layouts_of_training():
+    def session(call):
+        network = nn.SequentialCell(nn.Dense(8, 6, "ones"), nn.ReLU(), nn.Dense(6, 3))
+        network[0].matmul.shard(((1, 1), (RANKS, 1)))
+        network[2].matmul.shard(((1, RANKS), (1, RANKS)))
+        step, x, y = trainer(network, nn.SGD, 0.5), Tensor(noise(8, 8)), Tensor(noise(8, 3, seed=1))
+        calls = [(step, x, y), (network, x[:3])] * 2
+        return network, tuple(call(*each).asnumpy() for each in calls)
+
+    _, expected = alone(session, lambda cell, *inputs: cell(*inputs))
+    set_mode(full_batch=True)
+    network, found = session(run)
+    close(found, expected)
+    share = len(np.array_split(range(6), RANKS)[RANK])
+    assert (held(network[0].weight), held(network[2].weight)) == ((share, 8), (3, share))
+
+
+def check_a_lookup_through_unique_ids():
+    def looked_up(table, ids):
+        distinct, places = ops.Unique()(split(ids, 0))
+        return ops.square(ops.gather(ops.gather(split(table, 0), distinct, 0), places, 0))
+
+    ids = np.int32([6, 1, 1, 6, 3, 1, 7])
+    with warnings.catch_warnings(action="ignore"):
+        found = run(autopar.value_and_grad(looked_up), ar(8, 2), ids)
+    close(found, (ar(8, 2)[ids] ** 2, 2 * ar(8, 2) * np.bincount(ids)[:, None]))
 
 
 def check_semi_auto_parallel_keeps_pins():

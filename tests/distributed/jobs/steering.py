@@ -3,12 +3,15 @@
 import os
 import sys
 from pathlib import Path
+from unittest import mock
 
 import numpy as np
 from harness import RANK, RANKS, alone, close, held, noise, run_checks, set_mode, trainer
 
 import autopar
 from autopar import nn, ops
+from autopar.engine import planning
+from autopar.engine.lowering.arena import needed_bytes
 from autopar.engine.planner import Search
 
 FOLDER = Path(sys.argv[1])
@@ -81,6 +84,34 @@ def check_a_search_is_made_once():
     assert searches("cache")
     assert searches(cluster / "not a folder")
     Search.solve, os.environ["AUTOPAR_CACHE_DIR"] = solve, usual
+
+
+def check_a_rank_with_a_larger_program_than_the_first_is_heeded():
+    """Rank 0 has the largest shards, so the last rank's program is made out to be larger than it is."""
+
+    def peak(**settings):
+        set_mode(full_batch=True, **settings)
+        losses, step = session()
+        close(losses, expected)
+        return step._compiled().latest.plan.peak_bytes
+
+    def noting(programs, plan, rank):
+        program = program_of(programs, plan, rank)
+        lasts.extend([program] if rank == RANKS - 1 else [])
+        return program
+
+    def inflated(program):
+        return needed_bytes(program) + 256 * any(program is each for each in lasts)
+
+    expected, _ = alone(session)
+    roomy, lasts, program_of = peak(), [], planning._Programs.of
+    with (
+        mock.patch.object(planning._Programs, "of", noting),
+        mock.patch.object(planning, "needed_bytes", inflated),
+        mock.patch.dict(os.environ, AUTOPAR_CACHE_DIR=str(FOLDER / "cache")),
+    ):
+        assert peak(memory_limit=roomy) <= roomy
+    assert bool(lasts) == (RANK in (0, RANKS - 1))
 
 
 run_checks(globals())

@@ -19,6 +19,7 @@ from ..engine.ir.builder import NeedsData, current_builder
 from ..engine.ir.graph import Value
 from ..engine.options import Options
 from ..engine.runtime.agreement import broadcast_once
+from ..engine.runtime.call import Call
 from ..engine.runtime.dataset_slices import whole_types
 from ..engine.runtime.step import Step
 from ._legacy_hooks import _CellGraphExecutor, parameter_layouts
@@ -155,6 +156,12 @@ def compile_only(net: Callable[..., Any], inputs: Sequence[Any]) -> tuple[Step, 
     """Take `net` through every stage but the last, for inputs of their global shapes. Says if that was new."""
     compilable = _compilable(net)
     return compilable._compiled().compile(_as_tensors(tuple(inputs), {}), compilable._call_options())
+
+
+def prepare(net: Callable[..., Any], inputs: Sequence[Any]) -> tuple[Call, Sequence[Variable]]:
+    """Do all that a compiled call of `net` does before its program runs."""
+    compilable = _compilable(net)
+    return compilable._compiled().prepared(_as_tensors(tuple(inputs), {}), compilable._call_options())
 
 
 def _compilable(net: Callable[..., Any]) -> Compilable:

@@ -1,0 +1,163 @@
+"""Checking a sharded step against the whole graph, which each rank computes alone with the reference kernels.
+
+Sharding changes the order of sums, and a step can magnify that: Adam makes a whole step of a gradient that is
+only rounding. So the reference runs twice, once with every sum disturbed a little more than rounding would.
+A tensor may differ by a multiple of what that does to it.
+"""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from typing import NamedTuple
+
+import ml_dtypes
+import numpy as np
+
+from ..ir.graph import Graph, Node, Value
+from ..ir.primitives.composite import Composite
+from ..ir.types import is_float, region_slices
+from ..lowering import lower
+from ..lowering.partition import partition
+from ..planner import Layout
+from .collectives import bind_collective
+from .executable import Executable
+from .shards import Placement, place
+from .step import Step
+from .transfers import transfer
+from .world import join
+
+_DISTURBANCE = 8
+"""In units of the last place."""
+
+_ALLOWANCE = 16
+"""Times the effect of the disturbance."""
+
+
+class Difference(NamedTuple):
+    """Of one tensor, as shares of its largest element."""
+
+    found: float
+    allowed: float
+
+    @property
+    def is_rounding(self) -> bool:
+        return self.found <= self.allowed
+
+
+class Findings(NamedTuple):
+    results: list[Difference]
+    """For the outputs, and then for the updates."""
+    parting: tuple[Node, Difference] | None
+    """If some result differs by more than rounding, the first node that does."""
+
+
+def verify(step: Step, inputs: Sequence[np.ndarray]) -> Findings:
+    """`inputs` are this rank's blocks. The state stays as it is, and every rank gets the same findings."""
+    assert step.executable is not None
+    graph, state = (
+        step.graph,
+        [place(*pair).array for pair in zip(step.captured.variables, step.state, strict=True)],
+    )
+    whole = list(map(_whole, (*inputs, *state), (*step.inputs, *step.state)))
+
+    updated = [array.copy() for array in state]
+    arrays = [*step.executable.run(inputs, updated), *updated]
+    ends, placements = (*graph.outputs, *graph.updates), (*step.outputs, *step.state)
+    blocks = [
+        (value, region_slices(own.mine), array)
+        for value, own, array in zip(ends, placements, arrays, strict=True)
+    ]
+    results = _compare(graph, whole, blocks, step)
+    if all(difference.is_rounding for difference in results):
+        return Findings(results, None)
+
+    values = tuple(graph.producers)
+    arrays = _showing(step, values).run(inputs, [array.copy() for array in state])
+    differences = _compare(
+        graph, whole, [(value, (), array) for value, array in zip(values, arrays, strict=True)], step
+    )
+    parted = (
+        pair for pair in zip(graph.producers.values(), differences, strict=True) if not pair[1].is_rounding
+    )
+    return Findings(results, next(parted, None))
+
+
+def _whole(array: np.ndarray, placement: Placement) -> np.ndarray:
+    everything = (placement.type.region,) * len(placement.regions)
+    return transfer(array, placement.regions, everything) if placement.is_split else array
+
+
+def _showing(step: Step, values: tuple[Value, ...]) -> Executable:
+    """The same plan, but that its outputs are these values, whole."""
+    graph, plan = replace(step.graph, outputs=values), step.plan.as_fed
+    layouts = tuple(Layout.replicated(plan.mesh, value.ndim) for value in values)
+    device = (*step.outputs, *step.state)[0].rank
+    local = partition(graph, replace(plan, graph=graph, output_layouts=layouts), device)
+    return Executable(lower(local), bind_collective)
+
+
+def _compare(
+    graph: Graph,
+    operands: Sequence[np.ndarray],
+    blocks: Sequence[tuple[Value, tuple[slice, ...], np.ndarray]],
+    step: Step,
+) -> list[Difference]:
+    """For each value, the largest difference of any rank's block of it."""
+    places: dict[Value, list[int]] = {}
+    for index, (value, *_) in enumerate(blocks):
+        places.setdefault(value, []).append(index)
+    own = [(0.0, 0.0)] * len(blocks)
+    for value, exact, disturbed in _references(graph, operands):
+        for index in places.get(value, ()):
+            _, region, array = blocks[index]
+            size = _distance(np.where(np.isfinite(exact), exact, 0), np.zeros(())) or 1.0
+            allowed = _ALLOWANCE * (_distance(exact, disturbed) / size + _rounding(value.dtype))
+            own[index] = _distance(array, exact[region]) / size, allowed
+    everyones = join().exchange("began to verify a step", own) if step.plan.mesh.size > 1 else [own]
+    return [Difference(*max(pairs)) for pairs in zip(*everyones, strict=True)]
+
+
+def _references(
+    graph: Graph, operands: Sequence[np.ndarray]
+) -> Iterator[tuple[Value, np.ndarray, np.ndarray]]:
+    """Each value as it is and as disturbed. None is kept longer than it is needed."""
+    noise = np.random.default_rng(0)
+    last_reader = {value: node for node in graph.nodes for value in node.inputs}
+    known = {
+        value: (array, array) for value, array in zip((*graph.inputs, *graph.state), operands, strict=True)
+    }
+    yield from ((value, *pair) for value, pair in known.items())
+    for node in (node for node in graph.nodes if node.outputs):  # so nothing is printed again
+        both = (node.primitive.results(*(known[value][which] for value in node.inputs)) for which in (0, 1))
+        for value, exact, disturbed in zip(node.outputs, *both, strict=True):
+            if is_float(value.dtype) and _rounds(node):
+                share = (2 * noise.random(value.shape, np.float32) - 1) * _rounding(value.dtype)
+                disturbed = np.asarray(disturbed * (1 + share.astype(np.float64)), value.dtype)
+            known[value] = exact, disturbed
+            yield value, exact, disturbed
+        for value in (*node.inputs, *node.outputs):
+            if last_reader.get(value, node) is node:
+                known.pop(value, None)
+
+
+def _rounds(node: Node) -> bool:
+    """Whether it adds in an order that may vary. Other results stay exact, since they may be compared."""
+    if node.primitive.bodies or isinstance(node.primitive, Composite):
+        return True
+    rule = node.primitive.factors(*node.input_types)
+    summed = {factor for operand in rule.inputs for factor in operand} - {None, *rule.outputs[0]}
+    return bool(summed) and rule.combine in ("sum", "prod")
+
+
+def _rounding(dtype: np.dtype) -> float:
+    if not is_float(dtype):
+        return 0.0
+    # Sums of 16-bit numbers are made in float32, so their order changes a result by one unit at most.
+    return float(ml_dtypes.finfo(dtype).eps) * (_DISTURBANCE if dtype.itemsize > 2 else 1 / 2)
+
+
+def _distance(a: np.ndarray, b: np.ndarray) -> float:
+    """The largest difference. Like NaNs and infinities have none, and unlike ones an infinite one."""
+    with np.errstate(invalid="ignore"):
+        gaps = np.abs(a.astype(np.float64) - b.astype(np.float64))
+    is_alike = (a == b) | ((a != a) & (b != b))
+    return float(np.where(is_alike, 0, np.where(np.isnan(gaps), np.inf, gaps)).max(initial=0))

@@ -56,7 +56,8 @@ def steps(arguments: argparse.Namespace) -> None:
             if own == TWO_RANKS and PLAIN_DDP in reports:
                 share = reports[own].peak_mib / reports[PLAIN_DDP].peak_mib
                 ratios[f"{own.name}: memory over plain DDP's"].append(f"{share:.0%}")
-    print_table([["", *results], *([name, *cells] for name, cells in ratios.items())])
+    if ratios:
+        print_table([["", *results], *([name, *cells] for name, cells in ratios.items())])
     if arguments.chart:
         chart.draw(results, arguments.chart)
 

@@ -36,6 +36,12 @@ class Program:
     offsets: Mapping[Buffer, int]
     """Where each buffer of the arena starts in it, in bytes."""
     arena_bytes: int
+    schedule: tuple[range, ...] = ()
+    """The spans of `calls` that a step runs, in order, some many times. Empty for all of them, once."""
+
+    @property
+    def spans(self) -> tuple[range, ...]:
+        return self.schedule or (range(len(self.calls)),)
 
     def __repr__(self) -> str:
         return f"Program({len(self.calls)} calls, an arena of {self.arena_bytes} bytes)"

@@ -39,7 +39,7 @@ def layout_of(value: Value, options: Options) -> Layout | None:
 def arrival_of(tensor: Variable) -> Hashable:
     """What `layout_of` and `is_rows` depend on, besides the type and the options."""
     value = peek(tensor)
-    return value.data.placement.layout if isinstance(value.data, Shard) else value.is_global
+    return value.data.placement if isinstance(value.data, Shard) else value.is_global
 
 
 class Call:
@@ -106,7 +106,7 @@ def _feed(arrival: Regions | None, placement: Placement) -> Callable[[Variable],
 
 def _result(placement: Placement, name: str) -> Callable[[np.ndarray], Value]:
     """How to make a result of the block that the program gives."""
-    value = functools.partial(Value, placement.type, is_global=placement.layout.mesh.size > 1)
+    value = functools.partial(Value, placement.type, is_global=len(placement.regions) > 1)
     if not placement.is_split:
         return value
     if placement.type.nbytes > GATHERED_BYTES:

@@ -28,7 +28,8 @@ from .team import bind_kernels
 
 __all__ = ["BindCollective", "Executable", "Timing", "allocate"]
 
-BindCollective = Callable[[Collective, list[np.ndarray], list[np.ndarray]], Callable[[], None]]
+Run = Callable[[], None]
+BindCollective = Callable[[Collective, list[np.ndarray], list[np.ndarray]], Run]
 
 _ARENA = 1
 
@@ -95,9 +96,7 @@ class Executable:
             for call in program.calls
             if isinstance(call, PrimitiveCall)
         }
-        # Successive kernels are one step, so Python is left once for all of them.
-        runs = itertools.groupby(program.calls, lambda call: isinstance(call, KernelCall) or call)
-        self._steps = [self._step(*calls) for _, calls in runs]
+        self._steps = self._scheduled(self._joined_steps)
 
     def run(self, inputs: Sequence[np.ndarray], state: Sequence[np.ndarray]) -> list[np.ndarray]:
         """One step: updates `state` in place, and returns the outputs."""
@@ -134,14 +133,26 @@ class Executable:
             self._timings = None
 
     @functools.cached_property
-    def _timed_steps(self) -> list[Callable[[], None]]:
-        def timed(call: Call, step: Callable[[], None]) -> None:
+    def _timed_steps(self) -> list[Run]:
+        def timed(call: Call, step: Run) -> None:
             start = time.perf_counter()
             step()
             if self._timings is not None:
                 self._timings.append(Timing(call, time.perf_counter() - start, start))
 
-        return [functools.partial(timed, call, self._step(call)) for call in self.program.calls]
+        return self._scheduled(
+            lambda calls: [functools.partial(timed, call, self._step(call)) for call in calls]
+        )
+
+    def _scheduled(self, steps_of: Callable[[Sequence[Call]], list[Run]]) -> list[Run]:
+        spans, calls = self.program.spans, self.program.calls
+        steps = {span: steps_of(calls[span.start : span.stop]) for span in dict.fromkeys(spans)}
+        return [step for span in spans for step in steps[span]]
+
+    def _joined_steps(self, calls: Sequence[Call]) -> list[Run]:
+        """Successive kernels are one step, so Python is left once for all of them."""
+        runs = itertools.groupby(calls, lambda call: isinstance(call, KernelCall) or call)
+        return [self._step(*run) for _, run in runs]
 
     def _take(self, array: np.ndarray, type: TensorType) -> None:
         """Makes an input the next block."""
@@ -187,7 +198,7 @@ class Executable:
         strides = [stride * view.dtype.itemsize for stride in view.strides]
         return np.ndarray(view.shape, view.dtype, self._blocks[block], distance, strides)
 
-    def _step(self, *calls: Call) -> Callable[[], None]:
+    def _step(self, *calls: Call) -> Run:
         if isinstance(calls[0], PrimitiveCall):
             return self._primitives[calls[0]]
 
@@ -198,7 +209,7 @@ class Executable:
         phases = [phase for call in calls if isinstance(call, KernelCall) for phase in self._phases[call]]
         return bind_kernels([list(map(bound, phase)) for phase in phases], self._bases)
 
-    def _bind_primitive(self, call: PrimitiveCall, bind_collective: BindCollective) -> Callable[[], None]:
+    def _bind_primitive(self, call: PrimitiveCall, bind_collective: BindCollective) -> Run:
         targets = list(map(self._array, call.targets))
         if isinstance(call.primitive, Collective):
             return bind_collective(call.primitive, list(map(self._array, call.operands)), targets)

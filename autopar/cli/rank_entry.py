@@ -21,8 +21,8 @@ _VARIABLES = (
 )
 _PASSED_ON = (signal.SIGHUP, signal.SIGINT, signal.SIGTERM, signal.SIGUSR1, signal.SIGUSR2)
 _CAUSES: dict[int, str] = {
-    signal.SIGKILL: ", which is also how the kernel ends a process when memory runs out",
-    signal.SIGBUS: ", which can mean that /dev/shm is full",
+    signal.SIGKILL: ". If no other message says why, memory may have run out",
+    signal.SIGBUS: ". /dev/shm may be full",
 }
 _PR_SET_PDEATHSIG = 1
 

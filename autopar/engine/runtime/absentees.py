@@ -1,35 +1,47 @@
-"""Noticing a rank that exited before it loaded MPI. MPICH's launcher doesn't, so the others would wait for ever."""
+"""Watching over the one wait that the watchdog can't: that for all ranks to load MPI.
+
+A rank may have exited, which MPICH's launcher doesn't notice, or be stuck or stopped. Only the ranks of this
+host can be seen, through /proc.
+"""
 
 import contextlib
 import os
 import signal
-import socket
-import struct
 import sys
 import time
 from collections.abc import Callable, Iterator
 from pathlib import Path
 
-from .launch import LAUNCH
+from .launch import LAUNCH, RANK_VARIABLES
+from .stalls import PATIENCE, name_ranks
 
 _SECONDS_BETWEEN_LOOKS = 1
+_LOADING_SECONDS = 20
+"""What loading is given once this host's ranks have all begun it, however short the timeout."""
 
-_MESSAGE = """autopar: {absent} of the {ranks} ranks on this host exited before joining the job, and rank {rank} \
+_EXITED = """{absent} of the {ranks} ranks on this host exited before joining the job, and rank {rank} \
 would wait for ever.
-Call autopar.communication.init() before anything that can exit, to see which and where.
-"""
+Call autopar.communication.init() before anything that can exit, to see which and where."""
+
+_LATE = """{late} didn't join the job within the timeout of {seconds:g} s.
+Call autopar.communication.init() first, to see where it is held up, or raise the timeout with AUTOPAR_TIMEOUT."""
 
 
 @contextlib.contextmanager
 def watching_for_absentees(clean_up_after: Callable[[int], None]) -> Iterator[None]:
-    """End the job if a rank of this host is gone. A process watches, since loading MPI holds up all threads."""
-    if sys.platform != "linux" or not {"PMI_FD", "MPI_LOCALNRANKS"} <= os.environ.keys():
+    """A process watches, since loading MPI holds up all threads."""
+    if sys.platform != "linux":
         yield
         return
     waiting = os.getpid()
     if (watcher := os.fork()) == 0:
         try:
-            _watch(waiting, clean_up_after)
+            if complaint := _watch(waiting):
+                os.write(2, f"autopar: {complaint}\n".encode())
+                for process in {waiting, *_ranks_here(_launcher(waiting))}:
+                    clean_up_after(process)
+                time.sleep(0.2)  # the launcher drops the output that it hasn't passed on yet
+                os.kill(waiting, signal.SIGKILL)  # which the launcher does notice
         finally:
             os._exit(0)
     try:
@@ -40,35 +52,68 @@ def watching_for_absentees(clean_up_after: Callable[[int], None]) -> Iterator[No
             os.waitpid(watcher, 0)
 
 
-def _watch(waiting: int, clean_up_after: Callable[[int], None]) -> None:
-    launcher, before = _launcher(), None
-    while launcher and os.getppid() == waiting:
+def _watch(waiting: int) -> str | None:
+    launcher, before, work, seconds = _launcher(waiting), None, 0, 0
+    while os.getppid() == waiting:
         time.sleep(_SECONDS_BETWEEN_LOOKS)
-        present = _children(launcher)
         # The same ones twice, or the launcher may still be starting the rest.
-        if present == before and 0 < len(present) < LAUNCH.on_this_host:
-            absent = LAUNCH.on_this_host - len(present)
-            os.write(2, _MESSAGE.format(absent=absent, ranks=LAUNCH.on_this_host, rank=LAUNCH.rank).encode())
-            for process in {waiting, *present}:
-                clean_up_after(process)
-            time.sleep(0.2)  # the launcher drops the output that it hasn't passed on yet
-            os.kill(waiting, signal.SIGKILL)  # which the launcher does notice
-            return
-        before = present
+        started = _children().get(launcher, []) if launcher and "MPI_LOCALNRANKS" in os.environ else []
+        if started == before and 0 < len(started) < LAUNCH.on_this_host:
+            absent = LAUNCH.on_this_host - len(started)
+            return _EXITED.format(absent=absent, ranks=LAUNCH.on_this_host, rank=LAUNCH.rank)
+        processes = _ranks_here(launcher)
+        loading = {rank for process, rank in processes.items() if b"libmpi" in _read(process, "maps")}
+        late, before = sorted({*processes.values()} - loading), started
+        earlier_work, work = work, sum(_ticks(each) for each, rank in processes.items() if rank in late)
+        # As in the watchdog, the default timeout spares a rank that computes, or may for all that can be seen.
+        is_spared = not PATIENCE.is_chosen and (work != earlier_work or not late)
+        seconds = 0 if is_spared else seconds + _SECONDS_BETWEEN_LOOKS
+        limit = PATIENCE.seconds if late else max(PATIENCE.seconds, _LOADING_SECONDS)
+        if seconds > limit and LAUNCH.rank == min(loading, default=LAUNCH.rank):
+            who = name_ranks(late) if late else "a rank, perhaps on another host,"
+            return _LATE.format(late=who, seconds=PATIENCE.seconds)
+    return None
 
 
-def _launcher() -> int:
-    """The process that started this host's ranks, and holds the other end of their sockets. 0 if out of sight."""
-    credentials = struct.Struct("3i")
-    with socket.socket(fileno=int(os.environ["PMI_FD"])) as link:
-        return credentials.unpack(link.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, credentials.size))[0]
+def _launcher(process: int) -> int:
+    """The process that started this host's ranks. 0 if it is out of sight."""
+    while process and _rank_of(process) is not None:
+        process = int(_status(process)[1])
+    return process
 
 
-def _children(parent: int) -> set[int]:
-    found = set()
-    for process in filter(str.isdecimal, os.listdir("/proc")):
-        with contextlib.suppress(OSError):  # it has just ended
-            state, its_parent = Path("/proc", process, "stat").read_bytes().rpartition(b")")[2].split()[:2]
-            if int(its_parent) == parent and state != b"Z":
-                found.add(int(process))
-    return found
+def _ranks_here(launcher: int) -> dict[int, int]:
+    """The rank of each live process that the launcher started, itself or through others."""
+    children, family = _children(), [launcher] if launcher else []
+    for process in family:
+        family += children.get(process, [])
+    return {process: rank for process in family if (rank := _rank_of(process)) is not None}
+
+
+def _children() -> dict[int, list[int]]:
+    children: dict[int, list[int]] = {}
+    for process in map(int, filter(str.isdecimal, os.listdir("/proc"))):
+        if (status := _status(process)) and status[0] != b"Z":
+            children.setdefault(int(status[1]), []).append(process)
+    return children
+
+
+def _rank_of(process: int) -> int | None:
+    pairs = (entry.partition("=") for entry in os.fsdecode(_read(process, "environ")).split("\0"))
+    return next((int(value) for name, _, value in pairs if name in RANK_VARIABLES), None)
+
+
+def _ticks(process: int) -> int:
+    """Of CPU time."""
+    return sum(map(int, _status(process)[11:13]))
+
+
+def _status(process: int) -> list[bytes]:
+    return _read(process, "stat").rpartition(b")")[2].split()
+
+
+def _read(process: int, name: str) -> bytes:
+    try:
+        return Path("/proc", str(process), name).read_bytes()
+    except OSError:  # it has just ended, or is another user's
+        return b""

@@ -1,4 +1,4 @@
-"""The collective primitives as MPI calls, with their arguments bound once."""
+"""The collective primitives as calls of MPI or of a host's mailboxes, with their arguments bound once."""
 
 import functools
 import math
@@ -17,16 +17,13 @@ from ..ir.primitives.collective import (
     ReduceScatter,
 )
 from ..ir.types import BOOL, accumulator, is_float
-from .mailboxes import mailboxes_of
-from .transfers import as_bytes
+from .mailboxes import Mailboxes
+from .transfers import MOST_BYTES, as_bytes, finish, in_pieces, start_receiving, start_sending
 from .world import join
 
 Bound = Callable[[], None]
 
-_LARGE_BYTES = 128 << 10
-"""From this size, mailboxes are faster than MPI's calls."""
-
-_UFUNCS: dict[Combine, np.ufunc] = {"sum": np.add, "prod": np.multiply, "max": np.maximum, "min": np.minimum}
+_UFUNCS: dict[Combine, np.ufunc] = {"max": np.maximum, "min": np.minimum}
 
 
 def bind_collective(primitive: Collective, operands: list[np.ndarray], results: list[np.ndarray]) -> Bound:
@@ -39,67 +36,85 @@ def bind_collective(primitive: Collective, operands: list[np.ndarray], results: 
             bind_collective(primitive, [wide_sent], [wide_received]),
             functools.partial(np.errstate(over="ignore")(np.copyto), received, wide_received, "unsafe"),
         )
-    # For these three, all ranks have the same size here, and so make the same choice.
-    is_large = max(sent.nbytes, received.nbytes) >= _LARGE_BYTES
     if (
         isinstance(primitive, AllReduce | ReduceScatter | AllGather)
-        and is_large
-        and mailboxes_of(primitive.group)
+        and sent.dtype.kind != "c"
+        and (boxes := join().mailboxes(primitive.group))
     ):
-        return _through_mailboxes(primitive, sent, received)
-    return _through_mpi(primitive, sent, received)
-
-
-def _through_mpi(primitive: Collective, sent: np.ndarray, received: np.ndarray) -> Bound:
-    world = join()
-    group, watched = world.group(primitive.group), functools.partial(world.watched, primitive.group)
-
-    def runs(array: np.ndarray, rows: Sequence[int]) -> tuple[Any, ...]:
-        return as_bytes(array), [count * array.itemsize for count in _elements(array, rows)], world.mpi.BYTE
-
-    match primitive:
-        case AllReduce(combine=combine):
-            return watched(group.Allreduce, _flat(sent), _flat(received), _operation(combine, sent.dtype))
-        case ReduceScatter(sizes=sizes, combine=combine):
-            arguments = _flat(sent), _flat(received), _elements(sent, sizes), _operation(combine, sent.dtype)
-            return watched(group.Reduce_scatter, *arguments)
-        case AllGather(sizes=sizes):
-            return watched(group.Allgatherv, as_bytes(sent), runs(received, sizes))
-        case AllToAll(send=send, receive=receive):
-            return watched(group.Alltoallv, runs(sent, send), runs(received, receive))
-        case BroadcastFrom(root=root):
-            copy = [functools.partial(np.copyto, received, sent)] if root == primitive.rank else []
-            return _in_turn(*copy, watched(group.Bcast, as_bytes(received), primitive.group.index(root)))
-    raise TypeError(f"the runtime can't carry out the collective {primitive.name}")
+        return _through_mailboxes(boxes, primitive, sent, received)
+    return _in_turn(*_through_mpi(primitive, sent, received))
 
 
 def _through_mailboxes(
-    primitive: AllReduce | ReduceScatter | AllGather, sent: np.ndarray, received: np.ndarray
+    boxes: Mailboxes, primitive: AllReduce | ReduceScatter | AllGather, sent: np.ndarray, received: np.ndarray
 ) -> Bound:
-    boxes, me = mailboxes_of(primitive.group), primitive.position
-    assert boxes is not None
-
-    def pieces(array: np.ndarray) -> list[list[np.ndarray]]:
-        if isinstance(primitive, AllReduce):
-            return boxes.pieces(np.array_split(_flat(array), len(primitive.group)))
-        return boxes.pieces(np.split(_flat(array), np.cumsum(_elements(array, primitive.sizes))[:-1]))
-
-    def own(array: np.ndarray, rounds: Sequence[Sequence[np.ndarray]]) -> list[np.ndarray]:
-        """This rank's part, cut as it is in those rounds."""
-        return np.split(_flat(array), np.cumsum([len(each[me]) for each in rounds])[:-1])
-
-    if isinstance(primitive, AllGather):
-        whole = pieces(received)
-        rounds = [boxes.gathering(*pair) for pair in zip(own(sent, whole), whole, strict=True)]
-        return boxes.bind(rounds, sent.dtype)
-    combine, whole = _UFUNCS[primitive.combine], pieces(sent)
+    if isinstance(primitive, AllReduce):
+        return boxes.all_reduce(primitive.combine, sent, received)
     if isinstance(primitive, ReduceScatter):
-        rounds = [boxes.reducing(combine, *pair) for pair in zip(whole, own(received, whole), strict=True)]
-        return boxes.bind(rounds, sent.dtype)
-    rounds = []
-    for parts, totals in zip(whole, pieces(received), strict=True):
-        rounds += [boxes.reducing(combine, parts, totals[me]), boxes.gathering(totals[me], totals)]
-    return boxes.bind(rounds, sent.dtype)
+        return boxes.reduce_scatter(primitive.combine, sent, received, _elements(sent, primitive.sizes))
+    return boxes.all_gather(sent, received, _elements(received, primitive.sizes))
+
+
+def _through_mpi(primitive: Collective, sent: np.ndarray, received: np.ndarray) -> list[Bound]:
+    """What is too large for one call goes in pieces."""
+    world = join()
+    group, watched = world.group(primitive.group), functools.partial(world.watched, primitive.group)
+    # Where this is used, all ranks have the same size, and so make the same choice.
+    fits = max(sent.nbytes, received.nbytes) <= MOST_BYTES
+
+    match primitive:
+        case AllReduce(combine=combine):
+            pairs = zip(in_pieces(_flat(sent)), in_pieces(_flat(received)), strict=True)
+            return [watched(group.Allreduce, *pair, operation(combine, sent.dtype)) for pair in pairs]
+        case ReduceScatter(sizes=sizes, combine=combine) if fits:
+            arguments = _flat(sent), _flat(received), _elements(sent, sizes), operation(combine, sent.dtype)
+            return [watched(group.Reduce_scatter, *arguments)]
+        case ReduceScatter(sizes=sizes, combine=combine):
+            totals = iter(in_pieces(_flat(received)))
+            return [
+                watched(
+                    group.Reduce,
+                    piece,
+                    next(totals) if root == group.rank else None,
+                    operation(combine, sent.dtype),
+                    root,
+                )
+                for root, part in enumerate(_parts(sent, sizes))
+                for piece in in_pieces(part)
+            ]
+        case AllGather(sizes=sizes) if fits:
+            counts = [count * sent.itemsize for count in _elements(received, sizes)]
+            return [watched(group.Allgatherv, as_bytes(sent), (as_bytes(received), counts, world.mpi.BYTE))]
+        case AllGather(sizes=sizes):
+            return _in_pairs(primitive, [_flat(sent)] * len(sizes), _parts(received, sizes))
+        case AllToAll(send=send, receive=receive):
+            return _in_pairs(primitive, _parts(sent, send), _parts(received, receive))
+        case BroadcastFrom(root=root):
+            copy = [functools.partial(np.copyto, received, sent)] if root == primitive.rank else []
+            place = primitive.group.index(root)
+            return [*copy, *(watched(group.Bcast, piece, place) for piece in in_pieces(as_bytes(received)))]
+    raise TypeError(f"the runtime can't carry out the collective {primitive.name}")
+
+
+def _in_pairs(
+    primitive: Collective, sent: Sequence[np.ndarray], received: Sequence[np.ndarray]
+) -> list[Bound]:
+    """A part to each rank, and one from each."""
+    me = primitive.position
+    others = [(me + step) % len(sent) for step in range(1, len(sent))]
+    starts = [
+        functools.partial(start, parts[other], primitive.group[other])
+        for start, parts in ((start_receiving, received), (start_sending, sent))
+        for other in others
+    ]
+    return [
+        functools.partial(np.copyto, received[me], sent[me]),
+        lambda: finish([start() for start in starts]),
+    ]
+
+
+def _parts(array: np.ndarray, rows: Sequence[int]) -> list[np.ndarray]:
+    return np.split(_flat(array), np.cumsum(_elements(array, rows))[:-1])
 
 
 def _flat(array: np.ndarray) -> np.ndarray:
@@ -111,7 +126,7 @@ def _elements(array: np.ndarray, rows: Sequence[int]) -> list[int]:
 
 
 @functools.cache
-def _operation(combine: Combine, dtype: np.dtype) -> Any:
+def operation(combine: Combine, dtype: np.dtype) -> Any:
     mpi = join().mpi
     if dtype == BOOL:
         return mpi.LOR if combine in ("sum", "max") else mpi.LAND
@@ -127,6 +142,9 @@ def _operation(combine: Combine, dtype: np.dtype) -> Any:
 
 
 def _in_turn(*calls: Callable[[], Any]) -> Bound:
+    if len(calls) == 1:
+        return calls[0]
+
     def run() -> None:
         for call in calls:
             call()

@@ -13,6 +13,7 @@ _VARIABLES = [
     ("PMI_RANK", "PMI_SIZE", "PMI_SIZE"),
     ("OMPI_COMM_WORLD_RANK", "OMPI_COMM_WORLD_SIZE", "OMPI_COMM_WORLD_SIZE"),
 ]
+RANK_VARIABLES = {names[0] for names in _VARIABLES}
 
 
 @dataclass(frozen=True)

@@ -1,108 +1,169 @@
-"""Large collectives among the ranks of one host, through shared memory.
+"""Collectives among the ranks of one host, through shared memory.
 
-They go in rounds: each rank writes a piece into its mailbox, all meet at a barrier, and each reads the others'.
-Pieces stay in cache and nothing is allocated, which makes a reduction several times faster than MPI's own.
+They go in rounds: each rank writes a piece into its mailbox, all meet, and each reads the others'. Pieces stay
+in cache and nothing is allocated. Binding one spells its rounds out as a table, which machine code runs.
 """
 
 import functools
 import itertools
 import os
 import shutil
-from collections.abc import Callable, Sequence
-from typing import Any
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from .world import join
+from ..codegen.exchange import Act, compile_exchange
+from ..ir.factors import Combine
+from ..ir.types import INT64
+from .memory import address
 
-_BOX_BYTES = 1 << 20
+_BOX_BYTES = 512 << 10
+_COUNTER_BYTES = 256
+"""A rank's count of rounds has cache lines of its own."""
+_OWN_BYTES = _COUNTER_BYTES + 2 * _BOX_BYTES
+_AT_ONCE_BYTES = 64 << 10
+"""Up to this much, reading all that the others have costs less than a second round."""
 _SHARED_FOLDER = "/dev/shm"
 
-_Actions = list[Callable[[], Any]]
-Round = Callable[[Sequence[np.ndarray]], _Actions]
-"""From the ranks' mailboxes to what this rank does with them."""
+_Row = tuple[int, int, int, int, int]
+_Round = Callable[[Sequence[int]], Iterator[_Row]]
+"""From the addresses of the ranks' mailboxes to what this rank does with them."""
+
+
+class _Span(NamedTuple):
+    address: int
+    size: int
+
+    def piece(self, start: int, size: int) -> "_Span":
+        return _Span(self.address + start, max(0, min(size, self.size - start)))
+
+
+def has_room(ranks: int) -> bool:
+    """For so many ranks' mailboxes, and MPI's own. Touching more than a container allows kills the process."""
+    return (
+        not os.path.isdir(_SHARED_FOLDER) or shutil.disk_usage(_SHARED_FOLDER).free > 4 * _OWN_BYTES * ranks
+    )
 
 
 class Mailboxes:
-    def __init__(self, group: Any, ranks: tuple[int, ...]) -> None:
-        self._barrier, self._me, self._size = join().watched(ranks, group.Barrier), group.rank, group.size
-        self._others = [rank for rank in range(group.size) if rank != group.rank]
-        self._window = join().mpi.Win.Allocate_shared(2 * _BOX_BYTES, 1, comm=group)
+    def __init__(self, mpi: Any, group: Any, wait: Callable[..., Any]) -> None:
+        """All of the group's ranks make it together. `wait` makes a call that waits for them."""
+        self._group, self._wait, self._me, self._size = group, wait, group.rank, group.size
+        self._others = [(group.rank + step) % group.size for step in range(1, group.size)]
+        self._window = wait(
+            functools.partial(mpi.Win.Allocate_shared, _OWN_BYTES + _COUNTER_BYTES, comm=group)
+        )
         memories = [np.frombuffer(self._window.Shared_query(rank)[0], np.uint8) for rank in range(group.size)]
+        memories = [memory[-address(memory) % _COUNTER_BYTES :] for memory in memories]
+        memories[self._me][...] = 0  # which also claims the pages, so that `has_room` counts them
+        wait(group.Barrier)
+        self._rounds_done = memories[self._me][: INT64.itemsize].view(INT64).data
+        self._counters = list(map(address, memories))
         # Two sets, used in turn, so that a rank can write the next round while another still reads this one.
-        self._sets = [
-            [memory[start : start + _BOX_BYTES] for memory in memories] for start in (0, _BOX_BYTES)
+        self._sets = [[each + _COUNTER_BYTES + start for each in self._counters] for start in (0, _BOX_BYTES)]
+
+    def all_reduce(self, combine: Combine, sent: np.ndarray, received: np.ndarray) -> Callable[[], None]:
+        if sent.nbytes * len(self._others) <= _AT_ONCE_BYTES:
+            rounds = [functools.partial(self._reducing_whole, _span(sent), _span(received))]
+        else:
+            sizes = [(sent.size + rank) // self._size for rank in range(self._size)]
+            rounds = []
+            for parts, totals in zip(self._pieces(sent, sizes), self._pieces(received, sizes), strict=True):
+                rounds.append(functools.partial(self._reducing, parts, totals[self._me]))
+                rounds.append(functools.partial(self._gathering, totals[self._me], totals))
+        return self._bind(rounds, compile_exchange(combine, sent.dtype), sent, received)
+
+    def reduce_scatter(
+        self, combine: Combine, sent: np.ndarray, received: np.ndarray, sizes: Sequence[int]
+    ) -> Callable[[], None]:
+        """`sizes` count elements."""
+        rounds = [
+            functools.partial(self._reducing, parts, self._piece(_span(received), index))
+            for index, parts in enumerate(self._pieces(sent, sizes))
         ]
-        self._turns = itertools.cycle((0, 1))
+        return self._bind(rounds, compile_exchange(combine, sent.dtype), sent, received)
 
-    def bind(self, rounds: Sequence[Round], dtype: np.dtype) -> Callable[[], None]:
-        sets = [[box.view(dtype) for box in boxes] for boxes in self._sets]
-        bound = [[round(boxes) for boxes in sets] for round in rounds]
+    def all_gather(self, sent: np.ndarray, received: np.ndarray, sizes: Sequence[int]) -> Callable[[], None]:
+        rounds = [
+            functools.partial(self._gathering, self._piece(_span(sent), index), parts)
+            for index, parts in enumerate(self._pieces(received, sizes))
+        ]
+        return self._bind(rounds, compile_exchange("max", INT64), sent, received)  # any would do
 
-        @np.errstate(all="ignore")
-        def run() -> None:
-            for versions in bound:
-                for action in versions[next(self._turns)]:
-                    action()
+    @functools.cached_property
+    def _slot_bytes(self) -> int:
+        """A mailbox has a slot for each rank, of whole cache lines."""
+        return _BOX_BYTES // self._size // 64 * 64
+
+    def _piece(self, part: _Span, index: int) -> _Span:
+        return part.piece(index * self._slot_bytes, self._slot_bytes)
+
+    def _pieces(self, array: np.ndarray, sizes: Sequence[int]) -> list[list[_Span]]:
+        """For each round, a piece of every rank's part."""
+        parts, count = _parts(array, sizes), -(-max(sizes) * array.itemsize // self._slot_bytes)
+        return [[self._piece(part, index) for part in parts] for index in range(count)]
+
+    def _meeting(self) -> Iterator[_Row]:
+        own = self._counters[self._me]
+        yield Act.ARRIVE, own, 0, 0, 0
+        yield from ((Act.AWAIT, own, self._counters[rank], 0, 0) for rank in self._others)
+
+    def _reducing_whole(self, sent: _Span, result: _Span, boxes: Sequence[int]) -> Iterator[_Row]:
+        yield Act.COPY, boxes[self._me], sent.address, 0, sent.size
+        yield from self._meeting()
+        yield from _combining(result, boxes)  # in one order, so that all ranks round alike
+
+    def _reducing(self, sent: Sequence[_Span], result: _Span, boxes: Sequence[int]) -> Iterator[_Row]:
+        """Each rank's `sent[r]` goes to rank r, where they are combined."""
+        for rank in self._others:
+            yield Act.COPY, boxes[self._me] + rank * self._slot_bytes, sent[rank].address, 0, sent[rank].size
+        yield from self._meeting()
+        arrived = [boxes[rank] + self._me * self._slot_bytes for rank in self._others]
+        yield from _combining(result, [sent[self._me].address, *arrived])
+
+    def _gathering(self, own: _Span, pieces: Sequence[_Span], boxes: Sequence[int]) -> Iterator[_Row]:
+        """Rank r's `own` becomes `pieces[r]` on every rank."""
+        yield Act.COPY, boxes[self._me], own.address, 0, own.size
+        if own != pieces[self._me]:
+            yield Act.COPY, pieces[self._me].address, own.address, 0, own.size
+        yield from self._meeting()
+        yield from (
+            (Act.COPY, pieces[rank].address, boxes[rank], 0, pieces[rank].size) for rank in self._others
+        )
+
+    def _bind(
+        self, rounds: Sequence[_Round], run_from: Callable[[int], int | None], *arrays: np.ndarray
+    ) -> Callable[[], None]:
+        def table(first: int) -> np.ndarray:
+            rows = [row for turn, round in enumerate(rounds, first) for row in round(self._sets[turn % 2])]
+            return np.array([*rows, (Act.END, 0, 0, 0, 0)], INT64)
+
+        tables, done = [table(0), table(1)], self._rounds_done
+        starts = list(map(address, tables))
+
+        def run(kept: object = (tables, arrays)) -> None:
+            if row := run_from(starts[done[0] & 1]):
+                self._wait(self._go_on, run_from, row)
 
         return run
 
-    def pieces(self, parts: Sequence[np.ndarray]) -> list[list[np.ndarray]]:
-        """For each round, a piece of every rank's flat part. Together they fit in one mailbox."""
-        size = self._piece_size(parts[0])
-        return [
-            [part[start : start + size] for part in parts] for start in range(0, max(map(len, parts)), size)
-        ]
-
-    def _piece_size(self, like: np.ndarray) -> int:
-        return _BOX_BYTES // self._size // like.itemsize
-
-    def reducing(self, combine: np.ufunc, sent: Sequence[np.ndarray], result: np.ndarray) -> Round:
-        """Each rank's `sent[r]` goes to rank r, where they are combined."""
-        size = self._piece_size(result)
-
-        def actions(boxes: Sequence[np.ndarray]) -> _Actions:
-            def slot(writer: int, reader: int) -> np.ndarray:
-                return boxes[writer][reader * size :][: len(sent[reader])]
-
-            totals = itertools.chain([sent[self._me]], itertools.repeat(result))
-            return [
-                *(_copying(slot(self._me, rank), sent[rank]) for rank in self._others),
-                self._barrier,
-                *(
-                    functools.partial(combine, next(totals), slot(rank, self._me), result)
-                    for rank in self._others
-                ),
-            ]
-
-        return actions
-
-    def gathering(self, own: np.ndarray, pieces: Sequence[np.ndarray]) -> Round:
-        """Rank r's `own` becomes `pieces[r]` on every rank."""
-        return lambda boxes: [
-            _copying(boxes[self._me][: len(own)], own),
-            _copying(pieces[self._me], own),
-            self._barrier,
-            *(_copying(pieces[rank], boxes[rank][: len(pieces[rank])]) for rank in self._others),
-        ]
+    def _go_on(self, run_from: Callable[[int], int | None], row: int | None) -> None:
+        while row := row and run_from(row):
+            self._group.Iprobe()  # The rank that is late may be waiting for MPI to move a message of ours.
 
 
-def _copying(target: np.ndarray, source: np.ndarray) -> Callable[[], None]:
-    return functools.partial(np.copyto, target, source)
+def _span(array: np.ndarray) -> _Span:
+    return _Span(address(array), array.nbytes)
 
 
-@functools.cache
-def mailboxes_of(ranks: tuple[int, ...]) -> Mailboxes | None:
-    """Those of a group, all of whose ranks must ask. None if they aren't on one host, or it lacks the room."""
-    world = join()
-    group = world.group(ranks)
-    host = group.Split_type(world.mpi.COMM_TYPE_SHARED)
-    # Touching more shared memory than a container allows would kill the process.
-    has_room = (
-        not os.path.isdir(_SHARED_FOLDER)
-        or shutil.disk_usage(_SHARED_FOLDER).free > 4 * _BOX_BYTES * world.size
-    )
-    is_possible = np.array([1 < host.size == group.size and has_room])
-    host.Free()
-    group.Allreduce(world.mpi.IN_PLACE, is_possible, world.mpi.LAND)
-    return Mailboxes(group, ranks) if is_possible[0] else None
+def _parts(array: np.ndarray, sizes: Sequence[int]) -> list[_Span]:
+    start, edges = address(array), [0, *itertools.accumulate(sizes)]
+    return [_Span(start + a * array.itemsize, (b - a) * array.itemsize) for a, b in itertools.pairwise(edges)]
+
+
+def _combining(result: _Span, operands: Sequence[int]) -> Iterator[_Row]:
+    total = operands[0]
+    for operand in operands[1:]:
+        yield Act.COMBINE, result.address, total, operand, result.size
+        total = result.address

@@ -80,11 +80,12 @@ class Watchdog:
 
     def during(self, wait: Wait, call: Callable[..., Any], *arguments: Any) -> Any:
         """Make a call that waits for other ranks. Every one must go through here."""
-        self._wait = wait
+        outer = self._wait
+        self._wait = outer or wait
         try:
             return call(*arguments)
         finally:
-            self._wait = None
+            self._wait = outer
             self._passed += 1
 
     def _watch(self) -> None:

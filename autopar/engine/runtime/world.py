@@ -30,6 +30,7 @@ from ..ir.origin import user_line
 from . import stopping
 from .absentees import watching_for_absentees
 from .launch import LAUNCH
+from .mailboxes import Mailboxes, has_room
 from .stalls import by_rank
 from .watchdog import Wait, Watchdog
 
@@ -37,6 +38,8 @@ _DISAGREEMENT = """the ranks are not doing the same thing, and would wait for ea
 {ranks}
 Every rank must make the same compiled calls, and read the same sharded tensors, in the same order."""
 
+_OTHER_MPI = """the launcher started {ranks} ranks, but the MPI library sees {seen}: they belong to different MPIs. \
+Start the job with `autopar run`, or with the mpirun of {vendor}."""
 
 partners: set[int] = set()
 """The ranks that share a group of the user's with this one."""
@@ -66,12 +69,15 @@ class ReportedElsewhere(RuntimeError):
 class World:
     def __init__(self) -> None:
         with watching_for_absentees(unlink_shared_memory):
-            from mpi4py import MPI
-
+            MPI = _load_mpi()
             self.mpi: Any = MPI
             self.rank, self.size = MPI.COMM_WORLD.rank, MPI.COMM_WORLD.size
             # A communicator of our own, so that a script's own MPI calls can't be mistaken for ours.
             self.everyone: Any = MPI.COMM_WORLD.Dup()
+            host = self.everyone.Split_type(MPI.COMM_TYPE_SHARED)
+            (first,) = host.group.Translate_ranks([0], self.everyone.group)
+            self.hosts = list(map(int, self._all_gather(str(first))))
+            """For each rank, the first on its host."""
             processes = self._all_gather(f"process {os.getpid()} on {socket.gethostname()}")
         unlink_shared_memory(os.getpid())
         self.ranks = tuple(range(self.size))
@@ -83,9 +89,13 @@ class World:
         """The last of those meetings that each partner is known to have gone to."""
         self._groups = {self.ranks: self.everyone}
         self._mine, self._greatest = array.array("q", [0] * 3), array.array("q", [0] * 3)
-        self._meet = functools.partial(
-            self.everyone.Allreduce, (self._mine, MPI.INT64_T), (self._greatest, MPI.INT64_T), MPI.MAX
-        )
+        self._mailboxes: dict[tuple[int, ...], Mailboxes | None] = {}
+        self._meet: Callable[[], None]
+        if boxes := self.mailboxes(self.ranks):
+            self._meet = boxes.all_reduce("max", *map(np.asarray, (self._mine, self._greatest)))
+        else:
+            sides = (self._mine, MPI.INT64_T), (self._greatest, MPI.INT64_T)
+            self._meet = functools.partial(self.everyone.Allreduce, *sides, MPI.MAX)
 
     def group(self, ranks: tuple[int, ...]) -> Any:
         """The communicator of these ranks, in this order. All of them must ask for it."""
@@ -94,6 +104,17 @@ class World:
                 ranks, self.everyone.Create_group, self.everyone.group.Incl(ranks)
             )
         return self._groups[ranks]
+
+    def mailboxes(self, ranks: tuple[int, ...]) -> Mailboxes | None:
+        """Those of a group, all of whose ranks must ask. None if they aren't on one host, or it lacks the room."""
+        if ranks not in self._mailboxes:
+            is_possible = np.array([len(ranks) > 1 and len({self.hosts[rank] for rank in ranks}) == 1])
+            if is_possible[0]:
+                is_possible[0] = has_room(self.hosts.count(self.hosts[self.rank]))
+                self.wait(ranks, self.group(ranks).Allreduce, self.mpi.IN_PLACE, is_possible, self.mpi.LAND)
+            wait = functools.partial(self.wait, ranks)
+            self._mailboxes[ranks] = Mailboxes(self.mpi, self.group(ranks), wait) if is_possible[0] else None
+        return self._mailboxes[ranks]
 
     def wait(self, ranks: Sequence[int], call: Callable[..., Any], *arguments: Any) -> Any:
         """Make a call that waits for these ranks, under the watchdog."""
@@ -189,6 +210,31 @@ class World:
         os._exit(1)
 
 
+def _load_mpi() -> Any:
+    import mpi4py
+
+    if "mpi4py.MPI" not in sys.modules:  # Starting MPI waits until it is known not to abort.
+        mpi4py.rc(initialize=False, finalize=True)
+    from mpi4py import MPI
+
+    if not MPI.Is_initialized():
+        if (
+            "PMIX_RANK" in os.environ
+            and "OMPI_COMM_WORLD_SIZE" in os.environ
+            and MPI.get_vendor()[0] == "MPICH"
+        ):
+            if LAUNCH.rank == 0:
+                print(
+                    f"autopar: {_OTHER_MPI.format(ranks=LAUNCH.ranks, seen=1, vendor='MPICH')}",
+                    file=sys.stderr,
+                    flush=True,
+                )
+            time.sleep(5 if LAUNCH.rank else 0)  # rank 0 ends the job
+            os._exit(1)
+        MPI.Init_thread()
+    return MPI
+
+
 def unlink_shared_memory(process: int) -> None:
     """MPICH leaves its files behind after every abnormal end, and doesn't need them once all have mapped them."""
     with contextlib.suppress(OSError):
@@ -212,10 +258,8 @@ def join() -> World:
         assert LAUNCH.ranks > 1, "one rank needs no MPI"
         _world = World()
     if _world.size != LAUNCH.ranks:
-        raise RuntimeError(
-            f"the launcher started {LAUNCH.ranks} ranks, but the MPI library sees {_world.size}: they belong to "
-            f"different MPIs. Start the job with `autopar run`, or with the mpirun of {_world.mpi.get_vendor()[0]}."
-        )
+        vendor = _world.mpi.get_vendor()[0]
+        raise RuntimeError(_OTHER_MPI.format(ranks=LAUNCH.ranks, seen=_world.size, vendor=vendor))
     return _world
 
 

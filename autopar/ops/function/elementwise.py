@@ -13,6 +13,7 @@ from ...engine.ir.origin import user_line
 from ...engine.ir.primitives import elementwise as primitives
 from ...engine.ir.types import ShapeError, is_float
 from .._base import Operand, as_tensor, lift, one_of, op, op_named, promote
+from ._operands import widened
 
 __all__ = [
     "abs", "absolute", "acos", "acosh", "add", "addn", "asin", "asinh", "atan", "atan2", "atanh",
@@ -163,7 +164,8 @@ def addn(x: Sequence[Tensor]) -> Tensor:
         raise TypeError(f"it takes a tuple or list of tensors, but got {type(x).__name__}")
     if len({as_tensor(term).shape for term in x}) != 1:
         raise ShapeError(f"it takes tensors of one shape, but got {[as_tensor(term).shape for term in x]}")
-    return functools.reduce(add, promote(*x))
+    terms = promote(*x)
+    return cast(functools.reduce(add, map(widened, terms)), terms[0].dtype)
 
 
 @op

@@ -68,8 +68,8 @@ def mean(x: Tensor, axis: Axes = None, keep_dims: bool = False) -> Tensor:
 
 @op
 def prod(x: Tensor, axis: Axes = None, keep_dims: bool = False, dtype: Type | None = None) -> Tensor:
-    x = _countable(x, dtype)
-    axes = axes_of(axis, x.ndim)
+    given = _countable(x, dtype)
+    x, axes = widened(given), axes_of(axis, given.ndim)
     if not x.size:
         x = ones([1 if place in axes else size for place, size in enumerate(x.shape)], x.dtype)
     # A tree of products, whose gradients need no division, and so are right at zeros.
@@ -78,7 +78,7 @@ def prod(x: Tensor, axis: Axes = None, keep_dims: bool = False, dtype: Type | No
             half = size // 2
             pairs = part(x, place, 0, half) * part(x, place, half, 2 * half)
             x = cat([pairs, part(x, place, -1)], place) if size % 2 else pairs
-    return x if keep_dims else _without(x, axes)
+    return cast(x if keep_dims else _without(x, axes), given.dtype)
 
 
 def _extreme(combine: Combine, x: Tensor, axis: Axes, keepdims: bool, initial: Any, where: Any) -> Tensor:
@@ -178,14 +178,16 @@ def var(x: Tensor, axis: Axes = None, ddof: int = 0, keepdims: bool = False) -> 
 
 @op
 def std(x: Tensor, axis: Axes = None, ddof: int = 0, keepdims: bool = False) -> Tensor:
-    return sqrt(var(x, axis, ddof, keepdims))
+    (x,) = promote(x, floating=True)
+    return cast(sqrt(var(widened(x), axis, ddof, keepdims)), x.dtype)
 
 
 @op
 def logsumexp(x: Tensor, axis: Axes, keepdims: bool = False) -> Tensor:
     top = lift(StopGradient(), amax(x, axis, True))
     shift = elementwise.where(isfinite(top), top, 0)
-    kept = log(sum(exp(x - shift), axis, True)) + shift
+    terms = exp(x - shift)
+    kept = cast(log(sum(widened(terms), axis, True)) + shift, terms.dtype)
     return kept if keepdims else _without(kept, axes_of(axis, x.ndim))
 
 

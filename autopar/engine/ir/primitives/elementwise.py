@@ -85,6 +85,14 @@ class Cast(Primitive):
         return FactorRule(inputs=[loops(x.ndim)], outputs=[loops(x.ndim)])
 
 
+@dataclass(frozen=True)
+class CastSummands(Cast):
+    """A cast that may be applied to each part of a partial sum, though that changes the rounding."""
+
+    def factors(self, x: TensorType) -> FactorRule:
+        return FactorRule(inputs=[loops(x.ndim)], outputs=[loops(x.ndim)], linear=[(0,)])
+
+
 def cast(x: Value, dtype: np.dtype) -> Value:
     return x if x.dtype == dtype else Cast(dtype)(x)
 

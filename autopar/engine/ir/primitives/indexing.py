@@ -14,7 +14,7 @@ import numpy as np
 from ..factors import Combine, Dimensions, FactorRule, Piece, loops
 from ..graph import Value
 from ..primitive import Primitive
-from ..types import INT64, ShapeError, TensorType
+from ..types import INT64, ShapeError, TensorType, accumulator
 from .elementwise import cast, equal, maximum, select
 from .reduction import COMBINERS, neutral
 
@@ -93,9 +93,10 @@ class Scatter(Primitive):
     def evaluate(self, updates: np.ndarray, indices: np.ndarray) -> np.ndarray:
         outer, features = (*indices.shape[: self.batch], self.rows), updates.shape[indices.ndim :]
         inside, rows = _flat_rows(indices, self.batch, self.rows)
-        table = np.full((math.prod(outer), *features), neutral(self.combine, updates.dtype), updates.dtype)
-        COMBINERS[self.combine].at(table, rows, updates[inside])
-        return table.reshape(outer + features)
+        wide = accumulator(updates.dtype)
+        table = np.full((math.prod(outer), *features), neutral(self.combine, wide), wide)
+        COMBINERS[self.combine].at(table, rows, updates[inside].astype(wide, copy=False))
+        return table.reshape(outer + features).astype(updates.dtype, copy=False)
 
     def gradient(self, d_out: Value, out: Value, updates: Value, indices: Value) -> tuple[Value, None]:
         def at_updates(table: Value) -> Value:

@@ -113,10 +113,13 @@ class AdamW(AdamWeightDecay):
     ) -> None:
         super().__init__(params, learning_rate, beta1, beta2, eps, weight_decay)
 
+    def _filled(self, beta: float) -> Tensor:
+        """`1 - beta ** step`, without the digits that float32 would lose of that."""
+        return -ops.expm1(self._step() * math.log(beta)) if beta else Tensor(1.0)
+
     def _update(self, index: int, gradient: Tensor, rate: Tensor) -> None:
         # The corrections go into the scalars, so they cost nothing for each element.
-        power1, power2 = self._powers()
-        root = ops.sqrt(1 - power2)
-        correction, decay = root / (1 - power1), self._decays[index]
+        root = ops.sqrt(self._filled(self.beta2))
+        correction, decay = root / self._filled(self.beta1), self._decays[index]
         settings = rate * correction, self.beta1, self.beta2, self.eps * root, decay and decay / correction
         ops.adam_weight_decay(*self._tensors(index), *settings, gradient)

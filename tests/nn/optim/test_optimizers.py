@@ -234,3 +234,11 @@ def test_a_subclass_with_its_own_construct(mode):
 def test_bad_arguments(make, error, message):
     with pytest.raises(error, match=message):
         make(ones("w"))
+
+
+def test_adamws_first_steps_lose_no_digits_to_its_bias_correction():
+    weight = Parameter(np.zeros(1, np.float32))
+    optimizer = nn.AdamW([weight], 1e-4, eps=1e-30)
+    for _ in range(3):
+        optimizer((Tensor([1.0]),))
+    np.testing.assert_allclose(weight.asnumpy(), [-3e-4], rtol=3e-6)

@@ -21,6 +21,8 @@ class Parameter(Tensor):
     """A reference to a tensor: an op reads it when it runs, and a write to it lasts."""
 
     _persistent = True
+    _kept_for: Parameter | None = None
+    """The Parameter of which it is an optimizer's state."""
 
     def __init__(
         self,
@@ -57,6 +59,11 @@ class Parameter(Tensor):
 
     def assign_value(self, value: Tensor) -> Parameter:
         return self.set_data(value)
+
+    def add_pipeline_stage(self, stage: int) -> None:
+        """Only checks `stage`: the graph shows which stages use a Parameter."""
+        if isinstance(stage, bool) or not isinstance(stage, int) or stage < 0:
+            raise TypeError(f"For 'add_pipeline_stage', 'stage' should be an int from 0, but got {stage!r}")
 
     def clone(self, init: Any = "same") -> Parameter:
         """A new Parameter like this one, with its values or those of an initializer."""

@@ -5,21 +5,43 @@ from collections.abc import Callable
 from typing import Any
 
 from .. import nn
-from ..common.dtype import float16, float32, float_type
+from ..common.dtype import Type, float16, float32, float_type
 from ..common.tensor import Tensor
 from ..engine.capture.trees import map_leaves
+from ..nn.layer.conv import _Conv
 from ..nn.layer.normalization import _BatchNorm
+from ..nn.layer.recurrent import _Recurrent
+from ..nn.wrap.loss_scale import all_finite
 from ..ops.function._operands import widened
+from ._loss_scalers import DynamicLossScaler, StaticLossScaler
 from .loss_scale_manager import DynamicLossScaleManager, FixedLossScaleManager, LossScaleManager
 
-__all__ = ["DynamicLossScaleManager", "FixedLossScaleManager", "LossScaleManager", "build_train_network"]
+__all__ = [
+    "DynamicLossScaleManager",
+    "DynamicLossScaler",
+    "FixedLossScaleManager",
+    "LossScaleManager",
+    "StaticLossScaler",
+    "all_finite",
+    "auto_mixed_precision",
+    "build_train_network",
+]
 
-_LEVELS = ("O0", "O2", "O3", "auto")
+_LEVELS = ("O0", "O1", "O2", "O3", "auto")
 
 
 class _WithFloat32Loss(nn.WithLossCell):
     def construct(self, data: Any, label: Any) -> Tensor:
         return self._loss_fn(*map_leaves(widened, (self._backbone(data), label)))
+
+
+class _WithFloat32Results(nn.Cell):
+    def __init__(self, backbone: nn.Cell) -> None:
+        super().__init__(auto_prefix=False)
+        self._backbone = backbone
+
+    def construct(self, *args: Any, **kwargs: Any) -> Any:
+        return map_leaves(widened, self._backbone(*args, **kwargs))
 
 
 def settings_of(level: str, boost_level: str, overrides: dict[str, Any]) -> dict[str, Any]:
@@ -28,18 +50,37 @@ def settings_of(level: str, boost_level: str, overrides: dict[str, Any]) -> dict
     if boost_level != "O0":
         warnings.warn(f"boost_level={boost_level!r} has no effect in autopar", stacklevel=3)
     settings = {
-        "cast_model_type": float16 if level in ("O2", "O3") else float32,
+        "cast_model_type": float16 if level in ("O1", "O2", "O3") else float32,
         "keep_batchnorm_fp32": level == "O2",
         "loss_scale_manager": DynamicLossScaleManager() if level == "O2" else None,
     }
     if unknown := set(overrides) - set(settings):
         raise ValueError(f"there is no argument {sorted(unknown)}: the others are {list(settings)}")
-    settings |= overrides
+    settings |= {**overrides, "level": level}
     if settings["cast_model_type"] not in float_type:
         raise ValueError(f"'cast_model_type' should be one of {float_type}: {settings['cast_model_type']!r}")
     if not isinstance(manager := settings["loss_scale_manager"], LossScaleManager | None):
         raise TypeError(f"'loss_scale_manager' should be a LossScaleManager or None, but got {manager!r}")
     return settings
+
+
+def _cast(network: nn.Cell, settings: dict[str, Any]) -> None:
+    half, is_selective = settings["cast_model_type"], settings["level"] == "O1"
+    network.to_float(float32 if is_selective else half)
+    for _, cell in network.cells_and_names():
+        if is_selective and isinstance(cell, nn.Dense | _Conv | _Recurrent):
+            cell.to_float(half)
+        elif settings["keep_batchnorm_fp32"] and isinstance(cell, _BatchNorm):
+            cell.to_float(float32)
+
+
+def auto_mixed_precision(network: nn.Cell, amp_level: str = "O0", dtype: Type = float16) -> nn.Cell:
+    """Have the network compute as `build_train_network` does at this level. Gives a Cell whose results are float32."""
+    settings = settings_of(amp_level, "O0", {"cast_model_type": dtype})
+    if amp_level in ("O0", "auto"):
+        return network
+    _cast(network, settings)
+    return _WithFloat32Results(network)
 
 
 def cast_with_loss(
@@ -48,10 +89,7 @@ def cast_with_loss(
     """Have the network compute in the chosen type. Gives it with its loss, which is in float32."""
     is_cast = settings["cast_model_type"] is not float32
     if is_cast:
-        network.to_float(settings["cast_model_type"])
-        for _, cell in network.cells_and_names():
-            if settings["keep_batchnorm_fp32"] and isinstance(cell, _BatchNorm):
-                cell.to_float(float32)
+        _cast(network, settings)
     return (
         network if loss_fn is None else (_WithFloat32Loss if is_cast else nn.WithLossCell)(network, loss_fn)
     )
@@ -67,9 +105,9 @@ def build_train_network(
 ) -> nn.TrainOneStepCell:
     """A Cell that takes a step of training.
 
-    Level "O0", which "auto" is on a CPU, changes nothing. "O3" computes in float16. "O2" does too, except in
-    batch normalization, and scales the loss dynamically. `cast_model_type`, `keep_batchnorm_fp32` and
-    `loss_scale_manager` override the level.
+    Level "O0", which "auto" is on a CPU, changes nothing. "O1" computes dense, convolutional and recurrent
+    layers in float16, and "O3" everything. "O2" spares batch normalization, and scales the loss dynamically.
+    `cast_model_type`, `keep_batchnorm_fp32` and `loss_scale_manager` override the level.
     """
     if not isinstance(network, nn.Cell) or not isinstance(optimizer, nn.Cell):
         kinds = f"{type(network).__name__} and {type(optimizer).__name__}"

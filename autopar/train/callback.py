@@ -16,6 +16,7 @@ from .._keys import warn_of_no_effect
 from ..engine.capture.trees import leaves
 from ..nn import Cell
 from ..ops._settings import at_least
+from ..ops.function._operands import widened
 from ._storage import files, saving
 from .serialization import _check_options, _path_in, save_checkpoint
 
@@ -85,12 +86,16 @@ class LossMonitor(Callback):
 
     def step_end(self, run_context: RunContext) -> None:
         run = run_context.original_args()
-        loss = np.mean(leaves(run.net_outputs)[0].asnumpy())
+        loss = np.mean(widened(leaves(run.net_outputs)[0]).asnumpy())
         where = f"epoch: {run.cur_epoch_num} step: {(run.cur_step_num - 1) % max(run.batch_num, 1) + 1}"
         if not np.isfinite(loss):
             raise ValueError(f"{where}: the loss is {loss}, so the run ends. Try a lower learning rate.")
         if self._per_print_times and run.cur_step_num % self._per_print_times == 0:
             _report(f"{where}, loss is {loss!s}")
+
+    def epoch_end(self, run_context: RunContext) -> None:
+        if metrics := (run := run_context.original_args()).get("eval_results"):
+            _report(f"Eval result: epoch {run.cur_epoch_num}, metrics: {metrics}")
 
 
 class TimeMonitor(Callback):

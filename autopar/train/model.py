@@ -83,12 +83,57 @@ class Model:
 
         As on MindSpore's CPU, callbacks run at every step, whatever `dataset_sink_mode` says.
         """
+        self._train(epoch, train_dataset, callbacks, sink_size, initial_epoch, lambda run: None)
+
+    def fit(
+        self,
+        epoch: int,
+        train_dataset: Any,
+        valid_dataset: Any = None,
+        valid_frequency: int | Sequence[int] = 1,
+        callbacks: Callbacks = None,
+        dataset_sink_mode: bool = False,
+        valid_dataset_sink_mode: bool = False,
+        sink_size: int = -1,
+        initial_epoch: int = 0,
+    ) -> dict[str, Any]:
+        """`train`, with `eval` after every `valid_frequency` epochs, or after those listed. Gives the last metrics.
+
+        A callback finds them in `eval_results` at the end of such an epoch. Of its methods, only those named
+        `on_eval_...` are called in an evaluation.
+        """
+        if valid_dataset is not None and not self._metric_fns:
+            raise ValueError("For 'Model.fit', there is nothing to measure: make the Model with 'metrics'")
+        if isinstance(valid_frequency, int):
+            valid_frequency = range(0, epoch + 1, at_least("valid_frequency", valid_frequency))
+        due = () if valid_dataset is None else valid_frequency
+        results: dict[str, Any] = {}
+
+        def evaluate(run: _Run) -> None:
+            run.state["eval_results"] = {}
+            if run.state["cur_epoch_num"] in due:
+                own = [_EvalOnly(callback) for callback in run.callbacks]
+                run.state["eval_results"] = run.state["metrics"] = self.eval(valid_dataset, own)
+                results.update(run.state["metrics"])
+
+        self._train(epoch, train_dataset, callbacks, sink_size, initial_epoch, evaluate)
+        return results
+
+    def _train(
+        self,
+        epoch: int,
+        train_dataset: Any,
+        callbacks: Callbacks,
+        sink_size: int,
+        initial_epoch: int,
+        after_steps: Callable[["_Run"], None],
+    ) -> None:
         if at_least("initial_epoch", initial_epoch, 0) >= at_least("epoch", epoch):
             raise ValueError(
                 f"'initial_epoch' should be less than 'epoch', but got {initial_epoch} and {epoch}"
             )
         if sink_size != -1:
-            warnings.warn("sink_size has no effect in autopar: an epoch is one pass", stacklevel=2)
+            warnings.warn("sink_size has no effect in autopar: an epoch is one pass", stacklevel=3)
         if context.get_context("precompile_only"):
             return _compile(self._train_network.set_train(), train_dataset)
         if initial_epoch and isinstance(train_dataset, Dataset):
@@ -96,6 +141,8 @@ class Model:
         with self._run("train", self._train_network, train_dataset, callbacks, epoch, initial_epoch) as run:
             for number in range(initial_epoch + 1, epoch + 1):
                 run.epoch(number, self._follow_loss_scale)
+                after_steps(run)
+                run.notify("epoch_end")
                 if run.should_stop():
                     break
 
@@ -112,6 +159,7 @@ class Model:
             metric.clear()
         with self._run("eval", self._eval_network, valid_dataset, callbacks) as run:
             run.epoch(1, self._update_metrics)
+            run.notify("epoch_end")
             results = run.state["metrics"] = {
                 name: metric.eval() for name, metric in self._metric_fns.items()
             }
@@ -176,6 +224,15 @@ class Model:
             run.notify("end")
 
 
+class _EvalOnly(Callback):
+    """A callback's `on_eval_...` methods, and no others."""
+
+    def __init__(self, callback: Callback) -> None:
+        vars(self).update(
+            {name: getattr(callback, name) for name in dir(callback) if name.startswith("on_eval_")}
+        )
+
+
 class _Run:
     """One call of `train` or `eval`."""
 
@@ -215,7 +272,6 @@ class _Run:
                     break
         if state["cur_step_num"] == steps_before:
             raise ValueError(f"the dataset gave no batches in epoch {number}")
-        self.notify("epoch_end")
 
 
 def _compile(network: nn.Cell, dataset: Any) -> None:

@@ -128,6 +128,7 @@ def test_precompile_only_runs_nothing():
 @pytest.mark.parametrize(
     "options",
     [
+        {"amp_level": "O1"},
         {"amp_level": "O3"},
         {"amp_level": "O2", "loss_scale_manager": amp.DynamicLossScaleManager(64)},
         {"cast_model_type": autopar.bfloat16, "loss_scale_manager": amp.FixedLossScaleManager(64)},
@@ -183,3 +184,51 @@ def test_load_param_into_net():
 def test_bad_arguments(call, error, message):
     with pytest.raises(error, match=message):
         call()
+
+
+def test_fit_evaluates_between_epochs(capsys):
+    class Notes(autopar.Callback):
+        def __init__(self):
+            self.seen = []
+
+        def epoch_end(self, run_context):
+            self.seen.append(list(run_context.original_args().eval_results))
+
+        def on_eval_begin(self, run_context):
+            self.seen.append("eval")
+
+    net, notes = nn.Dense(X.shape[1], 1), Notes()
+    model = autopar.Model(net, nn.MSELoss(), nn.SGD(net.trainable_params(), 0.1), {"mse"})
+    results = model.fit(4, data(), data(), 2, [notes, autopar.LossMonitor(0)])
+    assert notes.seen == [[], "eval", ["mse"]] * 2 and results == model.eval(data())
+    assert capsys.readouterr().out.splitlines()[-1] == f"Eval result: epoch 4, metrics: {results}"
+
+
+@pytest.mark.parametrize(("level", "inner"), [("O0", "Float32"), ("O1", "Float32"), ("O3", "BFloat16")])
+def test_auto_mixed_precision_casts_the_layers_of_its_level(level, inner):
+    class Noting(nn.Cell):
+        def construct(self, x):
+            seen.append(str(x.dtype))
+            return x
+
+    seen, net = [], nn.SequentialCell(nn.Dense(1, 1, "ones", "zeros"), Noting())
+    result = amp.auto_mixed_precision(net, level, autopar.bfloat16)(Tensor([[257.0]]))
+    assert (seen, result.dtype, result.item()) == ([inner], autopar.float32, 257 if level == "O0" else 256)
+
+
+def test_a_loss_scaler_in_a_step_that_is_a_function(mode):
+    weight, scaler = Parameter(Tensor([1.0])), amp.DynamicLossScaler(2**17, 2, 2)
+    optimizer = nn.SGD([weight], 0.25)
+
+    def loss():
+        return scaler.scale(weight.astype(autopar.float16).sum())
+
+    def step():
+        gradients = scaler.unscale(autopar.grad(loss, None, [weight])())
+        if scaler.adjust(amp.all_finite(gradients)):
+            optimizer(gradients)
+        return weight[0], scaler.scale_value.value()
+
+    step = autopar.jit(step) if mode == "graph" else step
+    seen = [[each.item() for each in step()] for _ in range(5)]
+    assert seen == [[1, 2**16], [1, 2**15], [0.75, 2**15], [0.5, 2**16], [0.5, 2**15]]

@@ -198,7 +198,9 @@ def state_for(parameter: Parameter, prefix: str, shape: Sequence[int], fill: flo
     """Something that an optimizer keeps about a Parameter. It is never in half precision."""
     values = initializer(fill, tuple(shape), float64 if parameter.dtype is float64 else float32)
     name = f"{prefix}.{parameter.name}"
-    return Parameter(values, name, False, parameter.layerwise_parallel, parameter.parallel_optimizer)
+    state = Parameter(values, name, False, parameter.layerwise_parallel, parameter.parallel_optimizer)
+    state._kept_for = parameter
+    return state
 
 
 def _as_rate(rate: Any, name: str) -> Rate:

@@ -6,7 +6,6 @@ from contextlib import contextmanager
 from typing import Any
 
 from ... import ops
-from ..._namespace import _LeftOut
 from ...common.dtype import float32, int32
 from ...common.parameter import Parameter
 from ...common.tensor import Tensor
@@ -20,7 +19,11 @@ from .cell_wrapper import TrainOneStepCell
 
 __all__ = ["DynamicLossScaleUpdateCell", "FixedLossScaleUpdateCell", "TrainOneStepWithLossScaleCell"]
 
-_TrainPipelineWithLossScaleCell = _LeftOut("autopar.nn.wrap.loss_scale._TrainPipelineWithLossScaleCell")
+
+def all_finite(inputs: Any) -> Tensor:
+    """Whether no element of the tensors is infinite or NaN."""
+    finite = [ops.isfinite(tensor).all() for tensor in leaves(inputs)]
+    return functools.reduce(ops.logical_and, finite or [Tensor(True)])
 
 
 class FixedLossScaleUpdateCell(Cell):
@@ -94,8 +97,7 @@ class TrainOneStepWithLossScaleCell(TrainOneStepCell):
 
     def get_overflow_status(self, status: Any, compute_output: Any) -> Tensor:
         """Whether any element of the tensors is infinite or NaN."""
-        finite = (ops.isfinite(tensor).all() for tensor in leaves(compute_output))
-        return ops.logical_not(functools.reduce(ops.logical_and, finite))
+        return ops.logical_not(all_finite(compute_output))
 
     def process_loss_scale(self, overflow: Tensor) -> Tensor:
         """Update the scale, and say whether to skip this step."""
@@ -106,17 +108,26 @@ class TrainOneStepWithLossScaleCell(TrainOneStepCell):
         scale = self.scale_sense.reshape(())
         loss, gradients = self._loss_and_gradients(inputs, scale)
         gradients = self.grad_reducer(tuple(widened(gradient) / scale for gradient in gradients))
-        overflow = self.get_overflow_status(None, gradients)
+        used = [each for each, weight in zip(gradients, self.weights, strict=True) if weight.requires_grad]
+        overflow = self.get_overflow_status(None, used)
         with _undone_if(self.process_loss_scale(overflow), self.optimizer):
             self.optimizer(gradients)
         return loss, overflow, self.scale_sense.value()
 
 
+_TrainPipelineWithLossScaleCell = TrainOneStepWithLossScaleCell
+
+
 @contextmanager
-def _undone_if(condition: Tensor, cell: Cell) -> Iterator[None]:
-    """Takes back what is written to the Cell's Parameters. Unlike a branch, it fuses with the writes."""
-    attributes = [vars(part) for _, part in cell.cells_and_names()]
-    before = {parameter: parameter.value() for parameter in leaves(attributes, Parameter)}
+def _undone_if(condition: Tensor, optimizer: Optimizer) -> Iterator[None]:
+    """Takes back what is written to the optimizer's Parameters. Unlike a branch, it fuses with the writes."""
+    attributes = [vars(part) for _, part in optimizer.cells_and_names()]
+    frozen = {weight for weight in optimizer.parameters if not weight.requires_grad}
+    before = {
+        parameter: parameter.value()
+        for parameter in leaves(attributes, Parameter)
+        if frozen.isdisjoint([parameter, parameter._kept_for])
+    }
     yield
     for parameter, value in before.items():
         ops.assign(parameter, ops.where(condition, value, parameter))

@@ -4,6 +4,7 @@ from .._namespace import publish
 from ..nn.metrics import *
 from .amp import build_train_network
 from .callback import *
+from .dataset_helper import *
 from .loss_scale_manager import *
 from .model import *
 from .serialization import *

@@ -18,9 +18,16 @@ from ..common.parameter import Parameter
 from ..common.seed import random_state, set_random_state
 from ..common.tensor import Tensor
 from ..nn import Cell, Optimizer
+from ..parallel._sliced import build_searched_strategy, merge_sliced_parameter
 from ._storage import saving
 
-__all__ = ["load_checkpoint", "load_param_into_net", "save_checkpoint"]
+__all__ = [
+    "build_searched_strategy",
+    "load_checkpoint",
+    "load_param_into_net",
+    "merge_sliced_parameter",
+    "save_checkpoint",
+]
 
 export = _LeftOut("autopar.train.export")
 

@@ -39,6 +39,7 @@ class ParallelMode:
 
 
 _MAX_DEVICES = 4096
+_MAX_MICRO_BATCHES = 65536
 _DATASET_STRATEGIES = ("data_parallel", "full_batch")
 _SEARCH_MODES = ("dynamic_programming", "recursive_programming", "sharding_propagation")
 _SEARCH_KEYS = ("search_mode", "auto_parallel_search_mode")
@@ -117,6 +118,9 @@ _parallel = Settings(
         "global_rank": Key(LAUNCH.rank, range(_MAX_DEVICES)),
         "full_batch": Key(False),
         "gradients_mean": Key(False),
+        "gradient_compression": Key("none", ("none", "bfloat16")),
+        "grad_accumulation_step": Key(1, range(1, _MAX_MICRO_BATCHES + 1)),
+        "pipeline_stages": Key(1, range(1, _MAX_DEVICES + 1)),
         "cluster": Key(None, types=(str, os.PathLike, type(None))),
         "memory_limit": Key(None, types=(int, float, str, type(None)), check=_limit_in_bytes),
         "timeout": Key(PATIENCE.seconds, types=(int, float), check=_check_timeout),
@@ -137,13 +141,11 @@ _parallel = Settings(
             all_reduce_fusion_split_sizes=[],
             enable_all_reduce_fusion=False,
             enable_alltoall=False,
-            grad_accumulation_step=1,
             gradient_fp32_sync=True,
             group_ckpt_save_file="",
             loss_repeated_mean=True,
             optimizer_weight_shard_aggregated_save=False,
             optimizer_weight_shard_size=-1,
-            pipeline_stages=1,
         ),
     },
 )
@@ -191,6 +193,11 @@ def set_auto_parallel_context(**settings: Any) -> None:
             and not settings.keys().isdisjoint([key, "parallel_mode"])
         ):
             warn_of_no_effect(key, " unless parallel_mode is one of the automatic modes")
+    is_staged = _parallel["pipeline_stages"] > 1 and not settings.keys().isdisjoint(
+        ["pipeline_stages", "parallel_mode"]
+    )
+    if is_staged and _ranks_are_replicas():
+        warn_of_no_effect("pipeline_stages", " unless parallel_mode is one of the automatic modes")
     for key in settings.keys() & _PLAN_FILE_KEYS:
         _plan_files[key] = PlanFile(settings[key]) if settings[key] else None
     _options.cache_clear()
@@ -222,6 +229,7 @@ def _ranks_are_replicas() -> bool:
 def _options() -> Options:
     limit = _limit_in_bytes(_parallel["memory_limit"])
     job = Options(_parallel["device_num"], _parallel["global_rank"], memory_limit=limit)
+    job = job._replace(micro_batches=_parallel["grad_accumulation_step"])
     if _parallel["parallel_mode"] == ParallelMode.STAND_ALONE:
         return job
     job = job._replace(parameter_broadcast=_parallel["parameter_broadcast"])
@@ -233,6 +241,7 @@ def _options() -> Options:
         full_batch=_parallel["full_batch"],
         cluster=cluster and os.fspath(cluster),
         strategy=_parallel["strategy"],
+        stages=_parallel.chosen.get("pipeline_stages", None if job.micro_batches > 1 else 1),
         input_slices=dataset if isinstance(dataset := _parallel["dataset_strategy"], tuple) else (),
         shards_optimizer=_parallel["enable_parallel_optimizer"],
         load_from=_plan_files.get("strategy_ckpt_load_file"),

@@ -24,6 +24,12 @@ class Options(NamedTuple):
     shards_optimizer: bool = False
     sharded_state: tuple[int, ...] = ()
     """What that comes to for one graph: the places of the state that no two ranks may both hold."""
+    micro_batches: int = 1
+    """Into how many a training graph is cut, if it has none of its own."""
+    stages: int | None = 1
+    """Of the pipeline. None leaves their number to the search."""
+    homes: tuple[int | None, ...] = ()
+    """For one graph: the stage of each of its Parameters that has one already."""
     load_from: PlanFile | None = None
     save_to: PlanFile | None = None
 

@@ -1,5 +1,6 @@
 import os
 import re
+from concurrent.futures import ThreadPoolExecutor
 
 import llvmlite.binding as llvm
 import pytest
@@ -31,6 +32,18 @@ def test_a_damaged_file_is_compiled_again(cache_folder):
     path.write_bytes(path.read_bytes()[:-1])
     assert cache.cached("kernel", lambda: b"second") == b"second"
     assert cache.cached("kernel", lambda: b"third") == b"second"
+
+
+def test_writers_that_race_leave_one_whole_file(cache_folder):
+    code = bytes(range(256)) * 4096
+
+    def write_and_read(turn):
+        return cache.cached(f"kernel{turn // 8}", lambda: code)
+
+    with ThreadPoolExecutor(8) as writers:
+        assert set(writers.map(write_and_read, range(80))) == {code}
+    assert len(os.listdir(cache_folder / "kernels")) == 10
+    assert {cache.cached(f"kernel{number}", pytest.fail) for number in range(10)} == {code}
 
 
 def test_a_full_cache_drops_what_was_used_longest_ago(cache_folder, monkeypatch):

@@ -9,10 +9,18 @@ from collections.abc import Sequence
 from .. import __version__
 from ..engine.planner import DoesNotFit, StrategyError
 from ..engine.settings import SettingsError
-from . import calibrate, plan, run, train
+from ..models.pretrained import PretrainedError
+from . import calibrate, export, generate, plan, run, train
 from .errors import CommandError
 
-_COMMANDS = {"train": train, "plan": plan, "calibrate": calibrate, "run": run}
+_COMMANDS = {
+    "train": train,
+    "generate": generate,
+    "export": export,
+    "plan": plan,
+    "calibrate": calibrate,
+    "run": run,
+}
 
 
 def main(argv: Sequence[str] | None = None) -> int | None:
@@ -25,12 +33,14 @@ def main(argv: Sequence[str] | None = None) -> int | None:
             commands.add_parser(name, help=module.__doc__, description=module.__doc__, allow_abbrev=False)
         )
     arguments = parser.parse_args(argv)
+    if not sys.stderr.isatty():
+        os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
     try:
         return _COMMANDS[arguments.command].execute(arguments)
     except BrokenPipeError:  # the reader, such as `head`, has all it wants
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return 128 + signal.SIGPIPE
-    except (CommandError, SettingsError, StrategyError, DoesNotFit, OSError) as error:
+    except (CommandError, PretrainedError, SettingsError, StrategyError, DoesNotFit, OSError) as error:
         print(f"autopar {arguments.command}: {error}", file=sys.stderr)
         return 1 if isinstance(error, DoesNotFit) else 2
     except KeyboardInterrupt:

@@ -22,14 +22,22 @@ def add_job_arguments(parser: argparse.ArgumentParser) -> None:
     )
 
 
-def chosen_job(arguments: argparse.Namespace, flags: Mapping[str, object]) -> tuple[Path, Job]:
+def chosen_job(
+    arguments: argparse.Namespace, flags: Mapping[str, object], default: Path | None = None
+) -> tuple[Path, Job]:
     """The config's file, and its job. `flags` has the keys that have a flag of their own, None if not given."""
     name, changes = arguments.config, list(arguments.set)
     if name is None:  # if it comes after --set, it was read as one more change
         name = next((word for word in changes if "=" not in word), None)
-        if name is None:
+        if name is not None:
+            changes.remove(name)
+        elif default is None:
             raise CommandError(f"give a config: {_CONFIG}")
-        changes.remove(name)
     changes += [f"{key}={value}" for key, value in flags.items() if value is not None]
-    config = find_config(name)
+    name = str(default) if name is None else name
+    config = (
+        Path(name, "config.toml")
+        if Path(name, "metrics.jsonl").exists() and getattr(arguments, "resume", False)
+        else find_config(name)
+    )
     return config, load_job(config, changes)

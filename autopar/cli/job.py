@@ -3,6 +3,7 @@
 import contextlib
 import operator
 import os
+import re
 import tomllib
 from collections.abc import Sequence
 from pathlib import Path
@@ -21,8 +22,20 @@ VERSION = 1
 _CHOICES = {
     "model.family": ("gpt", "llama"),
     "model.dtype": ("float32", "bfloat16", "float16"),
+    "data.format": ("auto", "text", "jsonl"),
+    "train.decay": ("linear", "cosine", "none"),
     "parallel.strategy": STRATEGY_NAMES,
 }
+_SIZES = ("family", "layers", "width", "heads", "vocabulary", "kv_heads", "mlp_width", "tie_embeddings")
+"""The keys of [model] that a pretrained one decides for itself."""
+_FREE_ON_RESUMING = (
+    "parallel.",
+    "checkpoint.",
+    "sample.",
+    "train.steps",
+    "train.eval_every",
+    "train.accumulate",
+)
 _PACKAGE = Path(__file__).parents[1]
 # A wheel has the configs inside the package, and a checkout beside it.
 _BUNDLED = _PACKAGE / "configs" if (_PACKAGE / "configs").is_dir() else _PACKAGE.parent / "configs"
@@ -35,6 +48,8 @@ Rate = Annotated[float, Meta(ge=0, le=1e38)]
 
 
 class Model(msgspec.Struct, frozen=True):
+    pretrained: str = ""
+    revision: str = ""
     family: str = "gpt"
     layers: Annotated[int, Meta(ge=1, le=4096)] = 3
     width: Size = 128
@@ -48,30 +63,53 @@ class Model(msgspec.Struct, frozen=True):
     dtype: str = "float32"
 
 
+class Lora(msgspec.Struct, frozen=True):
+    rank: Annotated[int, Meta(ge=0, le=4096)] = 0
+    alpha: Annotated[float, Meta(gt=0, le=1e38)] = 16.0
+    targets: tuple[str, ...] | str = ()
+
+
 class Data(msgspec.Struct, frozen=True):
     path: str = ""
+    format: str = "auto"
+    pack: bool = True
+    text_key: str = "text"
+    prompt_key: str = "prompt"
+    answer_key: str = "answer"
     held_out: Annotated[float, Meta(gt=0, lt=1)] = 0.05
+    held_out_tokens: Annotated[int, Meta(ge=2)] = 2**16
 
 
 class Train(msgspec.Struct, frozen=True):
     steps: Steps = 800
     batch: Size = 16
-    learning_rate: Rate = 0.004
+    accumulate: Size = 1
+    learning_rate: Rate | None = None
+    """`load_job` fills in one that suits the kind of job."""
     warmup: Share = 0.1
+    decay: str = "linear"
+    clip_norm: Rate = 0.0
     weight_decay: Rate = 0.1
     seed: Annotated[int, Meta(ge=0, le=2**63 - 1)] = 0
     eval_every: Steps = 200
+
+
+class Checkpoint(msgspec.Struct, frozen=True):
+    every: Steps = 200
+    keep: Annotated[int, Meta(ge=0)] = 2
 
 
 class Sample(msgspec.Struct, frozen=True):
     prompt: str = ""
     length: Annotated[int, Meta(ge=0, le=2**20)] = 300
     temperature: Rate = 0.7
+    top_k: SizeOrDefault = 0
 
 
 class Parallel(msgspec.Struct, frozen=True):
     ranks: Annotated[int, Meta(ge=1, le=MAX_RANKS)] = 2
     strategy: str = "auto"
+    stages: Annotated[int, Meta(ge=0, le=MAX_RANKS)] = 0
     cluster: str = ""
     memory_limit: int | str = ""
 
@@ -79,8 +117,10 @@ class Parallel(msgspec.Struct, frozen=True):
 class Job(msgspec.Struct, frozen=True):
     version: Annotated[int, Meta(ge=1)] = 1
     model: Model = Model()
+    lora: Lora = Lora()
     data: Data = Data()
     train: Train = Train()
+    checkpoint: Checkpoint = Checkpoint()
     sample: Sample = Sample()
     parallel: Parallel = Parallel()
 
@@ -102,14 +142,49 @@ def load_job(path: Path, changes: Sequence[str] = ()) -> Job:
     job = _checked(read_toml(path), str(path), path.parent)
     for change in changes:
         job = _checked(_changed(job, change), f"--set {change}", Path())
-    _check_sizes(job.model)
+    _check_model(job)
+    if job.train.batch % job.train.accumulate:
+        raise SettingsError(
+            f"train.batch ({job.train.batch}) is the whole step's, so it should be a multiple of "
+            f"train.accumulate ({job.train.accumulate})"
+        )
+    if job.train.learning_rate is None:
+        rate = 5e-4 if job.lora.rank else 5e-5 if job.model.pretrained else 0.004
+        job = replace(job, train=replace(job.train, learning_rate=rate))
     if job.parallel.cluster:
         load_cluster(job.parallel.cluster)
     return job
 
 
 def as_toml(job: Job) -> str:
-    return msgspec.toml.encode(job).decode()
+    table = msgspec.to_builtins(job)
+    for key in _SIZES if job.model.pretrained else ():
+        del table["model"][key]
+    return msgspec.toml.encode(table).decode()
+
+
+def require_same_training(job: Job, earlier: Job, where: Path) -> None:
+    """A run goes on only as the job that it was."""
+    for section in Job.__struct_fields__[1:]:
+        for name, was in msgspec.structs.asdict(getattr(earlier, section)).items():
+            key, now = f"{section}.{name}", getattr(getattr(job, section), name)
+            if now != was and not key.startswith(_FREE_ON_RESUMING):
+                raise SettingsError(
+                    f"--resume: {key} is {now!r}, but the run in {where} has {was!r}. "
+                    f"To go on with it as it was: autopar train --resume {where}"
+                )
+
+
+def _check_model(job: Job) -> None:
+    if not job.model.pretrained:
+        if job.lora.rank or job.model.revision:
+            key = "lora.rank" if job.lora.rank else "model.revision"
+            raise SettingsError(f"{key} is for a pretrained model: set model.pretrained too")
+        _check_sizes(job.model)
+    elif given := [key for key in _SIZES if getattr(job.model, key) != getattr(Model(), key)]:
+        raise SettingsError(f"model.{given[0]}: a pretrained model has its own. Leave the key out.")
+    if not job.lora.rank and job.lora != Lora():
+        raise SettingsError("[lora] has no effect while lora.rank is 0. Set it, to 8 for instance.")
 
 
 def _check_sizes(model: Model) -> None:
@@ -137,7 +212,11 @@ def _checked(table: dict[str, Any], where: str, base: Path) -> Job:
     for key, choices in _CHOICES.items():
         if (chosen := operator.attrgetter(key)(job)) not in choices:
             raise SettingsError(f"{where}: {key}: expected one of {', '.join(choices)}; got {chosen!r}")
-    data, parallel = job.data, job.parallel
+    model, lora, data, parallel = job.model, job.lora, job.data, job.parallel
+    if model.pretrained and (folder := base / os.path.expanduser(model.pretrained)).is_dir():
+        model = replace(model, pretrained=str(folder.absolute()))
+    if isinstance(lora.targets, str):  # from --set, where the shell takes a list's quotes
+        lora = replace(lora, targets=tuple(re.findall(r"[^][,\s]+", lora.targets)))
     if parallel.memory_limit != "":
         try:
             parse_bytes(parallel.memory_limit)
@@ -147,7 +226,7 @@ def _checked(table: dict[str, Any], where: str, base: Path) -> Job:
         data = replace(data, path=str((base / os.path.expanduser(data.path)).absolute()))
     if parallel.cluster:
         parallel = replace(parallel, cluster=str(find_config(parallel.cluster, "clusters", base).absolute()))
-    return replace(job, data=data, parallel=parallel)
+    return replace(job, model=model, lora=lora, data=data, parallel=parallel)
 
 
 def _changed(job: Job, change: str) -> dict[str, Any]:

@@ -1,6 +1,6 @@
 """What `autopar train` shows while the ranks work. They have no terminal, so it is read from their folder."""
 
-import collections
+import bisect
 import math
 import statistics
 import time
@@ -26,11 +26,16 @@ def printable(text: str) -> str:
     )
 
 
+def encodable(text: str, encoding: str) -> str:
+    return text.encode(encoding, "backslashreplace").decode(encoding)
+
+
 class Display:
     """A bar on a terminal, and a line now and then anywhere else."""
 
-    def __init__(self, job: Job, folder: RunFolder) -> None:
-        self._job, self._folder = job, folder
+    def __init__(self, job: Job, folder: RunFolder, done: int) -> None:
+        """`done` steps were taken before this command."""
+        self._job, self._folder, self._shown = job, folder, done
         self._console = Console(markup=False, emoji=False, highlight=False, soft_wrap=True)
         self._bar = Progress(
             BarColumn(),
@@ -41,9 +46,9 @@ class Display:
             auto_refresh=False,
             transient=True,
         )
-        self._task = self._bar.add_task("planning", total=job.train.steps)
-        self._recent: collections.deque[Metrics] = collections.deque(maxlen=20)
-        self._has_shown_plan = False
+        self._task = self._bar.add_task("planning", total=job.train.steps, completed=done)
+        self._unshown = [folder.plan, folder.verified]
+        self._seconds: list[float] = []
         self._last_line_at = -math.inf
 
     def __enter__(self) -> Self:
@@ -55,23 +60,22 @@ class Display:
         if self._console.is_interactive:
             self._bar.stop()
 
-    @property
-    def latest(self) -> Metrics | None:
-        return self._recent[-1] if self._recent else None
-
     def say(self, text: str) -> None:
-        encoding = self._console.encoding
-        self._console.print(printable(text).encode(encoding, "backslashreplace").decode(encoding))
+        self._console.print(encodable(printable(text), self._console.encoding))
 
     def catch_up(self) -> None:
-        arrived = self._folder.new_metrics()
-        if not self._has_shown_plan and self._folder.plan.exists():
-            summary, _, _ = self._folder.plan.read_text(encoding="utf-8").partition("\n\n")
-            self.say(f"\n{summary}\n")
-            self._has_shown_plan = True
+        history = self._folder.history()
+        arrived = history[bisect.bisect(history, self._shown, key=lambda metrics: metrics.step) :]
+        for file in [file for file in self._unshown if file.exists()]:
+            report = file.read_text(encoding="utf-8")
+            self.say("\n{}\n".format(report.partition("\n\n")[0]) if file is self._folder.plan else report)
+            self._unshown.remove(file)
             self._bar.update(self._task, description="compiling")
+        self._shown = history[-1].step if history else 0  # a restart goes back to a checkpoint
+        self._seconds = [metrics.step_seconds for metrics in history[-20:]]
         for metrics in arrived:
-            self._recent.append(metrics)
+            if isinstance(metrics.eval_loss_before, float):
+                self.say(f"Held-out loss before training: {metrics.eval_loss_before:.3f}")
             is_due = time.monotonic() - self._last_line_at > _SECONDS_BETWEEN_LINES
             if isinstance(metrics.eval_loss, float) or (is_due and not self._console.is_interactive):
                 self._say_step(metrics)
@@ -87,5 +91,5 @@ class Display:
 
     def _describe(self, metrics: Metrics) -> str:
         tokens = self._job.train.batch * self._job.model.context
-        rate = tokens / statistics.median(recent.step_seconds for recent in self._recent)
+        rate = tokens / statistics.median(self._seconds)
         return f"loss {math.nan if metrics.loss is None else metrics.loss:.3f}  {rate:,.0f} tokens/s"

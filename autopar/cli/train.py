@@ -1,75 +1,171 @@
-"""Train the model that a config describes, sharded over several ranks."""
+"""Train or fine-tune the model that a config describes, sharded over several ranks."""
 
 import argparse
+import contextlib
+import os
+import shutil
 import subprocess
 import sys
 from pathlib import Path
+from typing import BinaryIO
+
+from msgspec.structs import replace
 
 from ..engine.planner.units import size_text
 from ..engine.runtime.capacity import own_memory
+from ..models.pretrained import COMPANIONS, locate
 from .arguments import add_job_arguments, chosen_job
 from .errors import CommandError
-from .job import Job, as_toml
-from .launcher import Ranks, command_for, rank_count
+from .hosts import Hosts, add_host_arguments, chosen_hosts
+from .job import Job, as_toml, load_job, require_same_training
+from .launcher import HOPELESS, Ranks, add_restart_argument, command_for, rank_count
+from .loss_curve import loss_curve
 from .network import build
+from .profile import add_profile_argument, profiling
 from .progress import Display, printable
+from .resuming import newest
 from .run_folder import RunFolder
-from .text_data import VOCABULARY, TextData
+from .text_data import TextData, token_bytes
+from .tokenizer import Bytes, Subwords
 
 _SECONDS_BETWEEN_LOOKS = 0.25
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
-    parser.usage = "%(prog)s CONFIG [-n RANKS] [--out DIR] [--set KEY=VALUE ...]"
+    parser.usage = "%(prog)s CONFIG [-n RANKS] [--out DIR] [--resume] [--set KEY=VALUE ...] [OPTIONS]"
     add_job_arguments(parser)
     parser.add_argument("-n", "--ranks", type=rank_count, help="default: parallel.ranks in the config, or 2")
     parser.add_argument("--out", type=Path, metavar="DIR", help="default: a new folder under runs/")
+    parser.add_argument(
+        "--resume", action="store_true", help="go on with the run in --out, or in a folder given as CONFIG"
+    )
+    parser.add_argument("--verify", action="store_true", help="first check a step against one rank's")
+    add_host_arguments(parser)
+    add_restart_argument(parser)
+    add_profile_argument(parser)
 
 
-def _require_trainable(job: Job) -> None:
-    if job.model.vocabulary < VOCABULARY:
-        raise CommandError(f"model.vocabulary: training reads bytes, so it should be at least {VOCABULARY}")
-    _, _, step = build(job)
+def _with_revision(job: Job, revision: str) -> Job:
+    return replace(job, model=replace(job.model, revision=job.model.revision or revision))
+
+
+def _pinned(job: Job) -> Job:
+    """The job with the very folder or commit that its pretrained model is now, so that it stays the same."""
+    if not (name := job.model.pretrained):
+        return job
+    folder = locate(name, job.model.revision or None)
+    if os.path.isdir(name):
+        return replace(job, model=replace(job.model, pretrained=str(folder.absolute())))
+    return replace(job, model=replace(job.model, revision=folder.name))
+
+
+def _require_trainable(job: Job, hosts: Hosts) -> None:
+    if job.model.vocabulary < Bytes.size:
+        raise CommandError(f"model.vocabulary: training reads bytes, so it should be at least {Bytes.size}")
+    model, _, step = build(job)
+    if job.model.pretrained:
+        folder = locate(job.model.pretrained, job.model.revision or None)
+        if (size := Subwords(folder).size) > model.tokens.vocab_size:
+            raise CommandError(
+                f"{folder}: the tokenizer has {size} tokens, but the model {model.tokens.vocab_size}"
+            )
     needed = sum(tensor.nbytes for tensor in step.get_parameters())
-    available = own_memory()
+    available = own_memory() * max(1, len(hosts))
     if needed > available:
         raise CommandError(
             f"this model is too large to train here: its weights and optimizer state alone take {size_text(needed)}, "
-            f"and this machine has {size_text(available)}. `autopar plan` plans it without running it."
+            f"and there is {size_text(available)} of memory. `autopar plan` plans it without running it."
         )
 
 
-def execute(arguments: argparse.Namespace) -> int:
-    config, job = chosen_job(arguments, {"parallel.ranks": arguments.ranks})
-    _require_trainable(job)
-    data = TextData(job)
-    folder = RunFolder.create(arguments.out, config.stem)
+def _prepare(job: Job, folder: RunFolder) -> str:
+    """Write what the ranks need, and describe the data. The tokens of a run that was stopped are kept."""
+    if job.model.pretrained and not folder.config.exists():
+        source = locate(job.model.pretrained, job.model.revision or None)
+        folder.pretrained.mkdir(exist_ok=True)
+        for name in COMPANIONS:
+            with contextlib.suppress(FileNotFoundError):
+                shutil.copyfile(source / name, folder.pretrained / name)
+    tokenizer = folder.tokenizer(job)
+    if not folder.tokens.exists():
+        folder.write(folder.tokens, token_bytes(job, tokenizer))
+    described = TextData(job, folder.tokens).describe(tokenizer.unit)
     folder.write(folder.config, as_toml(job))
-    # -P: a file in the working directory must not stand in for a module that the trainer imports.
-    command = command_for(job.parallel.ranks, ["-P", "-m", "autopar.cli.trainer", str(folder.path)])
+    return described
 
-    display = Display(job, folder)
-    display.say(f"Training {config.stem} on {job.parallel.ranks} rank{'s' * (job.parallel.ranks > 1)}")
-    display.say(f"Text: {len(data.training):,} bytes, and {len(data.held_out):,} held out")
-    display.say(f"Output: {folder.path}")
-    with (
-        folder.log.open("xb") as log,
-        Ranks(command, stdin=subprocess.DEVNULL, stdout=log, stderr=log) as ranks,
-        display,
-    ):
+
+def _run_to_resume(arguments: argparse.Namespace, config: Path) -> RunFolder | None:
+    """None if --out has none yet, so that one command line can both start a job and go on with it."""
+    folder = RunFolder(arguments.out or config.parent)
+    if folder.metrics.exists() and folder.config.exists():
+        return folder
+    if not arguments.out:
+        raise CommandError("--resume needs the run's folder: autopar train --resume DIR")
+    return None
+
+
+def execute(arguments: argparse.Namespace) -> int:
+    hosts = chosen_hosts(arguments, arguments.ranks)
+    own_config = RunFolder(arguments.out).config if arguments.resume and arguments.out else None
+    config, job = chosen_job(
+        arguments, {"parallel.ranks": sum(hosts.values()) or arguments.ranks}, own_config
+    )
+    with contextlib.ExitStack() as stack:
+        done = 0
+        if arguments.resume and (folder := _run_to_resume(arguments, config)):
+            log, earlier = stack.enter_context(folder.locked_log()), load_job(folder.config)
+            job = _pinned(_with_revision(job, earlier.model.revision))
+            require_same_training(job, earlier, folder.path)
+            done, _ = newest(folder.path) or (0, None)
+            if done > job.train.steps:
+                raise CommandError(f"train.steps is {job.train.steps}, but the run has taken {done} already")
+            _require_trainable(job, hosts)
+            stack.enter_context(profiling(arguments.profile))
+            data, doing = _prepare(job, folder), f"Resuming {folder.path} after step {done}"
+            folder.cut_metrics(done)
+            for outdated in (folder.plan, folder.verified):
+                outdated.unlink(missing_ok=True)
+        else:
+            job = _pinned(job)
+            _require_trainable(job, hosts)
+            with RunFolder.create(arguments.out, config.stem) as folder:
+                log = stack.enter_context(folder.locked_log())
+                data, doing = _prepare(job, folder), f"Training {config.stem}"
+                stack.enter_context(profiling(arguments.profile))
+        display = Display(job, folder, done)
+        display.say(f"{doing} on {job.parallel.ranks} rank{'s' * (job.parallel.ranks > 1)}")
+        display.say(f"Text: {data}")
+        display.say(f"Output: {folder.path}")
+        return _follow(job, folder, arguments, hosts, log, display)
+
+
+def _follow(
+    job: Job, folder: RunFolder, arguments: argparse.Namespace, hosts: Hosts, log: BinaryIO, display: Display
+) -> int:
+    # -P: a file in the working directory must not stand in for a module that the trainer imports.
+    trainer = ["-P", "-m", "autopar.cli.trainer", str(folder.path), *["--verify"] * arguments.verify]
+    command, logged = command_for(job.parallel.ranks, trainer, hosts), log.tell()
+    streams = {"stdin": subprocess.DEVNULL, "stdout": log, "stderr": log}
+    with Ranks(command, True, arguments.max_restarts, display.say, **streams) as ranks, display:
         while (status := ranks.wait(_SECONDS_BETWEEN_LOOKS)) is None:
             display.catch_up()
         display.catch_up()
 
     if not ranks.stopped_by:
-        sys.stderr.write(printable(folder.log.read_text(errors="replace")))
-    latest = display.latest
-    if status or latest is None:
+        sys.stderr.write(printable(folder.log.read_bytes()[logged:].decode(errors="replace")))
+    history, unit = folder.history(), (Subwords if job.model.pretrained else Bytes).unit
+    if any(metrics.loss is not None for metrics in history):
+        folder.write(folder.curve, loss_curve(history, unit))
+    if status or not history:
         ending = "stopped" if ranks.stopped_by else "failed"
-        when = f"after step {latest.step}" if latest else "before its first step"
+        when = f"after step {history[-1].step}" if history else "before its first step"
         print(f"autopar train: the job {ending} {when}. Its files are in {folder.path}", file=sys.stderr)
-        return status or 1
-    display.say(f"\nHeld-out loss: {latest.eval_loss:.3f} nats a byte")
+        if status != HOPELESS and (saved := newest(folder.path)):
+            print(f"To go on after step {saved[0]}: autopar train --resume {folder.path}", file=sys.stderr)
+        return 1 if status in (0, HOPELESS) else status
+    folder.tokens.unlink()
+    if isinstance(history[-1].eval_loss, float):
+        display.say(f"\nHeld-out loss: {history[-1].eval_loss:.3f} nats a {unit}")
     if sample := folder.sample.read_bytes().decode():
         display.say(f"\nSample:\n{sample}")
     return 0

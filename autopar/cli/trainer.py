@@ -1,46 +1,35 @@
-"""What each rank of `autopar train` runs: `python -m autopar.cli.trainer FOLDER`."""
+"""What each rank of `autopar train` runs: `python -m autopar.cli.trainer FOLDER [--verify]`.
+
+It always goes on from the folder's newest checkpoint, so starting it again is all that a restart takes.
+"""
 
 import math
 import sys
 import time
 from pathlib import Path
 
-import numpy as np
-
 from .. import communication, context, nn, parallel
 from ..engine.planner import DoesNotFit, StrategyError, load_cluster
 from ..engine.runtime.capacity import own_memory
-from ..models import GPT, Llama
-from .job import Job, Sample, load_job
-from .network import build, use_devices
+from ..engine.runtime.stopping import should_stop, stop_on_signals
+from .errors import CommandError
+from .job import Job, load_job
+from .launcher import HOPELESS
+from .network import build, changed_by, use_devices
+from .resuming import CheckpointError, Checkpoints
 from .run_folder import Metrics, RunFolder
-from .text_data import IGNORED, VOCABULARY, TextData
+from .text_data import IGNORED, TextData
+from .tokenizer import continuation
 
 
 def held_out_loss(loss: nn.Cell, data: TextData) -> float:
     loss.set_train(False)
-    total = sum(
-        float(loss(inputs, labels)) * int((labels != IGNORED).sum())
-        for inputs, labels in data.held_out_batches()
-    )
+    total = counted = 0.0
+    for inputs, labels in data.held_out_batches():
+        count = int((labels != IGNORED).sum())
+        total, counted = total + float(loss(inputs, labels)) * count, counted + count
     loss.set_train()
-    return total / (len(data.held_out) - 1)
-
-
-def generate(model: GPT | Llama, sample: Sample, seed: int) -> str:
-    """The prompt, and how the model goes on from it."""
-    model.set_train(False)
-    random = np.random.default_rng(seed)
-    text = bytearray(b"\n" + sample.prompt.encode())
-    for _ in range(sample.length):
-        recent = text[-model.context :]
-        window = np.zeros(
-            (1, model.context), np.int32
-        )  # one shape, so one graph: later tokens change nothing
-        window[0, : len(recent)] = recent
-        logits = model(window).asnumpy()[0, len(recent) - 1, :VOCABULARY]
-        text.append(np.argmax(logits + sample.temperature * random.gumbel(size=len(logits))))
-    return text[1:].decode(errors="replace")
+    return total / counted
 
 
 def _heed_real_memory(job: Job) -> None:
@@ -50,43 +39,68 @@ def _heed_real_memory(job: Job) -> None:
         context.set_auto_parallel_context(memory_limit=min(stated, own_memory()))
 
 
-def train(job: Job, folder: RunFolder) -> int:
-    """Gives the exit status."""
-    communication.init()
+def train(job: Job, folder: RunFolder, verifies: bool) -> None:
     is_writer = communication.get_rank() == 0
-    use_devices(job.parallel, communication.get_group_size())
+
+    def write(file: Path, text: str) -> None:
+        if is_writer:
+            folder.write(file, text)
+
+    use_devices(job.parallel, communication.get_group_size(), job.train.accumulate)
     _heed_real_memory(job)
-    data = TextData(job)
+    data = TextData(job, folder.tokens)
     model, loss, take_step = build(job)
+    checkpoints = Checkpoints(folder.path, changed_by(take_step), job.checkpoint.keep)
+    done = checkpoints.restore()
+    if is_writer:
+        folder.cut_metrics(done)
     try:
         plan = parallel.plan(take_step, *data.training_batch(1))
     except (DoesNotFit, StrategyError) as error:
-        if is_writer:
-            print(f"The job can't be planned: {error}", file=sys.stderr)
-        return 1
-    if is_writer:
-        folder.write(folder.plan, f"{plan}\n")  # its first paragraph is the summary
-    for step in range(1, job.train.steps + 1):
+        raise CommandError(f"The job can't be planned: {error}") from None
+    write(folder.plan, f"{plan}\n")  # its first paragraph is the summary
+    if verifies:
+        checked = parallel.verify(take_step, *data.training_batch(done + 1))
+        write(folder.verified, f"{checked}\n")
+        if not checked:
+            raise CommandError("The sharded step differs from one rank's, so nothing was trained.")
+
+    before = held_out_loss(loss, data) if job.model.pretrained and not done else None
+    for step in range(done + 1, job.train.steps + 1):
         started = time.perf_counter()
         latest = float(take_step(*data.training_batch(step)))
         metrics = Metrics(step, latest, time.perf_counter() - started)
+        if step == 1 and before is not None:
+            metrics.eval_loss_before = before
         if math.isfinite(latest) and (step % job.train.eval_every == 0 or step == job.train.steps):
             metrics.eval_loss = latest = held_out_loss(loss, data)
         if is_writer:
             folder.append_metrics(metrics)
         if not math.isfinite(latest):
-            if is_writer:
-                advice = "Try a lower train.learning_rate."
-                print(
-                    f"The loss is no longer finite: it is {latest} at step {step}. {advice}", file=sys.stderr
-                )
-            return 1
-    text = generate(model, job.sample, job.train.seed)
-    if is_writer:
-        folder.write(folder.sample, text)
+            raise CommandError(
+                f"The loss is no longer finite: it is {latest} at step {step}. Try a lower train.learning_rate."
+            )
+        stops = should_stop()
+        if stops or step % job.checkpoint.every == 0 or step == job.train.steps:
+            checkpoints.save(step)
+        if stops:
+            raise CommandError(f"The job was asked to stop, and saved step {step}.")
+    written = continuation(model, folder.tokenizer(job), job.sample, job.train.seed)
+    write(folder.sample, job.sample.prompt + "".join(written))
+
+
+def main(path: str, *flags: str) -> int:
+    stop_on_signals()
+    communication.init()
+    folder = RunFolder(Path(path))
+    try:
+        train(load_job(folder.config), folder, "--verify" in flags)
+    except (CommandError, CheckpointError) as error:  # every rank has raised it
+        if communication.get_rank() == 0:
+            print(error, file=sys.stderr)
+        return HOPELESS
     return 0
 
 
 if __name__ == "__main__":
-    run = RunFolder(Path(sys.argv[1]))
-    sys.exit(train(load_job(run.config), run))
+    sys.exit(main(*sys.argv[1:]))

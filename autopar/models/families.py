@@ -42,7 +42,7 @@ class Family(msgspec.Struct, kw_only=True):
     """Tensors in the files that are no weights."""
     prefix: ClassVar[str] = ""
     """What a file leaves off its names if the model was saved without its output layer."""
-    only: ClassVar[dict[str, Any]] = {}
+    only: ClassVar[dict[str, Any]] = {"quantization_config": None, "pruned_heads": {}, "auto_map": {}}
     """Switches that may have this one value, or null."""
 
     def build(self, dtype: Type, dropout: float | None) -> nn.Cell:
@@ -263,9 +263,7 @@ def family_of(config: dict[str, Any]) -> Family:
         raise ValueError(f"model_type is {kind!r}, and autopar has: {', '.join(_BY_MODEL_TYPE)}")
     if kind == "mistral":
         config = {"sliding_window": 4096, "num_key_value_heads": 8} | config
-    for key, allowed in (
-        {"quantization_config": None, "pruned_heads": {}, "auto_map": {}} | family.only
-    ).items():
+    for key, allowed in (Family.only | family.only).items():
         if config.get(key) not in (None, allowed):
             raise ValueError(f"{key} is {config[key]!r}, which autopar doesn't implement")
     try:

@@ -140,6 +140,6 @@ def test_a_job_that_does_not_fit_says_so(tmp_path):
 
 def test_an_earlier_run_is_kept(one_rank):
     folder, _ = one_rank
-    before = {file: file.read_bytes() for file in folder.iterdir()}
+    before = {file: file.read_bytes() for file in folder.rglob("*.*")}
     assert "Give another --out" in autopar("train", SMALL, "--out", folder, status=2)[1]
-    assert {file: file.read_bytes() for file in folder.iterdir()} == before
+    assert {file: file.read_bytes() for file in folder.rglob("*.*")} == before

@@ -1,0 +1,93 @@
+"""Text to tokens and back: bytes for a model that starts from nothing, and its own for a pretrained one."""
+
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+
+import numpy as np
+
+from ..models import GPT, Llama, generate
+from ..models.pretrained import from_hub_extra, read_json
+from .errors import CommandError
+from .job import Sample
+
+
+class Bytes:
+    size, unit = 256, "byte"
+    end = 0
+    """What follows each example."""
+
+    def __init__(self, knows_examples: bool) -> None:
+        self.stops = {self.end} if knows_examples else set()
+        self._knows_examples = knows_examples
+
+    def encode(self, texts: Sequence[str], begins: bool) -> list[np.ndarray]:
+        return [np.frombuffer(text.encode(), np.uint8).astype(np.int32) for text in texts]
+
+    def encode_prompt(self, text: str) -> list[int]:
+        if self._knows_examples:
+            return list(text.encode()) or [self.end]
+        return list(f"\n{text}".encode())
+
+    def decode(self, tokens: Sequence[int]) -> str:
+        return bytes(tokens).decode(errors="replace")
+
+
+class Subwords:
+    unit = "token"
+
+    def __init__(self, folder: Path) -> None:
+        file, tokenizers = folder / "tokenizer.json", from_hub_extra("tokenizers")
+        if not file.exists():
+            raise CommandError(
+                f"{folder} has no tokenizer.json. In transformers, the tokenizer's save_pretrained(DIR) writes one."
+            )
+        try:
+            self._tokenizer = tokenizers.Tokenizer.from_str(file.read_text(encoding="utf-8-sig"))
+        except Exception as error:  # the library raises nothing narrower
+            raise CommandError(f"{file} can't be read: {error}") from None
+        self._tokenizer.no_padding()
+        self._tokenizer.no_truncation()
+        self.size = self._tokenizer.get_vocab_size()
+        configs = [
+            read_json(file)
+            for name in ("config", "generation_config")
+            if (file := folder / f"{name}.json").exists()
+        ]
+        ends = [config.get("eos_token_id") for config in configs]
+        ends = [end for given in ends for end in (given if isinstance(given, list) else [given])]
+        stops = [end for end in ends if isinstance(end, int) and 0 <= end < self.size]
+        if not stops:
+            raise CommandError(
+                f"{folder / 'config.json'}: eos_token_id should be the id of the token that ends a text"
+            )
+        self.end, self.stops = stops[0], set(stops)
+
+    def encode(self, texts: Sequence[str], begins: bool) -> list[np.ndarray]:
+        """A text that `begins` gets the token that this tokenizer puts first, if there is one."""
+        encoded = self._tokenizer.encode_batch_fast(texts, add_special_tokens=begins)
+        return [np.array(each.ids, np.int32) for each in encoded]
+
+    def encode_prompt(self, text: str) -> list[int]:
+        return self._tokenizer.encode(text).ids or [self.end]
+
+    def decode(self, tokens: Sequence[int]) -> str:
+        return self._tokenizer.decode(tokens, skip_special_tokens=False)
+
+
+Tokenizer = Bytes | Subwords
+
+
+def continuation(model: GPT | Llama, tokenizer: Tokenizer, sample: Sample, seed: int) -> Iterator[str]:
+    """What the model writes after the prompt, piece by piece, until it ends the text or has written enough."""
+    tokens = tokenizer.encode_prompt(sample.prompt)
+    shown = len(text := tokenizer.decode(tokens))
+    settings = {"top_k": sample.top_k, "seed": seed, "vocabulary": tokenizer.size}
+    for token in generate(model, tokens, sample.length, temperature=sample.temperature, **settings):
+        if token in tokenizer.stops:
+            break
+        tokens = [*tokens, token]
+        # Decoded alone, a token may lose its space, or be half of a character.
+        if not (text := tokenizer.decode(tokens)).endswith("\N{REPLACEMENT CHARACTER}"):
+            yield text[shown:]
+            shown = len(text)
+    yield text[shown:]

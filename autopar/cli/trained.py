@@ -1,0 +1,34 @@
+"""The model that a run has made, for the commands that use one."""
+
+from ..models import GPT, Llama
+from ..train.serialization import load_checkpoint
+from .errors import CommandError
+from .job import Job, load_job
+from .network import model_of
+from .resuming import newest
+from .run_folder import RunFolder
+
+
+def trained_model(folder: RunFolder) -> tuple[Job, GPT | Llama, int]:
+    """The run's job, its model as the newest checkpoint has it, and that checkpoint's step."""
+    if not folder.config.exists():
+        raise CommandError(f"{folder.path} is no folder of `autopar train`: it has no {folder.config.name}")
+    job = load_job(folder.config, ["parallel.cluster="])  # that file may be gone, and doesn't matter here
+    if not (saved := newest(folder.path)):
+        raise CommandError(
+            f"the run in {folder.path} has no checkpoint. `autopar train --resume {folder.path}` trains it."
+        )
+    step, checkpoint = saved
+    # Unless some weights were frozen, the checkpoint has them all, and the pretrained ones needn't exist.
+    model = model_of(job, None if job.lora.rank else folder.pretrained)
+    try:
+        weights = load_checkpoint(checkpoint)
+    except ValueError as error:
+        raise CommandError(str(error)) from None
+    for parameter in model.trainable_params():
+        if parameter.name not in weights or weights[parameter.name].shape != parameter.shape:
+            raise CommandError(
+                f"{checkpoint} isn't of the run's model: it has no {parameter.name} of shape {parameter.shape}"
+            )
+        parameter.set_data(weights[parameter.name])
+    return job, model, step

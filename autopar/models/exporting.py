@@ -1,0 +1,98 @@
+"""Writing a language model in Hugging Face's format."""
+
+import json
+import shutil
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import safetensors.numpy
+
+from .families import GPT2, LlamaFamily
+from .gpt import GPT
+from .llama import Llama
+from .pretrained import INDEX, WEIGHTS
+
+Named = tuple[str, np.ndarray]
+
+
+def config_of(model: GPT | Llama) -> dict[str, Any]:
+    """For a model that was made from its sizes alone, with the usual activation and without biases or scaling."""
+    block, (vocabulary, width) = model.blocks[0], model.tokens.embedding_table.shape
+    shared = {"vocab_size": vocabulary, "tie_word_embeddings": model.head is None}
+    if isinstance(model, GPT):
+        return shared | {
+            "model_type": "gpt2",
+            "architectures": ["GPT2LMHeadModel"],
+            "n_positions": model.context,
+            "n_layer": len(model.blocks),
+            "n_embd": width,
+            "n_head": block.attention.heads,
+            "n_inner": block.expand.out_channels,
+            "layer_norm_epsilon": model.norm.epsilon,
+            "resid_pdrop": block.dropout.p,
+            "attn_pdrop": block.attention.dropout.p,
+            "embd_pdrop": model.dropout.p,
+        }
+    return shared | {
+        "model_type": "llama",
+        "architectures": ["LlamaForCausalLM"],
+        "max_position_embeddings": model.context,
+        "num_hidden_layers": len(model.blocks),
+        "hidden_size": width,
+        "num_attention_heads": width // model.head_width,
+        "num_key_value_heads": block.attention.kv_heads,
+        "intermediate_size": block.mlp.up.out_channels,
+        "rms_norm_eps": model.norm.eps,
+        "rope_theta": model.rotary_base,
+    }
+
+
+def stored_weights(model: GPT | Llama) -> Iterator[Named]:
+    """The weights of such a model, with the names and shapes of its family's files."""
+    parameters = dict(model.parameters_and_names())
+    for path, parameter in parameters.items():
+        array = parameter.asnumpy()
+        if isinstance(model, Llama):
+            yield LlamaFamily.stored_name(path), array
+        elif ".query." in path:
+            others = [parameters[path.replace("query", part)].asnumpy() for part in ("key", "value")]
+            yield (
+                GPT2.stored_name(path.replace("query", "query_key_value")),
+                np.concatenate([array, *others]).T,
+            )
+        elif ".key." not in path and ".value." not in path:
+            yield GPT2.stored_name(path), array.T if path.startswith("blocks") else array
+
+
+def _parts(weights: Iterable[Named], most_bytes: int) -> Iterator[dict[str, np.ndarray]]:
+    part: dict[str, np.ndarray] = {}
+    for name, array in weights:
+        if part and sum(each.nbytes for each in part.values()) + array.nbytes > most_bytes:
+            yield part
+            part.clear()
+        part[name] = np.ascontiguousarray(array)
+    yield part
+
+
+def write_weights(folder: Path, weights: Iterable[Named], file_bytes: int = 2**31) -> None:
+    """Beside the folder's config.json. Only one file's worth is in memory at a time."""
+    names, total = [], 0
+    for index, part in enumerate(_parts(weights, file_bytes)):
+        try:
+            safetensors.numpy.save_file(part, folder / f"{index}.part", {"format": "pt"})
+        except safetensors.SafetensorError as error:
+            raise OSError(f"the weights can't be written: {error}") from None
+        shutil.copymode(folder / "config.json", folder / f"{index}.part")  # the library's are private
+        names.append(list(part))
+        total += sum(array.nbytes for array in part.values())
+    places: dict[str, str] = {}
+    for index, held in enumerate(names):
+        file = f"model-{index + 1:05}-of-{len(names):05}.safetensors" if names[1:] else WEIGHTS
+        (folder / f"{index}.part").rename(folder / file)
+        places |= dict.fromkeys(held, file)
+    if names[1:]:
+        (folder / INDEX).write_text(
+            json.dumps({"metadata": {"total_size": total}, "weight_map": places}, indent=2)
+        )

@@ -4,10 +4,14 @@ from collections.abc import Iterable, Sequence
 from typing import Any
 
 from ... import context, ops
+from ...common.dtype import float32
 from ...common.parameter import Parameter
 from ...common.tensor import Tensor
 from ...engine.capture.state import depend_on
+from ...engine.ir.builder import is_tracing
 from ...engine.ir.primitives.collective import AllReduce
+from ...engine.ir.primitives.elementwise import CastSummands
+from ...engine.ir.types import BFLOAT16
 from ...ops._base import call_as, lift
 from ..cell import Cell
 
@@ -21,7 +25,8 @@ class DistributedGradReducer(Cell):
     """Sums each gradient over the ranks; with `mean`, divides the sum by `degree`.
 
     `mean` defaults to the context's `gradients_mean`, and `degree` to the number of ranks. In the automatic
-    modes gradients are those of the whole batch already, and it gives them back as they are.
+    modes gradients are those of the whole batch already, and it gives them back as they are, but for the
+    rounding that the context's `gradient_compression` asks for.
     """
 
     def __init__(
@@ -33,36 +38,58 @@ class DistributedGradReducer(Cell):
                 f"For 'DistributedGradReducer', 'degree' should be a positive int, but got {degree!r}"
             )
         self.mean, self.degree = mean, degree
-        self._are_shared = [not parameter.layerwise_parallel for parameter in parameters]
+        self._weights = list(parameters)
 
     def __call__(self, grads: Sequence[Tensor]) -> Any:
-        return tuple(grads) if context._tensors_are_global() else super().__call__(grads)
+        if not context._tensors_are_global():
+            return super().__call__(grads)
+        # Between these two casts the planner finds the cheapest place to add up the ranks' parts.
+        return tuple(_compressed(each).astype(each.dtype) for each in grads) if is_tracing() else tuple(grads)
+
+    def _for_update(self, gradients: Sequence[Tensor]) -> Sequence[Tensor]:
+        """What a step hands its optimizer, in any mode. A frozen Parameter's is zero, so a graph never computes it."""
+        depend_on((self, "frozen"), lambda: [weight.requires_grad for weight in self._weights])
+        depend_on(context, context._ranks_are_replicas)
+        if len(gradients) != len(self._weights):
+            return self(gradients) if context._ranks_are_replicas() else gradients
+        places = tuple(place for place, weight in enumerate(self._weights) if weight.requires_grad)
+        needed = [gradients[place] for place in places]
+        if context._ranks_are_replicas():
+            needed = super().__call__(needed, places)
+        elif context._tensors_are_global():
+            needed = self(needed)
+        found = dict(zip(places, needed, strict=True))
+        return tuple(
+            found[place] if place in found else ops.zeros_like(each) for place, each in enumerate(gradients)
+        )
 
     def _always_compiles(self) -> bool:
         return True  # only a program can communicate
 
-    def construct(self, grads: Sequence[Tensor]) -> tuple[Tensor, ...]:
-        if len(grads) != len(self._are_shared):
-            raise ValueError(
-                f"the reducer has {len(self._are_shared)} Parameters, but got {len(grads)} gradients"
-            )
-        return call_as("AllReduce", self._reduce, list(grads))
+    def construct(self, grads: Sequence[Tensor], places: Sequence[int] | None = None) -> tuple[Tensor, ...]:
+        weights = self._weights if places is None else [self._weights[place] for place in places]
+        if len(grads) != len(weights):
+            raise ValueError(f"the reducer has {len(weights)} Parameters, but got {len(grads)} gradients")
+        return call_as(
+            "AllReduce", self._reduce, list(grads), [not weight.layerwise_parallel for weight in weights]
+        )
 
-    def _reduce(self, gradients: list[Tensor]) -> tuple[Tensor, ...]:
+    def _reduce(self, gradients: list[Tensor], are_shared: list[bool]) -> tuple[Tensor, ...]:
         depend_on(DistributedGradReducer, _context_mean)
         options = context._options()
         mean = _context_mean() if self.mean is None else self.mean
         degree = (self.degree or options.ranks) if mean else 1
         buckets: dict[Any, list[int]] = {}
         for index, gradient in enumerate(gradients):
-            if self._are_shared[index]:
+            if are_shared[index]:
                 buckets.setdefault(gradient.dtype if gradient.nbytes <= _SMALL_BYTES else index, []).append(
                     index
                 )
         for indices in buckets.values():
             total = ops.cat([gradients[index].reshape(gradients[index].size) for index in indices])
             if options.ranks > 1:
-                total = lift(AllReduce(tuple(range(options.ranks)), options.rank), total)
+                everyone = AllReduce(tuple(range(options.ranks)), options.rank)
+                total = lift(everyone, _compressed(total)).astype(total.dtype)
             start = 0
             for index in indices:
                 own = gradients[index]
@@ -70,6 +97,19 @@ class DistributedGradReducer(Cell):
                 gradients[index] = part if degree == 1 else (part / degree).astype(own.dtype)
                 start += own.size
         return tuple(gradients)
+
+
+def _compressed(gradient: Tensor) -> Tensor:
+    """In the type in which it travels between ranks."""
+    depend_on(_compresses, _compresses)
+    return lift(CastSummands(BFLOAT16), gradient) if _compresses() and gradient.dtype is float32 else gradient
+
+
+def _compresses() -> bool:
+    return (
+        context._options().ranks > 1
+        and context.get_auto_parallel_context("gradient_compression") == "bfloat16"
+    )
 
 
 def _context_mean() -> bool:

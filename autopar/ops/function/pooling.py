@@ -12,6 +12,7 @@ from ...common.dtype import float_type, int64
 from ...common.tensor import Tensor
 from .._base import op, op_named
 from .._settings import per_axis
+from ._maxima import greatest_along
 from ._operands import require_ndim, widened
 from ._spatial import Slide, along, margins, picked, slides
 from .array import broadcast_to, expand_dims, squeeze
@@ -60,7 +61,10 @@ def _greatest(x: Tensor, axes: Sequence[Taps], return_indices: bool) -> Any:
 
 
 def window_maxima(x: Tensor, ways: Sequence[Slide], return_indices: bool = False) -> Any:
-    return _greatest(x, [way.taps for way in ways], return_indices)
+    if return_indices:
+        return _greatest(x, [way.taps for way in ways], return_indices)
+    _require_floats(x)
+    return functools.reduce(greatest_along, reversed(ways), x)
 
 
 def window_sums(x: Tensor, ways: Sequence[Slide]) -> Tensor:

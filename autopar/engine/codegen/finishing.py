@@ -20,22 +20,16 @@ class TileFinisher:
 
     def finish(self, tile: Pointer, batch: list[Index], row: Index, column: Index) -> None:
         """Run the kernel's other steps on a tile, in vectors that lie along its rows or down its columns."""
-        function, tiling, steps = self.function, self.tiling, self.kernel.steps
-        product = next(number for number, step in enumerate(steps) if step.depth)
+        function, tiling = self.function, self.tiling
 
         def run(i: Index, j: Index, side: Side, lanes: int, mask: Vector | None) -> None:
             offset = functools.partial(self.offset_of, batch, row + i, column + j)
             # A side without loops is a single lane, which no loop has to tell from the next.
             point = Point(self.frame, offset, *((side.loops[-1], lanes, mask) if side.loops else (0, 1)))
             cell = tile + i * self.width + j
-            is_across = side is self.right
-            point.values[product] = (
-                cell.load(point.lanes) if is_across else cell.load(lanes, self.width, mask)
+            self.run_steps(
+                point, cell.load(point.lanes) if side is self.right else cell.load(lanes, self.width, mask)
             )
-            point.compute(number for number, step in enumerate(steps) if not step.writes)
-            for step in steps:
-                if step.writes:
-                    point.write(step)
 
         rows = (self.left.size - row).at_most(self.rows)
         if tiling.finishes_by_columns:
@@ -52,6 +46,20 @@ class TileFinisher:
                 with function.when(whole < self.width):
                     run(i, whole, self.right, lanes, Vector.first_lanes(function, spare, lanes))
 
+    def run_steps(self, point: Point, product: Vector) -> None:
+        steps = self.kernel.steps
+        point.values[next(number for number, step in enumerate(steps) if step.depth)] = product
+        point.compute(number for number, step in enumerate(steps) if not step.writes)
+        for step in steps:
+            if step.writes:
+                point.write(step)
+
+    def streams(self) -> list[tuple[Access, Pointer]]:
+        """The memory that the other steps walk."""
+        steps = [step for step in self.kernel.steps if step.operation in ("load", "store") and not step.table]
+        distinct = dict.fromkeys((step.accesses[0], step.dtype) for step in steps)
+        return [(access, self.frame.pointer(access, dtype)) for access, dtype in distinct]
+
     def each_height(self, row: Index) -> Iterator[int]:
         """Inside a branch for each: the heights that the tile in this row may have."""
         spare = self.left.size % self.rows
@@ -65,11 +73,10 @@ class TileFinisher:
         """For what the other steps will touch of a tile."""
         if not (self.left.loops and self.right.loops):
             return
-        steps = [step for step in self.kernel.steps if step.operation in ("load", "store") and not step.table]
-        for access, dtype in dict.fromkeys((step.accesses[0], step.dtype) for step in steps):
+        for access, data in self.streams():
             strides = access.strides[self.left.loops[-1]], access.strides[self.right.loops[-1]]
             if all(strides):
-                start = self.frame.pointer(access, dtype) + self.offset_of(batch, row, column, access)
+                start = data + self.offset_of(batch, row, column, access)
                 wishes.share(Rectangle.of(start, (self.rows, self.width), strides))
 
     def offset_of(self, batch: list[Index], row: Index, column: Index, access: Access) -> Index:

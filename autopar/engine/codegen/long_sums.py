@@ -4,8 +4,11 @@ import math
 import operator
 from collections.abc import Sequence
 
-from ..lowering.views import contiguous_strides
-from .body import Frame
+import numpy as np
+
+from ..lowering.kernel import Access
+from ..lowering.views import contiguous_strides, merge_axes
+from .body import CACHE_LINE, Frame, Point
 from .emitter import Index
 from .nested_tiles import multiply_nested
 from .nesting import Nesting
@@ -13,10 +16,15 @@ from .panels import PanelGenerator
 from .prefetch import Rectangle, Wishes
 from .target import Target
 from .tiling import even_part
-from .vectors import Pointer
+from .vectors import Pointer, Vector
 
-_CHUNK = 256
-"""So many terms of a long sum are added at a time: enough to make loading and storing the tile cheap."""
+_CHUNK_BYTES = 24 << 10
+"""Of the first-level cache, for a panel and the two lines or so of the image that go with each of its terms."""
+
+_STRIP = 128
+"""So many rows of sums stay in the first-level cache while their columns are read."""
+
+_INT32 = np.dtype(np.int32)
 
 
 class LongSums(PanelGenerator):
@@ -33,16 +41,26 @@ class LongSums(PanelGenerator):
         super().__init__(frame, nesting)
         sizes = [loop.size for loop in self.summed]
         self.inside = contiguous_strides(tuple(sizes))
-        self.level = next(loop for loop, terms in enumerate(self.inside) if terms <= _CHUNK)
+        most = _CHUNK_BYTES // (self.width * self.dtype.itemsize + 2 * CACHE_LINE)
+        self.level = next(loop for loop, terms in enumerate(self.inside) if terms <= most)
         """The loop that is cut. A chunk has one turn of those around it."""
-        self.part = even_part(sizes[self.level], _CHUNK // self.inside[self.level], 1)
+        self.part = even_part(sizes[self.level], most // self.inside[self.level], 1)
         self.terms = self.part * self.inside[self.level]
         self.chunk_counts = [*sizes[: self.level], math.ceil(sizes[self.level] / self.part)]
         self.bands = nesting.batch[nesting.groups :]
-        self.tile_counts = [*self.sizes(self.bands), math.ceil(self.left.size / self.rows)]
+        self.tile_counts = [math.ceil(self.left.size / self.rows), *self.sizes(self.bands)]
         self.tiles = math.prod(self.tile_counts)
         room = target.block_bytes // self.dtype.itemsize
         self.block = even_part(self.panels, room // (self.tiles * self.rows * self.width), 1)
+        self.own = sorted([*self.bands, *self.left.loops])
+        walks = [
+            merge_axes(self.sizes(self.own), [access.strides[loop] for loop in self.own])[1]
+            for step in self.kernel.steps
+            if not step.depth
+            for access in step.accesses
+        ]
+        self.is_transposed = (1,) in walks and all(len(walk) == 1 for walk in walks)
+        """Whether all the rows of a column lie together in memory, as a kernel's channels and taps do."""
 
     def generate(self) -> None:
         function, frame, cells = self.function, self.frame, self.rows * self.width
@@ -64,7 +82,7 @@ class LongSums(PanelGenerator):
             ahead = self._lines(self.a + function.dot(following, in_a), b + function.dot(following, in_b))
 
             with function.loop(self.tiles) as turn:
-                *band, down = turn.digits(self.tile_counts)
+                down, *band = turn.digits(self.tile_counts)
                 row, in_block = down * self.rows, number * self.tiles + turn
                 wishes, tile = Wishes(frame), sums + in_block * cells
                 wishes.share(ahead[0], in_block, self.block * self.tiles)
@@ -84,8 +102,42 @@ class LongSums(PanelGenerator):
                 for rows in self.each_height(row):
                     routine = multiply_nested(self.shape(rows, wishes, self.terms), self.left.stride, strides)
                     self.multiply(routine, pointers, wishes, column, *counts)
+                if not self.is_transposed:
+                    with function.when(chunk >= chunks - 1):
+                        self.finish(tile, [*group, *band], row, column)
+            if self.is_transposed:
                 with function.when(chunk >= chunks - 1):
-                    self.finish(tile, [*group, *band], row, column)
+                    self._finish_panel(sums + number * (self.tiles * cells), group, column)
+
+    def _finish_panel(self, sums: Pointer, group: list[Index], column: Index) -> None:
+        """Run the other steps down each column, through all the tiles, in the order of the kernel's loops."""
+        function, lanes, sizes = self.function, self.tiling.lanes, self.sizes(self.own)
+        size, zero = math.prod(sizes), function.index(0)
+        strides = dict(zip(self.own, contiguous_strides(tuple(sizes)), strict=True))
+        in_order = Access(-1, tuple(strides.get(loop, 0) for loop in range(len(self.kernel.loops))))
+        places = self.frame.scratch(size + lanes, _INT32)
+        with function.loop(self.tiles) as turn:
+            down, *band = turn.digits(self.tile_counts)
+            with function.loop((self.left.size - down * self.rows).at_most(self.rows)) as i:
+                position = self.offset_of([*group, *band], down * self.rows + i, zero, in_order)
+                (places + position).store(Vector.of_index((turn * self.rows + i) * self.width, 1).to(_INT32))
+
+        with (
+            function.loop(size, _STRIP) as strip,
+            function.loop((self.right.size - column).at_most(self.width)) as j,
+            function.loop((strip + _STRIP).at_most(size), lanes, start=strip) as position,
+        ):
+
+            def offset(access: Access) -> Index:
+                top = self.offset_of([*group, *[zero] * len(self.bands)], zero, column + j, access)
+                return top + position * access.strides[self.own[-1]]
+
+            for access, data in self.streams():
+                if access.strides[self.own[-1]]:
+                    (data + offset(access) + _STRIP).prefetch()
+            mask = Vector.first_lanes(function, size - position, lanes) if size % lanes else None
+            point = Point(self.frame, offset, self.own[-1], lanes, mask)
+            self.run_steps(point, (sums + j).load(lanes, (places + position).load(lanes), mask))
 
     def _corner(self, chunk: Index) -> list[Index]:
         """Its first index in each summed loop."""

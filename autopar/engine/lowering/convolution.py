@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import itertools
 import math
+import operator
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING
@@ -17,8 +18,7 @@ import numpy as np
 from ..ir.graph import constant
 from ..ir.primitives.windows import Convolution
 from ..ir.types import TensorType
-from .orders import channels_last
-from .patchwork import Patchwork
+from .orders import channels_last, memory_order
 from .statements import Depth
 from .views import Buffer, View
 
@@ -82,12 +82,16 @@ def _kernel(translator: Translator, walks: Sequence[_Walk], image: View, feature
     """The features slide over the image as a kernel would, with a window for each tap."""
     places, taps = _PLACES[: len(walks)], _TAPS[: len(walks)]
     unfolded, bounds = _unfolded(translator, image, [walk.swapped() for walk in walks])
+    if not bounds and all(walk.size == 1 for walk in walks):
+        # The pixels that a stride picks are few, and side by side they make a plain matrix.
+        order = channels_last(len(unfolded.shape), len(walks))
+        if not unfolded.transposed(order).is_contiguous:
+            translator.assign(picked := Buffer.in_order(unfolded.type, order), unfolded)
+            unfolded = picked
     features = translator.laid_out(features, _channels_last(features))
     factors = (unfolded, f"ngc{taps}{places}"), (features, f"ngo{places}")
     limits = {places[axis]: (table, taps[axis]) for axis, table in bounds.items()}
-    is_pointwise = all(walk.size == walk.stride == 1 for walk in walks)
-    loops = f"goc{taps}" if is_pointwise else f"{taps}cgo"
-    return _product(translator, factors, limits, loops, f"n{places}", f"goc{taps}")
+    return _product(translator, factors, limits, f"goc{taps}", f"n{places}", f"goc{taps}")
 
 
 def _image(
@@ -124,15 +128,10 @@ def _unfolded(translator: Translator, image: View, walks: Sequence[_Walk]) -> tu
     """`[n, g, c, *windows, *taps]`, and the bounds of the taps for each axis along which it leaves the image."""
     lengths, order = image.shape[3:], _channels_last(image)
     leaving = [axis for axis, walk in enumerate(walks) if walk.start < 0 or walk.stop > lengths[axis]]
-    if leaving and image.shape[1] * image.shape[2] < _FEW_CHANNELS:
-        padded: View | Patchwork = image
-        for axis, (walk, length) in enumerate(zip(walks, lengths, strict=True), 3):
-            before = max(0, -walk.start)
-            type = padded.type.resized(axis, before + max(length, walk.stop))
-            padded = Patchwork(type, axis, ((range(before, before + length), padded),))
-        image = Buffer.in_order(padded.type, order)
-        translator.assign(image, padded)
-        return _unfolded(translator, image, [replace(walk, start=max(0, walk.start)) for walk in walks])
+    is_in_order = image.transposed(order).is_contiguous
+    if image.shape[1] * image.shape[2] < _FEW_CHANNELS and (leaving or not is_in_order):
+        padded = _padded(translator, image, walks)
+        return _unfolded(translator, padded, [replace(walk, start=max(0, walk.start)) for walk in walks])
 
     image = translator.laid_out(image, order)
     within = tuple(stride * walk.dilation for stride, walk in zip(image.strides[3:], walks, strict=True))
@@ -142,6 +141,22 @@ def _unfolded(translator: Translator, image: View, walks: Sequence[_Walk]) -> tu
         shape=(*image.shape, *(walk.size for walk in walks)), strides=image.strides + within
     )
     return unfolded, {axis: walks[axis].bounds(lengths[axis]) for axis in leaving}
+
+
+def _padded(translator: Translator, image: View, walks: Sequence[_Walk]) -> View:
+    """A copy with the channels last, and zeros wherever the windows leave the image."""
+    befores = [max(0, -walk.start) for walk in walks]
+    lengths = [max(length, walk.stop) for length, walk in zip(image.shape[3:], walks, strict=True)]
+    shape = (*image.shape[:3], *map(operator.add, befores, lengths))
+    inside = padded = Buffer.in_order(image.type.with_shape(shape), _channels_last(image))
+    for axis, before in enumerate(befores, 3):
+        stop = before + image.shape[axis]
+        for margin in (inside.sliced(axis, span) for span in (range(before), range(stop, shape[axis]))):
+            translator.assign(margin, View.filled(margin.type, 0))
+        inside = inside.sliced(axis, range(before, stop))
+    order = memory_order(image)  # In the copy's order, vectors would be as short as the channels are few.
+    translator.emit("convert", inside.transposed(order), image.transposed(order))
+    return padded
 
 
 def _product(

@@ -10,7 +10,7 @@ from numpy.lib.stride_tricks import sliding_window_view
 from ..factors import Factor, FactorRule, loops
 from ..graph import Value
 from ..primitive import Backward, Cotangents, Primitive
-from ..types import ShapeError, TensorType
+from ..types import ShapeError, TensorType, accumulator
 from .contraction import Contract
 from .shape import Rearrangement, along
 
@@ -78,10 +78,10 @@ class Fold(Primitive):
         return x.with_shape(x.shape[:-1]).resized(self.axis, self.window.length)
 
     def evaluate(self, x: np.ndarray) -> np.ndarray:
-        total = np.zeros(self.infer(TensorType(x.shape, x.dtype)).shape, x.dtype)
+        total = np.zeros(self.infer(TensorType(x.shape, x.dtype)).shape, accumulator(x.dtype))
         for offset, places in enumerate(self.window.taps):
             total[along(self.axis, _as_slice(places))] += x[..., offset]
-        return total
+        return total.astype(x.dtype, copy=False)
 
     def gradient(self, d_out: Value, out: Value, x: Value) -> Value:
         return Unfold(self.axis, self.window)(d_out)
@@ -162,12 +162,16 @@ class Convolution(Primitive):
 
     def _folded(self, patches: np.ndarray) -> np.ndarray:
         """Fold along every axis at once."""
-        image = np.zeros(patches.shape[:3] + tuple(window.length for window in self.windows), patches.dtype)
+        image = np.zeros(
+            patches.shape[:3] + tuple(window.length for window in self.windows), accumulator(patches.dtype)
+        )
         taps = [list(map(_as_slice, window.taps)) for window in self.windows]
         for offsets in np.ndindex(self._extent("kernel")):
             places = (slices[offset] for slices, offset in zip(taps, offsets, strict=True))
             image[(..., *places)] += patches[(..., *offsets)]
-        return image[(slice(None),) * 3 + tuple(map(_as_slice, self.inside))]
+        return image[(slice(None),) * 3 + tuple(map(_as_slice, self.inside))].astype(
+            patches.dtype, copy=False
+        )
 
     def pull_back(self, backward: Backward) -> Cotangents:
         (d_out,) = backward.cotangents

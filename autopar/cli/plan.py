@@ -17,7 +17,7 @@ from .arguments import add_job_arguments, chosen_job
 from .errors import CommandError
 from .job import Job
 from .launcher import rank_count
-from .network import build, use_devices
+from .network import build, description_of, use_devices
 
 _MOST_COUNTS = 32
 
@@ -26,7 +26,7 @@ def _device_counts(text: str) -> list[int]:
     parts = [part.strip() for part in text.split(",")]
     if not all(parts):
         raise argparse.ArgumentTypeError(
-            f"takes counts with commas and no spaces, as in 8,64, but got {text!r}"
+            f"takes counts from 1 to 4096 with commas and no spaces, as in 8,64, but got {text!r}"
         )
     counts = list(dict.fromkeys(map(rank_count, parts)))
     if len(counts) > _MOST_COUNTS:
@@ -63,11 +63,11 @@ def _check_page(file: Path, sources: list[Path]) -> None:
 
 def _plans(job: Job, counts: list[int]) -> list[parallel.Plan]:
     """For a count on which none fits, the plan of the least memory. If that is so of all, raises DoesNotFit."""
-    _, _, step = build(job)
+    _, _, step = build(job, description_of(job))
     ids = Tensor(shape=(job.train.batch, job.model.context), dtype=int32)
     plans, failures = [], {}
     for devices in counts:
-        use_devices(job.parallel, devices)
+        use_devices(job.parallel, devices, job.train.accumulate)
         try:
             plans.append(parallel.plan(step, ids, ids))
             plans[-1].comparison()  # now, while the search still has its tables for this count

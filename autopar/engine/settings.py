@@ -1,6 +1,7 @@
 """Settings that users write as TOML, read into msgspec Structs, with errors that name the file and the key."""
 
 import difflib
+import os
 import re
 import tomllib
 from collections.abc import Mapping
@@ -14,9 +15,25 @@ T = TypeVar("T", bound=msgspec.Struct)
 
 SIZE_LIMIT = 1 << 20
 
+_PACKAGE = Path(__file__).parents[1]
+# A wheel has the configs inside the package, and a checkout beside it.
+_BUNDLED = _PACKAGE / "configs" if (_PACKAGE / "configs").is_dir() else _PACKAGE.parent / "configs"
+
 
 class SettingsError(ValueError):
     """A settings file that can't be read, or a key or value in it that is wrong."""
+
+
+def find_config(name: str, group: str = "", base: Path = Path()) -> Path:
+    """The file of this name from `base`, or else the bundled one: `gpt-tiny`, or `configs/gpt-tiny.toml`."""
+    path = base / os.path.expanduser(name)
+    if path.exists() and not path.is_dir():
+        return path
+    bundled = {file.stem: file for file in sorted((_BUNDLED / group).glob("*.toml"))}
+    stem = name.removeprefix(f"{Path('configs', group)}/").removesuffix(".toml")
+    if stem not in bundled:
+        raise SettingsError(f"there is no file {path}, and the bundled ones are: {', '.join(bundled)}")
+    return bundled[stem]
 
 
 def read_toml(path: str | PathLike[str]) -> dict[str, Any]:

@@ -1,12 +1,13 @@
 """The machines that a plan is made for."""
 
 import re
-from os import PathLike
+import warnings
+from os import PathLike, fspath
 from typing import Annotated
 
 import msgspec
 
-from ..settings import SettingsError, convert, read_toml
+from ..settings import SettingsError, convert, find_config, read_toml
 
 VERSION = 1
 
@@ -88,11 +89,19 @@ class Cluster(msgspec.Struct, frozen=True):
 
 
 def load_cluster(path: str | PathLike[str]) -> Cluster:
-    table = read_toml(path)
+    """From a file, or from a bundled one's name."""
+    table = read_toml(find_config(fspath(path), "clusters"))
     if "version" not in table:
         raise SettingsError(f"{path}: missing key 'version'; begin a cluster file with `version = {VERSION}`")
-    if table["version"] != VERSION:
+    if type(table["version"]) is int and table["version"] != VERSION:
         raise SettingsError(
             f"{path}: version is {table['version']!r}, but this release of autopar reads version {VERSION}"
         )
-    return convert(table, Cluster, str(path))
+    cluster = convert(table, Cluster, str(path))
+    for key in Link.__struct_fields__ if cluster.network else ():
+        if key not in table["network"]:
+            taken = getattr(cluster.network, key)
+            warnings.warn(
+                f"{path}: [network] lacks '{key}', so it is {taken:g}, as on a CPU host", stacklevel=1
+            )
+    return cluster

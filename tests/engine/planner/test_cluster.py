@@ -26,6 +26,18 @@ def test_the_bundled_files_open_and_one_is_the_default():
     assert (found["a100-80gb"].devices_per_host, found["a100-80gb"].device.memory_bytes) == (8, 80 << 30)
 
 
+def test_a_bundled_file_goes_by_its_name():
+    assert load_cluster("v100-32gb").device.memory_bytes == 32 << 30
+    with pytest.raises(SettingsError, match=r"there is no file v100, and the bundled ones are: .*v100-32gb"):
+        load_cluster("v100")
+
+
+def test_half_a_network_warns(tmp_path):
+    (tmp_path / "c.toml").write_text("version = 1\ndevices_per_host = 8\nnetwork.latency_microseconds = 30")
+    with pytest.warns(UserWarning, match="lacks 'gb_per_second', so it is 3"):
+        assert load_cluster(tmp_path / "c.toml").network == Link(30, 3)
+
+
 @pytest.mark.parametrize(("size", "count"), [(7, 7), ("7", 7), ("6GiB", 6 << 30), (" 1.5 gb", 1_500_000_000)])
 def test_sizes_as_people_write_them(size, count):
     assert parse_bytes(size) == count
@@ -49,16 +61,15 @@ def test_sizes_as_people_write_them(size, count):
         ("version = 1\ndevice.memory = 0", "device: memory: expected a positive number"),
         ("version = 1\ndevices_per_host = 0", "devices_per_host: expected 'int' >= 1"),
         ("version = 1\n[network]", ".network. joins hosts, so set 'devices_per_host' too"),
+        ("version = '1'", "version: expected 'int', got 'str'"),
         ("[link]", "missing key 'version'"),
         ("version = 2\n[hosts]", "version is 2, but this release of autopar reads version 1"),
         ("version = 1\ngflops: 3", "not valid TOML: .*line 2"),
         ("version = 1".encode("utf-16"), "the file's encoding isn't UTF-8"),
         pytest.param("#" * 2_000_000, "a settings file may have at most", id="huge"),
-        (None, "No such file"),
     ],
 )
 def test_a_fault_names_the_file_and_the_key(tmp_path, text, message):
-    if text is not None:
-        (tmp_path / "c.toml").write_bytes(text if isinstance(text, bytes) else text.encode())
+    (tmp_path / "c.toml").write_bytes(text if isinstance(text, bytes) else text.encode())
     with pytest.raises(SettingsError, match=f"c.toml: {message}"):
         load_cluster(tmp_path / "c.toml")

@@ -15,13 +15,14 @@ from ..ir.types import Shape, region_shape
 from ..planner import Layout, Plan
 from ..planner.itinerary import Compute, Copy, Itinerary
 from ..planner.resharding import Kind, Step, overlap
+from .orders import image_orders
 
 
 def partition(graph: Graph, plan: Plan, rank: int) -> Graph:
     """Every rank's graph has the same collectives in the same order, even where its shards are empty."""
     if plan.mesh.size == 1 and not any(isinstance(node.primitive, Pin) for node in graph.nodes):
         return graph
-    itinerary = Itinerary(plan)
+    itinerary, orders = Itinerary(plan), image_orders(graph)
     with Builder() as builder:
         local = {
             copy: builder.input(copy.layout.local_type(copy.value.type, rank), copy.value.name)
@@ -39,8 +40,12 @@ def partition(graph: Graph, plan: Plan, rank: int) -> Graph:
                     )
             else:
                 with attributed_to(event.origin):
-                    local[event.target] = _reshard(
-                        local[event.source], event.step, event.source.value.shape, rank
+                    whole = event.source.value
+                    order = orders.get(whole, range(whole.ndim))
+                    leaving = transpose(local[event.source], order)
+                    arrived = _reshard(leaving, event.step, whole.shape, order, rank)
+                    local[event.target] = transpose(
+                        arrived, [order.index(axis) for axis in range(whole.ndim)]
                     )
         return builder.finish(
             *map(blocks, (itinerary.inputs, itinerary.outputs, itinerary.state, itinerary.updates))
@@ -55,19 +60,21 @@ def _compute(event: Compute, operands: Sequence[Value], rank: int) -> Sequence[V
     return primitive.on_piece(piece, *operands)
 
 
-def _reshard(x: Value, step: Step, whole: Shape, rank: int) -> Value:
-    """This rank's block in the step's target layout, from `x`, its block in the source layout."""
+def _reshard(x: Value, step: Step, whole: Shape, order: Sequence[int], rank: int) -> Value:
+    """This rank's block in the step's target layout, from `x`, its block in the source layout.
+
+    Both blocks have the whole's axes in `order`, which is that of their memory.
+    """
     kind, source, target, axes = step
     group = source.mesh.group(rank, *axes)
-    had, has = source.region(whole, rank), target.region(whole, rank)
-    joined, cut = source.dimension(axes[0]), target.dimension(axes[0])
+    had, has = (tuple(layout.region(whole, rank)[axis] for axis in order) for layout in (source, target))
+    dimensions = source.dimension(axes[0]), target.dimension(axes[0])
+    joined, cut = (None if axis is None else order.index(axis) for axis in dimensions)
 
     def shared(layout: Layout, dimension: int, span: range) -> list[int]:
         """How much of `span` each rank of the group holds in `layout`."""
-        return [
-            overlap(span, layout.cuts[dimension].span(whole[dimension], layout.mesh, other))
-            for other in group
-        ]
+        axis = order[dimension]
+        return [overlap(span, layout.cuts[axis].span(whole[axis], layout.mesh, other)) for other in group]
 
     if kind is Kind.ALL_REDUCE:
         return AllReduce(group, rank, source.combine)(x)

@@ -10,7 +10,6 @@ from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 from ..ir.graph import Graph, Node, Value
-from .communication import step_seconds
 from .costs import CostModel
 from .footprint import Footprint
 from .forecast import VIEWS, bases
@@ -51,7 +50,7 @@ def drops(plan: Plan, footprint: Footprint, model: CostModel) -> list[Drop]:
     seconds = {node: model.seconds(node, strategy) for node, strategy in forward.items()}
     for step, (value, _, _), _, origin in footprint.itinerary.moves:  # Its results are resharded again too.
         if not origin.backward and (maker := graph.producers.get(base_of.get(value, value))) in forward:
-            seconds[maker] += step_seconds(step, value.type, plan.cluster)
+            seconds[maker] += model.move_seconds(step, value)
 
     def needs(last: Node) -> tuple[set[Node], set[Value]]:
         """The nodes that make its results from what is held, and the values that must be held for that alone."""

@@ -28,7 +28,7 @@ class Comparison:
         problem = plan.original, plan.mesh.size, plan.cluster, input_layouts
         for name in STRATEGIES[1:]:
             try:
-                found = fit(*problem, strategy=name, limit=plan.memory_limit, finds_least=False)
+                found = fit(*problem, strategy=name, limit=plan.memory_limit, is_baseline=True)
                 self.baselines[name] = Report(found)
             except DoesNotFit as error:
                 self.baselines[name] = Report(error.least)

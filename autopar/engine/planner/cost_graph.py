@@ -58,6 +58,8 @@ class Passage(NamedTuple):
     enters: int
     is_second_copy: bool
     """Whether the target is held beside the source, which takes memory if their layouts differ."""
+    detour: tuple[float, float]
+    """As `CostModel.detour` gives it."""
 
 
 class _Port(NamedTuple):
@@ -184,6 +186,7 @@ class CostGraph:
         """Join the value's source to its readers, through stops, so that a shared resharding is paid once."""
         last_read = max(use.during for use in readers)
         producer = self.graph.producers.get(value)
+        detour = self.model.detour(value)
         waits = last_read > made_in and value.type.size > 1
         if waits or len(readers) > 1:
             is_held = waits and not (producer and isinstance(producer.primitive, Broadcast))
@@ -194,16 +197,16 @@ class CostGraph:
                 value, last_read if waits else None, is_held and bool(producer), may_be_partial
             )
             self._stops[value, None] = stop.variable
-            self._join(source, stop, is_second_copy=is_held and not producer)
+            self._join(source, stop, detour, is_second_copy=is_held and not producer)
             source = stop
         for during in Pass:
             together, port = [use for use in readers if use.during is during], source
             if len(together) > 1 and (waits or len(together) < len(readers)):
                 port = self._add_stop_for(value, None)
                 self._stops[value, during] = port.variable
-                self._join(source, port)
+                self._join(source, port, detour)
             for use in together:
-                self._join(port, self._reader(use))
+                self._join(port, self._reader(use), detour)
 
     def _add_stop_for(
         self, value: Value, last_read: Pass | None, is_held: bool = False, may_be_partial: bool = False
@@ -220,9 +223,11 @@ class CostGraph:
     def _reader(self, use: Use) -> _Port:
         return self._ends[use.place] if use.node is None else _Port(self._strategies[use.node], use.place)
 
-    def _join(self, source: _Port, target: _Port, is_second_copy: bool = False) -> None:
+    def _join(
+        self, source: _Port, target: _Port, detour: tuple[float, float], is_second_copy: bool = False
+    ) -> None:
         kinds = self.choices[source.variable], self.choices[target.variable]
-        passage = Passage(kinds[0], source.place, kinds[1], target.place, is_second_copy)
+        passage = Passage(kinds[0], source.place, kinds[1], target.place, is_second_copy, detour)
         self.network.add_edge(source.variable, target.variable, passage=passage)
         if is_second_copy:
             self._second_copies.append((source.variable, target.variable))

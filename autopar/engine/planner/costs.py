@@ -5,11 +5,14 @@ import math
 import operator
 from collections.abc import Sequence
 
-from ..ir.graph import Graph, Node
+from ..ir.graph import Graph, Node, Value
 from ..ir.primitives.windows import Convolution
 from ..ir.types import Shape
 from .cluster import Cluster
+from .communication import step_seconds
+from .forecast import PRODUCTS, forecast
 from .layout import Layout, Mesh
+from .resharding import Step
 from .strategies import Strategy, unsplit
 from .work import Task, tasks_of
 
@@ -28,12 +31,17 @@ class CostModel:
     """
 
     def __init__(self, graph: Graph, cluster: Cluster) -> None:
-        self._cluster, self._tasks = cluster, tasks_of(graph)
+        self._cluster = cluster
+        self._graph, self._fusion, self._updates = graph, forecast(graph), set(graph.updates)
         self._known: dict[tuple[Task, Strategy], float] = {}
         device = cluster.device
         self._flop = 1e-9 / device.gflops
         self._addition = 1e-9 / (device.vector_gflops or _VECTOR_EFFICIENCY * device.gflops)
         self._byte = 1e-9 / device.memory_gb_per_second
+
+    @functools.cached_property
+    def _tasks(self) -> dict[Node, Task]:
+        return tasks_of(self._graph)
 
     def seconds(self, node: Node, strategy: Strategy) -> float:
         if (task := self._tasks.get(node)) is None:
@@ -44,6 +52,27 @@ class CostModel:
 
     def node_seconds(self, node: Node, strategies: Sequence[Strategy]) -> list[float]:
         return [self.seconds(node, strategy) for strategy in strategies]
+
+    def move_seconds(self, step: Step, value: Value) -> float:
+        if not (seconds := step_seconds(step, value.type, self._cluster)):
+            return 0.0
+        (before, after), whole = self.detour(value), value.type
+        return seconds + before * step.source.most_bytes(whole) + after * step.target.most_bytes(whole)
+
+    def detour(self, value: Value) -> tuple[float, float]:
+        """The seconds that sending the value adds, for each byte of the block that leaves and of that which arrives.
+
+        A collective works in the arena. So state is copied there and back, and what would have stayed in a
+        kernel's registers is stored and loaded.
+        """
+        base = self._fusion.bases.get(value, value)
+        if (maker := self._graph.producers.get(base)) is None:
+            return 2 * self._byte, 0.0
+        if base in self._updates:
+            return 0.0, 2 * self._byte
+        if maker not in self._fusion.kernels or base in self._fusion.stored:
+            return 0.0, 0.0
+        return self._byte * (not isinstance(maker.primitive, PRODUCTS)), self._byte
 
     def _body_seconds(self, body: Graph) -> float:
         """As if it ran once."""

@@ -48,12 +48,13 @@ def fit(
     strategy: str = "auto",
     limit: int | None = None,
     measure: Callable[[FittedPlan], int] | None = None,
-    finds_least: bool = True,
+    is_baseline: bool = False,
 ) -> FittedPlan:
     """As `search`, within `limit` bytes a device. Raises DoesNotFit.
 
     `measure` gives what a plan really needs, and has the last word. Without it the prediction does.
-    Unless it `finds_least`, a strategy whose state alone exceeds the limit fails at once, with its fastest plan.
+    A plan that `is_baseline`, and so only for comparison, gets no bound of its own for the limit; and if its state
+    alone exceeds that, it fails at once, with the fastest plan in place of the leanest.
     """
     start = time.perf_counter()
     given = (tuple(each) if each and any(each) else None for each in (input_layouts, state_layouts))
@@ -83,9 +84,15 @@ def fit(
             lowered_bytes=lowered_bytes,
         )
 
+    def bounded(plan: FittedPlan) -> FittedPlan:
+        if is_baseline or limit is None or plan.seconds <= fastest.seconds:
+            return plan
+        bound = pricing(strategy).lower_bound(max(limit, plan.footprint.peak_bytes))
+        return plan.but(lower_bound=bound, search_seconds=time.perf_counter() - start)
+
     if limit is None:
         return finished(fastest)
-    if not finds_least and pricing(strategy).least_state > limit:
+    if is_baseline and pricing(strategy).least_state > limit:
         raise DoesNotFit(finished(fastest))
     reach, headroom = (limit * _MODEL_ERROR, _HEADROOM) if measure else (limit, 1.0)
     plan = fastest if _all_bytes(graph) <= limit or fastest.peak_bytes <= reach else best(limit / headroom)
@@ -93,7 +100,7 @@ def fit(
         if plan is None:
             break
         if (excess := finished(plan).peak_bytes - limit) <= 0:
-            return finished(plan)
+            return bounded(finished(plan))
         plan = best(plan.peak_bytes - excess * 2**attempt)
 
     # These don't depend on the limit, so the least of them is there again when it is given as the limit.
@@ -102,7 +109,7 @@ def fit(
     leanest = [plan for plan in leanest if plan.peak_bytes <= reach]
     for plan in map(finished, leanest):
         if plan.peak_bytes <= limit:
-            return plan
+            return bounded(plan)
     raise DoesNotFit(min(map(finished, leanest), key=lambda plan: plan.peak_bytes))
 
 

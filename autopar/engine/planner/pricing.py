@@ -11,6 +11,7 @@ import math
 from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
+from .bound import bound_within
 from .checkpoints import Drop, drops
 from .costs import CostModel
 from .fitted import FittedPlan
@@ -93,6 +94,13 @@ class Pricing:
     def leanest(self) -> list[FittedPlan]:
         """The plan that needs the least memory at each of a few prices, which no target has a say in."""
         return [family.leanest for family in dict.fromkeys(map(self._family, (0.0, *self._rising_prices())))]
+
+    def lower_bound(self, limit: int) -> float:
+        """On the seconds of the plans that are predicted to fit."""
+        if self._search.devices == 1 or not self._search.graph.has_backward_pass:
+            return self.fastest.lower_bound
+        known = [family.base for family in self._families.values()]
+        return bound_within(limit, self._search, self._strategy, known)
 
     def best(self, target: float, rival: FittedPlan | None = None) -> FittedPlan | None:
         """`rival` is a plan that is known to fit, and is the answer unless a faster one is found."""

@@ -5,7 +5,6 @@ from collections import Counter
 from collections.abc import Sequence
 from typing import Any
 
-from .communication import step_seconds
 from .costs import CostModel
 from .fitting import FittedPlan
 from .inventory import (
@@ -181,7 +180,7 @@ class Report:
 
     def _seconds(self, event: Compute | Move) -> float:
         if isinstance(event, Move):
-            return step_seconds(event.step, event.source.value.type, self.plan.cluster)
+            return self._model.move_seconds(event.step, event.source.value)
         inputs, outputs = (tuple(copy.layout for copy in side) for side in (event.operands, event.results))
         return self._model.seconds(event.node, Strategy(inputs, outputs))
 

@@ -20,7 +20,7 @@ from .meshes import FREE_AXES, meshes
 from .plan import Plan
 from .relaxation import Schedule
 from .strategies import Strategy, unsplit
-from .tables import Objective, Routes, Tables
+from .tables import Objective, Routes, StateObjective, Tables
 
 
 def search(
@@ -92,6 +92,24 @@ class Search:
             held_bytes=held,
             lower_bound=max(0.0, min(bound, best.cost) * (1 - 1e-12) - self.costs.most_rent),
         )
+
+    def bound_with_state(self, price: float, strategy: str = "auto") -> float:
+        """No plan costs less in the `StateObjective`."""
+        name = ALIASES.get(strategy, strategy)
+        rule, floor = None if name == "auto" else HandMade(name), price * self.least_state(name)
+        if len(self.meshes[0].shape) > FREE_AXES:
+            return floor
+        attempts = [
+            Relaxed(
+                StateObjective(self.tables(mesh), price, rule),
+                self._schedule,
+                self._bound(name, mesh, 0) + floor,
+            )
+            for mesh in self._suiting(name)
+        ]
+        while (lowest := min(attempts, key=lambda attempt: attempt.bound)).advance():
+            pass
+        return lowest.bound * (1 - 1e-12) - self.costs.most_rent
 
     def least_state(self, strategy: str = "auto") -> float:
         """No plan of the strategy has fewer bytes of state on its fullest device."""

@@ -10,7 +10,7 @@ from ..ir.types import BOOL, TensorType
 from .cluster import Cluster
 from .communication import step_seconds
 from .cost_graph import Choice, CostGraph, Passage
-from .hand_made import HandMade
+from .hand_made import HandMade, Holding
 from .layout import Layout, Mesh
 from .resharding import Step, next_step
 from .strategies import Deal, Strategy
@@ -119,11 +119,17 @@ class Tables:
         """The seconds and the held bytes of each pair of options."""
         whole = passage.source.types[passage.leaves]
         (sources, rows), (targets, columns) = source.layouts[passage.leaves], target.layouts[passage.enters]
-        key = whole, source, passage.leaves, target, passage.enters
+        key = whole, source, passage.leaves, target, passage.enters, passage.detour
         if (seconds := self._pairs.get(key)) is None:
-            seconds = self._pairs[key] = self._routes.seconds(self.mesh, whole, sources, targets)[rows][
-                :, columns
-            ]
+            seconds = self._routes.seconds(self.mesh, whole, sources, targets)[rows][:, columns]
+            if any(passage.detour):
+                before, after = (whole.dtype.itemsize * each for each in passage.detour)
+                detours = (
+                    before * source.elements[passage.leaves, :, None]
+                    + after * target.elements[passage.enters]
+                )
+                seconds += (seconds > 0) * detours
+            self._pairs[key] = seconds
         if not passage.is_second_copy:
             return seconds, 0.0
         differ = np.array(sources)[rows, None] != np.array(targets)[columns]
@@ -160,7 +166,7 @@ class Objective:
 
     def own(self, choice: Choice, options: Options) -> np.ndarray:
         seconds, held = self.tables.own(choice, options)
-        cost = seconds + self.price * held
+        cost = seconds + self._price_of(choice) * held
         if self.rule:
             return cost + self.tables.penalty(self.rule, choice, options)
         return cost
@@ -168,3 +174,19 @@ class Objective:
     def between(self, passage: Passage, source: Options, target: Options) -> np.ndarray:
         seconds, held = self.tables.between(passage, source, target)
         return seconds + self.price * held if passage.is_second_copy else seconds
+
+    def _price_of(self, choice: Choice) -> float:
+        return self.price
+
+
+class StateObjective(Objective):
+    """It prices only what is certain to be held when the backward pass begins: state, and gathered copies of it."""
+
+    def between(self, passage: Passage, source: Options, target: Options) -> np.ndarray:
+        seconds, held = self.tables.between(passage, source, target)
+        if passage.is_second_copy and passage.source.role.holding is Holding.PARAMETER:
+            return seconds + self.price * held * (seconds > 0)  # A mere slice is a view.
+        return seconds
+
+    def _price_of(self, choice: Choice) -> float:
+        return self.price * (choice in self.tables.costs.state)

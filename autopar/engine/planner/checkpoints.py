@@ -15,6 +15,8 @@ from .footprint import Footprint
 from .forecast import VIEWS, bases
 from .plan import Plan
 from .recomputation import can_repeat
+from .repetition import SOURCES, held_copies, loop_of
+from .uses import Pass
 
 _SEGMENT_SIZES = 20
 """How many sizes of segment are tried, each smaller than the one before by the root of 2."""
@@ -43,14 +45,16 @@ def drops(plan: Plan, footprint: Footprint, model: CostModel) -> list[Drop]:
     forward = dict(zip(graph.nodes[: max(map(place.__getitem__, saved)) + 1], plan.strategies, strict=False))
     sizes = {
         value: plan.stops.get((value, None), layout).most_bytes(value.type)
+        * held_copies(graph, value, Pass.BACKWARD)
         for node, strategy in forward.items()
         for value, layout in zip(node.outputs, strategy.outputs, strict=True)
     }
     kept = _checkpoints(graph, list(forward), sizes, saved)
     seconds = {node: model.seconds(node, strategy) for node, strategy in forward.items()}
-    for step, (value, _, _), _, origin in footprint.itinerary.moves:  # Its results are resharded again too.
-        if not origin.backward and (maker := graph.producers.get(base_of.get(value, value))) in forward:
-            seconds[maker] += model.move_seconds(step, value)
+    for move in footprint.itinerary.moves:  # Its results are resharded again too.
+        maker = graph.producers.get(base_of.get(move.source.value, move.source.value))
+        if maker and maker in forward and not move.origin.backward:
+            seconds[maker] += model.move_seconds(move)
 
     def needs(last: Node) -> tuple[set[Node], set[Value]]:
         """The nodes that make its results from what is held, and the values that must be held for that alone."""
@@ -90,8 +94,10 @@ def _checkpoints(
 ) -> set[Node]:
     """The nodes whose results cross a cut, and the last segment, which the backward pass needs at once."""
     base_of, forward = bases(graph), [node for node in nodes if not node.origin.backward]
+    varying = {*graph.inputs, *graph.state}
+    varying.update(value for node in forward if isinstance(node.primitive, SOURCES) for value in node.outputs)
     forward = [node for node in forward if node.inputs and not isinstance(node.primitive, VIEWS)]
-    varying, lives = {*graph.inputs, *graph.state}, dict[Value, range]()
+    lives = dict[Value, range]()
     for place, node in enumerate(forward):
         for value in (base_of.get(value, value) for value in node.inputs):
             if value in lives:
@@ -111,19 +117,21 @@ def _checkpoints(
         widths[place] += sum(1 for _ in itertools.takewhile(lambda cells: cells[0] == cells[1], paths))
     totals = [0, *itertools.accumulate(saved.get(node, 0) for node in forward)]
     limits = [totals[-1] / 2 ** (step / 2) for step in range(_SEGMENT_SIZES)]
-    _, cuts = min((_cuts(widths, totals, limit) for limit in limits), key=lambda found: found[0])
+    in_flight = loop.in_flight if (loop := loop_of(graph)) else 1
+    _, cuts = min((_cuts(widths, totals, limit, in_flight) for limit in limits), key=lambda found: found[0])
 
     crossed = [0, *itertools.accumulate(place in cuts for place in range(len(forward) + 1))]
     kept = {
         graph.producers[value] for value, life in lives.items() if crossed[life.stop] > crossed[life.start]
     }
-    return kept.union(forward[max(cuts) :])
+    return kept.union(forward[max(cuts) :]) if in_flight == 1 else kept
 
 
-def _cuts(widths: Sequence[int], totals: Sequence[int], limit: float) -> tuple[int, set[int]]:
+def _cuts(widths: Sequence[int], totals: Sequence[int], limit: float, in_flight: int) -> tuple[int, set[int]]:
     """The narrowest cuts whose segments save up to `limit` each, after the memory that they need in all.
 
     A cut at `place` comes before that node: `widths[place]` bytes cross it, and `totals[place]` are saved ahead.
+    Those count all the micro-batches in flight, of which one at a time is recomputed.
     """
     least, previous, starts = [0], [0], deque([0])
     for place in range(1, len(widths)):
@@ -138,4 +146,4 @@ def _cuts(widths: Sequence[int], totals: Sequence[int], limit: float) -> tuple[i
     while place:
         largest, place = max(largest, totals[place] - totals[previous[place]]), previous[place]
         cuts.add(place)
-    return least[-1] + largest, cuts
+    return least[-1] + largest // in_flight, cuts

@@ -23,6 +23,7 @@ from .hand_made import Role, Roles
 from .layout import Layout, Mesh
 from .pins import Pins
 from .plan import Plan, Stop
+from .repetition import SOURCES, held_copies, resharding_runs
 from .strategies import Linear, Menu, Menus, Strategy, unsplit
 from .uses import Pass, Use, passes, uses
 from .work import tasks_of
@@ -41,8 +42,8 @@ class Choice:
     node: Node | None = None
     """One of those whose strategy it is. If None, it chooses the layout of a value."""
     given: Layout | None = None
-    is_held: bool = False
-    """Whether the value takes memory at the step's peak."""
+    held: int = 0
+    """How many of the value take memory at the step's peak."""
 
     @functools.cached_property
     def is_fixed(self) -> bool:
@@ -60,6 +61,7 @@ class Passage(NamedTuple):
     """Whether the target is held beside the source, which takes memory if their layouts differ."""
     detour: tuple[float, float]
     """As `CostModel.detour` gives it."""
+    runs: int
 
 
 class _Port(NamedTuple):
@@ -95,7 +97,7 @@ class CostGraph:
             menu = self._menus.of_value(value)
             is_state = value not in graph.inputs
             role = self._roles.of_state(value) if is_state else Role()
-            self._sources[value] = self._add_layout(value, menu, role, given.get(value), is_held=is_state)
+            self._sources[value] = self._add_layout(value, menu, role, given.get(value), held=is_state)
         for node in graph.nodes:
             if not isinstance(node.primitive, Constant):
                 self._add_node(node)
@@ -143,25 +145,26 @@ class CostGraph:
         return Plan(graph, mesh, self.cluster, inputs, ends[count:], ends[:count], strategies, stops)
 
     def held_bytes(self, chosen: Sequence[Strategy]) -> int:
-        held = [variable for variable, choice in enumerate(self.choices) if choice.is_held]
-        held += [target for source, target in self._second_copies if chosen[source] != chosen[target]]
+        held = {variable: choice.held for variable, choice in enumerate(self.choices) if choice.held}
+        held |= {target: 1 for source, target in self._second_copies if chosen[source] != chosen[target]}
         return sum(
-            chosen[variable].inputs[0].most_bytes(self.choices[variable].types[0]) for variable in held
+            count * chosen[variable].inputs[0].most_bytes(self.choices[variable].types[0])
+            for variable, count in held.items()
         )
 
     def _add(self, choice: Choice, detail: Hashable = None) -> int:
-        key = choice.menu, choice.role, choice.types, choice.given, choice.is_held, detail
+        key = choice.menu, choice.role, choice.types, choice.given, choice.held, detail
         self.choices.append(self._known.setdefault(key, choice))
         self.network.add_node(variable := len(self.choices) - 1)
         return variable
 
     def _add_layout(
-        self, value: Value, menu: Menu, role: Role, given: Layout | None = None, is_held: bool = False
+        self, value: Value, menu: Menu, role: Role, given: Layout | None = None, held: int = 0
     ) -> _Port:
-        return _Port(self._add(Choice(menu, role, (value.type,), None, given, is_held)))
+        return _Port(self._add(Choice(menu, role, (value.type,), None, given, held)))
 
     def _add_node(self, node: Node) -> None:
-        if not self._varying.isdisjoint(node.inputs):
+        if isinstance(node.primitive, SOURCES) or not self._varying.isdisjoint(node.inputs):
             self._varying.update(node.outputs)
         menu = self._menus.of_node(node)
         if menu.linear:
@@ -173,7 +176,7 @@ class CostGraph:
         types = tuple(value.type for value in node.inputs + node.outputs)
         variable = self._strategies[node] = self._add(
             Choice(menu, self._roles.of_node(node, menu), types, node),
-            self._tasks.get(node),
+            (self._tasks.get(node), node.origin.runs),
         )
         for place, value in enumerate(node.outputs, len(node.inputs)):
             self._sources[value] = _Port(variable, place)
@@ -186,30 +189,28 @@ class CostGraph:
         """Join the value's source to its readers, through stops, so that a shared resharding is paid once."""
         last_read = max(use.during for use in readers)
         producer = self.graph.producers.get(value)
-        detour = self.model.detour(value)
         waits = last_read > made_in and value.type.size > 1
         if waits or len(readers) > 1:
             is_held = waits and not (producer and isinstance(producer.primitive, Broadcast))
             may_be_partial = value in self._partial and (
                 len(readers) == 1 or (waits and made_in is Pass.BACKWARD)
             )
-            stop = self._add_stop_for(
-                value, last_read if waits else None, is_held and bool(producer), may_be_partial
-            )
+            held = held_copies(self.graph, value, last_read) if is_held and producer else 0
+            stop = self._add_stop_for(value, last_read if waits else None, held, may_be_partial)
             self._stops[value, None] = stop.variable
-            self._join(source, stop, detour, is_second_copy=is_held and not producer)
+            self._join(value, source, stop, None, is_second_copy=is_held and not producer)
             source = stop
         for during in Pass:
             together, port = [use for use in readers if use.during is during], source
             if len(together) > 1 and (waits or len(together) < len(readers)):
                 port = self._add_stop_for(value, None)
                 self._stops[value, during] = port.variable
-                self._join(source, port, detour)
+                self._join(value, source, port, together[0].node)
             for use in together:
-                self._join(port, self._reader(use), detour)
+                self._join(value, port, self._reader(use), use.node)
 
     def _add_stop_for(
-        self, value: Value, last_read: Pass | None, is_held: bool = False, may_be_partial: bool = False
+        self, value: Value, last_read: Pass | None, held: int = 0, may_be_partial: bool = False
     ) -> _Port:
         menu = self._menus.of_value(value)
         if (
@@ -218,16 +219,18 @@ class CostGraph:
             menu = menu._replace(loops=())
         elif may_be_partial:
             menu = menu._replace(linear=(Linear((0,)),))
-        return self._add_layout(value, menu, self._roles.of_stop(value, menu, last_read), is_held=is_held)
+        return self._add_layout(value, menu, self._roles.of_stop(value, menu, last_read), held=held)
 
     def _reader(self, use: Use) -> _Port:
         return self._ends[use.place] if use.node is None else _Port(self._strategies[use.node], use.place)
 
     def _join(
-        self, source: _Port, target: _Port, detour: tuple[float, float], is_second_copy: bool = False
+        self, value: Value, source: _Port, target: _Port, reader: Node | None, is_second_copy: bool = False
     ) -> None:
-        kinds = self.choices[source.variable], self.choices[target.variable]
-        passage = Passage(kinds[0], source.place, kinds[1], target.place, is_second_copy, detour)
+        """The target is that `reader`, or a stop on the way to it. None stands for the stop where the value is held."""
+        ends = self.choices[source.variable], source.place, self.choices[target.variable], target.place
+        detour, runs = self.model.detour(value), resharding_runs(self.graph, value, reader)
+        passage = Passage(*ends, is_second_copy, detour, runs)
         self.network.add_edge(source.variable, target.variable, passage=passage)
         if is_second_copy:
             self._second_copies.append((source.variable, target.variable))

@@ -11,8 +11,9 @@ from ..ir.types import Shape
 from .cluster import Cluster
 from .communication import step_seconds
 from .forecast import PRODUCTS, forecast
+from .itinerary import Move
 from .layout import Layout, Mesh
-from .resharding import Step
+from .repetition import TRAFFIC, traffic_seconds
 from .strategies import Strategy, unsplit
 from .work import Task, tasks_of
 
@@ -44,20 +45,25 @@ class CostModel:
         return tasks_of(self._graph)
 
     def seconds(self, node: Node, strategy: Strategy) -> float:
+        """In all its runs."""
         if (task := self._tasks.get(node)) is None:
             return 0.0
+        if isinstance(node.primitive, TRAFFIC):
+            return node.origin.runs * traffic_seconds(node, strategy, self._cluster)
         if (found := self._known.get((task, strategy))) is None:
             found = self._known[task, strategy] = self._seconds(task, strategy)
-        return found
+        return node.origin.runs * found
 
     def node_seconds(self, node: Node, strategies: Sequence[Strategy]) -> list[float]:
         return [self.seconds(node, strategy) for strategy in strategies]
 
-    def move_seconds(self, step: Step, value: Value) -> float:
+    def move_seconds(self, move: Move) -> float:
+        step, value = move.step, move.source.value
         if not (seconds := step_seconds(step, value.type, self._cluster)):
             return 0.0
-        (before, after), whole = self.detour(value), value.type
-        return seconds + before * step.source.most_bytes(whole) + after * step.target.most_bytes(whole)
+        before, after = self.detour(value)
+        seconds += before * step.source.most_bytes(value.type) + after * step.target.most_bytes(value.type)
+        return move.origin.runs * seconds
 
     def detour(self, value: Value) -> tuple[float, float]:
         """The seconds that sending the value adds, for each byte of the block that leaves and of that which arrives.

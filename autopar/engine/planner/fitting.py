@@ -17,7 +17,7 @@ from .search import Search
 
 __all__ = ["DoesNotFit", "FittedPlan", "fit"]
 
-_MODEL_ERROR = 1.15
+_MODEL_ERROR = 1.1
 """A plan that is predicted to exceed the limit by more than this isn't measured to make sure."""
 
 _HEADROOM = 1.005
@@ -59,16 +59,7 @@ def fit(
     start = time.perf_counter()
     given = (tuple(each) if each and any(each) else None for each in (input_layouts, state_layouts))
     pricing = _pricings(graph, devices, cluster or Cluster(), *given)
-    fastest = pricing(strategy).fastest
-    has_rivals = strategy == "auto" and devices > 1 and len(fastest.mesh.shape) <= FREE_AXES
-
-    def best(target: float) -> FittedPlan | None:
-        plan = pricing(strategy).best(target)
-        for name in STRATEGIES[1:] if has_rivals else ():
-            with contextlib.suppress(StrategyError):
-                if plan and pricing(name).fastest.seconds < plan.seconds:
-                    plan = pricing(name).best(target, plan)
-        return plan
+    own = pricing(strategy)
 
     @functools.cache
     def finished(plan: FittedPlan) -> FittedPlan:
@@ -76,41 +67,50 @@ def fit(
         spent = time.perf_counter() - start
         lowered_bytes = measure(plan) if measure and limit else None
         start = time.perf_counter() - spent  # Lowering is no part of the search.
-        return plan.but(
-            memory_price=0.0,
-            lower_bound=fastest.lower_bound,
-            search_seconds=spent,
-            memory_limit=limit,
-            lowered_bytes=lowered_bytes,
-        )
-
-    def bounded(plan: FittedPlan) -> FittedPlan:
-        if is_baseline or limit is None or plan.seconds <= fastest.seconds:
-            return plan
-        bound = pricing(strategy).lower_bound(max(limit, plan.footprint.peak_bytes))
-        return plan.but(lower_bound=bound, search_seconds=time.perf_counter() - start)
+        findings = {"lower_bound": own.fastest.lower_bound, "search_seconds": spent, "memory_price": 0.0}
+        return plan.but(**findings, memory_limit=limit, lowered_bytes=lowered_bytes)
 
     if limit is None:
-        return finished(fastest)
-    if is_baseline and pricing(strategy).least_state > limit:
-        raise DoesNotFit(finished(fastest))
-    reach, headroom = (limit * _MODEL_ERROR, _HEADROOM) if measure else (limit, 1.0)
-    plan = fastest if _all_bytes(graph) <= limit or fastest.peak_bytes <= reach else best(limit / headroom)
-    for attempt in range(_MOST_CORRECTIONS):
-        if plan is None:
-            break
-        if (excess := finished(plan).peak_bytes - limit) <= 0:
-            return bounded(finished(plan))
-        plan = best(plan.peak_bytes - excess * 2**attempt)
+        return finished(own.fastest)
+    if is_baseline and own.least_state > limit:
+        raise DoesNotFit(finished(own.fastest))
+    reach = limit * _MODEL_ERROR if measure else limit
+    is_hopeful = _all_bytes(graph) <= limit or own.fastest.peak_bytes <= reach
+    if is_hopeful and finished(own.fastest).peak_bytes <= limit:
+        return finished(own.fastest)
 
-    # These don't depend on the limit, so the least of them is there again when it is given as the limit.
-    leanest = sorted(pricing(strategy).leanest(), key=lambda plan: plan.seconds)
-    reach = max(reach, min(plan.peak_bytes for plan in leanest))
-    leanest = [plan for plan in leanest if plan.peak_bytes <= reach]
-    for plan in map(finished, leanest):
-        if plan.peak_bytes <= limit:
-            return bounded(plan)
-    raise DoesNotFit(min(map(finished, leanest), key=lambda plan: plan.peak_bytes))
+    def within(each: Pricing, target: float, best: FittedPlan | None) -> FittedPlan | None:
+        """Its fastest plan that fits, if that beats `best`. Where the prediction was too low, it aims lower."""
+        for attempt in range(_MOST_CORRECTIONS):
+            plan = each.best(target, best)
+            if plan is None or plan is best:
+                break
+            if (excess := finished(plan).peak_bytes - limit) <= 0:
+                return plan
+            target = plan.peak_bytes - excess * 2**attempt
+        return best
+
+    # A price for what is held misses plans whose peak is a passing one, and a hand-made plan may be among them.
+    entrants = [own]
+    if strategy == "auto" and devices > 1 and len(own.fastest.mesh.shape) <= FREE_AXES:
+        for name in STRATEGIES[1:]:
+            with contextlib.suppress(StrategyError):
+                entrants.append(pricing(name))
+    best = within(own, limit / _HEADROOM if measure else limit, None)
+    for rival in entrants[1:]:
+        best = within(rival, limit, best)
+
+    if best is None:
+        # These don't depend on the limit, so the least of them is there again when it is given as the limit.
+        leanest = sorted(own.leanest(), key=lambda plan: plan.seconds)
+        reach = max(reach, min(plan.peak_bytes for plan in leanest))
+        leanest = [plan for plan in leanest if plan.peak_bytes <= reach]
+        if (best := next((plan for plan in leanest if finished(plan).peak_bytes <= limit), None)) is None:
+            raise DoesNotFit(min(map(finished, leanest), key=lambda plan: plan.peak_bytes))
+    if is_baseline:
+        return finished(best)
+    bound = own.lower_bound(max(limit, best.peak_bytes))
+    return finished(best).but(lower_bound=bound, search_seconds=time.perf_counter() - start)
 
 
 def _all_bytes(graph: Graph) -> int:

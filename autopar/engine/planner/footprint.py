@@ -21,6 +21,7 @@ from .forecast import PRODUCTS, forecast
 from .itinerary import Compute, Copy, Itinerary, Move
 from .layout import Layout
 from .plan import Plan
+from .repetition import through_the_loop
 from .resharding import Kind, Step
 from .uses import Pass, passes
 
@@ -87,7 +88,7 @@ class Footprint:
             ("state", graph.state, plan.state_layouts),
         ]
         walk = _Walk(plan, self.itinerary)
-        self._blocks, self._times = walk.stored(), walk.times
+        self._blocks, self._times = through_the_loop(graph, walk.stored(), walk.clock + 1), walk.times
         changes = [0] * (walk.clock + 3)
         for _, values, layouts in self._ends:
             changes[0] += sum(map(Layout.most_bytes, layouts, [value.type for value in values]))

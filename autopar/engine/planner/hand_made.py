@@ -8,6 +8,7 @@ from ..ir.graph import Graph, Node, Value
 from ..ir.primitives.contraction import Contract
 from ..ir.primitives.windows import Convolution
 from .layout import Mesh
+from .repetition import SOURCES, batch_dimensions
 from .strategies import Deal, Loop, Menu, Menus, Task
 from .uses import Pass
 
@@ -56,7 +57,7 @@ class Roles:
     """The batch is the first dimension of the inputs, and a weight is what the passes make of state alone."""
 
     def __init__(self, graph: Graph, menus: Menus, during: Mapping[Node, Pass]) -> None:
-        self._batch = menus.tied_to((value, 0) for value in graph.inputs if value.ndim and value.shape[0] > 1)
+        self._batch = menus.tied_to(batch_dimensions(graph))
         self._batched = {value for value, _ in self._batch}
         self._during = during
         from_inputs, self._weights = set(graph.inputs), set(graph.state)
@@ -67,7 +68,7 @@ class Roles:
                 self._gradients.update(node.outputs)
             if during[node] is Pass.FORWARD:
                 self._parameters.update(node.inputs)
-            if not from_inputs.isdisjoint(node.inputs):
+            if isinstance(node.primitive, SOURCES) or not from_inputs.isdisjoint(node.inputs):
                 from_inputs.update(node.outputs)
             elif during[node] is not Pass.UPDATE and not self._weights.isdisjoint(node.inputs):
                 self._weights.update(value for value in node.outputs if value not in self._batched)

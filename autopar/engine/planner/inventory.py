@@ -138,7 +138,7 @@ def folded_collectives(
                 name,
                 str(first.source.value.type),
                 place,
-                len(members),
+                sum(move.origin.runs for move, _, _ in members),
                 sum(bytes_sent(move) for move, _, _ in members),
                 sum(seconds(move) for move, _, _ in members),
             )
@@ -151,7 +151,7 @@ def axes_text(axes: Sequence[int]) -> str:
 
 
 def bytes_sent(move: Move) -> int:
-    return move.step.bytes_sent(move.source.value.type)
+    return move.origin.runs * move.step.bytes_sent(move.source.value.type)
 
 
 def place_of(origin: Origin) -> str:

@@ -11,6 +11,7 @@ from ..ir.origin import Origin
 from ..ir.primitives.creation import Constant
 from .layout import Layout
 from .plan import Plan
+from .repetition import resharding_origin
 from .resharding import Step, route
 from .uses import Pass, uses
 
@@ -132,6 +133,9 @@ class Itinerary:
             source, copy = copy, Copy(copy.value, step.target, scope)
             if copy not in self._copies:
                 self._copies.add(copy)
-                moves.append(Move(step, source, copy, origin))
+                cause = resharding_origin(
+                    self._plan.graph, copy.value, None if scope is None else origin, origin
+                )
+                moves.append(Move(step, source, copy, cause))
                 self.moves.append(moves[-1])
         return copy

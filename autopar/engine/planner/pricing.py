@@ -104,7 +104,7 @@ class Pricing:
 
     def best(self, target: float, rival: FittedPlan | None = None) -> FittedPlan | None:
         """`rival` is a plan that is known to fit, and is the answer unless a faster one is found."""
-        if self.least_state > target:
+        if self.least_state > target or (rival and rival.seconds <= self.fastest.seconds):
             return rival
         best = rival
         for _ in range(1 + len(_PRICES)):

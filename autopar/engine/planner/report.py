@@ -41,7 +41,7 @@ class Report:
         self.comm_seconds = sum(map(self._seconds, self.collectives), 0.0)
         # One device needs no search, so nothing has costed its plan yet.
         self.step_seconds = plan.seconds if plan.mesh.size > 1 else sum(self.event_seconds, 0.0)
-        self.lower_bound = plan.lower_bound
+        self.lower_bound = plan.lower_bound if plan.mesh.size > 1 or plan.recomputed else self.step_seconds
 
     @functools.cached_property
     def event_seconds(self) -> list[float]:
@@ -180,7 +180,7 @@ class Report:
 
     def _seconds(self, event: Compute | Move) -> float:
         if isinstance(event, Move):
-            return self._model.move_seconds(event.step, event.source.value)
+            return self._model.move_seconds(event)
         inputs, outputs = (tuple(copy.layout for copy in side) for side in (event.operands, event.results))
         return self._model.seconds(event.node, Strategy(inputs, outputs))
 

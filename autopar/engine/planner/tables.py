@@ -104,7 +104,7 @@ class Tables:
             seconds = self.costs.rent * sizes[choice.menu.operands if choice.node else 0 :].sum(axis=0)
             if choice.node:
                 seconds += self.costs.model.node_seconds(choice.node, options.strategies)
-            self._own[choice, options] = seconds, sizes.sum(axis=0) * choice.is_held
+            self._own[choice, options] = seconds, sizes.sum(axis=0) * choice.held
         return self._own[choice, options]
 
     def penalty(self, rule: HandMade, choice: Choice, options: Options) -> np.ndarray:
@@ -119,7 +119,7 @@ class Tables:
         """The seconds and the held bytes of each pair of options."""
         whole = passage.source.types[passage.leaves]
         (sources, rows), (targets, columns) = source.layouts[passage.leaves], target.layouts[passage.enters]
-        key = whole, source, passage.leaves, target, passage.enters, passage.detour
+        key = whole, source, passage.leaves, target, passage.enters, passage.detour, passage.runs
         if (seconds := self._pairs.get(key)) is None:
             seconds = self._routes.seconds(self.mesh, whole, sources, targets)[rows][:, columns]
             if any(passage.detour):
@@ -129,7 +129,7 @@ class Tables:
                     + after * target.elements[passage.enters]
                 )
                 seconds += (seconds > 0) * detours
-            self._pairs[key] = seconds
+            seconds = self._pairs[key] = seconds * passage.runs
         if not passage.is_second_copy:
             return seconds, 0.0
         differ = np.array(sources)[rows, None] != np.array(targets)[columns]

@@ -10,7 +10,6 @@ from ..ir.primitive import Primitive, Work
 from ..ir.primitives.composite import Composite
 from ..ir.primitives.elementwise import Elementwise
 from ..ir.primitives.indexing import Gather
-from ..ir.primitives.shape import Concat, Pad
 from ..ir.types import FLOAT32, TensorType
 from .forecast import FUSIBLE, PRODUCTS, forecast
 from .uses import once_a_graph
@@ -95,9 +94,7 @@ def _traffic(graph: Graph) -> dict[Node, tuple[int, ...]]:
 def _kind(primitive: Primitive, operands: tuple[TensorType, ...]) -> Task:
     """The Task, as far as it doesn't depend on the kernel."""
     types, work = (*operands, *primitive.result_types(*operands)), _work(primitive, operands)
-    has_kernel = isinstance(primitive, (*FUSIBLE, *PRODUCTS)) or primitive.work(*operands) is not None
-    has_halves = any(each.dtype.itemsize == 2 and each.dtype.kind not in "biu" for each in types)
-    is_generated = isinstance(primitive, Pad | Concat) or (has_kernel and not has_halves)
+    is_generated = isinstance(primitive, (*FUSIBLE, *PRODUCTS)) or primitive.work(*operands) is not None
     return Task(
         primitive, types, work, (), isinstance(primitive, PRODUCTS) or work.flops > 0, is_generated, 0, 0
     )

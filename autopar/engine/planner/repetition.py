@@ -1,0 +1,104 @@
+"""What a loop over micro-batches, and being a stage of a pipeline, change in a graph's costs.
+
+A node's origin says how often it runs. What the loop reads from outside is resharded once, into the layout in
+which it is held, and what it adds up is combined between the ranks once, afterwards.
+"""
+
+from collections.abc import Iterator
+from dataclasses import replace
+from typing import Any
+
+from ..ir.graph import Graph, Node, Value
+from ..ir.origin import Origin, Phase
+from ..ir.primitives.indexing import Gather
+from ..ir.primitives.pipeline import Carried, Carry, MicroIndex, Receive, Send, Total
+from .cluster import Cluster
+from .strategies import Strategy
+from .uses import Pass, once_a_graph
+
+SOURCES = (Carry, MicroIndex, Receive)
+"""Like inputs, their results differ from one run to the next."""
+
+TRAFFIC = (Carried, Carry, MicroIndex, Receive, Send, Total)
+"""Those that `traffic_seconds` prices."""
+
+
+@once_a_graph
+def loop_of(graph: Graph) -> MicroIndex | None:
+    return next((node.primitive for node in graph.nodes if type(node.primitive) is MicroIndex), None)
+
+
+def traffic_seconds(node: Node, strategy: Strategy, cluster: Cluster) -> float:
+    """For one run. Each reads a block from memory, or waits for one to arrive."""
+    (value, *_), (layout, *_) = node.outputs or node.inputs, strategy.outputs or strategy.inputs
+    nbytes = layout.most_bytes(value.type)
+    if isinstance(node.primitive, Receive):
+        link = (node.primitive.crosses_hosts and cluster.network) or cluster.link
+        return 1e-6 * link.latency_microseconds + 1e-9 * nbytes / link.gb_per_second
+    return 1e-9 * nbytes / cluster.device.memory_gb_per_second
+
+
+def resharding_origin(graph: Graph, value: Value, reader: Origin | None, origin: Origin) -> Origin:
+    """`origin`, with the phase and the runs of a resharding of `value` for a reader, or else into its held layout."""
+    if not (loop := loop_of(graph)):
+        return origin
+    phase = _phase(graph, value, reader.phase if reader else Phase.BEFORE)
+    if reader is None and origin.phase is Phase.AFTER and phase is Phase.BEFORE:
+        phase = Phase.AFTER
+    return replace(origin, phase=phase, runs=loop.count if phase is Phase.LOOP else 1)
+
+
+def resharding_runs(graph: Graph, value: Value, reader: Node | None) -> int:
+    """The same, for the search. None stands for the held layout, or the end of the step."""
+    loop = loop_of(graph)
+    is_in_loop = loop and _phase(graph, value, reader.origin.phase if reader else Phase.BEFORE) is Phase.LOOP
+    return loop.count if loop and is_in_loop else 1
+
+
+def _phase(graph: Graph, value: Value, wanted_in: Phase) -> Phase:
+    maker = graph.producers.get(value)
+    if maker and isinstance(maker.primitive, Carried):
+        return Phase.AFTER
+    return (maker and maker.origin.phase) or wanted_in
+
+
+def held_copies(graph: Graph, value: Value, last_read: Pass | None) -> int:
+    """How many of a value that waits are in memory at once."""
+    loop, maker = loop_of(graph), graph.producers.get(value)
+    is_saved = maker and maker.origin.phase is Phase.LOOP and last_read is Pass.BACKWARD
+    return loop.in_flight if loop and is_saved else 1
+
+
+def batch_dimensions(graph: Graph) -> Iterator[tuple[Value, int]]:
+    """Where the batch enters the graph: the first dimension of the inputs, or else of their micro-batches."""
+    index, batches = None, list(graph.inputs)
+    for node in graph.nodes:
+        if isinstance(node.primitive, Receive):
+            yield from ((node.outputs[0], axis) for axis in node.primitive.batch)
+        elif isinstance(node.primitive, MicroIndex):
+            (index,), batches = node.outputs, []
+        elif isinstance(node.primitive, Gather) and node.inputs[1] is index:
+            batches += node.outputs
+    yield from ((value, 0) for value in batches if value.ndim and value.shape[0] > 1)
+
+
+def through_the_loop(graph: Graph, blocks: list[Any], end: int) -> list[Any]:
+    """A footprint's blocks, for one micro-batch, as they are while the loop is in full swing.
+
+    What comes from before it lasts throughout, and so do its totals, and the saved values of all micro-batches in
+    flight. What follows it has the room of the activations.
+    """
+    if not (loop := loop_of(graph)):
+        return blocks
+    found, totals = [], {node.outputs[0] for node in graph.nodes if isinstance(node.primitive, Total)}
+    for block in blocks:
+        phase, copies = block.origin.phase, 1
+        if phase is Phase.AFTER and (block.value not in totals or block.is_scratch):
+            continue
+        totals.discard(block.value)
+        if phase is Phase.LOOP and block.is_saved:
+            copies = loop.in_flight
+        if copies > 1 or not (phase is Phase.LOOP or block.is_scratch):
+            block.first, block.last = 0, end
+        found += [block] * copies
+    return found

@@ -43,7 +43,7 @@ def folder(tmp_path):
     return shutil.copytree(FIXTURES / "checkpoint-v1", tmp_path / "net")
 
 
-@pytest.mark.parametrize("name", ["checkpoint-v1", "mindspore-2.10.ckpt"])
+@pytest.mark.parametrize("name", ["checkpoint-v1", f"checkpoint-v1/{manifest.NAME}", "mindspore-2.10.ckpt"])
 def test_stored_files_open(name):
     assert_holds(FIXTURES / name, VALUES)
 

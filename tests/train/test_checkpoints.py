@@ -89,6 +89,7 @@ def test_refusals(tmp_path):
         (NotImplementedError, "encrypt", ({"a": 1}, "net"), {"enc_key": b"0" * 16}),
         (ValueError, "another format", ({"a": 1}, "net.ckpt"), {"format": "sharded"}),
         (ValueError, "is text", ({"a": "b"}, "net.safetensors"), {}),
+        (RuntimeError, "no data", ({"a": Tensor(shape=(2,), dtype=autopar.float32)}, "net"), {}),
         (TypeError, "tensors, numbers and strings", ({"a": None}, "net"), {}),
     ]:
         with pytest.raises(error, match=said):

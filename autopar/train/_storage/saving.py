@@ -13,7 +13,7 @@ from ...engine.runtime.launch import LAUNCH
 from ...engine.runtime.shards import split_shard
 from ...engine.runtime.stalls import by_rank
 from ...engine.runtime.world import token_of
-from . import ckpt, files, sharded
+from . import ckpt, files, manifest, sharded
 from .team import Team
 
 Items = Mapping[str, Tensor | str]
@@ -105,6 +105,7 @@ def _write_whole(path: Path | None, format: str, items: Items, with_crc: bool) -
 
 
 def load(path: Path, needs_crc: bool = False) -> dict[str, Tensor | str]:
+    path = path.parent if path.name == manifest.NAME else path
     if not path.exists():  # MindSpore adds ".ckpt" to a name that lacks it, and its scripts count on that
         other = path.with_suffix("") if path.suffix == ".ckpt" else Path(f"{path}.ckpt")
         path = other if other.exists() else path

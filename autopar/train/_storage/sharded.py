@@ -104,7 +104,7 @@ def write(folder: Path, items: Mapping[str, Tensor | str], team: Team, must_be_f
         written = [File(name, *facts) for name, facts in zip(names, team.each(write_own), strict=True)]
         contents = Manifest(manifest.FORMAT, manifest.VERSION, team.size, written, entries)
         team.first(lambda: _commit(place, folder, contents))
-    except (OSError, ValueError):
+    except Exception:  # not an interruption, after which rank 0 might yet list this rank's file
         if names[team.rank] not in _listed(folder):
             files.discard(place / names[team.rank])
         if place != folder:

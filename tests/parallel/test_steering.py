@@ -1,6 +1,7 @@
 """Plan files, a sharded optimizer and the inputs' slices, without running anything."""
 
 import json
+import math
 from pathlib import Path
 
 import numpy as np
@@ -205,3 +206,54 @@ def test_wrong_settings_are_refused(settings, error):
 def test_settings_without_effect_warn(settings):
     with pytest.warns(UserWarning, match="has no effect"):
         context.set_auto_parallel_context(**settings)
+
+
+def work_of(op, shapes, primitive, **settings):
+    """How the node that does the op's work reads its operands."""
+    context.set_auto_parallel_context(
+        parallel_mode="auto_parallel", device_num=4, full_batch=True, **settings
+    )
+    is_lookup = isinstance(op, ops.Gather)
+    second = Tensor(shape=shapes[1], dtype=autopar.int32 if is_lookup else autopar.float32)
+    step, _ = compile_only(lambda x, y: op(x, y, 0) if is_lookup else op(x, y), [blank(*shapes[0]), second])
+    planned = zip(step.plan.graph.nodes, step.plan.strategies, strict=True)
+    (way,) = [way for node, way in planned if node.primitive.name == primitive]
+    return [math.prod(layout.slices) for layout in way.inputs]
+
+
+IMAGES, TABLE = [(64, 4, 32, 32), (8, 4, 3, 3)], [(8, 4096), (64,)]
+
+
+@pytest.mark.parametrize(
+    ("op", "strategy", "shapes", "primitive"),
+    [
+        (ops.Conv2D(8, 3), ((1, 1, 1, 1), (1, 1, 1, 1)), IMAGES, "convolution"),
+        (ops.Conv2D(8, 3), ((1, 1, 1, 1), (2, 1, 1, 1)), IMAGES, "convolution"),
+        (ops.Conv2D(8, 3), ((2, 2, 1, 1), (1, 2, 1, 1)), IMAGES, "convolution"),
+        (ops.Gather(), ((1, 1), (1,)), TABLE, "gather"),
+        (ops.Gather(), ((1, 1), (2,)), TABLE, "gather"),
+    ],
+)
+def test_a_pin_holds_past_the_nodes_that_prepare_the_operands(op, strategy, shapes, primitive):
+    assert work_of(op.shard(strategy), shapes, primitive) == list(map(math.prod, strategy))
+
+
+@pytest.mark.parametrize(
+    ("strategy", "reason"),
+    [(((1, 2, 1, 1), (1, 4, 1, 1)), "must be cut alike"), (((4, 1, 1, 1), (2, 1, 1, 1)), "makes 8 parts")],
+)
+def test_an_impossible_convolution_is_refused_in_the_users_shapes(strategy, reason):
+    with pytest.raises(RuntimeError, match=rf"'Conv2D', can't cut shape \(64, 4, 32, 32\) into .*{reason}"):
+        work_of(ops.Conv2D(8, 3).shard(strategy), IMAGES, "convolution")
+
+
+def test_a_saved_op_may_reshard_inside(tmp_path):
+    """Under ZeRO 3 a convolution is handed its slice of the weight, and gathers the rest."""
+    path, inputs = tmp_path / "plan.json", (blank(8, 4, 8, 8), blank(8, 8, 8, 8))
+    layouts(training(nn.Conv2d(4, 8, 3)), *inputs, strategy_ckpt_save_file=path)
+    contents = json.loads(path.read_text())
+    (entry,) = [entry for name, entry in contents["ops"].items() if "Conv2D" in name]
+    entry["slices"] = [[4, 1, 1, 1], [4, 1, 1, 1]]
+    path.write_text(json.dumps(contents))
+    layouts(step := training(nn.Conv2d(4, 8, 3)), *inputs, strategy_ckpt_load_file=path)
+    assert entry["slices"] in _cell_graph_executor._get_shard_strategy(step).values()

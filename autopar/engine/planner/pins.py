@@ -2,18 +2,35 @@
 
 import math
 import warnings
+from typing import NamedTuple
 
-from ..ir.graph import Graph, Node
+from ..ir.graph import Graph, Node, Value
 from ..ir.primitives.markers import Pin
+from ..ir.types import Shape
 from .strategies import Menu
+
+
+class _Pinned(NamedTuple):
+    """A value that a pin decides how to cut."""
+
+    pin: Pin
+    shape: Shape
+    """Of the operand that the user pinned."""
+    slices: tuple[int | None, ...]
+    """None for a dimension that doesn't come from the pinned operand."""
 
 
 class Pins:
     def __init__(self, graph: Graph, devices: int) -> None:
         self._devices = devices
-        self._pins = {
-            node.outputs[0]: node.primitive for node in graph.nodes if isinstance(node.primitive, Pin)
-        }
+        self._pinned: dict[Value, _Pinned] = {}
+        for node in graph.nodes:
+            if isinstance(node.primitive, Pin):
+                self._pinned[node.outputs[0]] = _Pinned(
+                    node.primitive, node.inputs[0].shape, node.primitive.slices
+                )
+            else:
+                self._pass_on(node)
         _warn_of_inner_pins(graph)
 
     def applied(self, node: Node, menu: Menu) -> Menu:
@@ -24,10 +41,10 @@ class Pins:
         loops = []
         for loop in menu.loops:
             counts = {
-                slices[axis]
-                for place, slices in pinned.items()
+                operand.slices[axis]
+                for place, operand in pinned.items()
                 if (axis := loop.dimensions[place]) is not None
-            }
+            } - {None}
             if len(counts) > 1:
                 raise _refusal(
                     node, pinned, "the operands must be cut alike in the dimensions that they share"
@@ -42,20 +59,37 @@ class Pins:
         linear = tuple(task for task in menu.linear if pinned.keys().isdisjoint(task.places))
         return menu._replace(loops=tuple(loops), linear=linear)
 
-    def _pinned_operands(self, node: Node) -> dict[int, tuple[int, ...]]:
-        """The slice counts in which the node must read some of its operands, by their place."""
+    def _pinned_operands(self, node: Node) -> dict[int, _Pinned]:
+        """Those that the node must read as pinned, by their place."""
         if isinstance(node.primitive, Pin):
-            return {0: node.primitive.slices}
+            return {0: self._pinned[node.outputs[0]]}
         return {
-            place: pin.slices
+            place: operand
             for place, value in enumerate(node.inputs)
-            if (pin := self._pins.get(value)) and pin.call == node.origin.call and not node.origin.backward
+            if (operand := self._pinned.get(value))
+            and operand.pin.call == node.origin.call
+            and not node.origin.backward
         }
 
+    def _pass_on(self, node: Node) -> None:
+        """An op may first reshape or check an operand. The pin is meant for the node that then does the work."""
+        pinned = self._pinned_operands(node)
+        if len(pinned) != 1 or sum(value.ndim > 0 for value in node.inputs) != 1:
+            return
+        ((place, operand),) = pinned.items()
+        if not operand.pin.binds_work:
+            return
+        rule = node.primitive.factors(*node.input_types)
+        counts = dict(zip(rule.inputs[place], operand.slices, strict=True))
+        counts.pop(None, None)
+        for value, factors in zip(node.outputs, rule.outputs, strict=True):
+            if counts.keys() <= set(factors):  # else it is a reduction, and the work is done
+                self._pinned[value] = operand._replace(slices=tuple(map(counts.get, factors)))
 
-def _refusal(node: Node, pinned: dict[int, tuple[int, ...]], reason: str) -> RuntimeError:
+
+def _refusal(node: Node, pinned: dict[int, _Pinned], reason: str) -> RuntimeError:
     origin = node.origin
-    what = " and ".join(f"shape {node.inputs[place].shape} into {slices}" for place, slices in pinned.items())
+    what = " and ".join(f"shape {operand.shape} into {operand.pin.slices}" for operand in pinned.values())
     return RuntimeError(f"{origin.file}:{origin.line}: For '{origin.op}', can't cut {what}: {reason}")
 
 

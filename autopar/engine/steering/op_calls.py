@@ -95,11 +95,12 @@ def can_be_pinned(plan: Plan, calls: Sequence[OpCall]) -> list[bool]:
 
 
 def with_pins(graph: Graph, pinned: Mapping[OpCall, Sequence[Slices]]) -> Graph:
-    """The graph as if `shard` had been called on those ops."""
+    """The graph in which those ops first read their operands so, as `operand_slices` tells it."""
     pins: dict[tuple[Node, int], Node] = {}
     for call, entries in pinned.items():
         for (value, readers), slices in zip(call.operands.items(), entries, strict=True):
-            pin = Node(Pin(slices, call.origin.call), (value,), (Value(value.type),), call.origin)
+            marker = Pin(slices, call.origin.call, binds_work=False)
+            pin = Node(marker, (value,), (Value(value.type),), call.origin)
             pins.update(dict.fromkeys(readers, pin))
     nodes: dict[Node, None] = {}
     for node in graph.nodes:

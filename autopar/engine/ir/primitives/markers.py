@@ -73,6 +73,8 @@ class Pin(Marker):
 
     slices: tuple[int, ...]
     call: int = field(repr=False)
+    binds_work: bool = field(default=True, repr=False)
+    """Whether it also holds past the nodes that only prepare the value, such as a reshape before a product."""
 
     foldable = False
 

@@ -14,7 +14,7 @@ from msgspec import Meta
 from msgspec.structs import replace
 
 from ..engine.planner import STRATEGY_NAMES, load_cluster, parse_bytes
-from ..engine.settings import SettingsError, convert, read_toml
+from ..engine.settings import SettingsError, convert, find_config, read_toml
 from .launcher import MAX_RANKS
 
 VERSION = 1
@@ -24,6 +24,7 @@ _CHOICES = {
     "model.dtype": ("float32", "bfloat16", "float16"),
     "data.format": ("auto", "text", "jsonl"),
     "train.decay": ("linear", "cosine", "none"),
+    "parallel.gradient_compression": ("none", "bfloat16"),
     "parallel.strategy": STRATEGY_NAMES,
 }
 _SIZES = ("family", "layers", "width", "heads", "vocabulary", "kv_heads", "mlp_width", "tie_embeddings")
@@ -36,9 +37,6 @@ _FREE_ON_RESUMING = (
     "train.eval_every",
     "train.accumulate",
 )
-_PACKAGE = Path(__file__).parents[1]
-# A wheel has the configs inside the package, and a checkout beside it.
-_BUNDLED = _PACKAGE / "configs" if (_PACKAGE / "configs").is_dir() else _PACKAGE.parent / "configs"
 
 Size = Annotated[int, Meta(ge=1, le=2**20)]
 SizeOrDefault = Annotated[int, Meta(ge=0, le=2**22)]
@@ -112,6 +110,7 @@ class Parallel(msgspec.Struct, frozen=True):
     stages: Annotated[int, Meta(ge=0, le=MAX_RANKS)] = 0
     cluster: str = ""
     memory_limit: int | str = ""
+    gradient_compression: str = "none"
 
 
 class Job(msgspec.Struct, frozen=True):
@@ -123,18 +122,6 @@ class Job(msgspec.Struct, frozen=True):
     checkpoint: Checkpoint = Checkpoint()
     sample: Sample = Sample()
     parallel: Parallel = Parallel()
-
-
-def find_config(name: str, group: str = "", base: Path = Path()) -> Path:
-    """The file of this name from `base`, or else the bundled one: `gpt-tiny`, or `configs/gpt-tiny.toml`."""
-    path = base / os.path.expanduser(name)
-    if path.exists() and not path.is_dir():
-        return path
-    bundled = {file.stem: file for file in sorted((_BUNDLED / group).glob("*.toml"))}
-    stem = name.removeprefix(f"{Path('configs', group)}/").removesuffix(".toml")
-    if stem not in bundled:
-        raise SettingsError(f"there is no file {path}, and the bundled ones are: {', '.join(bundled)}")
-    return bundled[stem]
 
 
 def load_job(path: Path, changes: Sequence[str] = ()) -> Job:

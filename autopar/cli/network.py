@@ -47,6 +47,7 @@ class ClippedStep(nn.TrainOneStepCell):
 
     def construct(self, *inputs: Tensor) -> Tensor:
         loss, gradients = self._loss_and_gradients(inputs, self.sens)
+        gradients = self.grad_reducer(gradients)
         self.optimizer(ops.clip_by_global_norm(gradients, self.clip_norm) if self.clip_norm else gradients)
         return loss
 
@@ -127,6 +128,7 @@ def use_devices(parallel: Parallel, devices: int, accumulate: int = 1) -> None:
         parallel_mode="auto_parallel",
         device_num=devices,
         full_batch=True,
+        gradient_compression=parallel.gradient_compression,
         grad_accumulation_step=accumulate,
         strategy=parallel.strategy,
         cluster=parallel.cluster or None,

@@ -155,12 +155,15 @@ def _follow(
         sys.stderr.write(printable(folder.log.read_bytes()[logged:].decode(errors="replace")))
     history, unit = folder.history(), (Subwords if job.model.pretrained else Bytes).unit
     if any(metrics.loss is not None for metrics in history):
-        folder.write(folder.curve, loss_curve(history, unit))
+        with contextlib.suppress(OSError) if status else contextlib.nullcontext():  # the failure matters more
+            folder.write(folder.curve, loss_curve(history, unit))
     if status or not history:
         ending = "stopped" if ranks.stopped_by else "failed"
         when = f"after step {history[-1].step}" if history else "before its first step"
         print(f"autopar train: the job {ending} {when}. Its files are in {folder.path}", file=sys.stderr)
-        if status != HOPELESS and (saved := newest(folder.path)):
+        if is_full := shutil.disk_usage(folder.path).free < 2**20:
+            print(f"The disk of {folder.path} is full. Its checkpoints are unharmed.", file=sys.stderr)
+        if (is_full or status != HOPELESS) and (saved := newest(folder.path)):
             print(f"To go on after step {saved[0]}: autopar train --resume {folder.path}", file=sys.stderr)
         return 1 if status in (0, HOPELESS) else status
     folder.tokens.unlink()

@@ -64,7 +64,7 @@ def add_lora(model: nn.Cell, rank: int = 8, alpha: float = 16.0, targets: Collec
     chosen = set() if targets else set(matrices)
     for target in targets:
         if not (matching := {name for name in matrices if f".{name}".endswith(f".{target}")}):
-            endings = ", ".join(dict.fromkeys(name.rpartition(".")[2] for name in matrices))
+            endings = ", ".join(sorted({name.rpartition(".")[2] for name in matrices}))
             raise ValueError(f"no matrix's name ends in {target!r}. They end in: {endings}")
         chosen |= matching
     for parameter in names:

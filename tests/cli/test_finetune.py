@@ -48,12 +48,19 @@ def config(tmp_path_factory):
     return shutil.copy(FIXTURES / "finetune-v1.toml", folder / "job.toml")
 
 
-FULL = ["lora.rank=0", "lora.alpha=16", "lora.targets=[]", "train.steps=100", "train.accumulate=1"]
+FULL = [
+    "lora.rank=0",
+    "lora.alpha=16",
+    "lora.targets=[]",
+    "train.steps=150",
+    "train.accumulate=1",
+    "data.pack=false",
+]
 
 
 @pytest.fixture(scope="module")
 def full(config):
-    autopar("train", config, "-n", 1, "--out", config.parent / "full", "--set", *FULL, "checkpoint.every=100")
+    autopar("train", config, "-n", 1, "--out", config.parent / "full", "--set", *FULL, "checkpoint.every=150")
     return RunFolder(config.parent / "full")
 
 

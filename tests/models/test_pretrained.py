@@ -159,7 +159,7 @@ def test_lora_starts_as_the_model_and_merges_into_it(tmp_path, eagerly, config, 
     write_weights(merged, merged_weights(model), file_bytes=8000)
     assert len(list(merged.glob("*.safetensors"))) > 1
     assert_close(from_pretrained(merged)(Tensor(inputs)), after)
-    with pytest.raises(ValueError, match=r"ends in 'proj'. They end in: (c_attn|q_proj)"):
+    with pytest.raises(ValueError, match=r"ends in 'proj'. They end in: (c_attn|down_proj)"):
         add_lora(from_pretrained(tmp_path), targets=["proj"])
 
 

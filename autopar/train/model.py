@@ -48,6 +48,8 @@ class Model:
             raise ValueError("For 'Model', 'loss_scale_manager' needs an 'optimizer'")
         else:
             self._train_network = amp.cast_with_loss(network, loss_fn, settings)
+        if context._tensors_are_global():
+            self._train_network.set_auto_parallel()  # only a flag, which old scripts read
         self._metric_fns = _as_metrics(metrics)
         if eval_indexes is not None and len(eval_indexes) != 3:
             raise ValueError(f"For 'Model', 'eval_indexes' should have three items, but got {eval_indexes}")

@@ -24,7 +24,8 @@ from .emitter import Index
 from .functions import across_lanes
 from .hidden_keys import TAME, HiddenKeys
 from .loops import LoopGenerator
-from .matrices import Matrix, Tile, multiply
+from .matrices import Matrix, Multiplier, Tile
+from .prefetch import Rectangle, Wishes
 from .target import Target
 from .tiles import pack_by_transposing
 from .vectors import IndexVariable, Variable, Vector
@@ -71,6 +72,8 @@ class AttentionGenerator:
         self.dtype = next(accumulator(step.dtype) for step in self.steps if step.depth)
         self.tile = Tile(8 if target.registers >= 32 else 6, 2, target.vector_bytes // self.dtype.itemsize)
         self.block = self.tile.rows * (4 if self.keys <= _FEW_KEYS else 8)
+
+        self.multiply = Multiplier(frame, self.tile)
 
         operands = [rows for pair in self.products.values() for rows in pair]
         operands += [operand for _, operand in self.weighings.values()]
@@ -119,7 +122,9 @@ class AttentionGenerator:
 
     def generate(self) -> None:
         function, keys = self.function, self.function.index(self.keys)
-        with function.loops(self.batch) as head:
+        with function.loop(math.prod(self.batch)) as turn:
+            head = turn.digits(self.batch)
+            self._wish_for((turn + 1).digits(self.batch))
             sizes = {rows: self._copy(rows, head, keys) for rows in self.copies if rows.of_keys}
             for number, (_, of_keys) in self.products.items():
                 self._transpose(of_keys, self.panels[number])
@@ -141,6 +146,20 @@ class AttentionGenerator:
             for number in self._results(of_keys=True):
                 self._write(number, head, keys)
 
+    def _wish_for(self, head: list[Index]) -> None:
+        """A short head has too little arithmetic to make up for waiting on its rows."""
+        wishes = Wishes(self.frame)
+        for rows in (*self.copies, *(result for result, _ in self.weighings.values())):
+            if self.keys <= _FEW_KEYS:
+                tensor, count = self._in_memory(rows, head), self.keys if rows.of_keys else self.queries
+                wishes.share(Rectangle.of(tensor.start, (count, rows.width), tensor[1:]))
+        self.multiply.prefetch(*wishes.finish())
+
+    def _in_memory(self, rows: Rows, indices: list[Index]) -> Matrix:
+        strides = rows.access.strides
+        start = self.frame.pointer(rows.access, rows.dtype) + self.function.dot(indices, strides)
+        return Matrix(start, strides[-1 if rows.of_keys else -2], rows.stride)
+
     def _results(self, of_keys: bool) -> list[int]:
         return [number for number, (result, _) in self.weighings.items() if result.of_keys == of_keys]
 
@@ -148,9 +167,7 @@ class AttentionGenerator:
         self, rows: Rows, indices: list[Index], count: Index, copy: Matrix
     ) -> Iterator[tuple[Matrix, Matrix, Vector | None]]:
         """Inside loops over `count` rows: each vector's place in the tensor and in its copy, and its mask."""
-        function, lanes, strides = self.function, self.tile.lanes, rows.access.strides
-        start = self.frame.pointer(rows.access, rows.dtype) + function.dot(indices, strides)
-        tensor = Matrix(start, strides[-1 if rows.of_keys else -2], rows.stride)
+        function, lanes, tensor = self.function, self.tile.lanes, self._in_memory(rows, indices)
         with function.loop(count) as row:
             for column, mask in self.frame.vectors(rows.width, lanes):
                 yield tensor.at(row, column), copy.at(row, column), mask
@@ -225,15 +242,15 @@ class AttentionGenerator:
         first, keys = self._extent(span)
         for number, (queries, _) in self.products.items():
             scores, panels = self.scores[number].at(0, first), self.panels[number].at(0, first)
-            multiply(self.tile, scores, self.copies[queries], panels, (count, keys, queries.width))
+            self.multiply(scores, self.copies[queries], panels, count, keys, queries.width)
 
     def _weigh(self, count: Index, span: Span | None) -> None:
         first, keys = self._extent(span)
         for number, (result, operand) in self.weighings.items():
             sums, weights, values = self.sums[number], self.scores[number].at(0, first), self.copies[operand]
             if result.of_keys:
-                multiply(
-                    self.tile, sums.at(first), weights.transposed, values, (keys, result.width, count), True
+                self.multiply(
+                    sums.at(first), weights.transposed, values, keys, result.width, count, adds=True
                 )
             else:
-                multiply(self.tile, sums, weights, values.at(first), (count, result.width, keys))
+                self.multiply(sums, weights, values.at(first), count, result.width, keys)

@@ -97,7 +97,13 @@ _FUNCTIONS: dict[str, Callable[..., Vector]] = {
     "shift_right": _shift_right,
     "scramble": _scramble,
 }
-_OF_FLOAT32 = {"exp": maths.exp, "log": maths.log, "tanh": maths.tanh, "erf": maths.erf}
+_OF_FLOAT32 = {
+    "exp": maths.exp,
+    "log": maths.log,
+    "sigmoid": maths.sigmoid,
+    "tanh": maths.tanh,
+    "erf": maths.erf,
+}
 
 COMBINE: dict[Combine, Callable[[Vector, Vector], Vector]] = {
     "sum": _add,
@@ -112,10 +118,10 @@ def apply(name: str, *operands: Vector) -> Vector:
     if (wide := accumulator(dtype)) != dtype and name != "select":
         result = apply(name, *(operand.to(wide) for operand in operands))
         return result if result.dtype == BOOL else result.to(dtype)
+    if name in _OF_FLOAT32 and dtype == FLOAT32:
+        return _OF_FLOAT32[name](*operands)
     if name in _FUNCTIONS:
         return _FUNCTIONS[name](*operands)
-    if name in _OF_FLOAT32 and operands[0].dtype == FLOAT32:
-        return _OF_FLOAT32[name](*operands)
     return _from_c_library(name, *operands)
 
 

@@ -6,7 +6,7 @@ NaN falls through it.
 
 import functools
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import numpy as np
 
@@ -27,35 +27,52 @@ def _polynomial(x: Vector, coefficients: Sequence[float]) -> Vector:
     return total
 
 
-def _power_of_two(exponent: Vector) -> Vector:
-    return ((exponent + _EXPONENT_BIAS) << _MANTISSA_BITS).changed("bitcast", FLOAT32)
+def _fit(function: Callable[[np.ndarray], np.ndarray], degree: int, reach: float) -> list[float]:
+    """The polynomial that meets the function at Chebyshev's points between `-reach` and `reach`."""
+    fit = np.polynomial.Chebyshev.interpolate(function, degree, domain=(-reach, reach))
+    return list(fit.convert(kind=np.polynomial.Polynomial).coef)
 
 
-def _split_exp(x: Vector) -> tuple[Vector, Vector]:
-    """The integer n and the small q for which exp(x) = 2**n * (1 + q)."""
+@functools.cache
+def _exp_series() -> list[float]:
+    """For (exp(x) - 1 - x) / x**2."""
+    return _fit(
+        lambda x: sum(x**power / math.factorial(power + 2) for power in range(12)), 4, math.log(2) / 2
+    )
+
+
+def _split_exp(x: Vector, bias: int) -> tuple[Vector, Vector]:
+    """For exp(x) = 2**n * (1 + q) with a small q: integers whose low bits are n + bias, and q."""
     # Adding a number whose last place is 1 rounds to an integer, and leaves it in the low bits.
-    shifter = x.like(1.5 * 2**_MANTISSA_BITS)
+    shifter = x.like(1.5 * 2**_MANTISSA_BITS + bias)
     shifted = x.times_plus(1 / math.log(2), shifter)
     n = shifted - shifter
     rest = n.times_plus(-_LN2_LOW, n.times_plus(-_LN2_HIGH, x))
-    series = _polynomial(rest, [1 / math.factorial(power) for power in range(2, 8)])
-    exponent = shifted.changed("bitcast", INT32) - shifter.changed("bitcast", INT32)
-    return exponent, (rest * rest).times_plus(series, rest)
+    return shifted.changed("bitcast", INT32), (rest * rest).times_plus(_polynomial(rest, _exp_series()), rest)
 
 
 def exp(x: Vector) -> Vector:
     # An underflow costs the CPU a hundred cycles, and masked attention scores would cause one in every row.
     vanishes = x < -104
-    n, q = _split_exp(x.replaced(x > 89, 89).replaced(vanishes, 0))
-    half = n >> 1  # 2**n may be out of range where the result isn't.
-    scale = _power_of_two(half)
-    return (q.times_plus(scale, scale) * _power_of_two(n - half)).replaced(vanishes, 0)
+    exponent, q = _split_exp(x.replaced(x > 89, 89).replaced(vanishes, 0), 2 * _EXPONENT_BIAS)
+    half = exponent >> 1 << _MANTISSA_BITS  # 2**n may be out of range where the result isn't.
+    scale, rest = (bits.changed("bitcast", FLOAT32) for bits in (half, (exponent << _MANTISSA_BITS) - half))
+    return (q.times_plus(scale, scale) * rest).replaced(vanishes, 0)
+
+
+def sigmoid(x: Vector) -> Vector:
+    """Beyond these limits it is 0 or 1, and within them a single power of two serves."""
+    y = -x
+    y = y.replaced(y > 89, 89)
+    exponent, q = _split_exp(y.replaced(y < -20, -20), _EXPONENT_BIAS - 1)
+    half_scale = (exponent << _MANTISSA_BITS).changed("bitcast", FLOAT32)
+    return 1 / q.times_plus(half_scale, half_scale).times_plus(2, 1)
 
 
 def tanh(x: Vector) -> Vector:
     size = abs(x)
-    n, q = _split_exp(2 * size.replaced(size > 10, 10))
-    scale = _power_of_two(n)
+    exponent, q = _split_exp(2 * size.replaced(size > 10, 10), _EXPONENT_BIAS)
+    scale = (exponent << _MANTISSA_BITS).changed("bitcast", FLOAT32)
     expm1 = q.times_plus(scale, scale - 1)
     return (expm1 / (expm1 + 2)).intrinsic("copysign", x)
 
@@ -76,11 +93,8 @@ def log(x: Vector) -> Vector:
 
 @functools.cache
 def _log_erfc() -> list[float]:
-    """The polynomial in x - 2.5 that meets log(erfc(x)) at Chebyshev's points between 1 and 4."""
-    fit = np.polynomial.Chebyshev.interpolate(
-        lambda offsets: np.log([math.erfc(2.5 + offset) for offset in offsets]), 9, domain=(-1.5, 1.5)
-    )
-    return list(fit.convert(kind=np.polynomial.Polynomial).coef)
+    """For log(erfc(x)) between 1 and 4, in x - 2.5."""
+    return _fit(lambda offsets: np.log([math.erfc(2.5 + offset) for offset in offsets]), 9, 1.5)
 
 
 def erf(x: Vector) -> Vector:

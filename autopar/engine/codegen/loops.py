@@ -27,7 +27,11 @@ from .vectors import Variable, Vector
 _SHORT_SUM = 256
 """Up to this many float32 terms a lane are added in float32; more are added in float64."""
 
-_FREE_TO_REPEAT = ("load", "position")
+_COSTS = {"load": 2} | dict.fromkeys(["position", "add", "subtract", "multiply", "equal", "convert"], 1)
+_WORTH_KEEPING = 4
+"""A step that costs no more is repeated, which leaves more of the cache to a long row."""
+
+_BEYOND_CACHE = 1 << 16
 
 
 class LoopGenerator:
@@ -48,6 +52,7 @@ class LoopGenerator:
 
         widest = min(target.vector_bytes // FLOAT32.itemsize, 1 << (self.row[-1] - 1).bit_length())
         self.lanes = 1 if any(map(self._may_collide, self.steps)) else widest
+        self.prefetching: int | None = None
         self._plan_passes()
 
     def _varies(self, step: Step) -> bool:
@@ -82,6 +87,7 @@ class LoopGenerator:
         }
 
     def generate(self) -> None:
+        self.prefetching = self._pass_that_prefetches()
         with self.function.loops(self.outer) as indices:
             self.one_row(indices)
 
@@ -111,10 +117,17 @@ class LoopGenerator:
             varying = sorted(number for number in needed if self.varies[number])
             computed.append([number for number in varying if number not in earlier])
             recalled.append([number for number in varying if number in earlier])
-            earlier.update(
-                number for number in varying if self.steps[number].operation not in _FREE_TO_REPEAT
-            )
+            earlier.update(number for number in varying if self._repeating(number) > _WORTH_KEEPING)
         return computed, recalled
+
+    def _repeating(self, number: int) -> int:
+        """Roughly what it costs to compute a step afresh, in a later pass."""
+        cost, pending = 0, [number]
+        while pending and cost <= _WORTH_KEEPING:
+            if self.varies[number := pending.pop()]:
+                cost += _COSTS.get(self.steps[number].operation, _WORTH_KEEPING + 1)
+                pending += self.steps[number].operands
+        return cost
 
     def _walk_row(self, outer: list[Index], uniform: dict[int, Vector], done: int, span: Span | None) -> None:
         recalled, computed, goals = self.recalled[done], self.computed[done], self.passes[done]
@@ -132,6 +145,8 @@ class LoopGenerator:
                     {number: (self.kept[number] + in_row).load(self.lanes) for number in recalled}
                 )
                 point.compute(computed)
+                if done == self.prefetching and not mask:
+                    self._prefetch_next_row(point)
                 for number in computed:
                     if number in self.kept:
                         (self.kept[number] + in_row).store(point.wide(number))
@@ -146,6 +161,21 @@ class LoopGenerator:
             step = self.steps[goal]
             assert step.combine
             uniform[goal] = across_lanes(step.combine, variable.get()).to(step.dtype)
+
+    def _pass_that_prefetches(self) -> int | None:
+        """The CPU fetches nothing while a row is gone over again, so the busiest pass asks for the next."""
+
+        def effort(done: int) -> int:
+            return sum(20 if self.steps[number].operation == "exp" else 1 for number in self.computed[done])
+
+        is_large = bool(self.outer) and math.prod(self.frame.kernel.loops) >= _BEYOND_CACHE
+        return max(range(len(self.passes)), key=effort) if is_large and len(self.passes) > 1 else None
+
+    def _prefetch_next_row(self, point: Point) -> None:
+        steps = [step for step in self.steps if step.operation in ("load", "store") and not step.table]
+        for access, dtype in dict.fromkeys((step.accesses[0], step.dtype) for step in steps):
+            if access.strides[-1] == 1 and (ahead := access.strides[len(self.outer) - 1]):
+                (self.frame.pointer(access, dtype) + (point.offset(access) + ahead)).prefetch()
 
     def _accumulator(self, step: Step) -> np.dtype:
         is_long = math.prod(self.row) > _SHORT_SUM * self.lanes

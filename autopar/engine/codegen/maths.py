@@ -36,9 +36,8 @@ def _fit(function: Callable[[np.ndarray], np.ndarray], degree: int, reach: float
 @functools.cache
 def _exp_series() -> list[float]:
     """For (exp(x) - 1 - x) / x**2."""
-    return _fit(
-        lambda x: sum(x**power / math.factorial(power + 2) for power in range(12)), 4, math.log(2) / 2
-    )
+    taylor = np.polynomial.Polynomial([1 / math.factorial(power) for power in range(2, 14)])
+    return _fit(taylor, 4, math.log(2) / 2)
 
 
 def _split_exp(x: Vector, bias: int) -> tuple[Vector, Vector]:

@@ -15,6 +15,9 @@ from .primitives.creation import Constant
 from .primitives.elementwise import Cast, Elementwise, multiply, sqrt
 from .primitives.markers import Marker, Pin
 from .primitives.shape import Broadcast, Reshape, Transpose
+from .types import BOOL
+
+_FAR_SMALLER = 16
 
 # The operand positions at which a number changes nothing.
 _NEUTRAL = {"add": (0, (0, 1)), "subtract": (0, (1,)), "multiply": (1, (0, 1)), "divide": (1, (1,))}
@@ -55,10 +58,13 @@ class _Rewriter:
         self.nodes: list[Node] = []
         self.producers: dict[Value, Node] = {}
         self.seen: dict[tuple[Primitive, tuple[Value, ...]], Node] = {}
+        self.repeats: dict[Value, Value] = {}
 
     def apply(self, primitive: Primitive, operands: Sequence[Value]) -> Sequence[Value]:
         if isinstance(primitive, Marker) and not isinstance(primitive, Pin):
             return primitive.passed(operands)
+        if self.origin.backward and isinstance(primitive, Elementwise):
+            operands = list(map(self.afresh, operands))
         types = primitive.result_types(*(value.type for value in operands))
         known = [self.known(value) for value in operands]
         # Broadcasts and iotas are cheaper to make than to load.
@@ -74,6 +80,19 @@ class _Rewriter:
             self.nodes.append(node)
             self.producers.update(dict.fromkeys(node.outputs, node))
         return self.seen[key].outputs
+
+    def afresh(self, value: Value) -> Value:
+        """A comparison of a row with a column, such as a one-hot mask, is made again instead of being kept."""
+        node = self.producers.get(value) if value.dtype == BOOL else None
+        if not node or node.origin.backward or not isinstance(node.primitive, Elementwise):
+            return value
+        if sum(operand.type.size for operand in node.inputs) * _FAR_SMALLER > value.type.size:
+            return value
+        if value not in self.repeats:
+            self.repeats[value] = again = Value(value.type)
+            self.nodes.append(Node(node.primitive, node.inputs, (again,), self.origin))
+            self.producers[again] = self.nodes[-1]
+        return self.repeats[value]
 
     def one(self, primitive: Primitive, *operands: Value) -> Value:
         return self.apply(primitive, operands)[0]

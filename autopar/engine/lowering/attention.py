@@ -1,7 +1,6 @@
 """An Attention node as one Kernel, whose loops are those of its scores: the batch, the queries and the keys."""
 
 from collections.abc import Sequence
-from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -15,8 +14,8 @@ from ..ir.primitives.elementwise import Cast, Elementwise
 from ..ir.primitives.reduction import Reduce
 from ..ir.types import FLOAT32, FLOAT64, accumulator
 from .kernel import Access, Argument, Kernel, Steps
-from .statements import Action, Depth, PrimitiveCall, Statement, is_generated, is_native
-from .views import Buffer, View
+from .statements import Depth, PrimitiveCall, is_generated, is_native
+from .views import View
 
 
 def has_kernel(node: Node) -> bool:
@@ -37,33 +36,6 @@ def _is_step(node: Node) -> bool:
 def result_order(axes: Axes, wanted: Sequence[int]) -> list[int]:
     """The order in memory that a result's reader wants, but with its rows in one piece."""
     return sorted(wanted, key=lambda axis: axes[axis] == WIDTH)
-
-
-def written_in_place(actions: Sequence[Action]) -> Sequence[Action]:
-    """Where a result of attention is only copied, as into the gradient of a joint projection, it goes there."""
-    calls = [x for x in actions if isinstance(x, PrimitiveCall) and isinstance(x.primitive, Attention)]
-    readers: dict[Buffer, list[Action]] = {target.buffer: [] for call in calls for target in call.targets}
-    for action in actions if calls else ():
-        for view in action.operands:
-            readers.get(view.buffer, []).append(action)
-    changed: dict[Action, Action | None] = {}
-
-    def destination(result: View) -> View:
-        match readers[result.buffer]:
-            case [Statement("convert", target, (source,)) as copy] if (
-                source == result.buffer.view.flattened()
-                and target.dtype == source.dtype
-                and target.buffer.home == "arena"
-                and (whole := target.reshaped(result.buffer.type.shape))
-            ):
-                changed[copy] = None
-                axes = list(zip(result.buffer.type.shape, result.buffer.view.strides, strict=True))
-                return whole.transposed([axes.index(axis) for axis in zip(*result[2:], strict=True)])
-        return result
-
-    for call in calls:
-        changed[call] = replace(call, targets=tuple(map(destination, call.targets)))
-    return list(filter(None, (changed.get(action, action) for action in actions)))
 
 
 def attention_kernel(call: PrimitiveCall) -> tuple[Kernel, tuple[Argument, ...]]:

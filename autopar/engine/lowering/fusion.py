@@ -148,6 +148,8 @@ def _hands_over_in_step(first: Group, second: Group, dependencies: Dependencies)
     for later in second.statements:
         for earlier in members.intersection(dependencies[later]):
             assert isinstance(earlier, Statement)
+            if later.continues and later.target.buffer is earlier.target.buffer:
+                return False
             for writer, reader in ((earlier, later), (later, earlier)):
                 for view in reader.operands:
                     if view.buffer is writer.target.buffer and not _in_step(writer, reader, view, size):

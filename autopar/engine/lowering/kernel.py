@@ -174,7 +174,7 @@ class _KernelBuilder(Steps):
                 accesses=self.accesses(target),
                 combine=statement.combine,
                 table=statement.table,
-                extent=target.buffer.type.size,
+                extent=0 if statement.continues else target.buffer.type.size,
             )
         else:
             self.computed[spread(target, self.size)] = value

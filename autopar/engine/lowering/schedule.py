@@ -43,6 +43,8 @@ def find_dependencies(actions: Sequence[Action]) -> Dependencies:
         for target in action.targets:
             if target.buffer.home == "state":  # A step that refuses its input leaves the state as it was.
                 before += readers[target.buffer] + last_check
+            elif isinstance(action, Statement) and action.continues:
+                before += writers[target.buffer]
             writers[target.buffer].append(action)
         for operand in action.operands:
             readers[operand.buffer].append(action)

@@ -6,8 +6,9 @@ from types import MappingProxyType
 from ..ir.graph import Graph
 from ..ir.primitives.attention import Attention
 from .arena import lay_out
-from .attention import attention_kernel, written_in_place
+from .attention import attention_kernel
 from .fusion import Group, fuse
+from .in_place import written_in_place
 from .kernel import build_kernel
 from .program import Call, KernelCall, Program
 from .schedule import without_dead

@@ -73,6 +73,8 @@ class Statement:
     combine: Combine = "sum"
     depth: Depth | None = None
     table: Table | None = None
+    continues: bool = False
+    """Whether a scatter adds to what an earlier statement has written, instead of to zeros."""
 
     @property
     def targets(self) -> tuple[View, ...]:

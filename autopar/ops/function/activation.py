@@ -107,7 +107,7 @@ def tanh(x: Tensor) -> Tensor:
 
 @op
 def silu(x: Tensor) -> Tensor:
-    return x * sigmoid(x)
+    return lift(composite.Silu(), _floats(x))
 
 
 @op

@@ -4,9 +4,10 @@ from collections.abc import Sequence
 
 from ...common.parameter import Parameter
 from ...common.tensor import Tensor
+from ...engine.ir.builder import bind
 from ...engine.ir.graph import Value
 from ...engine.ir.primitive import Cotangents
-from ...engine.ir.primitives.composite import standardize
+from ...engine.ir.primitives.composite import Standardize, standardize
 from ...engine.ir.primitives.markers import OwnGradient
 from ...engine.ir.primitives.reduction import sum_to
 from ...engine.ir.types import ShapeError
@@ -61,9 +62,8 @@ def group_norm(
 @op
 def rms_norm(x: Tensor, gamma: Tensor, epsilon: float = 1e-6) -> tuple[Tensor, Tensor]:
     """`x` over its root mean square along `gamma`'s axes, times `gamma`; and the reciprocal of that root."""
-    wide = widened(x)
-    scale = 1 / sqrt(mean(square(wide), trailing_axes(x, gamma.shape), True) + epsilon)
-    return (wide * scale).astype(x.dtype) * gamma.astype(x.dtype), scale
+    y, scale = lift(bind, Standardize(trailing_axes(x, gamma.shape), epsilon, centres=False), [widened(x)])
+    return y.astype(x.dtype) * gamma.astype(x.dtype), scale
 
 
 @op

@@ -1,5 +1,10 @@
 """What lowering makes of a graph: how many calls, and how much memory."""
 
+import numpy as np
+
+import autopar
+from autopar import Tensor, nn, ops
+from autopar.common.api import compile_only
 from autopar.engine.ir.builder import Builder, trace
 from autopar.engine.ir.graph import Source, Value
 from autopar.engine.ir.primitives.composite import Gelu, Softmax, standardize
@@ -100,3 +105,15 @@ def test_no_data_is_touched():
     program = lower(trace(lambda x: [contract("ik,kj->ij", tanh(x), Value(huge, Unreadable()))], [huge]))
     assert program.arena_bytes == huge.nbytes
     assert f"product over {1 << 24}" in str(program)
+
+
+def test_a_tied_vocabulary_needs_one_buffer_of_logits_and_one_of_gradients():
+    class Step(nn.Cell):
+        def loss(self, table, tokens):
+            return ops.cross_entropy(ops.dense(ops.tanh(table[tokens]), table), tokens)
+
+        def construct(self, table, tokens):
+            return ops.square(autopar.grad(self.loss)(table, tokens)).sum()
+
+    table, tokens = Tensor(shape=(50_000, 256), dtype=autopar.float32), Tensor(np.zeros(256, np.int32))
+    assert compile_only(Step(), [table, tokens])[0].program.arena_bytes < 2.05 * 50_000 * 256 * 4

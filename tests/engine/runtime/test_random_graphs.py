@@ -195,6 +195,16 @@ class RandomGraph:
         indices = self.fresh(x.shape[:indexed], np.int32, -1, rows + 1)
         return self.small(Scatter(rows, batch, combine)(self.small(x), indices)) if x.ndim < 5 else None
 
+    def move_scatter_and_add(self, x):
+        if not x.ndim:
+            return None
+        dense, picks = -self.small(x), self.size()
+        updates, indices = (
+            self.strided((picks, *x.shape[1:])),
+            self.fresh([picks], np.int32, -1, x.shape[0] + 1),
+        )
+        return dense + Scatter(x.shape[0])(updates, indices)
+
 
 @pytest.mark.parametrize("seed", range(GRAPHS))
 def test_compiled_equals_reference(seed):

@@ -95,9 +95,14 @@ class Standardize(AlongAxes):
     """The operand with mean 0 and variance 1, and the reciprocal of the deviation that it had."""
 
     epsilon: float
+    centres: bool = True
+    """If not, the mean is taken to be 0 already, as in an RMS norm."""
+
+    def centred(self, x: Value) -> Value:
+        return x - self.mean(x) if self.centres else x
 
     def body(self, x: Value) -> Sequence[Value]:
-        centred = x - self.mean(x)
+        centred = self.centred(x)
         scale = 1 / sqrt(self.mean(centred * centred) + self.epsilon)
         return [centred * scale, scale]
 
@@ -105,7 +110,7 @@ class Standardize(AlongAxes):
         (out, scale), (d_out, d_scale) = backward.outputs, backward.cotangents
         terms = []
         if d_out is not None:
-            terms.append(scale * (d_out - self.mean(d_out) - out * self.mean(d_out * out)))
+            terms.append(scale * (self.centred(d_out) - out * self.mean(d_out * out)))
         if d_scale is not None:
             terms.append(out * (d_scale * scale * scale * (-1 / self.count(out))))
         return [functools.reduce(Value.__add__, terms)]
@@ -116,16 +121,35 @@ def standardize(x: Value, axes: Sequence[int], epsilon: float) -> Value:
 
 
 @dataclass(frozen=True)
-class _Gaussian(Composite):
+class _Activation(Composite):
+    def factors(self, x: TensorType) -> FactorRule:
+        return FactorRule(inputs=[loops(x.ndim)], outputs=[loops(x.ndim)])
+
+
+@dataclass(frozen=True)
+class Silu(_Activation):
+    def body(self, x: Value) -> Sequence[Value]:
+        return [x * sigmoid(x)]
+
+    def gradient(self, d_out: Value, out: Value, x: Value) -> Value:
+        return d_out * SiluSlope()(x)
+
+
+@dataclass(frozen=True)
+class SiluSlope(_Activation):
+    def body(self, x: Value) -> Sequence[Value]:
+        gate = sigmoid(x)
+        return [gate + x * (gate * (1 - gate))]
+
+
+@dataclass(frozen=True)
+class _Gaussian(_Activation):
     """A function of the normal distribution, exact or in its tanh approximation."""
 
     approximate: bool
 
     LINEAR: ClassVar[float] = 2 * math.sqrt(2 / math.pi)
     CUBIC: ClassVar[float] = 0.044715 * LINEAR
-
-    def factors(self, x: TensorType) -> FactorRule:
-        return FactorRule(inputs=[loops(x.ndim)], outputs=[loops(x.ndim)])
 
     def cumulative(self, x: Value) -> Value:
         if self.approximate:  # (1 + tanh(u)) / 2 is sigmoid(2u)

@@ -25,6 +25,13 @@ _LEFT_OUT = tuple(
 )
 """Scripts often import these for a feature that they don't run, so only using them fails."""
 
+_OPTIMIZER_MODULES = ("ada_grad", "adafactor", "ftrl", "lamb", "lars", "lazyadam", "rmsprop", "sgd")
+_MERGED = (
+    *(f"autopar.nn.optim.{name}" for name in _OPTIMIZER_MODULES),
+    *(f"autopar.nn.layer.{name}" for name in ("math", "timedistributed")),
+)
+"""MindSpore's modules whose contents stand in other files here. Each has all the names of its package."""
+
 
 def publish(name: str, *submodules: str) -> None:
     """Make the module's `__all__` the names that it has imported, and the given submodules.
@@ -104,17 +111,21 @@ class _LastResort(importlib.abc.MetaPathFinder, importlib.abc.Loader):
     """Is asked for a module when no other finder has it."""
 
     def find_spec(self, name: str, path: Any = None, target: Any = None) -> ModuleSpec | None:
-        if _is_below(name, _LEFT_OUT):
+        if _is_below(name, _LEFT_OUT) or name in _MERGED:
             return ModuleSpec(name, self, is_package=True)
         if name.startswith("autopar.") and not _is_below(name, _PRIVATE):
             raise ModuleNotFoundError(_lacking(name), name=name)
         return None
 
     def create_module(self, spec: ModuleSpec) -> ModuleType:
-        return _LeftOut(spec.name)
+        if spec.name not in _MERGED:
+            return _LeftOut(spec.name)
+        module, package = _Namespace(spec.name), sys.modules[spec.name.rpartition(".")[0]]
+        vars(module).update({name: getattr(package, name) for name in ("__all__", *package.__all__)})
+        return module
 
     def exec_module(self, module: ModuleType) -> None:
-        """It has no contents."""
+        """It has no code."""
 
 
 sys.meta_path.append(_LastResort())

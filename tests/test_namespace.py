@@ -67,3 +67,11 @@ def test_the_base_of_users_ops_is_at_mindspores_path():
     from autopar.ops.primitive import PrimitiveWithInfer
 
     assert PrimitiveWithInfer is autopar.ops.PrimitiveWithInfer
+
+
+def test_an_optimizer_is_in_the_module_that_mindspore_has_it_in():
+    from autopar.nn.layer.math import MatMul
+    from autopar.nn.optim.adafactor import AdaFactor
+
+    assert (AdaFactor, MatMul) == (autopar.nn.AdaFactor, autopar.nn.MatMul)
+    assert autopar.nn.optim.lamb.Lamb is autopar.nn.Lamb

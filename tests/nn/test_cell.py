@@ -115,3 +115,7 @@ def test_to_float(mode):
 def test_a_thousand_layers_need_no_recursion():
     net = nn.SequentialCell([nn.Dense(1, 1, weight_init="ones", bias_init="ones") for _ in range(1000)])
     assert autopar.value_and_grad(net)(Tensor([[0.0]]))[0].tolist() == [[1000]]
+
+
+def test_a_numpy_input_is_a_tensor_in_both_modes(mode):
+    assert nn.Conv2d(1, 1, 1, weight_init="ones")(np.ones((1, 1, 1, 2), np.float32)).tolist() == [[[[1, 1]]]]

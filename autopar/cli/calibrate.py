@@ -1,4 +1,4 @@
-"""Measure this machine with all ranks busy, and write a cluster file to plan with."""
+"""Measure this machine, or these hosts, with all ranks busy, and write a cluster file to plan with."""
 
 import argparse
 import contextlib
@@ -13,22 +13,25 @@ import msgspec
 from ..engine.planner.cluster import load_cluster
 from ..engine.settings import SettingsError, read_toml
 from .errors import CommandError
+from .hosts import add_host_arguments, chosen_hosts
 from .launcher import Ranks, command_for, rank_count
 
 _MOST_SECONDS = 3600
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
-    parser.usage = "%(prog)s [-n RANKS] --out FILE [--seconds SECONDS]"
+    parser.usage = "%(prog)s [-n RANKS] [--hosts A,B | --hostfile FILE] --out FILE [--seconds SECONDS]"
     parser.add_argument(
-        "-n", "--ranks", type=rank_count, default=2, help="as many as you train on; default: 2"
+        "-n", "--ranks", type=rank_count, help="as many as you train on; default: the hosts' slots, or 2"
     )
+    add_host_arguments(parser)
     parser.add_argument("--out", type=Path, required=True, metavar="FILE", help="the cluster file to write")
     parser.add_argument("--seconds", type=_duration, default=10.0, help="how long to measure; default: 10")
 
 
 def execute(arguments: argparse.Namespace) -> int:
-    out, ranks = arguments.out.expanduser(), arguments.ranks
+    hosts = chosen_hosts(arguments, arguments.ranks)
+    out, ranks = arguments.out.expanduser(), sum(hosts.values()) or arguments.ranks or 2
     earlier = _earlier_table(out)
     target = out.resolve()
     target.parent.mkdir(parents=True, exist_ok=True)
@@ -37,7 +40,7 @@ def execute(arguments: argparse.Namespace) -> int:
         draft = Path(folder, "cluster.toml")
         print(f"Measuring on {ranks} rank{'s' * (ranks > 1)} for {arguments.seconds:g} s", flush=True)
         command = command_for(
-            ranks, ["-P", "-m", "autopar.cli.calibrator", str(arguments.seconds), str(draft)]
+            ranks, ["-P", "-m", "autopar.cli.calibrator", str(arguments.seconds), str(draft)], hosts
         )
         with Ranks(command, stdin=subprocess.DEVNULL) as job:
             if status := job.wait():

@@ -2,24 +2,38 @@
 
 import itertools
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from typing import NamedTuple
 
 from ..ir.builder import Builder, bind
 from ..ir.factors import Piece
 from ..ir.graph import Graph, Value
 from ..ir.origin import attributed_to
-from ..ir.primitives.collective import AllGather, AllReduce, AllToAll, ReduceScatter
+from ..ir.primitives.background import FinishBucket, StartBucket
+from ..ir.primitives.collective import AllGather, AllReduce, AllToAll, Collective, ReduceScatter
 from ..ir.primitives.markers import Pin
 from ..ir.primitives.shape import concat, pad, reshape, slice_axis, transpose, zeros_like
 from ..ir.types import Shape, region_shape
 from ..planner import Layout, Plan
-from ..planner.itinerary import Compute, Copy, Itinerary
+from ..planner.itinerary import Compute, Copy, Itinerary, Move
 from ..planner.resharding import Kind, Step, overlap
+from .buckets import Bucket, Start, in_buckets
 from .orders import image_orders
 
 
-def partition(graph: Graph, plan: Plan, rank: int) -> Graph:
-    """Every rank's graph has the same collectives in the same order, even where its shards are empty."""
+class _Halves(NamedTuple):
+    """A move on one rank: a collective if it needs one, its operand, and how to make a block of its result."""
+
+    collective: Collective | None
+    operand: Value
+    end: Callable[[Value], Value] = lambda block: block
+
+
+def partition(graph: Graph, plan: Plan, rank: int, bucket_bytes: int = 0) -> Graph:
+    """Every rank's graph has the same collectives in the same order, even where its shards are empty.
+
+    `bucket_bytes` is the memory for collectives that go on in the background. With none, each is awaited at once.
+    """
     if plan.mesh.size == 1 and not any(isinstance(node.primitive, Pin) for node in graph.nodes):
         return graph
     itinerary, orders = Itinerary(plan), image_orders(graph)
@@ -32,21 +46,35 @@ def partition(graph: Graph, plan: Plan, rank: int) -> Graph:
         def blocks(copies: Sequence[Copy]) -> list[Value]:
             return [local[copy] for copy in copies]
 
-        for event in itinerary.events:
+        def begin(move: Move) -> _Halves:
+            whole = move.source.value
+            order = orders.get(whole, range(whole.ndim))
+            with attributed_to(move.origin):
+                leaving = transpose(local[move.source], order)
+                collective, operand, end = _reshard(leaving, move.step, whole.shape, order, rank)
+            back = [order.index(axis) for axis in range(whole.ndim)]
+            return _Halves(collective, operand, lambda arrived: transpose(end(arrived), back))
+
+        endings: dict[Bucket, Callable[[], list[Value]]] = {}
+        for event in in_buckets(itinerary, bucket_bytes):
             if isinstance(event, Compute):
                 with attributed_to(event.node.origin):
                     local.update(
                         zip(event.results, _compute(event, blocks(event.operands), rank), strict=True)
                     )
-            else:
+            elif isinstance(event, Move):
+                collective, operand, end = begin(event)
                 with attributed_to(event.origin):
-                    whole = event.source.value
-                    order = orders.get(whole, range(whole.ndim))
-                    leaving = transpose(local[event.source], order)
-                    arrived = _reshard(leaving, event.step, whole.shape, order, rank)
-                    local[event.target] = transpose(
-                        arrived, [order.index(axis) for axis in range(whole.ndim)]
-                    )
+                    local[event.target] = end(collective(operand) if collective else operand)
+            else:
+                moves = event.bucket.moves
+                with attributed_to(moves[-1].origin):
+                    if isinstance(event, Start):
+                        endings[event.bucket] = _start(list(map(begin, moves)), len(endings))
+                    else:
+                        local.update(
+                            zip((move.target for move in moves), endings[event.bucket](), strict=True)
+                        )
         return builder.finish(
             *map(blocks, (itinerary.inputs, itinerary.outputs, itinerary.state, itinerary.updates))
         )
@@ -60,8 +88,17 @@ def _compute(event: Compute, operands: Sequence[Value], rank: int) -> Sequence[V
     return primitive.on_piece(piece, *operands)
 
 
-def _reshard(x: Value, step: Step, whole: Shape, order: Sequence[int], rank: int) -> Value:
-    """This rank's block in the step's target layout, from `x`, its block in the source layout.
+def _start(halves: Sequence[_Halves], number: int) -> Callable[[], list[Value]]:
+    """Begin some moves as one bucket. Gives the function that ends them."""
+    parts, operands, ends = zip(*halves, strict=True)
+    bucket = parts[0].group, parts[0].rank, number, parts
+    room = StartBucket(*bucket)(*operands)
+    types = tuple(part.infer(operand.type) for part, operand in zip(parts, operands, strict=True))
+    return lambda: [end(x) for end, x in zip(ends, bind(FinishBucket(*bucket, types), [room]), strict=True)]
+
+
+def _reshard(x: Value, step: Step, whole: Shape, order: Sequence[int], rank: int) -> _Halves:
+    """The way to this rank's block in the step's target layout, from `x`, its block in the source layout.
 
     Both blocks have the whole's axes in `order`, which is that of their memory.
     """
@@ -77,27 +114,27 @@ def _reshard(x: Value, step: Step, whole: Shape, order: Sequence[int], rank: int
         return [overlap(span, layout.cuts[axis].span(whole[axis], layout.mesh, other)) for other in group]
 
     if kind is Kind.ALL_REDUCE:
-        return AllReduce(group, rank, source.combine)(x)
+        return _Halves(AllReduce(group, rank, source.combine), x)
     if kind is Kind.FILL:
         if joined is None:
-            return x if rank == group[0] else zeros_like(x)
-        return pad(x, joined, _within(had[joined], has[joined]), len(has[joined]))
+            return _Halves(None, x if rank == group[0] else zeros_like(x))
+        return _Halves(None, pad(x, joined, _within(had[joined], has[joined]), len(has[joined])))
     shape = region_shape(has)
     if cut is None:
-        assert joined is not None
-        arriving = shared(source, joined, has[joined])
-        flat = AllGather(group, rank, _counts(shape, joined, arriving))(reshape(x, [x.type.size]))
-        return _unpack(flat, shape, joined, arriving)
-    if kind is Kind.SLICE:
-        return slice_axis(x, cut, _within(has[cut], had[cut]))
-    leaving = shared(target, cut, had[cut])
-    flat, send = _pack(x, cut, leaving), _counts(x.shape, cut, leaving)
+        flat = reshape(x, [x.type.size])
+    elif kind is Kind.SLICE:
+        return _Halves(None, slice_axis(x, cut, _within(has[cut], had[cut])))
+    else:
+        leaving = shared(target, cut, had[cut])
+        flat, send = _pack(x, cut, leaving), _counts(x.shape, cut, leaving)
     if joined is None:
-        return reshape(ReduceScatter(group, rank, send, source.combine)(flat), shape)
+        return _Halves(
+            ReduceScatter(group, rank, send, source.combine), flat, lambda own: reshape(own, shape)
+        )
     arriving = shared(source, joined, has[joined])
-    return _unpack(
-        AllToAll(group, rank, send, _counts(shape, joined, arriving))(flat), shape, joined, arriving
-    )
+    receive = _counts(shape, joined, arriving)
+    collective = AllGather(group, rank, receive) if cut is None else AllToAll(group, rank, send, receive)
+    return _Halves(collective, flat, lambda arrived: _unpack(arrived, shape, joined, arriving))
 
 
 def _within(span: range, outer: range) -> range:

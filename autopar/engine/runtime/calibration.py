@@ -28,6 +28,8 @@ _CACHED = 1 << 15
 _SENT = 2 << 20
 _TERMS = 8
 _MEETINGS = 16
+_NEVER = 1e9
+"""The latency that a rank reports if it is alone on its host."""
 _REPEATS = 50
 """Of the probes that take microseconds."""
 
@@ -54,10 +56,17 @@ def _in_numpy(x: Value) -> Value:
     return cast(cast(CumulativeSum(0)(x), BFLOAT16), FLOAT32)
 
 
-def _collectives() -> tuple[Bound, list[Bound]]:
+def hosts_of_job() -> list[int]:
+    """For each rank, a number for its host."""
+    return join().hosts if LAUNCH.ranks > 1 else [0]
+
+
+def _collectives(ranks: tuple[int, ...]) -> tuple[Bound, list[Bound]]:
     """An all-reduce of one number, and three large collectives."""
-    group, part = (tuple(range(LAUNCH.ranks)), LAUNCH.rank), _SENT // LAUNCH.ranks
-    sizes, whole = (part,) * LAUNCH.ranks, part * LAUNCH.ranks
+    if len(ranks) == 1:
+        return lambda: None, []
+    group, part = (ranks, LAUNCH.rank), _SENT // len(ranks)
+    sizes, whole = (part,) * len(ranks), part * len(ranks)
 
     def bound(collective: Collective, sent: int, received: int) -> Bound:
         return bind_collective(collective, [_filled((sent,))], [_filled((received,))])
@@ -86,19 +95,23 @@ class Probes:
         self._arithmetic, self._nothing = (_program(_polynomial, (size,), (size,)) for size in (_CACHED, 1))
         self._numpy, self._numpy_calls = (_program(_in_numpy, (size,), (size,)) for size in (_CACHED, 1))
         self._interlude = _program(functools.partial(contract, "ik,kj->ij"), *[(_SIDE // 3,) * 2] * 3)
-        self._small, self._large = _collectives() if LAUNCH.ranks > 1 else (lambda: None, [])
+        hosts = hosts_of_job()
+        neighbours = tuple(rank for rank, host in enumerate(hosts) if host == hosts[LAUNCH.rank])
+        self._links = [_collectives(ranks) for ranks in dict.fromkeys([neighbours, tuple(range(len(hosts)))])]
         self.round()
 
     def round(self) -> list[float]:
         """The seconds of each probe, as the slowest rank sees them."""
-        seconds = [_timed(calls) for calls in (self._products, [self._stream], self._large)]
+        seconds = [_timed(self._products), _timed([self._stream])]
         seconds += [
             _timed([probe] * _REPEATS) / _REPEATS
             for probe in (self._arithmetic, self._nothing, self._numpy, self._numpy_calls)
         ]
-        return [*_greatest(seconds), -_greatest([-self._latency()])[0]]
+        for small, large in self._links:  # within a host, and then among all
+            seconds += [_timed(large), -_greatest([-self._latency(small) if large else -_NEVER])[0]]
+        return _greatest(seconds)
 
-    def _latency(self) -> float:
+    def _latency(self, small: Bound) -> float:
         """In a step, a collective follows a kernel, which cools its caches and never ends on all ranks at once.
 
         The slowest rank is the one that waits least.
@@ -107,7 +120,7 @@ class Probes:
         for _ in range(_MEETINGS):
             self._interlude()
             start = time.perf_counter()
-            self._small()
+            small()
             waited += time.perf_counter() - start
         return waited / _MEETINGS
 
@@ -119,9 +132,9 @@ class Probes:
         return found
 
 
-def cluster_of(rounds: Sequence[Sequence[float]], ranks: int) -> Cluster:
+def cluster_of(rounds: Sequence[Sequence[float]], ranks: int, per_host: int | None = None) -> Cluster:
     """What the rounds of so many ranks measured. One rank has no link to measure."""
-    products, stream, sending, arithmetic, nothing, numpy, numpy_calls, latency = np.median(rounds, axis=0)
+    products, stream, arithmetic, nothing, numpy, numpy_calls, *links = np.median(rounds, axis=0)
 
     def beyond(whole: float, overhead: float) -> float:
         return max(whole - overhead, whole / 10)  # On a crowded machine, noise can exceed the difference.
@@ -135,11 +148,23 @@ def cluster_of(rounds: Sequence[Sequence[float]], ranks: int) -> Cluster:
             element_nanoseconds=_rounded(1e9 * beyond(numpy, numpy_calls) / (3 * 2 * _CACHED)),
         ),
     )
-    if ranks == 1:
-        return Cluster(device)
-    # An all-reduce sends twice as much as either of the other two.
-    sent = 4 * (ranks - 1) * (_SENT // ranks) * FLOAT32.itemsize
-    return Cluster(device, Link(_rounded(1e6 * latency), _rounded(sent / beyond(sending, 3 * latency) / 1e9)))
+
+    def seconds_a_byte(ranks: int, sending: float, latency: float) -> float:
+        # An all-reduce sends twice as much as either of the other two.
+        return beyond(sending, 3 * latency) / (4 * (ranks - 1) * (_SENT // ranks) * FLOAT32.itemsize)
+
+    def link(latency: float, byte: float) -> Link:
+        return Link(_rounded(1e6 * latency), _rounded(1e-9 / byte))
+
+    per_host = per_host or ranks
+    near = seconds_a_byte(per_host, *links[:2]) if per_host > 1 else 0
+    within = link(links[1], near) if per_host > 1 else Link()
+    if per_host == ranks:
+        return Cluster(device, within)
+    # The cost model has only this share of the bytes cross between hosts, and the rest stay within them.
+    crossing = (-(-ranks // per_host) - 1) / (ranks - 1)
+    far = beyond(seconds_a_byte(ranks, *links[2:]), (1 - crossing) * near) / crossing
+    return Cluster(device, within, link(links[3], far), per_host)
 
 
 def _timed(calls: Sequence[Callable[[], object]]) -> float:

@@ -3,11 +3,13 @@
 import functools
 import math
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
 
 from ..ir.factors import Combine
+from ..ir.primitives.background import FinishBucket, Joinable, StartBucket
 from ..ir.primitives.collective import (
     AllGather,
     AllReduce,
@@ -17,19 +19,37 @@ from ..ir.primitives.collective import (
     ReduceScatter,
 )
 from ..ir.types import BOOL, accumulator, is_float
+from .background import background
 from .mailboxes import Mailboxes
 from .transfers import MOST_BYTES, as_bytes, finish, in_pieces, start_receiving, start_sending
 from .world import join
 
 Bound = Callable[[], None]
 
-_UFUNCS: dict[Combine, np.ufunc] = {"max": np.maximum, "min": np.minimum}
+_HALVED_BYTES = 16 << 10
+"""From this size, 16-bit floats are worth a second message to send them as they are."""
+
+_UFUNCS: dict[Combine, np.ufunc] = {"sum": np.add, "prod": np.multiply, "max": np.maximum, "min": np.minimum}
 
 
 def bind_collective(primitive: Collective, operands: list[np.ndarray], results: list[np.ndarray]) -> Bound:
     """A call that carries out the primitive on these arrays. The group's ranks must bind it together."""
+    if isinstance(primitive, StartBucket):
+        return _starting(primitive, operands, *results)
+    if isinstance(primitive, FinishBucket):
+        (room,) = operands
+        arrived = room[room.size - sum(result.size for result in results) :]
+        return _in_turn(
+            functools.partial(background().finish, primitive.number, primitive.group),
+            *(
+                functools.partial(np.copyto, *pair)
+                for pair in _packed(primitive.parts, results, arrived, AllGather)
+            ),
+        )
     (sent,), (received,) = operands, results
     if isinstance(primitive, AllReduce | ReduceScatter) and (wide := accumulator(sent.dtype)) != sent.dtype:
+        if sent.nbytes >= _HALVED_BYTES:
+            return _in_half_precision(primitive, sent, received)
         wide_sent, wide_received = np.empty(sent.shape, wide), np.empty(received.shape, wide)
         return _in_turn(
             functools.partial(np.copyto, wide_sent, sent),
@@ -43,6 +63,71 @@ def bind_collective(primitive: Collective, operands: list[np.ndarray], results: 
     ):
         return _through_mailboxes(boxes, primitive, sent, received)
     return _in_turn(*_through_mpi(primitive, sent, received))
+
+
+def _in_half_precision(primitive: AllReduce | ReduceScatter, sent: np.ndarray, received: np.ndarray) -> Bound:
+    """Each rank collects a share of everyone's 16-bit floats, and combines them in float32."""
+    group, rank, ranks = primitive.group, primitive.rank, len(primitive.group)
+    if isinstance(primitive, ReduceScatter):
+        counts = tuple(_elements(sent, primitive.sizes))
+    else:
+        counts = tuple(map(len, np.array_split(_flat(sent), ranks)))
+    own = counts[primitive.position]
+    parts, wide = np.empty((ranks, own), sent.dtype), np.empty(own, accumulator(sent.dtype))
+    total = _flat(received) if isinstance(primitive, ReduceScatter) else np.empty(own, sent.dtype)
+    quiet = np.errstate(all="ignore")
+    calls: list[Callable[[], Any]] = [
+        bind_collective(AllToAll(group, rank, counts, (own,) * ranks), [_flat(sent)], [_flat(parts)]),
+        functools.partial(quiet(_UFUNCS[primitive.combine].reduce), parts, 0, wide.dtype, wide),
+        functools.partial(quiet(np.copyto), total, wide, "unsafe"),
+    ]
+    if isinstance(primitive, AllReduce):
+        calls.append(bind_collective(AllGather(group, rank, counts), [total], [_flat(received)]))
+    return _in_turn(*calls)
+
+
+def _starting(bucket: StartBucket, operands: Sequence[np.ndarray], room: np.ndarray) -> Bound:
+    world, first = join(), bucket.parts[0]
+    sent, received = np.split(room, [sum(operand.size for operand in operands)])
+    packing = [
+        functools.partial(np.copyto, place, piece)
+        for piece, place in _packed(bucket.parts, operands, sent, ReduceScatter)
+    ]
+    group = world.group(bucket.group)
+    if isinstance(first, AllReduce):
+        start = functools.partial(group.Iallreduce, sent, received, _operation(first.combine, room.dtype))
+    else:
+        first = replace(
+            first,
+            sizes=tuple(map(sum, zip(*(part.attributes["sizes"] for part in bucket.parts), strict=True))),
+        )
+        if isinstance(first, ReduceScatter):
+            start = functools.partial(
+                group.Ireduce_scatter, sent, received, first.sizes, _operation(first.combine, room.dtype)
+            )
+        else:
+            counts = [size * room.itemsize for size in first.sizes]
+            start = functools.partial(
+                group.Iallgatherv, as_bytes(sent), (as_bytes(received), counts, world.mpi.BYTE)
+            )
+    if world.mailboxes(bucket.group) or max(sent.nbytes, received.nbytes) > MOST_BYTES:
+        return _in_turn(*packing, bind_collective(first, [sent], [received]))
+    return _in_turn(*packing, lambda: background().add(bucket.number, start()))
+
+
+def _packed(
+    parts: Sequence[Joinable],
+    arrays: Sequence[np.ndarray],
+    whole: np.ndarray,
+    cutting: type[AllGather | ReduceScatter],
+) -> list[tuple[np.ndarray, np.ndarray]]:
+    """The pieces of a bucket's arrays, each with its place in `whole`. What belongs to one rank lies together."""
+    cut = [
+        _parts(array, part.sizes) if isinstance(part, cutting) else [_flat(array)]
+        for part, array in zip(parts, arrays, strict=True)
+    ]
+    pieces = [piece for of_rank in zip(*cut, strict=True) for piece in of_rank]
+    return list(zip(pieces, np.split(whole, np.cumsum(list(map(len, pieces)))[:-1]), strict=True))
 
 
 def _through_mailboxes(
@@ -65,9 +150,9 @@ def _through_mpi(primitive: Collective, sent: np.ndarray, received: np.ndarray) 
     match primitive:
         case AllReduce(combine=combine):
             pairs = zip(in_pieces(_flat(sent)), in_pieces(_flat(received)), strict=True)
-            return [watched(group.Allreduce, *pair, operation(combine, sent.dtype)) for pair in pairs]
+            return [watched(group.Allreduce, *pair, _operation(combine, sent.dtype)) for pair in pairs]
         case ReduceScatter(sizes=sizes, combine=combine) if fits:
-            arguments = _flat(sent), _flat(received), _elements(sent, sizes), operation(combine, sent.dtype)
+            arguments = _flat(sent), _flat(received), _elements(sent, sizes), _operation(combine, sent.dtype)
             return [watched(group.Reduce_scatter, *arguments)]
         case ReduceScatter(sizes=sizes, combine=combine):
             totals = iter(in_pieces(_flat(received)))
@@ -76,7 +161,7 @@ def _through_mpi(primitive: Collective, sent: np.ndarray, received: np.ndarray) 
                     group.Reduce,
                     piece,
                     next(totals) if root == group.rank else None,
-                    operation(combine, sent.dtype),
+                    _operation(combine, sent.dtype),
                     root,
                 )
                 for root, part in enumerate(_parts(sent, sizes))
@@ -126,7 +211,7 @@ def _elements(array: np.ndarray, rows: Sequence[int]) -> list[int]:
 
 
 @functools.cache
-def operation(combine: Combine, dtype: np.dtype) -> Any:
+def _operation(combine: Combine, dtype: np.dtype) -> Any:
     mpi = join().mpi
     if dtype == BOOL:
         return mpi.LOR if combine in ("sum", "max") else mpi.LAND

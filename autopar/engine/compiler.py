@@ -1,31 +1,37 @@
 """The stages in order, and the cache of what they made."""
 
 import functools
+import warnings
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any
 
+from .capture.micro_batches import unrolling
 from .capture.state import Variable, peek
-from .capture.tracing import capture, inputs_of, signature
+from .capture.tracing import Captured, capture, inputs_of, signature
 from .capture.trees import map_leaves
 from .collector import collector_paused
 from .ir.graph import Graph
+from .ir.origin import user_line
+from .ir.primitives.pipeline import CannotLoop
 from .ir.simplify import simplify
 from .lowering import Program
 from .options import Options
-from .planner import FittedPlan
-from .planner.recomputation import recompute_as_asked
+from .pipeline.accumulation import accumulating
+from .pipeline.phases import phased
+from .pipeline.plan import AnyPlan, Binding
+from .planner.repetition import loop_of
 from .planning import plan_alone, plan_together
 from .runtime import agreement
 from .runtime.call import Call, arrival_of
 from .runtime.dataset_slices import input_layouts
-from .runtime.step import Layouts, Step, binding_layouts
+from .runtime.step import Layouts, Step, binding
 from .runtime.world import require_launch
 from .steering.optimizer_state import optimizer_state
 
 _VERSIONS_KEPT = 8
 
 Arguments = tuple[Sequence[Any], dict[str, Any]]
-PlanAndLower = Callable[[Graph, Layouts, Layouts, Options], tuple[FittedPlan, Program]]
+PlanAndLower = Callable[[Graph, Layouts, Layouts, Options], tuple[AnyPlan, Program]]
 
 
 @collector_paused
@@ -37,17 +43,56 @@ def compile_function(
     plan_and_lower: PlanAndLower,
 ) -> Step:
     """Every stage but the run. The inputs have their global shapes, and no data is read."""
-    captured = capture(function, *arguments, [peek(tensor).type for tensor in inputs_of(arguments)])
-    graph = simplify(captured.graph)
-    state = binding_layouts(graph, captured.variables, options.devices)
+    captured, graph = _joint_graph(function, arguments, options.micro_batches)
+    given = binding(graph, captured.variables, options.devices)
     if options.load_from:
-        graph, state = options.load_from.apply(graph, state, options.devices)
+        graph, given = options.load_from.apply(graph, given, options.devices)
+    state, options = _with_stages(graph, given, options)
     if options.shards_optimizer:
         options = options._replace(sharded_state=optimizer_state(graph, captured.variables))
-    plan, program = plan_and_lower(recompute_as_asked(graph), layouts, state, options)
+    plan, program = plan_and_lower(graph, layouts, state, options)
     if options.save_to:
         options.save_to.save(plan)
     return Step(captured, plan, program, options.device)
+
+
+def _joint_graph(
+    function: Callable[..., Any], arguments: Arguments, micro_batches: int
+) -> tuple[Captured, Graph]:
+    """Simplified, and with its loop over micro-batches, if it has one or is to get one."""
+    types = [peek(tensor).type for tensor in inputs_of(arguments)]
+    try:
+        captured = capture(function, *arguments, types)
+        graph = phased(simplify(captured.graph))
+    except CannotLoop as reason:
+        _warn(f"the micro-batches are compiled one by one, and all are in memory at once, because {reason}")
+        with unrolling():
+            captured = capture(function, *arguments, types)
+        return captured, simplify(captured.graph)
+    if micro_batches > 1 and graph.has_backward_pass and graph.inputs and not loop_of(graph):
+        try:
+            return captured, phased(accumulating(graph, micro_batches))
+        except CannotLoop as reason:
+            _warn(f"grad_accumulation_step={micro_batches} has no effect on this step, because {reason}")
+    return captured, graph
+
+
+def _with_stages(graph: Graph, given: Binding, options: Options) -> tuple[Layouts, Options]:
+    """The layouts that the state must have, and the stages of this graph. Its Parameters come first in that."""
+    if given.stages > 1:
+        return given.layouts, options._replace(stages=given.stages, homes=given.homes)
+    is_open = graph.has_backward_pass and not given.holds_weights(graph)
+    if options.stages is None:
+        may_be_staged = is_open and loop_of(graph) is not None
+    else:
+        may_be_staged = options.stages > 1 and (is_open or any(node.origin.stage for node in graph.nodes))
+    if may_be_staged:
+        return (None,) * len(graph.state), options
+    return given.layouts, options._replace(stages=1)
+
+
+def _warn(message: str) -> None:
+    warnings.warn_explicit(message, UserWarning, *user_line())
 
 
 def _inputs_and_signature(arguments: Arguments) -> tuple[Sequence[Variable], Hashable]:

@@ -1,16 +1,24 @@
 """From a graph to a plan and this rank's program, which fit in memory: alone, or with the other ranks."""
 
 import functools
+import time
 from collections.abc import Sequence
 from typing import Any
 
 from .ir.graph import Graph
-from .lowering import Program, lower
+from .lowering import Program
 from .lowering.arena import needed_bytes
+from .lowering.loop import lower_step
 from .lowering.partition import partition
 from .options import Options
+from .pipeline.choice import StageDoesNotFit, Stager
+from .pipeline.plan import AnyPlan, Pipeline
+from .pipeline.splitting import Stage
 from .planner import DoesNotFit, FittedPlan, StrategyError, fit, load_cluster, search
+from .planner.recomputation import recompute_as_asked
+from .planner.repetition import loop_of
 from .runtime import agreement
+from .runtime.background import bucket_bytes
 from .runtime.capacity import own_memory
 from .runtime.launch import LAUNCH
 from .runtime.step import Layouts
@@ -19,37 +27,37 @@ from .steering.optimizer_state import fully_sharded
 from .steering.plan_cache import cached_choices
 
 
-def plan_alone(graph: Graph, inputs: Layouts, state: Layouts, options: Options) -> tuple[FittedPlan, Program]:
-    programs = _Programs()
-    options = options._replace(memory_limit=_memory_limit(options))
-    plan = _fit(graph, inputs, state, options, programs, [options.device])
-    program = programs.of(plan, options.device)
-    return plan.but(lowered_bytes=needed_bytes(program)), program
+def plan_alone(graph: Graph, inputs: Layouts, state: Layouts, options: Options) -> tuple[AnyPlan, Program]:
+    planning = _Planning(graph, inputs, state, options._replace(memory_limit=_memory_limit(options)))
+    plan = planning.find([options.device])
+    program = planning.program(plan, options.device)
+    return plan if isinstance(plan, Pipeline) else plan.but(lowered_bytes=needed_bytes(program)), program
 
 
 def plan_together(
     doing: str, graph: Graph, inputs: Layouts, state: Layouts, options: Options
-) -> tuple[FittedPlan, Program]:
+) -> tuple[AnyPlan, Program]:
     """Rank 0 plans. It has the largest shards, but if another's program is too large, it heeds that one too."""
     agreement.require_same_graph(doing, graph)
     limit = min(join().exchange(doing, _memory_limit(options)))
-    options, programs, heeded = options._replace(memory_limit=limit), _Programs(), [0]
+    options, heeded = options._replace(memory_limit=limit), [0]
+    planning = _Planning(graph, inputs, state, options, bucket_bytes(limit))
 
     def find() -> Any:
-        return _fit(graph, inputs, state, options, programs, heeded).to_choices()
+        return planning.find(heeded).to_choices()
 
     while True:
         choices = agreement.from_first_rank(
             doing, functools.partial(cached_choices, find, graph, options, inputs, state, heeded)
         )
-        plan = FittedPlan.from_choices(graph, choices)
-        program = programs.of(plan, options.device)
+        plan = planning.from_choices(choices)
+        program = planning.program(plan, options.device)
         needs = join().exchange(doing, needed_bytes(program))
         plan, fullest = plan.but(lowered_bytes=max(needs)), needs.index(max(needs))
         if plan.peak_bytes <= limit:
             return plan, program
         if fullest in heeded:
-            raise DoesNotFit(plan)
+            raise StageDoesNotFit(plan) if isinstance(plan, Pipeline) else DoesNotFit(plan)
         heeded.append(fullest)
 
 
@@ -59,39 +67,93 @@ def _memory_limit(options: Options) -> int | None:
     return stated or (own_memory() if options.ranks == LAUNCH.ranks else None)
 
 
-class _Programs:
-    """Lowers each plan of one graph once for a rank, whether to measure it or to run it."""
+class _Planning:
+    """The plans of one graph. Each is lowered once for a rank, whether to measure it or to run it."""
 
-    def __init__(self) -> None:
+    def __init__(
+        self, graph: Graph, inputs: Layouts, state: Layouts, options: Options, buckets: int = 0
+    ) -> None:
+        """`buckets` are the bytes for collectives in the background, which only a plain step has."""
+        self._buckets = 0 if loop_of(graph) else buckets
+        self._graph, self._options = graph, options
+        self._cluster = load_cluster(options.cluster) if options.cluster else None
+        # Any rank may need any row of a micro-batch, so each is given them all.
+        self._inputs = () if loop_of(graph) else inputs
+        self._state = state
         self._lowered: list[tuple[Any, Program]] = []
 
-    def of(self, plan: FittedPlan, rank: int) -> Program:
-        key = rank, plan.layouts
+    def find(self, heeded: Sequence[int]) -> AnyPlan:
+        """The programs of the `heeded` ranks, and of their like in other stages, are sure to fit."""
+        options, start = self._options, time.perf_counter()
+        if options.stages == 1 or options.devices == 1:
+            return self._fit(self._whole, options.devices, heeded)
+        stager, predicted = self._stager, functools.partial(self._fit, heeded=None)
+        if options.stages:
+            plan: AnyPlan | None = stager.pipeline(options.stages, stager.wishes(options.stages), predicted)
+        else:
+            plan = stager.fastest(predicted, lambda: predicted(self._whole, options.devices))
+        assert plan is not None
+        spent = time.perf_counter() - start
+
+        def measured(plan: FittedPlan, stage: Stage) -> FittedPlan:
+            needed = self._measure(plan, heeded)
+            if options.memory_limit and needed > options.memory_limit:
+                return self._fit(stage, plan.mesh.size, heeded)
+            return plan.but(lowered_bytes=needed)
+
+        if isinstance(plan, Pipeline):
+            found = {leader: measured(each, plan.split.stages[leader]) for leader, each in plan.found.items()}
+            return plan.but(found=found, search_seconds=spent)
+        return measured(plan, self._whole).but(search_seconds=spent)
+
+    def from_choices(self, choices: Any) -> AnyPlan:
+        if "stages" in choices:
+            return self._stager.from_choices(choices)
+        return FittedPlan.from_choices(self._whole.graph, choices)
+
+    def program(self, plan: AnyPlan, rank: int) -> Program:
+        if isinstance(plan, Pipeline):
+            return self.program(plan.plan(rank // plan.width), rank % plan.width)
+        key = rank, plan.original, plan.layouts
         program = next((program for known, program in self._lowered if known == key), None)
         if program is None:
-            self._lowered.append((key, program := lower(partition(plan.graph, plan.as_fed, rank))))
+            buckets = self._buckets if plan.mesh.size == self._options.devices else 0
+            self._lowered.append(
+                (key, program := lower_step(partition(plan.graph, plan.as_fed, rank, buckets)))
+            )
         return program
 
+    @functools.cached_property
+    def _whole(self) -> Stage:
+        return Stage.whole(recompute_as_asked(self._graph))
 
-def _fit(
-    graph: Graph, inputs: Layouts, state: Layouts, options: Options, programs: _Programs, ranks: Sequence[int]
-) -> FittedPlan:
-    def measure(plan: FittedPlan) -> int:
-        return max(needed_bytes(programs.of(plan, rank)) for rank in ranks)
+    @functools.cached_property
+    def _stager(self) -> Stager:
+        return Stager(self._graph, self._options.devices, self._cluster, self._options.homes, self._state)
 
-    cluster = load_cluster(options.cluster) if options.cluster else None
+    def _measure(self, plan: FittedPlan, heeded: Sequence[int]) -> int:
+        return max(needed_bytes(self.program(plan, rank % plan.mesh.size)) for rank in heeded)
 
-    def by(strategy: str) -> FittedPlan:
-        layouts = state
-        if options.sharded_state:
-            fastest = search(graph, options.devices, cluster, inputs, state, strategy)
-            layouts = fully_sharded(fastest, state, options.sharded_state)
-        return fit(graph, options.devices, cluster, inputs, layouts, strategy, options.memory_limit, measure)
+    def _fit(self, stage: Stage, devices: int, heeded: Sequence[int] | None) -> FittedPlan:
+        """With no rank to heed, the prediction of the memory has the last word."""
+        graph, options, cluster = stage.graph, self._options, self._cluster
+        inputs = (self._inputs or None) if devices == options.devices else None
+        state = tuple(self._state[place] for place in stage.state)
+        sharded = set(options.sharded_state)
+        measure = functools.partial(self._measure, heeded=heeded) if heeded else None
 
-    try:
-        return by(options.strategy)
-    except StrategyError:
-        # A hand-made plan says how to train. A job's other graphs, which may have one row, only follow it.
-        if graph.has_backward_pass and not any(state):
-            raise
-        return by("auto")
+        def by(strategy: str) -> FittedPlan:
+            layouts = state
+            if places := [own for own, place in enumerate(stage.state) if place in sharded]:
+                layouts = fully_sharded(
+                    search(graph, devices, cluster, inputs, state, strategy), state, places
+                )
+            return fit(graph, devices, cluster, inputs, layouts, strategy, options.memory_limit, measure)
+
+        try:
+            return by(options.strategy)
+        except StrategyError:
+            # A hand-made plan says how to train. A job's other graphs, which may have one row, only follow it.
+            if graph.has_backward_pass and not any(state):
+                raise
+            return by("auto")

@@ -10,7 +10,7 @@ from typing import Any, Self
 
 from .._keys import warn_of_no_effect
 from ..common.api import Compilable, _Jitted, compile_only
-from ..common.dtype import Type, float_type
+from ..common.dtype import Type, float16, float32, float_type
 from ..common.parameter import UNNAMED, Parameter, ParameterTuple
 from ..common.tensor import Tensor
 from ..engine.capture.convert import convert
@@ -18,6 +18,7 @@ from ..engine.capture.state import depend_on
 from ..engine.capture.trees import map_leaves
 from ..engine.ir.builder import current_builder, is_tracing
 from ..engine.ir.origin import inside_cell, marked
+from ..ops._settings import at_least
 from ..ops.own_gradient import HookBackward, refuse_in_graph, with_own_gradient
 
 __all__ = ["Cell"]
@@ -35,6 +36,7 @@ class Cell(Compilable):
     training = False
     requires_grad = False
     pipeline_stage = 0
+    """With `pipeline_stages`, the stage that runs it. Unless it is set, that of the Cell around it counts."""
     _auto_prefix = True
     _attribute = ""
     _float_type: Type | None = None
@@ -60,7 +62,8 @@ class Cell(Compilable):
         if not hasattr(self, "construct"):
             raise AttributeError(f"the Cell {type(self).__name__} has no method 'construct': define it")
         depend_on(self, lambda: (self.training, self._edits))
-        with inside_cell(f"{self._attribute}-{type(self).__name__}".lstrip("-")), marked(*self._recompute):
+        name = f"{self._attribute}-{type(self).__name__}".lstrip("-")
+        with inside_cell(name, vars(self).get("pipeline_stage")), marked(*self._recompute):
             if self._float_type is not None:
                 args, kwargs = map_leaves(self._in_float_type, (args, kwargs))
             if self._hooks and current_builder():
@@ -110,6 +113,8 @@ class Cell(Compilable):
         compile_only(self, inputs)
 
     def __setattr__(self, name: str, value: Any) -> None:
+        if name == "pipeline_stage":
+            at_least(name, value, 0)
         held = self._params.get(name)
         if (
             held is not None
@@ -201,6 +206,10 @@ class Cell(Compilable):
     def trainable_params(self, recurse: bool = True) -> list[Parameter]:
         return [parameter for parameter in self.get_parameters(recurse) if parameter.requires_grad]
 
+    def infer_param_pipeline_stage(self) -> list[Parameter]:
+        """What to give the optimizer of a pipeline: all trainable Parameters, since every rank builds one graph."""
+        return self.trainable_params()
+
     def untrainable_params(self, recurse: bool = True) -> list[Parameter]:
         return [parameter for parameter in self.get_parameters(recurse) if not parameter.requires_grad]
 
@@ -233,10 +242,12 @@ class Cell(Compilable):
         return self._set_everywhere("_float_type", dst_type)
 
     def add_flags(self, **flags: bool) -> Self:
-        """Store flags, each as an attribute too."""
+        """Store flags, each as an attribute too. `fp16` and `fp32` are `to_float`, for this Cell alone."""
         self._flags.update(flags)
         for name, flag in flags.items():
             setattr(self, name, flag)
+            if flag and name in ("fp16", "fp32"):
+                self._float_type = float16 if name == "fp16" else float32
         return self
 
     def add_flags_recursive(self, **flags: bool) -> Self:

@@ -7,6 +7,9 @@ from typing import Any
 from .. import context
 from ..common.api import compile_only
 from ..engine import planner
+from ..engine.pipeline.baselines import comparison_of
+from ..engine.pipeline.plan import AnyPlan
+from ..engine.pipeline.report import report_of
 from ..engine.planner.comparison import Comparison
 from ..engine.planner.page import page
 from ..engine.planner.report import Report
@@ -21,16 +24,16 @@ class Plan:
     `autopar.parallel.plan` makes one. The hand-made plans are searched for when they are first asked about.
     """
 
-    def __init__(self, chosen: planner.Plan, arrivals: Sequence[planner.Layout | None] = ()) -> None:
+    def __init__(self, chosen: AnyPlan, arrivals: Sequence[planner.Layout | None] = ()) -> None:
         self._chosen, self._arrivals = chosen, arrivals
 
     @functools.cached_property
     def _report(self) -> Report:
-        return Report(self._chosen)
+        return report_of(self._chosen)
 
     @functools.cached_property
     def _comparison(self) -> Comparison:
-        return Comparison(self._report, self._arrivals)
+        return comparison_of(self._report, self._arrivals)
 
     def summary(self) -> str:
         """The first few lines of what it prints."""
@@ -61,4 +64,4 @@ def plan(net: Callable[..., Any], *inputs: Any) -> Plan:
     `Tensor(shape=..., dtype=...)`.
     """
     compiled, _ = compile_only(net, inputs)
-    return Plan(compiled.plan, input_layouts(compiled.graph.inputs, context._options()))
+    return Plan(compiled.whole_plan, input_layouts(compiled.graph.inputs, context._options()))

@@ -25,7 +25,7 @@ class Comparison:
         self.inapplicable: dict[str, str] = {}
         """The reason for each of the others."""
         plan = chosen.plan
-        problem = plan.original, plan.mesh.size, plan.cluster, input_layouts
+        problem = chosen.graph, chosen.devices, plan.cluster, input_layouts
         for name in STRATEGIES[1:]:
             try:
                 found = fit(*problem, strategy=name, limit=plan.memory_limit, is_baseline=True)
@@ -45,7 +45,7 @@ class Comparison:
     def verdict(self, report: Report) -> str:
         if not report.fits:
             return "doesn't fit"
-        notes = ["recomputes"] if report.plan.recomputed else []
+        notes = ["recomputes"] if report.recomputed else []
         if report is not self.chosen and self.chosen.step_seconds:
             notes.insert(0, f"{report.step_seconds / self.chosen.step_seconds:.2f}x the time")
         return ", ".join(notes)
@@ -69,14 +69,14 @@ class Comparison:
 def scaling(comparisons: Sequence[Comparison]) -> Table:
     """Speed-up and efficiency are relative to the fewest devices on which a plan fits."""
     fitting = [each.chosen for each in comparisons if each.chosen.fits]
-    base = min(fitting, key=lambda report: report.plan.mesh.size, default=None)
+    base = min(fitting, key=lambda report: report.devices, default=None)
     rows = []
     for comparison in comparisons:
         report, best = comparison.chosen, comparison.best_by_hand()
-        devices, gains = report.plan.mesh.size, ("doesn't fit", "-")
+        devices, gains = report.devices, ("doesn't fit", "-")
         if base and report.fits:
             speed_up = base.step_seconds / report.step_seconds
-            gains = f"{speed_up:.2f}x", f"{speed_up * base.plan.mesh.size / devices:.0%}"
+            gains = f"{speed_up:.2f}x", f"{speed_up * base.devices / devices:.0%}"
         by_hand = f"{best}, {time_text(comparison.baselines[best].step_seconds)}" if best else "none fits"
         rows.append((str(devices), *_figures(report), *gains, by_hand))
     return Table(("devices", *_FIGURES, "speed-up", "efficiency", "best hand-made plan"), rows)
@@ -86,5 +86,9 @@ _FIGURES = ("mesh", "step", "peak memory", "sends")
 
 
 def _figures(report: Report) -> tuple[str, ...]:
-    mesh = " x ".join(map(str, report.plan.mesh.shape))
-    return mesh, time_text(report.step_seconds), size_text(report.peak_bytes), size_text(report.comm_bytes)
+    return (
+        report.mesh_text(),
+        time_text(report.step_seconds),
+        size_text(report.peak_bytes),
+        size_text(report.comm_bytes),
+    )

@@ -1,13 +1,13 @@
 """A plan's tensors and collectives under the user's names, with those of repeated layers taken together."""
 
-from collections import defaultdict
-from collections.abc import Callable, Sequence
+from collections import Counter, defaultdict
+from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
-from ..ir.graph import Value
+from ..ir.graph import Graph, Value
 from ..ir.origin import Origin
-from ..ir.types import TensorType
+from ..ir.types import UINT64, TensorType
 from .folding import Pattern, patterns
 from .itinerary import Move
 from .layout import Layout
@@ -19,6 +19,7 @@ class Placed(NamedTuple):
     name: str
     type: TensorType
     layout: Layout
+    stage: int = 0
 
     @property
     def held_bytes(self) -> int:
@@ -54,7 +55,7 @@ class Tensors(NamedTuple):
 
     @property
     def held_bytes(self) -> int:
-        return len(self.members) * self.members[0].held_bytes
+        return most_held(self.members)
 
 
 class Collectives(NamedTuple):
@@ -71,17 +72,25 @@ class Collectives(NamedTuple):
     seconds: float
 
 
-def placed_state(plan: Plan) -> State:
-    graph, readers = plan.graph, uses(plan.graph)
+def most_held(tensors: Iterable[Placed]) -> int:
+    """The bytes of these on a device of the stage that has the most."""
+    held = Counter[int]()
+    for tensor in tensors:
+        held[tensor.stage] += tensor.held_bytes
+    return max(held.values(), default=0)
+
+
+def placed_state(graph: Graph, layouts: Sequence[Layout]) -> State:
+    readers = uses(graph)
     times = {node: time for time, node in enumerate(graph.nodes)}
 
     def first_read(value: Value) -> int:
         return next((times[use.node] for use in readers[value] if use.node), len(times))
 
     state = State([], [])
-    pairs = zip(graph.state, plan.state_layouts, strict=True)
+    pairs = zip(graph.state, layouts, strict=True)
     for value, layout in sorted(pairs, key=lambda pair: first_read(pair[0])):
-        if value.name:
+        if value.name and value.type != TensorType((), UINT64):  # a key of random numbers is no Parameter
             read = {use.during for use in readers[value] if use.node}
             group = state.optimizer if read == {Pass.UPDATE} else state.parameters
             group.append(Placed(value.name, value.type, layout))
@@ -100,7 +109,9 @@ def folded_tensors(tensors: Sequence[Placed], parameters: Sequence[Placed]) -> l
     pairs = zip(tensors, parts, strict=True)
     for tensor, (prefix, name) in sorted(pairs, key=lambda pair: known.get(pair[1][1], len(known))):
         pattern, layer = found[name]
-        group = by_prefix.setdefault((pattern, *tensor[1:], prefix), Tensors(pattern, [], [prefix], []))
+        group = by_prefix.setdefault(
+            (pattern, tensor.type, tensor.layout, prefix), Tensors(pattern, [], [prefix], [])
+        )
         group.layers.append(layer)
         group.members.append(tensor)
     groups: dict[object, Tensors] = {}

@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 from .comparison import Comparison, scaling
 from .folding import Pattern
-from .inventory import Tensors
+from .inventory import Tensors, most_held
 from .layout import Layout
 from .report import Report
 from .units import counted, size_text, time_text
@@ -20,6 +20,12 @@ from .uses import Pass
 _COLOURS = ("#2f6db5", "#e69f00", "#009e73", "#cc79a7", "#56b4e9", "#d55e00", "#6b4fa0", "#c9bd1f")
 _GREY = "#c3cad6"
 _PASS_COLOURS = {Pass.FORWARD: "#8db4e2", Pass.BACKWARD: "#2f6db5", Pass.UPDATE: "#1b3a61"}
+_TURNS = {
+    "before": ("before the micro-batches", _GREY),
+    "forward": ("forward", "#9cc3f0"),
+    "backward": ("backward", "#e69f00"),
+    "after": ("update", _PASS_COLOURS[Pass.UPDATE]),
+}
 _MOST_LABELS = 32
 
 
@@ -78,12 +84,38 @@ class _Chart:
                 _Area(f"M{tops[0][0]} {self.height}{outline}V{self.height}Z", _PASS_COLOURS[during])
             )
             self.legend[during.name.lower()] = _PASS_COLOURS[during]
-        if state := sum(tensor.held_bytes for tensor in itertools.chain(*report.state)):
+        if state := most_held(itertools.chain(*report.state)):
             self.areas.append(_Area(f"M0 {self.height}V{self._y(state)}H{self.width}V{self.height}Z", _GREY))
             self.legend[f"parameters and optimizer state, {size_text(state)}"] = _GREY
 
     def _y(self, size: int) -> float:
         return round(self.height * (1 - size / self._top), 1)
+
+
+class _Schedule:
+    """A bar for each pass of each micro-batch, with its number where there is room."""
+
+    width = 1120
+
+    def __init__(self, report: Report) -> None:
+        row = max(4, min(26, 320 // len(report.schedule)))
+        self.height, scale = row * len(report.schedule), self.width / (report.step_seconds or 1)
+        every = -(12 // -row)
+        self.labels = [
+            (row * (stage + 0.5) + 4, f"stage {stage}") for stage in range(0, len(report.schedule), every)
+        ]
+        self.numbers: list[tuple[float, float, int]] = []
+        paths: dict[str, list[str]] = {kind: [] for kind in _TURNS}
+        for stage, spans in enumerate(report.schedule):
+            for kind, micro_batch, start, end in spans:
+                x, length = start * scale, (end - start) * scale
+                if length > 0:
+                    drawn = length - 1 if length > 4 else length
+                    paths[kind].append(f"M{x:.2f} {row * stage + 1}h{drawn:.2f}v{row - 2}h{-drawn:.2f}z")
+                if micro_batch is not None and row >= 12 and length >= 4 + 6 * len(str(micro_batch)):
+                    self.numbers.append((round(x + length / 2, 1), row * (stage + 0.5) + 4, micro_batch))
+        self.areas = [_Area("".join(path), _TURNS[kind][1]) for kind, path in paths.items() if path]
+        self.legend = dict(_TURNS[kind] for kind, path in paths.items() if path)
 
 
 class _View:
@@ -92,6 +124,7 @@ class _View:
     def __init__(self, comparison: Comparison) -> None:
         self.comparison, self.report = comparison, comparison.chosen
         self.chart = _Chart(self.report)
+        self.schedule = _Schedule(self.report) if self.report.schedule else None
         self.rivals = comparison.rivals()
         self.slowest = (
             max(rival.step_seconds for rival in self.rivals.values() if isinstance(rival, Report)) or 1
@@ -165,12 +198,13 @@ def _rows(groups: Sequence[Tensors], legend: Mapping[str, str]) -> list[_Row]:
         )
         for part in parts:
             for layer, member in zip(part.layers, part.members, strict=False):
-                holds = f"a device holds {size_text(member.held_bytes)}"
+                stage = f" of stage {member.stage}" if member.stage else ""
+                holds = f"a device{stage} holds {size_text(member.held_bytes)}"
                 tip = f"{member.name}\n{member.type}, {member.layout_text}\n{holds}"
                 cells[layer] = _Cell(legend[member.layout_text], tip)
         whole = parts[0]._replace(layers=[layer for part in parts for layer in part.layers])
         layouts = dict.fromkeys(part.members[0].layout_text for part in parts)
-        held = sum(part.held_bytes for part in parts)
+        held = most_held(member for part in parts for member in part.members)
         rows.append(
             _Row(whole.name, cells, "; ".join(layouts), held, is_layered and numbered != pattern.before)
         )

@@ -16,10 +16,12 @@ from .inventory import (
     bytes_sent,
     folded_collectives,
     folded_tensors,
+    most_held,
     placed_state,
 )
 from .itinerary import Compute, Move
 from .plan import Plan
+from .repetition import loop_of
 from .strategies import Strategy
 from .units import counted, size_text, table, time_text
 
@@ -29,6 +31,9 @@ _COLLECTIVES_SHOWN = 12
 class Report:
     """Times are those of the busiest rank, and so are sizes."""
 
+    schedule: Sequence[Sequence[Any]] = ()
+    """For a pipeline, what each stage does when."""
+
     def __init__(self, plan: Plan) -> None:
         self.plan = plan = plan if isinstance(plan, FittedPlan) else FittedPlan.of(plan)
         self.footprint, self.peak_bytes, self.memory_limit = (
@@ -36,6 +41,9 @@ class Report:
             plan.peak_bytes,
             plan.memory_limit,
         )
+        self.graph, self.devices, self.shape = plan.original, plan.mesh.size, plan.mesh.shape
+        self.search_seconds, self.recomputed = plan.search_seconds, len(plan.recomputed)
+        self.micro_batches = loop.count if (loop := loop_of(plan.graph)) else 1
         self.collectives = [move for move in self.footprint.itinerary.moves if move.step.is_collective]
         self.comm_bytes = sum(map(bytes_sent, self.collectives))
         self.comm_seconds = sum(map(self._seconds, self.collectives), 0.0)
@@ -54,7 +62,7 @@ class Report:
 
     @functools.cached_property
     def state(self) -> State:
-        return placed_state(self.plan)
+        return placed_state(self.plan.graph, self.plan.state_layouts)
 
     @property
     def fits(self) -> bool:
@@ -75,29 +83,62 @@ class Report:
     def figures(self) -> dict[str, Any]:
         """Those by which plans are compared."""
         return {
-            "mesh": list(self.plan.mesh.shape),
+            "mesh": list(self.shape),
             "step_seconds": self.step_seconds,
             "comm_seconds": self.comm_seconds,
             "comm_bytes": self.comm_bytes,
             "peak_bytes": self.peak_bytes,
             "fits": self.fits,
-            "recomputed_operations": len(self.plan.recomputed),
+            "recomputed_operations": self.recomputed,
+            "stages": self.stages(),
+        }
+
+    def stages(self) -> list[dict[str, Any]]:
+        return [self._stage(self.plan, 0, self.step_seconds, 1)]
+
+    def stage_parameters(self) -> list[list[str]]:
+        return [[each.name for each in self.state.parameters]]
+
+    @staticmethod
+    def _stage(plan: FittedPlan, index: int, busy_seconds: float, in_flight: int) -> dict[str, Any]:
+        return {
+            "first_rank": index * plan.mesh.size,
+            "devices": plan.mesh.size,
+            "mesh": list(plan.mesh.shape),
+            "busy_seconds": busy_seconds,
+            "in_flight": in_flight,
+            "peak_bytes": plan.peak_bytes,
+            "recomputed_operations": sum(node.origin.is_repeat for node in plan.graph.nodes),
         }
 
     def to_dict(self) -> dict[str, Any]:
         return {
-            "devices": self.plan.mesh.size,
+            "devices": self.devices,
             **self.figures(),
+            "micro_batches": self.micro_batches,
+            "stages": [
+                {**stage, "parameters": names}
+                for stage, names in zip(self.stages(), self.stage_parameters(), strict=True)
+            ],
             "lower_bound_seconds": self.lower_bound,
             "memory_limit_bytes": self.memory_limit,
-            "search_seconds": self.plan.search_seconds,
+            "search_seconds": self.search_seconds,
             "parameters": {each.name: list(each.layout.slices) for each in self.state.parameters},
             "optimizer_state": {each.name: list(each.layout.slices) for each in self.state.optimizer},
             "collectives": [{**each._asdict(), "axes": list(each.axes)} for each in self.folded_collectives],
         }
 
+    def mesh_text(self, times: str = "x") -> str:
+        return f" {times} ".join(map(str, self.shape))
+
+    def schedule_text(self) -> str:
+        return f"{self.micro_batches} micro-batches, one after another" if self.micro_batches > 1 else ""
+
+    def stage_table(self) -> str:
+        return ""
+
     def hosts_text(self) -> str:
-        devices = self.plan.mesh.size
+        devices = self.devices
         hosts = -(devices // -(self.plan.cluster.devices_per_host or devices))
         return f"{counted(devices, 'device')} on {counted(hosts, 'host')}"
 
@@ -113,7 +154,7 @@ class Report:
         return f"{'within' if self.fits else 'over'} the limit of {size_text(self.memory_limit)}"
 
     def recomputation_text(self) -> str:
-        count = len(self.plan.recomputed)
+        count = self.recomputed
         return f"{counted(count, 'operation')} recomputed for the backward pass" if count else ""
 
     def among(self, group: Collectives) -> str:
@@ -136,11 +177,14 @@ class Report:
     def summary(self) -> str:
         plan = self.plan
         caveat = "" if plan.is_exact or self.lower_bound else " (the graph is too wide to search exactly)"
-        kinds = Counter(move.step.kind.value for move in self.collectives)
+        kinds = Counter[str]()
+        for move in self.collectives:
+            kinds[move.step.kind.value] += move.origin.runs
         counts = ", ".join(f"{count} {kind}" for kind, count in kinds.most_common())
         memory = f"{size_text(self.peak_bytes)} at the peak, {self.limit_text()}"
         lines = {
-            "mesh": " x ".join(map(str, plan.mesh.shape)),
+            "mesh": self.mesh_text(),
+            "schedule": self.schedule_text(),
             "parameters": _holdings(self.state.parameters),
             "optimizer": _holdings(self.state.optimizer),
             "collectives": f"{counts or 'none'}; a device sends {size_text(self.comm_bytes)}",
@@ -148,7 +192,7 @@ class Report:
             "predicted": f"{time_text(self.step_seconds)} a step, {time_text(self.comm_seconds)} of it "
             f"communicating; {self.bound_text()}",
         }
-        heading = f"Plan for {self.hosts_text()}, found in {time_text(plan.search_seconds)}{caveat}"
+        heading = f"Plan for {self.hosts_text()}, found in {time_text(self.search_seconds)}{caveat}"
         return "\n".join([heading, *(f"  {label:13}{text}" for label, text in lines.items() if text)])
 
     def __str__(self) -> str:
@@ -172,6 +216,7 @@ class Report:
         header = ("collective", "among", "of", "calls", "sends", "time", "for")
         parts = [
             self.summary(),
+            self.stage_table(),
             _layouts("tensor", [*folded_tensors(ends, ()), *self.folded_parameters]),
             _layouts("optimizer state", self.folded_optimizer_state),
             f"{table(header, collectives)}\n{rest}".strip(),
@@ -189,7 +234,7 @@ def _holdings(tensors: Sequence[Placed]) -> str:
     if not tensors:
         return ""
     sharded = sum(not each.layout.is_replicated for each in tensors)
-    held, whole = sum(each.held_bytes for each in tensors), sum(each.type.nbytes for each in tensors)
+    held, whole = most_held(tensors), sum(each.type.nbytes for each in tensors)
     count = counted(len(tensors), "tensor")
     return f"{sharded} of {count} sharded; a device holds {size_text(held)} of {size_text(whole)}"
 

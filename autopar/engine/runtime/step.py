@@ -2,9 +2,9 @@
 
 import functools
 import operator
+import statistics
 import weakref
 from collections.abc import Iterator, Sequence
-from dataclasses import replace
 
 import numpy as np
 
@@ -13,12 +13,17 @@ from ..capture.tracing import Captured
 from ..ir.graph import Graph, Node, Value
 from ..ir.primitives.collective import Collective
 from ..lowering import Program
-from ..planner import FittedPlan, Layout
+from ..pipeline.phases import unrolled
+from ..pipeline.plan import ENDS, AnyPlan, Binding, Pipeline
+from ..pipeline.report import report_of
+from ..planner import Layout
+from ..planner.report import Report
 from . import fingerprints
 from .collectives import bind_collective
 from .executable import Executable
 from .explicit import bind_explicit
 from .shards import Placement, is_placed, place, state_shard
+from .stages import Post, StagedPlacement, placements, with_all_ends
 from .world import token_of
 
 Layouts = tuple[Layout | None, ...]
@@ -27,14 +32,27 @@ Layouts = tuple[Layout | None, ...]
 _value_of = operator.attrgetter("_value")  # `peek` outside any graph, but fast enough for every step
 
 
-def binding_layouts(graph: Graph, variables: Sequence[Variable], devices: int) -> Layouts:
-    """The layouts that a graph must take its Parameters in. Training heeds only what training chose."""
+def binding(graph: Graph, variables: Sequence[Variable], devices: int) -> Binding:
+    """Training heeds only what training chose. Of Parameters in different pipelines, those in the commonest count."""
     trains = graph.has_backward_pass
-    return tuple(
-        shard.placement.layout
-        if shard and shard.placement.layout.mesh.size == devices and (shard.is_settled or not trains)
+    placed = [
+        shard.placement
+        if shard and len(shard.placement.regions) == devices and (shard.is_settled or not trains)
         else None
         for shard in map(state_shard, variables)
+    ]
+    counts = [len(each.by_stage) for each in placed if isinstance(each, StagedPlacement)]
+    if not counts:
+        return Binding(tuple(each.layout if each else None for each in placed))
+    stages = statistics.mode(counts)
+    staged = [
+        each if isinstance(each, StagedPlacement) and len(each.by_stage) == stages else None
+        for each in placed
+    ]
+    return Binding(
+        tuple(each.layout if each else None for each in staged),
+        stages,
+        tuple(each.home if each else None for each in staged),
     )
 
 
@@ -49,17 +67,25 @@ def _collectives(graph: Graph) -> Iterator[Node]:
 class Step:
     """It has no memory and no machine code before `bind`, so compiling alone can stop at one."""
 
-    def __init__(self, captured: Captured, plan: FittedPlan, program: Program, device: int) -> None:
-        self.captured, self.graph, self.plan, self.program = captured, plan.graph, plan, program
-
-        def placements(values: Sequence[Value], layouts: Sequence[Layout]) -> list[Placement]:
-            return [
-                Placement(value.type, layout, device) for value, layout in zip(values, layouts, strict=True)
-            ]
-
-        self.inputs = placements(self.graph.inputs, plan.as_fed.input_layouts)
-        self.state = placements(self.graph.state, plan.state_layouts)
-        self.outputs = placements(self.graph.outputs, plan.output_layouts)
+    def __init__(self, captured: Captured, plan: AnyPlan, program: Program, device: int) -> None:
+        """For a pipeline, `plan` is then that of this rank's stage, and `graph` still the whole one."""
+        self.captured, self.whole_plan = captured, plan
+        self.pipeline = plan if isinstance(plan, Pipeline) else None
+        if isinstance(plan, Pipeline):
+            self.graph, self.plan = plan.split.graph, plan.plan(device // plan.width)
+            self.inputs, self.state, self.outputs = (placements(plan, end, device) for end in ENDS)
+            self.program = with_all_ends(program, plan, self.inputs, self.state, self.outputs, device=device)
+        else:
+            self.graph, self.plan, self.program = plan.graph, plan, program
+            layouts = plan.as_fed.input_layouts, plan.state_layouts, plan.output_layouts
+            self.inputs, self.state, self.outputs = (
+                [
+                    Placement(value.type, layout, device)
+                    for value, layout in zip(getattr(self.graph, end), own, strict=True)
+                ]
+                for end, own in zip(ENDS, layouts, strict=True)
+            )
+        self._post = self.pipeline and Post(self.pipeline, device)
         self.executable: Executable | None = None
         self._held: list[Value] | None = None
         self._arrays: list[np.ndarray] = []
@@ -67,7 +93,18 @@ class Step:
     @functools.cached_property
     def token(self) -> int:
         """The same on ranks that have the same graph and plan."""
-        return token_of(fingerprints.of_nodes(self.graph), replace(self.plan, search_seconds=0).to_choices())
+        return token_of(
+            fingerprints.of_nodes(self.graph), self.whole_plan.to_choices() | {"search_seconds": 0}
+        )
+
+    @functools.cached_property
+    def report(self) -> Report:
+        return report_of(self.whole_plan)
+
+    @functools.cached_property
+    def plain_graph(self) -> Graph:
+        """The graph without its loop over micro-batches, for the reference kernels."""
+        return unrolled(self.graph)
 
     @functools.cached_property
     def collectives(self) -> list[Node]:
@@ -76,10 +113,14 @@ class Step:
 
     def fits_state(self) -> bool:
         """Whether its plan has the layouts that other graphs have by now chosen for its Parameters."""
-        layouts = binding_layouts(self.graph, self.captured.variables, self.plan.mesh.size)
-        return all(
-            layout is None or layout.on(self.plan.mesh, own.type.shape) == own.layout
-            for layout, own in zip(layouts, self.state, strict=True)
+        stages = len(self.pipeline.leaders) if self.pipeline else 1
+        given = binding(self.graph, self.captured.variables, stages * self.plan.mesh.size)
+        if given.stages != stages:
+            return given.stages == 1
+        homes = [own.home if isinstance(own, StagedPlacement) else None for own in self.state]
+        return all(home in (None, own) for home, own in zip(given.homes, homes, strict=False)) and all(
+            layout is None or layout.on(own.layout.mesh, own.type.shape) == own.layout
+            for layout, own in zip(given.layouts, self.state, strict=True)
         )
 
     def unplaced(self) -> list[bool]:
@@ -98,7 +139,8 @@ class Step:
                     weakref.WeakMethod(self._release),
                     *(each for each in shard.releases if each()),
                 ]
-            self.executable = Executable(self.program, bind_explicit if self.collectives else bind_collective)
+            bind = self._post.bind if self._post else bind_explicit if self.collectives else bind_collective
+            self.executable = Executable(self.program, bind)
         self._held, self._arrays = list(map(_value_of, variables)), [shard.array for shard in shards]
 
     def is_bound(self) -> bool:
@@ -107,7 +149,10 @@ class Step:
 
     def run(self, inputs: Sequence[np.ndarray]) -> list[np.ndarray]:
         assert self.executable is not None
-        return self.executable.run(inputs, self._arrays)
+        outputs = self.executable.run(inputs, self._arrays)
+        if self._post:
+            self._post.flush()
+        return outputs
 
     def _release(self) -> None:
         self.executable, self._held, self._arrays = None, None, []

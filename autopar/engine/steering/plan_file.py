@@ -14,27 +14,34 @@ import msgspec
 from ..ir.graph import Graph, Value
 from ..ir.origin import user_line
 from ..ir.types import Shape
-from ..planner import Layout, Mesh, Plan
+from ..pipeline.phases import phased
+from ..pipeline.plan import AnyPlan, Binding, Pipeline
+from ..pipeline.staging import is_everywhere
+from ..planner import Layout, Mesh
 from ..settings import SettingsError, convert
 from .op_calls import can_be_pinned, numbered, op_calls, operand_slices, with_pins
 
 FORMAT, VERSION = "autopar plan", 1
 SIZE_LIMIT = 32 << 20
 
-Layouts = tuple[Layout | None, ...]
 Index = Annotated[int, msgspec.Meta(ge=0)]
 Count = Annotated[int, msgspec.Meta(ge=1)]
 
 
-class _Parameter(msgspec.Struct, forbid_unknown_fields=True):
+class _Parameter(msgspec.Struct, forbid_unknown_fields=True, omit_defaults=True):
     shape: tuple[Index, ...]
     slices: tuple[Count, ...]
     mesh: tuple[Count, ...]
     axes: tuple[tuple[Index, ...], ...]
     """For each dimension, the axes of the mesh that cut it."""
     granules: tuple[Count, ...]
+    stage: Index = 0
+    stages: Count = 1
+    """Written only for a pipeline. `mesh` is then that of the stage."""
 
     def __post_init__(self) -> None:
+        if self.stage >= self.stages:
+            raise ValueError("'stage' should be less than 'stages'")
         used = [axis for axes in self.axes for axis in axes]
         if not len(self.shape) == len(self.slices) == len(self.axes) == len(self.granules):
             raise ValueError("'shape', 'slices', 'axes' and 'granules' should each have an item a dimension")
@@ -46,9 +53,9 @@ class _Parameter(msgspec.Struct, forbid_unknown_fields=True):
             raise ValueError("'granules' should divide 'shape'")
 
     @staticmethod
-    def of(value: Value, layout: Layout) -> "_Parameter":
+    def of(value: Value, layout: Layout, stage: int, stages: int) -> "_Parameter":
         axes, granules = tuple(cut.axes for cut in layout.cuts), tuple(cut.granule for cut in layout.cuts)
-        return _Parameter(value.shape, layout.slices, layout.mesh.shape, axes, granules)
+        return _Parameter(value.shape, layout.slices, layout.mesh.shape, axes, granules, stage, stages)
 
     def layout(self) -> Layout:
         layout = Layout.replicated(Mesh(self.mesh), len(self.shape))
@@ -83,21 +90,26 @@ class PlanFile:
         self._contents: _Contents | None = None
         self._has_fitted = False
 
-    def save(self, plan: Plan) -> None:
+    def save(self, plan: AnyPlan) -> None:
         """Add the plan to those of the job's other graphs, and write the file."""
-        if self._contents is None or self._contents.devices != plan.mesh.size:
-            self._contents = _Contents(FORMAT, VERSION, plan.mesh.size, {}, {})
-        for name, place in _parameters(plan.graph).items():
-            self._contents.parameters[name] = _Parameter.of(
-                plan.graph.state[place], plan.state_layouts[place]
-            )
-        calls = operand_slices(plan)
-        for (call, slices), is_plain in zip(calls.items(), can_be_pinned(plan, list(calls)), strict=True):
-            self._contents.ops.pop(call.name, None)
-            if is_plain:
-                self._contents.ops[call.name] = _Op(
-                    tuple(value.shape for value in call.operands), tuple(slices)
-                )
+        plans = list(map(plan.plan, range(len(plan.leaders)))) if isinstance(plan, Pipeline) else [plan]
+        graph = plan.split.graph if isinstance(plan, Pipeline) else plan.graph
+        devices = len(plans) * plans[0].mesh.size
+        if self._contents is None or self._contents.devices != devices:
+            self._contents = _Contents(FORMAT, VERSION, devices, {}, {})
+        names = {graph.state[place]: name for name, place in _parameters(graph).items()}
+        ops = {call.origin.call: call.name for call in op_calls(graph)}
+        for stage, own in enumerate(plans):
+            for value, layout in zip(own.graph.state, own.state_layouts, strict=True):
+                if value in names and not (len(plans) > 1 and is_everywhere(value)):
+                    self._contents.parameters[names[value]] = _Parameter.of(value, layout, stage, len(plans))
+            calls = operand_slices(own)
+            for (call, slices), is_plain in zip(calls.items(), can_be_pinned(own, list(calls)), strict=True):
+                self._contents.ops.pop(name := ops.get(call.origin.call, ""), None)
+                if is_plain and name:
+                    self._contents.ops[name] = _Op(
+                        tuple(value.shape for value in call.operands), tuple(slices)
+                    )
         # Renamed into place, so that a reader sees the old file or the new one.
         target = self.path.resolve()
         draft = target.with_name(f".{uuid.uuid4().hex}.plan")
@@ -110,8 +122,8 @@ class PlanFile:
                 draft.unlink()
             raise SettingsError(f"{self.path}: the plan can't be saved: {error.strerror}") from None
 
-    def apply(self, graph: Graph, state: Layouts, devices: int) -> tuple[Graph, Layouts]:
-        """The graph with the file's ops pinned, and the file's layouts for the state that has none yet."""
+    def apply(self, graph: Graph, given: Binding, devices: int) -> tuple[Graph, Binding]:
+        """The graph with the file's ops pinned, and the file's layouts and stages for the state that has none yet."""
         contents = self._contents = self._contents or _read(self.path)
         places = _parameters(graph)
         if misfit := _misfit(contents, {name: graph.state[place] for name, place in places.items()}, devices):
@@ -120,11 +132,18 @@ class PlanFile:
                 raise SettingsError(f"{message}. Save a plan for this job, or unset strategy_ckpt_load_file.")
             # The file is the job's, and this is one more of its networks.
             warnings.warn_explicit(f"{message}, so this graph is planned afresh", UserWarning, *user_line())
-            return graph, state
+            return graph, given
         self._has_fitted |= bool(places)
-        layouts = list(state)
-        for name in places.keys() & contents.parameters.keys():
-            layouts[places[name]] = state[places[name]] or contents.parameters[name].layout()
+        entries = {places[name]: entry for name, entry in contents.parameters.items() if name in places}
+        stages = max((entry.stages for entry in entries.values()), default=given.stages)
+        if stages != given.stages:
+            if given.holds_weights(graph):  # They have since been trained in other stages.
+                return graph, given
+            given = Binding((None,) * len(graph.state))
+        layouts, homes = list(given.layouts), list(given.homes or [None] * len(graph.state))
+        for place, entry in entries.items():
+            if entry.stages == stages and not layouts[place]:
+                layouts[place], homes[place] = entry.layout(), entry.stage
         pinned = {
             call: saved.slices
             for call in op_calls(graph)
@@ -132,7 +151,7 @@ class PlanFile:
             and saved.shapes == tuple(value.shape for value in call.operands)
             and not call.is_pinned
         }
-        return with_pins(graph, pinned), tuple(layouts)
+        return phased(with_pins(graph, pinned)), Binding(tuple(layouts), stages, tuple(homes) * (stages > 1))
 
 
 def saved_layouts(path: str | os.PathLike[str]) -> dict[str, tuple[Shape, Layout]]:
@@ -208,8 +227,8 @@ def _read(path: Path) -> _Contents:
                 raise SettingsError(f"{path}: {section}: '{name}': {error}") from None
     contents = convert(table, _Contents, str(path))
     for name, parameter in contents.parameters.items():
-        if math.prod(parameter.mesh) != contents.devices:
+        if math.prod(parameter.mesh) * parameter.stages != contents.devices:
             raise SettingsError(
-                f"{path}: parameters: '{name}': 'mesh' should have {contents.devices} devices"
+                f"{path}: parameters: '{name}': 'mesh' should have {contents.devices // parameter.stages} devices"
             )
     return contents

@@ -4,13 +4,13 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from ... import context
-from ..._namespace import _LeftOut
 from ...common.parameter import Parameter, ParameterTuple
 from ...common.tensor import Tensor
 from ...engine.capture.convert import convert
-from ...engine.capture.state import depend_on
-from ...engine.capture.trees import map_leaves
-from ...ops._settings import typed
+from ...engine.capture.micro_batches import is_batch, summed
+from ...engine.capture.trees import leaves, map_leaves
+from ...engine.ir.origin import user_line
+from ...ops._settings import at_least, typed
 from ...ops.function._operands import widened
 from ...ops.gradients import GradOperation, linearize
 from ..cell import Cell
@@ -30,9 +30,6 @@ __all__ = [
     "WithLossCell",
 ]
 
-PipelineCell = _LeftOut("autopar.nn.PipelineCell")
-MicroBatchInterleaved = _LeftOut("autopar.nn.MicroBatchInterleaved")
-
 
 class WithLossCell(Cell):
     """`loss_fn(backbone(data), label)`."""
@@ -47,6 +44,35 @@ class WithLossCell(Cell):
 
     def construct(self, data: Any, label: Any) -> Tensor:
         return self._loss_fn(self._backbone(data), label)
+
+
+class PipelineCell(Cell):
+    """Runs the network on `micro_size` equal parts of the batch, and adds up its results, and so its gradients.
+
+    With one stage that is gradient accumulation. With `pipeline_stages`, the parts follow one another through them.
+    """
+
+    def __init__(self, network: Cell, micro_size: int) -> None:
+        super().__init__(auto_prefix=False)
+        self.network, self.micro_size = network, at_least("micro_size", micro_size)
+
+    def construct(self, *inputs: Any) -> Any:
+        for place, tensor in enumerate(leaves(inputs)):
+            if is_batch(tensor) and (tensor.shape[0] % self.micro_size or not tensor.shape[0]):
+                raise ValueError(
+                    "{}:{}: ".format(*user_line())
+                    + f"For '{type(self).__name__}', input {place} has {tensor.shape[0]} rows, which don't make "
+                    f"{self.micro_size} equal micro-batches. Choose a batch that is a multiple of {self.micro_size}."
+                )
+        return summed(convert(self.network), inputs, self.micro_size)
+
+
+class MicroBatchInterleaved(PipelineCell):
+    """The same sum as `PipelineCell` gives, over `interleave_num` parts. It may stand inside one."""
+
+    def __init__(self, network: Cell, interleave_num: int = 2) -> None:
+        super().__init__(network, at_least("interleave_num", interleave_num))
+        self.interleave_num = interleave_num
 
 
 class WithEvalCell(Cell):
@@ -144,8 +170,7 @@ class TrainOneStepCell(Cell):
 
     def grad_reducer(self, gradients: Sequence[Tensor]) -> Sequence[Tensor]:
         """The gradients over all ranks' batches. Only in `data_parallel` are they not that already."""
-        depend_on(context, context._ranks_are_replicas)
-        return self._reducer(gradients) if context._ranks_are_replicas() else gradients
+        return self._reducer._for_update(gradients)
 
     def _loss_and_gradients(self, inputs: Sequence[Any], sens: Any) -> tuple[Any, Sequence[Tensor]]:
         loss, pullback = linearize(lambda: self.network(*inputs), (), self.weights)

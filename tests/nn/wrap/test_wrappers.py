@@ -86,11 +86,3 @@ def test_a_fixed_scale_can_be_set():
     assert step(X)[1].item() is True
     step.set_sense_scale(Tensor([8.0]))
     assert [x.tolist() for x in (*step(X), net.w)] == [[3, 8], False, [8], [-2, -2]]
-
-
-def test_what_is_not_implemented_imports_and_refuses():
-    from autopar.nn import MicroBatchInterleaved, PipelineCell
-
-    for name in (PipelineCell, MicroBatchInterleaved):
-        with pytest.raises(NotImplementedError, match="does not implement"):
-            name(Scale(), 2)

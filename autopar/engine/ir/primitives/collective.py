@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 from ..factors import Combine
 from ..graph import Value
 from ..primitive import Opaque
-from ..types import Region, ShapeError, TensorType
+from ..types import ShapeError, TensorType
 from .elementwise import cast, equal
 from .shape import zeros_like
 
@@ -109,16 +109,11 @@ class BroadcastFrom(Collective):
         return total if self.rank == self.root else zeros_like(x)
 
 
-Pieces = tuple[tuple[int, Region], ...]
-"""Ranks, each with a part of this rank's block."""
-
-
 @dataclass(frozen=True)
 class Dispatch(Collective):
-    """Starts parts of its operand on their way to ranks of another stage, and doesn't wait for them."""
+    """A Send, as it runs. The ranks that it goes to follow from the other stage's plan, so it has no group."""
 
     channel: int
-    pieces: Pieces = field(repr=False)
 
     def infer(self, x: TensorType) -> tuple[TensorType, ...]:
         return ()
@@ -126,11 +121,11 @@ class Dispatch(Collective):
 
 @dataclass(frozen=True)
 class Collect(Collective):
-    """Waits for the parts of its result, which ranks of another stage have dispatched on the same channel."""
+    """A Receive, as it runs."""
 
     channel: int
-    pieces: Pieces = field(repr=False)
     type: TensorType
+    returns: bool
 
     def infer(self) -> TensorType:
         return self.type

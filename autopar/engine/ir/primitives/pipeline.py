@@ -4,16 +4,23 @@ The loop has no body of its own. Whatever depends on its MicroIndex is computed 
 Total. So autodiff, the search and fusion see one micro-batch, as a plain graph, however many there are.
 """
 
-from dataclasses import dataclass, field
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
 
-from ..factors import Combine, FactorRule, loops
+from ..factors import Combine, FactorRule, Piece, loops
 from ..graph import Value
 from ..primitive import Backward, Cotangents, Opaque, Primitive
-from ..types import INT64, TensorType, accumulator
-from .elementwise import cast
+from ..types import INT64, TensorType, accumulator, region_shape
+from .elementwise import add, cast, maximum, minimum, multiply
 from .indexing import Gather, Scatter
 from .markers import Marker
 from .shape import reshape, transpose
+
+COMBINING = {"sum": add, "max": maximum, "min": minimum, "prod": multiply}
+
+
+class CannotLoop(Exception):
+    """Why one loop can't run this graph's micro-batches."""
 
 
 @dataclass(frozen=True)
@@ -32,7 +39,7 @@ class MicroIndex(_InOrder, Opaque):
     """Which of `count` micro-batches this is."""
 
     count: int
-    in_flight: int = field(default=1, repr=False)
+    in_flight: int = field(default=1, repr=False, compare=False)
     """How many of them have had their forward pass at most, and still await their backward pass."""
 
     def infer(self) -> TensorType:
@@ -69,7 +76,9 @@ class Total(Primitive):
 
 @dataclass(frozen=True)
 class Carry(_InOrder, Opaque):
-    """Its operand in the first micro-batch, and then what the one before gave to `Carried`."""
+    """Its operand in the first micro-batch, and then what the one before gave to the Carried of its slot."""
+
+    slot: int = field(repr=False, compare=False)
 
     def infer(self, first: TensorType) -> TensorType:
         return first
@@ -82,6 +91,8 @@ class Carry(_InOrder, Opaque):
 class Carried(_InOrder, Opaque):
     """Takes the result of a Carry, and its next value. After the loop, it is the last of those."""
 
+    slot: int = field(repr=False, compare=False)
+
     def infer(self, carry: TensorType, following: TensorType) -> TensorType:
         return following
 
@@ -90,7 +101,7 @@ class Carried(_InOrder, Opaque):
 class Send(_InOrder):
     """Hands its operand to the Receive of the same channel, in another stage."""
 
-    channel: int = field(repr=False)
+    channel: int = field(repr=False, compare=False)
 
     def infer(self, x: TensorType) -> tuple[TensorType, ...]:
         return ()
@@ -103,17 +114,22 @@ class Send(_InOrder):
 class Receive(_InOrder):
     """What another stage sends. Stages that differ only in their channels can share a plan."""
 
-    channel: int = field(repr=False)
+    channel: int = field(repr=False, compare=False)
     type: TensorType
     batch: tuple[int, ...]
     """Its dimensions that run over the micro-batch."""
     crosses_hosts: bool
+    returns: bool
+    """Whether it comes back from a later stage, for the backward pass of a micro-batch."""
 
     def infer(self) -> TensorType:
         return self.type
 
     def factors(self) -> FactorRule:
         return FactorRule([], [loops(self.type.ndim)])
+
+    def on_piece(self, piece: Piece, *operands: Value) -> Sequence[Value]:
+        return [replace(self, type=self.type.with_shape(region_shape(piece.outputs[0])))()]
 
 
 def total(x: Value, combine: Combine = "sum") -> Value:

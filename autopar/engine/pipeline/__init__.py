@@ -1,0 +1,1 @@
+"""Micro-batches and pipeline stages: rewrites of the graph, tried around the search."""

@@ -1,0 +1,103 @@
+"""What a pipeline is predicted to cost, and the pipeline in the user's terms."""
+
+import functools
+from typing import Any
+
+from ..ir.primitives.pipeline import Receive, Send
+from ..planner import FittedPlan
+from ..planner.inventory import Placed, State, placed_state
+from ..planner.repetition import loop_of, traffic_seconds
+from ..planner.report import Report
+from ..planner.units import size_text, table, time_text
+from .plan import AnyPlan, Pipeline
+from .schedule import Span
+from .timing import schedule_of
+
+
+def report_of(plan: AnyPlan) -> Report:
+    return PipelineReport(plan) if isinstance(plan, Pipeline) else Report(plan)
+
+
+class PipelineReport(Report):
+    """Its `plan`, and so its collectives and its memory over time, are those of the fullest stage."""
+
+    def __init__(self, pipeline: Pipeline) -> None:
+        super().__init__(pipeline.fullest)
+        self.pipeline, self.graph, self.devices = pipeline, pipeline.split.graph, pipeline.devices
+        self.shape = (len(pipeline.leaders), *self.shape)
+        self.schedule: list[list[Span]] = schedule_of(pipeline)
+        self.step_seconds = max(spans[-1].end for spans in self.schedule)
+        self.peak_bytes, self.search_seconds = pipeline.peak_bytes, pipeline.search_seconds
+        self.lower_bound = pipeline.lower_bound
+        self.recomputed = max(stage["recomputed_operations"] for stage in self.stages())
+        self.comm_seconds, self.comm_bytes = max(map(_communication, pipeline.found.values()))
+
+    @functools.cached_property
+    def state(self) -> State:
+        parameters, optimizer = dict[str, Placed](), dict[str, Placed]()
+        for index, state in enumerate(self._states):
+            for found, tensors in zip((parameters, optimizer), state, strict=True):
+                found.update({each.name: each._replace(stage=index) for each in tensors})
+        return State(
+            list(parameters.values()), [each for each in optimizer.values() if each.name not in parameters]
+        )
+
+    @functools.cached_property
+    def _states(self) -> list[State]:
+        pipeline = self.pipeline
+        return [
+            placed_state(stage.graph, pipeline.found[leader].state_layouts)
+            for stage, leader in zip(pipeline.split.stages, pipeline.leaders, strict=True)
+        ]
+
+    def stages(self) -> list[dict[str, Any]]:
+        pipeline, found = self.pipeline, []
+        for index, (stage, leader) in enumerate(zip(pipeline.split.stages, pipeline.leaders, strict=True)):
+            plan, loop = pipeline.found[leader], loop_of(stage.graph)
+            busy = sum(span.end - span.start for span in self.schedule[index])
+            found.append(self._stage(plan, index, busy, loop.in_flight if loop else 1))
+        return found
+
+    def stage_parameters(self) -> list[list[str]]:
+        return [[each.name for each in state.parameters] for state in self._states]
+
+    def mesh_text(self, times: str = "x") -> str:
+        shapes = dict.fromkeys(plan.mesh.shape for plan in self.pipeline.found.values())
+        meshes = " or ".join(f" {times} ".join(map(str, shape)) for shape in shapes)
+        return f"{len(self.pipeline.leaders)} stages of {meshes}"
+
+    def schedule_text(self) -> str:
+        busy = sum(span.end - span.start for spans in self.schedule for span in spans)
+        idle = 1 - busy / (len(self.schedule) * self.step_seconds or 1)
+        count = self.micro_batches
+        return f"{count} micro-batch{'es' * (count > 1)}; the stages wait for {idle:.1%} of the step"
+
+    def stage_table(self) -> str:
+        rows = [
+            (
+                str(index),
+                " x ".join(map(str, stage["mesh"])),
+                time_text(stage["busy_seconds"]),
+                str(stage["in_flight"]),
+                size_text(stage["peak_bytes"]),
+                _span_of(names),
+            )
+            for index, (stage, names) in enumerate(zip(self.stages(), self.stage_parameters(), strict=True))
+        ]
+        return table(("stage", "mesh", "busy", "in flight", "peak memory", "parameters"), rows)
+
+
+def _span_of(names: list[str]) -> str:
+    return " to ".join(dict.fromkeys(names[:1] + names[-1:]))
+
+
+def _communication(plan: FittedPlan) -> tuple[float, int]:
+    """A stage's seconds and bytes, with its messages."""
+    report = Report(plan)
+    seconds, nbytes = report.comm_seconds, report.comm_bytes
+    for node, strategy in zip(plan.graph.nodes, plan.strategies, strict=True):
+        if isinstance(node.primitive, Receive):
+            seconds += node.origin.runs * traffic_seconds(node, strategy, plan.cluster)
+        elif isinstance(node.primitive, Send):
+            nbytes += node.origin.runs * strategy.inputs[0].most_bytes(node.inputs[0].type)
+    return seconds, nbytes

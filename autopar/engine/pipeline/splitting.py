@@ -1,0 +1,143 @@
+"""From one graph to a graph for each stage, with Send and Receive between them."""
+
+import itertools
+from collections.abc import Hashable, Mapping, Sequence
+from dataclasses import replace
+from typing import NamedTuple
+
+from ..ir.graph import Graph, Node, Value
+from ..ir.origin import Origin, Phase
+from ..ir.primitives.pipeline import Carried, Carry, MicroIndex, Receive, Send
+from ..planner.recomputation import recompute_as_asked
+from .staging import StageError, Staging, is_everywhere
+
+
+class Stage(NamedTuple):
+    graph: Graph
+    inputs: tuple[int, ...]
+    """The places of its inputs among those of the whole graph. So too for the next two."""
+    state: tuple[int, ...]
+    outputs: tuple[int, ...]
+
+    @staticmethod
+    def whole(graph: Graph) -> "Stage":
+        return Stage(graph, *(tuple(range(len(end))) for end in (graph.inputs, graph.state, graph.outputs)))
+
+    @property
+    def shape(self) -> Hashable:
+        """Equal for stages that can share a plan, as those of repeated layers do."""
+        graph = self.graph
+        numbers = dict(zip((*graph.inputs, *graph.state, *graph.producers), itertools.count()))
+        nodes = [
+            (node.primitive, node.origin.phase, node.origin.backward, *map(numbers.get, node.inputs))
+            for node in graph.nodes
+        ]
+        ends = graph.inputs, graph.state, graph.outputs, graph.updates
+        return *nodes, *(tuple((numbers[value], value.type) for value in end) for end in ends)
+
+
+class Channel(NamedTuple):
+    value: Value
+    sender: int
+    receiver: int
+
+
+class Split:
+    """The nodes keep one order in all stages, in which each Send comes before its Receive. Sending never waits
+    for the receiver, so no two stages can wait for each other."""
+
+    def __init__(
+        self, staging: Staging, hosts: Sequence[range], batch: Mapping[Value, tuple[int, ...]]
+    ) -> None:
+        """`hosts` has those of each stage, and `batch` the dimensions of each value that run over the batch."""
+        self._staging, self._hosts, self._batch = staging, hosts, batch
+        graph = self.graph = staging.flow.graph
+        returning = staging.flow.returning
+        in_order = sorted(
+            graph.nodes,
+            key=lambda node: (node.origin.phase, node.origin.phase is Phase.LOOP and node in returning),
+        )
+        self._times = {node: float(time) for time, node in enumerate(in_order)}
+        self._carried = {node.inputs[0]: node for node in graph.nodes if isinstance(node.primitive, Carried)}
+        self._nodes: list[dict[Node, float]] = [{} for _ in hosts]
+        self._has: list[set[Value]] = [set() for _ in hosts]
+        self.channels: list[Channel] = []
+
+        everywhere = range(len(hosts))
+        for node in in_order:
+            for stage in everywhere if isinstance(node.primitive, MicroIndex) else ():
+                self._add(node, stage)
+            if node in staging.stages:
+                self._add(node, staging.stages[node])
+        state = [everywhere if is_everywhere(value) else [staging.homes[value]] for value in graph.state]
+        outputs = [everywhere if is_everywhere(value) else [staging.place(value)] for value in graph.outputs]
+        for value, stages in zip((*graph.updates, *graph.outputs), (*state, *outputs), strict=True):
+            for stage in stages:
+                self._fetch([value], stage, len(in_order))
+        self.stages = [self._stage(stage, state, outputs) for stage in everywhere]
+
+    def _add(self, node: Node, stage: int) -> None:
+        self._fetch(node.inputs, stage, self._times[node])
+        self._nodes[stage][node] = self._times[node]
+        self._has[stage].update(node.outputs)
+
+    def _fetch(self, values: Sequence[Value], stage: int, time: float) -> None:
+        """See that the stage has the values by that time."""
+        staging, has, pending = self._staging, self._has[stage], list(values)
+        for value in pending:
+            if value in has:
+                continue
+            has.add(value)
+            maker = self.graph.producers.get(value)
+            if maker is None or maker in staging.stages:
+                sender = staging.homes.get(value, stage) if maker is None else staging.stages[maker]
+                if sender != stage:
+                    self._send(value, maker, sender, stage, time)
+                continue
+            self._nodes[stage][maker] = self._times[maker]
+            pending += maker.inputs
+            if isinstance(maker.primitive, Carry):
+                pending += self._next_value(self._carried[value], stage)
+
+    def _next_value(self, carried: Node, stage: int) -> Sequence[Value]:
+        """What a stage has to compute as well, if it reads what one micro-batch leaves to the next."""
+        if self._staging.stages.get(carried, stage) != stage or carried in self._staging.flow.returning:
+            name = self.graph.producers[carried.inputs[0]].inputs[0].name
+            raise StageError(
+                f"'{name}' is written by each micro-batch, so only one stage's forward pass may use it. "
+                "Give each stage a Parameter of its own, or keep its uses in one stage."
+            )
+        return () if carried in self._staging.stages else carried.outputs
+
+    def _send(self, value: Value, maker: Node | None, sender: int, receiver: int, time: float) -> None:
+        origin = maker.origin if maker else Origin()
+        if maker and (origin.phase is Phase.AFTER or isinstance(maker.primitive, Carried)):
+            origin = replace(origin, phase=Phase.AFTER, runs=1)
+        origin, channel = replace(origin, recompute=0), len(self.channels)
+        self.channels.append(Channel(value, sender, receiver))
+        self._nodes[sender][Node(Send(channel), (value,), (), origin)] = (
+            self._times[maker] + 0.25 if maker else -1
+        )
+        crosses_hosts = self._hosts[sender] != self._hosts[receiver] or len(self._hosts[sender]) > 1
+        returns = sender > receiver and origin.phase is Phase.LOOP
+        receive = Receive(channel, value.type, self._batch.get(value, ()), crosses_hosts, returns)
+        self._nodes[receiver][Node(receive, (), (value,), origin)] = time - 0.25
+
+    def _stage(self, stage: int, state: Sequence[Sequence[int]], outputs: Sequence[Sequence[int]]) -> Stage:
+        graph, times = self.graph, self._nodes[stage]
+
+        def own(node: Node) -> Node:
+            if not isinstance(head := node.primitive, MicroIndex):
+                return node
+            returns = any(isinstance(each.primitive, Receive) and each.primitive.returns for each in times)
+            in_flight = min(head.count, len(self._hosts) - stage) if returns else 1
+            return replace(node, primitive=replace(head, in_flight=in_flight))
+
+        nodes = tuple(map(own, sorted(times, key=lambda node: (node.origin.phase, times[node]))))
+        inputs = tuple(place for place, value in enumerate(graph.inputs) if value in self._has[stage])
+        held, given = (
+            tuple(place for place, stages in enumerate(ends) if stage in stages) for ends in (state, outputs)
+        )
+        ends = (graph.inputs, inputs), (graph.outputs, given), (graph.state, held), (graph.updates, held)
+        first, *others = (tuple(values[place] for place in places) for values, places in ends)
+        return Stage(recompute_as_asked(Graph(first, nodes, *others)), inputs, held, given)

@@ -1,0 +1,188 @@
+"""Pipelines give the numbers of one rank. On 4 ranks, each check also runs on 2 stages of 2."""
+
+import sys
+from pathlib import Path
+
+import numpy as np
+from harness import RANK, RANKS, alone, close, held, noise, run_checks, set_mode, trainer
+
+import autopar
+from autopar import Parameter, Tensor, nn, ops, parallel
+from autopar.models import GPT
+
+FOLDER = Path(sys.argv[1])
+STAGE_COUNTS = sorted({RANKS, 2 if RANKS == 4 else RANKS})
+
+
+def compare(run, **settings):
+    """Gives what the last run did."""
+    expected = alone(run)
+    for stages in STAGE_COUNTS:
+        set_mode(**{"full_batch": True, "pipeline_stages": stages} | settings)
+        close(found := run(), expected, 1e-4)
+    return found
+
+
+def stage_count():
+    return autopar.get_auto_parallel_context("pipeline_stages")
+
+
+def weights(net):
+    return tuple(parameter.asnumpy() for parameter in net.get_parameters())
+
+
+class Skipping(nn.Cell):
+    """Its first layer's result goes to the last stage as well, and each layer has statistics and dropout."""
+
+    def __init__(self):
+        super().__init__()
+        self.layers = nn.CellList(
+            [
+                nn.SequentialCell(
+                    nn.Dense(6, 6, has_bias=False), nn.BatchNorm1d(6), nn.Tanh(), nn.Dropout(p=0.2)
+                )
+                for _ in range(4)
+            ]
+        )
+        for index, layer in enumerate(self.layers):
+            layer.pipeline_stage = index * stage_count() // 4
+
+    def construct(self, x):
+        x = first = self.layers[0](x)
+        for layer in self.layers[1:]:
+            x = layer(x)
+        return x * first
+
+
+def check_stages_by_hand_with_a_skip_statistics_dropout_and_evaluation():
+    def run():
+        net = Skipping()
+        micro_batches = nn.PipelineCell(nn.WithLossCell(net, nn.MSELoss()), 5)
+        step = nn.TrainOneStepCell(micro_batches, nn.Momentum(net.trainable_params(), 0.02, 0.9)).set_train()
+        losses = [step(noise(40, 6, seed=seed), noise(40, 6, seed=9)) for seed in range(2)]
+        predicted = net.set_train(False)(noise(3, 6))
+        losses.append(step.set_train()(noise(40, 6), noise(40, 6, seed=9)))
+        if (stages := stage_count()) > 1:
+            is_mine = [layer.pipeline_stage == RANK * stages // RANKS for layer in net.layers]
+            assert [0 not in held(layer[0].weight) for layer in net.layers] == is_mine
+        return (*losses, predicted, *weights(net))
+
+    compare(run)
+
+
+class Clipping(nn.TrainOneStepCell):
+    def construct(self, *inputs):
+        loss, gradients = autopar.value_and_grad(self.network, None, self.weights)(*inputs)
+        self.optimizer(ops.clip_by_global_norm(gradients, 0.1))
+        return loss
+
+
+def masked_loss(logits, labels):
+    return ops.cross_entropy(logits.reshape(-1, logits.shape[-1]), labels.reshape(-1), ignore_index=-1)
+
+
+def check_accumulation_is_the_whole_batch_with_tied_weights_a_mask_and_clipping():
+    ids, labels = np.random.default_rng(0).integers(0, 11, (2, 8, 4), np.int32)
+    labels[2:4] = labels[0, 1:] = -1
+
+    def run():
+        net = GPT(vocabulary=11, context=4, layers=2, width=8, heads=2, dropout=0.1, tie_embeddings=True)
+        step = Clipping(
+            nn.WithLossCell(net, masked_loss), nn.Momentum(net.trainable_params(), 1.0, 0.9)
+        ).set_train()
+        losses = [step(ids, labels) for _ in range(3)]
+        if stage_count() > 1:
+            assert len(parallel.plan(step, ids, labels).to_dict(baselines=False)["stages"]) == stage_count()
+        return (*losses, net.set_train(False)(ids[:1]), net.tokens.embedding_table.asnumpy())
+
+    compare(run, grad_accumulation_step=4)
+
+
+class Pinned(nn.Cell):
+    def __init__(self, index, slices):
+        super().__init__()
+        self.weight = Parameter(noise(513, 513, seed=index) / 23)
+        self.matmul = ops.MatMul().shard(slices)
+        self.pipeline_stage = index * stage_count() // 4
+
+    def construct(self, x):
+        return ops.tanh(self.matmul(x, self.weight))
+
+
+def check_large_messages_between_unlike_layouts_and_rows_of_each_rank():
+    x, y = noise(2 * 3 * 101, 513), noise(2 * 3 * 101, 513, seed=1)
+
+    def run():
+        width = RANKS // stage_count() if stage_count() > 1 else 1
+        pins = [((width, 1), (1, 1)), ((1, width), (width, 1))]
+        net = nn.SequentialCell([Pinned(index, pins[index // 2]) for index in range(4)])
+        step = nn.TrainOneStepCell(
+            nn.PipelineCell(nn.WithLossCell(net, nn.MSELoss()), 6), nn.SGD(net.trainable_params(), 0.5)
+        )
+        own = [np.array_split(each, RANKS)[RANK] if stage_count() > 1 else each for each in (x, y)]
+        return (step(*own), step(*own), net[0].weight.asnumpy())
+
+    compare(run, full_batch=False)
+
+
+def check_an_overflow_on_one_stage_skips_the_update_on_all():
+    set_mode(full_batch=True, pipeline_stages=STAGE_COUNTS[0])
+    net = nn.SequentialCell([nn.Dense(3, 3) for _ in range(4)])
+    loss = nn.PipelineCell(nn.WithLossCell(net, lambda x, y: (x * y).sum()), 2)
+    step = nn.TrainOneStepWithLossScaleCell(
+        loss, nn.SGD(net.trainable_params(), 0.1), nn.DynamicLossScaleUpdateCell(2.0**100, 2, 10)
+    )
+    before = weights(net)
+    net[0].weight.set_data(0.0)  # so that only the first layer's gradient sees the huge input
+    _, overflow, scale = step(np.full((4, 3), 1e30, np.float32), noise(4, 3))
+    assert overflow.item() and scale.item() == 2.0**99
+    close(weights(net)[1:], before[1:], 0)
+
+
+def check_a_checkpoint_and_a_saved_plan_come_back():
+    def network():
+        return nn.SequentialCell([nn.Dense(6, 6, activation="tanh") for _ in range(4)])
+
+    plan, checkpoint, batch = (
+        FOLDER / "plan.json",
+        FOLDER / "weights.ckpt",
+        (noise(8, 6), noise(8, 6, seed=1)),
+    )
+    set_mode(
+        full_batch=True,
+        pipeline_stages=STAGE_COUNTS[0],
+        grad_accumulation_step=4,
+        strategy_ckpt_save_file=plan,
+    )
+    step = trainer(net := network())
+    step(*batch)
+    autopar.save_checkpoint(step, str(checkpoint))
+    blocks, expected = list(map(held, net.get_parameters())), (step(*batch), step(*batch))
+    for settings in ({}, {"grad_accumulation_step": 4, "strategy_ckpt_load_file": plan}):
+        set_mode(full_batch=True, **settings)
+        step = trainer(net := network())
+        autopar.load_param_into_net(step, autopar.load_checkpoint(str(checkpoint)))
+        close((step(*batch), step(*batch)), expected)
+    assert list(map(held, net.get_parameters())) == blocks
+
+
+def check_the_search_chooses_stages_over_a_slow_link():
+    cluster = FOLDER / f"slow{RANK}.toml"
+    cluster.write_text(
+        "version = 1\ndevices_per_host = 1\n[network]\ngb_per_second = 0.1\nlatency_microseconds = 0\n"
+        "[device]\ngflops = 0.5"
+    )
+    batch = Tensor(noise(64, 32)), Tensor(noise(64, 32, seed=1))
+
+    def run():
+        step = trainer(nn.SequentialCell([nn.Dense(32, 32, activation="tanh") for _ in range(12)]))
+        return step, (step(*batch), step(*batch))
+
+    _, expected = alone(run)
+    set_mode(full_batch=True, grad_accumulation_step=32, cluster=cluster)
+    step, losses = run()
+    close(losses, expected)
+    assert len(parallel.plan(step, *batch).to_dict(baselines=False)["stages"]) > 1
+
+
+run_checks(globals())

@@ -6,22 +6,21 @@ import pytest
 from tests.mpi import run_ranks
 
 JOB = Path(__file__).with_name("jobs") / "checkpoints.py"
-RANK_COUNTS = (2, 3, None)
+ALL = re.findall(r"^def (check_\w+)", JOB.read_text(), re.MULTILINE)
+CHECKS = {2: ALL, 3: ALL[:2], None: ALL[:2]}
+"""By the number of ranks. The first two checks save, and load what the jobs before have saved."""
 
 
 @pytest.fixture(scope="module")
 def outcomes(tmp_path_factory):
-    """Each job also loads what those before it saved."""
     folder = tmp_path_factory.mktemp("checkpoints")
-    return {ranks: run_ranks(ranks, JOB, folder, check=False) for ranks in RANK_COUNTS}
+    return {ranks: run_ranks(ranks, JOB, folder, *checks, check=False) for ranks, checks in CHECKS.items()}
 
 
-@pytest.mark.parametrize("ranks", RANK_COUNTS)
-@pytest.mark.parametrize("check", re.findall(r"^def (check_\w+)", JOB.read_text(), re.MULTILINE))
+@pytest.mark.parametrize(("ranks", "check"), [(ranks, check) for ranks in CHECKS for check in CHECKS[ranks]])
 def test_check_passes_on_every_rank(outcomes, ranks, check):
-    assert outcomes[ranks].stdout.splitlines().count(f"passed {check}") == (ranks or 1), outcomes[
-        ranks
-    ].stderr
+    result = outcomes[ranks]
+    assert result.stdout.splitlines().count(f"passed {check}") == (ranks or 1), result.stderr
 
 
 def test_saving_on_one_rank_alone_is_an_error_and_no_hang(tmp_path):

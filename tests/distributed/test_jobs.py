@@ -17,6 +17,8 @@ RANK_COUNTS = {
     "own_rows": (3,),
     "collectives": (3,),
     "replicas": (3,),
+    "script_api": (3,),
+    "half_precision": (2,),
     "steering": (4,),
     "communication": (3,),
     "reshape_matmul": (8,),

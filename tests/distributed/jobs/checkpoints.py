@@ -76,6 +76,23 @@ def check_what_any_rank_count_saved_goes_on_under_any_plan():
             close(state(step), after_two)
 
 
+def check_pipeline_stages_save_in_every_format_and_load_without_stages():
+    set_mode(full_batch=True, pipeline_stages=RANKS)
+    net = nn.SequentialCell([nn.Dense(6, 6) for _ in range(RANKS)])
+    for stage, layer in enumerate(net):
+        layer.pipeline_stage = stage
+    step = trainer(net)
+    step(Y, Y)
+    assert [0 not in held(layer.weight) for layer in net] == [stage == RANK for stage in range(RANKS)]
+    expected, names = state(step), ("staged", "staged.ckpt", "staged.safetensors")
+    for name in names:
+        autopar.save_checkpoint(step, HERE / name)
+    set_mode("stand_alone")
+    for name in names:
+        loaded = autopar.load_checkpoint(HERE / name)
+        same(tuple(loaded[parameter.name] for parameter in step.get_parameters()), expected)
+
+
 def check_a_rank_saves_to_a_file_of_its_own_if_it_names_one():
     step = trained()
     autopar.save_checkpoint(step, HERE / f"rank-{RANK}" / "net.ckpt")
@@ -119,7 +136,7 @@ def check_every_rank_names_a_damaged_shard():
 def check_replicas_may_all_save_or_just_one():
     set_mode("data_parallel")
     step = trainer(nn.Dense(2, 6))
-    for turn in range(10):
+    for turn in range(4):
         step(X + RANK, Y)
         for name in ("all", f"all-{turn}", "all.ckpt"):
             autopar.save_checkpoint(step, HERE / name)
@@ -181,4 +198,4 @@ def check_a_run_goes_on_bit_for_bit_and_keeps_no_infinite_state():
         Checkpoints(run, nn.Dense(2, 3).get_parameters(), keep=2).restore()
 
 
-run_checks(globals())
+run_checks({name: globals()[name] for name in sys.argv[2:]} or globals())

@@ -20,6 +20,7 @@ RANK_COUNTS = {
     "script_api": (3,),
     "half_precision": (2,),
     "steering": (4,),
+    "pipelines": (2, 3, 4),
     "communication": (3,),
     "reshape_matmul": (8,),
 }

@@ -31,7 +31,6 @@ from .tiles import pack_by_transposing
 from .vectors import IndexVariable, Variable, Vector
 
 _FEW_KEYS = 256
-"""With more, a block of twice the queries pays: the keys are read less often, and little more is masked."""
 
 
 class Rows(NamedTuple):
@@ -61,6 +60,14 @@ def _round_up(size: int, unit: int) -> int:
     return math.ceil(size / unit) * unit
 
 
+def _tile_and_block(target: Target, dtype: np.dtype, keys: int, width: int) -> tuple[Tile, int]:
+    """Small ones follow a mask closely, and large ones read the keys less often."""
+    lanes, is_roomy = target.vector_bytes // dtype.itemsize, target.registers >= 32
+    if keys <= _FEW_KEYS:
+        return (Tile(8, 2, lanes), 32) if is_roomy else (Tile(6, 2, lanes), 24)
+    return Tile(6, 4 if is_roomy and _round_up(width, 2 * lanes) % (4 * lanes) == 0 else 2, lanes), 48
+
+
 class AttentionGenerator:
     def __init__(self, frame: Frame, target: Target) -> None:
         self.frame, self.function, self.steps = frame, frame.function, frame.kernel.steps
@@ -70,8 +77,8 @@ class AttentionGenerator:
         }
         self.weighings = {n: _rows_of(step) for n, step in enumerate(self.steps) if step.writes}
         self.dtype = next(accumulator(step.dtype) for step in self.steps if step.depth)
-        self.tile = Tile(8 if target.registers >= 32 else 6, 2, target.vector_bytes // self.dtype.itemsize)
-        self.block = self.tile.rows * (4 if self.keys <= _FEW_KEYS else 8)
+        width = min(step.depth.size for step in self.steps if step.depth)
+        self.tile, self.block = _tile_and_block(target, self.dtype, self.keys, width)
 
         self.multiply = Multiplier(frame, self.tile)
 
@@ -122,6 +129,12 @@ class AttentionGenerator:
 
     def generate(self) -> None:
         function, keys = self.function, self.function.index(self.keys)
+        # Tiles reach past the edges, where a subnormal number that another kernel left would slow them down.
+        for matrix in dict.fromkeys(self.scores.values()):
+            self._clear(matrix, self.block)
+        for rows, copy in self.copies.items():
+            self._clear(copy, self.keys if rows.of_keys else self.block)
+
         with function.loop(math.prod(self.batch)) as turn:
             head = turn.digits(self.batch)
             self._wish_for((turn + 1).digits(self.batch))
@@ -129,9 +142,7 @@ class AttentionGenerator:
             for number, (_, of_keys) in self.products.items():
                 self._transpose(of_keys, self.panels[number])
             for number in self._results(of_keys=True):
-                sums = self.sums[number]
-                with function.loop(self.keys * sums.row_stride, self.tile.lanes) as cell:
-                    (sums.start + cell).store(Vector.filled(function, 0, self.dtype, self.tile.lanes))
+                self._clear(self.sums[number], self.keys)
 
             with function.loop(math.ceil(self.queries / self.block)) as block:
                 first = block * self.block
@@ -145,6 +156,10 @@ class AttentionGenerator:
 
             for number in self._results(of_keys=True):
                 self._write(number, head, keys)
+
+    def _clear(self, matrix: Matrix, rows: int) -> None:
+        with self.function.loop(rows * matrix.row_stride, self.tile.lanes) as cell:
+            (matrix.start + cell).store(Vector.filled(self.function, 0, self.dtype, self.tile.lanes))
 
     def _wish_for(self, head: list[Index]) -> None:
         """A short head has too little arithmetic to make up for waiting on its rows."""
@@ -171,9 +186,6 @@ class AttentionGenerator:
         with function.loop(count) as row:
             for column, mask in self.frame.vectors(rows.width, lanes):
                 yield tensor.at(row, column), copy.at(row, column), mask
-            # Whatever else lay there might be subnormal, and slow the products down.
-            for spare in range(_round_up(rows.width, lanes), copy.row_stride, lanes):
-                copy.at(row, spare).start.store(Vector.filled(function, 0, self.dtype, lanes))
 
     def _copy(self, rows: Rows, indices: list[Index], count: Index) -> Vector:
         """Gives the largest magnitude among them, or NaN."""
@@ -242,15 +254,13 @@ class AttentionGenerator:
         first, keys = self._extent(span)
         for number, (queries, _) in self.products.items():
             scores, panels = self.scores[number].at(0, first), self.panels[number].at(0, first)
-            self.multiply(scores, self.copies[queries], panels, count, keys, queries.width)
+            self.multiply(scores, self.copies[queries], panels, (count, keys, queries.width))
 
     def _weigh(self, count: Index, span: Span | None) -> None:
         first, keys = self._extent(span)
         for number, (result, operand) in self.weighings.items():
             sums, weights, values = self.sums[number], self.scores[number].at(0, first), self.copies[operand]
             if result.of_keys:
-                self.multiply(
-                    sums.at(first), weights.transposed, values, keys, result.width, count, adds=True
-                )
+                self.multiply(sums.at(first), weights.transposed, values, (keys, result.width, count), True)
             else:
-                self.multiply(sums, weights, values.at(first), count, result.width, keys)
+                self.multiply(sums, weights, values.at(first), (count, result.width, keys))

@@ -1,6 +1,7 @@
 """Small matrices in scratch memory, whose sizes are known only at run time: copying and multiplying them."""
 
 import functools
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -49,63 +50,62 @@ class Multiplier:
         for place, pointer in enumerate((wishes, wishes + count)):
             self._function.do(f"store ptr {pointer}, ptr {self._queue + place}")
 
-    def __call__(self, c: Matrix, a: Matrix, b: Matrix, *sizes: Index | int, adds: bool = False) -> None:
+    def __call__(
+        self, c: Matrix, a: Matrix, b: Matrix, sizes: Sequence[Index | int], adds: bool = False
+    ) -> None:
         """`c = a @ b`, or `c += a @ b`, for `sizes` of rows, columns and depth.
 
-        `b` and `c` are dense within each tile's width of columns, and have room for a whole number of those.
+        All three have room for whole tiles. `b` and `c` are dense within each tile's width of columns.
         """
-        numbers = [("i64", number) for number in (*sizes, c.row_stride, *a[1:], *b[1:], int(adds))]
+        numbers = [("i64", number) for number in (*sizes, c.row_stride, b.column_stride)]
         pointers = [("ptr", pointer) for pointer in (c.start, a.start, b.start, self._queue)]
-        self._function.call(_multiply(c.start.dtype, self._tile), "void", *pointers, *numbers)
+        routine = _multiply(c.start.dtype, self._tile, a.row_stride, a.column_stride, b.row_stride, adds)
+        self._function.call(routine, "void", *pointers, *numbers)
 
 
 @functools.cache
-def _multiply(dtype: np.dtype, tile: Tile) -> Source:
-    numbers = ("rows", "columns", "depth", "c_row", "a_row", "a_column", "b_row", "b_column", "adds")
-    function = Function(**dict.fromkeys("cab", "ptr"), queue="ptr", **dict.fromkeys(numbers, "i64"))
+def _multiply(dtype: np.dtype, tile: Tile, a_row: int, a_column: int, b_row: int, adds: bool) -> Source:
+    """The strides of the inner loop are constants, or it would run out of registers for addresses."""
+    numbers = ("rows", "columns", "depth", "c_row", "b_column")
+    function = Function(**dict.fromkeys(["c", "a", "b", "queue"], "ptr"), **dict.fromkeys(numbers, "i64"))
     c, a, b = (Pointer(function, f"%{name}", dtype) for name in "cab")
-    rows, columns, depth, c_row, a_row, a_column, b_row, b_column, adds = (
-        Index(function, f"%{name}") for name in numbers
-    )
-    queue = Pointer(function, "%queue", INT64)
-    starts = range(0, tile.width, tile.lanes)
+    rows, columns, depth, c_row, b_column = (Index(function, f"%{name}") for name in numbers)
+    starts, lanes = range(0, tile.width, tile.lanes), tile.lanes
 
     with function.loop(columns, tile.width) as column, function.loop(rows, tile.rows) as first:
+        zero = Vector.filled(function, 0, dtype, lanes)
+        sums = [[Variable(zero) for _ in starts] for _ in range(tile.rows)]
+        band, panel = a + first * a_row, b + column * b_column
 
-        def row(i: int) -> Index:
-            """Those past the last repeat it, and store the same sums again."""
-            return (first + i).at_most(rows - 1)
+        def add_terms(k: Index, count: int) -> None:
+            left, right = band + k * a_column, panel + k * b_row
+            for term in range(count):
+                vectors = [(right + (term * b_row + start)).load(lanes) for start in starts]
+                for i, row in enumerate(sums):
+                    factor = (left + (i * a_row + term * a_column)).load(1).spread(lanes)
+                    for total, vector in zip(row, vectors, strict=True):
+                        total.set(factor.times_plus(vector, total.get()))
 
-        def cells() -> list[Pointer]:
-            lines = [c + (row(i) * c_row + column) for i in range(tile.rows)]
-            return [line + start for line in lines for start in starts]
-
-        zero = Vector.filled(function, 0, dtype, tile.lanes)
-        sums = [Variable(zero) for _ in range(tile.rows * tile.vectors)]
-        with function.when(adds >= 1):
-            for total, cell in zip(sums, cells(), strict=True):
-                total.set(cell.load(tile.lanes))
-        a_rows, panel = [a + row(i) * a_row for i in range(tile.rows)], b + column * b_column
-
-        def add_term(k: Index) -> None:
-            along, line = k * a_column, panel + k * b_row
-            vectors = [(line + start).load(tile.lanes) for start in starts]
-            for i, start in enumerate(a_rows):
-                factor = (start + along).load(1).spread(tile.lanes)
-                for total, vector in zip(sums[i * tile.vectors :], vectors, strict=False):
-                    total.set(factor.times_plus(vector, total.get()))
-
-        wishes, pairs = queue.read_pointer(INT64), depth // 2
-        is_spent = (wishes + pairs).address >= (queue + 1).read_index()
-        pace = function.index(1).replaced(is_spent, 0)
-        function.do(f"store ptr {wishes + pairs * pace}, ptr {queue}")
-        wishes = wishes.replaced(is_spent, queue)
-        with function.loop(pairs) as pair:
+        wishes, pace = _take(Pointer(function, "%queue", INT64), depth // 2)
+        with function.loop(depth // 2) as pair:
             (wishes + pair * pace).read_pointer(dtype).prefetch()
-            add_term(pair * 2)
-            add_term(pair * 2 + 1)
+            add_terms(pair * 2, 2)
         with function.when(depth % 2 >= 1):
-            add_term(depth - 1)
-        for total, cell in zip(sums, cells(), strict=True):
-            cell.store(total.get())
+            add_terms(depth - 1, 1)
+
+        for i, row in enumerate(sums):
+            with function.when(first + i < rows):
+                line = c + ((first + i) * c_row + column)
+                for total, start in zip(row, starts, strict=True):
+                    cell = line + start
+                    cell.store(total.get() + cell.load(lanes) if adds else total.get())
     return function.finish()
+
+
+def _take(queue: Pointer, count: Index) -> tuple[Pointer, Index]:
+    """The next `count` wishes and their stride, which is 0 if there aren't so many left."""
+    function, wishes = queue.function, queue.read_pointer(INT64)
+    is_spent = (wishes + count).address >= (queue + 1).read_index()
+    pace = function.index(1).replaced(is_spent, 0)
+    function.do(f"store ptr {wishes + count * pace}, ptr {queue}")
+    return wishes.replaced(is_spent, queue), pace

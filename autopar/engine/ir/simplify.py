@@ -15,7 +15,7 @@ from .primitives.creation import Constant
 from .primitives.elementwise import Cast, Elementwise, multiply, sqrt
 from .primitives.markers import Marker, Pin
 from .primitives.shape import Broadcast, Reshape, Transpose
-from .types import BOOL
+from .types import BOOL, TensorType
 
 _FAR_SMALLER = 16
 
@@ -157,6 +157,8 @@ class _Rewriter:
             number, other = operands[position], operands[1 - position]
             if self.equals(number, neutral) and number.ndim <= other.ndim:
                 return other
+        if function == "select" and operands[1].type == operands[2].type == TensorType((), BOOL):
+            return operands[0] if self.equals(operands[1], True) and self.equals(operands[2], False) else None
         if function == "power" and operands[1].ndim == 0:
             base, exponent = operands
             if self.equals(exponent, 0.5):

@@ -4,15 +4,17 @@ from typing import Any
 
 from ...common.dtype import float16, float_type, int64
 from ...common.tensor import Tensor
+from ...engine.ir.primitives.markers import StopGradient
+from ...engine.ir.primitives.reduction import reduce
 from ...engine.ir.types import ShapeError
-from .._base import op, promote
+from .._base import lift, op, promote
 from .._settings import choice, fraction
 from ..own_gradient import with_own_gradient
 from ._operands import per_channel, widened
 from .activation import log_softmax, softmax, softplus
 from .array import expand_dims
 from .creation import zeros_like
-from .elementwise import abs, floor, log, square, where
+from .elementwise import abs, exp, floor, log, square, where
 from .indexing import checked, gather, one_hot
 from .reduction import mean, sum
 
@@ -156,14 +158,18 @@ def sparse_softmax_cross_entropy_with_logits(logits: Tensor, labels: Tensor) -> 
 
 
 def weighted_nll(
-    log_probabilities: Tensor,
+    scores: Tensor,
     target: Tensor,
     weight: Tensor | None,
     ignore_index: int,
     smoothing: float = 0.0,
+    from_logits: bool = False,
 ) -> tuple[Tensor, Tensor]:
-    """The loss of each label, and the total weight of those that count."""
-    x = widened(log_probabilities)
+    """The loss of each label, and the total weight of those that count.
+
+    The softmax of logits is spelled in plain reductions, so that ranks can share out a large vocabulary.
+    """
+    x = widened(scores)
     axis = min(1, x.ndim - 1)
     if target.dtype in float_type:
         raise TypeError(f"labels that name classes should be integers, but these are {target.dtype}")
@@ -171,15 +177,25 @@ def weighted_nll(
         raise ShapeError(f"logits of shape {x.shape} don't fit labels of shape {target.shape}")
     counts = target != ignore_index
     labels = checked(where(counts, target, 0), range(x.shape[axis]))
-    shares = counts.astype(x.dtype)
-    if weight is not None:
-        x = x * per_channel("weight", weight.astype(x.dtype), x, axis)
-        shares = shares * gather(weight.astype(x.dtype), labels, 0)
+    log_total: Tensor | float = 0.0
+    if from_logits:
+        x = x - lift(StopGradient(), lift(reduce, "max", x, [axis]))
+        log_total = log(sum(exp(x), axis, True))
     # A mask and a sum rather than a gather, since these fuse with the softmax and its gradient.
-    losses = -sum(where(one_hot(labels, x.shape[axis], True, False, axis=axis), x, 0), axis)
+    picked = sum(where(one_hot(labels, x.shape[axis], True, False, axis=axis), x, 0), axis, True)
+    losses, shares = (log_total - picked).reshape(labels.shape), counts.astype(x.dtype)
+    by_class: Tensor | float = 1.0
+    if weight is not None:
+        by_class = per_channel("weight", weight.astype(x.dtype), x, axis)
+        by_label = gather(weight.astype(x.dtype), labels, 0)
+        losses, shares = losses * by_label, shares * by_label
     if fraction("label_smoothing", smoothing):
-        losses = (1 - smoothing) * losses - smoothing * mean(x, axis)
+        losses = (1 - smoothing) * losses + smoothing * mean((log_total - x) * by_class, axis)
     return where(counts, losses, 0), sum(shares)
+
+
+def _over_labels(losses: Tensor, total_weight: Tensor, reduction: str) -> Tensor:
+    return sum(losses) / total_weight if reduction == "mean" else reduced(losses, reduction)
 
 
 @op
@@ -192,8 +208,8 @@ def nll_loss(
     label_smoothing: float = 0.0,
 ) -> Tensor:
     """`cross_entropy` of log-probabilities and integer labels."""
-    losses, total = weighted_nll(inputs, target, weight, ignore_index, label_smoothing)
-    return (sum(losses) / total if reduction == "mean" else reduced(losses, reduction)).astype(inputs.dtype)
+    losses = weighted_nll(inputs, target, weight, ignore_index, label_smoothing)
+    return _over_labels(*losses, reduction).astype(inputs.dtype)
 
 
 @op
@@ -210,9 +226,11 @@ def cross_entropy(
     `weight` has one for each class. With labels, the mean is over the weights of those that count.
     """
     axis = min(1, input.ndim - 1)
-    x = log_softmax(input, axis)
+    (x,) = promote(input, floating=True)
     if target.shape != x.shape or target.dtype not in float_type:
-        return nll_loss(x, target, weight, ignore_index, reduction, label_smoothing)
+        losses = weighted_nll(x, target, weight, ignore_index, label_smoothing, from_logits=True)
+        return _over_labels(*losses, reduction).astype(x.dtype)
+    x = log_softmax(x, axis)
     target = target * (1 - fraction("label_smoothing", label_smoothing)) + label_smoothing / x.shape[axis]
     x = x if weight is None else x * per_channel("weight", weight.astype(x.dtype), x, axis)
     return reduced(-sum(x * target.astype(x.dtype), axis), reduction)

@@ -115,5 +115,5 @@ def test_a_tied_vocabulary_needs_one_buffer_of_logits_and_one_of_gradients():
         def construct(self, table, tokens):
             return ops.square(autopar.grad(self.loss)(table, tokens)).sum()
 
-    table, tokens = Tensor(shape=(50_000, 256), dtype=autopar.float32), Tensor(np.zeros(256, np.int32))
-    assert compile_only(Step(), [table, tokens])[0].program.arena_bytes < 2.05 * 50_000 * 256 * 4
+    table, tokens = Tensor(shape=(50_000, 256), dtype=autopar.float32), Tensor(np.zeros(64, np.int32))
+    assert compile_only(Step(), [table, tokens])[0].program.arena_bytes < 1.03 * 50_000 * (64 + 256) * 4

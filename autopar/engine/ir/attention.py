@@ -7,8 +7,9 @@ group of those products becomes an Attention node, which computes afresh the sco
 """
 
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Hashable, Iterator, Sequence
 from dataclasses import replace
+from typing import Any
 
 from .factors import broadcast_loops
 from .graph import Graph, Node, Value
@@ -20,12 +21,21 @@ from .primitives.elementwise import Cast, Elementwise
 from .primitives.markers import Pin
 from .primitives.reduction import Reduce
 
-FEWEST_QUERIES, FEWEST_KEYS = 16, 64
+_FEWEST_QUERIES, _FEWEST_KEYS = 16, 64
 """Smaller scores take little more memory than their operands, and aren't worth computing twice."""
+
+_MOST_TENSORS = 160
+"""Ends the search where a softmax merely closes a long chain of elementwise work."""
 
 
 class _Unfit(Exception):
     """What surrounds this softmax isn't attention, or someone else needs its scores."""
+
+
+def _note(found: dict[Any, bool], key: Hashable, answer: bool) -> None:
+    found[key] = answer
+    if len(found) > _MOST_TENSORS:
+        raise _Unfit
 
 
 def with_attention(graph: Graph) -> Graph:
@@ -63,9 +73,10 @@ class _Scores:
     def __init__(self, index: _Index, softmax: Node) -> None:
         assert isinstance(softmax.primitive, Softmax)
         self.index, self.softmax, self.shape = index, softmax, softmax.outputs[0].shape
-        if len(softmax.primitive.axes) != 1 or len(self.shape) < 2:
+        if len(axes := softmax.primitive.axes) != 1 or self.shape[axes[0]] < _FEWEST_KEYS:
             raise _Unfit
-        (self.keys,) = softmax.primitive.axes
+        (self.keys,) = axes
+        self.masks: dict[Node, bool] = {}
         self.made_of_scores: dict[Value, bool] = {}
         self.sources: list[Node] = []
         """The products that make scores."""
@@ -77,8 +88,7 @@ class _Scores:
         self.inside = self._gather()
         self.sinks.sort(key=index.place.__getitem__)
         if (
-            self.shape[self.queries] < FEWEST_QUERIES
-            or self.shape[self.keys] < FEWEST_KEYS
+            self.shape[self.queries] < _FEWEST_QUERIES
             or all(sink.origin.backward and not softmax.origin.backward for sink in self.sinks)
             or any(node.origin.call in index.pinned for node in (*self.inside, *self.sinks))
         ):
@@ -88,6 +98,7 @@ class _Scores:
         """Whether it comes of a product with the shape of the scores, by elementwise work alone."""
         if value not in self.made_of_scores:
             node, found = self.index.producers.get(value), False
+            _note(self.made_of_scores, value, False)
             if node and value.shape == self.shape:
                 if isinstance(node.primitive, Contract):
                     self.sources.append(node)
@@ -122,7 +133,7 @@ class _Scores:
             if not self._works_on_rows(node) or node.outputs[0] in index.returned:
                 raise _Unfit
             inside.add(node)
-            self.made_of_scores[node.outputs[0]] = True
+            _note(self.made_of_scores, node.outputs[0], True)
             pending += index.users[node.outputs[0]]
             if node not in self.sources:
                 pending += [index.producers[value] for value in node.inputs if self._is_score(value)]
@@ -177,8 +188,11 @@ class _Scores:
             return True
         if not isinstance(node.primitive, Elementwise | Cast) or not self._is_square(node.outputs[0]):
             return False
-        makers = [self.index.producers.get(value) for value in node.inputs if self._is_square(value)]
-        return not makers or any(maker and self.is_computed_inside(maker) for maker in makers)
+        if node not in self.masks:
+            _note(self.masks, node, False)
+            makers = [self.index.producers.get(value) for value in node.inputs if self._is_square(value)]
+            self.masks[node] = not makers or any([x and self.is_computed_inside(x) for x in makers])
+        return self.masks[node]
 
     def _is_square(self, value: Value) -> bool:
         return {self.queries, self.keys} <= {*broadcast_loops(value.shape, self.shape)}

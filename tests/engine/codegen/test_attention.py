@@ -11,9 +11,16 @@ import pytest
 import autopar
 from autopar import Tensor, nn, ops
 from autopar.common.api import compile_only
+from autopar.engine.codegen.attention import AttentionGenerator
+from autopar.engine.codegen.body import Frame
 from autopar.engine.codegen.target import AVX2, AVX512, NEON
-from autopar.engine.ir.builder import evaluate
+from autopar.engine.ir.builder import bind, evaluate, trace
+from autopar.engine.ir.graph import constant
+from autopar.engine.ir.simplify import simplify
+from autopar.engine.lowering import lower
 from autopar.engine.runtime.executable import Executable
+from tests.engine.lockstep import assert_computes
+from tests.engine.random_plans import random_plan
 
 CASES = int(os.environ.get("AUTOPAR_RANDOM_GRAPHS", 90)) // 5
 
@@ -114,9 +121,13 @@ def test_results_and_gradients_at_random_sizes(seed):
         dtype,
         seed,
     )
-    function = attention(draw.choice(list(SCORES)), list(MASKS)[seed % len(MASKS)], draw.choice([0, 0, 0.3]))
+    mask = list(MASKS)[seed % len(MASKS)]
+    function = attention(draw.choice(list(SCORES)), mask, draw.choice([0, 0, 0.3]))
     step = compiled(with_gradients(function), inputs)
-    assert len(attention_kernels(step)) == 2
+    kernels = [AttentionGenerator(Frame(call.kernel), AVX2) for call in attention_kernels(step)]
+    assert len(kernels) == 2
+    if dtype != np.float16:
+        assert [kernel.hidden.may_exist for kernel in kernels] == [mask != "none"] * 2
     tolerance = {np.float16: 3e-2, np.float32: 1e-4, np.float64: 1e-11}[dtype]
     check(step, inputs, [AVX512, AVX2, NEON][seed % 3], draw.choice([1, 3]), tolerance)
 
@@ -145,6 +156,47 @@ def test_a_score_may_outweigh_a_finite_mask():
     step = compiled(attention("multiply", "padding"), [q, k, v, kept])
     (result,) = Executable(step.program, None).run([q, k, v, kept], [])
     np.testing.assert_allclose(result, np.broadcast_to(v[..., 99:, :], result.shape), 1e-6)
+
+
+def test_any_plan_gives_the_same():
+    inputs = inputs_for(17, 64, heads=(3, 1), dtype=np.float64)
+    graph = compiled(with_gradients(attention("divide", "where", 0.3)), inputs).captured.graph
+    operands = [*inputs, *(np.full(value.shape, 7, value.dtype) for value in graph.state)]
+    chance, expected = random.Random(0), evaluate(graph, operands)
+    for task in range(4):
+        assert_computes(random_plan(simplify(graph), chance, task), operands, expected)
+
+
+def test_a_rank_may_have_a_single_query():
+    inputs = inputs_for(16, 64)
+    graph = simplify(compiled(with_gradients(attention("divide", "padding")), inputs).captured.graph)
+    for node in (node for node in graph.nodes if node.primitive.name == "attention"):
+        arrays = [
+            np.random.default_rng(0).random([1 if size == 16 else size for size in x.shape]).astype(x.dtype)
+            for x in node.inputs
+        ]
+        piece = trace(lambda *values: bind(node.primitive, values), [constant(x).type for x in arrays])  # noqa: B023
+        for found, wanted in zip(
+            Executable(lower(piece), None).run(arrays, []), evaluate(piece, arrays), strict=True
+        ):
+            np.testing.assert_allclose(found, wanted, 1e-3, 1e-3)
+
+
+def test_layers_are_recognized():
+    layer = nn.MultiheadAttention(32, 2, dropout=0.1, batch_first=True).set_train()
+    x, padding = np.ones((2, 64, 32), np.float32), np.zeros((2, 64), bool)
+    gradient = autopar.grad(lambda x, padding: ops.square(layer(x, x, x, padding)[0]).sum())
+    assert len(attention_kernels(compiled(gradient, [x, padding]))) == 2
+
+
+def test_a_long_chain_before_a_softmax_is_left_alone():
+    def function(q, k, v):
+        scores = SCORES["divide"](q, k)
+        for _ in range(1100):
+            scores = -scores
+        return ops.softmax(scores) @ v
+
+    assert not attention_kernels(compiled(function, inputs_for()[:3]))
 
 
 def test_second_derivatives():

@@ -191,7 +191,7 @@ class _Scores:
         if node not in self.masks:
             _note(self.masks, node, False)
             makers = [self.index.producers.get(value) for value in node.inputs if self._is_square(value)]
-            self.masks[node] = not makers or any([x and self.is_computed_inside(x) for x in makers])
+            self.masks[node] = not makers or any(x and self.is_computed_inside(x) for x in makers)
         return self.masks[node]
 
     def _is_square(self, value: Value) -> bool:

@@ -17,7 +17,6 @@ from ..ir.graph import Graph, Node, Value
 from ..ir.primitives.creation import Constant
 from ..ir.primitives.shape import Broadcast
 from ..ir.types import TensorType
-from .cluster import Cluster
 from .costs import CostModel
 from .hand_made import Role, Roles
 from .layout import Layout, Mesh
@@ -75,9 +74,8 @@ class CostGraph:
     A Constant, and an input that every rank has, have no variable: they cost nothing in any layout.
     """
 
-    def __init__(self, graph: Graph, devices: int, cluster: Cluster, given: Mapping[Value, Layout]) -> None:
-        self.graph, self.devices, self.cluster = graph, devices, cluster
-        self.model = CostModel(graph, cluster)
+    def __init__(self, graph: Graph, devices: int, model: CostModel, given: Mapping[Value, Layout]) -> None:
+        self.graph, self.devices, self.model = graph, devices, model
         self.network = nx.MultiDiGraph()
         self.choices: list[Choice] = []
         self._tasks = tasks_of(graph)
@@ -142,7 +140,7 @@ class CostGraph:
 
         inputs, count = tuple(map(arrival, graph.inputs)), len(graph.outputs)
         stops = {stop: chosen[variable].inputs[0] for stop, variable in self._stops.items()}
-        return Plan(graph, mesh, self.cluster, inputs, ends[count:], ends[:count], strategies, stops)
+        return Plan(graph, mesh, self.model.cluster, inputs, ends[count:], ends[:count], strategies, stops)
 
     def held_bytes(self, chosen: Sequence[Strategy]) -> int:
         held = {variable: choice.held for variable, choice in enumerate(self.choices) if choice.held}

@@ -32,8 +32,8 @@ class CostModel:
     """
 
     def __init__(self, graph: Graph, cluster: Cluster) -> None:
-        self._cluster = cluster
-        self._graph, self._fusion, self._updates = graph, forecast(graph), set(graph.updates)
+        self.cluster = cluster
+        self._graph, self._updates = graph, set(graph.updates)
         self._known: dict[tuple[Task, Strategy], float] = {}
         device = cluster.device
         self._flop = 1e-9 / device.gflops
@@ -49,17 +49,14 @@ class CostModel:
         if (task := self._tasks.get(node)) is None:
             return 0.0
         if isinstance(node.primitive, TRAFFIC):
-            return node.origin.runs * traffic_seconds(node, strategy, self._cluster)
+            return node.origin.runs * traffic_seconds(node, strategy, self.cluster)
         if (found := self._known.get((task, strategy))) is None:
             found = self._known[task, strategy] = self._seconds(task, strategy)
         return node.origin.runs * found
 
-    def node_seconds(self, node: Node, strategies: Sequence[Strategy]) -> list[float]:
-        return [self.seconds(node, strategy) for strategy in strategies]
-
     def move_seconds(self, move: Move) -> float:
         step, value = move.step, move.source.value
-        if not (seconds := step_seconds(step, value.type, self._cluster)):
+        if not (seconds := step_seconds(step, value.type, self.cluster)):
             return 0.0
         before, after = self.detour(value)
         seconds += before * step.source.most_bytes(value.type) + after * step.target.most_bytes(value.type)
@@ -71,18 +68,19 @@ class CostModel:
         A collective works in the arena. So state is copied there and back, and what would have stayed in a
         kernel's registers is stored and loaded.
         """
-        base = self._fusion.bases.get(value, value)
+        fusion = forecast(self._graph)
+        base = fusion.bases.get(value, value)
         if (maker := self._graph.producers.get(base)) is None:
             return 2 * self._byte, 0.0
         if base in self._updates:
             return 0.0, 2 * self._byte
-        if maker not in self._fusion.kernels or base in self._fusion.stored:
+        if maker not in fusion.kernels or base in fusion.stored:
             return 0.0, 0.0
         return self._byte * (not isinstance(maker.primitive, PRODUCTS)), self._byte
 
     def _body_seconds(self, body: Graph) -> float:
         """As if it ran once."""
-        model, alone = CostModel(body, self._cluster), Mesh((1,))
+        model, alone = CostModel(body, self.cluster), Mesh((1,))
         return sum(model.seconds(node, unsplit(node, alone)) for node in body.nodes)
 
     def _seconds(self, task: Task, strategy: Strategy) -> float:
@@ -96,7 +94,7 @@ class CostModel:
         flops, additions, _ = task.work
         arithmetic = (flops * self._flop + additions * self._addition) * math.prod(loops.values())
 
-        if not task.is_generated and (numpy := self._cluster.device.numpy):
+        if not task.is_generated and (numpy := self.cluster.device.numpy):
             elements = sum(whole.size * part for whole, part in zip(task.types, shares, strict=True))
             return arithmetic + 1e-6 * numpy.call_microseconds + 1e-9 * numpy.element_nanoseconds * elements
 

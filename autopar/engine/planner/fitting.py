@@ -3,7 +3,7 @@
 import contextlib
 import functools
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 
 from ..collector import collector_paused
 from ..ir.graph import Graph
@@ -29,13 +29,16 @@ _Given = tuple[Layout | None, ...] | None
 
 
 @functools.lru_cache(maxsize=1)
-def _pricings(
+def _problem(
     graph: Graph, devices: int, cluster: Cluster, inputs: _Given, state: _Given
-) -> Callable[[str], Pricing]:
-    """By strategy. The hand-made plans that are shown beside a plan are for the same graph, so they reuse all."""
+) -> tuple[Callable[[str], Pricing], dict[Hashable, int]]:
+    """The Pricing of each strategy, and the bytes of the plans that have been measured.
+
+    The hand-made plans that are shown beside a plan are for the same graph, so they reuse both.
+    """
     search = Search(graph, devices, cluster, inputs, state)
     whole = tuple(place for place in range(len(graph.inputs)) if not (inputs and inputs[place]))
-    return functools.cache(lambda strategy: Pricing(search, strategy, whole))
+    return functools.cache(lambda strategy: Pricing(search, strategy, whole)), {}
 
 
 @collector_paused
@@ -58,14 +61,16 @@ def fit(
     """
     start = time.perf_counter()
     given = (tuple(each) if each and any(each) else None for each in (input_layouts, state_layouts))
-    pricing = _pricings(graph, devices, cluster or Cluster(), *given)
+    pricing, measured = _problem(graph, devices, cluster or Cluster(), *given)
     own = pricing(strategy)
 
     @functools.cache
     def finished(plan: FittedPlan) -> FittedPlan:
         nonlocal start
-        spent = time.perf_counter() - start
-        lowered_bytes = measure(plan) if measure and limit else None
+        spent, key = time.perf_counter() - start, (plan.seconds, plan.held_bytes, plan.recomputed)
+        lowered_bytes = measured.get(key) if is_baseline else None
+        if measure and limit:
+            lowered_bytes = measured[key] = measure(plan)
         start = time.perf_counter() - spent  # Lowering is no part of the search.
         findings = {"lower_bound": own.fastest.lower_bound, "search_seconds": spent, "memory_price": 0.0}
         return plan.but(**findings, memory_limit=limit, lowered_bytes=lowered_bytes)
@@ -79,12 +84,25 @@ def fit(
     if is_hopeful and finished(own.fastest).peak_bytes <= limit:
         return finished(own.fastest)
 
+    def leanest(each: Pricing) -> list[FittedPlan]:
+        """Those worth measuring, the fastest first.
+
+        They don't depend on the limit, so the least of them is there again when it is given as the limit.
+        """
+        plans = sorted(each.leanest(), key=lambda plan: plan.seconds)
+        most = max(reach, min(plan.peak_bytes for plan in plans))
+        return [plan for plan in plans if plan.peak_bytes <= most]
+
+    def first_fitting(plans: list[FittedPlan], best: FittedPlan | None) -> FittedPlan | None:
+        faster = (plan for plan in plans if best is None or plan.seconds < best.seconds)
+        return next((plan for plan in faster if finished(plan).peak_bytes <= limit), best)
+
     def within(each: Pricing, target: float, best: FittedPlan | None) -> FittedPlan | None:
         """Its fastest plan that fits, if that beats `best`. Where the prediction was too low, it aims lower."""
         for attempt in range(_MOST_CORRECTIONS):
             plan = each.best(target, best)
             if plan is None or plan is best:
-                break
+                return first_fitting(leanest(each), best) if attempt else best
             if (excess := finished(plan).peak_bytes - limit) <= 0:
                 return plan
             target = plan.peak_bytes - excess * 2**attempt
@@ -100,13 +118,8 @@ def fit(
     for rival in entrants[1:]:
         best = within(rival, limit, best)
 
-    if best is None:
-        # These don't depend on the limit, so the least of them is there again when it is given as the limit.
-        leanest = sorted(own.leanest(), key=lambda plan: plan.seconds)
-        reach = max(reach, min(plan.peak_bytes for plan in leanest))
-        leanest = [plan for plan in leanest if plan.peak_bytes <= reach]
-        if (best := next((plan for plan in leanest if finished(plan).peak_bytes <= limit), None)) is None:
-            raise DoesNotFit(min(map(finished, leanest), key=lambda plan: plan.peak_bytes))
+    if (best := best or first_fitting(leanest(own), None)) is None:
+        raise DoesNotFit(min(map(finished, leanest(own)), key=lambda plan: plan.peak_bytes))
     if is_baseline:
         return finished(best)
     bound = own.lower_bound(max(limit, best.peak_bytes))

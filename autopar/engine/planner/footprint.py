@@ -15,14 +15,16 @@ from typing import Literal, NamedTuple
 
 from ..ir.graph import Node, Value
 from ..ir.origin import Origin
+from ..ir.primitive import Primitive
 from ..ir.primitives.creation import Constant
 from ..ir.types import BOOL, TensorType
-from .forecast import PRODUCTS, forecast
+from .forecast import PRODUCTS, forecast, scratch_bytes
 from .itinerary import Compute, Copy, Itinerary, Move
 from .layout import Layout
 from .plan import Plan
 from .repetition import through_the_loop
 from .resharding import Kind, Step
+from .strategies import Strategy
 from .uses import Pass, passes
 
 Event = Compute | Move
@@ -161,7 +163,7 @@ class _Walk:
             for move in before.get(node, ()):
                 self._move(move, during)
             if not isinstance(node.primitive, Constant):
-                self._compute(node, strategy.inputs, strategy.outputs, during)
+                self._compute(node, strategy, during)
             for move in after.get(node, ()):
                 self._move(move, during)
         for move in before.get(None, ()):
@@ -175,7 +177,7 @@ class _Walk:
                     source.last = block.last
         return [block for block in self._blocks if block.is_stored]
 
-    def _compute(self, node: Node, reads: Sequence[Layout], leaves: Sequence[Layout], during: Pass) -> None:
+    def _compute(self, node: Node, strategy: Strategy, during: Pass) -> None:
         homes, fusion, origin = self._homes, self._fusion, node.origin
         operands: Sequence[Value | Copy] = node.inputs
         if rerouted := self._itinerary.rerouted.get(node):
@@ -187,7 +189,7 @@ class _Walk:
             homes[node.outputs[0]] = homes.get(operands[0])
             return
         self._read(sources, time, origin)
-        for value, layout in zip(node.outputs, leaves, strict=True):
+        for value, layout in zip(node.outputs, strategy.outputs, strict=True):
             block = homes[value] = _Block(value, layout, origin, time, time, time | 1)
             self._blocks.append(block)
             if value not in fusion.stored:
@@ -195,10 +197,10 @@ class _Walk:
                 block.is_tile = time < self.clock or isinstance(node.primitive, PRODUCTS)
                 block.ready = time if block.is_tile else ready
         if node in fusion.scratching:
-            blocks = map(Layout.local_type, reads, node.input_types, itertools.repeat(0))
-            if work := node.primitive.work(*blocks):
-                scratch = Value(TensorType((work.scratch_bytes,), BOOL))
-                self._add_scratch(scratch, Layout.replicated(leaves[0].mesh, 1), origin, time)
+            scratch = Value(
+                TensorType((_scratch_bytes(node.primitive, node.input_types, strategy.inputs),), BOOL)
+            )
+            self._add_scratch(scratch, Layout.replicated(strategy.inputs[0].mesh, 1), origin, time)
 
     def _move(self, move: Move, during: Pass) -> None:
         step, (value, _, _), target, origin = move
@@ -244,6 +246,13 @@ class _Walk:
 
     def _add_scratch(self, value: Value, layout: Layout, origin: Origin, time: int) -> None:
         self._blocks.append(_Block(value, layout, origin, time, time, time, is_scratch=True))
+
+
+@functools.lru_cache(maxsize=4096)
+def _scratch_bytes(
+    primitive: Primitive, operands: tuple[TensorType, ...], layouts: tuple[Layout, ...]
+) -> int:
+    return scratch_bytes(primitive, tuple(map(Layout.local_type, layouts, operands, itertools.repeat(0))))
 
 
 @functools.lru_cache(maxsize=4096)

@@ -4,9 +4,11 @@ It follows lowering's main rules on whole tensors, so that one serves every plan
 kernel takes in what walks the same elements, and only what passes between two kernels reaches memory.
 """
 
+import functools
 import math
 
 from ..ir.graph import Graph, Node, Value
+from ..ir.primitive import Primitive
 from ..ir.primitives.composite import AlongAxes, Composite
 from ..ir.primitives.contraction import Contract
 from ..ir.primitives.creation import Constant, Iota
@@ -16,6 +18,7 @@ from ..ir.primitives.markers import Marker
 from ..ir.primitives.reduction import Reduce
 from ..ir.primitives.shape import Broadcast, Concat, Pad, Reshape, Slice, Transpose
 from ..ir.primitives.windows import Convolution, Unfold
+from ..ir.types import FLOAT32, TensorType, accumulator
 from .uses import Pass, once_a_graph, passes
 
 VIEWS = (Broadcast, Marker, Reshape, Slice, Transpose, Unfold)
@@ -39,6 +42,20 @@ def bases(graph: Graph) -> dict[Value, Value]:
     return found
 
 
+def scratch_bytes(primitive: Primitive, operands: tuple[TensorType, ...]) -> int:
+    """What it needs only while it runs. A product reads 16-bit floats from copies in float32."""
+    work = primitive.work(*operands)
+    halves = [each for each in operands if accumulator(each.dtype) != each.dtype]
+    widened = sum(each.size for each in halves) * FLOAT32.itemsize if isinstance(primitive, PRODUCTS) else 0
+    return widened + (work.scratch_bytes if work else 0)
+
+
+@functools.lru_cache(maxsize=4096)
+def _needs(primitive: Primitive, operands: tuple[TensorType, ...]) -> tuple[bool, bool]:
+    """A kernel of its own, and scratch."""
+    return primitive.work(*operands) is not None, scratch_bytes(primitive, operands) > 0
+
+
 class Forecast:
     """Views and constants are in no kernel."""
 
@@ -50,13 +67,15 @@ class Forecast:
         makers: dict[Value, _Member] = {}
         for node, during in passes(graph).items():
             primitive = node.primitive
-            work = None if isinstance(primitive, _COMMON) else primitive.work(*node.input_types)
-            if work and work.scratch_bytes:
+            has_own_kernel, needs_scratch = (
+                (False, False) if isinstance(primitive, _COMMON) else _needs(primitive, node.input_types)
+            )
+            if needs_scratch:
                 self.scratching.add(node)
             if not isinstance(primitive, _IDLE):
                 read = map(base_of.get, node.inputs, node.inputs)
                 sources = [(value, makers[value]) for value in read if value in makers]
-                is_fusible = work is None and isinstance(primitive, FUSIBLE)
+                is_fusible = not has_own_kernel and isinstance(primitive, FUSIBLE)
                 members.append(member := _Member(node, during is Pass.FORWARD, is_fusible, sources))
                 for value in node.outputs:
                     makers[value] = member

@@ -113,7 +113,12 @@ class Itinerary:
         maker = None if is_constant else graph.producers.get(value)
         if maker and held:
             self._move(first, held, None, self.after[maker], maker.origin)
-        for reader, place, during in uses(graph)[value]:
+        readers = uses(graph)[value]
+        if (
+            maker
+        ):  # A result is put in place at once, so it comes first, and later readers may share its moves.
+            readers = sorted(readers, key=lambda use: use.node is not None)
+        for reader, place, during in readers:
             layout = self._reads[reader][place]
             if is_constant and not layout.partial:
                 continue

@@ -15,6 +15,7 @@ from .bound import bound_within
 from .checkpoints import Drop, drops
 from .costs import CostModel
 from .fitted import FittedPlan
+from .layout import Mesh
 from .mixing import Mixtures
 from .plan import Plan
 from .recomputation import recomputing
@@ -43,14 +44,14 @@ class _Offer(NamedTuple):
 class _Family:
     """A plan of the search's, with more and more recomputation."""
 
-    def __init__(self, base: FittedPlan, model: Callable[[], CostModel]) -> None:
+    def __init__(self, base: FittedPlan, model: CostModel) -> None:
         self.base, self._model = base, model
         self._plan = functools.cache(lambda count: _dropping(base, self.drops[:count]) if count else base)
         self._failed_at = -math.inf
 
     @functools.cached_property
     def drops(self) -> list[Drop]:
-        return drops(self.base, self.base.footprint, self._model())
+        return drops(self.base, self.base.footprint, self._model)
 
     @functools.cached_property
     def leanest(self) -> FittedPlan:
@@ -86,8 +87,7 @@ class Pricing:
 
     def __init__(self, search: Search, strategy: str, whole_inputs: tuple[int, ...]) -> None:
         self._search, self._strategy, self._whole_inputs = search, strategy, whole_inputs
-        self._model = functools.cache(lambda: CostModel(search.graph, search.cluster))
-        self._families: dict[float, _Family] = {}
+        self._families: dict[tuple[float, Mesh | None], _Family] = {}
         self.fastest = self._family(0.0).base
         self.least_state = search.least_state(strategy)
 
@@ -106,15 +106,17 @@ class Pricing:
         """`rival` is a plan that is known to fit, and is the answer unless a faster one is found."""
         if self.least_state > target or (rival and rival.seconds <= self.fastest.seconds):
             return rival
-        best = rival
+        best, too_slow = rival, rival.seconds if rival else math.inf
         for _ in range(1 + len(_PRICES)):
-            offers = self._offers(target, rival.seconds if rival else math.inf)
+            offers = [offer for offer in self._offers(target, too_slow) if offer.seconds < too_slow]
             for offer in sorted(offers, key=lambda offer: offer.seconds):
                 if best and offer.seconds >= best.seconds:
                     break
                 if (plan := offer.make()) and not (best and best.seconds <= plan.seconds):
                     best = plan
-            if best or not offers:  # Else every offer fell through, which sends the price higher.
+            if (
+                best is not rival or not offers
+            ):  # Else every offer fell through, which sends the price higher.
                 break
         return best
 
@@ -154,14 +156,23 @@ class Pricing:
             if line - cost <= negligible:
                 break
             fast, lean = (family, lean) if asks_more(family, price) else (fast, family)
-        return [*offers.values(), *_mixture(fast, lean, target)] if lean else list(offers.values())
+        return [*offers.values(), *self._mixtures(fast, lean, target)] if lean else list(offers.values())
 
-    def _family(self, price: float) -> _Family:
-        if price not in self._families:
-            plan = FittedPlan.of(self._search.solve(price, self._strategy), whole_inputs=self._whole_inputs)
+    def _mixtures(self, fast: _Family, lean: _Family, target: float) -> Iterator[_Offer]:
+        """Only plans on one mesh mix, so each meets the best at the other's price on its own."""
+        if fast.base.mesh == lean.base.mesh:
+            yield from _mixture(fast, lean, target)
+        else:
+            yield from _mixture(fast, self._family(lean.base.memory_price, fast.base.mesh), target)
+            yield from _mixture(self._family(fast.base.memory_price, lean.base.mesh), lean, target)
+
+    def _family(self, price: float, mesh: Mesh | None = None) -> _Family:
+        if (price, mesh) not in self._families:
+            found = self._search.solve(price, self._strategy, mesh)
+            plan = FittedPlan.of(found, whole_inputs=self._whole_inputs)
             same = (each for each in self._families.values() if each.base.layouts == plan.layouts)
-            self._families[price] = next(same, None) or _Family(plan, self._model)
-        return self._families[price]
+            self._families[price, mesh] = next(same, None) or _Family(plan, self._search.model)
+        return self._families[price, mesh]
 
     def _rising_prices(self) -> Iterator[float]:
         if self._search.devices > 1:
@@ -170,7 +181,7 @@ class Pricing:
 
 def _mixture(fast: _Family, lean: _Family, target: float) -> Iterator[_Offer]:
     """What is cheaper to recompute than to shard is recomputed, and as few layers as will do take the lean plan."""
-    if fast.base.mesh != lean.base.mesh or (saved := fast.base.peak_bytes - lean.base.peak_bytes) <= 0:
+    if (saved := fast.base.peak_bytes - lean.base.peak_bytes) <= 0:
         return
     price = (lean.base.seconds - fast.base.seconds) / saved
     dropped = [drop for drop in fast.drops if drop.price <= price]

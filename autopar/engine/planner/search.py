@@ -13,6 +13,7 @@ from .attempt import TOLERANCE, Relaxed
 from .cluster import Cluster
 from .core import Core
 from .cost_graph import Choice, CostGraph
+from .costs import CostModel
 from .descent import Descent
 from .hand_made import ALIASES, STRATEGIES, STRATEGY_NAMES, HandMade, StrategyError
 from .layout import Layout, Mesh
@@ -62,14 +63,18 @@ class Search:
             if layout is not None
         }
         self._settled = {layout.mesh for layout in state_layouts or () if layout}
+        self.model = CostModel(graph, self.cluster)
         self._routes = Routes(self.cluster)
         self._tables: dict[Mesh, Tables] = {}
         self._bounds: dict[tuple[str, Mesh], dict[float, float]] = {}
         """What is known of each strategy on each mesh, by the price."""
         self._found: dict[tuple[str, Mesh, float], _Found] = {}
 
-    def solve(self, memory_price: float = 0.0, strategy: str = "auto") -> Plan:
-        """The plan of the least `seconds + memory_price * held_bytes`. Raises StrategyError if there is none."""
+    def solve(self, memory_price: float = 0.0, strategy: str = "auto", mesh: Mesh | None = None) -> Plan:
+        """The plan of the least `seconds + memory_price * held_bytes`. Raises StrategyError if there is none.
+
+        With a `mesh`, one of those that suit the strategy, it tries no other.
+        """
         if strategy not in STRATEGY_NAMES:
             raise ValueError(
                 f"the strategy should be one of {', '.join(STRATEGY_NAMES)}, but is {strategy!r}"
@@ -77,9 +82,9 @@ class Search:
         if self.devices == 1:
             return _replicated(self.graph, self.cluster)
         name, start = ALIASES.get(strategy, strategy), time.perf_counter()
-        suiting = self._suiting(name)
+        suiting = [mesh] if mesh else self._suiting(name)
         best = self._best([(name, mesh) for mesh in suiting], memory_price)
-        if name == "auto":  # Unless it is proved the best, a hand-made plan might beat it.
+        if name == "auto" and not mesh:  # Unless it is proved the best, a hand-made plan might beat it.
             best = self._best(self._rivals(), memory_price, best)
         bound = min(self._bound(name, mesh, memory_price) for mesh in suiting)
         held = self.costs.held_bytes(best.chosen)
@@ -128,7 +133,7 @@ class Search:
 
     @functools.cached_property
     def costs(self) -> CostGraph:
-        return CostGraph(self.graph, self.devices, self.cluster, self._given)
+        return CostGraph(self.graph, self.devices, self.model, self._given)
 
     @functools.cached_property
     def meshes(self) -> list[Mesh]:

@@ -103,7 +103,7 @@ class Tables:
             sizes = np.array([whole.dtype.itemsize for whole in choice.types])[:, None] * options.elements
             seconds = self.costs.rent * sizes[choice.menu.operands if choice.node else 0 :].sum(axis=0)
             if choice.node:
-                seconds += self.costs.model.node_seconds(choice.node, options.strategies)
+                seconds += [self.costs.model.seconds(choice.node, each) for each in options.strategies]
             self._own[choice, options] = seconds, sizes.sum(axis=0) * choice.held
         return self._own[choice, options]
 

@@ -1,3 +1,4 @@
+import dataclasses
 import math
 
 import numpy as np
@@ -6,16 +7,19 @@ import pytest
 import autopar
 from autopar import Tensor, nn, ops
 from autopar.common.api import compile_only
-from autopar.engine.ir.builder import trace
+from autopar.engine.ir.builder import Builder, trace
+from autopar.engine.ir.primitive import Opaque, Work
 from autopar.engine.ir.primitives.contraction import contract
 from autopar.engine.ir.primitives.elementwise import exp, sin
 from autopar.engine.ir.primitives.reduction import CumulativeSum
 from autopar.engine.ir.primitives.windows import Convolution, Window
 from autopar.engine.ir.types import FLOAT32, TensorType
 from autopar.engine.lowering.program import KernelCall
-from autopar.engine.planner.cluster import Cluster, Device, NumPy
+from autopar.engine.planner import batch_layout, fit, search
+from autopar.engine.planner.cluster import Cluster, Device, Link, NumPy
 from autopar.engine.planner.costs import CostModel
 from autopar.engine.planner.layout import Layout, Mesh
+from autopar.engine.planner.report import Report
 from autopar.engine.planner.strategies import Strategy, unsplit
 from autopar.engine.planner.work import tasks_of
 from autopar.models import GPT
@@ -29,7 +33,7 @@ def graph_of(function, *shapes):
 
 def seconds(graph, device=DEVICE):
     model = CostModel(graph, Cluster(device))
-    return sum(model.node_seconds(node, [unsplit(node, Mesh((1,)))])[0] for node in graph.nodes)
+    return sum(model.seconds(node, unsplit(node, Mesh((1,)))) for node in graph.nodes)
 
 
 def kernel_seconds(flops=0, operations=0, elements=0):
@@ -60,7 +64,7 @@ def test_a_partial_product_is_stored_and_two_mesh_axes_both_divide_its_work():
     whole = Layout.replicated(Mesh((2, 4)), 2)
     a, b = whole.split((600, 400), 0, 0).split((600, 400), 1, 1), whole.split((400, 1000), 0, 1)
     strategy = Strategy((a, b), (whole.split((600, 1000), 0, 0).uncombined(axis=1),))
-    (found,) = CostModel(graph, Cluster(DEVICE)).node_seconds(graph.nodes[0], [strategy])
+    found = CostModel(graph, Cluster(DEVICE)).seconds(graph.nodes[0], strategy)
     assert found == kernel_seconds(flops=2 * 300 * 100 * 1000, elements=300 * 100 + 100 * 1000 + 300 * 1000)
 
 
@@ -126,3 +130,29 @@ def test_the_forecast_moves_what_the_lowered_program_does(family):
     step, _ = compile_only(cell, list(map(Tensor, batch)))
     forecast = sum(sum(task.moved) for task in tasks_of(step.graph).values())
     assert forecast == pytest.approx(sum(map(stored_and_loaded, step.program.calls)), rel=0.15)
+
+
+@dataclasses.dataclass(frozen=True)
+class Stated(Opaque):
+    def infer(self, x):
+        return x
+
+    def work(self, x):
+        return Work(flops=500 * x.size, additions=30 * x.size, scratch_bytes=7 * x.nbytes)
+
+
+def test_a_primitive_states_its_own_arithmetic_and_scratch():
+    graph = graph_of(Stated(), (1000, 100))
+    assert seconds(graph) == kernel_seconds(flops=5e7, operations=3e6, elements=2e5)
+    assert fit(graph, 1).peak_bytes == (2 + 7) * 4e5
+
+
+def test_a_sharded_weight_is_copied_before_it_is_gathered():
+    with Builder() as builder:
+        x, weight = (builder.input(TensorType((4000, 4000), FLOAT32)) for _ in range(2))
+        graph = builder.finish([x], [product(x, weight)], [weight], [weight])
+    rows = batch_layout(x.shape, 2)
+    plan = search(graph, 2, Cluster(DEVICE, Link(0, 4)), [rows], [rows], "zero3")
+    half = weight.type.nbytes / 2
+    assert plan.seconds - half / 4e9 - 2 * half / 10e9 == kernel_seconds(flops=4000**3, elements=2 * 4000**2)
+    assert sum(Report(plan).event_seconds) == pytest.approx(plan.seconds)

@@ -13,7 +13,16 @@ from autopar.engine.ir.builder import Builder
 from autopar.engine.ir.primitives.contraction import contract
 from autopar.engine.ir.simplify import simplify
 from autopar.engine.ir.types import FLOAT32, TensorType
-from autopar.engine.planner import STRATEGIES, Cluster, Search, StrategyError, batch_layout, search, tying
+from autopar.engine.planner import (
+    STRATEGIES,
+    Cluster,
+    Search,
+    StrategyError,
+    batch_layout,
+    fit,
+    search,
+    tying,
+)
 from autopar.engine.planner.attempt import Relaxed
 from autopar.engine.planner.cluster import Device, Link
 from autopar.engine.planner.core import Core
@@ -165,3 +174,15 @@ def test_any_number_of_devices_gets_the_same_plan_every_time(devices):
     one, other = (search(graph, devices, GPUS) for _ in range(2))
     assert one.mesh.size == devices
     assert (one.mesh, one.strategies, one.stops) == (other.mesh, other.strategies, other.stops)
+
+
+def test_a_thousand_layers_need_no_recursion():
+    with Builder() as builder:
+        x = last = builder.input(TensorType((4096, 64), FLOAT32))
+        weights = [builder.input(TensorType((64, 64), FLOAT32)) for _ in range(1000)]
+        for weight in weights:
+            last = last + contract("ij,jk->ik", last, weight)
+        graph = builder.finish([x], [last], weights, weights)
+    plan = fit(graph, 4, GPUS)
+    assert sent(plan) == 0
+    assert plan.peak_bytes == pytest.approx(1000 * 64 * 64 * 4, abs=5 * x.type.nbytes / 4)

@@ -32,7 +32,7 @@ class Verification:
         largest = f"{self.tensor} differs by {self.largest_difference:.1e} of its largest element"
         if self.agrees:
             return f"The sharded and the unsharded step agree to rounding. At worst, {largest}."
-        where = f"They part at {self.first_op}" if self.first_op else "They agree if each op runs apart"
+        where = f"They part at {self.first_op}" if self.first_op else "It can't be traced to one op"
         return f"The sharded and the unsharded step disagree: {largest}. {where}."
 
 

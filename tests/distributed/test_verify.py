@@ -30,6 +30,13 @@ found["right"] = [bool(checked), str(checked), checked.differences["result 0"]]
 found["unchanged"] = all(np.array_equal(p.asnumpy(), old) for p, old in zip(step.get_parameters(), before))
 found["losses"] = [float(step(x, y)) for _ in range(2)]
 
+context.set_auto_parallel_context(strategy="auto", pipeline_stages=3, grad_accumulation_step=2)
+net = nn.SequentialCell([nn.Dense(6, 6, activation="tanh") for _ in range(3)])
+step = nn.TrainOneStepCell(nn.WithLossCell(net, nn.MSELoss()), nn.Adam(net.trainable_params()))
+batch = data.random((2, 8, 6), np.float32)
+found["staged"] = [bool(parallel.verify(step, *batch)), len(parallel.plan(step, *batch).to_dict(False)["stages"])]
+context.set_auto_parallel_context(strategy="data_parallel", pipeline_stages=1, grad_accumulation_step=1)
+
 
 class Faulty(nn.Cell):
     def __init__(self):
@@ -68,6 +75,10 @@ def test_a_right_plan_agrees_and_nothing_changes(found):
     assert agrees and "agree to rounding" in sentence and loss_difference < 1e-6
     assert found["unchanged"]
     assert found["losses"][0] == pytest.approx(np.log(19), 0.1) and found["losses"][1] < found["losses"][0]
+
+
+def test_a_pipeline_agrees(found):
+    assert found["staged"] == [True, 3]
 
 
 def test_a_fault_of_one_part_in_a_thousand_on_one_rank_is_traced_to_its_line(found):

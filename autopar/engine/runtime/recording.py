@@ -11,7 +11,6 @@ import numpy as np
 
 from ..ir.primitives.collective import Collective
 from ..lowering.statements import PrimitiveCall
-from ..planner.report import Report
 from .executable import Timing
 from .launch import LAUNCH
 from .step import Step
@@ -55,8 +54,7 @@ class _Recorder:
         self._step, self._name, self._file = step, name, folder / f"{LAUNCH.rank}.jsonl"
         self._number, self._left = _Recorder.count, STEPS_RECORDED
         _Recorder.count += 1
-        report = Report(step.plan)
-        self._predicted = report.step_seconds, report.comm_seconds
+        self._predicted = step.report.step_seconds, step.report.comm_seconds
 
     def __call__(self, inputs: Sequence[np.ndarray]) -> list[np.ndarray]:
         executable = self._step.executable

@@ -47,16 +47,15 @@ class Findings(NamedTuple):
     results: list[Difference]
     """For the outputs, and then for the updates."""
     parting: tuple[Node, Difference] | None
-    """If some result differs by more than rounding, the first node that does."""
+    """If some result differs by more than rounding, the first node that does. Micro-batches hide it."""
 
 
 def verify(step: Step, inputs: Sequence[np.ndarray]) -> Findings:
     """`inputs` are this rank's blocks. The state stays as it is, and every rank gets the same findings."""
     assert step.executable is not None
-    graph, state = (
-        step.graph,
-        [place(*pair).array for pair in zip(step.captured.variables, step.state, strict=True)],
-    )
+    graph = step.plain_graph
+    state = [place(*pair).array for pair in zip(step.captured.variables, step.state, strict=True)]
+    ranks = max((len(each.regions) for each in (*step.outputs, *step.state)), default=1)
     whole = list(map(_whole, (*inputs, *state), (*step.inputs, *step.state)))
 
     updated = [array.copy() for array in state]
@@ -66,14 +65,14 @@ def verify(step: Step, inputs: Sequence[np.ndarray]) -> Findings:
         (value, region_slices(own.mine), array)
         for value, own, array in zip(ends, placements, arrays, strict=True)
     ]
-    results = _compare(graph, whole, blocks, step)
-    if all(difference.is_rounding for difference in results):
+    results = _compare(graph, whole, blocks, ranks)
+    if all(difference.is_rounding for difference in results) or step.pipeline or graph is not step.graph:
         return Findings(results, None)
 
     values = tuple(graph.producers)
     arrays = _showing(step, values).run(inputs, [array.copy() for array in state])
     differences = _compare(
-        graph, whole, [(value, (), array) for value, array in zip(values, arrays, strict=True)], step
+        graph, whole, [(value, (), array) for value, array in zip(values, arrays, strict=True)], ranks
     )
     parted = (
         pair for pair in zip(graph.producers.values(), differences, strict=True) if not pair[1].is_rounding
@@ -99,7 +98,7 @@ def _compare(
     graph: Graph,
     operands: Sequence[np.ndarray],
     blocks: Sequence[tuple[Value, tuple[slice, ...], np.ndarray]],
-    step: Step,
+    ranks: int,
 ) -> list[Difference]:
     """For each value, the largest difference of any rank's block of it."""
     places: dict[Value, list[int]] = {}
@@ -112,7 +111,7 @@ def _compare(
             size = _distance(np.where(np.isfinite(exact), exact, 0), np.zeros(())) or 1.0
             allowed = _ALLOWANCE * (_distance(exact, disturbed) / size + _rounding(value.dtype))
             own[index] = _distance(array, exact[region]) / size, allowed
-    everyones = join().exchange("began to verify a step", own) if step.plan.mesh.size > 1 else [own]
+    everyones = join().exchange("began to verify a step", own) if ranks > 1 else [own]
     return [Difference(*max(pairs)) for pairs in zip(*everyones, strict=True)]
 
 

@@ -23,7 +23,7 @@ _FAR_SMALLER = 16
 _NEUTRAL = {"add": (0, (0, 1)), "subtract": (0, (1,)), "multiply": (1, (0, 1)), "divide": (1, (1,))}
 
 
-def simplify(graph: Graph) -> Graph:
+def simplify(graph: Graph, finds_attention: bool = True) -> Graph:
     """An equal graph with less in it. It can't be differentiated again, for its markers are gone."""
     rewriter = _Rewriter()
     values = {value: value for value in (*graph.inputs, *graph.state)}
@@ -35,7 +35,7 @@ def simplify(graph: Graph) -> Graph:
         values.update(zip(node.outputs, results, strict=True))
     outputs, updates = (tuple(values[value] for value in group) for group in (graph.outputs, graph.updates))
     simpler = prune(replace(graph, nodes=tuple(rewriter.nodes), outputs=outputs, updates=updates))
-    gathered = with_attention(simpler)
+    gathered = with_attention(simpler) if finds_attention else simpler
     return simpler if gathered is simpler else prune(gathered)
 
 

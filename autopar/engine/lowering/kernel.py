@@ -125,7 +125,7 @@ class _KernelBuilder(Steps):
         self.computed: dict[View, int] = {}
 
     def strides(self, view: View) -> Strides:
-        nested = spread(view, self.size).reshaped(self.loops)
+        nested = view if view.shape == self.loops else spread(view, self.size).reshaped(self.loops)
         assert nested
         return nested.strides
 

@@ -28,7 +28,7 @@ from .convolution import convolve
 from .orders import assembly_order, memory_order, shared_order
 from .patchwork import Patchwork
 from .statements import Action, Depth, PrimitiveCall, Statement, Table, is_generated, is_native
-from .views import Buffer, View, merge_axes
+from .views import Buffer, View, contiguous_strides, merge_axes
 
 _SHORT_SUM = 256
 """Up to this many float32 terms are added one after another; more are added in float64."""
@@ -170,6 +170,8 @@ class Translator:
         return target
 
     def elementwise(self, operation: str, result: TensorType, *operands: View) -> View:
+        if all(not x.shape or x.strides == contiguous_strides(result.shape) for x in operands):
+            return self.apply(operation, result, *operands)  # The usual case, with no order to choose.
         wide = [operand.broadcast(result.shape) for operand in operands]
         order = shared_order(wide)
         target = Buffer.in_order(result, order)

@@ -41,7 +41,8 @@ class LongSums(PanelGenerator):
         super().__init__(frame, nesting)
         sizes = [loop.size for loop in self.summed]
         self.inside = contiguous_strides(tuple(sizes))
-        most = _CHUNK_BYTES // (self.width * self.dtype.itemsize + 2 * CACHE_LINE)
+        self.term_size = self.width * self.repeats
+        most = _CHUNK_BYTES // (self.term_size * self.dtype.itemsize + 2 * CACHE_LINE)
         self.level = next(loop for loop, terms in enumerate(self.inside) if terms <= most)
         """The loop that is cut. A chunk has one turn of those around it."""
         self.part = even_part(sizes[self.level], most // self.inside[self.level], 1)
@@ -65,7 +66,7 @@ class LongSums(PanelGenerator):
     def generate(self) -> None:
         function, frame, cells = self.function, self.frame, self.rows * self.width
         zeros, chunks = self.zeros(cells), math.prod(self.chunk_counts)
-        panel = frame.scratch(self.terms * self.width, self.dtype)
+        panel = frame.scratch(self.terms * self.term_size, self.dtype)
         sums = frame.scratch(self.block * self.tiles * cells, self.dtype)
         with (
             function.loop(self.panels, self.block) as first_panel,
@@ -92,12 +93,12 @@ class LongSums(PanelGenerator):
                 skipped = function.dot(list(map(operator.sub, firsts, corner)), self.inside)
                 pointers = (
                     start + function.dot([row, *firsts], [self.left.stride, *in_a]),
-                    panel + skipped * self.width,
+                    panel + skipped * self.term_size,
                     tile.replaced(chunk < 1, zeros),
                     tile,
                 )
                 strides = tuple(
-                    (stride, terms * self.width) for stride, terms in zip(in_a, self.inside, strict=True)
+                    (stride, terms * self.term_size) for stride, terms in zip(in_a, self.inside, strict=True)
                 )
                 for rows in self.each_height(row):
                     routine = multiply_nested(self.shape(rows, wishes, self.terms), self.left.stride, strides)
@@ -111,7 +112,7 @@ class LongSums(PanelGenerator):
 
     def _finish_panel(self, sums: Pointer, group: list[Index], column: Index) -> None:
         """Run the other steps down each column, through all the tiles, in the order of the kernel's loops."""
-        function, lanes, sizes = self.function, self.tiling.lanes, self.sizes(self.own)
+        function, lanes, sizes = self.function, self.tiling.register_lanes, self.sizes(self.own)
         size, zero = math.prod(sizes), function.index(0)
         strides = dict(zip(self.own, contiguous_strides(tuple(sizes)), strict=True))
         in_order = Access(-1, tuple(strides.get(loop, 0) for loop in range(len(self.kernel.loops))))

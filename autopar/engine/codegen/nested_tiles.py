@@ -2,7 +2,9 @@
 
 import contextlib
 import functools
-from collections.abc import Sequence
+import itertools
+import operator
+from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -16,8 +18,10 @@ from .vectors import Pointer, Variable, Vector
 class TileShape(NamedTuple):
     dtype: np.dtype
     rows: int
+    """Of registers."""
     vectors: int
     lanes: int
+    abreast: int
     is_depthwise: bool
     is_ragged: bool
     """Whether vectors of the left operand may reach past its last column."""
@@ -49,25 +53,42 @@ class _Tile:
         return Fetcher(self._wishes, self._count, turns, self.shape.fetches)
 
     def add_term(self, rows: Sequence[Pointer], panel: Pointer) -> None:
-        lanes = self.shape.lanes
+        lanes, abreast = self.shape.lanes, self.shape.abreast
         vectors = [(panel + start).load(lanes) for start in self._starts]
         for row, sums in zip(rows, self._sums, strict=True):
-            same = None if self.shape.is_depthwise else row.load(1).spread(lanes)
+            same = (
+                None
+                if self.shape.is_depthwise
+                else row.load(abreast).shuffled([*range(abreast)] * (lanes // abreast))
+            )
             for start, mask, vector, total in zip(self._starts, self._masks, vectors, sums, strict=True):
                 total.set((same or (row + start).load(lanes, mask=mask)).times_plus(vector, total.get()))
 
-    def finish(self, adds: bool) -> Source:
-        lanes = self.shape.lanes
-        for cell, variable in enumerate(total for row in self._sums for total in row):
-            total = variable.get()
-            (self._tile + cell * lanes).store(
-                total + (self._start + cell * lanes).load(lanes) if adds else total
-            )
+    def sums(self) -> list[list[list[Vector]]]:
+        """For each row of registers, and each of the elements abreast in it, the sums of all columns."""
+        return [_untangled([total.get() for total in row], self.shape.abreast) for row in self._sums]
+
+    def finish(self, rows: Iterable[Iterable[Vector]], adds: bool) -> Source:
+        for cell, total in enumerate(itertools.chain.from_iterable(rows)):
+            place = cell * total.lanes
+            (self._tile + place).store(total + (self._start + place).load(total.lanes) if adds else total)
         return self.function.finish()
 
 
-def terms_a_turn(length: int) -> int:
-    return length if length <= 3 else next((count for count in (2, 3) if length % count == 0), 1)
+def _untangled(vectors: list[Vector], count: int) -> list[list[Vector]]:
+    """Every `count`th of their lanes, starting from each of the first `count`."""
+    if count == 1:
+        return [vectors]
+    lanes, pairs = vectors[0].lanes, list(itertools.zip_longest(vectors[::2], vectors[1::2]))
+    evens, odds = (
+        _untangled([a.shuffled(range(first, 2 * lanes if b else lanes, 2), b) for a, b in pairs], count // 2)
+        for first in (0, 1)
+    )
+    return [part for both in zip(evens, odds, strict=True) for part in both]
+
+
+def terms_a_turn(length: int, abreast: int) -> int:
+    return next(count * abreast for count in (2, 3, 1) if length % (count * abreast) == 0)
 
 
 @functools.cache
@@ -78,7 +99,7 @@ def multiply_gathered(shape: TileShape, length: int, stride: int, runs: int) -> 
     """
     tile = _Tile(shape, "first", "stop", "shift")
     function, (first, stop, shift) = tile.function, tile.numbers
-    width, together = shape.vectors * shape.lanes, terms_a_turn(length)
+    width, together = shape.vectors * shape.lanes // shape.abreast, terms_a_turn(length, shape.abreast)
     fetcher = tile.fetcher((stop - first) * (length // together))
     with function.loop(stop, start=first) as run:
         entries = tile.a.to(INT64) + run
@@ -86,9 +107,12 @@ def multiply_gathered(shape: TileShape, length: int, stride: int, runs: int) -> 
         panel = tile.panel + run * (length * width)
         with function.loop(length, together) as turn:
             fetcher.turn()
-            for k in (turn + term for term in range(together)):
+            for k in (turn + term for term in range(0, together, shape.abreast)):
                 tile.add_term([row + k * stride for row in rows], panel + k * width)
-    return tile.finish(adds=False)
+    totals = (
+        [functools.reduce(operator.add, parts) for parts in zip(*row, strict=True)] for row in tile.sums()
+    )
+    return tile.finish(totals, adds=False)
 
 
 @functools.cache
@@ -102,5 +126,5 @@ def multiply_nested(shape: TileShape, row_stride: int, strides: tuple[tuple[int,
             index = nest.enter_context(tile.function.loop(size))
             a, panel = a + index * in_a, panel + index * in_panel
         fetcher.turn()
-        tile.add_term([a + row * row_stride for row in range(shape.rows)], panel)
-    return tile.finish(adds=True)
+        tile.add_term([a + row * shape.abreast * row_stride for row in range(shape.rows)], panel)
+    return tile.finish(itertools.chain.from_iterable(tile.sums()), adds=True)

@@ -1,5 +1,6 @@
 """How to cut a product that sums over a nest of loops, as a convolution and its gradients do."""
 
+import itertools
 import math
 from dataclasses import dataclass
 
@@ -25,6 +26,10 @@ class Nesting(Tiles):
     """Whether each row of a tile has its own address and bounds. Otherwise they lie a stride apart."""
     is_depthwise: bool
     """Whether the left operand too is read in vectors, since each column has its own."""
+    abreast: int
+    """How many neighbouring elements of the left operand one load broadcasts, each column having a lane for
+    each. So few columns still fill a tile. They are terms if the rows are gathered, and otherwise rows."""
+    register_lanes: int
 
 
 def choose_nesting(kernel: Kernel, target: Target) -> Nesting:
@@ -50,21 +55,30 @@ def choose_nesting(kernel: Kernel, target: Target) -> Nesting:
     else:
         left = side_along(kernel, 0, [loop for loop in own if not any(x.strides[loop] for x in bounds)], 1)
 
-    def rows_with(vectors: int) -> int:
-        return even_part(left.size, most_rows(target, vectors), 1)
+    def shape(vectors: int, abreast: int) -> tuple[int, int]:
+        in_a_column = 1 if gathers_rows else abreast
+        rows = even_part(left.size, most_rows(target, vectors) * in_a_column, in_a_column)
+        return rows, vectors * lanes // abreast
 
-    def cycles(vectors: int) -> float:
-        width = vectors * lanes
+    def cycles(vectors: int, abreast: int) -> float:
+        rows, width = shape(vectors, abreast)
         overflows = gathers_rows and depth.terms * width * product.dtype.itemsize > target.block_bytes
-        each = tile_cycles(rows_with(vectors), vectors) + overflows / rows_with(vectors)
-        return math.ceil(right.size / width) * width * each
+        each = tile_cycles(rows if gathers_rows else rows // abreast, vectors) + overflows / rows
+        untangling = 2 * (abreast - 1) / min(depth.terms, 256)
+        return math.ceil(right.size / width) * width * (each + untangling)
 
-    vectors = min((4, 3, 2, 1), key=cycles)
-    rows, width = rows_with(vectors), vectors * lanes
+    neighbours = depth.size if gathers_rows else left.size * (left.stride == 1) or 1
+    choices = [(vectors, 1) for vectors in (4, 3, 2, 1)] + [
+        (vectors, abreast)
+        for abreast, vectors in itertools.product((2, 4), (4, 2, 1))
+        if neighbours % abreast == 0 and abreast < lanes and not is_depthwise
+    ]
+    vectors, abreast = min(choices, key=lambda choice: cycles(*choice))
+    rows, width = shape(vectors, abreast)
     groups = [loop for loop in everywhere if loop not in own and loop not in right.loops]
     return Nesting(
         product.dtype,
-        lanes,
+        min(lanes, width),
         batch=(*groups, *(loop for loop in own if loop not in left.loops)),
         left=Cut(left, rows, rows, is_packed=False),
         right=Cut(right, width, width, is_packed=True),
@@ -74,4 +88,6 @@ def choose_nesting(kernel: Kernel, target: Target) -> Nesting:
         bounds=dict(zip(depth.bounded, bounds, strict=True)),
         gathers_rows=gathers_rows,
         is_depthwise=is_depthwise,
+        abreast=abreast,
+        register_lanes=lanes,
     )

@@ -13,7 +13,7 @@ from .emitter import Index, Source
 from .finishing import TileFinisher
 from .nested_tiles import TileShape
 from .nesting import Nesting
-from .prefetch import Wishes
+from .prefetch import Wishes, numbers
 from .vectors import Pointer, Vector
 
 _INT32 = np.dtype(np.int32)
@@ -33,6 +33,8 @@ class PanelGenerator(TileFinisher):
         self.groups = nesting.batch[: nesting.groups]
         self.panel_counts = [*self.sizes(self.groups), math.ceil(self.right.size / self.width)]
         self.panels = math.prod(self.panel_counts)
+        self.repeats = 1 if nesting.gathers_rows else nesting.abreast
+        """How often a panel holds each element."""
         # From one panel to the next, in each operand.
         self.in_a, self.in_b = (
             [*(side.access.strides[loop] for loop in self.groups), self.width * step]
@@ -60,27 +62,38 @@ class PanelGenerator(TileFinisher):
 
     def pack(self, source: Pointer, panel: Pointer, column: Index, sizes: Sequence[Index | int]) -> None:
         """`sizes` are those of the innermost summed loops. The source is walked in the order of its memory."""
-        function, lanes, stride = self.function, self.tiling.lanes, self.right.stride or 1
-        loops = self.summed[len(self.summed) - len(sizes) :]
-        vectors = self.width // lanes
-        in_source = [*(loop.strides[1] for loop in loops), lanes * stride]
-        in_panel = contiguous_strides((*(loop.size for loop in loops), self.width))[:-1]
+        function, tiling, stride = self.function, self.tiling, self.right.stride or 1
+        loops, lanes = self.summed[len(self.summed) - len(sizes) :], tiling.register_lanes
+        columns, terms = lanes // tiling.abreast, tiling.abreast // self.repeats
+        in_source = [*(loop.strides[1] for loop in loops), stride]
+        in_panel = contiguous_strides((*(loop.size for loop in loops), self.width, self.repeats))[:-2]
+        stops, steps = [*sizes, self.width], [*[1] * (len(loops) - 1), terms, columns]
         with contextlib.ExitStack() as nest:
             indices = {
-                loop: nest.enter_context(function.loop([*sizes, vectors][loop]))
-                for loop in sorted(range(len(in_source)), key=lambda loop: -abs(in_source[loop]))
+                loop: nest.enter_context(function.loop(stops[loop], steps[loop]))
+                for loop in sorted(range(len(stops)), key=lambda loop: -abs(in_source[loop] * steps[loop]))
             }
-            place = [indices[loop] for loop in range(len(in_source))]
-            left = self.right.size - column - place[-1] * lanes
-            mask = Vector.first_lanes(function, left, lanes) if self.right.size % self.width else None
-            vector = (source + function.dot(place, in_source)).load(lanes, stride, mask)
-            (panel + function.dot(place, [*in_panel, lanes])).store(vector)
+            place = [indices[loop] for loop in range(len(stops))]
+            count, left = columns * terms, (self.right.size - column - place[-1]) * terms
+            mask = Vector.first_lanes(function, left, count) if self.right.size % self.width else None
+            offsets = [lane // terms * stride + lane % terms * in_source[-2] for lane in range(count)]
+            spacing = numbers(function, offsets, count) if terms > 1 else stride
+            vector = (source + function.dot(place, in_source)).load(count, spacing, mask)
+            vector = vector.shuffled(lane // self.repeats for lane in range(lanes))
+            (panel + function.dot(place, [*in_panel, tiling.abreast])).store(vector)
 
     def shape(self, rows: int, wishes: Wishes, turns: int) -> TileShape:
-        lanes, is_depthwise = self.tiling.lanes, self.tiling.is_depthwise
-        is_ragged = is_depthwise and self.right.size % self.width > 0
-        fetches = min(math.ceil(wishes.most / turns), _MOST_FETCHES)
-        return TileShape(self.dtype, rows, self.width // lanes, lanes, is_depthwise, is_ragged, fetches)
+        tiling, lanes = self.tiling, self.tiling.register_lanes
+        return TileShape(
+            self.dtype,
+            rows // self.repeats,
+            self.width * tiling.abreast // lanes,
+            lanes,
+            tiling.abreast,
+            tiling.is_depthwise,
+            is_ragged=tiling.is_depthwise and self.right.size % self.width > 0,
+            fetches=min(math.ceil(wishes.most / turns), _MOST_FETCHES),
+        )
 
     def multiply(
         self, routine: Source, pointers: Sequence[Pointer], wishes: Wishes, column: Index, *others: Index

@@ -72,7 +72,9 @@ class ShortSums(PanelGenerator):
                     wishes.only_if(number < 1)
                     self.wish_for_tile(wishes, group, row + self.rows, column)
                     shape = self.shape(
-                        self.rows, wishes, self.panel_size // self.width // terms_a_turn(self.length)
+                        self.rows,
+                        wishes,
+                        self.panel_size // self.width // terms_a_turn(self.length, self.tiling.abreast),
                     )
                     routine = multiply_gathered(shape, self.length, self.stride, len(self.runs))
                     pointers = self.table, packed + number * self.panel_size, tile, tile

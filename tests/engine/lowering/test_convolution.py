@@ -17,7 +17,18 @@ from autopar.engine.lowering.program import KernelCall
 from autopar.engine.runtime.executable import Executable
 
 # Groups, and the channels in and out of each.
-CHANNELS = [(1, 1, 5), (1, 3, 32), (1, 16, 70), (1, 19, 13), (2, 16, 1), (3, 5, 20), (21, 1, 1), (16, 1, 2)]
+CHANNELS = [
+    (1, 1, 5),
+    (1, 3, 32),
+    (1, 16, 70),
+    (1, 19, 13),
+    (2, 16, 1),
+    (3, 5, 20),
+    (21, 1, 1),
+    (16, 1, 2),
+    (5, 4, 4),
+    (1, 12, 6),
+]
 
 
 def shapes_of(convolution, batch, groups, before, after):
@@ -49,7 +60,7 @@ def check(convolution, arrays, target):
         np.testing.assert_array_equal(result, expected)
 
 
-@pytest.mark.parametrize("seed", range(int(os.environ.get("AUTOPAR_RANDOM_GRAPHS", 24))))
+@pytest.mark.parametrize("seed", range(int(os.environ.get("AUTOPAR_RANDOM_GRAPHS", 30))))
 def test_all_three_results(seed):
     rng = np.random.default_rng(seed)
     windows, padding = [], []

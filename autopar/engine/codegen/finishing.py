@@ -1,62 +1,104 @@
 """What the generators of products share: running a kernel's other steps on a finished tile."""
 
 import functools
-from collections.abc import Iterator
+from collections.abc import Container, Iterator
 
-from ..lowering.kernel import Access
+from ..ir.types import FLOAT32
+from ..lowering.kernel import Access, Step
 from ..lowering.views import merge_axes
 from .body import Frame, Point
 from .emitter import Index
 from .prefetch import Rectangle, Wishes
 from .tiling import Side, Tiles
-from .vectors import Pointer, Vector
+from .vectors import Pointer, Variable, Vector
 
 
 class TileFinisher:
     def __init__(self, frame: Frame, tiling: Tiles) -> None:
         self.frame, self.function, self.kernel, self.tiling = frame, frame.function, frame.kernel, tiling
+        self.steps = frame.kernel.steps
         self.left, self.right = tiling.left.side, tiling.right.side
         self.rows, self.width = tiling.left.tile, tiling.right.tile
 
     def finish(self, tile: Pointer, batch: list[Index], row: Index, column: Index) -> None:
         """Run the kernel's other steps on a tile, in vectors that lie along its rows or down its columns."""
         function, tiling = self.function, self.tiling
+        rows = (self.left.size - row).at_most(self.rows)
 
-        def run(i: Index, j: Index, side: Side, lanes: int, mask: Vector | None) -> None:
+        def point_at(i: Index, j: Index, side: Side, lanes: int, mask: Vector | None) -> Point:
             offset = functools.partial(self.offset_of, batch, row + i, column + j)
             # A side without loops is a single lane, which no loop has to tell from the next.
-            point = Point(self.frame, offset, *((side.loops[-1], lanes, mask) if side.loops else (0, 1)))
-            cell = tile + i * self.width + j
-            self.run_steps(
-                point, cell.load(point.lanes) if side is self.right else cell.load(lanes, self.width, mask)
-            )
+            return Point(self.frame, offset, *((side.loops[-1], lanes, mask) if side.loops else (0, 1)))
 
-        rows = (self.left.size - row).at_most(self.rows)
         if tiling.finishes_by_columns:
             lanes = 1 << (self.rows - 1).bit_length()
+            mask = Vector.first_lanes(function, rows, lanes)
             with function.loop((self.right.size - column).at_most(self.width)) as j:
-                run(function.index(0), j, self.left, lanes, Vector.first_lanes(function, rows, lanes))
+                point = point_at(function.index(0), j, self.left, lanes, mask)
+                self.run_steps(point, (tile + j).load(lanes, self.width, mask))
             return
-        lanes, spare = tiling.lanes, self.right.size % tiling.lanes
-        whole = (self.right.size - spare) - column
-        with function.loop(rows) as i:
-            with function.loop(whole.at_most(self.width), lanes) as j:
-                run(i, j, self.right, lanes, None)
-            if spare:
-                with function.when(whole < self.width):
-                    run(i, whole, self.right, lanes, Vector.first_lanes(function, spare, lanes))
 
-    def run_steps(self, point: Point, product: Vector) -> None:
-        steps = self.kernel.steps
-        point.values[next(number for number, step in enumerate(steps) if step.depth)] = product
-        point.compute(number for number, step in enumerate(steps) if not step.writes)
-        for step in steps:
-            if step.writes:
+        def run(i: Index, j: Index, mask: Vector | None) -> Point:
+            point = point_at(i, j, self.right, tiling.lanes, mask)
+            self.run_steps(point, (tile + i * self.width + j).load(point.lanes), put_off=sums)
+            return point
+
+        sums = self._column_sums()
+        if not sums:
+            with function.loop(rows) as i:
+                for j, mask in self._each_vector(column):
+                    run(i, j, mask)
+            return
+        for j, mask in self._each_vector(column):
+            top = point_at(function.index(0), j, self.right, tiling.lanes, mask)
+            totals = {
+                step: Variable(Vector.filled(function, 0, self.steps[terms].dtype, top.lanes))
+                for step, terms in sums.items()
+            }
+            with function.loop(rows) as i:
+                point = run(i, j, mask)
+                for step, total in totals.items():
+                    total.set(total.get() + point.wide(sums[step]))
+            for step, total in totals.items():
+                top.values[step.operands[0]] = total.get().to(step.dtype)
+                top.write(step)
+
+    def _each_vector(self, column: Index) -> Iterator[tuple[Index, Vector | None]]:
+        """Inside a loop across the tile: where each vector starts, and the mask of a short one."""
+        function, lanes = self.function, self.tiling.lanes
+        spare = self.right.size % lanes
+        whole = (self.right.size - spare) - column
+        with function.loop(whole.at_most(self.width), lanes) as j:
+            yield j, None
+        if spare:
+            with function.when(whole < self.width):
+                yield whole, Vector.first_lanes(function, spare, lanes)
+
+    def run_steps(self, point: Point, product: Vector, put_off: Container[Step] = ()) -> None:
+        point.values[next(number for number, step in enumerate(self.steps) if step.depth)] = product
+        point.compute(number for number, step in enumerate(self.steps) if not step.writes)
+        for step in self.steps:
+            if step.writes and step not in put_off:
                 point.write(step)
+
+    def _column_sums(self) -> dict[Step, int]:
+        """The accumulations that add all of a column into one element, and the step that makes their terms.
+
+        A tile's few rows are added in registers first, and before any widening that is only for the sum's sake.
+        """
+        found = {}
+        for step in self.steps:
+            is_sum = step.writes and step.combine == "sum" and step.dtype.kind == "f" and not step.table
+            if is_sum and not any(step.accesses[0].strides[loop] for loop in self.left.loops):
+                source = self.steps[terms := step.operands[0]]
+                widens = source.operation == "convert" and self.steps[source.operands[0]].dtype == FLOAT32
+                is_shared = sum(terms in other.operands for other in self.steps) > 1
+                found[step] = source.operands[0] if widens and not is_shared else terms
+        return found
 
     def streams(self) -> list[tuple[Access, Pointer]]:
         """The memory that the other steps walk."""
-        steps = [step for step in self.kernel.steps if step.operation in ("load", "store") and not step.table]
+        steps = [step for step in self.steps if step.operation in ("load", "store") and not step.table]
         distinct = dict.fromkeys((step.accesses[0], step.dtype) for step in steps)
         return [(access, self.frame.pointer(access, dtype)) for access, dtype in distinct]
 

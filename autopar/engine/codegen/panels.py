@@ -18,8 +18,6 @@ from .vectors import Pointer, Vector
 
 _INT32 = np.dtype(np.int32)
 
-_MOST_FETCHES = 4
-
 
 class PanelGenerator(TileFinisher):
     """Panels are numbered through the groups, and across the columns of each."""
@@ -92,7 +90,7 @@ class PanelGenerator(TileFinisher):
             tiling.abreast,
             tiling.is_depthwise,
             is_ragged=tiling.is_depthwise and self.right.size % self.width > 0,
-            fetches=min(math.ceil(wishes.most / turns), _MOST_FETCHES),
+            fetches=wishes.each_turn(turns),
         )
 
     def multiply(

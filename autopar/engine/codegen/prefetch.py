@@ -19,6 +19,7 @@ _UINT32 = np.dtype(np.uint32)
 _LANES = 8
 _MOST_WISHES = 4096
 _MOST_SPELLED_OUT = 128
+_MOST_AT_ONCE = 8
 _FRACTION = 1 << 12
 
 
@@ -83,6 +84,10 @@ class Wishes:
     def only_if(self, condition: str) -> None:
         """Makes the wishes so far depend on the condition."""
         self._first = self._function.index(self.most).replaced(condition, 0)
+
+    def each_turn(self, turns: int) -> int:
+        """How many to fetch at once, to get through the list in so many turns."""
+        return min(math.ceil(self.most / max(1, turns)), _MOST_AT_ONCE)
 
     def finish(self) -> tuple[Pointer, Index]:
         """The list, and its length."""

@@ -10,6 +10,7 @@ Its loops are:
 """
 
 import math
+from collections.abc import Iterator
 from typing import NamedTuple
 
 from .body import Frame
@@ -18,7 +19,7 @@ from .finishing import TileFinisher
 from .operands import Operand, Panel
 from .prefetch import Wishes
 from .target import Target
-from .tiles import multiply_tile
+from .tiles import TERMS_A_TURN, Strides, multiply_tile
 from .tiling import Tiling, choose_tiling
 from .vectors import Pointer, Vector
 
@@ -78,6 +79,7 @@ class ProductGenerator(TileFinisher):
                     in_band, in_block = (
                         x // self.rows * self.tiles_across + j // self.width for x in (i, row)
                     )
+                    tile = self.sums + in_block * (self.rows * self.width * self.is_deep)
                     wishes = Wishes(self.frame)
                     self.wish_for_tile(wishes, block.batch, row, column)
                     wishes.only_if(is_last)
@@ -85,8 +87,9 @@ class ProductGenerator(TileFinisher):
                         wishes.share(a.lines(next_band), in_band, self.band_tiles)
                     if tiling.fetches_blocks:
                         wishes.share(b.lines(next_block), in_block, self.block_tiles)
-                    tile = self.sums + in_block * (self.rows * self.width * self.is_deep)
-                    self._multiply(block, row, a.panel(this_band, i), b.panel(this_block, j), tile, wishes)
+                    self._multiply(
+                        block, row, column, a.panel(this_band, i), b.panel(this_block, j), tile, wishes
+                    )
                     with function.when(is_last):
                         self.finish(tile, block.batch, row, column)
 
@@ -96,11 +99,31 @@ class ProductGenerator(TileFinisher):
         depth = (self.tiling.depth - k).at_most(self.tiling.block_depth)
         return Block(batch, across * self.tiling.right.part, k, depth)
 
-    def _multiply(self, block: Block, row: Index, a: Panel, b: Panel, tile: Pointer, wishes: Wishes) -> None:
+    def _multiply(
+        self, block: Block, row: Index, column: Index, a: Panel, b: Panel, tile: Pointer, wishes: Wishes
+    ) -> None:
         function, tiling = self.function, self.tiling
         first_wish, wish_count = wishes.finish()
         pointers = a.start, b.start, tile.replaced(block.k < 1, self.zeros), tile, first_wish
-        numbers = block.depth, a.stride, a.depth_stride, b.depth_stride, wish_count
+        strides = a.stride, a.depth_stride, b.depth_stride
+        # Only short strides are built in, since few of those occur and each takes a routine to be compiled.
+        known = Strides(*(stride if abs(stride) <= self.width else None for stride in strides))
+        fetches = wishes.each_turn(tiling.block_depth // TERMS_A_TURN)
         for rows in self.each_height(row):
-            routine = multiply_tile(tiling.dtype, rows, self.width // tiling.lanes, tiling.lanes)
-            function.call(routine, "void", *(("ptr", x) for x in pointers), *(("i64", x) for x in numbers))
+            for vectors in self._each_width(column):
+                routine = multiply_tile(tiling.dtype, rows, vectors, tiling.lanes, self.width, known, fetches)
+                numbers = block.depth, wish_count, *strides
+                function.call(
+                    routine, "void", *(("ptr", x) for x in pointers), *(("i64", x) for x in numbers)
+                )
+
+    def _each_width(self, column: Index) -> Iterator[int]:
+        """Inside a branch for each: how many vectors the tile in this column may have."""
+        vectors, last = self.width // self.tiling.lanes, self.tiling.last_vectors
+        if last == vectors:
+            yield vectors
+            return
+        whole = self.right.size - self.right.size % self.width
+        for count, condition in ((vectors, column < whole), (last, column >= whole)):
+            with self.function.when(condition):
+                yield count

@@ -1,9 +1,12 @@
 """What the generators need to know of a CPU."""
 
 import functools
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from pathlib import Path
 
 import llvmlite.binding as llvm
+
+_SECOND_LEVEL = Path("/sys/devices/system/cpu/cpu0/cache/index2/size")
 
 
 @dataclass(frozen=True)
@@ -24,6 +27,16 @@ SSE = Target(vector_bytes=16, registers=16, block_bytes=128 << 10)
 
 @functools.cache
 def host() -> Target:
+    target = _by_instructions()
+    try:
+        cache_bytes = int(_SECOND_LEVEL.read_text().rstrip("K\n")) << 10
+    except (OSError, ValueError):  # Only Linux tells.
+        return target
+    half = 1 << max(cache_bytes.bit_length() - 2, 0)
+    return replace(target, block_bytes=min(max(half, SSE.block_bytes), AVX512.block_bytes))
+
+
+def _by_instructions() -> Target:
     if llvm.get_process_triple().startswith(("aarch64", "arm64")):
         return NEON
     features = llvm.get_host_cpu_features()

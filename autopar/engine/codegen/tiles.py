@@ -5,31 +5,47 @@ A panel is `depth` short rows of `width` elements, one after another.
 """
 
 import functools
+from typing import NamedTuple
 
 import numpy as np
 
-from ..ir.types import INT64
 from .emitter import Function, Index, Source
+from .prefetch import Fetcher
 from .vectors import Pointer, Variable, Vector
 
-_FIXED_POINT = 1 << 16
+TERMS_A_TURN = 4
 
-_COPIED_TOGETHER = 8
+_COPIED_TOGETHER = 16
 """So many rows of one panel are written before the next panel's, to fill whole cache lines."""
 
 
-@functools.cache
-def multiply_tile(dtype: np.dtype, rows: int, vectors: int, lanes: int) -> Source:
-    """`tile = start + a @ panel`, with the tile's `rows` by `vectors` sums in registers throughout.
+class Strides(NamedTuple):
+    """Those that are known make the routine faster. The others are left to its arguments."""
 
-    Meanwhile it prefetches the `count` addresses listed at `wishes`, at an even pace.
+    row: int | None
+    depth: int | None
+    panel: int | None
+
+
+@functools.cache
+def multiply_tile(
+    dtype: np.dtype, rows: int, vectors: int, lanes: int, width: int, known: Strides, fetches: int
+) -> Source:
+    """`tile = start + a @ panel`, with the sums of `rows` by `vectors` in registers throughout.
+
+    Meanwhile it prefetches the `count` addresses listed at `wishes`, `fetches` for each turn of its loop.
     """
     pointers = ("a", "panel", "start", "tile", "wishes")
-    numbers = ("depth", "row_stride", "depth_stride", "panel_stride", "count")
+    numbers = ("depth", "count", "row_stride", "depth_stride", "panel_stride")
     function = Function(**dict.fromkeys(pointers, "ptr"), **dict.fromkeys(numbers, "i64"))
     a, panel, start, tile, wishes = (Pointer(function, f"%{name}", dtype) for name in pointers)
-    depth, row_stride, depth_stride, panel_stride, count = (Index(function, f"%{name}") for name in numbers)
-    sums = [Variable((start + cell * lanes).load(lanes)) for cell in range(rows * vectors)]
+    depth, count, *given = (Index(function, f"%{name}") for name in numbers)
+    row_stride, depth_stride, panel_stride = (
+        argument if stride is None else function.index(stride)
+        for stride, argument in zip(known, given, strict=True)
+    )
+    cells = [row * width + vector * lanes for row in range(rows) for vector in range(vectors)]
+    sums = [Variable((start + cell).load(lanes)) for cell in cells]
     a_rows = [a + row_stride * row for row in range(rows)]
 
     def add_term(k: Index) -> None:
@@ -40,16 +56,15 @@ def multiply_tile(dtype: np.dtype, rows: int, vectors: int, lanes: int) -> Sourc
             for total, other in zip(sums[row * vectors :], b, strict=False):
                 total.set(factor.times_plus(other, total.get()))
 
-    pace = count * _FIXED_POINT // depth
-    even = depth - depth % 2
-    with function.loop(even, 2) as k:
-        (wishes.to(INT64) + k * pace // _FIXED_POINT).read_pointer(dtype).prefetch()
+    fetcher, whole = Fetcher(wishes, count, depth // TERMS_A_TURN, fetches), depth - depth % TERMS_A_TURN
+    with function.loop(whole, TERMS_A_TURN) as k:
+        fetcher.turn()
+        for term in range(TERMS_A_TURN):
+            add_term(k + term)
+    with function.loop(depth, start=whole) as k:
         add_term(k)
-        add_term(k + 1)
-    with function.when(even < depth):
-        add_term(even)
-    for cell, total in enumerate(sums):
-        (tile + cell * lanes).store(total.get())
+    for cell, total in zip(cells, sums, strict=True):
+        (tile + cell).store(total.get())
     return function.finish()
 
 

@@ -10,11 +10,20 @@ from ..lowering.kernel import Access, Kernel
 from ..lowering.views import Strides
 from .target import Target
 
-_PACKED_DEPTH = 256
-"""Of a block, unless the right operand is so narrow that more of it fits the cache."""
+_PACKED_DEPTHS = (256, 512, 1024)
+"""The choices for a block, unless the right operand is so narrow that more of it fits the cache."""
 
 _UNPACKED_DEPTH = 32
 """Rows that lie a large power of two apart share a few sets of the cache, which hold little more."""
+
+_WAY_BYTES = 64 << 10
+"""Addresses so far apart share a set of the second-level cache."""
+
+_STREAMING = 0.1
+"""The cycles that are lost to each element that is fetched from beyond the second-level cache."""
+
+_WAITING = 0.7
+"""The same, if it isn't fetched ahead."""
 
 _BAND_TILES = 16
 """A transposed left operand is taken so many tiles at a time, to use whole cache lines of it."""
@@ -23,7 +32,7 @@ _LONG_STRIDE = 128
 """Along the depth, a longer one crowds a tile's rows into a few sets of the cache."""
 
 _FEW_ROWS = 256
-"""With so few, reading a block takes a good part of the time that it is in use. With half, so would packing."""
+"""With so few, reading a block takes a good part of the time that it is in use. With fewer, so would packing."""
 
 
 @dataclass(frozen=True)
@@ -70,29 +79,49 @@ class Tiling(Tiles):
     keeps_left: bool
     """Whether all of it is packed once, and serves every block."""
 
+    @property
+    def last_vectors(self) -> int:
+        """Of the last tile across. A narrower one takes a routine more, which has to be worth its compiling."""
+        size, width = self.right.side.size, self.right.tile
+        idle = -size % width // self.lanes
+        return width // self.lanes - (idle if 32 * idle * self.lanes > size else 0)
+
 
 def choose_tiling(kernel: Kernel, target: Target) -> Tiling:
-    choices = [_tiling(kernel, target, *choice) for choice in itertools.product((0, 1), (4, 3, 2, 1))]
-    return min(choices, key=lambda tiling: _cycles(kernel, tiling))
+    choices = itertools.product((0, 1), (4, 3, 2, 1), _PACKED_DEPTHS)
+    return min(
+        (_tiling(kernel, target, *choice) for choice in choices), key=lambda tiling: _cycles(kernel, tiling)
+    )
 
 
-def _tiling(kernel: Kernel, target: Target, left_operand: int, vectors: int) -> Tiling:
+def _tiling(kernel: Kernel, target: Target, left_operand: int, vectors: int, deepest: int) -> Tiling:
     product = kernel.product
     assert product and product.depth
-    lanes, depth = target.vector_bytes // product.dtype.itemsize, product.depth.size
+    itemsize, depth = product.dtype.itemsize, product.depth.size
+    lanes = target.vector_bytes // itemsize
     left, right = _side(kernel, left_operand, 1), _side(kernel, 1 - left_operand, lanes)
     rows, width = min(most_rows(target, vectors), left.size), vectors * lanes
     band = rows * (_BAND_TILES if abs(left.depth_stride) > 1 else 1)
     packs_left = abs(left.depth_stride) > _LONG_STRIDE
-    packs_right = right.stride != 1 or right.size % width > 0 or left.size > _FEW_ROWS // 2
+    reuses = _FEW_ROWS // (8 if abs(right.depth_stride) > _LONG_STRIDE else 2)
+    packs_right = right.stride != 1 or right.size % width > 0 or left.size > reuses
+    keeps_left = packs_left and depth <= deepest and left.size * depth * itemsize <= target.block_bytes
+
+    def deepest_across(side: Side, least: int) -> int:
+        """A block that is fetched across its depth needs long rows, which mustn't crowd each other out."""
+        crowding = math.gcd(side.depth_stride * itemsize, _WAY_BYTES)
+        return min(deepest, _PACKED_DEPTHS[0], max(least, target.block_bytes // crowding))
+
+    if packs_left and not keeps_left:
+        deepest = deepest_across(left, 128)
+    if right.stride == 1 and left.size <= _FEW_ROWS and not keeps_left:
+        deepest = deepest_across(right, 64 if left.size <= _FEW_ROWS // 2 else 256)
     # Fetching the next block halves their size, and a left operand is packed once for each.
-    fetches_blocks = left.size <= _FEW_ROWS and not (packs_left and depth > _PACKED_DEPTH)
-    room = target.block_bytes // product.dtype.itemsize // (2 if fetches_blocks else 1)
-    deepest = max(_PACKED_DEPTH if packs_right else _UNPACKED_DEPTH, room // max(right.size, width))
-    if packs_left:
-        deepest = min(deepest, _PACKED_DEPTH)
+    fetches_blocks = left.size <= _FEW_ROWS and not (packs_left and depth > deepest)
+    room = target.block_bytes // itemsize // (2 if fetches_blocks else 1)
+    if not packs_left:
+        deepest = max(deepest if packs_right else _UNPACKED_DEPTH, room // max(right.size, width))
     block_depth = even_part(depth, deepest, lanes)
-    keeps_left = packs_left and depth <= block_depth and left.size * depth <= room
     if keeps_left:
         band = math.ceil(left.size / rows) * rows
     return Tiling(
@@ -164,12 +193,16 @@ def _run(kernel: Kernel, strides: Strides, own: list[int], innermost: int, lanes
 def _cycles(kernel: Kernel, tiling: Tiling) -> float:
     """A rough time for each multiply-add, which need only tell good choices from bad."""
     left, right, rows, width = tiling.left.side, tiling.right.side, tiling.left.tile, tiling.right.tile
-    vectors, padding = width // tiling.lanes, math.ceil(right.size / width) * width / right.size
-    cycles = padding * tile_cycles(rows, vectors) / tiling.lanes
-    cycles += _packing_cycles(tiling.right) / left.size
-    cycles += _packing_cycles(tiling.left) / (
+    whole = math.ceil(right.size / width) - 1
+    widths = [(whole, width // tiling.lanes), (1, tiling.last_vectors)]
+    cycles = sum(count * vectors * tile_cycles(rows, vectors) for count, vectors in widths) / right.size
+    cycles += (
+        _packing_cycles(tiling.right) + (_STREAMING if tiling.fetches_blocks else _WAITING)
+    ) / left.size
+    cycles += (_packing_cycles(tiling.left) + _STREAMING) / (
         right.size if tiling.keeps_left else min(right.size, tiling.right.part)
     )
+    cycles += 3 * _STREAMING * (math.ceil(tiling.depth / tiling.block_depth) - 1) / tiling.depth
     if tiling.finishes_by_columns:
         return cycles + (2 + 3 * _scattered(kernel, left) + len(kernel.steps) / rows) / tiling.depth
     return cycles + (3 * _scattered(kernel, right) + len(kernel.steps) / tiling.lanes) / tiling.depth
@@ -185,4 +218,6 @@ def _packing_cycles(cut: Cut) -> float:
     """For each element."""
     if not cut.is_packed:
         return 0
-    return 0.4 if cut.side.stride == 1 else 0.6 if cut.side.depth_stride == 1 else 2
+    return (
+        (0.4 if cut.tile >= 16 else 1) if cut.side.stride == 1 else 0.6 if cut.side.depth_stride == 1 else 2
+    )

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 
+from ...common.dtype import float64
 from ...common.parameter import Parameter
 from ...common.tensor import Tensor
 from ...engine.ir.builder import bind
@@ -90,6 +91,17 @@ def _batch_norm_gradient(
     ]
 
 
+def _moments(x: Tensor, axes: tuple[int, ...]) -> tuple[Tensor, Tensor]:
+    """The mean and the variance. With digits to spare, both come from one pass, as `x` is being made."""
+    if x.dtype == float64:
+        centre = mean(x, axes, True)
+        return centre, mean(square(x - centre), axes, True)
+    precise = x.astype(float64)
+    centre = mean(precise, axes, True)
+    variance = maximum(mean(square(precise), axes, True) - square(centre), 0)
+    return centre.astype(x.dtype), variance.astype(x.dtype)
+
+
 def batch_normalized(
     x: Tensor,
     running: Sequence[Tensor],
@@ -108,8 +120,7 @@ def batch_normalized(
     )
     if training:
         axes, count = (0, *range(2, x.ndim)), x.size // x.shape[1]
-        centre = mean(wide, axes).reshape(weight.shape)
-        variance = mean(square(wide - centre), axes).reshape(weight.shape)
+        centre, variance = (moment.reshape(weight.shape) for moment in _moments(wide, axes))
         for old, new in zip(running, (centre, variance * (count / max(1, count - 1))), strict=True):
             if isinstance(old, Parameter):
                 old.set_data(old * (1 - momentum) + new.reshape(-1) * momentum)

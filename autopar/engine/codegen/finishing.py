@@ -32,10 +32,10 @@ class TileFinisher:
 
         if tiling.finishes_by_columns:
             lanes = 1 << (self.rows - 1).bit_length()
-            mask = Vector.first_lanes(function, rows, lanes)
+            inside = Vector.first_lanes(function, rows, lanes)
             with function.loop((self.right.size - column).at_most(self.width)) as j:
-                point = point_at(function.index(0), j, self.left, lanes, mask)
-                self.run_steps(point, (tile + j).load(lanes, self.width, mask))
+                point = point_at(function.index(0), j, self.left, lanes, inside)
+                self.run_steps(point, (tile + j).load(lanes, self.width, inside))
             return
 
         def run(i: Index, j: Index, mask: Vector | None) -> Point:

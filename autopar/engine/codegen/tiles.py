@@ -45,7 +45,7 @@ def multiply_tile(
         for stride, argument in zip(known, given, strict=True)
     )
     cells = [row * width + vector * lanes for row in range(rows) for vector in range(vectors)]
-    sums = [Variable((start + cell).load(lanes)) for cell in cells]
+    sums = [Variable(Vector.filled(function, 0, dtype, lanes)) for _ in cells]
     a_rows = [a + row_stride * row for row in range(rows)]
 
     def add_term(k: Index) -> None:
@@ -63,8 +63,9 @@ def multiply_tile(
             add_term(k + term)
     with function.loop(depth, start=whole) as k:
         add_term(k)
+    # The earlier blocks' sums come last, or a large one would swallow small terms one by one.
     for cell, total in zip(cells, sums, strict=True):
-        (tile + cell).store(total.get())
+        (tile + cell).store(total.get() + (start + cell).load(lanes))
     return function.finish()
 
 

@@ -18,7 +18,7 @@ from autopar.engine.runtime.executable import Executable
 @pytest.mark.parametrize("seed", range(40))
 def test_products_of_many_blocks_with_steps_after_them(seed):
     choose, numbers = random.Random(seed), np.random.default_rng(seed)
-    sizes = {letter: choose.choice([2, 7, 64, 100, 128, 131, 300, 530]) for letter in "mnk"} | {"b": 2}
+    sizes = {letter: choose.choice([2, 7, 45, 64, 100, 128, 131, 300, 530]) for letter in "mnk"} | {"b": 2}
     left, right = choose.choice(["mk", "km", "bmk", "kbm"]), choose.choice(["nk", "kn", "bkn", "nbk"])
     result = "b" * ("b" in left + right) + choose.choice(["mn", "nm"])
     loops, dtype = f"{left},{right}->{result}", choose.choice([np.float32, np.float32, np.float64])
@@ -50,3 +50,12 @@ def test_an_operand_that_is_one_number_broadcast(loops):
     program = lower(trace(product, [TensorType((), b.dtype), TensorType(b.shape, b.dtype)]))
     (found,) = Executable(program, None).run([np.array(1, np.float32), b], [])
     np.testing.assert_array_equal(found, np.ones((40, 3)) @ b)
+
+
+def test_small_terms_of_a_long_sum_survive_a_large_one():
+    """As in the gradient of a language model's last layer, where one word has nearly all the weight."""
+    a, b = np.full((40, 50257), 3e-8, np.float32), np.ones((50257, 80), np.float32)
+    a[:, 0] = 1
+    types = [TensorType(x.shape, x.dtype) for x in (a, b)]
+    (found,) = Executable(lower(trace(lambda *x: [contract("ik,kj->ij", *x)], types)), None).run([a, b], [])
+    np.testing.assert_allclose(found - 1, 50256 * 3e-8, rtol=0.06)

@@ -28,16 +28,11 @@ def chosen_job(
     """The config's file, and its job. `flags` has the keys that have a flag of their own, None if not given."""
     name, changes = arguments.config, list(arguments.set)
     if name is None:  # if it comes after --set, it was read as one more change
-        name = next((word for word in changes if "=" not in word), None)
-        if name is not None:
-            changes.remove(name)
-        elif default is None:
+        name = next((word for word in changes if "=" not in word), default)
+        if name is None:
             raise CommandError(f"give a config: {_CONFIG}")
+        changes = [word for word in changes if word != name]
     changes += [f"{key}={value}" for key, value in flags.items() if value is not None]
-    name = str(default) if name is None else name
-    config = (
-        Path(name, "config.toml")
-        if Path(name, "metrics.jsonl").exists() and getattr(arguments, "resume", False)
-        else find_config(name)
-    )
+    of_run = Path(name, "config.toml")
+    config = of_run if getattr(arguments, "resume", False) and of_run.exists() else find_config(str(name))
     return config, load_job(config, changes)

@@ -32,12 +32,13 @@ class Example(NamedTuple):
     text: str
 
 
+def looks_like_json_lines(job: Job) -> bool:
+    return job.data.format == "auto" and Path(job.data.path).suffix.lower() in (".jsonl", ".ndjson", ".json")
+
+
 def is_json_lines(job: Job) -> bool:
     """A model that starts from nothing learns the bytes of any file, unless `data.format` says otherwise."""
-    has_suffix = Path(job.data.path).suffix.lower() in (".jsonl", ".ndjson", ".json")
-    return job.data.format == "jsonl" or (
-        job.data.format == "auto" and has_suffix and bool(job.model.pretrained)
-    )
+    return job.data.format == "jsonl" or (looks_like_json_lines(job) and bool(job.model.pretrained))
 
 
 def has_examples(job: Job) -> bool:

@@ -143,6 +143,11 @@ def load_job(path: Path, changes: Sequence[str] = ()) -> Job:
     return job
 
 
+def load_without_devices(path: Path) -> Job:
+    """A run's job but for [parallel], whose cluster file may be gone by now."""
+    return _checked(read_toml(path) | {"parallel": {}}, str(path), path.parent)
+
+
 def as_toml(job: Job) -> str:
     table = msgspec.to_builtins(job)
     for key in _SIZES if job.model.pretrained else ():

@@ -15,9 +15,10 @@ from ..engine.planner.units import size_text
 from ..engine.runtime.capacity import own_memory
 from ..models.pretrained import COMPANIONS, locate
 from .arguments import add_job_arguments, chosen_job
+from .corpus import is_json_lines, looks_like_json_lines
 from .errors import CommandError
 from .hosts import Hosts, add_host_arguments, chosen_hosts
-from .job import Job, as_toml, load_job, require_same_training
+from .job import Job, as_toml, load_without_devices, require_same_training
 from .launcher import HOPELESS, Ranks, add_restart_argument, command_for, rank_count
 from .loss_curve import loss_curve
 from .network import build
@@ -43,10 +44,6 @@ def configure(parser: argparse.ArgumentParser) -> None:
     add_host_arguments(parser)
     add_restart_argument(parser)
     add_profile_argument(parser)
-
-
-def _with_revision(job: Job, revision: str) -> Job:
-    return replace(job, model=replace(job.model, revision=job.model.revision or revision))
 
 
 def _pinned(job: Job) -> Job:
@@ -94,39 +91,47 @@ def _prepare(job: Job, folder: RunFolder) -> str:
     return described
 
 
-def _run_to_resume(arguments: argparse.Namespace, config: Path) -> RunFolder | None:
-    """None if --out has none yet, so that one command line can both start a job and go on with it."""
-    folder = RunFolder(arguments.out or config.parent)
-    if folder.metrics.exists() and folder.config.exists():
-        return folder
-    if not arguments.out:
-        raise CommandError("--resume needs the run's folder: autopar train --resume DIR")
-    return None
+def _to_resume(job: Job, folder: RunFolder) -> tuple[Job, int]:
+    """The job, if it is the one that the folder's run has, and the steps that are done."""
+    done, _ = newest(folder.path) or (0, None)
+    if not done and folder.history() and not folder.tokens.exists():
+        raise CommandError(
+            f"the run in {folder.path} has no checkpoint, and would be lost. Give another --out."
+        )
+    if done > job.train.steps:
+        raise CommandError(f"train.steps is {job.train.steps}, but the run has taken {done} already")
+    if not folder.config.exists():  # it was killed while it was being set up
+        folder.tokens.unlink(missing_ok=True)
+        return _pinned(job), done
+    earlier = load_without_devices(folder.config)
+    job = _pinned(
+        replace(job, model=replace(job.model, revision=job.model.revision or earlier.model.revision))
+    )
+    require_same_training(job, earlier, folder.path)
+    return job, done
 
 
 def execute(arguments: argparse.Namespace) -> int:
     hosts = chosen_hosts(arguments, arguments.ranks)
-    own_config = RunFolder(arguments.out).config if arguments.resume and arguments.out else None
-    config, job = chosen_job(
-        arguments, {"parallel.ranks": sum(hosts.values()) or arguments.ranks}, own_config
-    )
+    flags = {"parallel.ranks": sum(hosts.values()) or arguments.ranks}
+    config, job = chosen_job(arguments, flags, arguments.out if arguments.resume else None)
+    folder = RunFolder(arguments.out or config.parent)
+    # An --out that holds no run gets a new one, so that one command line can both start a job and go on with it.
+    resumes = arguments.resume and folder.metrics.exists()
+    if arguments.resume and not resumes and not arguments.out:
+        raise CommandError("--resume needs the run's folder: autopar train --resume DIR")
     with contextlib.ExitStack() as stack:
-        done = 0
-        if arguments.resume and (folder := _run_to_resume(arguments, config)):
-            log, earlier = stack.enter_context(folder.locked_log()), load_job(folder.config)
-            job = _pinned(_with_revision(job, earlier.model.revision))
-            require_same_training(job, earlier, folder.path)
-            done, _ = newest(folder.path) or (0, None)
-            if done > job.train.steps:
-                raise CommandError(f"train.steps is {job.train.steps}, but the run has taken {done} already")
+        if resumes:
+            log = stack.enter_context(folder.locked_log())
+            job, done = _to_resume(job, folder)
             _require_trainable(job, hosts)
-            stack.enter_context(profiling(arguments.profile))
             data, doing = _prepare(job, folder), f"Resuming {folder.path} after step {done}"
+            stack.enter_context(profiling(arguments.profile))
             folder.cut_metrics(done)
             for outdated in (folder.plan, folder.verified):
                 outdated.unlink(missing_ok=True)
         else:
-            job = _pinned(job)
+            job, done = _pinned(job), 0
             _require_trainable(job, hosts)
             with RunFolder.create(arguments.out, config.stem) as folder:
                 log = stack.enter_context(folder.locked_log())
@@ -135,6 +140,8 @@ def execute(arguments: argparse.Namespace) -> int:
         display = Display(job, folder, done)
         display.say(f"{doing} on {job.parallel.ranks} rank{'s' * (job.parallel.ranks > 1)}")
         display.say(f"Text: {data}")
+        if looks_like_json_lines(job) and not is_json_lines(job):
+            display.say("The file is read as plain text. To read its examples, set data.format=jsonl.")
         display.say(f"Output: {folder.path}")
         return _follow(job, folder, arguments, hosts, log, display)
 

@@ -3,7 +3,7 @@
 from ..models import GPT, Llama
 from ..train.serialization import load_checkpoint
 from .errors import CommandError
-from .job import Job, load_job
+from .job import Job, load_without_devices
 from .network import model_of
 from .resuming import newest
 from .run_folder import RunFolder
@@ -13,7 +13,7 @@ def trained_model(folder: RunFolder) -> tuple[Job, GPT | Llama, int]:
     """The run's job, its model as the newest checkpoint has it, and that checkpoint's step."""
     if not folder.config.exists():
         raise CommandError(f"{folder.path} is no folder of `autopar train`: it has no {folder.config.name}")
-    job = load_job(folder.config, ["parallel.cluster="])  # that file may be gone, and doesn't matter here
+    job = load_without_devices(folder.config)
     if not (saved := newest(folder.path)):
         raise CommandError(
             f"the run in {folder.path} has no checkpoint. `autopar train --resume {folder.path}` trains it."

@@ -2,12 +2,12 @@
 
 import functools
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 
 from .. import nn, ops
 from ..common.dtype import Type
 from ..common.initializer import Normal, initializer
-from ..common.parameter import Parameter, ParameterTuple
+from ..common.parameter import Parameter
 from ..common.tensor import Tensor
 
 ACTIVATIONS: dict[str, Callable[[], nn.Cell]] = {
@@ -68,13 +68,3 @@ def checked_length(ids: Tensor, context: int) -> int:
     if length > context:
         raise ValueError(f"the model's context is {context} tokens, but it was given {length}")
     return length
-
-
-def give_names(model: nn.Cell, names: Mapping[Parameter, str]) -> None:
-    """Have the Parameters go by these names, wherever they are in the model, and after a prefix if it is nested."""
-    model._named = None
-    paths = {parameter: path for path, parameter in model.parameters_and_names()}
-    for parameter, name in names.items():
-        parameter.name = name
-    # A Cell knows the members of a ParameterTuple by their own names, and lists them before its children's.
-    model._named = ParameterTuple(parameter for parameter, name in names.items() if name != paths[parameter])

@@ -19,7 +19,7 @@ from .resnet import ResNet
 
 Size = Annotated[int, Meta(ge=1, le=2**24)]
 Depth = Annotated[int, Meta(ge=1, le=4096)]
-Positive = Annotated[float, Meta(gt=0)]
+Positive = Annotated[float, Meta(gt=0, le=1e38)]
 Share = Annotated[float, Meta(ge=0, lt=1)]
 Activation = Literal["gelu", "gelu_new", "gelu_fast", "gelu_pytorch_tanh", "relu", "silu", "swish"]
 
@@ -258,7 +258,7 @@ _BY_MODEL_TYPE: dict[str, type[Family]] = {
 def family_of(config: dict[str, Any]) -> Family:
     """Raises ValueError, with the key, for a config that asks for what isn't implemented."""
     kind = config.get("model_type")
-    family = TimmResNet if "architecture" in config else _BY_MODEL_TYPE.get(str(kind))
+    family = _BY_MODEL_TYPE.get(str(kind), TimmResNet if "architecture" in config else None)
     if family is None:
         raise ValueError(f"model_type is {kind!r}, and autopar has: {', '.join(_BY_MODEL_TYPE)}")
     if kind == "mistral":

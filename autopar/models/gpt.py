@@ -17,6 +17,7 @@ from ._parts import (
     require_multiple,
 )
 from .decoding import Cache
+from .naming import Renamable
 
 __all__ = ["GPT"]
 
@@ -82,7 +83,7 @@ class Block(nn.Cell):
         return x + self.dropout(self.project(self.activation(self.expand(self.mlp_norm(x)))))
 
 
-class GPT(nn.Cell):
+class GPT(Renamable):
     """Token ids `[batch, length]` to logits of each next token, `[batch, length, vocabulary]`.
 
     `context` is the greatest length, and `mlp_width` is by default 4 times `width`. `dropout` applies to each

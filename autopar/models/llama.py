@@ -8,6 +8,7 @@ from ..common.dtype import Type, float32
 from ..common.tensor import Tensor
 from ._parts import activation_named, checked_length, dense, embedding, logits, output_gain, require_multiple
 from .decoding import Cache
+from .naming import Renamable
 
 __all__ = ["Llama"]
 
@@ -95,7 +96,7 @@ class Block(nn.Cell):
         return x + self.mlp(self.mlp_norm(x))
 
 
-class Llama(nn.Cell):
+class Llama(Renamable):
     """Token ids `[batch, length]` to logits of each next token, `[batch, length, vocabulary]`.
 
     `context` is the greatest length. `kv_heads`, the heads of keys and values, is by default `heads`, and

@@ -10,7 +10,8 @@ from ..common.dtype import float32
 from ..common.initializer import Uniform, initializer
 from ..common.parameter import Parameter
 from ..common.tensor import Tensor
-from ._parts import TransposedDense, give_names
+from ._parts import TransposedDense
+from .naming import give_names
 
 __all__ = ["add_lora"]
 

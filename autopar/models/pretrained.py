@@ -14,8 +14,8 @@ import numpy as np
 from .. import nn
 from ..common.dtype import Type, float32, float_type
 from ..common.stored import lazy_tensor, map_safetensors
-from ._parts import give_names
 from .families import Family, family_of
+from .naming import give_names
 
 __all__ = ["from_pretrained"]
 

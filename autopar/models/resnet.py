@@ -7,6 +7,7 @@ from ..common.dtype import Type, float32
 from ..common.initializer import HeNormal
 from ..common.tensor import Tensor
 from ._parts import dense
+from .naming import Renamable
 
 __all__ = ["ResNet"]
 
@@ -47,7 +48,7 @@ class Block(nn.Cell):
         return ops.relu(last(y) + self.shortcut(x))
 
 
-class ResNet(nn.Cell):
+class ResNet(Renamable):
     """Images `[batch, channels, height, width]` to logits, `[batch, classes]`. The defaults are ResNet-18's.
 
     Each stage has `depths` blocks that give `widths` channels, and all but the first halve the image. The last

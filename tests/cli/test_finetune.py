@@ -114,6 +114,16 @@ def test_a_run_resumes_on_another_rank_count(lora, tmp_path, capsys):
     np.testing.assert_allclose(again, first, rtol=1e-5)
 
 
+def test_resuming_never_starts_a_finished_run_over(lora, tmp_path, capsys):
+    copy = RunFolder(
+        shutil.copytree(lora.path, tmp_path / "copy", ignore=shutil.ignore_patterns("checkpoints"))
+    )
+    assert "would be lost" in command(capsys, "train", "--resume", "--out", copy.path, status=2)
+    assert copy.history() == lora.history()
+    with copy.locked_log():
+        assert "still going" in command(capsys, "train", "--resume", copy.path, status=2)
+
+
 def test_lora_changes_its_targets_alone_and_is_merged_on_export(config, lora, tmp_path, capsys):
     command(capsys, "export", lora.path, tmp_path / "out")
     base, merged = (

@@ -74,6 +74,12 @@ def test_names_are_kept_inside_another_cell(tmp_path):
     assert outer.parameters_dict().keys() == {f"outer.inner.{name}" for name in weights}
 
 
+def test_a_layer_that_is_replaced_takes_its_parameters_with_it(tmp_path):
+    weights, model = tiny.save(tmp_path, RESNET), from_pretrained(tmp_path)
+    model.fc = nn.Dense(12, 2)
+    assert model.parameters_dict().keys() == {name.replace("classifier.1", "fc") for name in weights}
+
+
 def test_an_old_gpt2_file_has_masks_no_prefix_and_a_copy_of_the_table(tmp_path, eagerly):
     weights, inputs = tiny.save(tmp_path, GPT2), tiny.inputs_for(GPT2)
     stored = {name.removeprefix("transformer."): array for name, array in weights.items()}
@@ -109,7 +115,7 @@ def test_dropout_is_off_unless_it_is_asked_for(tmp_path, eagerly, config):
         (LLAMA, {"model_type": "mistral"}, "sliding_window is 4096"),
         (LLAMA | {"tie_word_embeddings": False}, {"tie_word_embeddings": True}, "lm_head.weight differs"),
         (RESNET, {"downsample_in_bottleneck": True}, "downsample_in_bottleneck"),
-        (RESNET, {"architecture": "resnet50d"}, "architecture: .*'resnet50d'"),
+        (RESNET, {"model_type": None, "architecture": "resnet50d"}, "architecture: .*'resnet50d'"),
     ],
 )
 def test_what_is_not_implemented_is_refused_by_name(tmp_path, config, change, message):

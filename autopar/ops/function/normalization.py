@@ -80,15 +80,11 @@ def _batch_norm_gradient(
 ) -> Cotangents:
     """The chain rule through the statistics, folded into two sums that don't wait for each other."""
     (x, weight, _, centre, scale), (d_out,) = arguments, cotangents
-    unit, share = (x - centre) * scale, weight.type.size / max(1, x.type.size)
-    d_bias, d_weight = sum_to(d_out, weight.shape), sum_to(d_out * unit, weight.shape)
-    return [
-        (d_out - d_bias * share - unit * (d_weight * share)) * (scale * weight),
-        d_weight,
-        d_bias,
-        None,
-        None,
-    ]
+    share, gain = weight.type.size / max(1, x.type.size), scale * weight
+    # No pass shares a whole tensor with another, not even the forward `x - centre`: it would have to be stored.
+    d_bias, d_weight = sum_to(d_out, weight.shape), sum_to(d_out * (centre - x), weight.shape) * -scale
+    slope = d_weight * share * scale
+    return [(d_out - x * slope + (centre * slope - d_bias * share)) * gain, d_weight, d_bias, None, None]
 
 
 def _moments(x: Tensor, axes: tuple[int, ...]) -> tuple[Tensor, Tensor]:

@@ -156,7 +156,12 @@ power: Elementwise = Elementwise(
     "power", _power, [lambda d, y, a, b: d * b * power(a, select(equal(b, 0), 1, b - 1)), _power_by_exponent]
 )
 maximum: Elementwise = Elementwise(
-    "maximum", np.maximum, [lambda d, y, a, b: select(a >= b, d, 0), lambda d, y, a, b: select(a >= b, 0, d)]
+    "maximum",
+    np.maximum,
+    [
+        lambda d, *values: select(_first_wins(*values), d, 0),
+        lambda d, *values: select(_first_wins(*values), 0, d),
+    ],
 )
 """A tie sends the gradient to the first operand, and NaN wins; likewise in `minimum`."""
 minimum: Elementwise = Elementwise(
@@ -217,3 +222,8 @@ bitwise_xor = Elementwise("bitwise_xor", np.bitwise_xor)
 invert = Elementwise("invert", np.invert)
 shift_right = Elementwise("shift_right", np.right_shift)
 scramble = Elementwise("scramble", _scramble)
+
+
+def _first_wins(greater: Value, a: Value, b: Value) -> Value:
+    """The result tells as well as `b` does. So a ReLU keeps only that, which the next layer keeps anyway."""
+    return a >= (greater if a.type.size < b.type.size else b)

@@ -39,7 +39,7 @@ def shapes_of(convolution, batch, groups, before, after):
     ]
 
 
-def check(convolution, arrays, target):
+def check(convolution, arrays, target, threads=1):
     def function(image, kernel, features):
         made = convolution(image, kernel)
         features = features * maximum(made, 0)
@@ -47,6 +47,7 @@ def check(convolution, arrays, target):
         by_kernel = replace(convolution, result="kernel")(image, features)
         return [
             made + 1,
+            reduce("sum", made, [0, *range(3, made.ndim)]),
             reduce("max", made, [0, *range(3, made.ndim)]),
             by_image * image,
             kernel - by_kernel,
@@ -55,7 +56,7 @@ def check(convolution, arrays, target):
     graph = trace(function, [TensorType(array.shape, array.dtype) for array in arrays])
     program = lower(graph)
     assert all(isinstance(call, KernelCall) for call in program.calls)
-    results = Executable(program, None, target).run(arrays, [])
+    results = Executable(program, None, target, threads, piece_cost=0).run(arrays, [])
     for result, expected in zip(results, evaluate(graph, arrays), strict=True):
         np.testing.assert_array_equal(result, expected)
 
@@ -74,7 +75,8 @@ def test_all_three_results(seed):
     # Small integers, so that sums are exact in any order.
     arrays = [rng.integers(-2, 3, shape).astype([np.float32, np.float64][seed % 5 == 3]) for shape in shapes]
     target = [AVX512, AVX2, NEON][seed % 3]
-    check(convolution, arrays, replace(target, block_bytes=int(rng.choice([1024, target.block_bytes]))))
+    target = replace(target, block_bytes=int(rng.choice([1024, target.block_bytes])))
+    check(convolution, arrays, target, threads=int(rng.choice([1, 1, 1, 2, 5])))
 
 
 @pytest.mark.parametrize(("batch", "stride"), [(0, 1), (3, 1), (3, 2)])

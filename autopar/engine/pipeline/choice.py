@@ -1,22 +1,31 @@
 """How many stages, and where to cut: each candidate is planned by the search, and timed by its schedule."""
 
+import bisect
 import contextlib
 import functools
 import math
 import time
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from ..ir.graph import Graph, Value
-from ..planner import Cluster, DoesNotFit, FittedPlan, Layout, StrategyError
+from ..planner import Cluster, DoesNotFit, FittedPlan, Layout, StrategyError, search
 from ..planner.repetition import batch_dimensions, loop_of
 from ..planner.strategies import Menus
 from .cuts import Cutter
-from .plan import Pipeline
+from .plan import AnyPlan, Pipeline
 from .splitting import Split, Stage
 from .staging import Flow, StageError, staged
-from .timing import step_seconds
+from .timing import stage_times, step_seconds
+
+_LARGE = 4000
+"""A graph with fewer nodes is soon planned for every number of stages."""
+
+_SAMPLE_STAGES, _SAMPLE_REPEATS = 32, 4
+"""A large one is cut into so many parts. If so many of them are alike, one is a sample of the model."""
+
+_SAMPLE_MARGIN = 0.98
 
 FitStage = Callable[[Stage, int], FittedPlan]
 """Plans a stage for so many devices. Raises DoesNotFit or StrategyError."""
@@ -50,6 +59,7 @@ class Stager:
         }
         self._layouts = layouts
         self._flow = Flow(graph)
+        self._micro_batches = loop.count if (loop := loop_of(graph)) else 1
         self.line = self._flow.line
         self.cutter = Cutter(self._flow, self.cluster)
 
@@ -62,8 +72,7 @@ class Stager:
 
     def counts(self) -> list[int]:
         """The numbers of stages that are worth a try. With more than micro-batches, most would stand idle."""
-        loop = loop_of(self.graph)
-        most = min(self.devices, loop.count if loop else 1, self.cutter.most_stages)
+        most = min(self.devices, self._micro_batches, self.cutter.most_stages)
         return [count for count in range(2, most + 1) if self.devices % count == 0]
 
     def wishes(self, count: int, heeds_labels: bool = True) -> list[int]:
@@ -96,35 +105,35 @@ class Stager:
                 found[leader], fits = error.least, False
             if to_beat < math.inf and (not fits or step_seconds(found[leader]) >= to_beat):
                 return None
-        pipeline = Pipeline(
-            split, wishes, leaders, found, time.perf_counter() - start, self._ideal_seconds(1)
-        )
+        bound = self._micro_batches * self.cutter.seconds() / self.devices
+        pipeline = Pipeline(split, wishes, leaders, found, time.perf_counter() - start, bound)
         if not fits:
             raise StageDoesNotFit(pipeline)
         return pipeline
 
-    def fastest(self, fit: FitStage, unstaged: Callable[[], FittedPlan]) -> FittedPlan | Pipeline:
-        """Of all pipelines and none. One is tried only if it could win with perfect scaling within its stages."""
-        best: FittedPlan | Pipeline | None = None
-        seconds, failures = math.inf, list[DoesNotFit]()
-        for count in [1, *self.counts()]:
-            if self._ideal_seconds(count) >= seconds:
+    def fastest(self, fit: FitStage, unstaged: Callable[[], FittedPlan]) -> AnyPlan:
+        """Of all pipelines and none. They are tried in the order of their hopes, until no other could win."""
+        hopes = {count: self._hope(count) for count in [1, *self.counts()]}
+        best, seconds, failures = None, math.inf, list[Exception]()
+        for count in sorted(hopes, key=hopes.__getitem__):
+            if hopes[count] >= seconds:
                 break
             try:
-                with contextlib.suppress(
-                    *([StageError, StrategyError, RuntimeError] if count > 1 and best else [])
-                ):
-                    found = (
-                        self.pipeline(count, self.wishes(count, False), fit, seconds)
-                        if count > 1
-                        else unstaged()
-                    )
-                    if found and step_seconds(found) < seconds:
-                        best, seconds = found, step_seconds(found)
-            except DoesNotFit as error:
+                found = (
+                    self.pipeline(count, self.wishes(count, False), fit, seconds) if count > 1 else unstaged()
+                )
+            except (
+                RuntimeError,
+                StageError,
+                StrategyError,
+            ) as error:  # Pins may need more ranks than a stage has.
                 failures.append(error)
+                continue
+            if found and (own := step_seconds(found)) < seconds:
+                best, seconds = found, own
         if best is None:
-            raise min(failures, key=lambda error: error.least.peak_bytes)
+            too_large = [error for error in failures if isinstance(error, DoesNotFit)]
+            raise min(too_large, key=lambda error: error.least.peak_bytes, default=failures[0])
         return best
 
     def from_choices(self, data: Mapping[str, Any]) -> Pipeline:
@@ -136,10 +145,41 @@ class Stager:
         }
         return Pipeline(split, data["wishes"], leaders, found, data["search_seconds"], data["lower_bound"])
 
-    def _ideal_seconds(self, count: int) -> float:
-        loop = loop_of(self.graph)
-        runs = loop.count if loop else 1
-        return self.cutter.loop_seconds / self.devices * (runs + count - 1) / runs
+    def _hope(self, count: int) -> float:
+        """A time that so many stages are not expected to beat.
+
+        It takes perfect scaling within a stage, unless the model repeats its layers: then the search's plan for a
+        few of them, on the ranks of a stage and with no limit on memory, stands for all.
+        """
+        runs, width = self._micro_batches, self.devices // count
+        passes, once = self.cutter.seconds() / self.devices, 0.0
+        if sample := self._sample:
+            with contextlib.suppress(RuntimeError):
+                graph, share = sample
+                times = stage_times(FittedPlan.of(search(graph, width, self.cluster)))
+                scale = _SAMPLE_MARGIN / share / count
+                passes, once = (times.forward + times.backward) * scale, (times.before + times.after) * scale
+        return (runs + count - 1) * passes + once
+
+    @functools.cached_property
+    def _sample(self) -> tuple[Graph, float] | None:
+        """Some layers of a large model that repeats them, and their share of it."""
+        count = min(_SAMPLE_STAGES, self.cutter.most_stages)
+        if len(self.graph.nodes) < _LARGE or len(self.counts()) < 2:
+            return None
+        hosts = [range(1)] * count
+        wishes = self.cutter.balanced(hosts)
+        with contextlib.suppress(StageError):
+            stages = Split(staged(self._flow, wishes, {}), hosts, self._batch).stages
+            shapes = [stage.shape for stage in stages]
+            ((shape, repeats),) = Counter(shapes).most_common(1)
+            if repeats >= _SAMPLE_REPEATS:
+                index = shapes.index(shape)
+                own = self.cutter.seconds(
+                    bisect.bisect_left(wishes, index), bisect.bisect_right(wishes, index)
+                )
+                return stages[index].graph, own / self.cutter.seconds()
+        return None
 
     @functools.cached_property
     def _batch(self) -> dict[Value, tuple[int, ...]]:

@@ -83,10 +83,9 @@ class Cutter:
     def most_stages(self) -> int:
         return len(self._places) + 1
 
-    @functools.cached_property
-    def loop_seconds(self) -> float:
-        """Of all micro-batches' forward and backward passes, on one device."""
-        return float(self._work[-1]) * max((node.origin.runs for node in self._flow.line), default=1)
+    def seconds(self, start: int = 0, stop: int = -1) -> float:
+        """Of one micro-batch on one device, forward and backward, between two places."""
+        return float(self._work[stop] - self._work[start])
 
     @functools.cached_property
     def _work(self) -> np.ndarray:

@@ -48,7 +48,7 @@ def parameter_layouts(step: Step | None) -> dict[str, tuple[Any, ...]]:
         value.name: (
             list(placement.layout.mesh.shape),
             _tensor_map(placement.layout),
-            list(map(len, placement.layout.region(value.shape, placement.rank))),
+            list(map(len, placement.mine)),
             0,
             True,
             "",

@@ -83,7 +83,7 @@ class _Rewrite:
             cut = cuts.pop() if len(cuts) == 1 else None
             cause = next((late[value] for value in inputs if value in late), None)
             is_learned, reads_parts = not learned.isdisjoint(inputs), not parts.isdisjoint(inputs)
-            if cause and reads_parts and node.origin.backward:
+            if cause and node.origin.backward and (reads_parts or not cause.origin.backward):
                 raise CannotLoop(f"the gradients depend on what {cause.origin} makes of the whole batch")
             if cut and is_learned and not cause:
                 self.looped[node] = cut

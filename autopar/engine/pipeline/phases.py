@@ -60,7 +60,7 @@ def _by_dependence(graph: Graph) -> dict[Node, Phase]:
 
 
 def _add_the_independent(graph: Graph, head: Node, phases: dict[Node, Phase]) -> None:
-    """Each of the other nodes runs in the first phase that needs it, but only a light one in the loop."""
+    """Each of the other nodes runs in the first phase that needs it, but in the loop only a light one or a gradient."""
     needed: dict[Value, set[Phase]] = defaultdict(set)
     for value in (*graph.outputs, *graph.updates):
         needed[value].add(Phase.AFTER)
@@ -69,7 +69,7 @@ def _add_the_independent(graph: Graph, head: Node, phases: dict[Node, Phase]) ->
         is_ahead |= node is head
         if node not in phases:
             wanted = set().union(*(needed[value] for value in node.outputs))
-            if wanted == {Phase.LOOP} and isinstance(node.primitive, LIGHT):
+            if wanted == {Phase.LOOP} and (isinstance(node.primitive, LIGHT) or node.origin.backward):
                 phases[node] = Phase.LOOP
             elif wanted <= {Phase.AFTER} and not (is_ahead and node.primitive.has_effects):
                 phases[node] = Phase.AFTER

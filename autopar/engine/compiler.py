@@ -43,7 +43,7 @@ def compile_function(
     plan_and_lower: PlanAndLower,
 ) -> Step:
     """Every stage but the run. The inputs have their global shapes, and no data is read."""
-    captured, graph = _joint_graph(function, arguments, options.micro_batches)
+    captured, graph = _joint_graph(function, arguments, options)
     given = binding(graph, captured.variables, options.devices)
     if options.load_from:
         graph, given = options.load_from.apply(graph, given, options.devices)
@@ -57,18 +57,20 @@ def compile_function(
 
 
 def _joint_graph(
-    function: Callable[..., Any], arguments: Arguments, micro_batches: int
+    function: Callable[..., Any], arguments: Arguments, options: Options
 ) -> tuple[Captured, Graph]:
     """Simplified, and with its loop over micro-batches, if it has one or is to get one."""
     types = [peek(tensor).type for tensor in inputs_of(arguments)]
+    micro_batches = options.micro_batches
+    finds_attention = not (options.load_from and options.load_from.names_parts_of_attention)
     try:
         captured = capture(function, *arguments, types)
-        graph = phased(simplify(captured.graph))
+        graph = phased(simplify(captured.graph, finds_attention))
     except CannotLoop as reason:
         _warn(f"the micro-batches are compiled one by one, and all are in memory at once, because {reason}")
         with unrolling():
             captured = capture(function, *arguments, types)
-        return captured, simplify(captured.graph)
+        return captured, simplify(captured.graph, finds_attention)
     if micro_batches > 1 and graph.has_backward_pass and graph.inputs and not loop_of(graph):
         try:
             return captured, phased(accumulating(graph, micro_batches))

@@ -89,7 +89,7 @@ class _Planning:
             return self._fit(self._whole, options.devices, heeded)
         stager, predicted = self._stager, functools.partial(self._fit, heeded=None)
         if options.stages:
-            plan: AnyPlan | None = stager.pipeline(options.stages, stager.wishes(options.stages), predicted)
+            plan: AnyPlan | None = stager.fastest_of(options.stages, stager.wishes(options.stages), predicted)
         else:
             plan = stager.fastest(predicted, lambda: predicted(self._whole, options.devices))
         assert plan is not None

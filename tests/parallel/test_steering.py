@@ -115,7 +115,7 @@ def test_a_second_network_of_the_job_is_planned_afresh():
         (lambda text: "[" * 100_000, "or damaged"),
         (lambda text: text + " " * 2_000_000, "more than 1,000,000 bytes"),
         (lambda text: "[]", "not a plan"),
-        (lambda text: text.replace('"version": 1', '"version": 2'), "version is 2"),
+        (lambda text: text.replace('"version": 1', '"version": 3'), "version is 3"),
         (lambda text: text.replace('"ops"', '"opts"'), "unknown key 'opts'"),
         (lambda text: text.replace('"w2"', '"w1"'), "'w1' comes twice"),
         (lambda text: text.replace('"slices": [1, 4]', '"slices": [2, 2]'), "'w1': 'slices' should be"),

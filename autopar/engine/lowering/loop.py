@@ -26,7 +26,7 @@ from .in_place import written_in_place
 from .kernel import Argument
 from .program import Call, KernelCall, Program
 from .schedule import without_dead
-from .stages import _calls, lower
+from .stages import calls_of, lower
 from .statements import Action, PrimitiveCall
 from .translation import Translator, translate
 from .views import Buffer, View
@@ -41,7 +41,7 @@ def lower_step(graph: Graph) -> Program:
     actions, inputs, state, outputs = translate(graph)
     cells = _Cells(actions)
     parts = [fuse(part) for part in _parts(written_in_place(without_dead(cells.actions)), loop.in_flight)]
-    calls = iter(_renamed(_calls([group for part in parts for group in part]), cells.homes))
+    calls = iter(_renamed(calls_of([group for part in parts for group in part]), cells.homes))
     before, forward, backward, after = (list(itertools.islice(calls, len(part))) for part in parts)
 
     outside = _in_arena(before + after)

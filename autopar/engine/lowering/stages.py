@@ -20,12 +20,12 @@ from .views import Buffer
 def lower(graph: Graph) -> Program:
     """It touches no tensor's data and makes no machine code, so the graph may be of any size."""
     actions, inputs, state, outputs = translate(graph)
-    calls = _calls(fuse(written_in_place(without_dead(actions))))
+    calls = calls_of(fuse(written_in_place(without_dead(actions))))
     offsets, arena_bytes = lay_out(calls)
     return Program(calls, inputs, state, outputs, MappingProxyType(offsets), arena_bytes)
 
 
-def _calls(groups: list[Group]) -> tuple[Call, ...]:
+def calls_of(groups: list[Group]) -> tuple[Call, ...]:
     readers: dict[Buffer, set[Group]] = defaultdict(set)
     for group in groups:
         for action in group.actions:

@@ -33,7 +33,7 @@ def accumulating(graph: Graph, count: int) -> Graph:
     rows = next((value.shape[0] for value in graph.inputs if value.ndim and value.shape[0] > 1), 1)
     if rows % count:
         raise CannotLoop(f"it doesn't divide the batch of {rows} row{'s' * (rows != 1)}")
-    return simplify(_Rewrite(graph, count, rows).rewritten())
+    return simplify(_Rewrite(graph, count, rows).rewritten(), finds_attention=False)
 
 
 class _Rewrite:

@@ -13,7 +13,7 @@ from dataclasses import replace
 from ..ir.graph import Graph, Node
 from ..planner import FittedPlan, Layout, Mesh, StrategyError, fit
 from ..planner.comparison import Comparison
-from ..planner.repetition import loop_of
+from ..planner.repetition import batch_dimensions, loop_of
 from ..planner.report import Report
 from .choice import Stager
 from .plan import Pipeline
@@ -29,10 +29,11 @@ def comparison_of(chosen: Report, input_layouts: Sequence[Layout | None]) -> Com
     comparison = Comparison(chosen, ())
     stager = Stager(_recomputing_each_layer(chosen.graph), chosen.devices, chosen.plan.cluster)
     layers = list(dict.fromkeys(filter(None, map(_layer, stager.line))))
+    rows = max((value.shape[axis] for value, axis in batch_dimensions(chosen.graph)), default=1)
     for count in stager.counts() if layers else ():
-        if len(layers) % count == 0:
-            width = chosen.devices // count
-            tensor = math.gcd(width, stager.cluster.devices_per_host or width)
+        width = chosen.devices // count
+        tensor = math.gcd(width, stager.cluster.devices_per_host or width)
+        if len(layers) % count == 0 and width // tensor <= rows:
             stage_of = {layer: place * count // len(layers) for place, layer in enumerate(layers)}
             wishes = list(itertools.accumulate((stage_of.get(_layer(node), 0) for node in stager.line), max))
             with contextlib.suppress(StageError, StrategyError):

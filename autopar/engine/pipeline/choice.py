@@ -15,6 +15,7 @@ from ..planner.repetition import batch_dimensions, loop_of
 from ..planner.strategies import Menus
 from .cuts import Cutter
 from .plan import AnyPlan, Pipeline
+from .schedule import MOST_LEAD
 from .splitting import Split, Stage
 from .staging import Flow, StageError, staged
 from .timing import stage_times, step_seconds
@@ -26,6 +27,9 @@ _SAMPLE_STAGES, _SAMPLE_REPEATS = 32, 4
 """A large one is cut into so many parts. If so many of them are alike, one is a sample of the model."""
 
 _SAMPLE_MARGIN = 0.98
+
+_WORTH_MEMORY = 0.97
+"""More micro-batches in flight must shorten the step to this share."""
 
 FitStage = Callable[[Stage, int], FittedPlan]
 """Plans a stage for so many devices. Raises DoesNotFit or StrategyError."""
@@ -82,14 +86,26 @@ class Stager:
             return self.cutter.around(self.homes)
         return (heeds_labels and self.cutter.as_labelled(count)) or self.cutter.balanced(self.hosts(count))
 
-    def split(self, count: int, wishes: Sequence[int]) -> Split:
-        return Split(staged(self._flow, wishes, self.homes), self.hosts(count), self._batch)
+    def split(self, count: int, wishes: Sequence[int], lead: int) -> Split:
+        return Split(staged(self._flow, wishes, self.homes), self.hosts(count), self._batch, lead)
 
-    def pipeline(
+    def fastest_of(
         self, count: int, wishes: Sequence[int], fit: FitStage, to_beat: float = math.inf
     ) -> Pipeline | None:
-        """None if one of its stages alone is too slow. Raises StageDoesNotFit."""
-        start, split = time.perf_counter(), self.split(count, wishes)
+        """`pipeline`, with more micro-batches in flight if that hides its messages, and fits."""
+        found = self.pipeline(count, wishes, fit, to_beat)
+        if found is None or step_seconds(
+            found, found.split.flights(MOST_LEAD)
+        ) >= _WORTH_MEMORY * step_seconds(found):
+            return found
+        deeper = self.pipeline(count, wishes, fit, step_seconds(found), MOST_LEAD)
+        return min(found, deeper or found, key=step_seconds)
+
+    def pipeline(
+        self, count: int, wishes: Sequence[int], fit: FitStage, to_beat: float = math.inf, lead: int = 1
+    ) -> Pipeline | None:
+        """With a time `to_beat`, None if a stage alone is too slow or doesn't fit. Else raises StageDoesNotFit."""
+        start, split = time.perf_counter(), self.split(count, wishes, lead)
         first: dict[Any, int] = {}
         leaders = [
             first.setdefault(
@@ -103,7 +119,9 @@ class Stager:
                 found[leader] = fit(split.stages[leader], self.devices // count)
             except DoesNotFit as error:
                 found[leader], fits = error.least, False
-            if to_beat < math.inf and (not fits or step_seconds(found[leader]) >= to_beat):
+            if to_beat < math.inf and (
+                not fits or self._micro_batches * sum(stage_times(found[leader]).passes) >= to_beat
+            ):
                 return None
         bound = self._micro_batches * self.cutter.seconds() / self.devices
         pipeline = Pipeline(split, wishes, leaders, found, time.perf_counter() - start, bound)
@@ -120,13 +138,12 @@ class Stager:
                 break
             try:
                 found = (
-                    self.pipeline(count, self.wishes(count, False), fit, seconds) if count > 1 else unstaged()
+                    unstaged()
+                    if count == 1
+                    else self.fastest_of(count, self.wishes(count, False), fit, seconds)
                 )
-            except (
-                RuntimeError,
-                StageError,
-                StrategyError,
-            ) as error:  # Pins may need more ranks than a stage has.
+            except (RuntimeError, StageError, StrategyError) as error:
+                # It doesn't fit, or a pin needs more ranks than a stage has.
                 failures.append(error)
                 continue
             if found and (own := step_seconds(found)) < seconds:
@@ -138,7 +155,7 @@ class Stager:
 
     def from_choices(self, data: Mapping[str, Any]) -> Pipeline:
         leaders = data["leaders"]
-        split = self.split(len(leaders), data["wishes"])
+        split = self.split(len(leaders), data["wishes"], data["lead"])
         found = {
             leader: FittedPlan.from_choices(split.stages[leader].graph, choices)
             for leader, choices in zip(sorted(set(leaders)), data["stages"], strict=True)
@@ -158,7 +175,7 @@ class Stager:
                 graph, share = sample
                 times = stage_times(FittedPlan.of(search(graph, width, self.cluster)))
                 scale = _SAMPLE_MARGIN / share / count
-                passes, once = (times.forward + times.backward) * scale, (times.before + times.after) * scale
+                passes, once = sum(times.passes) * scale, (times.before + times.after) * scale
         return (runs + count - 1) * passes + once
 
     @functools.cached_property

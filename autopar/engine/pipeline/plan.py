@@ -94,6 +94,7 @@ class Pipeline:
         """All but the graph, as plain data for JSON."""
         return {
             "wishes": list(self.wishes),
+            "lead": self.split.lead,
             "leaders": list(self.leaders),
             "stages": [
                 self.found[leader].to_choices() | {"search_seconds": 0} for leader in sorted(self.found)

@@ -6,7 +6,7 @@ from typing import Any
 from ..ir.primitives.pipeline import Receive, Send
 from ..planner import FittedPlan
 from ..planner.inventory import Placed, State, placed_state
-from ..planner.repetition import loop_of, traffic_seconds
+from ..planner.repetition import traffic_seconds
 from ..planner.report import Report
 from ..planner.units import size_text, table, time_text
 from .plan import AnyPlan, Pipeline
@@ -51,12 +51,12 @@ class PipelineReport(Report):
         ]
 
     def stages(self) -> list[dict[str, Any]]:
-        pipeline, found = self.pipeline, []
-        for index, (stage, leader) in enumerate(zip(pipeline.split.stages, pipeline.leaders, strict=True)):
-            plan, loop = pipeline.found[leader], loop_of(stage.graph)
-            busy = sum(span.end - span.start for span in self.schedule[index])
-            found.append(self._stage(plan, index, busy, loop.in_flight if loop else 1))
-        return found
+        pipeline = self.pipeline
+        rows = zip(pipeline.leaders, self.schedule, pipeline.split.flights(), strict=True)
+        return [
+            self._stage(pipeline.found[leader], index, sum(span.end - span.start for span in spans), flight)
+            for index, (leader, spans, flight) in enumerate(rows)
+        ]
 
     def stage_parameters(self) -> list[list[str]]:
         return [[each.name for each in state.parameters] for state in self._states]

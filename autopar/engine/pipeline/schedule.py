@@ -3,6 +3,17 @@
 from collections.abc import Sequence
 from typing import Literal, NamedTuple
 
+MOST_LEAD = 2
+
+
+def in_flight(count: int, later_stages: int, lead: int) -> int:
+    """How many of `count` micro-batches a stage starts before its first backward pass.
+
+    A `lead` of 1 keeps one in each later stage. With 2 there is one on each link too, so that messages travel
+    while the stages compute, at the price of more activations.
+    """
+    return min(count, 1 + lead * later_stages)
+
 
 class Turn(NamedTuple):
     is_backward: bool
@@ -18,13 +29,13 @@ def turns(count: int, in_flight: int) -> list[Turn]:
 
 
 class StageTimes(NamedTuple):
-    """Seconds. Those of the two passes are for one micro-batch."""
+    """Seconds. The pairs are for one micro-batch: forward, and backward."""
 
     before: float
-    forward: float
-    backward: float
+    passes: tuple[float, float]
+    messages: tuple[float, float]
+    """On the link, for what each pass receives."""
     after: float
-    in_flight: int
 
 
 class Span(NamedTuple):
@@ -34,31 +45,28 @@ class Span(NamedTuple):
     end: float
 
 
-def timeline(stages: Sequence[StageTimes], count: int) -> list[list[Span]]:
-    """What each stage does when. A forward pass awaits the stage before, and a backward pass the one after."""
+def timeline(stages: Sequence[StageTimes], flights: Sequence[int], count: int) -> list[list[Span]]:
+    """What each stage does when, with so many in flight.
+
+    A forward pass awaits the message of the stage before, and a backward pass that of the one after. Each way,
+    a link carries one message at a time.
+    """
     spans = [[Span("before", None, 0.0, stage.before)] for stage in stages]
-    pending = [turns(count, stage.in_flight)[::-1] for stage in stages]
+    pending = [turns(count, flight)[::-1] for flight in flights]
     ends: dict[tuple[int, Turn], float] = {}
-    returns = [stage.in_flight > 1 or count == 1 for stage in stages]
+    arrivals = [[0.0, 0.0] for _ in stages]
     while any(pending):
         for index, (stage, own, left) in enumerate(zip(stages, spans, pending, strict=True)):
             while left:
-                turn = left[-1]
-                other = index + 1 if turn.is_backward else index - 1
-                awaits = 0 <= other < len(stages) and (not turn.is_backward or returns[index])
-                if awaits and (other, turn) not in ends:
-                    break
-                start = max(own[-1].end, ends[other, turn] if awaits else 0.0)
-                ends[index, turn] = start + (stage.backward if turn.is_backward else stage.forward)
-                own.append(
-                    Span(
-                        "backward" if turn.is_backward else "forward",
-                        turn.micro_batch,
-                        start,
-                        ends[index, turn],
-                    )
-                )
-                left.pop()
+                way, micro_batch = turn = left[-1]
+                other = index + 1 if way else index - 1
+                if 0 <= other < len(stages) and (not way or flights[index] > 1 or count == 1):
+                    if (other, turn) not in ends:
+                        break
+                    arrivals[index][way] = max(arrivals[index][way], ends[other, turn]) + stage.messages[way]
+                start = max(own[-1].end, arrivals[index][way])
+                ends[index, left.pop()] = end = start + stage.passes[way]
+                own.append(Span("backward" if way else "forward", micro_batch, start, end))
     for stage, own in zip(stages, spans, strict=True):
         own.append(Span("after", None, own[-1].end, own[-1].end + stage.after))
     return spans

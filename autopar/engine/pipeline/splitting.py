@@ -9,6 +9,8 @@ from ..ir.graph import Graph, Node, Value
 from ..ir.origin import Origin, Phase
 from ..ir.primitives.pipeline import Carried, Carry, MicroIndex, Receive, Send
 from ..planner.recomputation import recompute_as_asked
+from ..planner.repetition import loop_of
+from .schedule import in_flight
 from .staging import StageError, Staging, is_everywhere
 
 
@@ -47,10 +49,11 @@ class Split:
     for the receiver, so no two stages can wait for each other."""
 
     def __init__(
-        self, staging: Staging, hosts: Sequence[range], batch: Mapping[Value, tuple[int, ...]]
+        self, staging: Staging, hosts: Sequence[range], batch: Mapping[Value, tuple[int, ...]], lead: int = 1
     ) -> None:
         """`hosts` has those of each stage, and `batch` the dimensions of each value that run over the batch."""
         self._staging, self._hosts, self._batch = staging, hosts, batch
+        self.lead = lead
         graph = self.graph = staging.flow.graph
         returning = staging.flow.returning
         in_order = sorted(
@@ -61,6 +64,8 @@ class Split:
         self._carried = {node.inputs[0]: node for node in graph.nodes if isinstance(node.primitive, Carried)}
         self._nodes: list[dict[Node, float]] = [{} for _ in hosts]
         self._has: list[set[Value]] = [set() for _ in hosts]
+        self._awaiting: set[int] = set()
+        """The stages to which a later one returns something."""
         self.channels: list[Channel] = []
 
         everywhere = range(len(hosts))
@@ -75,6 +80,14 @@ class Split:
             for stage in stages:
                 self._fetch([value], stage, len(in_order))
         self.stages = [self._stage(stage, state, outputs) for stage in everywhere]
+
+    def flights(self, lead: int | None = None) -> list[int]:
+        """How many micro-batches each stage has in flight, or would have with another lead."""
+        loop, last = loop_of(self.graph), len(self._hosts) - 1
+        return [
+            in_flight(loop.count, last - stage, lead or self.lead) if loop and stage in self._awaiting else 1
+            for stage in range(last + 1)
+        ]
 
     def _add(self, node: Node, stage: int) -> None:
         self._fetch(node.inputs, stage, self._times[node])
@@ -120,8 +133,9 @@ class Split:
         )
         crosses_hosts = self._hosts[sender] != self._hosts[receiver] or len(self._hosts[sender]) > 1
         returns = sender > receiver and origin.phase is Phase.LOOP
+        self._awaiting.update([receiver] if returns else ())
         receive = Receive(channel, value.type, self._batch.get(value, ()), crosses_hosts, returns)
-        self._nodes[receiver][Node(receive, (), (value,), origin)] = time - 0.25
+        self._nodes[receiver][Node(receive, (), (value,), origin)] = time - 0.25 if maker else -0.5
 
     def _stage(self, stage: int, state: Sequence[Sequence[int]], outputs: Sequence[Sequence[int]]) -> Stage:
         graph, times = self.graph, self._nodes[stage]
@@ -129,9 +143,7 @@ class Split:
         def own(node: Node) -> Node:
             if not isinstance(head := node.primitive, MicroIndex):
                 return node
-            returns = any(isinstance(each.primitive, Receive) and each.primitive.returns for each in times)
-            in_flight = min(head.count, len(self._hosts) - stage) if returns else 1
-            return replace(node, primitive=replace(head, in_flight=in_flight))
+            return replace(node, primitive=replace(head, in_flight=self.flights()[stage]))
 
         nodes = tuple(map(own, sorted(times, key=lambda node: (node.origin.phase, times[node]))))
         inputs = tuple(place for place, value in enumerate(graph.inputs) if value in self._has[stage])

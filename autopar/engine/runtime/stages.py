@@ -2,12 +2,13 @@
 
 import collections
 import functools
+import itertools
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 
 import numpy as np
 
-from ..ir.graph import Graph, Value
+from ..ir.graph import Value
 from ..ir.primitives.collective import Collect, Collective, Dispatch
 from ..ir.primitives.pipeline import Receive, Send
 from ..ir.types import region_shape
@@ -16,9 +17,13 @@ from ..lowering.views import Buffer
 from ..pipeline.plan import ENDS, Pipeline
 from ..pipeline.staging import is_everywhere
 from ..planner import Layout, Mesh
+from .background import background
 from .collectives import Bound, bind_collective
+from .launch import LAUNCH
 from .shards import Placement
-from .transfers import Message, Regions, _route, finish, start_receiving, start_sending
+from .transfers import Message, Regions, _route, _Routes, finish, start_receiving, start_sending
+
+_SPANS_HOSTS = LAUNCH.on_this_host < LAUNCH.ranks
 
 _FIRST_TAG = 1000
 """Each channel has its own, so that a stage may collect in another order than it was sent to."""
@@ -71,81 +76,105 @@ class Post:
     """Binds one rank's collectives, which count ranks from its stage's first, and its messages.
 
     A message leaves from a copy, so the sender goes on at once, whatever its size. A channel's oldest message is
-    awaited only when there are more than stages, and by then the schedule has had it collected.
+    awaited only when there are more than can be in flight, and by then the schedule has had it collected. The
+    receiver asks for the next one as soon as it has one, so that it travels while both compute.
     """
 
     def __init__(self, pipeline: Pipeline, device: int) -> None:
         self._pipeline, self._device = pipeline, device
-        self._under_way: dict[int, collections.deque[tuple[list[np.ndarray], list[Message]]]] = {}
-        self._layouts = functools.cache(self._channel_layouts)
+        self._under_way: list[collections.deque[tuple[list[np.ndarray], list[Message]]]] = []
+        self._ends = functools.cache(self._channel_ends)
+        # A channel has a call for each micro-batch in flight, and they share its buffers.
+        self._dispatch, self._collect = functools.cache(self._dispatching), functools.cache(self._collecting)
+        self._most = 1 + pipeline.split.lead * len(pipeline.leaders)
 
     def bind(self, primitive: Collective, operands: list[np.ndarray], results: list[np.ndarray]) -> Bound:
         if isinstance(primitive, Dispatch):
-            return self._dispatching(primitive.channel, *operands)
+            return functools.partial(self._dispatch(primitive.channel), *operands)
         if isinstance(primitive, Collect):
-            return self._collecting(primitive.channel, *results)
+            return functools.partial(self._collect(primitive.channel), *results)
         first = self._device - self._device % self._pipeline.width
         group = tuple(first + rank for rank in primitive.group)
         return bind_collective(replace(primitive, group=group, rank=self._device), operands, results)
 
     def flush(self) -> None:
-        """MPI may move a message only while its sender is in an MPI call."""
-        for queue in self._under_way.values():
-            for _, messages in queue:
-                finish(messages)
-                messages.clear()
+        """Ends a step. The script may not call MPI again for a long time."""
+        for _, messages in itertools.chain(*self._under_way):
+            _finish(messages)
 
-    def _dispatching(self, channel: int, block: np.ndarray) -> Callable[[], None]:
-        routes, _ = self._routes(channel)
-        queue = self._under_way.setdefault(channel, collections.deque())
-        parts = [(peer, block[index]) for peer, index in routes]
+    def _dispatching(self, channel: int) -> Callable[[np.ndarray], None]:
+        routes, queue = self._routes(channel)[0], collections.deque[tuple[list[np.ndarray], list[Message]]]()
+        self._under_way.append(queue)
 
-        def dispatch() -> None:
-            if len(queue) < len(self._pipeline.leaders) and (not queue or queue[0][1]):
-                copies = [np.empty(part.shape, part.dtype) for _, part in parts]
+        def dispatch(block: np.ndarray) -> None:
+            if len(queue) < self._most and (not queue or queue[0][1]):
+                copies = [np.empty(block[index].shape, block.dtype) for _, index in routes]
             else:
                 copies, messages = queue.popleft()
-                finish(messages)
-            messages = []
-            for (peer, part), copy in zip(parts, copies, strict=True):
-                copy[...] = part
-                messages.append(start_sending(copy, peer, _FIRST_TAG + channel))
-            queue.append((copies, messages))
+                _finish(messages)
+            for (_, index), copy in zip(routes, copies, strict=True):
+                copy[...] = block[index]
+            queue.append((copies, _start(start_sending, copies, routes, channel)))
 
         return dispatch
 
-    def _collecting(self, channel: int, block: np.ndarray) -> Callable[[], None]:
-        parts = [(peer, block[index]) for peer, index in self._routes(channel)[1]]
-        buffers = [part if part.flags.c_contiguous else np.empty(part.shape, part.dtype) for _, part in parts]
+    def _collecting(self, channel: int) -> Callable[[np.ndarray], None]:
+        routes, buffers, messages = self._routes(channel)[1], list[np.ndarray](), list[Message]()
+        runs, _ = self._ends(self._device // self._pipeline.width)[channel]
+        still_to_come = itertools.cycle(reversed(range(runs)))
 
-        def collect() -> None:
-            pairs = list(zip(parts, buffers, strict=True))
-            finish([start_receiving(buffer, peer, _FIRST_TAG + channel) for (peer, _), buffer in pairs])
-            for (_, part), buffer in pairs:
-                if buffer is not part:
-                    part[...] = buffer
+        def collect(block: np.ndarray) -> None:
+            buffers[:] = buffers or [np.empty(block[index].shape, block.dtype) for _, index in routes]
+            _finish(messages or _start(start_receiving, buffers, routes, channel))
+            for (_, index), buffer in zip(routes, buffers, strict=True):
+                block[index] = buffer
+            if next(still_to_come):
+                messages.extend(_start(start_receiving, buffers, routes, channel))
 
         return collect
 
-    def _routes(self, channel: int) -> tuple[list[tuple[int, tuple[slice, ...]]], ...]:
-        """What this rank sends and receives: each peer, with an index into this rank's block."""
+    def _routes(self, channel: int) -> tuple[_Routes, ...]:
+        """What this rank sends and what it receives: each peer, with an index into this rank's block."""
         value, *stages = self._pipeline.split.channels[channel]
-        width, shape = self._pipeline.width, value.shape
+        width = self._pipeline.width
         held, wanted = (
-            tuple(self._layouts(stage)[channel].region(shape, rank) for rank in range(width))
+            tuple(self._ends(stage)[channel][1].region(value.shape, rank) for rank in range(width))
             for stage in stages
         )
-        routes = _route(held, wanted, self._device % width)
         return tuple(
             [(stage * width + peer, index) for peer, index in side]
-            for stage, side in zip(reversed(stages), routes, strict=True)
+            for stage, side in zip(reversed(stages), _route(held, wanted, self._device % width), strict=True)
         )
 
-    def _channel_layouts(self, stage: int) -> dict[int, Layout]:
+    def _channel_ends(self, stage: int) -> dict[int, tuple[int, Layout]]:
+        """How many messages each of a stage's channels has in a step, and their layout there."""
         plan = self._pipeline.plan(stage)
-        graph: Graph = plan.graph
         return {
-            node.primitive.channel: (*strategy.inputs, *strategy.outputs)[0]
-            for node, strategy in zip(graph.nodes, plan.strategies, strict=True)
+            node.primitive.channel: (node.origin.runs, (*strategy.inputs, *strategy.outputs)[0])
+            for node, strategy in zip(plan.graph.nodes, plan.strategies, strict=True)
             if isinstance(node.primitive, Receive | Send)
         }
+
+
+def _start(
+    start: Callable[[np.ndarray, int, int], Message],
+    arrays: Sequence[np.ndarray],
+    routes: _Routes,
+    channel: int,
+) -> list[Message]:
+    """Between hosts, MPI moves a message only during its own calls, so the background has to make some."""
+    messages = [
+        start(array, peer, _FIRST_TAG + channel) for array, (peer, _) in zip(arrays, routes, strict=True)
+    ]
+    for message in messages if _SPANS_HOSTS else ():
+        for request in message.requests:
+            background().add(id(request), request)
+    return messages
+
+
+def _finish(messages: list[Message]) -> None:
+    for peer, requests in messages if _SPANS_HOSTS else ():
+        for request in requests:
+            background().finish(id(request), (peer,))
+    finish(() if _SPANS_HOSTS else messages)
+    messages.clear()

@@ -13,6 +13,7 @@ import msgspec
 
 from ..ir.graph import Graph, Value
 from ..ir.origin import user_line
+from ..ir.primitives.attention import Attention
 from ..ir.types import Shape
 from ..pipeline.phases import phased
 from ..pipeline.plan import AnyPlan, Binding, Pipeline
@@ -21,7 +22,9 @@ from ..planner import Layout, Mesh
 from ..settings import SettingsError, convert
 from .op_calls import can_be_pinned, numbered, op_calls, operand_slices, with_pins
 
-FORMAT, VERSION = "autopar plan", 1
+FORMAT = "autopar plan"
+VERSIONS = (1, 2)
+"""Version 2 has stages, and attention as one op. A plan with neither is written as 1, which every release reads."""
 SIZE_LIMIT = 32 << 20
 
 Index = Annotated[int, msgspec.Meta(ge=0)]
@@ -90,13 +93,21 @@ class PlanFile:
         self._contents: _Contents | None = None
         self._has_fitted = False
 
+    @property
+    def names_parts_of_attention(self) -> bool:
+        """Version 1 has an entry for each op within an attention, which needs those ops to stay apart."""
+        self._contents = self._contents or _read(self.path)
+        return self._contents.version == 1
+
     def save(self, plan: AnyPlan) -> None:
         """Add the plan to those of the job's other graphs, and write the file."""
         plans = list(map(plan.plan, range(len(plan.leaders)))) if isinstance(plan, Pipeline) else [plan]
         graph = plan.split.graph if isinstance(plan, Pipeline) else plan.graph
         devices = len(plans) * plans[0].mesh.size
         if self._contents is None or self._contents.devices != devices:
-            self._contents = _Contents(FORMAT, VERSION, devices, {}, {})
+            self._contents = _Contents(FORMAT, VERSIONS[0], devices, {}, {})
+        if len(plans) > 1 or any(isinstance(node.primitive, Attention) for node in graph.nodes):
+            self._contents.version = VERSIONS[1]
         names = {graph.state[place]: name for name, place in _parameters(graph).items()}
         ops = {call.origin.call: call.name for call in op_calls(graph)}
         for stage, own in enumerate(plans):
@@ -214,9 +225,9 @@ def _read(path: Path) -> _Contents:
         raise SettingsError(f"{path}: not a plan in autopar's JSON format, or damaged: {error}") from None
     if not isinstance(table, dict) or table.get("format") != FORMAT:
         raise SettingsError(f"{path}: not a plan: one has the key 'format', with the value '{FORMAT}'")
-    if table.get("version") != VERSION:
+    if table.get("version") not in VERSIONS:
         raise SettingsError(
-            f"{path}: version is {table.get('version')!r}, but this release of autopar reads version {VERSION}"
+            f"{path}: version is {table.get('version')!r}, but this release of autopar reads versions 1 and 2"
         )
     # Entry by entry, so that an error names the one that is wrong.
     for section, kind in (("parameters", _Parameter), ("ops", _Op)):

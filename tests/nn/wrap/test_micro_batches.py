@@ -12,7 +12,7 @@ from autopar.common.api import compile_only
 from autopar.engine.capture.trees import leaves
 from autopar.engine.ir.builder import evaluate
 from autopar.engine.lowering.arena import needed_bytes
-from autopar.engine.pipeline.schedule import StageTimes, timeline, turns
+from autopar.engine.pipeline.schedule import StageTimes, in_flight, timeline, turns
 from autopar.models import GPT
 from autopar.train import Model
 
@@ -104,7 +104,7 @@ LOSSES = {
     "sum": lambda y, x: (y * y).sum(),
     "masked mean": lambda y, x: (y * y * (x > 0)).sum() / (x > 0).sum(),
     "centred data": lambda y, x: ops.square(y - (x - x.mean(0))).mean(),
-    "reversed rows": lambda y, x: (y * x[::-1]).mean(),
+    "reversed rows": lambda y, x: (y * y * x[::-1]).mean(),
     "weighted by row": lambda y, x: (y * y * ops.arange(12)[:, None] * Tensor(X)).mean(),
     "transposed": lambda y, x: ops.tanh(y.T).sum(0).mean(),
 }
@@ -126,7 +126,7 @@ def test_accumulation_gives_the_numbers_of_the_whole_batch(loss):
             12,
             r"test_micro_batches.py:\d+\) makes of the whole batch",
         ),
-        (lambda y, x: (y @ y.T).sum(), 12, "makes of the whole batch"),
+        (lambda y, x: ops.tanh(y @ y.T).sum(), 12, "makes of the whole batch"),
         (LOSSES["sum"], 6, "doesn't divide the batch of 6 rows"),
     ],
 )
@@ -175,11 +175,23 @@ def test_bad_arguments_are_refused(make, message):
 
 @pytest.mark.parametrize(("stages", "count"), [(1, 3), (2, 1), (4, 2), (3, 7)])
 def test_the_schedule_has_the_bubble_of_the_closed_form(stages, count):
-    times = [StageTimes(0.5, 1, 2, 0.25, min(count, stages - stage)) for stage in range(stages)]
-    assert max(spans[-1].end for spans in timeline(times, count)) == 0.75 + 3 * (count + stages - 1)
-    for stage in times:
-        in_flight = np.cumsum([-1 if turn.is_backward else 1 for turn in turns(count, stage.in_flight)])
-        assert (len(in_flight), in_flight.max(), in_flight[-1]) == (2 * count, stage.in_flight, 0)
+    for lead, message in (
+        (1, 0),
+        (2, 0.5),
+    ):  # With the longer lead, only the first and the last wait for a link.
+        flights = [in_flight(count, stages - 1 - stage, lead) for stage in range(stages)]
+        spans = timeline([StageTimes(0.5, (1, 2), (message, message), 0.25)] * stages, flights, count)
+        assert spans[0][-1].end == 0.75 + 3 * (count + stages - 1) + 2 * message * (stages - 1)
+        for flight in flights:
+            held = np.cumsum([-1 if turn.is_backward else 1 for turn in turns(count, flight)])
+            assert (len(held), held.max(), held[-1]) == (2 * count, flight, 0)
+
+
+@pytest.fixture
+def free_links(tmp_path):
+    path = tmp_path / "free.toml"
+    path.write_text("version = 1\n[link]\ngb_per_second = 1e6\nlatency_microseconds = 0")
+    return path
 
 
 def staged(devices, **settings):
@@ -221,8 +233,8 @@ def test_a_pinned_pipeline_compiles_for_any_rank_through_model(rank, is_shared):
     assert [0 not in held[block.other.name][2] for block in blocks] == [rank < 4, rank >= 4]
 
 
-def test_stages_by_hand_have_the_cells_that_name_them():
-    staged(3, pipeline_stages=3)
+def test_stages_by_hand_have_the_cells_that_name_them(free_links):
+    staged(3, pipeline_stages=3, cluster=free_links)
     net = layers(6)
     net[1].pipeline_stage, net[5].pipeline_stage = 1, 2
     stages = parallel.plan(step_of(net, 4), blank(8, 16), blank(8, 16)).to_dict(baselines=False)["stages"]
@@ -257,7 +269,7 @@ def test_statistics_cannot_be_shared_between_stages():
 @pytest.fixture
 def slow(tmp_path):
     (path := tmp_path / "slow.toml").write_text(
-        "version = 1\ndevices_per_host = 2\n[network]\ngb_per_second = 0.01"
+        "version = 1\ndevices_per_host = 2\n[network]\ngb_per_second = 0.2"
     )
     return path
 
@@ -300,9 +312,9 @@ def test_repeated_stages_share_a_plan_and_a_tied_weight_travels_once_a_step():
     ] * 2
 
 
-def test_memory_counts_the_micro_batches_in_flight_and_a_limit_holds():
+def test_memory_counts_the_micro_batches_in_flight_and_a_limit_holds(free_links):
     def first_stage(limit=None):
-        staged(4, pipeline_stages=4, memory_limit=limit)
+        staged(4, pipeline_stages=4, memory_limit=limit, cluster=free_links)
         net = nn.SequentialCell([layers(4, 64) for _ in range(4)])
         return compile_only(step_of(net, 8), [blank(8192, 64)] * 2)[0]
 

@@ -158,6 +158,43 @@ def test_a_score_may_outweigh_a_finite_mask():
     np.testing.assert_allclose(result, np.broadcast_to(v[..., 99:, :], result.shape), 1e-6)
 
 
+def with_heads_last(q, k, v):
+    q, k, v = (x.transpose(0, 2, 1, 3) for x in (q, k, v))
+    return ops.einsum("bkqh,bkhd->bdqh", ops.softmax(ops.einsum("bqhd,bkhd->bkqh", q, k), 1), v)
+
+
+def in_mixed_precision(q, k, v):
+    q, k, v = (x.astype(autopar.bfloat16) for x in (q / 3, k, v))
+    scores = ops.BatchMatMul(transpose_b=True)(q, k).astype(autopar.float32)
+    return (nn.Softmax()(MASKS["tril"](scores, None)).astype(v.dtype) @ v).astype(autopar.float32)
+
+
+def masked_by_multiplying(q, k, v):
+    scores = SCORES["divide"](q, k)
+    kept = Tensor(lower_triangle(scores), scores.dtype)
+    return ops.softmax(scores * kept - 1e4 * (1 - kept)) @ v
+
+
+FORMS = {
+    "heads last": with_heads_last,
+    "mixed precision": in_mixed_precision,
+    "multiplied mask": masked_by_multiplying,
+    "one matrix in all roles": lambda q, k, v: ops.softmax(q[0, 0] @ q[0, 0].T / 8) @ q[0, 0],
+    "keys stored transposed": lambda q, k, v: ops.softmax(q @ k.reshape(2, 2, 64, 64) / 8) @ v,
+    "two terms, two results": lambda q, k, v: (w := ops.softmax((q @ k + v @ q) / 9)) @ v + w @ k,
+}
+
+
+@pytest.mark.parametrize("form", FORMS)
+def test_other_ways_to_write_it(form):
+    inputs = inputs_for(64, 64, (64, 64))[:3]  # so that every tensor has the shape of the scores
+    step = compiled(
+        autopar.value_and_grad(lambda *x: ops.tanh(FORMS[form](*x)).mean() * 99, (0, 1, 2)), inputs
+    )
+    assert len(attention_kernels(step)) >= 2
+    check(step, inputs, tolerance=2e-3 if form == "mixed precision" else 1e-5)
+
+
 def test_any_plan_gives_the_same():
     inputs = inputs_for(17, 64, heads=(3, 1), dtype=np.float64)
     graph = compiled(with_gradients(attention("divide", "where", 0.3)), inputs).captured.graph

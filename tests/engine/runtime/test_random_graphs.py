@@ -17,15 +17,13 @@ from autopar.engine.ir.primitives.creation import iota
 from autopar.engine.ir.primitives.indexing import Gather, Scatter
 from autopar.engine.ir.primitives.reduction import CumulativeSum, reduce
 from autopar.engine.ir.primitives.shape import broadcast, concat, pad, reshape, slice_axis, transpose
-from autopar.engine.ir.types import TensorType
+from autopar.engine.ir.types import BFLOAT16, TensorType
 from autopar.engine.lowering import lower
 from autopar.engine.runtime.executable import Executable
 
 GRAPHS = int(os.environ.get("AUTOPAR_RANDOM_GRAPHS", 90))
 SIZES = [1, 1, 2, 2, 3, 3, 4, 5, 6, 7, 8, 16, 17, 32, 37]
-DTYPES = [
-    np.dtype(name) for name in ["float32"] * 6 + ["float64", "float64", "int32", "int64", "int8", "float16"]
-]
+DTYPES = [*map(np.dtype, ["f4"] * 6 + ["f8", "f8", "int32", "int64", "int8", "float16"]), BFLOAT16]
 
 
 class RandomGraph:

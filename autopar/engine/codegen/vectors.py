@@ -280,6 +280,11 @@ class Pointer:
         if stride == 1 and not mask:
             self.function.do(f"store {value}, ptr {self}, align 1")
         else:
+            if stride == 1 and not value.is_float and value.dtype.itemsize < INT64.itemsize:
+                # For AVX-512, LLVM 22 merges a truncation into a masked store and then, if the mask has one
+                # lane, stores the untruncated element. A zero that it can't see through keeps the two apart.
+                zero = Vector.of_index(self.address, 1).equals(0).changed("zext", value.dtype)
+                value ^= zero.spread(value.lanes)
             name, where = self._masked(value, stride, mask, "store", "scatter")
             self.function.call(name, "void", (value.type, value.name), *where)
 

@@ -10,6 +10,7 @@ from autopar.engine.ir.builder import evaluate, trace
 from autopar.engine.ir.primitives import elementwise
 from autopar.engine.ir.primitives.composite import LogSoftmax, Softmax
 from autopar.engine.ir.primitives.reduction import reduce
+from autopar.engine.ir.primitives.shape import concat
 from autopar.engine.ir.types import BFLOAT16, TensorType
 from autopar.engine.lowering import lower
 from autopar.engine.lowering.program import KernelCall
@@ -71,6 +72,21 @@ def test_16_bit_floats_are_rounded_as_numpy_rounds_them(dtype):
         assert found.dtype == expected.dtype
         with np.errstate(invalid="ignore"):
             np.testing.assert_array_equal(found.astype(np.float32), expected.astype(np.float32))
+
+
+@pytest.mark.parametrize(
+    ("wide", "narrow"), [("int32", "int8"), ("int32", "int16"), ("int64", "int32"), ("float32", BFLOAT16)]
+)
+@pytest.mark.parametrize("length", [9, 17])
+def test_narrowing_a_last_element_spares_its_neighbour(wide, narrow, length):
+    x = np.arange(1, 2 * length + 1).reshape(2, length).astype(wide)
+
+    def joined(x):
+        first, second = (elementwise.cast(x + shift, np.dtype(narrow)) for shift in (1, 2))
+        return [concat([second, first], 1), concat([first, second], 1)]
+
+    for found, expected in zip(*compiled_and_reference(joined, x), strict=True):
+        np.testing.assert_array_equal(found, expected)
 
 
 def test_casts_between_all_dtypes():

@@ -19,7 +19,8 @@ _UINT32 = np.dtype(np.uint32)
 _LANES = 8
 _MOST_WISHES = 4096
 _MOST_SPELLED_OUT = 128
-_MOST_AT_ONCE = 8
+_AT_ONCE = (1, 3, 6)
+"""Few choices, since each takes a routine to be compiled."""
 _FRACTION = 1 << 12
 
 
@@ -87,7 +88,7 @@ class Wishes:
 
     def each_turn(self, turns: int) -> int:
         """How many to fetch at once, to get through the list in so many turns."""
-        return min(math.ceil(self.most / max(1, turns)), _MOST_AT_ONCE)
+        return next((count for count in _AT_ONCE if count * turns >= self.most), _AT_ONCE[-1])
 
     def finish(self) -> tuple[Pointer, Index]:
         """The list, and its length."""

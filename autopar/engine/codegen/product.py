@@ -24,6 +24,10 @@ from .tiling import Tiling, choose_tiling
 from .vectors import Pointer, Vector
 
 
+_NEGLIGIBLE = 100
+"""One row in so many may be computed in vain."""
+
+
 class Block(NamedTuple):
     """Where a block of the right operand starts, and how deep it is."""
 
@@ -48,6 +52,8 @@ class ProductGenerator(TileFinisher):
         self.band_tiles = tiling.left.part // self.rows * self.tiles_across
         self.block_tiles = math.ceil(self.left.size / self.rows) * self.tiles_across
         self.is_deep = tiling.depth > tiling.block_depth
+        self.fills_last_tile = -self.left.size % self.rows * _NEGLIGIBLE < self.left.size
+        """Whether the last rows get a whole tile, which saves compiling a routine for a lower one."""
         self.zeros = frame.scratch(self.rows * self.width, tiling.dtype)
         self.sums = frame.scratch(
             self.rows * self.width * (self.block_tiles if self.is_deep else 1), tiling.dtype
@@ -87,11 +93,14 @@ class ProductGenerator(TileFinisher):
                         wishes.share(a.lines(next_band), in_band, self.band_tiles)
                     if tiling.fetches_blocks:
                         wishes.share(b.lines(next_block), in_block, self.block_tiles)
+                    # A panel is padded. Rows that lie in place end with the operand, so the tile moves up.
+                    moves = self.fills_last_tile and not tiling.left.is_packed
+                    up = row - row.at_most(self.left.size - self.rows) if moves else function.index(0)
                     self._multiply(
-                        block, row, column, a.panel(this_band, i), b.panel(this_block, j), tile, wishes
+                        block, row, column, a.panel(this_band, i - up), b.panel(this_block, j), tile, wishes
                     )
                     with function.when(is_last):
-                        self.finish(tile, block.batch, row, column)
+                        self.finish(tile + up * self.width, block.batch, row, column)
 
     def _block(self, number: Index) -> Block:
         *batch, across, down = number.digits(self.block_counts)
@@ -109,7 +118,7 @@ class ProductGenerator(TileFinisher):
         # Only short strides are built in, since few of those occur and each takes a routine to be compiled.
         known = Strides(*(stride if abs(stride) <= self.width else None for stride in strides))
         fetches = wishes.each_turn(tiling.block_depth // TERMS_A_TURN)
-        for rows in self.each_height(row):
+        for rows in [self.rows] if self.fills_last_tile else self.each_height(row):
             for vectors in self._each_width(column):
                 routine = multiply_tile(tiling.dtype, rows, vectors, tiling.lanes, self.width, known, fetches)
                 numbers = block.depth, wish_count, *strides

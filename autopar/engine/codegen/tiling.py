@@ -88,7 +88,9 @@ class Tiling(Tiles):
 
 
 def choose_tiling(kernel: Kernel, target: Target) -> Tiling:
-    choices = itertools.product((0, 1), (4, 3, 2, 1), _PACKED_DEPTHS)
+    assert kernel.product and kernel.product.depth
+    depths = [_PACKED_DEPTHS[0], *(x for x in _PACKED_DEPTHS[1:] if x < 2 * kernel.product.depth.size)]
+    choices = itertools.product((0, 1), (4, 3, 2, 1), depths)
     return min(
         (_tiling(kernel, target, *choice) for choice in choices), key=lambda tiling: _cycles(kernel, tiling)
     )

@@ -18,7 +18,9 @@ from autopar.engine.runtime.executable import Executable
 @pytest.mark.parametrize("seed", range(40))
 def test_products_of_many_blocks_with_steps_after_them(seed):
     choose, numbers = random.Random(seed), np.random.default_rng(seed)
-    sizes = {letter: choose.choice([2, 7, 45, 64, 100, 128, 131, 300, 530]) for letter in "mnk"} | {"b": 2}
+    sizes = {letter: choose.choice([2, 7, 45, 64, 100, 128, 131, 256, 300, 530]) for letter in "mnk"} | {
+        "b": 2
+    }
     left, right = choose.choice(["mk", "km", "bmk", "kbm"]), choose.choice(["nk", "kn", "bkn", "nbk"])
     result = "b" * ("b" in left + right) + choose.choice(["mn", "nm"])
     loops, dtype = f"{left},{right}->{result}", choose.choice([np.float32, np.float32, np.float64])

@@ -1,6 +1,6 @@
 """The gpt workload on two hosts with a slow link: the automatic plan, beside PyTorch's DDP.
 
-    python -m benchmarks.pipeline [--megabits 100] [--micro-batches 8] [--rounds 5]
+    python -m benchmarks.pipeline [--megabits 200] [--micro-batches 8] [--rounds 5]
 
 The hosts are network namespaces with a core each, which takes Linux and root. The link and the cores are
 calibrated first, and the plans are made for what that finds.
@@ -60,7 +60,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(
         description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
     )
-    parser.add_argument("--megabits", type=int, default=100, help="a second, each way")
+    parser.add_argument("--megabits", type=int, default=200, help="a second, each way")
     parser.add_argument("--micro-batches", type=int, default=8)
     parser.add_argument("--rounds", type=int, default=5)
     parser.add_argument("--on-first-host", action="store_true", help=argparse.SUPPRESS)

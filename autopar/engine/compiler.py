@@ -85,7 +85,7 @@ def _with_stages(graph: Graph, given: Binding, options: Options) -> tuple[Layout
         return given.layouts, options._replace(stages=given.stages, homes=given.homes)
     is_open = graph.has_backward_pass and not given.holds_weights(graph)
     if options.stages is None:
-        may_be_staged = is_open and loop_of(graph) is not None
+        may_be_staged = is_open and options.strategy == "auto" and loop_of(graph) is not None
     else:
         may_be_staged = options.stages > 1 and (is_open or any(node.origin.stage for node in graph.nodes))
     if may_be_staged:

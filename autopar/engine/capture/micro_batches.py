@@ -10,6 +10,8 @@ from typing import Any
 
 from ..ir.builder import Builder, current_builder, is_tracing
 from ..ir.graph import Value
+from ..ir.origin import attributed_to
+from ..ir.primitives.elementwise import equal, select
 from ..ir.primitives.pipeline import CannotLoop, Carried, Carry, Each, MicroIndex, micro_batch, total
 from ..ir.primitives.shape import slice_axis
 from .state import Scope, Variable, current_scope, read, write
@@ -62,17 +64,22 @@ def _in_a_loop(function: Callable[..., Any], args: Sequence[Any], count: int, bu
     written = {variable: value for variable, value in scope.writes.items() if value is not read(variable)}
     if not all(variable._persistent for variable in written):
         raise CannotLoop("it changes a tensor from outside that is no Parameter")
-    carries = {variable: Carry(slot)(read(variable)) for slot, variable in enumerate(written)}
-    inside = {read(variable): carry for variable, carry in carries.items()}
-    own = {index, *(value for node in body for value in node.outputs)}
+    carries = {
+        read(variable): Carry(slot, getattr(variable, "name", ""), value.type)()
+        for slot, (variable, value) in enumerate(written.items())
+    }
+    inside = {index: index} | {value: value for node in body for value in node.outputs}
     for value in (value for node in body for value in node.inputs):
-        if value.builder is builder and value not in own and value not in inside:
-            inside[value] = Each()(value)
-    builder.nodes += [
-        replace(node, inputs=tuple(inside.get(value, value) for value in node.inputs)) for node in body
-    ]
+        if (value.builder is builder or value in carries) and value not in inside:
+            inside[value] = Each()(value)  # ahead of the body, so that its gradient is totalled after that
+    unread = dict(carries)
+    for node in body:
+        for value in filter(unread.__contains__, node.inputs):
+            with attributed_to(node.origin):  # so that it is in the stage of its first reader
+                inside[value] = select(equal(index, 0), inside[value], unread.pop(value))
+        builder.nodes.append(replace(node, inputs=tuple(inside.get(value, value) for value in node.inputs)))
     for slot, (variable, value) in enumerate(written.items()):
-        write(variable, Carried(slot)(carries[variable], value))
+        write(variable, Carried(slot)(carries[read(variable)], value))
     return _holding(result, totals)
 
 

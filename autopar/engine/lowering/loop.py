@@ -141,8 +141,7 @@ class _Cells:
                 begin(cell := self._cell(Buffer(index.type).view), View.filled(index.type, 0))
                 out.assign(index, cell)
                 out.emit("add", cell, index, View.filled(index.type, 1))
-            case Carry(slot), (first,):
-                begin(self._carried[slot], first)
+            case Carry(slot), ():
                 out.assign(call.targets[0], self._carried[slot])
             case Carried(slot), (_, following):
                 out.assign(self._carried[slot], following)

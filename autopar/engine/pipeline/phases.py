@@ -11,7 +11,7 @@ from ..ir.primitives.elementwise import Cast, Elementwise
 from ..ir.primitives.indexing import Gather
 from ..ir.primitives.markers import Pin
 from ..ir.primitives.pipeline import COMBINING, CannotLoop, Carried, Carry, MicroIndex, Total
-from ..ir.primitives.shape import Broadcast, Reshape, Slice, Transpose
+from ..ir.primitives.shape import Broadcast, Reshape, Slice, Transpose, full
 from ..ir.types import INT64
 
 LIGHT = (Broadcast, Cast, Constant, Elementwise, Iota, Pin, Reshape, Slice, Transpose)
@@ -76,9 +76,7 @@ def _add_the_independent(graph: Graph, head: Node, phases: dict[Node, Phase]) ->
             else:
                 phases[node] = Phase.BEFORE
         reads = [Phase.LOOP if isinstance(node.primitive, Total) else phases[node]] * len(node.inputs)
-        if isinstance(node.primitive, Carry) or (
-            isinstance(node.primitive, Gather) and node.inputs[1] in head.outputs
-        ):
+        if isinstance(node.primitive, Gather) and node.inputs[1] in head.outputs:
             reads[0] = Phase.BEFORE
         for value, phase in zip(node.inputs, reads, strict=True):
             needed[value].add(phase)
@@ -100,7 +98,7 @@ def unrolled(graph: Graph) -> Graph:
                 case MicroIndex():
                     results = [constant(index, INT64)]
                 case Carry():
-                    results = [following[node.outputs[0]]] if index else operands
+                    results = [following[node.outputs[0]] if index else full(node.outputs[0].type, 0)]
                 case Carried():
                     following[node.inputs[0]], results = operands[1], operands[1:]
                 case Total(combine):

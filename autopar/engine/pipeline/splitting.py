@@ -110,12 +110,11 @@ class Split:
             self._nodes[stage][maker] = self._times[maker]
             pending += maker.inputs
             if isinstance(maker.primitive, Carry):
-                pending += self._next_value(self._carried[value], stage)
+                pending += self._next_value(self._carried[value], maker.primitive.variable, stage)
 
-    def _next_value(self, carried: Node, stage: int) -> Sequence[Value]:
+    def _next_value(self, carried: Node, name: str, stage: int) -> Sequence[Value]:
         """What a stage has to compute as well, if it reads what one micro-batch leaves to the next."""
         if self._staging.stages.get(carried, stage) != stage or carried in self._staging.flow.returning:
-            name = self.graph.producers[carried.inputs[0]].inputs[0].name
             raise StageError(
                 f"'{name}' is written by each micro-batch, so only one stage's forward pass may use it. "
                 "Give each stage a Parameter of its own, or keep its uses in one stage."

@@ -46,7 +46,7 @@ class Flow:
                 dict.fromkeys(weight for value in inputs for weight in self.weights.get(value, ()))
             )
             is_of_loop = isinstance(primitive, Carried | Carry | MicroIndex | Total)
-            has_data = isinstance(primitive, MicroIndex) or not data.isdisjoint(inputs)
+            has_data = isinstance(primitive, Carry | MicroIndex) or not data.isdisjoint(inputs)
             is_work = primitive.has_effects or (weights and (has_data or not isinstance(primitive, LIGHT)))
             if not staged.isdisjoint(inputs) or (is_work and not is_of_loop):
                 self.anchored[node] = None

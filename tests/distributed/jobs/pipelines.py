@@ -15,12 +15,10 @@ STAGE_COUNTS = sorted({RANKS, 2 if RANKS == 4 else RANKS})
 
 
 def compare(run, **settings):
-    """Gives what the last run did."""
     expected = alone(run)
     for stages in STAGE_COUNTS:
         set_mode(**{"full_batch": True, "pipeline_stages": stages} | settings)
-        close(found := run(), expected, 1e-4)
-    return found
+        close(run(), expected, 1e-4)
 
 
 def stage_count():
@@ -68,6 +66,8 @@ def check_stages_by_hand_with_a_skip_statistics_dropout_and_evaluation():
         return (*losses, predicted, *weights(net))
 
     compare(run)
+    if RANKS == 4:  # Even the moving statistics are then sharded.
+        compare(run, strategy="zero3")
 
 
 class Clipping(nn.TrainOneStepCell):
@@ -123,6 +123,21 @@ def check_large_messages_between_unlike_layouts_and_rows_of_each_rank():
         return (step(*own), step(*own), net[0].weight.asnumpy())
 
     compare(run, full_batch=False)
+
+
+def check_ranks_that_share_one_stage_combine_their_gradients_once():
+    def run():
+        step = trainer(net := nn.SequentialCell(nn.Dense(6, 9), nn.Tanh(), nn.Dense(9, 6)), nn.SGD, 0.5)
+        return step, (step(*batch), step(*batch), *weights(net))
+
+    batch = noise(21, 6), noise(21, 6, seed=1)
+    _, expected = alone(run)
+    for strategy in ("zero3", "megatron", "data_parallel"):
+        set_mode(full_batch=True, grad_accumulation_step=3, strategy=strategy)
+        step, found = run()
+        close(found, expected)
+    collectives = parallel.plan(step, *batch).to_dict(baselines=False)["collectives"]
+    assert sum(each["calls"] for each in collectives) == 5  # four gradients and the loss
 
 
 def check_an_overflow_on_one_stage_skips_the_update_on_all():

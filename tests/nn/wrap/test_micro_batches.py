@@ -269,7 +269,7 @@ def test_statistics_cannot_be_shared_between_stages():
 @pytest.fixture
 def slow(tmp_path):
     (path := tmp_path / "slow.toml").write_text(
-        "version = 1\ndevices_per_host = 2\n[network]\ngb_per_second = 0.2"
+        "version = 1\ndevices_per_host = 2\n[network]\ngb_per_second = 0.2\nlatency_microseconds = 8"
     )
     return path
 

@@ -76,15 +76,14 @@ class Total(Primitive):
 
 @dataclass(frozen=True)
 class Carry(_InOrder, Opaque):
-    """Its operand in the first micro-batch, and then what the one before gave to the Carried of its slot."""
+    """What the micro-batch before gave to the Carried of its slot. In the first, it is anything."""
 
     slot: int = field(repr=False, compare=False)
+    variable: str = field(repr=False, compare=False)
+    type: TensorType
 
-    def infer(self, first: TensorType) -> TensorType:
-        return first
-
-    def gradient(self, d_out: Value, out: Value, first: Value) -> Value:
-        return total(d_out)
+    def infer(self) -> TensorType:
+        return self.type
 
 
 @dataclass(frozen=True)

@@ -23,7 +23,6 @@ from .tiles import TERMS_A_TURN, Strides, multiply_tile
 from .tiling import Tiling, choose_tiling
 from .vectors import Pointer, Vector
 
-
 _NEGLIGIBLE = 100
 """One row in so many may be computed in vain."""
 

@@ -13,6 +13,7 @@ from autopar.cli.job import find_config, load_job
 from autopar.cli.network import build
 from autopar.engine.capture.state import peek
 from autopar.engine.capture.tracing import capture
+from autopar.engine.collector import collector_paused
 from autopar.engine.ir.simplify import simplify
 from autopar.engine.lowering import lower
 from autopar.engine.lowering.partition import partition
@@ -21,27 +22,44 @@ from autopar.engine.planner import Cluster, Search, load_cluster
 from . import workloads
 from .with_autopar import training_cell
 
-CONFIGS = ("llama-7b", "gpt3-175b")
-COLUMNS = ("devices", "nodes", "capture", "simplify", "search", "again", "partition", "lower", "mesh", "gap")
+CONFIGS = {"llama-7b": [], "gpt3-175b": ["train.accumulate=1", "train.batch=128"]}
+"""With the settings that leave each one stage and one batch."""
+COLUMNS = (
+    "devices",
+    "nodes",
+    "capture",
+    "simplify",
+    "search",
+    "again",
+    "partition",
+    "lower",
+    "all",
+    "mesh",
+    "gap",
+)
 
 
 def case(name: str) -> tuple[nn.Cell, list[Tensor], Cluster, tuple[int, ...]]:
     if name in CONFIGS:
-        job = load_job(find_config(name))
+        job = load_job(find_config(name), CONFIGS[name])
         ids = Tensor(shape=(job.train.batch, job.model.context), dtype=int32)
         return build(job)[2], [ids, ids], load_cluster(job.parallel.cluster), (job.parallel.ranks,)
     workload = workloads.load(name)
     return training_cell(workload), [Tensor(workload.x), Tensor(workload.y)], Cluster(), (2, 4, 6, 8)
 
 
+@collector_paused
 def measure(step: nn.Cell, inputs: list[Tensor], cluster: Cluster, devices: int) -> list[object]:
-    """`again` is a second solve, at the price at which the first plan's memory is worth its time."""
-    seconds = []
+    """`again` is a second solve, at the price at which the first plan's memory is worth its time.
+
+    `all` is the sum of the other stages, which is what compiling takes where memory suffices.
+    """
+    seconds: list[float] = []
 
     def timed(function: Callable[..., Any], *arguments: Any) -> Any:
         start = time.perf_counter()
         result = function(*arguments)
-        seconds.append(f"{time.perf_counter() - start:.2f}")
+        seconds.append(time.perf_counter() - start)
         return result
 
     graph = timed(simplify, timed(capture, step, inputs, {}, [peek(each).type for each in inputs]).graph)
@@ -50,7 +68,8 @@ def measure(step: nn.Cell, inputs: list[Tensor], cluster: Cluster, devices: int)
     timed(search.solve, plan.seconds / plan.held_bytes)
     timed(lower, timed(partition, graph, plan, 0))
     mesh = "x".join(map(str, plan.mesh.shape))
-    return [devices, len(graph.nodes), *seconds, mesh, f"{plan.seconds / plan.lower_bound - 1:.2%}"]
+    times = [f"{each:.2f}" for each in (*seconds, sum(seconds) - seconds[3])]
+    return [devices, len(graph.nodes), *times, mesh, f"{plan.seconds / plan.lower_bound - 1:.2%}"]
 
 
 def main() -> None:

@@ -3,7 +3,6 @@
 import functools
 import math
 import operator
-from collections.abc import Sequence
 
 from ..ir.graph import Graph, Node, Value
 from ..ir.primitives.windows import Convolution
@@ -20,8 +19,8 @@ from .work import Task, tasks_of
 _VECTOR_EFFICIENCY = 0.3
 """The share of a matrix product's rate that additions reach, where the cluster doesn't say."""
 
-_TRANSPOSING = 8
-"""A copy that changes the order of the elements takes so many times as long as reading them."""
+_TRANSPOSING = 3
+"""A convolution reorders its weight, or that one's gradient, which takes so many times as long as reading it."""
 
 
 class CostModel:
@@ -104,7 +103,10 @@ class CostModel:
         if not task.is_product:  # Weighted so, the times of a kernel's nodes add up to its hypotenuse.
             return (arithmetic * fused_arithmetic + memory * fused_memory) / fused if fused else 0.0
         result, part = task.types[-1], shares[-1]
-        transposing = self._byte * _TRANSPOSING * _transposed_bytes(task, strategy, shares)
+        transposing = 0.0
+        if isinstance(task.primitive, Convolution):
+            place = (*task.primitive.operands, task.primitive.result).index("kernel")
+            transposing = _TRANSPOSING * self._byte * task.types[place].nbytes * shares[place]
         if strategy.outputs[0].partial:  # It has to be stored and combined before anything uses it.
             memory += (result.nbytes - task.moved[-1]) * part * self._byte
             return transposing + math.hypot(arithmetic, memory)
@@ -115,16 +117,6 @@ class CostModel:
 @functools.lru_cache(maxsize=1 << 12)
 def _bodies(task: Task) -> list[Graph]:
     return list(task.primitive.bodies.values())
-
-
-def _transposed_bytes(task: Task, strategy: Strategy, shares: Sequence[float]) -> float:
-    """A convolution works with the channels last. Its weight doesn't lie so, nor does what a collective takes."""
-    if not isinstance(convolution := task.primitive, Convolution):
-        return 0
-    sizes = [whole.nbytes * part for whole, part in zip(task.types, shares, strict=True)]
-    if convolution.result == "kernel":
-        return sizes[-1]
-    return sizes[convolution.operands.index("kernel")] + sizes[-1] * bool(strategy.outputs[0].partial)
 
 
 @functools.lru_cache(maxsize=1 << 16)

@@ -4,7 +4,7 @@ import functools
 import itertools
 import math
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Hashable, Iterable, Iterator, Mapping
 from typing import NamedTuple
 
 from ..ir.factors import Combine
@@ -75,6 +75,19 @@ class Menu(NamedTuple):
     @property
     def pinned(self) -> tuple[Loop, ...]:
         return tuple(loop for loop in self.loops if (loop.slices or 1) > 1)
+
+    @property
+    def pattern(self) -> Hashable:
+        """Equal for menus whose deals, in turn, give the same strategies. Sizes matter only to runs of elements."""
+        if any(
+            loop.runs != (1,) or shape[axis] != loop.size
+            for loop in self.loops
+            for shape, axis in zip(self.shapes, loop.dimensions, strict=True)
+            if axis is not None
+        ):
+            return self
+        loops = tuple((loop.size > 1, loop.dimensions, loop.slices) for loop in self.loops)
+        return tuple(map(len, self.shapes)), self.operands, loops, self.linear, self.combine
 
     def deals(self, mesh: Mesh) -> Iterator[Deal]:
         for deal in pinned_deals(self.pinned, mesh.shape):

@@ -1,8 +1,10 @@
 """The cost graph's numbers on one mesh: the seconds and the held bytes of each option, and of each pair."""
 
+import functools
 import itertools
 from collections.abc import Hashable, Iterable, Sequence
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 
@@ -26,7 +28,9 @@ class Routes:
         self._numbers: dict[Layout, int] = {}
         self._layouts: list[Layout] = []
         self._steps: dict[Step, int] = {}
-        self._step_list: list[Step | None] = [None]
+        """Their numbers begin at 1, for 0 pads a short route."""
+        self._step_list: list[Step] = []
+        self._step_on = functools.cache(self._step)
         self._routes: dict[tuple[int, int], list[int]] = {}
         self._grids: dict[tuple[tuple[int, ...], ...], tuple[list[int], np.ndarray]] = {}
         self._seconds: dict[tuple[Mesh, TensorType], dict[int, float]] = {}
@@ -39,6 +43,9 @@ class Routes:
             self._layouts.append(key)
         return number
 
+    def layout(self, mesh: Mesh, number: int) -> Layout:
+        return Layout(mesh, *self._layouts[number][1:])
+
     def seconds(
         self, mesh: Mesh, whole: TensorType, sources: tuple[int, ...], targets: tuple[int, ...]
     ) -> np.ndarray:
@@ -47,10 +54,13 @@ class Routes:
         steps, grid = self._grids[sources, targets]
         known = self._seconds.setdefault((mesh, whole), {0: 0.0})
         for number in steps:
-            if number not in known and (step := self._step_list[number]):
-                source, target = Layout(mesh, *step.source[1:]), Layout(mesh, *step.target[1:])
-                known[number] = step_seconds(Step(step.kind, source, target, step.axes), whole, self._cluster)
+            if number not in known:
+                known[number] = step_seconds(self._step_on(mesh, number), whole, self._cluster)
         return np.array([known[number] for number in steps])[grid].sum(axis=0)
+
+    def _step(self, mesh: Mesh, number: int) -> Step:
+        kind, source, target, axes = self._step_list[number - 1]
+        return Step(kind, Layout(mesh, *source[1:]), Layout(mesh, *target[1:]), axes)
 
     def _grid(self, sources: Sequence[int], targets: Sequence[int]) -> tuple[list[int], np.ndarray]:
         """The steps that occur, and the places among them of each route's first, second and later steps."""
@@ -64,7 +74,7 @@ class Routes:
             return []
         if (found := self._routes.get((source, target))) is None:
             step = next_step(self._layouts[source], self._layouts[target])
-            if (number := self._steps.setdefault(step, len(self._step_list))) == len(self._step_list):
+            if (number := self._steps.setdefault(step, len(self._steps) + 1)) > len(self._step_list):
                 self._step_list.append(step)
             found = self._routes[source, target] = [number, *self._route(self.number(step.target), target)]
         return found
@@ -82,10 +92,22 @@ class Options:
     """`[operand or result, option]`: the most that a rank holds."""
 
 
+class _Listing(NamedTuple):
+    """Options, as far as they don't depend on sizes. A deal is given by its place."""
+
+    deals: list[int]
+    strategies: list[Strategy]
+    layouts: list[tuple[tuple[int, ...], np.ndarray]]
+
+
 class Tables:
     def __init__(self, costs: CostGraph, mesh: Mesh, routes: Routes) -> None:
         self.costs, self.mesh, self._routes = costs, mesh, routes
         self._options: dict[Hashable, Options] = {}
+        self._listings: dict[Hashable, _Listing] = {}
+        self._elements = functools.cache(
+            lambda shape, number: routes.layout(mesh, number).most_bytes(TensorType(shape, BOOL))
+        )
         self._own: dict[tuple[Choice, Options], tuple[np.ndarray, np.ndarray]] = {}
         self._penalties: dict[Hashable, np.ndarray] = {}
         self._pairs: dict[Hashable, np.ndarray] = {}
@@ -94,7 +116,7 @@ class Tables:
         """Those that come of `deals`; by default, of every deal."""
         key = choice.menu, choice.given, deals
         if (found := self._options.get(key)) is None:
-            found = self._options[key] = self._list_options(choice, deals or choice.menu.deals(self.mesh))
+            found = self._options[key] = self._list_options(choice, deals)
         return found
 
     def own(self, choice: Choice, options: Options) -> tuple[np.ndarray, np.ndarray]:
@@ -135,27 +157,35 @@ class Tables:
         differ = np.array(sources)[rows, None] != np.array(targets)[columns]
         return seconds, differ * target.elements[passage.enters] * whole.dtype.itemsize
 
-    def _list_options(self, choice: Choice, deals: Iterable[Deal]) -> Options:
+    def _list_options(self, choice: Choice, some: tuple[Deal, ...] | None) -> Options:
         menu, mesh = choice.menu, self.mesh
-        found: dict[Strategy, Deal] = {}
+        deals = list(some or menu.deals(mesh))
         if choice.given:
             # On a mesh that can't express it, the runtime moves the tensor before the step.
             layout = choice.given.on(mesh, menu.shapes[0]) or Layout.replicated(mesh, len(menu.shapes[0]))
-            found[Strategy((layout,), ())] = (None,) * len(mesh.shape)
+            deals, listing = [(None,) * len(mesh.shape)], self._listing([[Strategy((layout,), ())]])
         else:
-            for deal in deals:
-                for strategy in menu.strategies(deal, mesh):
-                    found.setdefault(strategy, deal)
-        layouts, elements = [], []
-        for place, column in enumerate(zip(*(inputs + outputs for inputs, outputs in found), strict=True)):
-            distinct = {layout: self._routes.number(layout) for layout in dict.fromkeys(column)}
-            ordered = sorted(distinct, key=distinct.__getitem__)
-            places = {layout: index for index, layout in enumerate(ordered)}
-            which = np.array([places[layout] for layout in column])
-            layouts.append((tuple(sorted(distinct.values())), which))
-            whole = TensorType(menu.shapes[place], BOOL)
-            elements.append(np.array([layout.most_bytes(whole) for layout in ordered], float)[which])
-        return Options(list(found.values()), list(found), layouts, np.array(elements).reshape(-1, len(found)))
+            if (key := (menu.pattern, some)) not in self._listings:
+                self._listings[key] = self._listing(menu.strategies(deal, mesh) for deal in deals)
+            listing = self._listings[key]
+        elements = [
+            np.array([self._elements(shape, number) for number in numbers], float)[which]
+            for shape, (numbers, which) in zip(menu.shapes, listing.layouts, strict=True)
+        ]
+        deals = [deals[place] for place in listing.deals]
+        return Options(deals, listing.strategies, listing.layouts, np.array(elements).reshape(-1, len(deals)))
+
+    def _listing(self, by_deal: Iterable[Iterable[Strategy]]) -> _Listing:
+        found: dict[Strategy, int] = {}
+        for place, strategies in enumerate(by_deal):
+            for strategy in strategies:
+                found.setdefault(strategy, place)
+        layouts = []
+        for column in zip(*(inputs + outputs for inputs, outputs in found), strict=True):
+            numbers = list(map(self._routes.number, column))
+            distinct = sorted(set(numbers))
+            layouts.append((tuple(distinct), np.searchsorted(distinct, numbers)))
+        return _Listing(list(found.values()), list(found), layouts)
 
 
 class Objective:

@@ -68,12 +68,13 @@ def test_a_partial_product_is_stored_and_two_mesh_axes_both_divide_its_work():
     assert found == kernel_seconds(flops=2 * 300 * 100 * 1000, elements=300 * 100 + 100 * 1000 + 300 * 1000)
 
 
-def test_a_convolution_pays_for_reordering_its_weight():
-    windows, image, kernel, features = (Window(6, 3),) * 2, (2, 1, 5, 6, 6), (1, 7, 5, 3, 3), (2, 1, 7, 4, 4)
-    forward = graph_of(Convolution(windows), image, kernel)
-    fast_cores = Device(1e9, 1)
-    assert seconds(forward, fast_cores) > 4e-9 * (
-        math.prod(image) + math.prod(features) + 2 * math.prod(kernel)
+def test_a_convolution_costs_a_product_of_its_windows_and_reordering_its_weight():
+    image, kernel, features = (2, 1, 5, 6, 6), (1, 7, 5, 3, 3), (2, 1, 7, 4, 4)
+    graph = graph_of(Convolution((Window(6, 3),) * 2), image, kernel)
+    elements = sum(map(math.prod, (image, kernel, features)))
+    reordering = 3 * 4 * math.prod(kernel) / 10e9
+    assert seconds(graph) - reordering == kernel_seconds(
+        flops=2 * math.prod(features) * 5 * 3 * 3, elements=elements
     )
 
 

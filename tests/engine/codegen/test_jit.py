@@ -10,7 +10,9 @@ from autopar.engine.codegen.target import AVX2, AVX512, NEON
 from autopar.engine.ir.builder import trace
 from autopar.engine.ir.primitives.composite import Softmax
 from autopar.engine.ir.primitives.contraction import contract
-from autopar.engine.ir.types import FLOAT32, TensorType
+from autopar.engine.ir.primitives.elementwise import cast
+from autopar.engine.ir.simplify import simplify
+from autopar.engine.ir.types import BFLOAT16, FLOAT32, TensorType
 from autopar.engine.lowering import lower
 
 
@@ -79,8 +81,13 @@ def test_each_cpu_gets_its_own_vector_instructions(target, triple, cpu, multiply
     except RuntimeError:
         pytest.skip(f"this build of LLVM doesn't know {triple}")
     types = [TensorType((70, 33), FLOAT32)] * 2
-    program = lower(trace(lambda a, b: [Softmax((1,))(contract("ik,jk->ij", a, b))], types))
-    for call in program.calls:
+
+    def attention(a, b):
+        weights = Softmax((1,))(contract("ik,jk->ij", a, b))
+        return [cast(contract("ij,jk->ik", weights, b), BFLOAT16)]
+
+    graph = trace(attention, types)
+    for call in (*lower(graph).calls, lower(simplify(graph)).calls[0]):
         source, _ = jit.generate(call.kernel, target)
         code = [machine.emit_assembly(llvm.parse_assembly(each.text)) for each in (source, *source.callees)]
         assert re.search(multiply_add, "".join(code))

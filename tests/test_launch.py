@@ -1,11 +1,15 @@
 """The launch scripts, with a stand-in for Python that records what it is asked, so that nothing is installed."""
 
+import argparse
 import os
 import shutil
 import subprocess
 from pathlib import Path
 
 import pytest
+
+from autopar.cli import train
+from autopar.cli.hosts import chosen_hosts
 
 ROOT = Path(__file__).parents[1]
 
@@ -72,3 +76,15 @@ def test_an_old_python_is_refused(launch):
     result, installs = launch("train.sh", TOO_OLD="1")
     assert (result.returncode, installs) == (1, [])
     assert "needs Python 3.11 or later" in result.stderr
+
+
+def test_slurm_gives_the_hosts_and_the_ranks(launch, checkout, tmp_path):
+    (scontrol := tmp_path / "scontrol").write_text('#!/bin/sh\n[ "$3" = "n[1-2]" ] && printf "n1\\nn2\\n"')
+    scontrol.chmod(0o755)
+    job = {"SUBMIT_DIR": str(checkout), "JOB_NODELIST": "n[1-2]", "NTASKS": "16", "JOB_ID": "7"}
+    variables = {f"SLURM_{name}": value for name, value in job.items()}
+    result, _ = launch("slurm.sh", "my job.toml", PATH=f"{tmp_path}:{os.environ['PATH']}", **variables)
+    train.configure(parser := argparse.ArgumentParser())
+    arguments = parser.parse_args(result.stdout.splitlines()[5:])
+    assert chosen_hosts(arguments, arguments.ranks) == {"n1": 8, "n2": 8}
+    assert (arguments.config, str(arguments.out), arguments.resume) == ("my job.toml", "runs/slurm-7", True)

@@ -201,3 +201,67 @@ def test_different_errors_are_all_shown(failure):
 def test_communication_ops_that_dont_match(failure, body, expected):
     start = "init(); x = ops.ones(2); autopar.communication.create_group('pair', [0, 1])"
     assert expected in failure(f"{start}\n{body}  # here\n", ranks=3)
+
+
+def test_a_stuck_rank_and_a_stopped_one_are_named(failure):
+    messages = failure(
+        """
+        import signal, time
+        step, x = start()
+        step(x, x)
+        show_shared_memory()
+        context.set_auto_parallel_context(timeout=2)
+        if RANK == 0:
+            os.kill(os.getpid(), signal.SIGSTOP)
+        if RANK == 2:
+            time.sleep(1000)  # stuck
+        step(x, x)  # step
+        """,
+        ranks=3,
+    )
+    assert messages.count("kept the others waiting for more than the timeout of 2 s") == 1
+    assert "rank 0 silent: stopped" in messages and "rank 2 idle at @stuck" in messages
+    assert "rank 1 waiting for all ranks at @step" in messages
+
+
+def test_groups_that_wait_for_each_other_need_no_timeout(failure):
+    messages = failure(
+        """
+        init()
+        if RANK < 2:  # So rank 2 never creates the group that rank 1 waits in.
+            autopar.communication.create_group("next", [RANK, RANK + 1])
+            ops.all_reduce(ops.ones(1), group="next")  # here
+        """,
+        ranks=3,
+    )
+    assert "the ranks wait for each other" in messages
+    assert "at @here, waiting for rank 2" in messages and "rank 2 finished, waiting for all ranks" in messages
+
+
+def test_a_rank_that_is_stuck_before_it_joins(failure):
+    assert "rank 1 didn't join the job within the timeout of 1 s" in failure("""
+        context.set_auto_parallel_context(timeout=1)
+        import time; time.sleep(1000 * RANK)
+        init()
+    """)
+
+
+def test_work_outlasts_the_timeout():
+    """By default any work does. Once a timeout is set, autopar's own does, and so does time that nobody waits."""
+    script = """
+        import time
+        from autopar.engine.runtime import stalls
+        def compute(seconds):
+            end = time.monotonic() + seconds
+            while time.monotonic() < end: pass
+        init()
+        stalls.DEFAULT_TIMEOUT = 1.5
+        compute(3 * RANK)
+        ops.all_reduce(ops.ones(1))
+        context.set_auto_parallel_context(timeout=1.5)
+        compute.__code__ = compute.__code__.replace(co_filename=stalls.__file__)
+        compute(3 * RANK)
+        ops.all_reduce(ops.ones(1))
+        time.sleep(3)
+    """
+    run_ranks(2, START + textwrap.dedent(script))

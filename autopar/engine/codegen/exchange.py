@@ -12,7 +12,7 @@ from .emitter import NAME, Function, Index, Source
 from .jit import load
 
 _LANES = 16
-_SPINS = 4096
+_SPINS = 1 << 15
 """How often a rank looks for another before it offers its core to others, at each look from then on."""
 _LOOKS = _SPINS + 1024
 

@@ -18,6 +18,9 @@ if TYPE_CHECKING:
 FOLD_LIMIT = 1024
 """Results of up to this many elements are computed at compile time, when their operands are known."""
 
+MOST_NODES = 500_000
+"""In one graph, with its backward pass. Without a limit, unrolling a long loop would look like a hang."""
+
 _current: ContextVar[Builder | None] = ContextVar("builder", default=None)
 
 
@@ -135,6 +138,12 @@ def bind(primitive: Primitive, operands: Sequence[Value]) -> tuple[Value, ...]:
         Value(type, array, builder, is_global=is_global) for type, array in zip(types, arrays, strict=True)
     )
     if builder is not None:
+        if len(builder.nodes) >= MOST_NODES and not builder.eager:
+            file, line = user_line()
+            raise RuntimeError(
+                f"{file}:{line}: a graph may have at most {MOST_NODES:,} operations. A loop over a Python range is "
+                "unrolled: count with a tensor in a `while` loop, or move the loop out of the compiled function."
+            )
         builder.nodes.append(Node(primitive, tuple(operands), results, current_origin()))
     return results
 

@@ -1,0 +1,100 @@
+"""Large tensors and graphs, long jobs, and little shared memory."""
+
+import subprocess
+
+import numpy as np
+import pytest
+
+import autopar
+from autopar import context, nn
+from autopar.engine.runtime.capacity import own_memory
+from tests.mpi import run_ranks
+
+OVER_2_GIB = """
+import numpy as np
+from autopar.communication import get_rank, init
+from autopar.engine.ir.primitives.collective import AllReduce
+from autopar.engine.runtime.collectives import bind_collective
+init()
+x = np.ones(2**29 + 1, np.float32)
+bind_collective(AllReduce((0, 1), get_rank()), [x], [x])()  # in place, to halve the test's memory
+assert x.min() == x.max() == 2
+"""
+
+# The pieces are made small, so that small tensors take the ways of those over 2 GiB.
+IN_PIECES = """
+import numpy as np
+from autopar.engine.ir.primitives.collective import *
+from autopar.engine.runtime import collectives, transfers, world
+collectives.MOST_BYTES = transfers.MOST_BYTES = 24
+ranks, rank = (0, 1), world.join().rank
+assert world.join().mailboxes(ranks) is None
+both = np.arange(40.0).reshape(2, 20)
+for primitive, sent, expected in [
+    (AllReduce(ranks, rank), both[rank], both.sum(0)),
+    (ReduceScatter(ranks, rank, (13, 7)), both[rank], np.split(both.sum(0), [13])[rank]),
+    (AllGather(ranks, rank, (20, 1)), both[rank, : 1 if rank else 20], both.ravel()[:21]),
+    (AllToAll(ranks, rank, (10, 10), (10, 10)), both[rank], np.hsplit(both, 2)[rank].ravel()),
+    (BroadcastFrom(ranks, rank, 1), both[rank], both[1]),
+]:
+    received = np.zeros_like(expected)
+    collectives.bind_collective(primitive, [sent], [received])()
+    np.testing.assert_array_equal(received, expected)
+"""
+
+LONG_JOB = """
+import resource, sys
+import numpy as np
+import autopar
+from autopar import context, nn
+context.set_auto_parallel_context(parallel_mode="auto_parallel", strategy="zero3", full_batch=True)
+net = nn.Dense(8, 8)
+step = nn.TrainOneStepCell(nn.WithLossCell(net, nn.MSELoss()), nn.Adam(net.trainable_params()))
+x = np.ones((4, 8), np.float32)
+def kilobytes_after(steps):
+    for _ in range(steps):
+        loss = step(x, x)
+    assert float(loss) < 1e-3
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+early = kilobytes_after(1000)
+objects = sys.getallocatedblocks()
+assert kilobytes_after(10_000) - early < 512
+assert sys.getallocatedblocks() - objects < 1000
+"""
+
+
+@pytest.mark.skipif(own_memory() < 8 << 30, reason="it takes 4 GiB of memory")
+def test_an_all_reduce_of_just_over_2_gib():
+    run_ranks(2, OVER_2_GIB)
+
+
+def test_memory_is_flat_over_10_000_steps():
+    run_ranks(2, LONG_JOB)
+
+
+def test_collectives_go_through_mpi_in_pieces_where_shared_memory_is_short():
+    mount = "mount -t tmpfs -o size=6m tmpfs /dev/shm"
+    if subprocess.run(f"unshare --mount {mount}", shell=True, capture_output=True).returncode:
+        pytest.skip("can't make a mount namespace")
+    run_ranks(2, IN_PIECES, prefix=["unshare", "--mount", "sh", "-c", f'{mount} && exec "$@"', "sh"])
+
+
+def test_a_thousand_layers_are_planned_and_lowered():
+    context.set_auto_parallel_context(parallel_mode="auto_parallel", device_num=2, full_batch=True)
+    net = nn.SequentialCell([nn.Dense(4, 4, has_bias=False) for _ in range(1000)])
+    step = nn.TrainOneStepCell(nn.WithLossCell(net, nn.MSELoss()), nn.SGD(net.trainable_params()))
+    x = np.ones((4, 4), np.float32)
+    assert "999.weight" in str(autopar.parallel.plan(step, x, x).to_dict(baselines=False))
+
+
+def test_a_loop_that_unrolls_past_the_limit_is_refused_at_its_line(monkeypatch):
+    monkeypatch.setattr("autopar.engine.ir.builder.MOST_NODES", 100)
+
+    @autopar.jit
+    def doubled(x):
+        for _ in range(10**12):
+            x = x + x
+        return x
+
+    with pytest.raises(RuntimeError, match=r"test_limits.py:\d+: a graph may have at most 100 operations"):
+        doubled(np.ones(2))

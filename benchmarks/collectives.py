@@ -17,7 +17,7 @@ from autopar import communication, context
 from autopar.cli.job import find_config, load_job
 from autopar.cli.network import build
 from autopar.engine.ir.primitives.collective import AllReduce
-from autopar.engine.runtime.background import Background
+from autopar.engine.runtime.background import background
 from autopar.engine.runtime.collectives import bind_collective
 from autopar.engine.runtime.world import join
 from tests.hosts import two_hosts
@@ -60,14 +60,20 @@ def between_hosts(link: str) -> None:
     batch = np.random.default_rng(0).integers(256, size=(2, job.train.batch, job.model.context))
     with mock.patch("autopar.engine.planning.bucket_bytes", return_value=0):
         (one_by_one := functools.partial(build(job)[2], *batch))()
-    (overlapped := functools.partial(build(job)[2], *batch))()
+    step = functools.partial(build(job)[2], *batch)
+    for _ in range(4):  # until it has chosen whether to overlap
+        step()
+    title = f"a step at {link}, which {'overlaps' if background().overlaps else 'awaits each bucket'}"
 
-    def awaited() -> None:
-        Background.add, usual = lambda self, number, request: request.Wait(), Background.add
-        overlapped()
-        Background.add = usual
+    def in_buckets(overlaps: bool) -> None:
+        background().overlaps = overlaps
+        step()
 
-    compare(f"a step at {link}", {"one by one": one_by_one, "buckets": awaited, "overlapped": overlapped}, 2)
+    calls = {
+        "buckets": functools.partial(in_buckets, False),
+        "overlapped": functools.partial(in_buckets, True),
+    }
+    compare(title, {"one by one": one_by_one, **calls}, 2)
 
 
 def main() -> None:

@@ -93,9 +93,9 @@ def two_hosts(megabits=None, shared_memory="1g"):
                 "ip link set lo up",
             )
             if megabits:
-                hosts.run(
-                    host, f"tc qdisc add dev {INTERFACE} root tbf rate {megabits}mbit burst 72kb limit 8mb"
-                )
+                # A wire can't save up while it is idle, so the bucket holds only a quarter of a millisecond.
+                shaping = f"tbf rate {megabits}mbit burst {max(8192, 32 * megabits)} limit 8mb"
+                hosts.run(host, f"tc qdisc add dev {INTERFACE} root {shaping}")
         for host in range(len(_NAMES)):  # The kernel takes up to a second to call the link up.
             hosts.run(
                 host,

@@ -16,11 +16,9 @@ _PASSED_ON = ("AUTOPAR_", "HF_", "LD_LIBRARY_PATH", "MKL_", "MPI4PY_", "OMP_", "
 
 def launcher_for(ranks: int, hosts: Hosts) -> list[str]:
     """The words that start what follows them on each rank."""
-    library = os.environ.get("MPI4PY_LIBMPI")
-    bundled = None if library else _bundled_mpiexec()
-    mpiexec = bundled or _site_mpiexec(library)
+    mpiexec = _find_mpiexec()
     listed = ",".join(f"{name}:{count}" for name, count in hosts.items())
-    if bundled or not _is_open_mpi(mpiexec):
+    if not _is_open_mpi(mpiexec):
         return [mpiexec, "-n", str(ranks), *(["-hosts", listed] if hosts else [])]
     passed_on = [word for name in os.environ if name.startswith(_PASSED_ON) for word in ("-x", name)]
     # As MPICH does: each rank takes its own cores, there may be more ranks than cores, and root is a user.
@@ -28,23 +26,19 @@ def launcher_for(ranks: int, hosts: Hosts) -> list[str]:
     return [mpiexec, "-n", str(ranks), *manners, *passed_on, *(["--host", listed] if hosts else [])]
 
 
-def _bundled_mpiexec() -> str | None:
-    for wheel in importlib.metadata.distributions(name="mpich"):
+def _find_mpiexec() -> str:
+    """mpi4py loads the library that its variable names, or else one in Python's environment, or the site's."""
+    library = os.environ.get("MPI4PY_LIBMPI")
+    prefix = Path(library).parent.parent if library else Path(sys.prefix)
+    if prefix.is_absolute() and (beside := shutil.which("mpiexec", path=prefix / "bin")):
+        return beside
+    for wheel in () if library else importlib.metadata.distributions(name="mpich"):  # such as `pip --user`'s
         for file in wheel.files or ():
             if file.name == "mpiexec":
                 return str(Path(file.locate()).resolve())
-    return None
-
-
-def _site_mpiexec(library: str | None) -> str:
-    """Beside the library, where that is known; mpi4py looks in Python's own environment first."""
-    prefix = Path(library).parent.parent if library else Path(sys.prefix)
-    found = (prefix.is_absolute() and shutil.which("mpiexec", path=prefix / "bin")) or shutil.which("mpiexec")
-    if not found:
-        raise CommandError(
-            "there is no MPI here. Run `pip install mpich`, or put your site's mpiexec on PATH."
-        )
-    return found
+    if found := shutil.which("mpiexec"):
+        return found
+    raise CommandError("there is no MPI here. Run `pip install mpich`, or put your site's mpiexec on PATH.")
 
 
 def _is_open_mpi(mpiexec: str) -> bool:

@@ -24,6 +24,7 @@ from autopar import context, nn
 from autopar.engine.ir.builder import evaluate
 from autopar.engine.lowering import lower
 from autopar.engine.lowering.partition import partition
+from autopar.engine.runtime.background import background
 from autopar.engine.runtime.collectives import bind_collective
 from autopar.engine.runtime.executable import Executable
 from tests.engine.lockstep import blocks
@@ -47,6 +48,7 @@ sharded = losses(parallel_mode="auto_parallel", strategy="zero2")
 np.testing.assert_allclose(sharded, losses(parallel_mode="stand_alone"), 1e-5)
 
 # Random plans, with room for a few small buckets at a time, or for all.
+background().overlaps = True
 graph = autopar.parallel.plan(training(), x, x)._chosen.graph
 operands = [x, x, *(np.random.default_rng(0).random(value.shape).astype(value.dtype) for value in graph.state)]
 for spare in (4096, 1 << 20, 1 << 20):

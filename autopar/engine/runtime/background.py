@@ -9,9 +9,12 @@ from typing import Any
 from .launch import LAUNCH
 from .world import join
 
-_NAP_SECONDS = 0.0005
+_NAP_SECONDS = 0.001
 _IDLE_SECONDS = 15e-6
 """A call into MPI that takes less than this found nothing to move."""
+_TRIALS = 16
+_FAST_BYTES_A_SECOND = 0.8e9
+"""At this rate the core is busy moving the data, so there is no waiting to fill, and the thread only costs."""
 
 
 def bucket_bytes(memory_limit: int) -> int:
@@ -23,14 +26,24 @@ class Background:
     def __init__(self) -> None:
         self._world = join()
         self._requests: dict[int, Any] = {}
+        self._rates: list[float] = []
+        self.overlaps = False
+        """The first few requests are awaited at once, and their speed decides. Ranks needn't decide alike."""
         self._has_work, self._turn = threading.Event(), threading.Lock()
         if self._world.mpi.Query_thread() == self._world.mpi.THREAD_MULTIPLE:
             threading.Thread(target=self._move, name="autopar background", daemon=True).start()
 
-    def add(self, number: int, request: Any) -> None:
-        with self._turn:
-            self._requests[number] = request
-            self._has_work.set()
+    def add(self, number: int, request: Any, group: Sequence[int], size: int) -> None:
+        if self.overlaps:
+            with self._turn:
+                self._requests[number] = request
+                self._has_work.set()
+            return
+        start = time.perf_counter()
+        self._world.wait(group, request.Wait)
+        if len(self._rates) < _TRIALS:
+            self._rates.append(size / (time.perf_counter() - start))
+            self.overlaps = len(self._rates) == _TRIALS and max(self._rates) < _FAST_BYTES_A_SECOND
 
     def finish(self, number: int, group: Sequence[int]) -> None:
         with self._turn:

@@ -110,9 +110,10 @@ def _starting(bucket: StartBucket, operands: Sequence[np.ndarray], room: np.ndar
             start = functools.partial(
                 group.Iallgatherv, as_bytes(sent), (as_bytes(received), counts, world.mpi.BYTE)
             )
-    if world.mailboxes(bucket.group) or max(sent.nbytes, received.nbytes) > MOST_BYTES:
+    size = max(sent.nbytes, received.nbytes)
+    if world.mailboxes(bucket.group) or size > MOST_BYTES:
         return _in_turn(*packing, bind_collective(first, [sent], [received]))
-    return _in_turn(*packing, lambda: background().add(bucket.number, start()))
+    return _in_turn(*packing, lambda: background().add(bucket.number, start(), bucket.group, size))
 
 
 def _packed(

@@ -231,6 +231,7 @@ def _load_mpi() -> Any:
                 )
             time.sleep(5 if LAUNCH.rank else 0)  # rank 0 ends the job
             os._exit(1)
+        os.environ.setdefault("OMPI_MCA_osc", "^ucx")  # which would print an error for each shared window
         MPI.Init_thread()
     return MPI
 

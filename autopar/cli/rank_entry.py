@@ -1,18 +1,20 @@
 """What mpiexec starts on each rank: it takes its share of the host's cores, runs the real program, and says
 so if that is killed, which no launcher does by its rank.
 
-It imports nothing of autopar, since BLAS sizes its thread pool when it is loaded. Each argument comes with a
+It doesn't import autopar, since BLAS sizes its thread pool when it is loaded. Each argument comes with a
 "+" in front, or mpiexec would read a lone ":" as its own.
 """
 
 import contextlib
 import ctypes
 import os
+import resource
 import runpy
 import signal
 import sys
 import time
 from collections.abc import Iterable, Sequence
+from typing import Any
 
 # For MPICH's launcher and Open MPI's: the rank, its number on this host, and how many are here.
 _VARIABLES = (
@@ -51,14 +53,18 @@ def die_with_parent() -> None:
         ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
 
 
+def _runtime(module: str) -> dict[str, Any]:
+    """A module of the runtime, without its package."""
+    return runpy.run_path(os.path.join(os.path.dirname(__file__), f"../engine/runtime/{module}.py"))
+
+
 def _take_share(rank: int, ranks: int) -> None:
     if sys.platform == "linux":
         cores, threads = share(in_hardware_order(os.sched_getaffinity(0)), rank, ranks)
         os.sched_setaffinity(0, cores)
     else:
         _, threads = share(range(os.cpu_count() or 1), rank, ranks)
-    cgroups = runpy.run_path(os.path.join(os.path.dirname(__file__), "../engine/runtime/cgroups.py"))
-    threads = min([threads, *(max(1, limit // ranks) for limit in cgroups["core_limits"]())])
+    threads = min([threads, *(max(1, limit // ranks) for limit in _runtime("cgroups")["core_limits"]())])
     os.environ.setdefault("OMP_NUM_THREADS", str(threads))  # OpenBLAS and MKL heed it too
 
 
@@ -81,8 +87,19 @@ def _supervise(rank: str, command: list[str]) -> None:
             0, signal.SIGTERM
         )  # what the rank has left running, for whose output the launcher would wait
     if status < 0:
-        os.kill(os.getpid(), signal.SIGKILL)  # Only a death makes every launcher end the other ranks.
+        processes = _runtime("processes")  # The others may not have come far enough to tidy up.
+        processes["unlink_shared_memory"](*processes["descendants"](os.getppid()))
+        _die_of(-status)
     os._exit(status)
+
+
+def _die_of(number: int) -> None:
+    """Only a death makes every launcher end the other ranks."""
+    resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
+    if number != signal.SIGKILL:
+        signal.signal(number, signal.SIG_DFL)
+        signal.pthread_sigmask(signal.SIG_UNBLOCK, [number])
+    signal.raise_signal(number)
 
 
 if __name__ == "__main__":

@@ -1,5 +1,6 @@
 import json
 import os
+import re
 import signal
 import textwrap
 
@@ -119,3 +120,22 @@ def test_a_module_runs_in_place_of_a_script(script, tmp_path):
     script(source, "test_theirs.py")
     out, _ = autopar("run", "--as-mindspore", "-m", "pytest", "-q", "-m", "not slow", cwd=tmp_path)
     assert "1 passed" in out
+
+
+def test_a_killed_rank_is_named_and_nothing_is_left(script):
+    job = script("""
+        import os, subprocess, sys, time
+        from mpi4py import MPI
+        subprocess.Popen([sys.executable, "-c", "import time; time.sleep(600)", __file__])
+        print(*{line.split()[5] for line in open("/proc/self/maps") if "/dev/shm/mpich" in line}, flush=True)
+        MPI.COMM_WORLD.Barrier()
+        if MPI.COMM_WORLD.rank == 1:
+            os.kill(os.getpid(), 9)
+        time.sleep(600)
+    """)
+    command = start("run", "-n", 2, job)
+    out, err = command.communicate(timeout=120)
+    assert command.returncode and re.search(r"rank 1 \(process \d+ on .*\) was killed by SIGKILL", err)
+    wait_until(lambda: not processes_naming(job), 10)
+    files = re.findall(r"/dev/shm/\w+", out)
+    assert files and not any(map(os.path.exists, files))

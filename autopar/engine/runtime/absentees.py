@@ -9,10 +9,10 @@ import os
 import signal
 import sys
 import time
-from collections.abc import Callable, Iterator
-from pathlib import Path
+from collections.abc import Iterator
 
 from .launch import LAUNCH, RANK_VARIABLES
+from .processes import children, descendants, read, status, unlink_shared_memory
 from .stalls import PATIENCE, name_ranks
 
 _SECONDS_BETWEEN_LOOKS = 1
@@ -28,7 +28,7 @@ Call autopar.communication.init() first, to see where it is held up, or raise th
 
 
 @contextlib.contextmanager
-def watching_for_absentees(clean_up_after: Callable[[int], None]) -> Iterator[None]:
+def watching_for_absentees() -> Iterator[None]:
     """A process watches, since loading MPI holds up all threads."""
     if sys.platform != "linux":
         yield
@@ -38,8 +38,7 @@ def watching_for_absentees(clean_up_after: Callable[[int], None]) -> Iterator[No
         try:
             if complaint := _watch(waiting):
                 os.write(2, f"autopar: {complaint}\n".encode())
-                for process in {waiting, *_ranks_here(_launcher(waiting))}:
-                    clean_up_after(process)
+                unlink_shared_memory(waiting, *_ranks_here(_launcher(waiting)))
                 time.sleep(0.2)  # the launcher drops the output that it hasn't passed on yet
                 os.kill(waiting, signal.SIGKILL)  # which the launcher does notice
         finally:
@@ -57,12 +56,12 @@ def _watch(waiting: int) -> str | None:
     while os.getppid() == waiting:
         time.sleep(_SECONDS_BETWEEN_LOOKS)
         # The same ones twice, or the launcher may still be starting the rest.
-        started = _children().get(launcher, []) if launcher and "MPI_LOCALNRANKS" in os.environ else []
+        started = children().get(launcher, []) if launcher and "MPI_LOCALNRANKS" in os.environ else []
         if started == before and 0 < len(started) < LAUNCH.on_this_host:
             absent = LAUNCH.on_this_host - len(started)
             return _EXITED.format(absent=absent, ranks=LAUNCH.on_this_host, rank=LAUNCH.rank)
         processes = _ranks_here(launcher)
-        loading = {rank for process, rank in processes.items() if b"libmpi" in _read(process, "maps")}
+        loading = {rank for process, rank in processes.items() if b"libmpi" in read(process, "maps")}
         late, before = sorted({*processes.values()} - loading), started
         earlier_work, work = work, sum(_ticks(each) for each, rank in processes.items() if rank in late)
         # As in the watchdog, the default timeout spares a rank that computes, or may for all that can be seen.
@@ -78,42 +77,21 @@ def _watch(waiting: int) -> str | None:
 def _launcher(process: int) -> int:
     """The process that started this host's ranks. 0 if it is out of sight."""
     while process and _rank_of(process) is not None:
-        process = int(_status(process)[1])
+        process = int(status(process)[1])
     return process
 
 
 def _ranks_here(launcher: int) -> dict[int, int]:
     """The rank of each live process that the launcher started, itself or through others."""
-    children, family = _children(), [launcher] if launcher else []
-    for process in family:
-        family += children.get(process, [])
+    family = descendants(launcher) if launcher else []
     return {process: rank for process in family if (rank := _rank_of(process)) is not None}
 
 
-def _children() -> dict[int, list[int]]:
-    children: dict[int, list[int]] = {}
-    for process in map(int, filter(str.isdecimal, os.listdir("/proc"))):
-        if (status := _status(process)) and status[0] != b"Z":
-            children.setdefault(int(status[1]), []).append(process)
-    return children
-
-
 def _rank_of(process: int) -> int | None:
-    pairs = (entry.partition("=") for entry in os.fsdecode(_read(process, "environ")).split("\0"))
+    pairs = (entry.partition("=") for entry in os.fsdecode(read(process, "environ")).split("\0"))
     return next((int(value) for name, _, value in pairs if name in RANK_VARIABLES), None)
 
 
 def _ticks(process: int) -> int:
     """Of CPU time."""
-    return sum(map(int, _status(process)[11:13]))
-
-
-def _status(process: int) -> list[bytes]:
-    return _read(process, "stat").rpartition(b")")[2].split()
-
-
-def _read(process: int, name: str) -> bytes:
-    try:
-        return Path("/proc", str(process), name).read_bytes()
-    except OSError:  # it has just ended, or is another user's
-        return b""
+    return sum(map(int, status(process)[11:13]))

@@ -28,16 +28,19 @@ class Background:
         self._requests: dict[int, Any] = {}
         self._rates: list[float] = []
         self.overlaps = False
-        """The first few requests are awaited at once, and their speed decides. Ranks needn't decide alike."""
+        """The first few buckets are awaited at once, and their speed decides. Ranks needn't decide alike."""
         self._has_work, self._turn = threading.Event(), threading.Lock()
         if self._world.mpi.Query_thread() == self._world.mpi.THREAD_MULTIPLE:
             threading.Thread(target=self._move, name="autopar background", daemon=True).start()
 
-    def add(self, number: int, request: Any, group: Sequence[int], size: int) -> None:
+    def add(self, number: int, request: Any) -> None:
+        with self._turn:
+            self._requests[number] = request
+            self._has_work.set()
+
+    def add_bucket(self, number: int, request: Any, group: Sequence[int], size: int) -> None:
         if self.overlaps:
-            with self._turn:
-                self._requests[number] = request
-                self._has_work.set()
+            self.add(number, request)
             return
         start = time.perf_counter()
         self._world.wait(group, request.Wait)

@@ -113,7 +113,7 @@ def _starting(bucket: StartBucket, operands: Sequence[np.ndarray], room: np.ndar
     size = max(sent.nbytes, received.nbytes)
     if world.mailboxes(bucket.group) or size > MOST_BYTES:
         return _in_turn(*packing, bind_collective(first, [sent], [received]))
-    return _in_turn(*packing, lambda: background().add(bucket.number, start(), bucket.group, size))
+    return _in_turn(*packing, lambda: background().add_bucket(bucket.number, start(), bucket.group, size))
 
 
 def _packed(

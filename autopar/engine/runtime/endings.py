@@ -14,16 +14,8 @@ from collections.abc import Callable, Iterator
 from typing import Any, NoReturn
 
 from .launch import LAUNCH
-from .world import (
-    ReportedElsewhere,
-    Tag,
-    World,
-    at_user_line,
-    has_joined,
-    join,
-    token_of,
-    unlink_shared_memory,
-)
+from .processes import unlink_shared_memory
+from .world import ReportedElsewhere, Tag, World, at_user_line, has_joined, join, token_of
 
 _PATIENCE_SECONDS = 5
 _SILENCE_SECONDS = 1.8

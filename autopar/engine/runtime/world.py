@@ -10,18 +10,15 @@ What no meeting can catch, such as a rank that is stuck, is left to the watchdog
 """
 
 import array
-import contextlib
 import functools
 import hashlib
 import json
 import os
-import re
 import socket
 import sys
 import time
 from collections.abc import Callable, Sequence
 from enum import IntEnum
-from pathlib import Path
 from typing import Any, NoReturn
 
 import numpy as np
@@ -31,6 +28,7 @@ from . import stopping
 from .absentees import watching_for_absentees
 from .launch import LAUNCH
 from .mailboxes import Mailboxes, has_room
+from .processes import unlink_shared_memory
 from .stalls import by_rank
 from .watchdog import Wait, Watchdog
 
@@ -68,7 +66,7 @@ class ReportedElsewhere(RuntimeError):
 
 class World:
     def __init__(self) -> None:
-        with watching_for_absentees(unlink_shared_memory):
+        with watching_for_absentees():
             MPI = _load_mpi()
             self.mpi: Any = MPI
             self.rank, self.size = MPI.COMM_WORLD.rank, MPI.COMM_WORLD.size
@@ -234,15 +232,6 @@ def _load_mpi() -> Any:
         os.environ.setdefault("OMPI_MCA_osc", "^ucx")  # which would print an error for each shared window
         MPI.Init_thread()
     return MPI
-
-
-def unlink_shared_memory(process: int) -> None:
-    """MPICH leaves its files behind after every abnormal end, and doesn't need them once all have mapped them."""
-    with contextlib.suppress(OSError):
-        for path in set(
-            re.findall(r"/dev/shm/mpich_\w+$", Path(f"/proc/{process}/maps").read_text(), re.MULTILINE)
-        ):
-            Path(path).unlink(missing_ok=True)
 
 
 _world: World | None = None

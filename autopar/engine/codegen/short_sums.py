@@ -31,6 +31,7 @@ class ShortSums(PanelGenerator):
         super().__init__(frame, nesting)
         *outer, inner = self.summed
         self.length, self.stride = inner.size, inner.strides[0]
+        # A run takes in the loops around it for as long as one stride walks them, and none has bounds.
         while outer and len(outer) - 1 not in nesting.bounds:
             if self.length == 1:
                 self.stride = outer[-1].strides[0]
@@ -53,6 +54,7 @@ class ShortSums(PanelGenerator):
         zeros = self.zeros(self.span if self.tiling.bounds else 0)
         packed = frame.scratch(self.block * self.panel_size, self.dtype)
         tile = frame.scratch(self.rows * self.width, self.dtype)
+        turns = len(self.runs) * self.length // terms_a_turn(self.length, self.tiling.abreast)
         with function.loop(self.panels, self.block) as first_panel:
             count = (
                 self.block if self.panels == self.block else (self.panels - first_panel).at_most(self.block)
@@ -71,11 +73,7 @@ class ShortSums(PanelGenerator):
                     column, shift = across * self.width, function.dot(place, self.in_a)
                     wishes.only_if(number < 1)
                     self.wish_for_tile(wishes, group, row + self.rows, column)
-                    shape = self.shape(
-                        self.rows,
-                        wishes,
-                        self.panel_size // self.width // terms_a_turn(self.length, self.tiling.abreast),
-                    )
+                    shape = self.shape(self.rows, wishes, turns)
                     routine = multiply_gathered(shape, self.length, self.stride, len(self.runs))
                     pointers = self.table, packed + number * self.panel_size, tile, tile
                     self.multiply(routine, pointers, wishes, column, first, stop, shift)

@@ -10,6 +10,7 @@ from autopar.engine.codegen.target import AVX2, AVX512, NEON
 from autopar.engine.ir.builder import evaluate, trace
 from autopar.engine.ir.primitives.elementwise import maximum
 from autopar.engine.ir.primitives.reduction import reduce
+from autopar.engine.ir.primitives.shape import broadcast
 from autopar.engine.ir.primitives.windows import Convolution, Window
 from autopar.engine.ir.types import TensorType
 from autopar.engine.lowering import lower
@@ -39,8 +40,11 @@ def shapes_of(convolution, batch, groups, before, after):
     ]
 
 
-def check(convolution, arrays, target, threads=1):
-    def function(image, kernel, features):
+def check(convolution, arrays, target, threads=1, shapes=None):
+    shapes = shapes or [array.shape for array in arrays]
+
+    def function(*operands):
+        image, kernel, features = map(broadcast, operands, shapes)
         made = convolution(image, kernel)
         features = features * maximum(made, 0)
         by_image = replace(convolution, result="image")(kernel, features)
@@ -73,10 +77,11 @@ def test_all_three_results(seed):
     convolution = Convolution(tuple(windows), padding=tuple(padding))
     shapes = shapes_of(convolution, int(rng.choice([1, 2, 3, 5])), *CHANNELS[seed % len(CHANNELS)])
     # Small integers, so that sums are exact in any order.
-    arrays = [rng.integers(-2, 3, shape).astype([np.float32, np.float64][seed % 5 == 3]) for shape in shapes]
+    stored = [[1 if rng.random() < 0.4 * (seed % 4 == 1) else size for size in shape] for shape in shapes]
+    arrays = [rng.integers(-2, 3, shape).astype([np.float32, np.float64][seed % 7 == 3]) for shape in stored]
     target = [AVX512, AVX2, NEON][seed % 3]
     target = replace(target, block_bytes=int(rng.choice([1024, target.block_bytes])))
-    check(convolution, arrays, target, threads=int(rng.choice([1, 1, 1, 2, 5])))
+    check(convolution, arrays, target, threads=int(rng.choice([1, 1, 1, 2, 5])), shapes=shapes)
 
 
 @pytest.mark.parametrize(("batch", "stride"), [(0, 1), (3, 1), (3, 2)])

@@ -1,11 +1,13 @@
 """Tensors whose values stay in a file until a rank needs them, so that each rank reads only its shard."""
 
+import ctypes
 import math
 import mmap
 import os
+import weakref
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, BinaryIO
 
 import numpy as np
 import safetensors
@@ -28,11 +30,28 @@ Block = tuple[Region, np.ndarray]
 """A part of a tensor, and its values."""
 
 
+_libc = ctypes.CDLL(None, use_errno=True)
+_libc.mmap.restype = ctypes.c_ssize_t
+
+
+class _Mapping:
+    """Like `mmap.mmap`, which keeps its file open: a checkpoint may have more shards than `ulimit -n` allows."""
+
+    def __init__(self, file: BinaryIO, size: int) -> None:
+        length, offset = ctypes.c_size_t(size), ctypes.c_long(0)
+        address = _libc.mmap(None, length, mmap.PROT_READ, mmap.MAP_SHARED, file.fileno(), offset)
+        if address == -1:
+            raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()), file.name)
+        self.span = ctypes.c_void_p(address), length
+        self.__array_interface__ = {"data": (address, True), "shape": (size,), "typestr": "|u1", "version": 3}
+        weakref.finalize(self, _libc.munmap, *self.span).atexit = False
+
+
 def map_file(path: str | os.PathLike[str]) -> np.ndarray:
     """The file's bytes, read when they are touched. They outlast the file's removal or replacement."""
     with open(path, "rb") as file:
-        is_empty = not os.fstat(file.fileno()).st_size
-        return np.frombuffer(b"" if is_empty else mmap.mmap(file.fileno(), 0, prot=mmap.PROT_READ), np.uint8)
+        size = os.fstat(file.fileno()).st_size
+        return np.asarray(_Mapping(file, size)) if size else np.empty(0, np.uint8)
 
 
 def map_safetensors(path: str | os.PathLike[str]) -> dict[str, np.ndarray]:
@@ -58,8 +77,8 @@ def release_pages(array: np.ndarray) -> None:
     owner: Any = array
     while isinstance(owner, np.ndarray | memoryview):
         owner = owner.base if isinstance(owner, np.ndarray) else owner.obj
-    if isinstance(owner, mmap.mmap):
-        owner.madvise(mmap.MADV_DONTNEED)
+    if isinstance(owner, _Mapping):
+        _libc.madvise(*owner.span, mmap.MADV_DONTNEED)
 
 
 @dataclass(frozen=True, eq=False)

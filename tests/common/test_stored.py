@@ -1,3 +1,6 @@
+import os
+from pathlib import Path
+
 import ml_dtypes
 import numpy as np
 import pytest
@@ -28,6 +31,15 @@ def test_a_mapped_file_gives_what_was_saved_even_once_it_is_gone(file):
     assert mapped.keys() == ARRAYS.keys()
     for name, array in ARRAYS.items():
         np.testing.assert_array_equal(lazy_tensor(mapped[name]).asnumpy(), array, strict=True)
+
+
+def test_a_mapped_file_takes_no_descriptor_and_is_unmapped_with_its_last_array(file):
+    descriptors = os.listdir("/proc/self/fd")
+    row = map_safetensors(file)["matrix"][1]
+    assert os.listdir("/proc/self/fd") == descriptors and not row.flags.writeable
+    assert str(file) in Path("/proc/self/maps").read_text()
+    del row
+    assert str(file) not in Path("/proc/self/maps").read_text()
 
 
 def test_a_parameter_leaves_a_view_of_another_dtype_unread(file):

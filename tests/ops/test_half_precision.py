@@ -39,6 +39,11 @@ CASES = {
     "cross_entropy": (lambda x: ops.cross_entropy(x, IDS), near_one(N, 2)),
     "layer_norm": (lambda x, *affine: ops.layer_norm(x, (8,), *affine), large(N, 8), *near_one(2, 8)),
     "l1_loss": (lambda a, b: nn.L1Loss()(a, b), large(N), near_one(N)),
+    "mse_loss": (lambda a, b: nn.MSELoss()(a, b) + ops.mse_loss(a, b), large(N) / 2, near_one(N)),
+    "rmse_loss": (lambda a, b: nn.RMSELoss()(a, b), large(N), near_one(N)),
+    "huber_loss": (lambda a, b: nn.HuberLoss(delta=500.0)(a, b), large(N), near_one(N)),
+    "kl_div": (lambda a, b: ops.kl_div(a, b, "batchmean"), -100 * near_one(N, 2), near_one(N, 2)),
+    "Norm": (lambda x: nn.Norm()(x), large(N)),
 }
 
 

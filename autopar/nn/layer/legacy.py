@@ -7,6 +7,7 @@ from ...common.dtype import float32, int32
 from ...common.tensor import Tensor
 from ...ops._classes import class_for
 from ...ops._settings import typed
+from ...ops.function._operands import widened
 from ..cell import Cell
 
 __all__ = ["MatMul", "Norm", "Range"]
@@ -36,7 +37,8 @@ class Norm(Cell):
         self.axis, self.keep_dims = axis, typed("keep_dims", keep_dims, bool)
 
     def construct(self, x: Tensor) -> Tensor:
-        return ops.sqrt(ops.sum(ops.square(x), self.axis, self.keep_dims))
+        norm = ops.sqrt(ops.sum(ops.square(wide := widened(x)), self.axis, self.keep_dims))
+        return norm if wide is x else norm.astype(x.dtype)
 
 
 class Range(Cell):

@@ -6,7 +6,7 @@ from ... import ops
 from ...common.tensor import Tensor
 from ...ops._settings import choice, fraction, typed
 from ...ops.function._operands import widened
-from ...ops.function.loss import REDUCTIONS, class_numbers
+from ...ops.function.loss import REDUCTIONS, class_numbers, in_float32
 from ..cell import Cell
 
 __all__ = [
@@ -56,7 +56,7 @@ _Loss = LossBase
 
 class MSELoss(LossBase):
     def construct(self, logits: Tensor, labels: Tensor) -> Tensor:
-        return self.get_loss(ops.mse_loss(logits, labels, "none"))
+        return in_float32(lambda x, y: self.get_loss(ops.mse_loss(x, y, "none")), logits, labels)
 
 
 class RMSELoss(LossBase):
@@ -64,12 +64,12 @@ class RMSELoss(LossBase):
         super().__init__()
 
     def construct(self, logits: Tensor, labels: Tensor) -> Tensor:
-        return ops.sqrt(ops.mse_loss(logits, labels))
+        return in_float32(lambda x, y: ops.sqrt(ops.mse_loss(x, y)), logits, labels)
 
 
 class L1Loss(LossBase):
     def construct(self, logits: Tensor, labels: Tensor) -> Tensor:
-        return self.get_loss(ops.l1_loss(logits, labels, "none"))
+        return in_float32(lambda x, y: self.get_loss(ops.l1_loss(x, y, "none")), logits, labels)
 
 
 class MAELoss(L1Loss):
@@ -82,7 +82,7 @@ class SmoothL1Loss(LossBase):
         self.smooth_l1_loss = ops.SmoothL1Loss(beta)
 
     def construct(self, logits: Tensor, labels: Tensor) -> Tensor:
-        return self.get_loss(self.smooth_l1_loss(logits, labels))
+        return in_float32(lambda x, y: self.get_loss(self.smooth_l1_loss(x, y)), logits, labels)
 
 
 class HuberLoss(LossBase):
@@ -91,7 +91,9 @@ class HuberLoss(LossBase):
         self.delta = typed("delta", delta, float)
 
     def construct(self, logits: Tensor, labels: Tensor) -> Tensor:
-        return self.get_loss(ops.huber_loss(logits, labels, "none", self.delta))
+        return in_float32(
+            lambda x, y: self.get_loss(ops.huber_loss(x, y, "none", self.delta)), logits, labels
+        )
 
 
 class KLDivLoss(LossBase):

@@ -1,5 +1,6 @@
 """Losses."""
 
+from collections.abc import Callable
 from typing import Any
 
 from ...common.dtype import float16, float_type, int64
@@ -47,19 +48,20 @@ def _require_same_shape(logits: Tensor, labels: Tensor) -> None:
         raise ShapeError(f"logits of shape {logits.shape} don't fit labels of shape {labels.shape}")
 
 
-def _error(input: Tensor, target: Tensor) -> Tensor:
+def in_float32(loss: Callable[[Tensor, Tensor], Tensor], input: Tensor, target: Tensor) -> Tensor:
+    """Rounds only the result to 16 bits: one element's loss may overflow where their mean doesn't."""
     input, target = promote(input, target, floating=True)
-    return input - target
+    return loss(widened(input), widened(target)).astype(input.dtype)
 
 
 @op
 def mse_loss(input: Tensor, target: Tensor, reduction: str = "mean") -> Tensor:
-    return reduced(square(_error(input, target)), reduction)
+    return in_float32(lambda x, y: reduced(square(x - y), reduction), input, target)
 
 
 @op
 def l1_loss(input: Tensor, target: Tensor, reduction: str = "mean") -> Tensor:
-    return reduced(abs(_error(input, target)), reduction)
+    return in_float32(lambda x, y: reduced(abs(x - y), reduction), input, target)
 
 
 @op
@@ -74,26 +76,32 @@ def smooth_l1_loss(input: Tensor, target: Tensor, beta: float = 1.0, reduction: 
     _require_same_shape(input, target)
     if beta < 0:
         raise ValueError(f"'beta' should not be negative, but got {beta}")
-    error = _error(input, target)
-    losses = (
-        where(abs(error) < beta, square(error) / (2 * beta), abs(error) - beta / 2) if beta else abs(error)
-    )
-    return reduced(losses, reduction)
+
+    def loss(x: Tensor, y: Tensor) -> Tensor:
+        size = abs(error := x - y)
+        losses = where(size < beta, square(error) / (2 * beta), size - beta / 2) if beta else size
+        return reduced(losses, reduction)
+
+    return in_float32(loss, input, target)
 
 
 @op
 def huber_loss(input: Tensor, target: Tensor, reduction: str = "mean", delta: float = 1.0) -> Tensor:
     if delta <= 0:
         raise ValueError(f"'delta' should be positive, but got {delta}")
-    return smooth_l1_loss(input, target, delta, reduction) * delta
+    return in_float32(lambda x, y: smooth_l1_loss(x, y, delta, reduction) * delta, input, target)
 
 
 @op
 def kl_div(logits: Tensor, labels: Tensor, reduction: str = "mean") -> Tensor:
     """Of log-probabilities from probabilities. The reduction "batchmean" is the sum over the batch size."""
     _require_same_shape(logits, labels)
-    losses = labels * where(labels > 0, log(where(labels > 0, labels, 1)) - logits, 0)
-    return sum(losses) / len(losses) if reduction == "batchmean" else reduced(losses, reduction)
+
+    def loss(x: Tensor, y: Tensor) -> Tensor:
+        losses = y * where(y > 0, log(where(y > 0, y, 1)) - x, 0)
+        return sum(losses) / len(losses) if reduction == "batchmean" else reduced(losses, reduction)
+
+    return in_float32(loss, logits, labels)
 
 
 @op

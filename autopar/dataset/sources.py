@@ -34,7 +34,8 @@ def _dealt(items: Iterable[Any], shard: int, shards: int, padded: bool) -> Itera
 
 
 def _restartable(source: Any) -> Callable[[], Iterable[Any]]:
-    if inspect.isgenerator(source):  # it can be read only once, so its items are kept
+    # A generator or a `zip` can be read only once, so its items are kept. A class's own `__iter__` starts over.
+    if isinstance(source, Iterator) and not inspect.isfunction(type(source).__iter__):
         (kept,) = itertools.tee(map(copy.deepcopy, source), 1)
         return lambda: copy.copy(kept)
     if isinstance(source, Iterable):

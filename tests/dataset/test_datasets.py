@@ -27,8 +27,14 @@ class Restarting:
 
 @pytest.mark.parametrize(
     "make",
-    [lambda: list(range(5)), lambda: lambda: iter(range(5)), lambda: (i for i in range(5)), Restarting],
-    ids=["indexable", "function", "generator", "iterator"],
+    [
+        lambda: list(range(5)),
+        lambda: lambda: iter(range(5)),
+        lambda: (i for i in range(5)),
+        lambda: zip(range(5), strict=True),
+        Restarting,
+    ],
+    ids=["indexable", "function", "generator", "zip", "iterator"],
 )
 def test_every_kind_of_source_lasts_and_is_dealt_to_equal_shards(make):
     shards = [ds.GeneratorDataset(make(), "x", shuffle=False, num_shards=3, shard_id=i) for i in range(3)]

@@ -8,10 +8,10 @@ from collections.abc import Iterable
 from pathlib import Path
 
 from ..common.parameter import Parameter
-from ..common.seed import random_state, set_random_state
 from ..common.tensor import Tensor
+from ..train._random_state import random_state, restore_random_state
 from ..train._storage import files, saving
-from ..train.serialization import RANDOM_STATE, _named
+from ..train.serialization import _named
 
 
 class CheckpointError(Exception):
@@ -57,21 +57,21 @@ class Checkpoints:
 
     def _load(self, path: Path) -> None:
         saved = saving.load(path)
-        for name, own in {**self._parameters, RANDOM_STATE: random_state()}.items():
+        for name, own in self._parameters.items():
             if not isinstance(value := saved.get(name), Tensor) or value.shape != own.shape:
                 raise ValueError(
                     f"{path} is of another model or optimizer: it has no '{name}' of shape {own.shape}"
                 )
         for name, parameter in self._parameters.items():
             parameter.set_data(saved[name])
-        set_random_state(Tensor(saved[RANDOM_STATE]))
+        restore_random_state([], saved)
 
     def save(self, step: int) -> None:
         """Older checkpoints go only once this one is on the disk, and it is refused if a value isn't finite."""
         if step == self.step:
             return
         try:
-            items = {**self._parameters, RANDOM_STATE: random_state()}
+            items = self._parameters | random_state([], self._team)
             saving.save(self._path(step), items, must_be_finite=True)
             self.step = step
             self._team.first(self._tidy)

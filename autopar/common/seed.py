@@ -10,7 +10,6 @@ from ..engine.ir import random
 from ..engine.ir.graph import Value, constant
 from ..engine.ir.primitives.elementwise import scramble
 from ..engine.ir.types import UINT64
-from .tensor import Tensor, wrap
 
 __all__ = ["get_seed", "set_seed"]
 
@@ -30,6 +29,7 @@ class Stream(Variable):
 
     def __init__(self, *seeds: int) -> None:
         super().__init__(_key(*seeds))
+        self.seeds = seeds
 
     def draw(self) -> Value:
         key = read(self)
@@ -40,7 +40,7 @@ class Stream(Variable):
 _seed: int | None = None
 _initializers = itertools.count()
 global_stream = Stream(0)
-_by_seed: dict[int, Stream] = {}
+streams_by_seed: dict[int, Stream] = {}
 
 
 def lasting_stream(*seeds: int) -> Stream:
@@ -50,9 +50,9 @@ def lasting_stream(*seeds: int) -> Stream:
 
 def stream_for(seed: int) -> Stream:
     """The stream of the random functions that are given this seed."""
-    if seed not in _by_seed:
-        _by_seed[seed] = lasting_stream(seed, seed)
-    return _by_seed[seed]
+    if seed not in streams_by_seed:
+        streams_by_seed[seed] = lasting_stream(seed, seed)
+    return streams_by_seed[seed]
 
 
 def set_seed(seed: int) -> None:
@@ -64,22 +64,13 @@ def set_seed(seed: int) -> None:
         raise ValueError(f"For 'set_seed', the seed should not be negative, but got {seed}")
     _seed, _initializers = seed, itertools.count()
     write(global_stream, _key(seed))
-    for own_seed, stream in _by_seed.items():
+    for own_seed, stream in streams_by_seed.items():
         write(stream, _key(own_seed, own_seed))
     np.random.seed(seed % 2**32)
 
 
 def get_seed() -> int | None:
     return _seed
-
-
-def random_state() -> Tensor:
-    """Where the random ops that have no seed of their own have got to."""
-    return wrap(read(global_stream))
-
-
-def set_random_state(state: Tensor) -> None:
-    write(global_stream, constant(state.asnumpy().reshape(()), UINT64))
 
 
 def initializer_key() -> Value:

@@ -78,6 +78,11 @@ def _report(line: str) -> None:
         print(line, flush=True)
 
 
+def _step_in_epoch(run: Any) -> int:
+    """A Model counts it, since ranks may differ in `batch_num`. A user's own loop gives only the latter."""
+    return run.get("step_in_epoch") or (run.cur_step_num - 1) % max(run.batch_num, 1) + 1
+
+
 class LossMonitor(Callback):
     """Prints the loss every `per_print_times` steps, or with 0 never, and ends the run if it isn't finite."""
 
@@ -87,7 +92,7 @@ class LossMonitor(Callback):
     def step_end(self, run_context: RunContext) -> None:
         run = run_context.original_args()
         loss = np.mean(widened(leaves(run.net_outputs)[0]).asnumpy())
-        where = f"epoch: {run.cur_epoch_num} step: {(run.cur_step_num - 1) % max(run.batch_num, 1) + 1}"
+        where = f"epoch: {run.cur_epoch_num} step: {_step_in_epoch(run)}"
         if not np.isfinite(loss):
             raise ValueError(f"{where}: the loss is {loss}, so the run ends. Try a lower learning rate.")
         if self._per_print_times and run.cur_step_num % self._per_print_times == 0:
@@ -119,8 +124,8 @@ class CheckpointConfig:
     before minutes: set the first to 0 or None to use the second.
 
     `append_info` lists "epoch_num", "step_num", "random_op", and dicts of other things to save; in a dict,
-    the first two are counts to start from. With `format="sharded"` each checkpoint is a folder,
-    and nothing is gathered.
+    the first two are counts to start from. Rank 0 gathers each ".ckpt" file, a tensor at a time; with
+    `format="sharded"` each checkpoint is a folder, and nothing is gathered.
     """
 
     save_checkpoint_steps: int | None = 1
@@ -179,24 +184,26 @@ class ModelCheckpoint(Callback):
         """With the time at which each was saved."""
         self.latest_ckpt_file_name = ""
 
-    def on_train_begin(self, run_context: RunContext) -> None:
-        run = run_context.original_args()
+    def begin(self, run_context: RunContext) -> None:
+        if (run := run_context.original_args()).get("mode") == "eval":
+            return
         self._network = self._config.saved_network or run.train_network
         self._team = saving.team_for("chose whether to save a checkpoint", self._network.parameters_dict())
-        self._saved_step, self._saved_at = run.cur_step_num, time.monotonic()
-        self._prefix = self._team.first(self._free_prefix)
+        self._saved_step, self._saved_at = run.get("cur_step_num", 0), time.monotonic()
+        taken = set(itertools.chain(*self._team.each(self._suffixes_taken)))
+        suffixes = (f"_{number}" if number else "" for number in itertools.count())
+        self._prefix += next(suffix for suffix in suffixes if suffix not in taken)
 
-    def _free_prefix(self) -> str:
-        others = [path.name for path in self._directory.glob("*") if path not in self._kept]
-        taken = {match[1] for name in others if (match := re.fullmatch(r"(.*)-\d+_\d+(\.\w+)?", name))}
-        numbered = (f"{self._prefix}_{number}" for number in itertools.count(1))
-        return next(prefix for prefix in itertools.chain([self._prefix], numbered) if prefix not in taken)
+    def _suffixes_taken(self) -> list[str]:
+        """What earlier runs added to the prefix. Each rank may have a prefix and a directory of its own."""
+        pattern = re.compile(re.escape(self._prefix) + r"(|_\d+)-\d+_\d+(\.\w+)?")
+        others = (path.name for path in self._directory.glob("*") if path not in self._kept)
+        return [match[1] for match in map(pattern.fullmatch, others) if match]
 
-    def on_train_epoch_begin(self, run_context: RunContext) -> None:
-        self._steps_before = run_context.original_args().cur_step_num
-
-    def on_train_step_end(self, run_context: RunContext) -> None:
+    def step_end(self, run_context: RunContext) -> None:
         run, config = run_context.original_args(), self._config
+        if run.get("mode") == "eval":
+            return
         if config.save_checkpoint_steps:
             is_due = run.cur_step_num - self._saved_step >= config.save_checkpoint_steps
         else:  # by one clock
@@ -206,8 +213,9 @@ class ModelCheckpoint(Callback):
         if is_due:
             self._save(run)
 
-    def on_train_end(self, run_context: RunContext) -> None:
-        if (run := run_context.original_args()).cur_step_num > self._saved_step:
+    def end(self, run_context: RunContext) -> None:
+        run = run_context.original_args()
+        if run.get("mode") != "eval" and run.cur_step_num > self._saved_step:
             self._save(run)
 
     def _save(self, run: Any) -> None:
@@ -217,7 +225,7 @@ class ModelCheckpoint(Callback):
         for item in config.append_info or ():
             notes.update(item if isinstance(item, Mapping) else {item: 0})
         notes |= {name: notes[name] + count for name, count in counts.items() if name in notes}
-        name = f"{self._prefix}-{run.cur_epoch_num}_{run.cur_step_num - self._steps_before}"
+        name = f"{self._prefix}-{run.cur_epoch_num}_{_step_in_epoch(run)}"
         path = self._directory / (name + saving.SUFFIXES[config.format])
         save_checkpoint(self._network, path, append_dict=notes, crc_check=config.crc_check)
         self._saved_step, self._saved_at = run.cur_step_num, time.monotonic()

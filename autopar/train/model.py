@@ -217,7 +217,7 @@ class Model:
             batch_num=(size := size_of(dataset)),
             epoch_num=epochs,
             cur_epoch_num=done,
-            cur_step_num=done * size,
+            cur_step_num=done * max(size, 0),
         )
         with ExitStack() as stack:
             run = _Run(network, dataset, [stack.enter_context(item) or item for item in listed], state)
@@ -258,12 +258,13 @@ class _Run:
         return self.context.get_stop_requested()
 
     def epoch(self, number: int, take_outputs: Callable[[Any], None]) -> None:
-        state, steps_before = self.state, self.state["cur_step_num"]
-        state["cur_epoch_num"] = number
+        state = self.state
+        state.update(cur_epoch_num=number, step_in_epoch=0)
         self.notify("epoch_begin")
         with closing(batches(self.dataset)) as remaining:
-            for batch in remaining:
-                state.update(cur_step_num=state["cur_step_num"] + 1, train_dataset_element=batch)
+            for step, batch in enumerate(remaining, 1):
+                state["cur_step_num"] += 1
+                state.update(step_in_epoch=step, train_dataset_element=batch)
                 self.notify("step_begin")
                 if any(cell.training != self.is_training for cell in self.cells):  # a callback may evaluate
                     self.network.set_train(self.is_training)
@@ -272,7 +273,7 @@ class _Run:
                 self.notify("step_end")
                 if self.should_stop():
                     break
-        if state["cur_step_num"] == steps_before:
+        if not state["step_in_epoch"]:
             raise ValueError(f"the dataset gave no batches in epoch {number}")
 
 

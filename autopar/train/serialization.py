@@ -1,11 +1,9 @@
 """Saving a network's Parameters, and putting saved values into one."""
 
-import dis
 import os
-import sys
 import warnings
 from collections import Counter
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -13,12 +11,11 @@ import numpy as np
 
 from .._keys import warn_of_no_effect
 from .._namespace import _LeftOut
-from ..common.dtype import uint64
 from ..common.parameter import Parameter
-from ..common.seed import random_state, set_random_state
 from ..common.tensor import Tensor
 from ..nn import Cell, Optimizer
 from ..parallel._sliced import build_searched_strategy, merge_sliced_parameter
+from ._random_state import random_state, restore_random_state
 from ._storage import saving
 
 __all__ = [
@@ -30,8 +27,6 @@ __all__ = [
 ]
 
 export = _LeftOut("autopar.train.export")
-
-RANDOM_STATE = "random_key"
 
 Prefixes = str | Sequence[str] | None
 
@@ -50,9 +45,10 @@ def save_checkpoint(
 ) -> None:
     """Save a Cell, a list of Parameters or of `{"name": ..., "data": ...}`, or a dict, whole or not at all.
 
-    The checkpoint is a folder to which each rank writes its shards, unless the name ends in ".ckpt" or
-    ".safetensors". In the automatic modes every rank must call this. `append_dict` adds numbers, strings and
-    tensors; its key "random_op" stands for the state of the random numbers.
+    The checkpoint is a folder to which each rank writes its shards. A name that ends in ".ckpt" or
+    ".safetensors" gives one file instead, which rank 0 gathers a tensor at a time. In the automatic modes every
+    rank must call this. `append_dict` adds numbers, strings and tensors; its key "random_op" stands for the
+    state of the random numbers.
     """
     path = _path_in(format, _as_path(ckpt_file_name))
     _check_options(path, integrated_save, async_save, enc_key)
@@ -61,9 +57,11 @@ def save_checkpoint(
         for optimizer in _optimizers(save_obj):
             items = optimizer._as_mindspore_state(items)
     items = {name: item for name, item in items.items() if choice_func is None or choice_func(name)}
-    for name, value in (append_dict or {}).items():
-        if name == "random_op":
-            name, value = RANDOM_STATE, random_state()
+    appended = dict(append_dict or {})
+    if "random_op" in appended:
+        del appended["random_op"]
+        appended |= random_state(_cells(save_obj), saving.team_for(saving.SAVING, items))
+    for name, value in appended.items():
         _add(items, name, value)
     if not items:
         raise ValueError("For 'save_checkpoint', there is nothing to save")
@@ -136,9 +134,12 @@ def _add(items: dict[str, Any], name: str, value: Any) -> None:
     items[name] = value if isinstance(value, Tensor | str) else Tensor(value)
 
 
+def _cells(net: Any) -> list[Cell]:
+    return [cell for _, cell in net.cells_and_names()] if isinstance(net, Cell) else []
+
+
 def _optimizers(net: Any) -> list[Optimizer]:
-    cells = net.cells_and_names() if isinstance(net, Cell) else ()
-    return [cell for _, cell in cells if isinstance(cell, Optimizer)]
+    return [cell for cell in _cells(net) if isinstance(cell, Optimizer)]
 
 
 def load_checkpoint(
@@ -182,18 +183,6 @@ def _as_tuple(prefixes: Prefixes) -> tuple[str, ...]:
     return (prefixes,) if isinstance(prefixes, str) else tuple(prefixes or ())
 
 
-class _NotLoaded(list[str]):
-    """MindSpore 1 returns this list, and MindSpore 2 a pair, which scripts unpack. It serves both."""
-
-    unused: list[str]
-
-    def __iter__(self) -> Iterator[Any]:
-        caller = sys._getframe(1)
-        if tuple(caller.f_code.co_code[caller.f_lasti :][:2]) == (dis.opmap["UNPACK_SEQUENCE"], 2):
-            return iter([self[:], self.unused])
-        return super().__iter__()
-
-
 def load_param_into_net(
     net: Cell,
     parameter_dict: Mapping[str, Tensor],
@@ -203,8 +192,7 @@ def load_param_into_net(
     """Give each Parameter the value under its name, and return the names that `parameter_dict` lacks.
 
     Without `strict_load` a value is converted to the Parameter's dtype, and its key may have a prefix, such
-    as "network.". If any value doesn't fit, nothing is loaded. `missing, unused = load_param_into_net(...)`
-    also gives the keys that no Parameter took.
+    as "network.". If any value doesn't fit, nothing is loaded.
     """
     if not isinstance(net, Cell) or not isinstance(parameter_dict, Mapping):
         kinds = f"{type(net).__name__} and {type(parameter_dict).__name__}"
@@ -216,7 +204,7 @@ def load_param_into_net(
         values = optimizer._from_mindspore_state(values)
     parameters = list(net.get_parameters())
     prefix = "" if strict_load else _best_prefix({item.name for item in parameters}, set(values))
-    found, missing = {}, _NotLoaded()
+    found, missing = {}, []
     for parameter in parameters:
         key = parameter.name if parameter.name in values else prefix + parameter.name
         if key not in values:
@@ -233,10 +221,7 @@ def load_param_into_net(
         found[parameter] = key
     for parameter, key in found.items():
         parameter.set_data(values[key])
-    if isinstance(state := values.get(RANDOM_STATE), Tensor) and state.dtype is uint64 and not state.ndim:
-        set_random_state(values.pop(RANDOM_STATE))
-    taken = set(found.values())
-    missing.unused = [key for key in values if key not in taken]
+    restore_random_state(_cells(net), values)
     return missing
 
 

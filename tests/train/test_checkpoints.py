@@ -2,7 +2,16 @@ import numpy as np
 import pytest
 
 import autopar
-from autopar import CheckpointConfig, ModelCheckpoint, Parameter, Tensor, load_checkpoint, nn, save_checkpoint
+from autopar import (
+    CheckpointConfig,
+    ModelCheckpoint,
+    Parameter,
+    Tensor,
+    load_checkpoint,
+    nn,
+    ops,
+    save_checkpoint,
+)
 from autopar.common.initializer import initializer
 from autopar.train import callback
 
@@ -74,11 +83,23 @@ def test_choosing_names(tmp_path):
         load_checkpoint(tmp_path / "net", nn.Dense(3, 3), choice_func=lambda name: name != "bias")
 
 
-def test_load_param_into_net_answers_both_mindspore_versions():
-    values = {"weight": Tensor(X[:3]), "other": Tensor(1)}
-    missing, unused = autopar.load_param_into_net(nn.Dense(3, 3), values)
-    assert (missing, unused) == (["bias"], ["other"])
-    assert list(autopar.load_param_into_net(nn.Dense(3, 3), values)) == ["bias"]
+def test_random_ops_with_seeds_of_their_own_go_on(tmp_path, mode):
+    class Noisy(nn.Cell):
+        def __init__(self):
+            super().__init__()
+            self.weight, self.drop = Parameter(X), ops.Dropout(0.5, 7, 1)
+            self.noises = [ops.StandardNormal(3), ops.StandardNormal(3)]
+
+        def construct(self):
+            drawn = [noise(X.shape) for noise in (*self.noises, self.noises[1])]
+            return self.drop(self.weight)[0], *drawn, ops.rand(3, seed=2**40), ops.rand(3)
+
+    first, second = Noisy(), Noisy()
+    first()
+    save_checkpoint(nn.SequentialCell(first), tmp_path / "net.ckpt", append_dict={"random_op": 0})
+    expected = list(map(np.asarray, first()))
+    load_checkpoint(tmp_path / "net.ckpt", second)
+    np.testing.assert_equal(list(map(np.asarray, second())), expected)
 
 
 def test_refusals(tmp_path):
@@ -97,6 +118,20 @@ def test_refusals(tmp_path):
     assert [path.read_text() for path in tmp_path.iterdir()] == ["mine"]
     with pytest.raises(ValueError, match="there is no checkpoint"):
         load_checkpoint(tmp_path / "net")
+    save_checkpoint({"a": 1}, tmp_path / "net")
+    with pytest.raises(ValueError, match="only one shard"):
+        load_checkpoint(next((tmp_path / "net").glob("shard*")))
+
+
+def test_model_checkpoint_serves_a_loop_of_your_own_and_no_evaluation(tmp_path):
+    saver = ModelCheckpoint("net", tmp_path, CheckpointConfig(2))
+    run = callback._InternalCallbackParam(train_network=training(), cur_epoch_num=1, batch_num=3)
+    saver.begin(context := autopar.RunContext(run))
+    for run.cur_step_num in (1, 2, 3):
+        saver.step_end(context)
+    saver.end(context)
+    autopar.Model(nn.Dense(3, 3), nn.MSELoss(), metrics={"loss"}).eval([(X, Y)] * 6, saver)
+    assert sorted(path.stem for path in tmp_path.iterdir()) == ["net-1_2", "net-1_3"]
 
 
 def test_model_checkpoint_counts_on_and_spares_an_earlier_run(tmp_path):

@@ -113,6 +113,16 @@ def test_monitors(capsys):
         regression(rate=1e20)[1].train(2, data(), LossMonitor(0))
 
 
+def test_steps_are_counted_in_data_of_no_known_size(capsys):
+    class Stop(Callback):
+        def step_end(self, run_context):
+            if run_context.original_args().cur_step_num == 2:
+                run_context.request_stop()
+
+    regression()[1].train(2, data().repeat(), [LossMonitor(2), Stop()], initial_epoch=1)
+    assert capsys.readouterr().out.startswith("epoch: 2 step: 2,")
+
+
 def test_precompile_only_runs_nothing():
     context.set_context(precompile_only=True)
     context.set_auto_parallel_context(parallel_mode="auto_parallel", device_num=8)

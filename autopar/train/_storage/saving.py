@@ -21,6 +21,8 @@ Items = Mapping[str, Tensor | str]
 SUFFIXES = {"sharded": "", "ckpt": ".ckpt", "safetensors": ".safetensors"}
 """By format."""
 
+SAVING = "began to save a checkpoint"
+
 
 def format_of(path: Path) -> str:
     return next((format for format, suffix in SUFFIXES.items() if suffix == path.suffix), "sharded")
@@ -37,7 +39,7 @@ def team_for(doing: str, items: Items) -> Team:
 
 def save(path: Path, items: Items, with_crc: bool = False, must_be_finite: bool = False) -> None:
     """The first option is for a `.ckpt` file, and the second for a folder."""
-    team, format = team_for("began to save a checkpoint", items), format_of(path)
+    team, format = team_for(SAVING, items), format_of(path)
     reports = team.exchange([str(path.resolve()), token_of(format, list(map(_outline, items.items())))])
     paths = [own for own, _ in reports]
     try:
@@ -110,6 +112,8 @@ def load(path: Path, needs_crc: bool = False) -> dict[str, Tensor | str]:
         other = path.with_suffix("") if path.suffix == ".ckpt" else Path(f"{path}.ckpt")
         path = other if other.exists() else path
     if path.is_file() and format_of(path) == "safetensors":
+        if path.name in sharded.listed(path.parent):
+            raise ValueError(f"{path} is only one shard of a checkpoint. Load its folder.")
         return {name: lazy_tensor(array) for name, array in map_safetensors(path).items()}
     if path.is_file():
         return ckpt.read(path, needs_crc)

@@ -85,10 +85,10 @@ def write(folder: Path, items: Mapping[str, Tensor | str], team: Team, must_be_f
 
     def prepare() -> tuple[str, str]:
         tag = files.new_tag()
-        if folder.is_dir():
+        if folder.exists():  # asked just once, since a replica may make it at any moment
+            if not folder.is_dir():
+                raise OSError("it is a file, and a sharded checkpoint is a folder")
             return tag, str(folder)
-        if folder.exists():
-            raise OSError("it is a file, and a sharded checkpoint is a folder")
         (draft := files.new_draft(folder, tag)).mkdir()
         return tag, str(draft)
 
@@ -105,14 +105,15 @@ def write(folder: Path, items: Mapping[str, Tensor | str], team: Team, must_be_f
         contents = Manifest(manifest.FORMAT, manifest.VERSION, team.size, written, entries)
         team.first(lambda: _commit(place, folder, contents))
     except Exception:  # not an interruption, after which rank 0 might yet list this rank's file
-        if names[team.rank] not in _listed(folder):
+        if names[team.rank] not in listed(folder):
             files.discard(place / names[team.rank])
         if place != folder:
             files.discard(place)
         raise
 
 
-def _listed(folder: Path) -> set[str]:
+def listed(folder: Path) -> set[str]:
+    """The names of its shards, if it is a checkpoint."""
     try:
         return {file.name for file in manifest.read(folder).files}
     except (OSError, ValueError):
@@ -135,7 +136,7 @@ def _commit(place: Path, folder: Path, contents: Manifest) -> None:
         for name in names:  # a replica has made the folder meanwhile
             (place / name).rename(folder / name)
         files.discard(place)
-    outdated = _listed(folder) | {path.name for path in folder.glob(f"shard-{files.OWN_TAG}*.safetensors")}
+    outdated = listed(folder) | {path.name for path in folder.glob(f"shard-{files.OWN_TAG}*.safetensors")}
     files.replace_file(folder / manifest.NAME, [contents.encode()])
     for name in outdated - names:
         files.discard(folder / name)

@@ -2,6 +2,7 @@
 
 import resource
 import sys
+import tracemalloc
 from pathlib import Path
 from unittest import mock
 
@@ -53,6 +54,7 @@ def barrier():
 
 def check_each_rank_writes_its_part_and_nothing_is_gathered():
     step = trained()
+    ops.rand(1, seed=1 + RANK)  # so the ranks have different streams
     assert held(step.weights[0]) == (12 // RANKS, 2)
     with mock.patch("autopar.engine.runtime.shards.transfer", None):
         autopar.save_checkpoint(step, HERE / "fused", append_dict={"random_op": 0, "rank": RANK})
@@ -74,6 +76,17 @@ def check_what_any_rank_count_saved_goes_on_under_any_plan():
             close(state(step), after_one)
             step(X, Y)
             close(state(step), after_two)
+
+
+def check_one_file_is_gathered_a_tensor_at_a_time_and_only_by_its_writer():
+    net = Fused(ar(12, 4096))
+    net(noise(4, 4096))
+    copies, size = {f"copy{number}": net.weight for number in range(12)}, net.weight.nbytes
+    for name in ("copies.ckpt", "copies.safetensors"):
+        tracemalloc.start()
+        autopar.save_checkpoint(copies, HERE / name)
+        assert tracemalloc.get_traced_memory()[1] < size * (0.5 if RANK else 3.5)
+        tracemalloc.stop()
 
 
 def check_pipeline_stages_save_in_every_format_and_load_without_stages():
@@ -164,7 +177,9 @@ def check_model_checkpoint():
     config = autopar.CheckpointConfig(0, save_checkpoint_seconds=1000, format="sharded")
     timed = autopar.ModelCheckpoint("timed", HERE / "model", config)
     counted = autopar.ModelCheckpoint("net", HERE / "model", autopar.CheckpointConfig(2, 0, 2))
-    autopar.Model(step).train(3, [(X, Y)] * 3, [timed, counted])
+    own = autopar.ModelCheckpoint(f"rank{RANK}", HERE / f"own-{RANK}", autopar.CheckpointConfig(9))
+    autopar.Model(step).train(3, [(X, Y)] * 3, [timed, counted, own])
+    assert [path.name for path in (HERE / f"own-{RANK}").iterdir()] == [f"rank{RANK}-3_3.ckpt"]
     barrier()
     assert sorted(path.name for path in (HERE / "model").iterdir()) == [
         "net-3_2.ckpt",

@@ -260,8 +260,8 @@ def test_work_outlasts_the_timeout():
         ops.all_reduce(ops.ones(1))
         context.set_auto_parallel_context(timeout=1.5)
         compute.__code__ = compute.__code__.replace(co_filename=stalls.__file__)
+        time.sleep(5)
         compute(3 * RANK)
         ops.all_reduce(ops.ones(1))
-        time.sleep(3)
     """
     run_ranks(2, START + textwrap.dedent(script))

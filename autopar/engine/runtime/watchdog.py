@@ -58,7 +58,7 @@ class Watchdog:
         self._status = Status(0, "")
         self._answers: dict[int, Status] = {}
         self._unanswered: dict[int, float] = {}
-        self._asked_at = self._led_at = -float("inf")
+        self._asked_at = self._questioned_at = self._led_at = -float("inf")
         self._has_noticed = False
         self._sending: list[Any] = []
         self._leaving = threading.Event()
@@ -117,6 +117,8 @@ class Watchdog:
             return Status(seconds + elapsed, saying, wait.awaited, wait.is_meeting)
         if computes and not PATIENCE.is_chosen:
             return Status(0, f"computing{place}")
+        if self._now > self._questioned_at + 2 * _ASKING_SECONDS:  # Nobody waits, so this time doesn't count.
+            seconds = 0
         saying = f"{'computing' if computes else 'idle'}{place} ({self._processes[self._everyone.rank]})"
         return Status(seconds if computes and is_autopars else seconds + elapsed, saying)
 
@@ -148,6 +150,7 @@ class Watchdog:
                     del self._unanswered[rank]
                     continue
                 self._sending.append(self._everyone.Isend(self._encoded(), rank, _ANSWER))
+                self._questioned_at = self._now
                 if rank < self._everyone.rank:
                     self._led_at = self._now
         self._sending = [request for request in self._sending if not request.Test()]

@@ -93,13 +93,24 @@ class Stager:
         self, count: int, wishes: Sequence[int], fit: FitStage, to_beat: float = math.inf
     ) -> Pipeline | None:
         """`pipeline`, with more micro-batches in flight if that hides its messages, and fits."""
-        found = self.pipeline(count, wishes, fit, to_beat)
-        if found is None or step_seconds(
-            found, found.split.flights(MOST_LEAD)
-        ) >= _WORTH_MEMORY * step_seconds(found):
+        if (found := self.pipeline(count, wishes, fit, to_beat)) is None:
+            return None
+        seconds = step_seconds(found)
+        if step_seconds(found, found.split.flights(MOST_LEAD)) >= min(_WORTH_MEMORY * seconds, to_beat):
             return found
-        deeper = self.pipeline(count, wishes, fit, step_seconds(found), MOST_LEAD)
-        return min(found, deeper or found, key=step_seconds)
+        known = {found.split.stages[leader].shape: plan for leader, plan in found.found.items()}
+
+        def as_before(stage: Stage, devices: int) -> FittedPlan:
+            """Most plans still fit, and need no new search."""
+            if len(known) == len(found.found) and (before := known.get(stage.shape)):
+                plan = FittedPlan.from_choices(stage.graph, before.to_choices())
+                if plan.peak_bytes <= (plan.memory_limit or math.inf):
+                    return plan
+            return fit(stage, devices)
+
+        return min(
+            found, self.pipeline(count, wishes, as_before, seconds, MOST_LEAD) or found, key=step_seconds
+        )
 
     def pipeline(
         self, count: int, wishes: Sequence[int], fit: FitStage, to_beat: float = math.inf, lead: int = 1

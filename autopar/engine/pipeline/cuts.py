@@ -2,6 +2,7 @@
 
 import functools
 import itertools
+import statistics
 from collections import Counter
 from collections.abc import Mapping, Sequence
 
@@ -131,15 +132,11 @@ class Cutter:
     @functools.cached_property
     def _narrow(self) -> list[int]:
         """Those that are no wider than their neighbours. Few stages then differ, and so few need a search."""
-        widths = [np.inf, *(self._widths[place] for place in self._places), np.inf]
+        own = list(map(self._narrowness, self._places))
         found = [
-            place
-            for at, place in enumerate(self._places, 1)
-            if widths[at] <= min(widths[at - 1], widths[at + 1])
+            place for at, place in enumerate(self._places) if own[at] == min(own[max(at - 1, 0) : at + 2])
         ]
-        widest = (
-            np.quantile([self._widths[place] for place in found], 0.5, method="lower")
-            if len(found) > _FEW
-            else np.inf
-        )
+        if len(found) <= _FEW:
+            return found
+        widest = statistics.median_low(self._widths[place] for place in found)
         return [place for place in found if self._widths[place] <= widest]

@@ -2,6 +2,7 @@
 
 import json
 import warnings
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -325,3 +326,10 @@ def test_memory_counts_the_micro_batches_in_flight_and_a_limit_holds(free_links)
     assert tight.plan.recomputed and needed_bytes(tight.program) <= tight.report.peak_bytes <= limit
     with pytest.raises(MemoryError, match="of a pipeline of 4"):
         first_stage(1 << 20)
+
+
+def test_a_plan_file_of_version_2_gives_the_stages():
+    staged(4, strategy_ckpt_load_file=Path(__file__).parents[2] / "parallel/fixtures/plan-v2.json")
+    found = parallel.plan(step_of(layers(3, 512), 2), blank(8, 512), blank(8, 512)).to_dict(baselines=False)
+    assert [len(stage["parameters"]) for stage in found["stages"]] == [4, 2]
+    assert [found["parameters"][f"{layer}.weight"] for layer in range(3)] == [[2, 1], [1, 2], [1, 2]]

@@ -9,6 +9,7 @@ from .. import parallel
 from ..common.dtype import int32
 from ..common.tensor import Tensor
 from ..engine.collector import collector_paused
+from ..engine.pipeline.choice import StageDoesNotFit
 from ..engine.planner import DoesNotFit
 from ..engine.planner.comparison import scaling
 from ..engine.planner.page import page
@@ -72,7 +73,7 @@ def _plans(job: Job, counts: list[int]) -> list[parallel.Plan]:
             plans.append(parallel.plan(step, ids, ids))
             plans[-1].comparison()  # now, while the search still has its tables for this count
         except DoesNotFit as error:
-            plans.append(parallel.Plan(error.least))
+            plans.append(parallel.Plan(error.pipeline if isinstance(error, StageDoesNotFit) else error.least))
             failures[devices] = error
     if len(failures) == len(counts):
         raise failures[max(counts)]

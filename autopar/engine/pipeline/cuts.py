@@ -3,12 +3,14 @@
 import functools
 import itertools
 import statistics
+import warnings
 from collections import Counter
 from collections.abc import Mapping, Sequence
 
 import numpy as np
 
 from ..ir.graph import Value
+from ..ir.origin import user_line
 from ..planner import Cluster, Mesh
 from ..planner.costs import CostModel
 from ..planner.strategies import unsplit
@@ -39,7 +41,12 @@ class Cutter:
                     f"the stages are 0 to {count - 1}"
                 )
         wishes = [node.origin.stage for node in line]
-        return wishes if any(wishes) else None
+        if not any(wishes):
+            return None
+        if self._flow.graph.has_backward_pass and (idle := sorted(set(range(count)) - set(wishes))):
+            message = f"pipeline_stages is {count}, but no Cell has pipeline_stage {idle[0]}, so its ranks stand idle"
+            warnings.warn_explicit(message, UserWarning, *user_line())
+        return wishes
 
     def around(self, homes: Mapping[Value, int]) -> list[int]:
         """Each node goes where its Parameters are, and the cuts between those are the narrowest."""

@@ -259,6 +259,14 @@ def test_stages_that_cannot_be_are_refused(devices, stages, label, message):
         parallel.plan(step_of(net, 2), blank(8, 16), blank(8, 16))
 
 
+def test_a_stage_that_no_cell_names_is_warned_of():
+    staged(3, pipeline_stages=3)
+    net = layers(2)
+    net[1].pipeline_stage = 2
+    with pytest.warns(UserWarning, match="no Cell has pipeline_stage 1"):
+        parallel.plan(step_of(net, 2), blank(8, 16), blank(8, 16))
+
+
 def test_statistics_cannot_be_shared_between_stages():
     staged(2, pipeline_stages=2)
     norm, middle = nn.BatchNorm1d(16), layers(1)

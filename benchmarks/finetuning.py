@@ -1,7 +1,8 @@
 """Fine-tuning distilgpt2 on two cores, beside transformers with PyTorch: `python -m benchmarks.finetuning`.
 
 The job is configs/finetune-gpt2.toml at a constant rate: float32, every weight trained, clipping, AdamW, no dropout.
-All contenders get the same batches, must give the same losses, and take turns a step at a time.
+All contenders get the same batches, must give the same losses, and take turns. A turn is two steps, of which the
+second is timed: the first refills the caches, while the previous contender's threads fall asleep.
 """
 
 import argparse
@@ -21,10 +22,9 @@ CONTENDERS = [
     EAGER._replace(name="transformers, 2 threads, tuned malloc", threads=2),
     EAGER._replace(name="transformers, 2 threads", threads=2, tunes_malloc=False),
 ]
-_WARM_UP_STEPS = 2
 
 
-def compare(contenders: list[Contender], changes: list[str], steps: int) -> None:
+def compare(contenders: list[Contender], changes: list[str], turns: int) -> None:
     with contextlib.ExitStack() as stack:
         players = []
         for contender in contenders:
@@ -34,25 +34,25 @@ def compare(contenders: list[Contender], changes: list[str], steps: int) -> None
                 stack.enter_context(serving(arguments, contender.ranks, contender.threads, tuning))
             )
         reports = []
-        for step in range(_WARM_UP_STEPS + steps):
-            reports.append([np.transpose(ask("step", step)) for ask in players])
+        for step in range(1, 2 * turns, 2):
+            reports.append([np.transpose([ask("step", step - 1), ask("step", step)][-1]) for ask in players])
             losses = [report[0].mean() for report in reports[-1]]
             if not np.allclose(losses, losses[0], rtol=1e-3):
                 sys.exit(f"the losses of step {step + 1} differ: {losses}")
     print(f"| {'contender':37} | tokens/s | of the first's | peak MiB, all ranks |\n|{'-' * 39}|--:|--:|--:|")
-    rates = np.median([[report[1].min() for report in step] for step in reports[_WARM_UP_STEPS:]], axis=0)
+    rates = np.median([[report[1].min() for report in step] for step in reports], axis=0)
     for contender, rate, last in zip(contenders, rates, reports[-1], strict=True):
         print(f"| {contender.name:37} | {rate:8.0f} | {rate / rates[0]:14.2f} | {last[2].sum():19.0f} |")
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m benchmarks.finetuning", description=__doc__)
-    parser.add_argument("--steps", type=int, default=10, help="how many are timed")
+    parser.add_argument("--turns", type=int, default=8)
     parser.add_argument("--set", nargs="+", default=[], metavar="KEY=VALUE", help="as in train.batch=8")
     parser.add_argument("--only", nargs="+", type=int, choices=range(len(CONTENDERS)), help="rows, from 0")
     arguments = parser.parse_args()
     chosen = [CONTENDERS[row] for row in arguments.only or range(len(CONTENDERS))]
-    compare(chosen, arguments.set, arguments.steps)
+    compare(chosen, arguments.set, arguments.turns)
 
 
 if __name__ == "__main__":

@@ -21,7 +21,8 @@ PADDING = ~0
 
 _CHUNK = 2**16
 _LONGEST_LINE = 2**24
-_EXAMPLES_AT_ONCE = 64
+_CHUNKS_AT_ONCE, _EXAMPLES_AT_ONCE = 8, 64
+"""A tokenizer shares them out among the cores."""
 _NOT_UTF8 = re.compile("[\udc80-\udcff]")
 _UP_TO_LAST_WORD = re.compile(r".*\w(?= \w)", re.DOTALL)
 
@@ -160,8 +161,10 @@ def token_arrays(job: Job, tokenizer: Tokenizer) -> Iterator[np.ndarray]:
     data, context = job.data, job.model.context
     with _opened(data) as file:
         if not has_examples(job):
-            for index, chunk in enumerate(_chunks(file, data)):
-                yield from tokenizer.encode([chunk], begins=not index)
+            chunks = _chunks(file, data)
+            yield from tokenizer.encode([next(chunks)], begins=True)
+            while group := list(itertools.islice(chunks, _CHUNKS_AT_ONCE)):
+                yield from tokenizer.encode(group, begins=False)
             return
         is_json = is_json_lines(job)
         examples = (

@@ -30,6 +30,7 @@ from .text_data import TextData, token_bytes
 from .tokenizer import Bytes, Subwords
 
 _SECONDS_BETWEEN_LOOKS = 0.25
+_SLOW_TO_TOKENIZE = 2**23
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
@@ -85,6 +86,8 @@ def _prepare(job: Job, folder: RunFolder) -> str:
                 shutil.copyfile(source / name, folder.pretrained / name)
     tokenizer = folder.tokenizer(job)
     if not folder.tokens.exists():
+        if os.path.isfile(job.data.path) and (size := os.path.getsize(job.data.path)) > _SLOW_TO_TOKENIZE:
+            print(f"Tokenizing {size_text(size)} of data", flush=True)
         folder.write(folder.tokens, token_bytes(job, tokenizer))
     described = TextData(job, folder.tokens).describe(tokenizer.unit)
     folder.write(folder.config, as_toml(job))

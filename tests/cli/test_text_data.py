@@ -159,6 +159,6 @@ def test_a_file_is_never_in_memory_whole(job_for, tmp_path):
         with (tmp_path / "tokens").open("wb") as file:
             file.writelines(token_bytes(job, Bytes(False)))
         TextData(job, tmp_path / "tokens").training_batch(1)
-        assert tracemalloc.get_traced_memory()[1] < 3_000_000
+        assert tracemalloc.get_traced_memory()[1] < 6_000_000
     finally:
         tracemalloc.stop()

@@ -66,6 +66,12 @@ def save_checkpoint(
     if not items:
         raise ValueError("For 'save_checkpoint', there is nothing to save")
     saving.save(path, items, crc_check)
+    if saving.format_of(path) == "sharded" and os.path.exists(f"{path}.ckpt"):
+        warnings.warn(
+            f"the checkpoint is the folder {path}. Unlike MindSpore, autopar adds no suffix to a name, "
+            f"so {path}.ckpt still holds what it did before.",
+            stacklevel=2,
+        )
 
 
 def _as_path(name: str | os.PathLike[str]) -> Path:

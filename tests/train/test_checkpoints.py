@@ -60,7 +60,7 @@ def test_tied_weights_are_saved_once_and_stay_one(tmp_path):
 
 
 def test_what_was_loaded_outlasts_saving_over_it(tmp_path):
-    for name in ("net", "net.ckpt"):
+    for name in ("folder", "net.ckpt"):
         save_checkpoint({"a": X}, tmp_path / name)
         loaded = load_checkpoint(tmp_path / name)
         save_checkpoint({"a": Y, "b": loaded["a"]}, tmp_path / name)
@@ -73,6 +73,12 @@ def test_a_folders_other_files_stay(tmp_path):
     (tmp_path / "model.safetensors").write_text("mine")
     save_checkpoint({"a": 1}, tmp_path), save_checkpoint({"a": 2}, tmp_path)
     assert int(load_checkpoint(tmp_path)["a"]) == 2 and (tmp_path / "model.safetensors").read_text() == "mine"
+
+
+def test_saving_beside_the_file_that_mindspore_would_replace_warns(tmp_path):
+    save_checkpoint({"a": 1}, tmp_path / "net.ckpt")
+    with pytest.warns(UserWarning, match=r"net\.ckpt still holds"):
+        save_checkpoint({"a": 2}, tmp_path / "net")
 
 
 def test_choosing_names(tmp_path):

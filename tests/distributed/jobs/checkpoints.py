@@ -68,10 +68,10 @@ def check_each_rank_writes_its_part_and_nothing_is_gathered():
 
 def check_what_any_rank_count_saved_goes_on_under_any_plan():
     after_one, after_two = (alone(lambda steps: state(trained(steps)), steps) for steps in (1, 2))
-    for saved in sorted(ROOT.glob("by-*/fused")):
-        for cut in [(RANKS, 1), (1, RANKS)]:
-            set_mode(full_batch=True)
-            step = trained(0, values=noise(12, 2), cut=cut)
+    for cut in dict.fromkeys([(RANKS, 1), (1, RANKS)]):
+        set_mode(full_batch=True)
+        step = trained(0, values=noise(12, 2), cut=cut)
+        for saved in sorted(ROOT.glob("by-*/fused")):  # the first before compiling, and the others after
             autopar.load_checkpoint(saved, step)
             close(state(step), after_one)
             step(X, Y)

@@ -21,6 +21,7 @@ RANK_COUNTS = {
     "half_precision": (2,),
     "steering": (4,),
     "pipelines": (2, 3, 4),
+    "pipeline_uses": (4,),
     "communication": (3,),
     "reshape_matmul": (8,),
 }

@@ -12,7 +12,7 @@ import numpy as np
 from .jobs import serving
 from .workloads import FIRST_LOSSES
 
-_TUNED_MALLOC = f"glibc.malloc.hugetlb=1:glibc.malloc.mmap_max=0:glibc.malloc.trim_threshold={16 << 30}"
+TUNED_MALLOC = f"glibc.malloc.hugetlb=1:glibc.malloc.mmap_max=0:glibc.malloc.trim_threshold={16 << 30}"
 """Keeps freed memory, on huge pages. Without it, PyTorch spends much of a step on page faults."""
 
 
@@ -69,7 +69,7 @@ def running(
     case: Case, contender: Contender, variables: Mapping[str, str] = {}
 ) -> Iterator[Callable[..., Report]]:
     """Gives a function that has the contender take steps, each of which lasts as long as its slowest rank's."""
-    tuning = {"GLIBC_TUNABLES": _TUNED_MALLOC} if contender.tunes_malloc else {}
+    tuning = {"GLIBC_TUNABLES": TUNED_MALLOC} if contender.tunes_malloc else {}
     arguments = ["benchmarks.rank", json.dumps(case), json.dumps(contender)]
     with serving(arguments, contender.ranks, contender.threads, {**tuning, **variables}) as ask:
 

@@ -1,7 +1,7 @@
 """Running kernels from a table of their addresses, on this thread or with helpers."""
 
-import contextlib
 import functools
+import os
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 
@@ -33,10 +33,13 @@ def bind_kernels(phases: Sequence[Sequence[Bound]], bases: np.ndarray) -> Callab
     def together() -> None:
         bases[1:, 1:] = bases[0, 1:]
         counters = COUNTERS()  # New ones, so a helper that wakes after the step finds that nothing is left.
-        with contextlib.suppress(RuntimeError):  # Python is exiting, and starts no threads.
+        try:
             for other in others:
                 _helpers(len(bases) - 1).submit(other, counters)
-        own(counters)
+        except RuntimeError:  # Python is exiting, and starts no threads.
+            pass
+        finally:  # Even after Ctrl-C, or the helpers would be left writing to memory that is freed.
+            own(counters)
 
     return together
 
@@ -44,3 +47,6 @@ def bind_kernels(phases: Sequence[Sequence[Bound]], bases: np.ndarray) -> Callab
 @functools.cache
 def _helpers(count: int) -> ThreadPoolExecutor:
     return ThreadPoolExecutor(count, "autopar")
+
+
+os.register_at_fork(after_in_child=_helpers.cache_clear)  # A child inherits the pools, but not their threads.

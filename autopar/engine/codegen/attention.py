@@ -47,12 +47,12 @@ class Rows(NamedTuple):
 def _rows_of(step: Step) -> list[Rows]:
     """Of a product: the queries' operand and the keys'. Of a weighing: its result and its operand."""
     assert step.depth
-    starts_with_keys = step.writes and step.accesses[0].strides[-1] != 0
+    (first, second), (first_stride, second_stride) = step.accesses, step.depth.strides
+    starts_with_keys = step.writes and first.strides[-1] != 0
+    first_dtype = accumulator(step.dtype) if step.writes else step.dtype
     return [
-        Rows(access, stride, step.depth.size, step.dtype, of_keys)
-        for access, stride, of_keys in zip(
-            step.accesses, step.depth.strides, (starts_with_keys, not starts_with_keys), strict=True
-        )
+        Rows(first, first_stride, step.depth.size, first_dtype, starts_with_keys),
+        Rows(second, second_stride, step.depth.size, step.dtype, not starts_with_keys),
     ]
 
 
@@ -207,10 +207,8 @@ class AttentionGenerator:
         for target, sums, mask in self._walk(result, indices, count, self.sums[number]):
             total = Variable(sums.start.load(self.tile.lanes))
             with self.function.when(is_later):
-                total.set(
-                    total.get() + target.start.load(self.tile.lanes, result.stride, mask).to(self.dtype)
-                )
-            target.start.store(total.get().to(result.dtype), result.stride, mask)
+                total.set(total.get() + target.start.load(self.tile.lanes, result.stride, mask))
+            target.start.store(total.get(), result.stride, mask)
 
     def _transpose(self, keys: Rows, panels: Matrix) -> None:
         copy, (_, _, lanes), width = self.copies[keys], self.tile, self.tile.width

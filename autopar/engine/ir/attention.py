@@ -173,7 +173,9 @@ class _Scores:
 
     def _node(self, sinks: Sequence[Node]) -> Node:
         body, origin = _Body(self, sinks), self.softmax.origin
-        if any(node.origin.call != origin.call for node in self.sources[:1]):
+        if self.softmax not in body.reads:  # The raw scores have a product of their own.
+            raise _Unfit
+        if self.sources[0].origin.call != origin.call:
             origin = replace(origin, op="attention")
         return Node(
             body.primitive(),

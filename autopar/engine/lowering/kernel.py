@@ -31,6 +31,7 @@ class Step(NamedTuple):
     - "store" and "accumulate", which write one. An accumulation with a second operand is a scatter;
     - "weigh", in attention: each row of the first access becomes the sum of the rows of the second, weighted
       by the value. Rows lie along `depth`, and the sum is over the loops along which the first stays put.
+      The sums of 16-bit floats are stored in float32.
     """
 
     operation: str

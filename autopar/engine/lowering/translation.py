@@ -123,7 +123,7 @@ class Translator:
         if len(node.outputs) != 1 or not all(is_native(x.dtype) for x in (*node.inputs, *node.outputs)):
             return None
         result = node.outputs[0].type
-        wide = TensorType(result.shape, accumulator(result.dtype))
+        wide = _for_sums(result)
         if wide != result and isinstance(node.primitive, Reduce | Contract | Convolution | Scatter):
             widened = [self.converted(x, accumulator(x.dtype)) for x in operands]
             sums = self._compute(node, widened, wide)
@@ -232,10 +232,11 @@ class Translator:
             return View.filled(a.type.with_shape(result.shape), 0)
         summed = [letter for letter in product.left if letter not in product.result]
         factors = [(a, product.left), (b, product.right)]
+        wanted = "".join(product.result[axis] for axis in self.wanted_order(result))
 
         if math.prod(sizes.values()) == max(a.size, b.size, result.type.size):
             # No element of the largest tensor is used twice, so there is nothing to gain from tiles.
-            tensors = (product.result, product.left, product.right)
+            tensors = (wanted, product.left, product.right)
             largest = max(tensors, key=lambda letters: math.prod(sizes[letter] for letter in letters))
             loops = list(dict.fromkeys([*largest, *sizes]))
             wide = [x.along(letters, loops, sizes) for x, letters in factors]
@@ -248,8 +249,7 @@ class Translator:
                 order = [letter for letter in letters if letter not in summed] + summed
                 factors[side] = self.copy(x.along(letters, order, sizes)), "".join(order)
 
-        loops = [product.result[axis] for axis in self.wanted_order(result)]
-        return self.product(factors, "".join(loops), "".join(summed), product.result)
+        return self.product(factors, wanted, "".join(summed), product.result)
 
     def wanted_order(self, result: Value) -> Sequence[int]:
         match self.users[result]:
@@ -259,11 +259,11 @@ class Translator:
 
     def attention(self, attention: Attention, operands: list[View], results: Sequence[Value]) -> list[View]:
         targets = [
-            Buffer.in_order(value.type, result_order(axes, self.wanted_order(value)))
+            Buffer.in_order(_for_sums(value.type), result_order(axes, self.wanted_order(value)))
             for value, axes in zip(results, attention.result_axes, strict=True)
         ]
         self.actions.append(PrimitiveCall(attention, tuple(targets), tuple(operands), self.origin))
-        return targets
+        return [self.converted(sums, value.dtype) for sums, value in zip(targets, results, strict=True)]
 
     def product(self, factors: Sequence[tuple[View, str]], loops: str, summed: str, result: str) -> View:
         """The factors' axes are named by letters. The result's are `result`, and lie in the order `loops`."""
@@ -298,6 +298,11 @@ class Translator:
         first_row, table, picks = _indexed(target, indices, batch)
         self.emit("combine", first_row, updates, picks, combine=scatter.combine, table=table)
         return target
+
+
+def _for_sums(result: TensorType) -> TensorType:
+    """16-bit floats are added up in float32, and rounded once."""
+    return TensorType(result.shape, accumulator(result.dtype))
 
 
 def _indexed(table: View, indices: View, batch: int) -> tuple[View, Table, View]:

@@ -271,3 +271,22 @@ def test_a_pin_within_is_honoured():
     mix = ops.BatchMatMul().shard(((1, 1, 1, 2), (1, 1, 2, 1)))
     step = compiled(lambda q, k, v: mix(ops.softmax(SCORES["divide"](q, k)), v), inputs_for()[:3])
     assert any("product over 50" in call.name for call in step.program.calls)
+
+
+def test_raw_scores_may_have_a_product_of_their_own():
+    def function(q, k, v, kept):
+        scores = SCORES["divide"](q, k)
+        return ops.softmax(scores) @ ops.tanh(scores @ v)
+
+    inputs = inputs_for(64, 64)[:4]
+    check(compiled(function, inputs), inputs)
+
+
+def test_heads_that_share_keys_round_their_gradient_once():
+    inputs = inputs_for(16, 64, heads=(64, 1), dtype=np.float16)
+    step = compiled(with_gradients(attention("multiply", "none")), inputs)
+    assert len(attention_kernels(step)) == 2
+    q, *_, cotangent = inputs
+    q[...], cotangent[...] = 0, 1 + 2**-8  # Each weight is 1/64, so each head adds a quarter of this.
+    *_, d_values = Executable(step.program, None).run(inputs, [])
+    np.testing.assert_array_equal(d_values, 16 * (1 + 2**-8))

@@ -117,3 +117,10 @@ def test_a_tied_vocabulary_needs_one_buffer_of_logits_and_one_of_gradients():
 
     table, tokens = Tensor(shape=(50_000, 256), dtype=autopar.float32), Tensor(np.zeros(64, np.int32))
     assert compile_only(Step(), [table, tokens])[0].program.arena_bytes < 1.03 * 50_000 * (64 + 256) * 4
+
+
+def test_an_outer_product_is_made_in_the_order_that_its_reader_wants():
+    """As a dense layer's gradient is, for a batch of one."""
+    graph = trace(lambda x, y: [transpose(contract("bi,bo->io", x, y), [1, 0])], floats((1, 30), (1, 50)))
+    (call,) = lower(graph).calls
+    assert call.kernel.loops == (50, 30)

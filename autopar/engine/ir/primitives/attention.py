@@ -9,7 +9,7 @@ from ..builder import bind
 from ..factors import FactorRule
 from ..graph import Value
 from ..primitive import Primitive, Work
-from ..types import FLOAT32, Shape, TensorType
+from ..types import FLOAT32, Shape, TensorType, accumulator
 from .composite import Composite, body_graph
 from .contraction import Contract
 
@@ -60,14 +60,17 @@ class Attention(Composite):
         return FactorRule(splittable(self.operand_axes), splittable(self.result_axes))
 
     def work(self, *operands: TensorType) -> Work:
-        """As if no key were skipped."""
+        """As if no key were skipped. 16-bit results are first summed in float32."""
         nodes = body_graph(self, operands).nodes
         products = [node for node in nodes if isinstance(node.primitive, Contract)]
         flops = sum(node.primitive.flops(*node.input_types) for node in products)
         scores = math.prod(self.loops(*(operand.shape for operand in operands)).values())
         # A vector holds half as many 64-bit numbers.
         width = max(1, products[0].outputs[0].dtype.itemsize // FLOAT32.itemsize)
-        return Work(flops * width, scores * width * (_SOFTMAX_ADDITIONS + len(nodes)))
+        halves = sum(x.size for x in self.infer(*operands) if accumulator(x.dtype) != x.dtype)
+        return Work(
+            flops * width, scores * width * (_SOFTMAX_ADDITIONS + len(nodes)), halves * FLOAT32.itemsize
+        )
 
     def loops(self, *shapes: Shape) -> dict[int, int]:
         """The size of each axis of the scores, for operands of those shapes: the batch, queries, keys."""

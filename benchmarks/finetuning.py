@@ -12,8 +12,7 @@ import sys
 
 import numpy as np
 
-from .contenders import _TUNED_MALLOC as TUNED_MALLOC
-from .contenders import AUTOPAR, EAGER, TWO_RANKS, Contender
+from .contenders import AUTOPAR, EAGER, TUNED_MALLOC, TWO_RANKS, Contender
 from .jobs import serving
 
 CONTENDERS = [

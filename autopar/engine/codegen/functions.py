@@ -7,7 +7,7 @@ from ..ir.factors import Combine
 from ..ir.primitives.elementwise import SCRAMBLE_ROUNDS
 from ..ir.types import BOOL, FLOAT32, accumulator
 from . import maths
-from .vectors import Vector, element_type
+from .vectors import Variable, Vector, element_type
 
 
 def _add(a: Vector, b: Vector) -> Vector:
@@ -69,6 +69,13 @@ def _from_c_library(name: str, *operands: Vector) -> Vector:
     return result
 
 
+def _of_any_angle(name: str, x: Vector, usual: Vector) -> Vector:
+    result, is_huge = Variable(usual), abs(x) > maths.LARGEST_ANGLE
+    with x.function.when(is_huge.any()):
+        result.set(usual.replaced(is_huge, _from_c_library(name, x)))
+    return result.get()
+
+
 _FUNCTIONS: dict[str, Callable[..., Vector]] = {
     "add": _add,
     "subtract": operator.sub,
@@ -97,9 +104,13 @@ _FUNCTIONS: dict[str, Callable[..., Vector]] = {
     "shift_right": _shift_right,
     "scramble": _scramble,
 }
-_OF_FLOAT32 = {
+_OF_FLOAT32: dict[str, Callable[..., Vector]] = {
     "exp": maths.exp,
+    "expm1": maths.expm1,
     "log": maths.log,
+    "log1p": maths.log1p,
+    "sin": lambda x: _of_any_angle("sin", x, maths.sin(x)),
+    "cos": lambda x: _of_any_angle("cos", x, maths.cos(x)),
     "sigmoid": maths.sigmoid,
     "tanh": maths.tanh,
     "erf": maths.erf,

@@ -10,13 +10,21 @@ from collections.abc import Callable, Sequence
 
 import numpy as np
 
-from ..ir.types import FLOAT32, INT32
+from ..ir.types import FLOAT32, FLOAT64, INT32
 from .vectors import Vector
 
 _MANTISSA_BITS, _EXPONENT_BIAS = 23, 127
 _LN2_HIGH = round(math.log(2) * 2**12) / 2**12
 """So short that its product with any exponent is exact."""
 _LN2_LOW = math.log(2) - _LN2_HIGH
+_NEGLIGIBLE = 2.0**-25
+"""Below this, a number's square is lost beside it."""
+
+LARGEST_ANGLE = 2.0**24
+"""For `sin` and `cos`, which know only so many digits of pi."""
+_PI_HIGH = round(math.pi * 2**26) / 2**26
+_PI_LOW = math.sin(_PI_HIGH)
+"""What `_PI_HIGH` lacks, to more digits than `math.pi` has."""
 
 
 def _polynomial(x: Vector, coefficients: Sequence[float]) -> Vector:
@@ -68,12 +76,19 @@ def sigmoid(x: Vector) -> Vector:
     return 1 / q.times_plus(half_scale, half_scale).times_plus(2, 1)
 
 
+def expm1(x: Vector) -> Vector:
+    """It makes half the result, since 2**n may be out of range where that isn't."""
+    exponent, q = _split_exp(x.replaced(x > 89, 89).replaced(x < -20, -20), _EXPONENT_BIAS - 1)
+    half_scale = (exponent << _MANTISSA_BITS).changed("bitcast", FLOAT32)
+    return (2 * q.times_plus(half_scale, half_scale - 0.5)).replaced(abs(x) < _NEGLIGIBLE, x)
+
+
 def tanh(x: Vector) -> Vector:
     size = abs(x)
     exponent, q = _split_exp(2 * size.replaced(size > 10, 10), _EXPONENT_BIAS)
     scale = (exponent << _MANTISSA_BITS).changed("bitcast", FLOAT32)
-    expm1 = q.times_plus(scale, scale - 1)
-    return (expm1 / (expm1 + 2)).intrinsic("copysign", x)
+    growth = q.times_plus(scale, scale - 1)
+    return (growth / (growth + 2)).intrinsic("copysign", x)
 
 
 def log(x: Vector) -> Vector:
@@ -88,6 +103,32 @@ def log(x: Vector) -> Vector:
     result = n.times_plus(_LN2_HIGH, n.times_plus(_LN2_LOW, (s * s * s).times_plus(series, s + s)))
     special = x.replaced(x < 0, math.nan).replaced(x.equals(0), -math.inf)
     return special.replaced((x > 0) & (x < math.inf), result)
+
+
+def log1p(x: Vector) -> Vector:
+    """The second term makes up for the rounding of 1 + x."""
+    rounded = 1 + x
+    lost = x.like(0).replaced((x > -1) & (x < 1 / _NEGLIGIBLE), (x - (rounded - 1)) / rounded)
+    return (log(rounded) + lost).replaced(abs(x) < _NEGLIGIBLE, x)
+
+
+def _wave(x: Vector, phase: float) -> Vector:
+    """sin(x + phase * pi), from the nearest zero. The distance to that is found in float64."""
+    wide = x.to(FLOAT64)
+    turns = wide.times_plus(1 / math.pi, phase).intrinsic("rint")
+    zero = turns - phase
+    rest = zero.times_plus(-_PI_LOW, zero.times_plus(-_PI_HIGH, wide)).to(FLOAT32)
+    rest = rest.replaced((turns.to(INT32) & 1).differs(0), -rest)
+    series = _polynomial(rest * rest, [(-1) ** n / math.factorial(2 * n + 1) for n in range(1, 7)])
+    return (rest * rest * rest).times_plus(series, rest)
+
+
+def sin(x: Vector) -> Vector:
+    return _wave(x, 0).replaced(abs(x) < _NEGLIGIBLE, x)
+
+
+def cos(x: Vector) -> Vector:
+    return _wave(x, 0.5)
 
 
 @functools.cache

@@ -104,17 +104,22 @@ def test_casts_between_all_dtypes():
     ("name", "exact"),
     [
         ("exp", np.exp),
+        ("expm1", np.expm1),
         ("log", np.log),
+        ("log1p", np.log1p),
+        ("sin", np.sin),
+        ("cos", np.cos),
         ("tanh", np.tanh),
         ("erf", scipy.special.erf),
         ("sigmoid", scipy.special.expit),
     ],
 )
 def test_float32_is_good_to_a_few_last_places(name, exact):
-    sizes = np.concatenate(
-        [np.linspace(0, 5, 200_001), np.geomspace(1e-30, 1e38 if name == "log" else 80, 200_001)]
-    )
-    x = (sizes[1:] if name == "log" else np.concatenate([sizes, -sizes])).astype(np.float32)
+    largest = 80 if name in ("exp", "expm1", "sigmoid") else 1e38
+    quarter_turns = np.pi / 2 * np.arange(200_000)
+    sizes = np.concatenate([np.linspace(0, 5, 200_001), np.geomspace(1e-30, largest, 200_001), quarter_turns])
+    x = np.concatenate([sizes, -sizes]).astype(np.float32)
+    x = x[(x <= largest) & (x > {"log": 0, "log1p": -1}.get(name, -largest))]
     (found,), _ = compiled_and_reference(lambda x: [getattr(elementwise, name)(x)], x)
     expected = exact(x.astype(np.float64))
     assert np.max(np.abs(found - expected) / np.abs(np.spacing(expected.astype(np.float32)))) < 4

@@ -24,12 +24,17 @@ class Verification:
     """The same for each result, and for each Parameter's new value."""
     first_op: str | None = None
     """If they don't agree, the op at which they part, with its Cell and your line."""
+    allowed_difference: float = 0.0
+    """The most that rounding explains in `tensor`."""
 
     def __bool__(self) -> bool:
         return self.agrees
 
     def __str__(self) -> str:
-        largest = f"{self.tensor} differs by {self.largest_difference:.1e} of its largest element"
+        largest = (
+            f"{self.tensor} differs by {self.largest_difference:.1e} of its largest element, "
+            f"where rounding explains up to {self.allowed_difference:.1e}"
+        )
         if self.agrees:
             return f"The sharded and the unsharded step agree to rounding. At worst, {largest}."
         where = f"They part at {self.first_op}" if self.first_op else "It can't be traced to one op"
@@ -52,9 +57,7 @@ def verify(net: Callable[..., Any], *inputs: Any) -> Verification:
     results, parting = verification.verify(step, call.blocks(tensors))
     names = [f"result {index}" for index in range(len(step.outputs))] + [x.name for x in step.graph.state]
     agrees = all(each.is_rounding for each in results)
-    suspects = [
-        (each.found, name) for name, each in zip(names, results, strict=True) if each.is_rounding == agrees
-    ]
+    suspects = [(each, name) for name, each in zip(names, results, strict=True) if each.is_rounding == agrees]
     differences = {name: each.found for name, each in zip(names, results, strict=True)}
-    largest, name = max(suspects, default=(0.0, "nothing"))
-    return Verification(agrees, largest, name, differences, parting and str(parting[0].origin))
+    (largest, allowed), name = max(suspects, default=((0.0, 0.0), "nothing"))
+    return Verification(agrees, largest, name, differences, parting and str(parting[0].origin), allowed)

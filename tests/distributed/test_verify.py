@@ -8,7 +8,8 @@ from tests.mpi import run_ranks
 SCRIPT = """
 import json, sys
 import numpy as np
-from autopar import Tensor, communication, context, nn, ops, parallel
+import autopar
+from autopar import communication, context, nn, ops, parallel
 from autopar.engine.ir.builder import bind
 from autopar.engine.ir.primitives.contraction import Contract
 from autopar.models import GPT
@@ -38,6 +39,26 @@ found["staged"] = [bool(parallel.verify(step, *batch)), len(parallel.plan(step, 
 context.set_auto_parallel_context(strategy="data_parallel", pipeline_stages=1, grad_accumulation_step=1)
 
 
+def training(dtype=autopar.float32):
+    net = nn.SequentialCell(nn.Dense(6, 9, activation="tanh"), nn.Dense(9, 5)).to_float(dtype)
+    optimizer = nn.Momentum(net.trainable_params(), 0.1, 0.9)
+    step = nn.TrainOneStepCell(nn.WithLossCell(net, nn.CrossEntropyLoss()), optimizer)
+    return step, data.random((12, 6), np.float32), data.integers(5, size=12)
+
+
+found["alarms"] = [
+    str(checked)
+    for case in [
+        training(autopar.bfloat16),
+        training(autopar.float16),
+        (lambda x: ops.exp(x) - 1 - x, data.random((12, 6), np.float32) / 1000),
+        (lambda x: x.sum(0), np.full((200_000, 3), 0.1, np.float32)),
+        (lambda x: x.sum(0), np.array([[1e4], [0.1], [0.1], [-1e4], [0.1], [0.1]], np.float32)),
+    ]
+    if not (checked := parallel.verify(*case))
+]
+
+
 class Faulty(nn.Cell):
     def __init__(self):
         super().__init__()
@@ -50,12 +71,14 @@ class Faulty(nn.Cell):
 
 def slightly_wrong(self, piece, a, b):
     (product,) = bind(self, (a, b))
-    return [product * (1.001 if rank == 1 and 5 in b.shape else 1.0)]
+    return [product * (error if rank == 1 and 5 in b.shape else 1.0)]
 
 
-Contract.on_piece = slightly_wrong
+Contract.on_piece, error = slightly_wrong, 1.001
 checked = parallel.verify(Faulty(), data.random((7, 6), np.float32))
 found["wrong"] = [bool(checked), checked.first_op, checked.tensor]
+error = 2.0
+found["wrong in 16 bits"] = bool(parallel.verify(*training(autopar.bfloat16)))
 open(f"{sys.argv[1]}/{rank}.json", "w").write(json.dumps(found))
 """
 
@@ -75,6 +98,14 @@ def test_a_right_plan_agrees_and_nothing_changes(found):
     assert agrees and "agree to rounding" in sentence and loss_difference < 1e-6
     assert found["unchanged"]
     assert found["losses"][0] == pytest.approx(np.log(19), 0.1) and found["losses"][1] < found["losses"][0]
+
+
+def test_16_bit_floats_long_sums_and_cancellation_raise_no_alarm(found):
+    assert found["alarms"] == []
+
+
+def test_a_fault_shows_through_16_bit_rounding(found):
+    assert found["wrong in 16 bits"] is False
 
 
 def test_a_pipeline_agrees(found):

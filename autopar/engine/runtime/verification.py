@@ -1,8 +1,9 @@
 """Checking a sharded step against the whole graph, which each rank computes alone with the reference kernels.
 
 Sharding changes the order of sums, and a step can magnify that: Adam makes a whole step of a gradient that is
-only rounding. So the reference runs twice, once with every sum disturbed a little more than rounding would.
-A tensor may differ by a multiple of what that does to it.
+only rounding. So the reference runs twice, the second time with its sums in float64, and with each result that
+may be rounded differently disturbed a little more than that would. A tensor may differ by a multiple of what
+that does to it.
 """
 
 from collections.abc import Iterator, Sequence
@@ -14,7 +15,8 @@ import numpy as np
 
 from ..ir.graph import Graph, Node, Value
 from ..ir.primitives.composite import Composite
-from ..ir.types import is_float, region_slices
+from ..ir.primitives.elementwise import Cast, Elementwise
+from ..ir.types import FLOAT32, is_float, region_slices
 from ..lowering import lower
 from ..lowering.partition import partition
 from ..planner import Layout
@@ -30,6 +32,12 @@ _DISTURBANCE = 8
 
 _ALLOWANCE = 16
 """Times the effect of the disturbance."""
+
+_EXACT = {
+    *("add", "subtract", "multiply", "divide", "floor_divide", "remainder", "sqrt"),
+    *("maximum", "minimum", "select", "negative", "absolute", "sign", "floor", "rint"),
+}
+"""For any other function of floats, a generated kernel may have another series than NumPy."""
 
 
 class Difference(NamedTuple):
@@ -109,7 +117,7 @@ def _compare(
         for index in places.get(value, ()):
             _, region, array = blocks[index]
             size = _distance(np.where(np.isfinite(exact), exact, 0), np.zeros(())) or 1.0
-            allowed = _ALLOWANCE * (_distance(exact, disturbed) / size + _rounding(value.dtype))
+            allowed = _ALLOWANCE * (_distance(exact, disturbed) / size + _epsilon(value.dtype) / 2)
             own[index] = _distance(array, exact[region]) / size, allowed
     everyones = join().exchange("began to verify a step", own) if ranks > 1 else [own]
     return [Difference(*max(pairs)) for pairs in zip(*everyones, strict=True)]
@@ -126,11 +134,15 @@ def _references(
     }
     yield from ((value, *pair) for value, pair in known.items())
     for node in (node for node in graph.nodes if node.outputs):  # so nothing is printed again
-        both = (node.primitive.results(*(known[value][which] for value in node.inputs)) for which in (0, 1))
+        plain, moved = ([known[value][which] for value in node.inputs] for which in (0, 1))
+        if _sums(node):  # NumPy's own error grows with the number of terms, and with how they cancel.
+            moved = [array.astype(np.float64) if array.dtype == FLOAT32 else array for array in moved]
+        both = node.primitive.results(*plain), node.primitive.results(*moved)
         for value, exact, disturbed in zip(node.outputs, *both, strict=True):
-            if is_float(value.dtype) and _rounds(node):
-                share = (2 * noise.random(value.shape, np.float32) - 1) * _rounding(value.dtype)
-                disturbed = np.asarray(disturbed * (1 + share.astype(np.float64)), value.dtype)
+            if is_float(value.dtype) and (most := _disturbance(node, value.dtype)):
+                share = noise.uniform(-most, most, value.shape)
+                share = (share + np.copysign(most, share)) / 2  # never next to nothing, even for a scalar
+                disturbed = np.asarray(disturbed * (1 + share), value.dtype)
             known[value] = exact, disturbed
             yield value, exact, disturbed
         for value in (*node.inputs, *node.outputs):
@@ -138,20 +150,31 @@ def _references(
                 known.pop(value, None)
 
 
-def _rounds(node: Node) -> bool:
-    """Whether it adds in an order that may vary. Other results stay exact, since they may be compared."""
+def _disturbance(node: Node, dtype: np.dtype) -> float:
+    """As a share of a result. Those that every kernel rounds alike stay exact, since they may be compared."""
+    primitive = node.primitive
+    if isinstance(primitive, Cast):
+        # The last place of a 16-bit number is in doubt, but a change of less is lost until it is widened.
+        source = node.inputs[0].dtype
+        return _epsilon(source) / 2 if source.itemsize == 2 < dtype.itemsize else 0.0
+    is_series = isinstance(primitive, Elementwise) and primitive.function not in _EXACT
+    if is_series or primitive.bodies or isinstance(primitive, Composite) or _sums(node):
+        # Sums of 16-bit numbers are made in float32, so their order changes a result by one unit at most.
+        return _epsilon(dtype) * (_DISTURBANCE if dtype.itemsize > 2 else 1 / 2)
+    return 0.0
+
+
+def _sums(node: Node) -> bool:
+    """Whether it only adds or multiplies, in an order that may vary."""
     if node.primitive.bodies or isinstance(node.primitive, Composite):
-        return True
+        return False
     rule = node.primitive.factors(*node.input_types)
     summed = {factor for operand in rule.inputs for factor in operand} - {None, *rule.outputs[0]}
     return bool(summed) and rule.combine in ("sum", "prod")
 
 
-def _rounding(dtype: np.dtype) -> float:
-    if not is_float(dtype):
-        return 0.0
-    # Sums of 16-bit numbers are made in float32, so their order changes a result by one unit at most.
-    return float(ml_dtypes.finfo(dtype).eps) * (_DISTURBANCE if dtype.itemsize > 2 else 1 / 2)
+def _epsilon(dtype: np.dtype) -> float:
+    return float(ml_dtypes.finfo(dtype).eps) if is_float(dtype) else 0.0
 
 
 def _distance(a: np.ndarray, b: np.ndarray) -> float:

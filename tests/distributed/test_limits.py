@@ -1,5 +1,6 @@
 """Large tensors and graphs, long jobs, and little shared memory."""
 
+import itertools
 import subprocess
 
 import numpy as np
@@ -85,6 +86,30 @@ def test_a_thousand_layers_are_planned_and_lowered():
     step = nn.TrainOneStepCell(nn.WithLossCell(net, nn.MSELoss()), nn.SGD(net.trainable_params()))
     x = np.ones((4, 4), np.float32)
     assert "999.weight" in str(autopar.parallel.plan(step, x, x).to_dict(baselines=False))
+
+
+def test_a_long_loop_is_refused_from_its_first_trips_unless_it_may_break(monkeypatch):
+    monkeypatch.setattr("autopar.engine.capture.control._TELLING_NODES", 10)
+    trips = itertools.count()
+
+    @autopar.jit
+    def counted(x):
+        for _ in range(10**6):
+            x = x + next(trips)
+        return x
+
+    @autopar.jit
+    def broken_off(x):
+        for index in range(10**6):
+            x = x + 1
+            if index == 199:
+                break
+        return x
+
+    with pytest.raises(RuntimeError, match=r"test_limits.py:\d+: a graph may have at most 500,000"):
+        counted(np.ones(2))
+    assert next(trips) < 200
+    assert float(broken_off(np.zeros(()))) == 200
 
 
 def test_a_loop_that_unrolls_past_the_limit_is_refused_at_its_line(monkeypatch):

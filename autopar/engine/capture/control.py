@@ -6,7 +6,7 @@ from contextvars import ContextVar
 from dataclasses import dataclass
 from typing import Any
 
-from ..ir.builder import NeedsData
+from ..ir.builder import NeedsData, current_builder, require_room
 from ..ir.graph import Value, constant
 from ..ir.origin import attributed_to, new_call, user_line
 from ..ir.primitives.control import branch, loop
@@ -24,6 +24,8 @@ _DEEPEST_RECURSION = 24
 _LONGEST_UNROLLED = 100
 """A longer `range` that a tensor may break out of becomes a Loop."""
 _LONGEST_UNSIZED = 1000
+_TELLING_NODES = 20_000
+"""A loop that has made so many, in more than `_LONGEST_UNROLLED` trips, is taken to go on at that rate."""
 
 _open_conditions: ContextVar[tuple[tuple[str, int], ...]] = ContextVar("conditions", default=())
 
@@ -187,11 +189,19 @@ class TensorRange:
         raise refusal("a range whose bounds are tensors can only stand directly in a `for` statement")
 
 
-def for_(items: Iterable[Any], body: Callable[[Any], Any], stopped: Callable[[], Any], frame: Frame) -> None:
+def for_(
+    items: Iterable[Any], body: Callable[[Any], Any], stopped: Callable[[], Any], frame: Frame, may_jump: bool
+) -> None:
     if isinstance(items, TensorRange):
         return _count(items, body, stopped, frame)
+    builder = current_builder()
+    nodes = builder.nodes if builder and not builder.eager else []
+    earlier = len(nodes)
     for done, item in enumerate(items, 1):
         branch_on(stopped(), lambda: None, functools.partial(body, item), frame)
+        made = len(nodes) - earlier
+        if made > _TELLING_NODES and done > _LONGEST_UNROLLED and isinstance(items, Sized) and not may_jump:
+            require_room(earlier + made * len(items) // done)  # Tracing up to the limit takes half a minute.
         if not is_traced(stopped()):
             if stopped():
                 break

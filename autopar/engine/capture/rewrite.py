@@ -272,6 +272,7 @@ BODY"""
     def loop(self, node: ast.While | ast.For) -> list[ast.stmt]:
         flags = next(self.unused_flags)
         breaks = any(isinstance(part, ast.Break) for part in _jumps(node.body))
+        may_jump = any(map(_may_jump, node.body))
         self.loops.append(flags)
         body = [*_code(node, f"{flags.skip} = False"), *self.block(node.body)]
         self.loops.pop()
@@ -280,9 +281,8 @@ BODY"""
             result += self.closure(
                 node, "_ap_body(_ap_item)", [*_code(node, "T = _ap_item", T=node.target), *body]
             )
-            result += _code(
-                node, f"_ap.for_(ITEMS, _ap_body, lambda: {flags.stop}, _ap_frame)", ITEMS=node.iter
-            )
+            call = f"_ap.for_(ITEMS, _ap_body, lambda: {flags.stop}, _ap_frame, {may_jump})"
+            result += _code(node, call, ITEMS=node.iter)
         else:
             result += self.closure(node, "_ap_body()", body)
             result += self.closure(node, "_ap_test()", _code(node, "return C", C=node.test))

@@ -138,14 +138,19 @@ def bind(primitive: Primitive, operands: Sequence[Value]) -> tuple[Value, ...]:
         Value(type, array, builder, is_global=is_global) for type, array in zip(types, arrays, strict=True)
     )
     if builder is not None:
-        if len(builder.nodes) >= MOST_NODES and not builder.eager:
-            file, line = user_line()
-            raise RuntimeError(
-                f"{file}:{line}: a graph may have at most {MOST_NODES:,} operations. A loop over a Python range is "
-                "unrolled: count with a tensor in a `while` loop, or move the loop out of the compiled function."
-            )
+        if not builder.eager:
+            require_room(len(builder.nodes) + 1)
         builder.nodes.append(Node(primitive, tuple(operands), results, current_origin()))
     return results
+
+
+def require_room(nodes: int) -> None:
+    if nodes > MOST_NODES:
+        file, line = user_line()
+        raise RuntimeError(
+            f"{file}:{line}: a graph may have at most {MOST_NODES:,} operations. A loop over a Python range is "
+            "unrolled: count with a tensor in a `while` loop, or move the loop out of the compiled function."
+        )
 
 
 def _stays_global(primitive: Primitive, operands: Sequence[Value]) -> bool:

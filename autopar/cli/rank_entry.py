@@ -83,12 +83,12 @@ def _supervise(rank: str, command: list[str]) -> None:
         os.write(2, f"autopar: rank {rank} ({where}) was killed by {name}{cause}\n".encode())
         time.sleep(0.2)  # the launcher drops the output that it hasn't passed on yet
     if os.getpgrp() == os.getpid():
-        os.killpg(
-            0, signal.SIGTERM
-        )  # what the rank has left running, for whose output the launcher would wait
+        # What the rank has left running, for whose output the launcher would wait.
+        os.killpg(0, signal.SIGTERM)
     if status < 0:
-        processes = _runtime("processes")  # The others may not have come far enough to tidy up.
-        processes["unlink_shared_memory"](*processes["descendants"](os.getppid()))
+        processes = _runtime("processes")  # A script that loads MPI by itself doesn't tidy up.
+        for process in processes["descendants"](os.getppid()):
+            processes["unlink"](processes["shared_memory"](process))
         _die_of(-status)
     os._exit(status)
 

@@ -2,12 +2,14 @@
 
 import os
 import re
+import subprocess
+import sys
 import textwrap
-import time
 from pathlib import Path
 
 import pytest
 
+from tests.cli.commands import wait_until
 from tests.mpi import run_ranks
 
 START = """\
@@ -44,10 +46,8 @@ def failure(tmp_path):
         script.write_text(START + textwrap.dedent(body))
         result = run_ranks(ranks, script, check=False, timeout=60)
         assert result.returncode != 0, result.stdout
-        deadline = time.monotonic() + 3  # mpirun doesn't wait for the ranks that it kills
-        while any(map(is_running, re.findall(r"pid (\d+)", result.stdout))):
-            assert time.monotonic() < deadline
-            time.sleep(0.02)
+        # mpirun doesn't wait for the ranks that it kills
+        wait_until(lambda: not any(map(is_running, re.findall(r"pid (\d+)", result.stdout))), 20)
         assert not any(map(os.path.exists, re.findall(r"/dev/shm/\w+", result.stdout)))
         messages = result.stderr
         for number, line in enumerate(script.read_text().splitlines(), 1):
@@ -99,6 +99,33 @@ def test_exit_before_mpi_is_loaded(failure, rank, ending):
     assert "1 of the 3 ranks on this host exited before joining" in failure(
         f"if RANK == {rank}: {ending}\ninit()", ranks=3
     )
+
+
+def test_a_rank_that_is_killed_while_another_loads_mpi_leaves_no_shared_memory(tmp_path):
+    script = f"""
+        import os, pathlib, time
+        from autopar.communication import get_rank, init
+        from autopar.engine.runtime.processes import shared_memory
+        first = pathlib.Path({str(tmp_path / "first")!r})
+        if get_rank() == 0:
+            first.with_suffix(".new").write_text(str(os.getpid()))
+            first.with_suffix(".new").rename(first)
+            init()
+        while not (first.exists() and (files := shared_memory(int(first.read_text())))):
+            time.sleep(0.05)
+        print(*map(os.fsdecode, files), flush=True)
+        time.sleep(0.5)
+        os.kill(os.getpid(), 9)
+    """
+    if b"HYDRA" not in subprocess.check_output([Path(sys.executable).with_name("mpirun"), "--version"]):
+        pytest.skip("only MPICH's files are removed")
+    (file,) = re.findall(r"/dev/shm/\w+", run_ranks(2, script, check=False).stdout)
+    wait_until(lambda: not os.path.exists(file), 10)
+
+
+def test_a_rank_that_exits_at_once_fails_the_job_even_with_status_0(failure):
+    messages = failure("init()\nRANK and os._exit(0)  # exit\n")
+    assert "rank 1 called os._exit(0) at @exit" in messages
 
 
 def test_a_rank_that_is_only_late_is_waited_for():
@@ -224,6 +251,21 @@ def test_a_stuck_rank_and_a_stopped_one_are_named(failure):
     assert "rank 1 waiting for all ranks at @step" in messages
 
 
+@pytest.mark.parametrize(
+    "stuck",
+    [
+        "while RANK: x = ops.sin(x)  # here",
+        "@autopar.jit\ndef traced(x):\n    while RANK: x.shape  # here\ntraced(x)",
+        "handler = lambda: time.sleep(1000 * RANK)  # here",
+    ],
+)
+def test_a_rank_that_is_stuck_under_a_call_of_autopar_or_at_exit(failure, stuck):
+    before = "import atexit, time; atexit.register(lambda: handler()); handler = int; x = ops.ones(1 << 20)"
+    messages = failure(f"{before}\ninit(); context.set_auto_parallel_context(timeout=1)\n{stuck}\n")
+    assert "rank 1 kept the others waiting" in messages
+    assert re.search("rank 1 (computing|idle) at @here", messages)  # A starved rank looks idle.
+
+
 def test_groups_that_wait_for_each_other_need_no_timeout(failure):
     messages = failure(
         """
@@ -247,7 +289,7 @@ def test_a_rank_that_is_stuck_before_it_joins(failure):
 
 
 def test_work_outlasts_the_timeout():
-    """By default any work does. Once a timeout is set, autopar's own does, and so does time that nobody waits."""
+    """By default any work does. Once a timeout is set, planning does, and so does time that nobody waits."""
     script = """
         import time
         from autopar.engine.runtime import stalls
@@ -259,7 +301,7 @@ def test_work_outlasts_the_timeout():
         compute(3 * RANK)
         ops.all_reduce(ops.ones(1))
         context.set_auto_parallel_context(timeout=1.5)
-        compute.__code__ = compute.__code__.replace(co_filename=stalls.__file__)
+        compute.__code__ = compute.__code__.replace(co_filename=autopar.engine.planner.__file__)
         time.sleep(5)
         compute(3 * RANK)
         ops.all_reduce(ops.ones(1))

@@ -1,10 +1,11 @@
 """Watching over the one wait that the watchdog can't: that for all ranks to load MPI.
 
 A rank may have exited, which MPICH's launcher doesn't notice, or be stuck or stopped. Only the ranks of this
-host can be seen, through /proc.
+host can be seen, through /proc. The watcher outlives a rank that is killed here, to tidy up after it.
 """
 
 import contextlib
+import itertools
 import os
 import signal
 import sys
@@ -12,10 +13,10 @@ import time
 from collections.abc import Iterator
 
 from .launch import LAUNCH, RANK_VARIABLES
-from .processes import children, descendants, read, status, unlink_shared_memory
-from .stalls import PATIENCE, name_ranks
+from .processes import children, descendants, read, shared_memory, status, unlink
+from .stalls import PATIENCE, name_ranks, say
 
-_SECONDS_BETWEEN_LOOKS = 1
+_TICK_SECONDS = 0.02
 _LOADING_SECONDS = 20
 """What loading is given once this host's ranks have all begun it, however short the timeout."""
 
@@ -35,13 +36,15 @@ def watching_for_absentees() -> Iterator[None]:
         return
     waiting = os.getpid()
     if (watcher := os.fork()) == 0:
+        files: set[bytes] = set()
         try:
-            if complaint := _watch(waiting):
-                os.write(2, f"autopar: {complaint}\n".encode())
-                unlink_shared_memory(waiting, *_ranks_here(_launcher(waiting)))
+            os.setpgid(0, 0)  # the launcher kills the rank's group
+            if complaint := _watch(waiting, _seconds_of(waiting, files)):
+                say(complaint)
                 time.sleep(0.2)  # the launcher drops the output that it hasn't passed on yet
                 os.kill(waiting, signal.SIGKILL)  # which the launcher does notice
         finally:
+            unlink(files)
             os._exit(0)
     try:
         yield
@@ -51,10 +54,20 @@ def watching_for_absentees() -> Iterator[None]:
             os.waitpid(watcher, 0)
 
 
-def _watch(waiting: int) -> str | None:
+def _seconds_of(parent: int, files: set[bytes]) -> Iterator[None]:
+    """Gives a turn each second while the parent lives, and notes its shared memory in between."""
+    for tick in itertools.count(1):
+        files |= shared_memory(parent)
+        time.sleep(_TICK_SECONDS)
+        if os.getppid() != parent:
+            return
+        if tick % round(1 / _TICK_SECONDS) == 0:
+            yield
+
+
+def _watch(waiting: int, each_second: Iterator[None]) -> str | None:
     launcher, before, work, seconds = _launcher(waiting), None, 0, 0
-    while os.getppid() == waiting:
-        time.sleep(_SECONDS_BETWEEN_LOOKS)
+    for _ in each_second:
         # The same ones twice, or the launcher may still be starting the rest.
         started = children().get(launcher, []) if launcher and "MPI_LOCALNRANKS" in os.environ else []
         if started == before and 0 < len(started) < LAUNCH.on_this_host:
@@ -66,7 +79,7 @@ def _watch(waiting: int) -> str | None:
         earlier_work, work = work, sum(_ticks(each) for each, rank in processes.items() if rank in late)
         # As in the watchdog, the default timeout spares a rank that computes, or may for all that can be seen.
         is_spared = not PATIENCE.is_chosen and (work != earlier_work or not late)
-        seconds = 0 if is_spared else seconds + _SECONDS_BETWEEN_LOOKS
+        seconds = 0 if is_spared else seconds + 1
         limit = PATIENCE.seconds if late else max(PATIENCE.seconds, _LOADING_SECONDS)
         if seconds > limit and LAUNCH.rank == min(loading, default=LAUNCH.rank):
             who = name_ranks(late) if late else "a rank, perhaps on another host,"

@@ -11,10 +11,11 @@ import sys
 import time
 import traceback
 from collections.abc import Callable, Iterator
+from os import _exit  # as it is before `leave_together` replaces it
 from typing import Any, NoReturn
 
 from .launch import LAUNCH
-from .processes import unlink_shared_memory
+from .stalls import say
 from .world import ReportedElsewhere, Tag, World, at_user_line, has_joined, join, token_of
 
 _PATIENCE_SECONDS = 5
@@ -24,6 +25,7 @@ _MOMENT_SECONDS = 0.5
 
 _process = os.getpid()
 _exited_at = ""
+_meets_at_exit = False
 
 
 def fail(error: BaseException) -> NoReturn:
@@ -36,9 +38,7 @@ def fail(error: BaseException) -> NoReturn:
     def report() -> None:
         if not reported[0]:
             reported[0] = 1
-            # In one write, so that it doesn't mix with another rank's.
-            sys.stderr.write(f"autopar: rank {LAUNCH.rank} failed:\n{trace}")
-            sys.stderr.flush()
+            say(f"rank {LAUNCH.rank} failed:\n{trace.rstrip()}")
 
     try:
         if LAUNCH.rank == 0:
@@ -51,7 +51,7 @@ def fail(error: BaseException) -> NoReturn:
         world.abort()
     finally:
         report()
-        os._exit(1)
+        _exit(1)
 
 
 def _is_repeated(world: World, token: int) -> bool:
@@ -78,10 +78,9 @@ def _dying_if_slow(last_words: Callable[[], None]) -> Iterator[None]:
             if time.monotonic() > start + _SILENCE_SECONDS:
                 last_words()
             if time.monotonic() > start + _PATIENCE_SECONDS:
-                unlink_shared_memory(_process)
                 os.kill(_process, signal.SIGKILL)
             time.sleep(0.05)
-        os._exit(0)
+        _exit(0)
     yield
     os.kill(watcher, signal.SIGKILL)
 
@@ -100,12 +99,15 @@ def end_job_on_exception() -> None:
         usual(kind, error, trace)
 
     sys.excepthook = hook
+    # So early that the handlers which the script adds run first, while the watchdog still watches.
+    atexit.register(_meet_at_exit)
 
 
 @functools.cache
 def leave_together() -> None:
     """From now on, exiting is one more thing that the ranks must agree on."""
-    usual = sys.exit
+    global _meets_at_exit
+    _meets_at_exit, usual = True, sys.exit
 
     @functools.wraps(usual)
     def exit(status: Any = None, /) -> NoReturn:
@@ -114,14 +116,27 @@ def leave_together() -> None:
         _exited_at = f"by sys.exit({'' if status is None else repr(status)}) {at_user_line()}"
         usual(status)
 
-    sys.exit = exit
-    atexit.register(_meet_at_exit)
-    if hasattr(sys.stdout, "reconfigure"):
-        # Whole lines, and none lost in a buffer when another rank ends the job.
-        sys.stdout.reconfigure(line_buffering=True, write_through=False)
+    @functools.wraps(_exit)
+    def exit_at_once(status: int) -> NoReturn:
+        if _is_awaited() and has_joined():
+            # MPICH's launcher would kill the other ranks without a word, and after status 0 report success.
+            say(f"rank {LAUNCH.rank} called os._exit({status}) {at_user_line()}, which kills the other ranks")
+            join().abort(status or 1)
+        _exit(status)
+
+    sys.exit, os._exit = exit, exit_at_once
+    for stream in (sys.stdout, sys.stderr):
+        if hasattr(stream, "reconfigure"):
+            # Whole lines, and none lost in a buffer when another rank ends the job.
+            stream.reconfigure(line_buffering=True, write_through=False)
+
+
+def _is_awaited() -> bool:
+    """Whether the others expect this process when they exit."""
+    return _meets_at_exit and _is_the_rank() and not (has_joined() and join().mpi.Is_finalized())
 
 
 def _meet_at_exit() -> None:
-    if _is_the_rank() and not (has_joined() and join().mpi.Is_finalized()):
+    if _is_awaited():
         join().exchange("finished", where=_exited_at)
         join().watchdog.stop()

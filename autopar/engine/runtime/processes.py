@@ -6,6 +6,7 @@ It imports nothing of autopar, so that the parent of a rank can use it and stay 
 import contextlib
 import os
 import re
+from collections.abc import Iterable
 from pathlib import Path
 
 
@@ -38,9 +39,12 @@ def descendants(process: int) -> list[int]:
     return family[1:]
 
 
-def unlink_shared_memory(*processes: int) -> None:
-    """MPICH leaves its files behind after every abnormal end, and doesn't need them once all have mapped them."""
-    for process in processes:
-        for path in set(re.findall(rb"/dev/shm/mpich_\w+$", read(process, "maps"), re.MULTILINE)):
-            with contextlib.suppress(OSError):
-                os.unlink(path)
+def shared_memory(process: int) -> set[bytes]:
+    """MPICH leaves these files behind after every abnormal end, and doesn't need them once all have mapped them."""
+    return set(re.findall(rb"/dev/shm/mpich_\w+$", read(process, "maps"), re.MULTILINE))
+
+
+def unlink(paths: Iterable[bytes]) -> None:
+    for path in paths:
+        with contextlib.suppress(OSError):
+            os.unlink(path)

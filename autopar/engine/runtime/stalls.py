@@ -87,6 +87,11 @@ def _closed(statuses: Mapping[int, Status], seconds: float) -> list[frozenset[in
         waits = hopeless
 
 
+def say(message: str) -> None:
+    """In one write, so that it doesn't mix with another rank's, and past the stream, whose lock may be stuck."""
+    os.write(2, f"autopar: {message}\n".encode(errors="replace"))
+
+
 def name_ranks(ranks: Sequence[int]) -> str:
     """Such as "rank 2" and "ranks 0-3, 6"."""
     runs = [

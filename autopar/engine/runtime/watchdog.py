@@ -5,7 +5,6 @@ the other ranks' threads where they are. So a healthy job sends nothing, and a s
 """
 
 import json
-import os
 import sys
 import sysconfig
 import threading
@@ -13,10 +12,11 @@ import time
 import traceback
 import warnings
 from collections.abc import Callable, Sequence
+from pathlib import Path
 from typing import Any, NamedTuple, NoReturn
 
 from ..ir.origin import is_library_file
-from .stalls import PATIENCE, Status, by_rank, deadlocked, holding_up, name_ranks
+from .stalls import PATIENCE, Status, by_rank, deadlocked, holding_up, name_ranks, say
 
 _TICK_SECONDS = 0.25
 _ASKING_SECONDS = 2
@@ -27,6 +27,13 @@ _NOTICE_SECONDS = 300
 _QUESTION, _ANSWER = 110, 111
 
 _INSTALLED = ("<frozen", *(sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib")))
+
+_PACKAGE = Path(__file__).parents[2]
+_SURE_TO_END = tuple(
+    str(_PACKAGE / part)
+    for part in ("engine/plan", "engine/pipeline", "engine/lowering", "engine/codegen", "train/_storage")
+)
+"""How the paths begin of planning, compiling, saving and loading. Tracing and steps run the user's loops."""
 
 _TIMED_OUT = """{culprits} kept the others waiting for more than the timeout of {seconds:g} s:
 {ranks}
@@ -105,7 +112,7 @@ class Watchdog:
                 self._ask()
 
     def _look(self, wait: Wait | None, elapsed: float, computes: bool) -> Status:
-        place, is_autopars = _place_of(self._watched)
+        place, will_end = _place_of(self._watched)
         seconds = self._status.seconds
         if wait:
             whom = (
@@ -120,7 +127,7 @@ class Watchdog:
         if self._now > self._questioned_at + 2 * _ASKING_SECONDS:  # Nobody waits, so this time doesn't count.
             seconds = 0
         saying = f"{'computing' if computes else 'idle'}{place} ({self._processes[self._everyone.rank]})"
-        return Status(seconds if computes and is_autopars else seconds + elapsed, saying)
+        return Status(seconds if computes and will_end else seconds + elapsed, saying)
 
     def _is_in_charge(self) -> bool:
         """The first of the ranks that wait asks and judges for all. The others leave it a head start."""
@@ -181,15 +188,11 @@ class Watchdog:
             self._end(_DEADLOCK.format(ranks=ranks))
         if self._status.seconds >= _NOTICE_SECONDS and not self._has_noticed:
             self._has_noticed = True
-            _say(f"still waiting after {_NOTICE_SECONDS} s:\n{ranks}")
+            say(f"still waiting after {_NOTICE_SECONDS} s:\n{ranks}")
 
     def _end(self, message: str) -> NoReturn:
-        _say(message)
+        say(message)
         self._abort()
-
-
-def _say(message: str) -> None:
-    os.write(2, f"autopar: {message}\n".encode(errors="replace"))  # The stream's lock may be what is stuck.
 
 
 def _work_of_others() -> float:
@@ -198,13 +201,12 @@ def _work_of_others() -> float:
 
 
 def _place_of(thread: int) -> tuple[str, bool]:
-    """The user's line that a thread is at, and whether it has called autopar there."""
-    is_autopars = False
+    """The user's line that a thread is at, and whether what it has called there is sure to end."""
+    will_end = False
     if top := sys._current_frames().get(thread):
         for frame, line in traceback.walk_stack(top):
             file = frame.f_code.co_filename
-            if is_library_file(file):
-                is_autopars = True
-            elif not file.startswith(_INSTALLED):
-                return f" at {file}:{line}", is_autopars
-    return "", is_autopars
+            will_end |= file.startswith(_SURE_TO_END)
+            if not is_library_file(file) and not file.startswith(_INSTALLED):
+                return f" at {file}:{line}", will_end
+    return "", will_end

@@ -19,6 +19,7 @@ import sys
 import time
 from collections.abc import Callable, Sequence
 from enum import IntEnum
+from os import _exit  # as it is before `endings` replaces it
 from typing import Any, NoReturn
 
 import numpy as np
@@ -28,8 +29,8 @@ from . import stopping
 from .absentees import watching_for_absentees
 from .launch import LAUNCH
 from .mailboxes import Mailboxes, has_room
-from .processes import unlink_shared_memory
-from .stalls import by_rank
+from .processes import shared_memory, unlink
+from .stalls import by_rank, say
 from .watchdog import Wait, Watchdog
 
 _DISAGREEMENT = """the ranks are not doing the same thing, and would wait for each other for ever:
@@ -77,7 +78,7 @@ class World:
             self.hosts = list(map(int, self._all_gather(str(first))))
             """For each rank, the first on its host."""
             processes = self._all_gather(f"process {os.getpid()} on {socket.gethostname()}")
-        unlink_shared_memory(os.getpid())
+        unlink(shared_memory(os.getpid()))
         self.ranks = tuple(range(self.size))
         self.watchdog = Watchdog(MPI, self.everyone, [each.decode() for each in processes], self.abort)
         self._meeting = Wait(self.ranks, is_meeting=True)
@@ -196,16 +197,16 @@ class World:
         """End the job, for a reason that every rank has just found, and that one of them prints."""
         sys.stdout.flush()
         if self.rank == 0:
-            print(f"autopar: {message}", file=sys.stderr, flush=True)
+            say(message)
         self.wait(self.ranks, self.everyone.Barrier)
         if self.rank != 0:
             time.sleep(5)  # rank 0 ends the job, so that MPI reports it once
         self.abort()
 
-    def abort(self) -> NoReturn:
+    def abort(self, status: int = 1) -> NoReturn:
         time.sleep(0.2)  # the launcher drops the output that it hasn't passed on yet
-        self.mpi.COMM_WORLD.Abort(1)
-        os._exit(1)
+        self.mpi.COMM_WORLD.Abort(status)
+        _exit(status)
 
 
 def _load_mpi() -> Any:
@@ -222,13 +223,9 @@ def _load_mpi() -> Any:
             and MPI.get_vendor()[0] == "MPICH"
         ):
             if LAUNCH.rank == 0:
-                print(
-                    f"autopar: {_OTHER_MPI.format(ranks=LAUNCH.ranks, seen=1, vendor='MPICH')}",
-                    file=sys.stderr,
-                    flush=True,
-                )
+                say(_OTHER_MPI.format(ranks=LAUNCH.ranks, seen=1, vendor="MPICH"))
             time.sleep(5 if LAUNCH.rank else 0)  # rank 0 ends the job
-            os._exit(1)
+            _exit(1)
         os.environ.setdefault("OMPI_MCA_osc", "^ucx")  # which would print an error for each shared window
         MPI.Init_thread()
     return MPI

@@ -97,7 +97,9 @@ class Translator:
         if result := self.rearrange(node.primitive, views) or self.compute(node, views):
             return [result]
         if isinstance(node.primitive, Collective):
-            views = [x if x.is_contiguous and x.buffer.home == "arena" else self.copy(x) for x in views]
+            # It is bound to addresses beforehand, and an input's differs from step to step.
+            homes = ("arena", "state")
+            views = [x if x.is_contiguous and x.buffer.home in homes else self.copy(x) for x in views]
         targets = tuple(Buffer(value.type).view for value in node.outputs)
         self.actions.append(PrimitiveCall(node.primitive, targets, tuple(views), self.origin))
         return targets

@@ -32,7 +32,7 @@ class CostModel:
 
     def __init__(self, graph: Graph, cluster: Cluster) -> None:
         self.cluster = cluster
-        self._graph, self._updates = graph, set(graph.updates)
+        self._graph, self._state, self._updates = graph, set(graph.state), set(graph.updates)
         self._known: dict[tuple[Task, Strategy], float] = {}
         device = cluster.device
         self._flop = 1e-9 / device.gflops
@@ -64,13 +64,13 @@ class CostModel:
     def detour(self, value: Value) -> tuple[float, float]:
         """The seconds that sending the value adds, for each byte of the block that leaves and of that which arrives.
 
-        A collective works in the arena. So state is copied there and back, and what would have stayed in a
-        kernel's registers is stored and loaded.
+        A collective reads the arena or the state, and writes to the arena. So inputs are copied there, new state
+        is copied from there, and what would have stayed in a kernel's registers is stored and loaded.
         """
         fusion = forecast(self._graph)
         base = fusion.bases.get(value, value)
         if (maker := self._graph.producers.get(base)) is None:
-            return 2 * self._byte, 0.0
+            return 0.0 if base in self._state else 2 * self._byte, 0.0
         if base in self._updates:
             return 0.0, 2 * self._byte
         if maker not in fusion.kernels or base in fusion.stored:

@@ -91,8 +91,11 @@ class Executable:
         self._stages: dict[int, np.ndarray] = {}
         self._turn = threading.Lock()  # there is one arena, and one table of addresses
 
+        self._bind_collective = bind_collective
+        self._sending_state: dict[PrimitiveCall, Run] = {}
+        """The collectives that read the state where it lies, and are bound again when that changes."""
         self._primitives = {
-            call: self._bind_primitive(call, bind_collective)
+            call: self._collective(call) if isinstance(call.primitive, Collective) else self._in_numpy(call)
             for call in program.calls
             if isinstance(call, PrimitiveCall)
         }
@@ -185,6 +188,7 @@ class Executable:
         self._state_edges = sorted(
             [*starts, *(start + x.nbytes for start, x in zip(starts, state, strict=True))]
         )
+        self._sending_state.update({call: self._bound(call) for call in self._sending_state})
 
     def _locate(self, buffer: Buffer, offset: int) -> tuple[int, int]:
         """An element's block, and its distance in bytes from the start of that."""
@@ -209,13 +213,28 @@ class Executable:
         phases = [phase for call in calls if isinstance(call, KernelCall) for phase in self._phases[call]]
         return bind_kernels([list(map(bound, phase)) for phase in phases], self._bases)
 
-    def _bind_primitive(self, call: PrimitiveCall, bind_collective: BindCollective) -> Run:
+    def _collective(self, call: PrimitiveCall) -> Run:
+        """The ranks bind it together, since the first time may communicate."""
+        if all(view.buffer.home == "arena" for view in call.operands):
+            return self._bound(call)
+        current = self._sending_state
+        current[call] = self._bound(call)
+        return lambda: current[call]()
+
+    def _bound(self, call: PrimitiveCall) -> Run:
+        """Until there is state, untouched memory stands in for it."""
+        assert isinstance(call.primitive, Collective)
+        operands = [
+            self._array(view) if self._state or view.buffer.home == "arena" else allocate(view.type)
+            for view in call.operands
+        ]
+        return self._bind_collective(call.primitive, operands, list(map(self._array, call.targets)))
+
+    def _in_numpy(self, call: PrimitiveCall) -> Run:
         targets = list(map(self._array, call.targets))
-        if isinstance(call.primitive, Collective):
-            return bind_collective(call.primitive, list(map(self._array, call.operands)), targets)
 
         def compiled(body: Graph) -> Graph:
-            nested = Executable(lower(body), bind_collective, self._target)
+            nested = Executable(lower(body), self._bind_collective, self._target)
             return standing_in_for(body, functools.partial(nested.run, state=()))
 
         primitive = call.primitive.with_bodies(compiled)

@@ -148,12 +148,12 @@ def test_a_primitive_states_its_own_arithmetic_and_scratch():
     assert fit(graph, 1).peak_bytes == (2 + 7) * 4e5
 
 
-def test_a_sharded_weight_is_copied_before_it_is_gathered():
+def test_a_sharded_weight_is_gathered_from_where_it_lies():
     with Builder() as builder:
         x, weight = (builder.input(TensorType((4000, 4000), FLOAT32)) for _ in range(2))
         graph = builder.finish([x], [product(x, weight)], [weight], [weight])
     rows = batch_layout(x.shape, 2)
     plan = search(graph, 2, Cluster(DEVICE, Link(0, 4)), [rows], [rows], "zero3")
     half = weight.type.nbytes / 2
-    assert plan.seconds - half / 4e9 - 2 * half / 10e9 == kernel_seconds(flops=4000**3, elements=2 * 4000**2)
+    assert plan.seconds - half / 4e9 == kernel_seconds(flops=4000**3, elements=2 * 4000**2)
     assert sum(Report(plan).event_seconds) == pytest.approx(plan.seconds)

@@ -109,7 +109,20 @@ def test_collectives_and_effects_all_run_in_graph_order():
     step, state = executable(function, 1, 1, bind_collective), [B.copy()]
     step.run([B], state)
     np.testing.assert_array_equal([*step.run([A], state), *state], [2 * A.T + 1, 4 * B])
-    assert events == ["bound"] * 3 + ["first", "unused and empty", "callback", "last"] * 2
+    assert events == ["bound"] * 4 + ["first", "unused and empty", "callback", "last"] * 2
+
+
+def test_a_collective_reads_the_state_where_it_lies():
+    def bind_collective(primitive, inputs, outputs):
+        return lambda: np.multiply(inputs[0], 2, out=outputs[0])
+
+    step = executable(lambda a: ([Doubling((0,), 0, "")(a)], [a + 1]), 0, 1, bind_collective)
+    assert [view.buffer.home for view in step.program.calls[0].operands] == ["state"]
+    for start in (A, B):
+        state = [start.copy()]
+        np.testing.assert_array_equal(
+            [*step.run([], state), *step.run([], state)], [2 * start, 2 * start + 2]
+        )
 
 
 def test_the_body_of_a_loop_is_compiled_with_its_collectives():

@@ -139,6 +139,7 @@ class LlamaFamily(Family):
     num_key_value_heads: Size | None = None
     head_dim: Size | None = None
     max_position_embeddings: Size = 2048
+    sliding_window: Size | None = None
     hidden_act: Activation = "silu"
     rms_norm_eps: Positive = 1e-6
     rope_theta: Positive = 10000.0
@@ -151,11 +152,7 @@ class LlamaFamily(Family):
 
     prefix: ClassVar[str] = "model."
     buffers: ClassVar[str] = r".*rotary_emb\.inv_freq"
-    only: ClassVar[dict[str, Any]] = {
-        "rope_interleaved": False,
-        "partial_rotary_factor": 1,
-        "sliding_window": None,
-    }
+    only: ClassVar[dict[str, Any]] = {"rope_interleaved": False, "partial_rotary_factor": 1}
     renamings: ClassVar[dict[str, Any]] = {
         "^tokens": "model.embed_tokens",
         "^blocks": "model.layers",
@@ -172,7 +169,7 @@ class LlamaFamily(Family):
         head_width = self.head_dim or self.hidden_size // self.num_attention_heads
         return Llama(
             vocabulary=self.vocab_size,
-            context=context,
+            context=min(context, self.sliding_window or context),  # up to there, a window hides nothing
             layers=self.num_hidden_layers,
             width=self.hidden_size,
             heads=self.num_attention_heads,

@@ -59,6 +59,8 @@ def read_json(file: Path) -> dict[str, Any]:
 
 
 def read_family(folder: Path) -> Family:
+    if not (folder / "config.json").exists():
+        raise PretrainedError(f"{folder.absolute()} is no model's folder: it has no config.json")
     config = read_json(folder / "config.json")
     try:
         return family_of(config)
@@ -87,7 +89,8 @@ def locate(name_or_dir: str | os.PathLike[str], revision: str | None = None, wei
         except Exception as error:  # its HTTP client's errors pass through, and their classes vary by release
             reason = str(error).strip().partition("\n")[0]
             raise PretrainedError(
-                f"there is no folder {name}, and it can't be downloaded: {reason}"
+                f"there is no folder {name}, and it can't be downloaded. Check the name, the revision and the "
+                f"network, and for a gated or private model set HF_TOKEN. The cause: {reason}"
             ) from error
 
     folder = download(*COMPANIONS)

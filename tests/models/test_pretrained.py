@@ -112,7 +112,6 @@ def test_dropout_is_off_unless_it_is_asked_for(tmp_path, eagerly, config):
         (LLAMA, {"rope_scaling": {"rope_type": "yarn"}}, "rope_scaling.rope_type: .*'yarn'"),
         (LLAMA, {"rope_scaling": {"type": "dynamic"}}, "rope_scaling.type: .*'dynamic'"),
         (LLAMA, {"rope_parameters": {"partial_rotary_factor": 0.5}}, "partial_rotary_factor"),
-        (LLAMA, {"model_type": "mistral"}, "sliding_window is 4096"),
         (LLAMA | {"tie_word_embeddings": False}, {"tie_word_embeddings": True}, "lm_head.weight differs"),
         (RESNET, {"downsample_in_bottleneck": True}, "downsample_in_bottleneck"),
         (RESNET, {"model_type": None, "architecture": "resnet50d"}, "architecture: .*'resnet50d'"),
@@ -123,6 +122,13 @@ def test_what_is_not_implemented_is_refused_by_name(tmp_path, config, change, me
     (tmp_path / "config.json").write_text(json.dumps(config | change))
     with pytest.raises(ValueError, match=message):
         from_pretrained(tmp_path)
+
+
+def test_a_sliding_window_is_the_longest_input(tmp_path):
+    tiny.save(tmp_path, LLAMA)
+    (tmp_path / "config.json").write_text(json.dumps(LLAMA | {"model_type": "mistral", "sliding_window": 8}))
+    with pytest.raises(ValueError, match="context is 8 tokens, but it was given 9"):
+        from_pretrained(tmp_path)(Tensor(tiny.inputs_for(LLAMA)))
 
 
 def test_unusable_weights_are_named(tmp_path):
@@ -137,6 +143,9 @@ def test_unusable_weights_are_named(tmp_path):
     (tmp_path / "model.safetensors.index.json").unlink()
     (tmp_path / "pytorch_model.bin").write_bytes(pickle.dumps({}))
     with pytest.raises(ValueError, match=r"Pickled weights.*save_pretrained"):
+        from_pretrained(tmp_path)
+    (tmp_path / "config.json").unlink()
+    with pytest.raises(ValueError, match="is no model's folder"):
         from_pretrained(tmp_path)
     with pytest.raises(ValueError, match="neither a folder nor the name of a model"):
         from_pretrained(tmp_path / "absent")

@@ -6,14 +6,17 @@ A token that the loss doesn't count, being part of a prompt or padding, is store
 import io
 import itertools
 import re
+import sys
 from collections.abc import Iterable, Iterator
+from contextlib import AbstractContextManager
 from pathlib import Path
-from typing import NamedTuple, TextIO
+from typing import TextIO
 
-import msgspec
 import numpy as np
+import rich.progress
 
 from .errors import CommandError
+from .examples import BadExample, Pair, parsed
 from .job import Data, Job
 from .tokenizer import Tokenizer
 
@@ -25,12 +28,6 @@ _CHUNKS_AT_ONCE, _EXAMPLES_AT_ONCE = 8, 64
 """A tokenizer shares them out among the cores."""
 _NOT_UTF8 = re.compile("[\udc80-\udcff]")
 _UP_TO_LAST_WORD = re.compile(r".*\w(?= \w)", re.DOTALL)
-
-
-class Example(NamedTuple):
-    prompt: str | None
-    """None for a plain text."""
-    text: str
 
 
 def looks_like_json_lines(job: Job) -> bool:
@@ -59,13 +56,20 @@ def python_manual() -> str:
     return "\n\n".join(first_copies.values())
 
 
-def _opened(data: Data) -> TextIO:
+def _opened(data: Data) -> AbstractContextManager[TextIO]:
     if not data.path:
         return io.StringIO(python_manual())
     if not Path(data.path).is_file():
         raise CommandError(f"data.path: there is no file {data.path}")
-    # Bad bytes are kept for now, so that the message can give their line.
-    return open(data.path, encoding="utf-8-sig", errors="surrogateescape")
+    return rich.progress.open(
+        data.path,
+        "r",
+        encoding="utf-8-sig",
+        errors="surrogateescape",  # bad bytes are kept for now, so that the message can give their line
+        description="Tokenizing",
+        transient=True,
+        disable=not sys.stdout.isatty(),
+    )
 
 
 def _mistake(data: Data, line: int, what: str) -> CommandError:
@@ -75,7 +79,7 @@ def _mistake(data: Data, line: int, what: str) -> CommandError:
 def _require_utf8(text: str, data: Data, first_line: int) -> None:
     if found := _NOT_UTF8.search(text):
         line = first_line + text.count("\n", 0, found.start())
-        raise _mistake(data, line, "is not UTF-8 text. Save it as UTF-8.")
+        raise _mistake(data, line, "is not UTF-8 text. Save it as UTF-8, uncompressed.")
 
 
 def _chunks(file: TextIO, data: Data) -> Iterator[str]:
@@ -103,47 +107,46 @@ def _lines(file: TextIO, data: Data) -> Iterator[tuple[int, str]]:
             yield number, line
 
 
-def _parsed(line: str, number: int, data: Data) -> Example:
-    advice = "JSON Lines has one whole object on each line, with no brackets or commas between them."
-    try:
-        record = msgspec.json.decode(line)
-    except (msgspec.DecodeError, RecursionError) as error:
-        raise _mistake(data, number, f"can't be read: {error}. {advice}") from None
-    if not isinstance(record, dict):
-        raise _mistake(data, number, f"is no JSON object. {advice}")
-
-    def text_at(setting: str) -> str:
-        key = getattr(data, setting)
-        if key not in record:
-            keys = ", ".join(repr(key[:40]) for key in itertools.islice(record, 10)) or "none"
-            pairs = ", or for pairs data.prompt_key and data.answer_key" * (setting == "text_key")
-            raise _mistake(data, number, f"has no {key!r}. Its keys are: {keys}. Set data.{setting}{pairs}.")
-        if not isinstance(record[key], str):
-            found = msgspec.json.encode(record[key]).decode()[:40]
-            raise _mistake(data, number, f"has {found} for {key!r}, which should be text in quotes.")
-        return record[key]
-
-    if data.prompt_key in record or data.answer_key in record:
-        return Example(text_at("prompt_key"), text_at("answer_key"))
-    return Example(None, text_at("text_key"))
+def _examples(file: TextIO, job: Job, tokenizer: Tokenizer) -> Iterator[str | Pair | np.ndarray]:
+    """Those that aren't empty. A chat comes as tokens, since only encoding it shows whether its line is good."""
+    is_json = is_json_lines(job)
+    for number, line in _lines(file, job.data):
+        try:
+            match parsed(line, job.data) if is_json else line:
+                case list() as chat:
+                    yield tokenizer.encode_chat(chat)
+                case example if "".join(example).strip():
+                    yield example
+        except BadExample as error:
+            raise _mistake(job.data, number, str(error)) from None
 
 
-def _encoded(examples: Iterator[Example], tokenizer: Tokenizer) -> Iterator[tuple[np.ndarray, bool]]:
-    """Each example's tokens, and whether it is a pair. A prompt is encoded alone, as it is when sampling."""
-    examples = (example for example in examples if example.prompt or example.text.strip())
+def _encoded(examples: Iterator[str | Pair | np.ndarray], tokenizer: Tokenizer) -> Iterator[np.ndarray]:
+    """Each example's tokens. A prompt is encoded alone, as it is when sampling."""
     while group := list(itertools.islice(examples, _EXAMPLES_AT_ONCE)):
-        firsts = tokenizer.encode([text if prompt is None else prompt for prompt, text in group], begins=True)
-        answers = tokenizer.encode(["" if prompt is None else text for prompt, text in group], begins=False)
-        for example, first, answer in zip(group, firsts, answers, strict=True):
-            if is_pair := example.prompt is not None:
-                first = ~(first if len(first) else np.array([tokenizer.end]))
-            yield np.concatenate([first, answer, [tokenizer.end]]), is_pair
+        texts = [example for example in group if isinstance(example, str)]
+        pairs = [example for example in group if isinstance(example, Pair)]
+        of_texts = iter(tokenizer.encode(texts, begins=True))
+        of_prompts = iter(tokenizer.encode([pair.prompt for pair in pairs], begins=True))
+        of_answers = iter(tokenizer.encode([pair.answer for pair in pairs], begins=False))
+        end = np.array([tokenizer.end])
+        for example in group:
+            if isinstance(example, str):
+                yield np.concatenate([next(of_texts), end])
+            elif isinstance(example, Pair):
+                prompt = next(of_prompts)
+                yield np.concatenate([~(prompt if len(prompt) else end), next(of_answers), end])
+            else:
+                yield example
 
 
-def _rows(examples: Iterable[tuple[np.ndarray, bool]], context: int, pack: bool) -> Iterator[np.ndarray]:
+def _rows(examples: Iterable[np.ndarray], context: int, pack: bool) -> Iterator[np.ndarray]:
     """Of up to `context + 1` tokens. Each token that counts is in one row, anywhere but in its first place."""
     row = empty = np.empty(0, np.int32)
-    for tokens, is_pair in examples:
+    cut_up = 0
+    for tokens in examples:
+        is_pair = tokens[0] < 0  # or a chat
+        cut_up += is_pair and len(tokens) > context + 1
         if not pack or (is_pair and len(row) + len(tokens) > context + 1):
             yield row
             row = empty
@@ -154,6 +157,8 @@ def _rows(examples: Iterable[tuple[np.ndarray, bool]], context: int, pack: bool)
             yield row[: cut + 1]
             row = row[cut:]
     yield row
+    if cut_up:
+        print(f"Examples longer than model.context = {context}, whose answers miss some prompt: {cut_up:,}")
 
 
 def token_arrays(job: Job, tokenizer: Tokenizer) -> Iterator[np.ndarray]:
@@ -166,11 +171,6 @@ def token_arrays(job: Job, tokenizer: Tokenizer) -> Iterator[np.ndarray]:
             while group := list(itertools.islice(chunks, _CHUNKS_AT_ONCE)):
                 yield from tokenizer.encode(group, begins=False)
             return
-        is_json = is_json_lines(job)
-        examples = (
-            _parsed(line, number, data) if is_json else Example(None, line)
-            for number, line in _lines(file, data)
-        )
-        for row in _rows(_encoded(examples, tokenizer), context, data.pack):
+        for row in _rows(_encoded(_examples(file, job, tokenizer), tokenizer), context, data.pack):
             if (row[1:] >= 0).any():
                 yield np.concatenate([row, np.full(context + 1 - len(row), PADDING)])

@@ -20,10 +20,15 @@ from .trained import trained_model
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
-    parser.usage = "%(prog)s DIR [--prompt TEXT] [--length N] [--temperature T] [--top-k K] [--seed N]"
+    parser.usage = (
+        "%(prog)s DIR [--prompt TEXT] [--chat] [--length N] [--temperature T] [--top-k K] [--seed N]"
+    )
     parser.add_argument("model", metavar="DIR", help="a run's folder, or a pretrained model's folder or name")
     parser.add_argument(
-        "--prompt", metavar="TEXT", help="this and the next three default to the run's [sample]"
+        "--prompt", metavar="TEXT", help="this and the next four default to the run's [sample]"
+    )
+    parser.add_argument(
+        "--chat", action=argparse.BooleanOptionalAction, help="answer the prompt as a user's message"
     )
     parser.add_argument("--length", type=int, metavar="N", help="the most tokens to write")
     parser.add_argument("--temperature", type=float, metavar="T", help="0 always takes the likeliest token")
@@ -50,6 +55,7 @@ def execute(arguments: argparse.Namespace) -> int:
         model = language_model(from_pretrained(source), arguments.model)
         tokenizer, sample, seed = Subwords(source), Sample(), 0
     sample = msgspec.structs.replace(sample, **given)
+    tokenizer.encode_prompt(sample)  # if it is refused, nothing is printed
     written = continuation(model, tokenizer, sample, seed if arguments.seed is None else arguments.seed)
     for piece in itertools.chain([sample.prompt], written, "\n"):
         print(

@@ -18,6 +18,8 @@ from ..engine.settings import SettingsError, convert, find_config, read_toml
 from .launcher import MAX_RANKS
 
 VERSION = 1
+FIELD = re.compile(r"\{(\w[\w .-]*)\}")
+"""In `data.text`, `data.prompt` and `data.answer`: the place for what a line of JSON has under a key."""
 
 _CHOICES = {
     "model.family": ("gpt", "llama"),
@@ -71,9 +73,9 @@ class Data(msgspec.Struct, frozen=True):
     path: str = ""
     format: str = "auto"
     pack: bool = True
-    text_key: str = "text"
-    prompt_key: str = "prompt"
-    answer_key: str = "answer"
+    text: str = ""
+    prompt: str = ""
+    answer: str = ""
     held_out: Annotated[float, Meta(gt=0, lt=1)] = 0.05
     held_out_tokens: Annotated[int, Meta(ge=2)] = 2**16
 
@@ -102,6 +104,7 @@ class Sample(msgspec.Struct, frozen=True):
     length: Annotated[int, Meta(ge=0, le=2**20)] = 300
     temperature: Rate = 0.7
     top_k: SizeOrDefault = 0
+    chat: bool = False
 
 
 class Parallel(msgspec.Struct, frozen=True):
@@ -130,6 +133,7 @@ def load_job(path: Path, changes: Sequence[str] = ()) -> Job:
     for change in changes:
         job = _checked(_changed(job, change), f"--set {change}", Path())
     _check_model(job)
+    _check_templates(job.data)
     if job.train.batch % job.train.accumulate:
         raise SettingsError(
             f"train.batch ({job.train.batch}) is the whole step's, so it should be a multiple of "
@@ -177,6 +181,16 @@ def _check_model(job: Job) -> None:
         raise SettingsError(f"model.{given[0]}: a pretrained model has its own. Leave the key out.")
     if not job.lora.rank and job.lora != Lora():
         raise SettingsError("[lora] has no effect while lora.rank is 0. Set it, to 8 for instance.")
+
+
+def _check_templates(data: Data) -> None:
+    if data.text and (data.prompt or data.answer):
+        raise SettingsError(
+            "data.text is for texts, and data.prompt and data.answer for pairs. Set one kind."
+        )
+    for part in ("text", "prompt", "answer"):
+        if (template := getattr(data, part)) and not FIELD.search(template):
+            raise SettingsError(f'data.{part} should name a key in braces, as in "{{{template}}}"')
 
 
 def _check_sizes(model: Model) -> None:

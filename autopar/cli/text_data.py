@@ -54,8 +54,10 @@ class TextData:
         self._starts = self.training[: -context : self._stride]
         if not self._starts or held < 2:
             found = (
-                f"It fills {total // granule} rows of model.context = {context}, but it takes one to train on and "
-                "one to hold out."
+                "It takes a row to train on and one to hold out, and its examples fill "
+                f"{total // granule} of model.context = {context}."
+                + " With data.pack=false, each has its own."
+                * (data.pack and total > 0)
                 if has_examples(job)
                 else f"Its {total} tokens leave {total - held} to train on and {held} to hold out, but "
                 f"model.context = {context} needs {context + 1} and 2."

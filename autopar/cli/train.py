@@ -85,6 +85,7 @@ def _prepare(job: Job, folder: RunFolder) -> str:
             with contextlib.suppress(FileNotFoundError):
                 shutil.copyfile(source / name, folder.pretrained / name)
     tokenizer = folder.tokenizer(job)
+    tokenizer.encode_prompt(job.sample)  # if it is refused, better now than after training
     if not folder.tokens.exists():
         if os.path.isfile(job.data.path) and (size := os.path.getsize(job.data.path)) > _SLOW_TO_TOKENIZE:
             print(f"Tokenizing {size_text(size)} of data", flush=True)

@@ -14,7 +14,8 @@ from autopar import Parameter, Tensor, nn
 from autopar.cli import main
 from autopar.cli.corpus import token_arrays
 from autopar.cli.job import Data, Job, Model, Train, as_toml, find_config, load_job
-from autopar.cli.network import ClippedStep, WarmUpAndDecay
+from autopar.cli.network import ClippedStep, WarmUpAndDecay, model_of
+from autopar.cli.resuming import Checkpoints
 from autopar.cli.run_folder import RunFolder
 from autopar.cli.text_data import IGNORED, TextData, token_bytes
 from autopar.cli.tokenizer import Subwords
@@ -40,7 +41,7 @@ def config(tmp_path_factory):
     tokenizer.enable_truncation(3)  # as some published ones have
     tokenizer.save(str(folder / "base/tokenizer.json"))
     pairs = [
-        {"question": f"the {'old ' * age}{animal} is", "reply": f" {colour}"}
+        {"question": f"the {'old ' * age}{animal} is", "reply": colour}
         for age in (0, 1, 2, 0, 1, 2, 1)
         for animal, colour in COLOURS.items()
     ]
@@ -151,12 +152,16 @@ def test_a_full_run_needs_nothing_outside_its_folder(config, full, tmp_path, cap
 
 @pytest.mark.parametrize("family", ["model.family=gpt", "model.family=llama"])
 def test_a_model_trained_from_nothing_exports_with_a_tokenizer_of_bytes(tmp_path, capsys, family):
-    changes = [family, "model.dropout=0", "train.steps=2", "sample.length=0"]
-    autopar("train", FIXTURES / "job-v1.toml", "-n", 1, "--out", tmp_path / "run", "--set", *changes)
+    job, run = load_job(FIXTURES / "job-v1.toml", [family, "model.dropout=0"]), RunFolder(tmp_path / "run")
+    run.checkpoints.mkdir(parents=True)
+    run.write(run.config, as_toml(job))
+    model, random = model_of(job), np.random.default_rng(0)
+    for weight in model.trainable_params():
+        weight.set_data(random.normal(0, 0.3, weight.shape))
+    Checkpoints(run.path, model.trainable_params(), keep=1).save(1)
     command(capsys, "export", tmp_path / "run", tmp_path / "out")
     (ids,) = Subwords(tmp_path / "out").encode(["naïve\n\xad \x7f"], begins=True)
     assert bytes(ids.tolist()).decode() == "naïve\n\xad \x7f"
-    _, model, _ = trained_model(RunFolder(tmp_path / "run"))
     np.testing.assert_allclose(tiny.logits_in(tmp_path / "out", [ids]), model(ids[None]), atol=2e-5)
 
 
@@ -176,7 +181,10 @@ def test_a_long_text_has_the_tokens_that_it_would_have_whole(config, tmp_path):
         ("model.pretrained=./absent", "neither a folder nor"),
         ("lora.targets=q_proj,v_proj", "ends in 'q_proj'. They end in: c_attn"),
         ("train.accumulate=4", "multiple of train.accumulate"),
-        ("data.answer_key=answer", "pairs.jsonl, line 1, has no 'answer'"),
+        ("data.answer={answer}", "pairs.jsonl, line 1, has no 'answer'"),
+        ("data.answer=reply", 'data.answer should name a key in braces, as in "{reply}"'),
+        ("data.text={reply}", "Set one kind"),
+        ("sample.chat=true", "needs a pretrained model with a chat template"),
     ],
 )
 def test_a_refused_job_leaves_nothing(config, tmp_path, capsys, change, message):

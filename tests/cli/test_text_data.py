@@ -109,6 +109,25 @@ def test_examples_of_any_length_become_rows_of_one(job_for, records, pack, rows)
     assert rows_of(job_for(json_lines(*records), 7, format="jsonl", pack=pack)) == rows
 
 
+@pytest.mark.parametrize(
+    ("record", "keys", "row"),
+    [
+        ({"prompt": "a", "completion": "b", "id": 3}, {}, "aB$____"),
+        ({"instruction": "a", "input": "", "output": "b", "text": "c"}, {}, "aB$____"),
+        ({"question": "a", "answer": "b"}, {"prompt": "q{question}r"}, "qarB$__"),
+        ({"x": "{y}", "y": "b"}, {"prompt": "{x}", "answer": "{y}{y}"}, "{y}BB$_"),
+        ({"prompt": "a", "text": "b"}, {"text": "{prompt}{text}"}, "AB$____"),
+    ],
+)
+def test_examples_are_found_under_the_usual_keys_or_by_a_template(job_for, record, keys, row):
+    assert rows_of(job_for(json_lines(record), 6, format="jsonl", **keys)) == [row]
+
+
+def test_pairs_that_are_too_long_are_counted(job_for, capsys):
+    rows_of(job_for(json_lines(*PAIRS), 3, format="jsonl"))
+    assert capsys.readouterr().out.endswith("model.context = 3, whose answers miss some prompt: 1\n")
+
+
 def test_without_packing_each_line_of_a_text_is_an_example(job_for):
     assert rows_of(job_for(b"ab\r\n\r\n  \r\ncde", pack=False)) == ["AB$__", "CDE$_"]
 
@@ -122,10 +141,11 @@ def test_json_lines_as_people_save_them_are_the_same_examples(job_for):
 @pytest.mark.parametrize(
     ("line", "message"),
     [
-        (b'{"text": "a"},', "can't be read.*commas"),
+        (b'{"text": "a"},', "can't be read.*one whole object"),
         (b'[{"text": "a"}]', "is no JSON object"),
-        (b'{"question": "a"}', "has no 'text'. Its keys are: 'question'.*data.prompt_key"),
-        (b'{"prompt": "a", "completion": "b"}', "has no 'answer'.*'completion'. Set data.answer_key"),
+        (b'{"body": "a"}', "has no text. Its keys are: 'body'.*data.text = "),
+        (b'{"prompt": "a", "text": "b"}', "has no answer.*'text'.*data.answer = "),
+        (b'{"instruction": "a", "input": "b", "output": "c"}', "has 'instruction' and 'input'. Say what"),
         (b'{"prompt": "2 + 2", "answer": 4}', "has 4 for 'answer'"),
         (b'{"text": "caf\xe9"}', "is not UTF-8"),
         (b'{"text": "\\ud800"}', "can't be read"),

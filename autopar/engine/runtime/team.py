@@ -1,9 +1,11 @@
 """Running kernels from a table of their addresses, on this thread or with helpers."""
 
+import contextlib
 import functools
 import os
+import threading
 from collections.abc import Callable, Sequence
-from concurrent.futures import ThreadPoolExecutor
+from queue import SimpleQueue
 
 import numpy as np
 
@@ -12,6 +14,9 @@ from .memory import address
 
 Bound = tuple[int, np.ndarray]
 """A kernel's address, and its arguments."""
+
+_Request = tuple[Callable[..., None], object]
+"""A runner for a helper to call, and the counters that it shares with the others."""
 
 
 def bind_kernels(phases: Sequence[Sequence[Bound]], bases: np.ndarray) -> Callable[[], None]:
@@ -33,11 +38,10 @@ def bind_kernels(phases: Sequence[Sequence[Bound]], bases: np.ndarray) -> Callab
     def together() -> None:
         bases[1:, 1:] = bases[0, 1:]
         counters = COUNTERS()  # New ones, so a helper that wakes after the step finds that nothing is left.
+        requests = _helpers(len(bases) - 1)
         try:
             for other in others:
-                _helpers(len(bases) - 1).submit(other, counters)
-        except RuntimeError:  # Python is exiting, and starts no threads.
-            pass
+                requests.put((other, counters))
         finally:  # Even after Ctrl-C, or the helpers would be left writing to memory that is freed.
             own(counters)
 
@@ -45,8 +49,19 @@ def bind_kernels(phases: Sequence[Sequence[Bound]], bases: np.ndarray) -> Callab
 
 
 @functools.cache
-def _helpers(count: int) -> ThreadPoolExecutor:
-    return ThreadPoolExecutor(count, "autopar")
+def _helpers(count: int) -> SimpleQueue[_Request]:
+    """Not a ThreadPoolExecutor, since Ctrl-C in its `submit` can leave a lock held for ever."""
+    requests = SimpleQueue[_Request]()
+
+    def serve() -> None:
+        while True:
+            run, counters = requests.get()
+            run(counters)
+
+    with contextlib.suppress(RuntimeError):  # Python is exiting, and starts no threads.
+        for _ in range(count):
+            threading.Thread(target=serve, name="autopar", daemon=True).start()
+    return requests
 
 
-os.register_at_fork(after_in_child=_helpers.cache_clear)  # A child inherits the pools, but not their threads.
+os.register_at_fork(after_in_child=_helpers.cache_clear)  # A child inherits the queues, but no threads.

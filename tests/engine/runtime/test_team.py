@@ -29,8 +29,8 @@ def test_an_interrupted_step_leaves_no_work_to_its_helpers(monkeypatch):
     executable, handed_out = squaring(), []
 
     class Interrupted:
-        def submit(self, run, counters):
-            handed_out.append(counters)
+        def put(self, request):
+            handed_out.append(request[1])
             raise KeyboardInterrupt
 
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
@@ -48,19 +48,41 @@ def test_callers_on_several_threads_get_their_own_results():
         assert all((result == 256 * n * n).all() for n, result in enumerate(results))
 
 
-def test_a_forked_child_starts_helpers_of_its_own():
-    script = """
-        import os, threading, numpy, autopar
+def output_on_two_threads(script):
+    start = """
+        import os, random, signal, threading, numpy, autopar
 
         square = autopar.jit(lambda x: x @ x)
         ones = autopar.Tensor(numpy.ones((256, 256), numpy.float32))
-        for _ in range(20):
-            square(ones)
+        square(ones)
+    """
+    command = [sys.executable, "-c", textwrap.dedent(start + script)]
+    run = subprocess.run(command, env=os.environ | {"OMP_NUM_THREADS": "2"}, capture_output=True, timeout=60)
+    assert not run.returncode, run.stderr
+    return run.stdout.split()
+
+
+def test_a_forked_child_starts_helpers_of_its_own():
+    script = """
         if not os.fork():
             print(square(ones).asnumpy().min(), threading.active_count(), flush=True)
             os._exit(0)
         os.wait()
     """
-    command = [sys.executable, "-c", textwrap.dedent(script)]
-    run = subprocess.run(command, env=os.environ | {"OMP_NUM_THREADS": "2"}, capture_output=True, timeout=60)
-    assert run.stdout.split() == [b"256.0", b"2"], run.stderr
+    assert output_on_two_threads(script) == [b"256.0", b"2"]
+
+
+def test_steps_go_on_after_ctrl_c_at_any_moment():
+    script = """
+        signal.signal(signal.SIGALRM, signal.default_int_handler)
+        random.seed(0)
+        for _ in range(1000):
+            try:
+                signal.setitimer(signal.ITIMER_REAL, random.uniform(1e-5, 1e-4))
+                for _ in range(100):
+                    square(ones)
+            except KeyboardInterrupt:
+                pass
+        print(square(ones).asnumpy().min())
+    """
+    assert output_on_two_threads(script) == [b"256.0"]

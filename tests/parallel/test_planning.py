@@ -195,6 +195,30 @@ def test_an_impossible_pin_is_refused(strategy, message):
         parallel.plan(Pinned(ops.MatMul().shard(strategy), np.ones((8, 8), np.float32)), empty(8, 8))
 
 
+@pytest.mark.parametrize(
+    ("devices", "strategy"),
+    [
+        (3, ((2, 1), (1, 1))),
+        (3, ((1, 2), (2, 1))),
+        (6, ((1, 1), (1, 4))),
+        (6, ((2, 2), (2, 1))),
+        (6, ((1, 2), (2, 2))),
+        (7, ((1, 4), (4, 1))),
+        (9, ((2, 1), (1, 2))),
+    ],
+)
+def test_a_pin_that_doesnt_divide_the_devices_leaves_some_empty(devices, strategy):
+    on(devices)
+    x, weight = (np.random.default_rng(0).normal(size=shape) for shape in [(8, 4), (4, 12)])
+    chosen = compile_only(Pinned(ops.MatMul().shard(strategy), weight), [Tensor(x)])[0].plan
+    pairs = zip(chosen.graph.nodes, chosen.strategies, strict=True)
+    ((read, _),) = [used for node, used in pairs if node.primitive.name == "contract"]
+    for layout, shape, slices in zip(read, (x.shape, weight.shape), strategy, strict=True):
+        blocks = {tuple(map(len, layout.region(shape, rank))) for rank in range(devices)}
+        assert {block for block in blocks if all(block)} == {tuple(np.floor_divide(shape, slices))}
+    assert_computes(chosen, [x, weight], [x @ weight, weight])
+
+
 def test_a_pin_on_a_dimension_that_the_op_needs_whole_is_the_operands_layout():
     on(4)
     x = np.random.default_rng(0).normal(size=(6, 7))

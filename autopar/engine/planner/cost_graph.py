@@ -81,7 +81,8 @@ class CostGraph:
         self._tasks = tasks_of(graph)
         self._known: dict[Hashable, Choice] = {}
         self._uses, during = uses(graph), passes(graph)
-        self._menus, self._pins = Menus(graph, devices, given), Pins(graph, devices)
+        self._pins = Pins(graph, devices)
+        self._menus = Menus(graph, devices, given, self._pins.granules())
         self._roles = Roles(graph, self._menus, during)
         self._varying = {*graph.inputs, *graph.state}
         self._partial: set[Value] = set()

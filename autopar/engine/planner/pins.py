@@ -1,13 +1,15 @@
 """The user's pins, as the number of slices into which they cut each loop of a node."""
 
+import itertools
 import math
 import warnings
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 from ..ir.graph import Graph, Node, Value
 from ..ir.primitives.markers import Pin
 from ..ir.types import Shape
-from .strategies import Menu
+from .strategies import Dimension, Loop, Menu
 
 
 class _Pinned(NamedTuple):
@@ -50,14 +52,17 @@ class Pins:
                     node, pinned, "the operands must be cut alike in the dimensions that they share"
                 )
             loops.append(loop._replace(slices=counts.pop()) if counts else loop)
-        parts = math.prod(loop.slices or 1 for loop in loops)
-        if self._devices % parts:
-            fault = "is more than" if parts > self._devices else "doesn't divide"
-            raise _refusal(
-                node, pinned, f"that makes {parts} parts, which {fault} the {self._devices} devices"
-            )
+        if (dealt := _on_devices(loops, self._devices)) is None:
+            raise _refusal(node, pinned, _misfit(loops, self._devices))
         linear = tuple(task for task in menu.linear if pinned.keys().isdisjoint(task.places))
-        return menu._replace(loops=tuple(loops), linear=linear)
+        return menu._replace(loops=dealt, linear=linear)
+
+    def granules(self) -> Iterator[tuple[Dimension, int]]:
+        """The runs in which pins that leave devices empty cut their operands. Neighbours may want them too."""
+        for value, (_, _, slices) in self._pinned.items():
+            loops = [Loop(size, (), slices=count) for size, count in zip(value.shape, slices, strict=True)]
+            for axis, loop in enumerate(_on_devices(loops, self._devices) or ()):
+                yield (value, axis), loop.runs[0]
 
     def _pinned_operands(self, node: Node) -> dict[int, _Pinned]:
         """Those that the node must read as pinned, by their place."""
@@ -85,6 +90,40 @@ class Pins:
         for value, factors in zip(node.outputs, rule.outputs, strict=True):
             if counts.keys() <= set(factors):  # else it is a reduction, and the work is done
                 self._pinned[value] = operand._replace(slices=tuple(map(counts.get, factors)))
+
+
+def _on_devices(loops: Sequence[Loop], devices: int) -> tuple[Loop, ...] | None:
+    """The loops, cut into a number of parts that divides `devices`, if they can be.
+
+    Where the pin's own number doesn't, a loop gets more slices, and runs so long that the added ones are empty.
+    """
+    if devices % _parts(loops) == 0:
+        return tuple(loops)
+
+    def ways(loop: Loop) -> list[Loop]:
+        count = loop.slices or 1
+        if count == 1 or (loop.size > count and loop.size % count):
+            return [loop]
+        most = count * devices // _parts(loops)
+        wider = [slices for slices in range(count + 1, most + 1) if devices % slices == 0]
+        return [loop, *(loop._replace(slices=slices, runs=(loop.size // count or 1,)) for slices in wider)]
+
+    fitting = (way for way in itertools.product(*map(ways, loops)) if devices % _parts(way) == 0)
+    return min(fitting, key=_parts, default=None)
+
+
+def _parts(loops: Sequence[Loop]) -> int:
+    return math.prod(loop.slices or 1 for loop in loops)
+
+
+def _misfit(loops: Sequence[Loop], devices: int) -> str:
+    if (parts := _parts(loops)) > devices:
+        return f"that makes {parts} parts, which is more than the {devices} devices"
+    counts = " x ".join(str(loop.slices) for loop in loops if (loop.slices or 1) > 1)
+    return (
+        f"that makes {parts} parts, which doesn't divide the {devices} devices. Some can stay empty only if the "
+        f"parts are equal, and the devices form a grid of at least {counts}"
+    )
 
 
 def _refusal(node: Node, pinned: dict[int, _Pinned], reason: str) -> RuntimeError:

@@ -157,13 +157,21 @@ def _layout(
 class Menus:
     """Those of a graph's nodes and values, for any mesh of so many devices."""
 
-    def __init__(self, graph: Graph, devices: int, given: Mapping[Value, Layout]) -> None:
+    def __init__(
+        self,
+        graph: Graph,
+        devices: int,
+        given: Mapping[Value, Layout],
+        pinned: Iterable[tuple[Dimension, int]] = (),
+    ) -> None:
+        """`pinned` are the granules of pins."""
         self._menus: dict[Node, Menu] = {}
         self._loops_along: dict[Dimension, list[tuple[Node, Loop]]] = defaultdict(list)
         known: dict[object, Menu] = {}
         coarse = [
             ((value, axis), cut.granule) for value in given for axis, cut in enumerate(given[value].cuts)
         ]
+        coarse += pinned
         for node in graph.nodes:
             key = node.primitive, *(value.type for value in node.inputs)
             menu = self._menus[node] = known.get(key) or known.setdefault(key, _menu(node))

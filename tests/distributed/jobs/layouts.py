@@ -202,6 +202,21 @@ def check_a_lookup_through_unique_ids():
     close(found, (ar(8, 2)[ids] ** 2, 2 * ar(8, 2) * np.bincount(ids)[:, None]))
 
 
+def check_a_pin_may_leave_ranks_empty():
+    parts = max(2, RANKS - 1)
+
+    def session():
+        network = nn.SequentialCell(nn.Dense(5, 12), nn.Tanh(), nn.Dense(12, 3))
+        network[0].matmul.shard(((1, 1), (parts, 1)))
+        network[2].matmul.shard(((1, parts), (1, parts)))
+        step = trainer(network)
+        return tuple(float(step(noise(4, 5), noise(4, 3))) for _ in range(3)), network[0].weight
+
+    losses, weight = session()
+    assert held(weight) == (12 // parts if RANK < parts else 0, 5)
+    close((losses, weight.asnumpy()), alone(session))
+
+
 def check_semi_auto_parallel_keeps_pins():
     class Pinned(nn.Cell):
         def __init__(self):

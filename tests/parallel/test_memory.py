@@ -112,6 +112,23 @@ def test_the_prediction_is_within_a_tenth_of_the_program(name):
     assert step.plan.footprint.peak_bytes == pytest.approx(step.plan.peak_bytes, rel=0.1)
 
 
+@pytest.mark.parametrize(
+    ("channels", "layers"),
+    [
+        (8, lambda: [nn.Conv2d(8, 16, 3, 2)]),
+        (32, lambda: [nn.Conv2d(32, 16, 3), nn.ReLU(), nn.Conv2d(16, 16, 3), nn.MaxPool2d(2, 2)]),
+        (3, lambda: [nn.Conv2d(3, 16, 3, 2), nn.AvgPool2d(3, 1, "same")]),
+    ],
+    ids=["padded copies", "an input with its channels last", "overlapping windows"],
+)
+def test_the_prediction_counts_the_copies_of_images(channels, layers):
+    images = [
+        Tensor(shape=shape, dtype=autopar.float32) for shape in [(32, channels, 32, 32), (32, 16, 16, 16)]
+    ]
+    step = compiled(training(layers()), images, **on_devices(2))
+    assert step.plan.footprint.peak_bytes == pytest.approx(needed_bytes(step.program), rel=0.1)
+
+
 @pytest.mark.parametrize("dtype", [autopar.float32, autopar.bfloat16])
 def test_each_gradient_is_freed_by_its_update(dtype):
     width, depth = 256, 24

@@ -16,7 +16,7 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from ..ir.graph import constant
-from ..ir.primitives.windows import Convolution
+from ..ir.primitives.windows import FEW_CHANNELS, Convolution
 from ..ir.types import TensorType
 from .orders import channels_last, memory_order
 from .statements import Depth
@@ -27,9 +27,6 @@ if TYPE_CHECKING:
 
 # The other loops are n for the batch, g for groups, and c and o for the channels in and out.
 _PLACES, _TAPS = "XYZ", "xyz"
-
-_FEW_CHANNELS = 12
-"""With fewer, the loop over them is too short. In a padded copy, a row of taps and the channels make one."""
 
 
 @dataclass(frozen=True)
@@ -129,7 +126,7 @@ def _unfolded(translator: Translator, image: View, walks: Sequence[_Walk]) -> tu
     lengths, order = image.shape[3:], _channels_last(image)
     leaving = [axis for axis, walk in enumerate(walks) if walk.start < 0 or walk.stop > lengths[axis]]
     is_in_order = image.transposed(order).is_contiguous
-    if image.shape[1] * image.shape[2] < _FEW_CHANNELS and (leaving or not is_in_order):
+    if image.shape[1] * image.shape[2] < FEW_CHANNELS and (leaving or not is_in_order):
         padded = _padded(translator, image, walks)
         return _unfolded(translator, padded, [replace(walk, start=max(0, walk.start)) for walk in walks])
 

@@ -17,6 +17,7 @@ from ..ir.graph import Node, Value
 from ..ir.origin import Origin
 from ..ir.primitive import Primitive
 from ..ir.primitives.creation import Constant
+from ..ir.primitives.windows import FEW_CHANNELS, Convolution
 from ..ir.types import BOOL, TensorType
 from .forecast import PRODUCTS, forecast, scratch_bytes
 from .itinerary import Compute, Copy, Itinerary, Move
@@ -156,6 +157,8 @@ class _Walk:
         self._blocks: list[_Block] = []
         self._homes: dict[Value | Copy, _Block | None] = {}
         """Where each value and each moved copy lies. State, inputs, constants and their views lie in no block."""
+        self._relaid: dict[Value, _Block] = {}
+        self._state = set(plan.graph.state)
         self._turn = 0
         """When the backward pass begins. No update is earlier."""
         before, after = itinerary.before, itinerary.after
@@ -189,6 +192,12 @@ class _Walk:
             homes[node.outputs[0]] = homes.get(operands[0])
             return
         self._read(sources, time, origin)
+        if (
+            isinstance(node.primitive, Convolution)
+            and node.primitive.result != "image"
+            and not homes.get(operands[0])
+        ):
+            self._put_channels_last(node.inputs[0], strategy.inputs[0], origin, time)
         for value, layout in zip(node.outputs, strategy.outputs, strict=True):
             block = homes[value] = _Block(value, layout, origin, time, time, time | 1)
             self._blocks.append(block)
@@ -201,6 +210,16 @@ class _Walk:
                 TensorType((_scratch_bytes(node.primitive, node.input_types, strategy.inputs),), BOOL)
             )
             self._add_scratch(scratch, Layout.replicated(strategy.inputs[0].mesh, 1), origin, time)
+
+    def _put_channels_last(self, image: Value, layout: Layout, origin: Origin, time: int) -> None:
+        """Convolutions read an input of many channels from one copy, which lasts until the last of them."""
+        if math.prod(layout.local_type(image.type, 0).shape[1:3]) < FEW_CHANNELS:
+            return
+        if image not in self._relaid:
+            self._blocks.append(
+                self._relaid.setdefault(image, _Block(image, layout, origin, time, time, time))
+            )
+        self._relaid[image].last = max(time, self._relaid[image].last)
 
     def _move(self, move: Move, during: Pass) -> None:
         step, (value, _, _), target, origin = move
@@ -215,8 +234,8 @@ class _Walk:
         self._read(sources, time, origin)
         if source:
             source.is_stored, source.is_tile = True, False
-        elif step.is_collective:  # it sends from the arena
-            self._add_scratch(value, step.source, origin, time)
+        elif step.is_collective and self._fusion.bases.get(value, value) not in self._state:
+            self._add_scratch(value, step.source, origin, time)  # an input is sent from a copy
         block = self._homes[target] = _Block(value, step.target, origin, time, time, time | 1)
         self._blocks.append(block)
         if packed := _packed(step, value.type):

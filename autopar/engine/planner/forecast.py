@@ -6,6 +6,8 @@ kernel takes in what walks the same elements, and only what passes between two k
 
 import functools
 import math
+from collections import defaultdict
+from collections.abc import Iterator
 
 from ..ir.graph import Graph, Node, Value
 from ..ir.primitive import Primitive
@@ -17,7 +19,7 @@ from ..ir.primitives.indexing import Gather, Scatter
 from ..ir.primitives.markers import Marker
 from ..ir.primitives.reduction import Reduce
 from ..ir.primitives.shape import Broadcast, Concat, Pad, Reshape, Slice, Transpose
-from ..ir.primitives.windows import Convolution, Unfold
+from ..ir.primitives.windows import FEW_CHANNELS, Convolution, Unfold
 from ..ir.types import FLOAT32, TensorType, accumulator
 from .uses import Pass, once_a_graph, passes
 
@@ -47,13 +49,25 @@ def scratch_bytes(primitive: Primitive, operands: tuple[TensorType, ...]) -> int
     work = primitive.work(*operands)
     halves = [each for each in operands if accumulator(each.dtype) != each.dtype]
     widened = sum(each.size for each in halves) * FLOAT32.itemsize if isinstance(primitive, PRODUCTS) else 0
-    return widened + (work.scratch_bytes if work else 0)
+    padded = _padded_bytes(primitive, *operands) if isinstance(primitive, Convolution) else 0
+    return widened + padded + (work.scratch_bytes if work else 0)
+
+
+def _padded_bytes(convolution: Convolution, a: TensorType, b: TensorType) -> int:
+    """With few channels, windows that leave the tensor that they slide over read a padded copy of it."""
+    slid, lengths = a, [window.length for window in convolution.windows]
+    if convolution.result == "image":
+        slid, lengths = b, [each.count + 2 * ((each.span - 1) // each.stride) for each in convolution.windows]
+    if math.prod(slid.shape[1:3]) >= FEW_CHANNELS or tuple(lengths) == slid.shape[3:]:
+        return 0
+    return slid.with_shape((*slid.shape[:3], *lengths)).nbytes
 
 
 @functools.lru_cache(maxsize=4096)
 def _needs(primitive: Primitive, operands: tuple[TensorType, ...]) -> tuple[bool, bool]:
-    """A kernel of its own, and scratch."""
-    return primitive.work(*operands) is not None, scratch_bytes(primitive, operands) > 0
+    """A kernel of its own, and scratch. A convolution may need that only once its channels are split."""
+    needs_scratch = isinstance(primitive, Convolution) or scratch_bytes(primitive, operands) > 0
+    return primitive.work(*operands) is not None, needs_scratch
 
 
 class Forecast:
@@ -89,6 +103,7 @@ class Forecast:
             if kernels[maker.node] is not kernels[member.node]
         }
         """The values that one kernel makes and another reads."""
+        self.stored.update(_overlapping_pads(graph))
 
 
 forecast = once_a_graph(Forecast)
@@ -166,6 +181,17 @@ def _join_products(members: list[_Member]) -> None:
             if taken.isdisjoint((product.leader(), member.leader())):
                 member.join(product)
                 taken.add(member.leader())
+
+
+def _overlapping_pads(graph: Graph) -> Iterator[Value]:
+    """The gradient of windows of stride 1 pads one value for each tap. Adding those up takes a copy more."""
+    pads: dict[tuple[Value, int, int], list[Value]] = defaultdict(list)
+    for node in graph.nodes:
+        if isinstance(pad := node.primitive, Pad) and pad.indices.step == 1:
+            pads[node.inputs[0], pad.axis, pad.size] += node.outputs
+    for (x, axis, size), padded in pads.items():
+        if len(padded) * x.shape[axis] > size:
+            yield padded[0]
 
 
 def _has_short_rows(node: Node, axes: tuple[int, ...]) -> bool:

@@ -213,7 +213,7 @@ def check_a_pin_may_leave_ranks_empty():
         return tuple(float(step(noise(4, 5), noise(4, 3))) for _ in range(3)), network[0].weight
 
     losses, weight = session()
-    assert held(weight) == (12 // parts if RANK < parts else 0, 5)
+    assert held(weight) == (12 // parts if parts > RANK else 0, 5)
     close((losses, weight.asnumpy()), alone(session))
 
 

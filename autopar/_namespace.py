@@ -20,6 +20,12 @@ _LEFT_OUT = tuple(
             "ops.operations._inner_ops",
             "ops.operations._quant_ops",
         ),
+        *("_c_expression", "ops._grad", "nn.transformer", "parallel.nn"),
+        *(
+            f"ops.operations.comm_ops.{name}"
+            for name in ("NeighborExchange", "NeighborExchangeV2", "_MirrorOperator")
+        ),
+        "train.serialization.restore_group_info_list",
         *("RowTensor", "SparseTensor", "export", "load", "train.serialization.load"),
     )
 )

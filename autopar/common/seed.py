@@ -73,5 +73,10 @@ def get_seed() -> int | None:
     return _seed
 
 
+def _get_graph_seed(op_seed: int | None, kernel_name: str) -> tuple[int, int]:
+    """The two seeds that old scripts give a random op. With (0, 0) it follows `set_seed`, as they intend."""
+    return (_seed or 0, op_seed) if op_seed else (0, 0)
+
+
 def initializer_key() -> Value:
     return _key(_seed or 0, next(_initializers))

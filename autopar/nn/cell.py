@@ -58,6 +58,10 @@ class Cell(Compilable):
 
     construct: Callable[..., Any]
 
+    @property
+    def cls_name(self) -> str:
+        return type(self).__name__
+
     def _inline(self, *args: Any, **kwargs: Any) -> Any:
         if not hasattr(self, "construct"):
             raise AttributeError(f"the Cell {type(self).__name__} has no method 'construct': define it")

@@ -5,12 +5,15 @@ import pytest
 
 import autopar
 from autopar import Parameter, Tensor, context, nn, parallel
+from autopar._checkparam import Validator
 from autopar.common.api import _cell_graph_executor
+from autopar.common.seed import _get_graph_seed
 from autopar.communication import GlobalComm, create_group, destroy_group, init, release
 from autopar.ops import GradOperation, PrimitiveWithInfer
 from autopar.ops import operations as P
 from autopar.ops.operations.comm_ops import _VirtualDataset
 from autopar.parallel import _cost_model_context as cost_model
+from autopar.parallel import _utils
 from autopar.parallel._auto_parallel_context import auto_parallel_context
 from autopar.parallel._sliced import build_searched_strategy, merge_sliced_parameter
 from autopar.parallel._utils import _reset_op_id
@@ -248,3 +251,56 @@ def test_settings_are_kept_until_reset():
     assert observed() == [True, 16 << 30, True, False, "dynamic_programming"]
     with pytest.raises(ValueError, match="from 1 to 1024"):
         parallel.set_algo_parameters(tensor_slice_align_size=0)
+
+
+def test_a_ranks_rows_are_placed_in_the_whole_batch():
+    assert _utils._to_full_shapes([[32, 128], [12], []], 16) == [(512, 128), (192,), ()]
+    rows, scale = _utils._to_full_tensor(Tensor([[1, 2]]), 3, 1, 0.5)
+    assert (rows.asnumpy().tolist(), scale.item()) == ([[0, 0], [1, 2], [0, 0]], 0.5)
+    with pytest.raises(ValueError, match="no rank 3 among 3"):
+        _utils._to_full_tensor(rows, 3, 3)
+
+
+def test_what_a_scripts_own_dropout_layer_uses():
+    name = nn.ReLU().cls_name
+    assert Validator.check_value_type("keep_prob", 0.5, [float], name) == 0.5
+    assert Validator.check_subclass("dtype", autopar.int8, autopar.dtype.number_type, name) is autopar.int8
+    with pytest.raises(TypeError, match="For 'ReLU', 'count' should be int, but got True"):
+        Validator.check_value_type("count", True, int, name)
+    with pytest.raises(TypeError, match="'dtype' should be"):
+        Validator.check_subclass("dtype", autopar.int8, autopar.dtype.float_type)
+
+    def mask(seed):
+        return P.DropoutGenMask(*_get_graph_seed(seed, "dropout"))((128,), 0.5).asnumpy().tolist()
+
+    assert mask(1) == mask(1) != mask(2) and mask(0) != mask(0)
+    on(8)
+    generate, apply = P.DropoutGenMask().shard(((8, 1),)), P.DropoutDoMask().shard(((2, 4),))
+    with pytest.warns(UserWarning, match="pin of DropoutGenMask has no effect"):
+        net = compiled(Apply(lambda weight: apply(weight, generate(weight.shape, 0.5), 0.5), ones(16, 16)))
+    found = _cell_graph_executor._get_shard_strategy(net)
+    assert [slices[0] for name, slices in found.items() if "DropoutDoMask" in name] == [[2, 4]]
+
+
+def test_candidates_are_sampled_uniformly():
+    true = Tensor([[0], [3]], autopar.int32)
+    sampled, of_true, of_sampled = P.UniformCandidateSampler(1, 4000, False, 4)(true)
+    np.testing.assert_allclose(np.bincount(sampled.asnumpy()), [1000] * 4, rtol=0.1)
+    assert (of_true.asnumpy().tolist(), of_sampled.shape) == ([[1000], [1000]], (4000,))
+    others = P.UniformCandidateSampler(1, 4, True, 6, remove_accidental_hits=True)(true)[0]
+    assert (sorted(others.asnumpy()), others.dtype) == ([1, 2, 4, 5], autopar.int32)
+
+
+def test_clipping_by_a_norm():
+    x = Tensor([[3.0, 4.0], [0.3, 0.4], [0.0, 0.0]])
+    np.testing.assert_allclose(
+        nn.ClipByNorm(1)(x, Tensor([1.0])), [[0.6, 0.8], [0.3, 0.4], [0, 0]], rtol=1e-6
+    )
+    np.testing.assert_allclose(nn.ClipByNorm()(x[0], Tensor([2.5])), [1.5, 2], rtol=1e-6)
+
+
+def test_what_only_other_hardware_has_warns():
+    with pytest.warns(UserWarning, match="FloatStatus has no effect .* shows no overflow"):
+        assert P.NPUGetFloatStatus()(P.NPUAllocFloatStatus()()).asnumpy().tolist() == [0] * 8
+    with pytest.warns(UserWarning, match="sparse_opt has no effect"):
+        nn.LazyAdam([Parameter(ones(2))]).sparse_opt.add_prim_attr("primitive_target", "CPU")

@@ -12,9 +12,10 @@ from ...ops.function.padding import check_pairs
 from ..cell import Cell
 from ._weights import bias_of, weight_of
 from .activation import get_activation
-from .legacy import MatMul, Norm, Range
+from .legacy import ClipByNorm, MatMul, Norm, Range
 
 __all__ = [
+    "ClipByNorm",
     "Dense",
     "Dropout",
     "Dropout1d",

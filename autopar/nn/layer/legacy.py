@@ -10,9 +10,22 @@ from ...ops._settings import typed
 from ...ops.function._operands import widened
 from ..cell import Cell
 
-__all__ = ["MatMul", "Norm", "Range"]
+__all__ = ["ClipByNorm", "MatMul", "Norm", "Range"]
 
 _Arange = class_for("Range", ops.arange)
+
+
+class ClipByNorm(Cell):
+    """Scales `x` down, so that its L2 norm along `axis`, or all of it, is at most `clip_norm`."""
+
+    def __init__(self, axis: Any = None) -> None:
+        super().__init__()
+        self.axis = axis
+
+    def construct(self, x: Tensor, clip_norm: Tensor) -> Tensor:
+        squares = ops.sum(ops.square(widened(x)), self.axis, True)
+        # The root comes last, since it has no gradient at zero.
+        return (x * (clip_norm / ops.sqrt(ops.maximum(squares, clip_norm * clip_norm)))).astype(x.dtype)
 
 
 class MatMul(Cell):

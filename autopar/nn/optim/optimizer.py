@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from ... import ops
+from ..._keys import warn_of_no_effect
 from ...common.dtype import float32, float64, int32
 from ...common.initializer import initializer
 from ...common.parameter import Parameter, ParameterTuple
@@ -70,6 +71,12 @@ class Optimizer(Cell):
         self.map_reverse = ops.Map(None, True)
         self.is_group_lr = any(rate is not self.learning_rate for rate in self._rates)
         self.dynamic_lr = any(isinstance(rate, Cell) or rate.ndim for rate in self._rates)
+
+    @property
+    def sparse_opt(self) -> ops.Primitive:
+        """Old scripts set attributes on it. No update uses it."""
+        warn_of_no_effect("sparse_opt", ", whose gradients are all dense")
+        return ops.Primitive("sparse_opt")
 
     def _settings(self, groups: list[dict[str, Any]], weight_decay: float) -> dict[Parameter, _Settings]:
         settings: dict[Parameter, _Settings] = {}

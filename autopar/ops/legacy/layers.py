@@ -3,14 +3,17 @@
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Any
 
-from ...common.dtype import int32, uint8
-from ...common.tensor import Tensor
-from ...engine.ir.types import ShapeError
+from ..._keys import warn_of_no_effect
+from ...common.dtype import float32, int32, uint8
+from ...common.tensor import Tensor, wrap
+from ...engine.ir import random
+from ...engine.ir.types import FLOAT64, ShapeError
 from .. import function as F
 from .._base import Operand
 from .._classes import class_for
-from .._settings import Configured
+from .._settings import Configured, at_least
 from ..function._operands import require_ndim
 from ..function._spatial import extended
 from ..function.dropouts import own_stream, survivors
@@ -25,8 +28,12 @@ __all__ = [
     "DropoutGenMask",
     "FastGelu",
     "Gelu",
+    "NPUAllocFloatStatus",
+    "NPUClearFloatStatus",
+    "NPUGetFloatStatus",
     "ReLUV2",
     "ResizeBilinear",
+    "UniformCandidateSampler",
 ]
 
 _BIT_VALUES = [1 << place for place in range(8)]
@@ -78,6 +85,10 @@ class DropoutGenMask(Configured):
     def compute(self, shape: Sequence[int], keep_prob: Operand) -> Tensor:
         return _packed(survivors((16 * math.ceil(math.prod(shape) / 128), 8), 1 - keep_prob, self._stream))
 
+    def _compute_pinned(self, *args: Any, **kwargs: Any) -> Tensor:
+        warn_of_no_effect("the pin of DropoutGenMask", ": pin DropoutDoMask instead")
+        return self.compute(*args, **kwargs)
+
 
 class DropoutDoMask(Primitive):
     """Dropout by a mask from DropoutGenMask."""
@@ -90,3 +101,55 @@ class DropoutDoMask(Primitive):
         bits = (mask.reshape(-1, 1) & Tensor(_BIT_VALUES, uint8)) != 0
         kept = bits.reshape(-1)[: x.size].reshape(x.shape)
         return F.where(kept, x / keep_prob, 0).astype(x.dtype)
+
+
+@dataclass(eq=False)
+class UniformCandidateSampler(Configured):
+    """`num_sampled` classes below `range_max`, and how often each true and each sampled one is expected among them.
+
+    `remove_accidental_hits` needs `unique`, and draws a true class only when no other is left.
+    """
+
+    num_true: int
+    num_sampled: int
+    unique: bool
+    range_max: int
+    seed: int = 0
+    remove_accidental_hits: bool = False
+
+    def check(self) -> None:
+        at_least("num_true", self.num_true), at_least("num_sampled", self.num_sampled)
+        at_least("range_max", self.range_max, self.num_sampled if self.unique else 1)
+        if self.remove_accidental_hits and not self.unique:
+            warn_of_no_effect("remove_accidental_hits", " unless unique=True")
+        self._stream = own_stream(self.seed, self.seed)
+
+    def compute(self, true_classes: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        if true_classes.shape[1:] != (self.num_true,):
+            raise ShapeError(
+                f"'true_classes' should be (batch, {self.num_true}), but is {true_classes.shape}"
+            )
+        count = self.range_max if self.unique else self.num_sampled
+        draws = wrap(random.uniform(random.bits(self._stream.draw(), (count,)), FLOAT64))
+        if self.unique and self.remove_accidental_hits:
+            draws = draws - (true_classes.reshape(-1, 1) == F.arange(count)).any(0)
+        sampled = F.topk(draws, self.num_sampled)[1] if self.unique else draws * self.range_max
+        expected = self.num_sampled / self.range_max
+        counts = (F.full(shape, expected, dtype=float32) for shape in (true_classes.shape, sampled.shape))
+        return sampled.astype(true_classes.dtype), next(counts), next(counts)
+
+
+class NPUAllocFloatStatus(Primitive):
+    """Eight zeros, which stay so: a CPU has no such register of overflows."""
+
+    def compute(self, status: Tensor | None = None) -> Tensor:
+        warn_of_no_effect(self.name, ", so it shows no overflow: check the gradients with isfinite")
+        return F.zeros((8,), float32)
+
+
+class NPUClearFloatStatus(NPUAllocFloatStatus):
+    pass
+
+
+class NPUGetFloatStatus(NPUAllocFloatStatus):
+    pass

@@ -1,5 +1,7 @@
 """Only that runs agree. The distributions are tested in `test_random.py`."""
 
+import numpy as np
+
 from autopar import ops
 
 from . import Case, normal, uniform
@@ -27,4 +29,10 @@ CASES = [
     Case("Multinomial", lambda x: ops.Multinomial()(x, 5), [uniform(0, 1, 6, 4)], None),
     Case("multinomial distinct", lambda x: ops.multinomial(x, 3, False), [uniform(0, 1, 6, 4)], None),
     Case("RandomCategorical", lambda x: ops.RandomCategorical()(x, 5), [normal(6, 4)], None),
+    Case(
+        "UniformCandidateSampler",
+        lambda true: ops.UniformCandidateSampler(1, 4, True, 12, remove_accidental_hits=True)(true),
+        [np.arange(6, dtype=np.int32)[:, None]],
+        None,
+    ),
 ]

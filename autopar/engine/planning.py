@@ -87,24 +87,14 @@ class _Planning:
         options, start = self._options, time.perf_counter()
         if options.stages == 1 or options.devices == 1:
             return self._fit(self._whole, options.devices, heeded)
-        stager, predicted = self._stager, functools.partial(self._fit, heeded=None)
-        if options.stages:
-            plan: AnyPlan | None = stager.fastest_of(options.stages, stager.wishes(options.stages), predicted)
-        else:
-            plan = stager.fastest(predicted, lambda: predicted(self._whole, options.devices))
-        assert plan is not None
-        spent = time.perf_counter() - start
-
-        def measured(plan: FittedPlan, stage: Stage) -> FittedPlan:
-            needed = self._measure(plan, heeded)
-            if options.memory_limit and needed > options.memory_limit:
-                return self._fit(stage, plan.mesh.size, heeded)
-            return plan.but(lowered_bytes=needed)
-
-        if isinstance(plan, Pipeline):
-            found = {leader: measured(each, plan.split.stages[leader]) for leader, each in plan.found.items()}
-            return plan.but(found=found, search_seconds=spent)
-        return measured(plan, self._whole).but(search_seconds=spent)
+        try:
+            # Most candidates lose, and needn't be lowered.
+            plan = self._choose(None)
+            spent = time.perf_counter() - start
+            return self._measured(plan, heeded).but(search_seconds=spent)
+        except DoesNotFit:
+            pass  # But the prediction of memory errs both ways, so only the programs can tell that none fits.
+        return self._choose(heeded).but(search_seconds=time.perf_counter() - start)
 
     def from_choices(self, choices: Any) -> AnyPlan:
         if "stages" in choices:
@@ -130,6 +120,26 @@ class _Planning:
     @functools.cached_property
     def _stager(self) -> Stager:
         return Stager(self._graph, self._options.devices, self._cluster, self._options.homes, self._state)
+
+    def _choose(self, heeded: Sequence[int] | None) -> AnyPlan:
+        options, fit_stage = self._options, functools.partial(self._fit, heeded=heeded)
+        if options.stages:
+            return self._stager.as_asked(options.stages, fit_stage)
+        return self._stager.fastest(fit_stage, lambda: fit_stage(self._whole, options.devices))
+
+    def _measured(self, plan: AnyPlan, heeded: Sequence[int]) -> AnyPlan:
+        """With the memory of its programs. A stage that then exceeds the limit is planned again."""
+
+        def measured(plan: FittedPlan, stage: Stage) -> FittedPlan:
+            needed, limit = self._measure(plan, heeded), self._options.memory_limit
+            if limit and needed > limit:
+                return self._fit(stage, plan.mesh.size, heeded)
+            return plan.but(lowered_bytes=needed)
+
+        if not isinstance(plan, Pipeline):
+            return measured(plan, self._whole)
+        stages = plan.split.stages
+        return plan.but(found={leader: measured(each, stages[leader]) for leader, each in plan.found.items()})
 
     def _measure(self, plan: FittedPlan, heeded: Sequence[int]) -> int:
         return max(needed_bytes(self.program(plan, rank % plan.mesh.size)) for rank in heeded)

@@ -36,8 +36,8 @@ class Origin:
     """Not 0 if the user wants it recomputed: a number for the call of the marked Cell, or WITH_RESULTS."""
     is_repeat: bool = False
     """Whether it is a node of the forward pass that the backward pass runs again."""
-    stage: int = 0
-    """The `pipeline_stage` of its Cell."""
+    stage: int | None = None
+    """The `pipeline_stage` of its Cell, if that or one around it has one."""
     phase: Phase = Phase.BEFORE
     runs: int = 1
     """How often it runs in a step."""

@@ -7,7 +7,9 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from ..ir.primitives.collective import Collect, Dispatch
 from .program import Call, KernelCall, Program
+from .statements import PrimitiveCall
 from .views import Buffer
 
 _CACHE_LINE = 64
@@ -34,9 +36,16 @@ def lay_out(calls: Sequence[Call]) -> tuple[dict[Buffer, int], int]:
 
 
 def needed_bytes(program: Program) -> int:
-    """The arena, the state, the inputs and the outputs."""
+    """The arena, the state, the inputs, the outputs, and the copies of messages between stages."""
     ends = (*program.state, *program.inputs, *program.outputs)
-    return program.arena_bytes + sum(buffer.type.nbytes for buffer in ends)
+    messages: dict[int, int] = {}
+    for call in program.calls:
+        match call:
+            case PrimitiveCall(primitive=Dispatch(channel=channel, copies=copies), operands=(block,)):
+                messages[channel] = copies * block.type.nbytes
+            case PrimitiveCall(primitive=Collect(channel=channel, type=type)):
+                messages[channel] = type.nbytes
+    return program.arena_bytes + sum(buffer.type.nbytes for buffer in ends) + sum(messages.values())
 
 
 def _slots(calls: Sequence[Call]) -> dict[Buffer, _Slot]:

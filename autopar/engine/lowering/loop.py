@@ -74,8 +74,8 @@ def lower_step(graph: Graph) -> Program:
 def _in_running_order(graph: Graph) -> Graph:
     def own(node: Node) -> Node:
         match node.primitive:
-            case Send(channel):
-                return replace(node, primitive=Dispatch((), 0, channel))
+            case Send(channel, copies):
+                return replace(node, primitive=Dispatch((), 0, channel, copies))
             case Receive(channel, type, returns=returns):
                 return replace(node, primitive=Collect((), 0, channel, type, returns))
             case Total():

@@ -40,6 +40,11 @@ class StageDoesNotFit(DoesNotFit):
         super().__init__(pipeline.fullest)
         self.pipeline = pipeline
 
+    @property
+    def has_room(self) -> bool:
+        """Whether another stage does fit, so that other cuts might."""
+        return any(plan.peak_bytes <= (plan.memory_limit or 0) for plan in self.pipeline.found.values())
+
     def __str__(self) -> str:
         stage = next(index for index, plan in self.pipeline.found.items() if plan is self.least)
         return f"in stage {stage} of a pipeline of {len(self.pipeline.leaders)}, {super().__str__()}"
@@ -79,17 +84,33 @@ class Stager:
         most = min(self.devices, self._micro_batches, self.cutter.most_stages)
         return [count for count in range(2, most + 1) if self.devices % count == 0]
 
-    def wishes(self, count: int, heeds_labels: bool = True) -> list[int]:
+    def as_asked(self, count: int, fit: FitStage) -> Pipeline:
+        """So many stages: where the Parameters are, or where their Cells say, or else with the best cuts."""
         if self.devices % count:
             raise StageError(f"pipeline_stages={count} should divide device_num, which is {self.devices}")
-        if self.homes:
-            return self.cutter.around(self.homes)
-        return (heeds_labels and self.cutter.as_labelled(count)) or self.cutter.balanced(self.hosts(count))
+        wishes = self.cutter.around(self.homes) if self.homes else self.cutter.as_labelled(count)
+        found = (
+            self._with_best_cuts(count, fit) if wishes is None else self._with_best_lead(count, wishes, fit)
+        )
+        assert found is not None
+        return found
+
+    def _with_best_cuts(self, count: int, fit: FitStage, to_beat: float = math.inf) -> Pipeline | None:
+        """`_with_best_lead`, for the first cuts that fit."""
+        failures = []
+        for wishes in self.cutter.ever_leaner(self.hosts(count)):
+            try:
+                return self._with_best_lead(count, wishes, fit, to_beat)
+            except StageDoesNotFit as error:
+                failures.append(error)
+                if not error.has_room:
+                    break
+        raise min(failures, key=lambda error: error.least.peak_bytes)
 
     def split(self, count: int, wishes: Sequence[int], lead: int) -> Split:
         return Split(staged(self._flow, wishes, self.homes), self.hosts(count), self._batch, lead)
 
-    def fastest_of(
+    def _with_best_lead(
         self, count: int, wishes: Sequence[int], fit: FitStage, to_beat: float = math.inf
     ) -> Pipeline | None:
         """`pipeline`, with more micro-batches in flight if that hides its messages, and fits."""
@@ -101,21 +122,23 @@ class Stager:
         known = {found.split.stages[leader].shape: plan for leader, plan in found.found.items()}
 
         def as_before(stage: Stage, devices: int) -> FittedPlan:
-            """Most plans still fit, and need no new search."""
-            if len(known) == len(found.found) and (before := known.get(stage.shape)):
+            """Most plans still fit, and need no new search. That is for `fit` to say, if it measures them."""
+            before = known.get(stage.shape)
+            if before and before.lowered_bytes is None and len(known) == len(found.found):
                 plan = FittedPlan.from_choices(stage.graph, before.to_choices())
                 if plan.peak_bytes <= (plan.memory_limit or math.inf):
                     return plan
             return fit(stage, devices)
 
-        return min(
-            found, self.pipeline(count, wishes, as_before, seconds, MOST_LEAD) or found, key=step_seconds
-        )
+        with contextlib.suppress(StageDoesNotFit):
+            if ahead := self.pipeline(count, wishes, as_before, seconds, MOST_LEAD):
+                return min(found, ahead, key=step_seconds)
+        return found
 
     def pipeline(
         self, count: int, wishes: Sequence[int], fit: FitStage, to_beat: float = math.inf, lead: int = 1
     ) -> Pipeline | None:
-        """With a time `to_beat`, None if a stage alone is too slow or doesn't fit. Else raises StageDoesNotFit."""
+        """None if a stage alone takes longer than `to_beat`. Raises StageDoesNotFit."""
         start, split = time.perf_counter(), self.split(count, wishes, lead)
         first: dict[Any, int] = {}
         leaders = [
@@ -130,9 +153,7 @@ class Stager:
                 found[leader] = fit(split.stages[leader], self.devices // count)
             except DoesNotFit as error:
                 found[leader], fits = error.least, False
-            if to_beat < math.inf and (
-                not fits or self._micro_batches * sum(stage_times(found[leader]).passes) >= to_beat
-            ):
+            if self._micro_batches * sum(stage_times(found[leader]).passes) >= to_beat:
                 return None
         bound = self._micro_batches * self.cutter.seconds() / self.devices
         pipeline = Pipeline(split, wishes, leaders, found, time.perf_counter() - start, bound)
@@ -148,11 +169,7 @@ class Stager:
             if hopes[count] >= seconds:
                 break
             try:
-                found = (
-                    unstaged()
-                    if count == 1
-                    else self.fastest_of(count, self.wishes(count, False), fit, seconds)
-                )
+                found = unstaged() if count == 1 else self._with_best_cuts(count, fit, seconds)
             except (RuntimeError, StageError, StrategyError) as error:
                 # It doesn't fit, or a pin needs more ranks than a stage has.
                 failures.append(error)

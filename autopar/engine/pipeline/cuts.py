@@ -5,7 +5,8 @@ import itertools
 import statistics
 import warnings
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from typing import NamedTuple
 
 import numpy as np
 
@@ -14,7 +15,8 @@ from ..ir.origin import user_line
 from ..planner import Cluster, Mesh
 from ..planner.costs import CostModel
 from ..planner.strategies import unsplit
-from .staging import Flow, StageError
+from .schedule import in_flight
+from .staging import Flow, StageError, Staging
 
 _FEW = 128
 """With more places to cut than this, only the narrower half is tried."""
@@ -25,49 +27,77 @@ _POWER = 8
 """The sum of this power of the stages' times is least. The slowest stage then counts most, and the others are even."""
 
 
+class _Heed(NamedTuple):
+    """What the cuts even out."""
+
+    memory: float
+    """From 0, for time alone, to 1."""
+    activations: bool = True
+    """Whether they count as memory. They hardly do if they are recomputed."""
+
+
+_HEEDS = _Heed(0), _Heed(0.4), _Heed(0.7), _Heed(1), _Heed(1, activations=False)
+
+
 class Cutter:
     """A cut at `place` comes before `flow.line[place]`."""
 
     def __init__(self, flow: Flow, cluster: Cluster) -> None:
         self._flow, self._cluster = flow, cluster
+        self._runs = max((node.origin.runs for node in flow.line), default=1)
 
     def as_labelled(self, count: int) -> list[int] | None:
         """By each Cell's `pipeline_stage`. None if none is set."""
-        line = self._flow.line
-        for node in line:
-            if node.origin.stage >= count:
+        flow = self._flow
+        wishes = [node.origin.stage or 0 for node in flow.line]
+        for node, wish in zip(flow.line, wishes, strict=True):
+            if wish >= count:
                 raise StageError(
-                    f"{node.origin} has pipeline_stage {node.origin.stage}, but with pipeline_stages={count} "
+                    f"{node.origin} has pipeline_stage {wish}, but with pipeline_stages={count} "
                     f"the stages are 0 to {count - 1}"
                 )
-        wishes = [node.origin.stage for node in line]
         if not any(wishes):
             return None
-        if self._flow.graph.has_backward_pass and (idle := sorted(set(range(count)) - set(wishes))):
-            message = f"pipeline_stages is {count}, but no Cell has pipeline_stage {idle[0]}, so its ranks stand idle"
-            warnings.warn_explicit(message, UserWarning, *user_line())
+        if flow.graph.has_backward_pass and (surprise := self._surprise(wishes, count)):
+            warnings.warn_explicit(surprise, UserWarning, *user_line())
         return wishes
+
+    def _surprise(self, wishes: Sequence[int], count: int) -> str | None:
+        """What these labels lead to that the user can't have meant."""
+        flow = self._flow
+        staging = Staging(flow, dict(zip(flow.line, wishes, strict=True)), {})
+        for node, weights in zip(flow.line, self._first_reads, strict=True):
+            if weights and node.origin.stage not in (None, stage := staging.stages[node]):
+                return (
+                    f"{node.origin} has pipeline_stage {node.origin.stage}, but runs in stage {stage}, "
+                    "since it reads a result of that stage. Number the stages in the order in which they run"
+                )
+        if idle := set(range(count)) - set(map(staging.stages.__getitem__, flow.line)):
+            return f"pipeline_stages is {count}, but no Cell has pipeline_stage {min(idle)}, so its ranks stand idle"
+        return None
 
     def around(self, homes: Mapping[Value, int]) -> list[int]:
         """Each node goes where its Parameters are, and the cuts between those are the narrowest."""
-        wishes, stage, seen = list[int](), 0, set[Value]()
-        last = 0
-        for place, node in enumerate(self._flow.line):
-            weights = [each for each in self._flow.weights_of(node) if each in homes and each not in seen]
-            if weights:
-                seen.update(weights)
-                stage = max(map(homes.__getitem__, weights))
-                between = [cut for cut in self._places if last < cut <= place]
-                cut = (
-                    min(reversed(between), key=self._narrowness, default=last + 1)
-                    if len(seen) > len(weights)
-                    else 0
-                )
+        wishes, stage, last = list[int](), 0, None
+        for place, weights in enumerate(self._first_reads):
+            if stages := [homes[weight] for weight in weights if weight in homes]:
+                stage, cut = max(stages), 0
+                if last is not None:
+                    between = [each for each in self._places if last < each <= place]
+                    cut = min(reversed(between), key=self._narrowness, default=last + 1)
                 wishes[cut:], last = [stage] * (place - cut), place
             wishes.append(stage)
         return wishes
 
-    def balanced(self, hosts: Sequence[range]) -> list[int]:
+    def ever_leaner(self, hosts: Sequence[range]) -> Iterator[list[int]]:
+        """The cuts that even out time, and then others that give up more and more of that to even out memory."""
+        found = []
+        for heed in _HEEDS:
+            if (wishes := self.balanced(hosts, heed)) not in found:
+                found.append(wishes)
+                yield wishes
+
+    def balanced(self, hosts: Sequence[range], heed: _Heed = _HEEDS[0]) -> list[int]:
         """For stages on these hosts, counting the time of what they receive."""
         count, line = len(hosts), self._flow.line
         places = self._narrow if len(self._narrow) >= count - 1 else self._places
@@ -75,13 +105,23 @@ class Cutter:
             raise StageError(f"the forward pass has too few operations for {count} stages: {len(places) + 1}")
         edges = np.array([0, *places[:: -(len(places) // -max(_MOST, 2 * count))], len(line)])
         link = (hosts[0] != hosts[-1] and self._cluster.network) or self._cluster.link
-        work = self._work[edges]
         sending = np.array(self._widths)[edges] * 1e-9 / link.gb_per_second
-        seconds = work - work[:, None] + sending + sending[:, None]
-        costs = np.where(edges > edges[:, None], (seconds / (seconds.max() or 1)) ** _POWER, np.inf)
-        least, starts = costs[0], []
-        for _ in range(count - 1):
-            totals = least[:, None] + costs
+        work, held, saved = (
+            ahead[edges] - ahead[edges, None] for ahead in (self._work, self._held, self._saved)
+        )
+        seconds = work + sending + sending[:, None]
+        copies = [heed.activations * in_flight(self._runs, later, 1) for later in reversed(range(count))]
+        all_bytes = held.max() + statistics.mean(copies) * saved.max() or 1
+
+        def costs(stage: int) -> np.ndarray:
+            """If it runs from the edge of a row to that of a column."""
+            nbytes = held + copies[stage] * saved
+            load = (1 - heed.memory) * seconds / (seconds.max() or 1) + heed.memory * nbytes / all_bytes
+            return np.where(edges > edges[:, None], load**_POWER, np.inf)
+
+        least, starts = costs(0)[0], []
+        for stage in range(1, count):
+            totals = least[:, None] + costs(stage)
             least = totals.min(axis=0)
             starts.append(totals.argmin(axis=0))
         ends = itertools.accumulate(reversed(starts), lambda end, start: start[end], initial=len(edges) - 1)
@@ -103,12 +143,33 @@ class Cutter:
         places = {node: place for place, node in enumerate(flow.line)}
         calls = {node.origin.call: place for node, place in places.items()}
         seconds = np.zeros(len(flow.line) + 1)
-        runs = max((node.origin.runs for node in flow.line), default=1)
         for node in flow.anchored:
             place = calls.get(node.origin.call) if node in flow.returning else places.get(node)
             if place is not None:
-                seconds[place + 1] += model.seconds(node, unsplit(node, alone)) / runs
+                seconds[place + 1] += model.seconds(node, unsplit(node, alone)) / self._runs
         return np.cumsum(seconds)
+
+    @functools.cached_property
+    def _first_reads(self) -> list[list[Value]]:
+        """For each node, the Parameters that none reads before it."""
+        found, seen = list[list[Value]](), set[Value]()
+        for node in self._flow.line:
+            found.append([weight for weight in self._flow.weights_of(node) if weight not in seen])
+            seen.update(found[-1])
+        return found
+
+    @functools.cached_property
+    def _held(self) -> np.ndarray:
+        """The bytes of the Parameters ahead of each place, with their gradients and their share of other state."""
+        own = np.cumsum([0, *(sum(weight.type.nbytes for weight in each) for each in self._first_reads)])
+        return own * (1 + sum(value.type.nbytes for value in self._flow.graph.state) / (own[-1] or 1))
+
+    @functools.cached_property
+    def _saved(self) -> np.ndarray:
+        """The bytes that one micro-batch keeps for its backward pass, ahead of each place."""
+        read = {value for node in self._flow.returning for value in node.inputs}
+        kept = (read.intersection(node.outputs) for node in self._flow.line)
+        return np.cumsum([0.0, *(sum(value.type.nbytes for value in each) for each in kept)])
 
     @functools.cached_property
     def _widths(self) -> list[int]:

@@ -5,7 +5,7 @@ from typing import Any
 
 from ..ir.primitives.pipeline import Receive, Send
 from ..planner import FittedPlan
-from ..planner.inventory import Placed, State, placed_state
+from ..planner.inventory import State, placed_state
 from ..planner.repetition import traffic_seconds
 from ..planner.report import Report
 from ..planner.units import size_text, table, time_text
@@ -34,21 +34,12 @@ class PipelineReport(Report):
 
     @functools.cached_property
     def state(self) -> State:
-        parameters, optimizer = dict[str, Placed](), dict[str, Placed]()
-        for index, state in enumerate(self._states):
-            for found, tensors in zip((parameters, optimizer), state, strict=True):
-                found.update({each.name: each._replace(stage=index) for each in tensors})
-        return State(
-            list(parameters.values()), [each for each in optimizer.values() if each.name not in parameters]
-        )
-
-    @functools.cached_property
-    def _states(self) -> list[State]:
-        pipeline = self.pipeline
-        return [
-            placed_state(stage.graph, pipeline.found[leader].state_layouts)
-            for stage, leader in zip(pipeline.split.stages, pipeline.leaders, strict=True)
-        ]
+        """A scalar, which every stage holds, counts with the first."""
+        layouts = self.pipeline.layouts("state")
+        homes = [next(stage for stage, layout in enumerate(each) if layout) for each in layouts]
+        stages = {value.name: home for value, home in zip(self.graph.state, homes, strict=True)}
+        placed = placed_state(self.graph, [next(filter(None, each)) for each in layouts])
+        return State(*([each._replace(stage=stages[each.name]) for each in group] for group in placed))
 
     def stages(self) -> list[dict[str, Any]]:
         pipeline = self.pipeline
@@ -59,7 +50,10 @@ class PipelineReport(Report):
         ]
 
     def stage_parameters(self) -> list[list[str]]:
-        return [[each.name for each in state.parameters] for state in self._states]
+        names: list[list[str]] = [[] for _ in self.schedule]
+        for each in self.state.parameters:
+            names[each.stage].append(each.name)
+        return names
 
     def mesh_text(self, times: str = "x") -> str:
         shapes = dict.fromkeys(plan.mesh.shape for plan in self.pipeline.found.values())

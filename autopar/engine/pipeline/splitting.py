@@ -45,8 +45,8 @@ class Channel(NamedTuple):
 
 
 class Split:
-    """The nodes keep one order in all stages, in which each Send comes before its Receive. Sending never waits
-    for the receiver, so no two stages can wait for each other."""
+    """The nodes keep one order in all stages, in which activations only go on and gradients then only go back.
+    Sending doesn't wait for the receiver, so no two stages can wait for each other."""
 
     def __init__(
         self, staging: Staging, hosts: Sequence[range], batch: Mapping[Value, tuple[int, ...]], lead: int = 1
@@ -55,14 +55,17 @@ class Split:
         self._staging, self._hosts, self._batch = staging, hosts, batch
         self.lead = lead
         graph = self.graph = staging.flow.graph
-        returning = staging.flow.returning
-        in_order = sorted(
-            graph.nodes,
-            key=lambda node: (node.origin.phase, node.origin.phase is Phase.LOOP and node in returning),
-        )
+
+        def is_in_backward_pass(node: Node) -> bool:
+            return node.origin.phase is Phase.LOOP and node in staging.flow.returning
+
+        in_order = sorted(graph.nodes, key=lambda node: (node.origin.phase, is_in_backward_pass(node)))
         self._times = {node: float(time) for time, node in enumerate(in_order)}
+        self._turn = next((time for node, time in self._times.items() if is_in_backward_pass(node)), 0.0)
         self._carried = {node.inputs[0]: node for node in graph.nodes if isinstance(node.primitive, Carried)}
         self._nodes: list[dict[Node, float]] = [{} for _ in hosts]
+        """Each stage's, with their times. A Send comes just after its value is made, and a Receive just before
+        that is read. Those of Parameters come before all else."""
         self._has: list[set[Value]] = [set() for _ in hosts]
         self._awaiting: set[int] = set()
         """The stages to which a later one returns something."""
@@ -127,12 +130,16 @@ class Split:
             origin = replace(origin, phase=Phase.AFTER, runs=1)
         origin, channel = replace(origin, recompute=0), len(self.channels)
         self.channels.append(Channel(value, sender, receiver))
-        self._nodes[sender][Node(Send(channel), (value,), (), origin)] = (
-            self._times[maker] + 0.25 if maker else -1
-        )
+        # The earlier of the two is never further ahead of the other than it has micro-batches in flight.
+        copies = in_flight(origin.runs, len(self._hosts) - 1 - min(sender, receiver), self.lead)
+        send = Node(Send(channel, copies), (value,), (), origin)
+        self._nodes[sender][send] = self._times[maker] + 0.25 if maker else -1
         crosses_hosts = self._hosts[sender] != self._hosts[receiver] or len(self._hosts[sender]) > 1
         returns = sender > receiver and origin.phase is Phase.LOOP
-        self._awaiting.update([receiver] if returns else ())
+        if returns and receiver not in self._awaiting:
+            # It opens the stage's backward pass. All that comes before is kept for each micro-batch in flight.
+            self._awaiting.add(receiver)
+            time = self._turn
         receive = Receive(channel, value.type, self._batch.get(value, ()), crosses_hosts, returns)
         self._nodes[receiver][Node(receive, (), (value,), origin)] = time - 0.25 if maker else -0.5
 

@@ -13,6 +13,8 @@ from ..ir.origin import Origin, Phase
 from ..ir.primitives.indexing import Gather
 from ..ir.primitives.pipeline import Carried, Carry, MicroIndex, Receive, Send, Total
 from .cluster import Cluster
+from .layout import Layout
+from .plan import Plan
 from .strategies import Strategy
 from .uses import Pass, once_a_graph
 
@@ -67,6 +69,17 @@ def held_copies(graph: Graph, value: Value, last_read: Pass | None) -> int:
     loop, maker = loop_of(graph), graph.producers.get(value)
     is_saved = maker and maker.origin.phase is Phase.LOOP and last_read is Pass.BACKWARD
     return loop.in_flight if loop and is_saved else 1
+
+
+def messages(plan: Plan) -> tuple[tuple[Value, ...], tuple[Layout, ...]]:
+    """The copies that messages between stages leave from and arrive in, and their layouts."""
+    values, layouts = list[Value](), list[Layout]()
+    for node, strategy in zip(plan.graph.nodes, plan.strategies, strict=True):
+        if isinstance(node.primitive, Receive | Send):
+            copies = node.primitive.copies if isinstance(node.primitive, Send) else 1
+            values += (node.inputs or node.outputs) * copies
+            layouts += (strategy.inputs or strategy.outputs) * copies
+    return tuple(values), tuple(layouts)
 
 
 def batch_dimensions(graph: Graph) -> Iterator[tuple[Value, int]]:

@@ -21,12 +21,15 @@ from .background import background
 from .collectives import Bound, bind_collective
 from .launch import LAUNCH
 from .shards import Placement
-from .transfers import Message, Regions, _route, _Routes, finish, start_receiving, start_sending
+from .transfers import Message, Regions, Routes, finish, route, start_receiving, start_sending
 
 _SPANS_HOSTS = LAUNCH.on_this_host < LAUNCH.ranks
 
 _FIRST_TAG = 1000
 """Each channel has its own, so that a stage may collect in another order than it was sent to."""
+
+_Parcel = tuple[dict[str, np.ndarray], list[Message]]
+"""Copies of the parts of a block, and the messages that carry them."""
 
 
 @dataclass(frozen=True)
@@ -82,15 +85,14 @@ class Post:
 
     def __init__(self, pipeline: Pipeline, device: int) -> None:
         self._pipeline, self._device = pipeline, device
-        self._under_way: list[collections.deque[tuple[list[np.ndarray], list[Message]]]] = []
+        self._under_way: list[collections.deque[_Parcel]] = []
         self._ends = functools.cache(self._channel_ends)
         # A channel has a call for each micro-batch in flight, and they share its buffers.
         self._dispatch, self._collect = functools.cache(self._dispatching), functools.cache(self._collecting)
-        self._most = 1 + pipeline.split.lead * len(pipeline.leaders)
 
     def bind(self, primitive: Collective, operands: list[np.ndarray], results: list[np.ndarray]) -> Bound:
         if isinstance(primitive, Dispatch):
-            return functools.partial(self._dispatch(primitive.channel), *operands)
+            return functools.partial(self._dispatch(primitive.channel, primitive.copies), *operands)
         if isinstance(primitive, Collect):
             return functools.partial(self._collect(primitive.channel), *results)
         first = self._device - self._device % self._pipeline.width
@@ -102,19 +104,21 @@ class Post:
         for _, messages in itertools.chain(*self._under_way):
             _finish(messages)
 
-    def _dispatching(self, channel: int) -> Callable[[np.ndarray], None]:
-        routes, queue = self._routes(channel)[0], collections.deque[tuple[list[np.ndarray], list[Message]]]()
+    def _dispatching(self, channel: int, most: int) -> Callable[[np.ndarray], None]:
+        routes, queue = self._routes(channel)[0], collections.deque[_Parcel]()
         self._under_way.append(queue)
+        parts = {str(index): index for _, index in routes}  # Ranks that want the same part share its copy.
 
         def dispatch(block: np.ndarray) -> None:
-            if len(queue) < self._most and (not queue or queue[0][1]):
-                copies = [np.empty(block[index].shape, block.dtype) for _, index in routes]
+            if len(queue) < most:
+                copies = {key: np.empty(block[index].shape, block.dtype) for key, index in parts.items()}
             else:
                 copies, messages = queue.popleft()
                 _finish(messages)
-            for (_, index), copy in zip(routes, copies, strict=True):
-                copy[...] = block[index]
-            queue.append((copies, _start(start_sending, copies, routes, channel)))
+            for key, index in parts.items():
+                copies[key][...] = block[index]
+            arrays = [copies[str(index)] for _, index in routes]
+            queue.append((copies, _start(start_sending, arrays, routes, channel)))
 
         return dispatch
 
@@ -133,8 +137,8 @@ class Post:
 
         return collect
 
-    def _routes(self, channel: int) -> tuple[_Routes, ...]:
-        """What this rank sends and what it receives: each peer, with an index into this rank's block."""
+    def _routes(self, channel: int) -> tuple[Routes, ...]:
+        """What this rank sends and what it receives."""
         value, *stages = self._pipeline.split.channels[channel]
         width = self._pipeline.width
         held, wanted = (
@@ -143,7 +147,7 @@ class Post:
         )
         return tuple(
             [(stage * width + peer, index) for peer, index in side]
-            for stage, side in zip(reversed(stages), _route(held, wanted, self._device % width), strict=True)
+            for stage, side in zip(reversed(stages), route(held, wanted, self._device % width), strict=True)
         )
 
     def _channel_ends(self, stage: int) -> dict[int, tuple[int, Layout]]:
@@ -159,7 +163,7 @@ class Post:
 def _start(
     start: Callable[[np.ndarray, int, int], Message],
     arrays: Sequence[np.ndarray],
-    routes: _Routes,
+    routes: Routes,
     channel: int,
 ) -> list[Message]:
     """Between hosts, MPI moves a message only during its own calls, so the background has to make some."""

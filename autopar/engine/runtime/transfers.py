@@ -16,7 +16,8 @@ Regions = tuple[Region, ...]
 MOST_BYTES = 1 << 28
 """In one MPI call. Not every MPI can count to 2 GiB, and the watchdog sees only calls end."""
 
-_Routes = list[tuple[int, tuple[Any, ...]]]
+Routes = list[tuple[int, tuple[Any, ...]]]
+"""Peers, each with an index into this rank's own block."""
 
 
 def as_bytes(array: np.ndarray) -> np.ndarray:
@@ -56,7 +57,7 @@ def finish(messages: Iterable[Message]) -> None:
 def transfer(array: np.ndarray, held: Regions, wanted: Regions) -> np.ndarray:
     """This rank's wanted block, given the one that it holds. All ranks must have agreed to call this."""
     world = join()
-    sends, receives = _route(held, wanted, world.rank)
+    sends, receives = route(held, wanted, world.rank)
     result = np.empty(region_shape(wanted[world.rank]), array.dtype)
     places = [result[index] for _, index in receives]
     buffers = [place if place.flags.c_contiguous else np.empty(place.shape, place.dtype) for place in places]
@@ -70,8 +71,8 @@ def transfer(array: np.ndarray, held: Regions, wanted: Regions) -> np.ndarray:
 
 
 @functools.lru_cache(maxsize=1024)
-def _route(held: Regions, wanted: Regions, me: int) -> tuple[_Routes, _Routes]:
-    """What this rank sends and receives: each peer, with an index into this rank's own block."""
+def route(held: Regions, wanted: Regions, me: int) -> tuple[Routes, Routes]:
+    """What this rank sends and receives."""
     holders: dict[Region, list[int]] = {}
     for rank, region in enumerate(held):
         holders.setdefault(region, []).append(rank)

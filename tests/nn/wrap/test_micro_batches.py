@@ -1,6 +1,7 @@
 """Micro-batches on one rank, and pipelines compiled for ranks that aren't there."""
 
 import json
+import re
 import warnings
 from pathlib import Path
 
@@ -259,12 +260,25 @@ def test_stages_that_cannot_be_are_refused(devices, stages, label, message):
         parallel.plan(step_of(net, 2), blank(8, 16), blank(8, 16))
 
 
-def test_a_stage_that_no_cell_names_is_warned_of():
+@pytest.mark.parametrize(
+    ("labels", "message"),
+    [
+        ((0, 2), "no Cell has pipeline_stage 1"),
+        ((0, 2, 1), "/2-Dense.* has pipeline_stage 1, but runs in stage 2"),
+        ((0, 1, 0, 2), "/2-Dense.* has pipeline_stage 0, but runs in stage 1"),
+    ],
+)
+def test_stages_that_are_missing_or_out_of_order_are_warned_of(labels, message):
     staged(3, pipeline_stages=3)
-    net = layers(2)
-    net[1].pipeline_stage = 2
-    with pytest.warns(UserWarning, match="no Cell has pipeline_stage 1"):
-        parallel.plan(step_of(net, 2), blank(8, 16), blank(8, 16))
+    net = layers(len(labels))
+    for layer, label in zip(net, labels, strict=True):
+        layer.pipeline_stage = label
+    with pytest.warns(UserWarning, match=message):
+        found = parallel.plan(step_of(net, 2), blank(8, 16), blank(8, 16)).to_dict(baselines=False)
+    names = [parameter.name for parameter in net.get_parameters()]
+    assert (
+        [name for stage in found["stages"] for name in stage["parameters"]] == names == [*found["parameters"]]
+    )
 
 
 def test_statistics_cannot_be_shared_between_stages():
@@ -334,6 +348,44 @@ def test_memory_counts_the_micro_batches_in_flight_and_a_limit_holds(free_links)
     assert tight.plan.recomputed and needed_bytes(tight.program) <= tight.report.peak_bytes <= limit
     with pytest.raises(MemoryError, match="of a pipeline of 4"):
         first_stage(1 << 20)
+
+
+def test_a_stage_keeps_neither_what_it_recomputes_nor_more_messages_than_it_counts(free_links):
+    staged(4, pipeline_stages=4, cluster=free_links)
+    net, activation = nn.SequentialCell([layers(6) for _ in range(4)]), 1024 * 16 * 4
+    for stage, block in enumerate(net):
+        block.pipeline_stage = stage
+        block.recompute()
+    first = compile_only(step_of(net, 8), [blank(8192, 16)] * 2)[0]
+    assert first.program.arena_bytes < 18 * activation  # 6 for each of 4 in flight would be 24
+    messages = needed_bytes(first.program) - first.program.arena_bytes - 8 * activation
+    assert messages // activation == 4 + 1  # those of the micro-batches in flight, and a gradient
+
+
+def test_the_cuts_move_until_each_stage_fits(free_links):
+    def planned(limit):
+        staged(2, pipeline_stages=2, memory_limit=limit, cluster=free_links)
+        net = nn.SequentialCell(nn.Embedding(1024, 64), *layers(8, 64))
+        plan = parallel.plan(step_of(net, 2), blank(512, dtype=autopar.int32), blank(512, 64))
+        return plan.to_dict(baselines=False)
+
+    with pytest.raises(MemoryError) as refusal:
+        planned(1 << 20)
+    least = int(re.search(r"memory_limit=(\d+)", str(refusal.value))[1])
+    roomy, tight = planned(None), planned(least)
+    assert tight["peak_bytes"] <= least < roomy["peak_bytes"]
+    assert len(tight["stages"][0]["parameters"]) < len(roomy["stages"][0]["parameters"])
+
+
+def test_a_pipeline_is_not_refused_for_its_predicted_memory():
+    def peak(limit):
+        staged(2, pipeline_stages=2, memory_limit=limit)
+        net = nn.SequentialCell(layers(1), nn.Dense(16, 512), nn.Dense(512, 16))
+        net[1].pipeline_stage = 1
+        return compile_only(step_of(net, 2), [blank(1024, 16)] * 2)[0].pipeline.fullest
+
+    roomy = peak(None)
+    assert peak(roomy.peak_bytes).peak_bytes <= roomy.peak_bytes < 0.9 * roomy.footprint.peak_bytes
 
 
 def test_a_plan_file_of_version_2_gives_the_stages():

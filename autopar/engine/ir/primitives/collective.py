@@ -114,6 +114,7 @@ class Dispatch(Collective):
     """A Send, as it runs. The ranks that it goes to follow from the other stage's plan, so it has no group."""
 
     channel: int
+    copies: int
 
     def infer(self, x: TensorType) -> tuple[TensorType, ...]:
         return ()

@@ -101,6 +101,8 @@ class Send(_InOrder):
     """Hands its operand to the Receive of the same channel, in another stage."""
 
     channel: int = field(repr=False, compare=False)
+    copies: int = field(repr=False, compare=False)
+    """How many of its messages may be under way at once. Each leaves from a copy."""
 
     def infer(self, x: TensorType) -> tuple[TensorType, ...]:
         return ()

@@ -76,12 +76,10 @@ def _supervise(rank: str, command: list[str]) -> None:
         signal.pthread_sigmask(signal.SIG_SETMASK, usual)
         os.execv(command[0], command)
     status = os.waitstatus_to_exitcode(os.waitpid(child, 0)[1])
+    who = f"rank {rank} (process {child} on {os.uname().nodename})"
     if status < 0 and -status not in signal.sigpending():
-        cause = _CAUSES.get(-status, "")
         name = next((known.name for known in signal.Signals if known == -status), f"signal {-status}")
-        where = f"process {child} on {os.uname().nodename}"
-        os.write(2, f"autopar: rank {rank} ({where}) was killed by {name}{cause}\n".encode())
-        time.sleep(0.2)  # the launcher drops the output that it hasn't passed on yet
+        _say(f"{who} was killed by {name}{_CAUSES.get(-status, '')}")
     if os.getpgrp() == os.getpid():
         # What the rank has left running, for whose output the launcher would wait.
         os.killpg(0, signal.SIGTERM)
@@ -90,7 +88,24 @@ def _supervise(rank: str, command: list[str]) -> None:
         for process in processes["descendants"](os.getppid()):
             processes["unlink"](processes["shared_memory"](process))
         _die_of(-status)
+    if status and os.environ.get("PMI_SIZE") != os.environ.get("MPI_LOCALNRANKS"):
+        _end_other_hosts(who, status)
     os._exit(status)
+
+
+def _end_other_hosts(who: str, status: int) -> None:
+    """MPICH's launcher overlooks a rank that fails before it starts MPI, and other hosts can't see it."""
+    time.sleep(2)  # for ranks that fail alike to say why
+    with contextlib.suppress(OSError, KeyError):
+        launcher = int(os.environ["PMI_FD"])
+        os.write(launcher, b"")  # This fails if the rank has started and finished MPI.
+        _say(f"{who} exited before joining the job, with status {status}")
+        os.write(launcher, f"cmd=abort exitcode={status}\n".encode())
+
+
+def _say(message: str) -> None:
+    os.write(2, f"autopar: {message}\n".encode())
+    time.sleep(0.2)  # the launcher drops the output that it hasn't passed on yet
 
 
 def _die_of(number: int) -> None:

@@ -96,6 +96,14 @@ def test_buckets_give_the_results_of_one_rank_and_a_killed_rank_is_named(hosts, 
     assert re.search(rf"rank 2 \(process \d+ on {hosts.names[1]}\) was killed by SIGKILL", done.stderr)
 
 
+def test_a_host_that_lacks_a_package_ends_the_job(hosts, tmp_path):
+    (script := tmp_path / "job.py").write_text(
+        f"import os\nif os.uname().nodename == {hosts.names[1]!r}: import absent\nfrom mpi4py import MPI"
+    )
+    done = autopar(hosts, "run", "--hosts", ",".join(hosts.names), script, check=False)
+    assert done.returncode == 1 and "No module named 'absent'" in done.stderr
+
+
 def test_calibrate_sees_the_slow_link_and_the_plan_sends_less(hosts, tmp_path):
     slow, before = tmp_path / "slow.toml", hosts.bytes_sent()
     autopar(hosts, "calibrate", "--hosts", ",".join(hosts.names), "--out", slow, "--seconds", 0)

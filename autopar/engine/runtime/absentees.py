@@ -77,8 +77,8 @@ def _watch(waiting: int, each_second: Iterator[None]) -> str | None:
         loading = {rank for process, rank in processes.items() if b"libmpi" in read(process, "maps")}
         late, before = sorted({*processes.values()} - loading), started
         earlier_work, work = work, sum(_ticks(each) for each, rank in processes.items() if rank in late)
-        # As in the watchdog, the default timeout spares a rank that computes, or may for all that can be seen.
-        is_spared = not PATIENCE.is_chosen and (work != earlier_work or not late)
+        # As in the watchdog, the default timeout spares a rank that is seen to compute.
+        is_spared = not PATIENCE.is_chosen and work != earlier_work
         seconds = 0 if is_spared else seconds + 1
         limit = PATIENCE.seconds if late else max(PATIENCE.seconds, _LOADING_SECONDS)
         if seconds > limit and LAUNCH.rank == min(loading, default=LAUNCH.rank):

@@ -14,7 +14,8 @@ from ..ir.types import INT64
 from ..lowering.kernel import Access, Kernel, Step
 from .emitter import Function, Index
 from .functions import COMBINE, across_lanes, apply
-from .vectors import BYTE, Pointer, Vector
+from .pointers import BYTE, Pointer
+from .vectors import Vector
 
 CACHE_LINE = 64
 

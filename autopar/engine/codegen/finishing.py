@@ -8,9 +8,10 @@ from ..lowering.kernel import Access, Step
 from ..lowering.views import merge_axes
 from .body import Frame, Point
 from .emitter import Index
+from .pointers import Pointer
 from .prefetch import Rectangle, Wishes
 from .tiling import Side, Tiles
-from .vectors import Pointer, Variable, Vector
+from .vectors import Variable, Vector
 
 
 class TileFinisher:

@@ -14,10 +14,12 @@ from .attention import AttentionGenerator
 from .body import Frame
 from .cache import PREFIX, cached
 from .emitter import NAME, Source
+from .long_sums import LongSums
 from .loops import LoopGenerator
-from .nested_product import NestedProductGenerator
+from .nesting import choose_nesting
 from .product import ProductGenerator
 from .runner import runner_source, team_runner_source
+from .short_sums import ShortSums
 from .target import Target
 
 _RUNNER_ARGUMENTS = ctypes.c_void_p, ctypes.c_int64, ctypes.c_void_p
@@ -31,9 +33,15 @@ class MachineCode(NamedTuple):
 def generate(kernel: Kernel, target: Target) -> tuple[Source, int]:
     """The kernel's function, and how much scratch memory it needs."""
     frame = Frame(kernel)
-    depth = kernel.product and kernel.product.depth
-    generator = LoopGenerator if not depth else NestedProductGenerator if depth.outer else ProductGenerator
-    (AttentionGenerator if kernel.is_attention else generator)(frame, target).generate()
+    if kernel.is_attention:
+        AttentionGenerator(frame, target).generate()
+    elif not (depth := kernel.product and kernel.product.depth):
+        LoopGenerator(frame, target).generate()
+    elif not depth.outer:
+        ProductGenerator(frame, target).generate()
+    else:  # A convolution has many rows and a short sum. The gradient of its kernel has few and a long one.
+        nesting = choose_nesting(kernel, target)
+        (ShortSums if nesting.gathers_rows else LongSums)(frame, target, nesting).generate()
     return frame.function.finish(), frame.scratch_bytes
 
 

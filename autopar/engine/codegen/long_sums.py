@@ -13,10 +13,11 @@ from .emitter import Index
 from .nested_tiles import multiply_nested
 from .nesting import Nesting
 from .panels import PanelGenerator
+from .pointers import Pointer
 from .prefetch import Rectangle, Wishes
 from .target import Target
 from .tiling import even_part
-from .vectors import Pointer, Vector
+from .vectors import Vector
 
 _CHUNK_BYTES = 24 << 10
 """Of the first-level cache, for a panel and the two lines or so of the image that go with each of its terms."""

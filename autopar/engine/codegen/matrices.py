@@ -9,7 +9,8 @@ import numpy as np
 from ..ir.types import INT64
 from .body import Frame
 from .emitter import Function, Index, Source
-from .vectors import Pointer, Variable, Vector
+from .pointers import Pointer
+from .vectors import Variable, Vector
 
 
 class Matrix(NamedTuple):

@@ -11,8 +11,9 @@ import numpy as np
 
 from ..ir.types import INT64
 from .emitter import Function, Index, Source
+from .pointers import Pointer
 from .prefetch import Fetcher
-from .vectors import Pointer, Variable, Vector
+from .vectors import Variable, Vector
 
 
 class TileShape(NamedTuple):

@@ -1,4 +1,7 @@
-"""How to cut a product that sums over a nest of loops, as a convolution and its gradients do."""
+"""How to cut a product that sums over a nest of loops, as a convolution and its gradients do.
+
+Windows overlap, so packing them would copy each element many times: the left operand is read where it lies.
+"""
 
 import itertools
 import math

@@ -4,10 +4,10 @@ from typing import NamedTuple
 
 from .body import Frame
 from .emitter import Index
+from .pointers import Pointer
 from .prefetch import Rectangle
 from .tiles import pack_by_copying, pack_by_transposing
 from .tiling import Cut, Tiling
-from .vectors import Pointer
 
 
 class Panel(NamedTuple):

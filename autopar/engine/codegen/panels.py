@@ -13,8 +13,9 @@ from .emitter import Index, Source
 from .finishing import TileFinisher
 from .nested_tiles import TileShape
 from .nesting import Nesting
+from .pointers import Pointer
 from .prefetch import Wishes, numbers
-from .vectors import Pointer, Vector
+from .vectors import Vector
 
 _INT32 = np.dtype(np.int32)
 

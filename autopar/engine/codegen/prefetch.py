@@ -13,7 +13,8 @@ import numpy as np
 from ..ir.types import INT64
 from .body import CACHE_LINE, Frame
 from .emitter import Function, Index
-from .vectors import Pointer, Vector
+from .pointers import Pointer
+from .vectors import Vector
 
 _UINT32 = np.dtype(np.uint32)
 _LANES = 8

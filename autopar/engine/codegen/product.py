@@ -17,11 +17,12 @@ from .body import Frame
 from .emitter import Index
 from .finishing import TileFinisher
 from .operands import Operand, Panel
+from .pointers import Pointer
 from .prefetch import Wishes
 from .target import Target
 from .tiles import TERMS_A_TURN, Strides, multiply_tile
 from .tiling import Tiling, choose_tiling
-from .vectors import Pointer, Vector
+from .vectors import Vector
 
 _NEGLIGIBLE = 100
 """One row in so many may be computed in vain."""

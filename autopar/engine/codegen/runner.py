@@ -4,7 +4,7 @@ import ctypes
 
 from ..ir.types import INT64
 from .emitter import Function, Index, Source
-from .vectors import BYTE, Pointer
+from .pointers import BYTE, Pointer
 
 _ROW = 3
 """A call is its kernel, its arguments, and how many calls must have ended before it starts."""

@@ -12,10 +12,11 @@ from .emitter import Index
 from .nested_tiles import multiply_gathered, terms_a_turn
 from .nesting import Nesting
 from .panels import PanelGenerator
+from .pointers import Pointer
 from .prefetch import Wishes, numbers
 from .target import Target
 from .tiling import even_part
-from .vectors import Pointer, Vector
+from .vectors import Vector
 
 
 class ShortSums(PanelGenerator):

@@ -10,8 +10,9 @@ from typing import NamedTuple
 import numpy as np
 
 from .emitter import Function, Index, Source
+from .pointers import Pointer
 from .prefetch import Fetcher
-from .vectors import Pointer, Variable, Vector
+from .vectors import Variable, Vector
 
 TERMS_A_TURN = 4
 

@@ -22,12 +22,13 @@ from ..ir.primitives.markers import Marker
 from ..ir.primitives.reduction import Reduce, neutral
 from ..ir.primitives.shape import Broadcast, Concat, Pad, Reshape, Slice, Transpose
 from ..ir.primitives.windows import Convolution, Unfold
-from ..ir.types import BOOL, FLOAT32, FLOAT64, INT64, Shape, TensorType, accumulator
+from ..ir.types import FLOAT32, FLOAT64, Shape, TensorType, accumulator
 from .attention import has_kernel, result_order
 from .convolution import convolve
+from .indexing import gather, scatter
 from .orders import assembly_order, memory_order, shared_order
 from .patchwork import Patchwork
-from .statements import Action, Depth, PrimitiveCall, Statement, Table, is_generated, is_native
+from .statements import Action, Depth, PrimitiveCall, Statement, is_generated, is_native
 from .views import Buffer, View, contiguous_strides, merge_axes
 
 _SHORT_SUM = 256
@@ -156,9 +157,9 @@ class Translator:
             case Contract() as product, [a, b] if result.dtype.kind == "f":
                 return self.contract(product, a, b, node.outputs[0])
             case Gather(batch), [table, indices]:
-                return self.gather(batch, table, indices, result)
-            case Scatter() as scatter, [updates, indices]:
-                return self.scatter(scatter, updates, indices, result)
+                return gather(self, batch, table, indices, result)
+            case Scatter() as primitive, [updates, indices]:
+                return scatter(self, primitive, updates, indices, result)
         return None
 
     def emit(self, operation: str, target: View, *operands: View, **details: Any) -> None:
@@ -276,40 +277,7 @@ class Translator:
         wide = [x.along(letters, loops, sizes) for x, letters in factors]
         return self.apply("product", wide[0].type, *wide, depth=depth).along(loops, result, sizes)
 
-    def gather(self, batch: int, table: View, indices: View, result: TensorType) -> View:
-        if not table.size:
-            return View.filled(result, 0)
-        first_row, rows, picks = _indexed(table, indices, batch)
-        return self.apply("gather", result, first_row, picks, table=rows)
-
-    def scatter(self, scatter: Scatter, updates: View, indices: View, result: TensorType) -> View:
-        untouched = View.filled(result, neutral(scatter.combine, result.dtype))
-        if not updates.size or not result.size:
-            return untouched
-        batch, features = scatter.batch, updates.shape[len(indices.shape) :]
-        if math.prod(indices.shape[batch:]) == 1:
-            # One update a table, as in the gradient of a cross-entropy: a choice, which fuses with its users.
-            column = (*indices.shape[:batch], 1) + (1,) * len(features)
-            index = self.apply("convert", TensorType(indices.shape, INT64), indices).reshaped(column)
-            update = updates.reshaped((*indices.shape[:batch], 1, *features))
-            assert index and update
-            rows = self.apply("position", TensorType((scatter.rows,) + (1,) * len(features), INT64))
-            chosen = self.apply("equal", TensorType(result.shape, BOOL), rows, index)
-            return self.apply("select", result, chosen, update, untouched)
-        target = Buffer(result).view
-        first_row, table, picks = _indexed(target, indices, batch)
-        self.emit("combine", first_row, updates, picks, combine=scatter.combine, table=table)
-        return target
-
 
 def _for_sums(result: TensorType) -> TensorType:
     """16-bit floats are added up in float32, and rounded once."""
     return TensorType(result.shape, accumulator(result.dtype))
-
-
-def _indexed(table: View, indices: View, batch: int) -> tuple[View, Table, View]:
-    """The table's row 0, its row axis and the indices; the views have the shape of what is picked."""
-    features = table.shape[batch + 1 :]
-    row = table.transposed([axis for axis in range(len(table.shape)) if axis != batch])
-    rows = Table(table.shape[batch], table.strides[batch])
-    return row.with_axes(batch, indices.shape[batch:]), rows, indices.with_axes(len(indices.shape), features)

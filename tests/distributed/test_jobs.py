@@ -20,7 +20,7 @@ RANK_COUNTS = {
     "script_api": (3,),
     "half_precision": (2,),
     "steering": (4,),
-    "pipelines": (2, 3, 4),
+    "pipelines": (2, 3),
     "pipeline_uses": (4,),
     "communication": (3,),
     "reshape_matmul": (8,),
@@ -39,7 +39,9 @@ def outcome(job, ranks):
         (job, ranks, check)
         for job, counts in RANK_COUNTS.items()
         for ranks in counts
-        for check in re.findall(r"^def (check_\w+)", (JOBS / f"{job}.py").read_text(), re.MULTILINE)
+        for check in re.findall(
+            r"^(?:def| +) ?(check_\w+)[(,]", (JOBS / f"{job}.py").read_text(), re.MULTILINE
+        )
     ],
 )
 def test_check_passes_on_every_rank(job, ranks, check):

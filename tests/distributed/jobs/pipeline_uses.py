@@ -5,15 +5,18 @@ from pathlib import Path
 
 import numpy as np
 from harness import RANK, alone, close, held, noise, run_checks, set_mode, trainer
+from pipelines import (  # noqa: F401
+    check_accumulation_is_the_whole_batch_with_tied_weights_a_mask_and_clipping,
+    check_large_messages_between_unlike_layouts_and_rows_of_each_rank,
+    check_stages_by_hand_with_a_skip_statistics_dropout_and_evaluation,
+    stages_of,
+    weights,
+)
 
 import autopar
 from autopar import Tensor, nn, parallel
 
 FOLDER = Path(sys.argv[1])
-
-
-def weights(net):
-    return tuple(parameter.asnumpy() for parameter in net.get_parameters())
 
 
 def check_ranks_that_share_one_stage_combine_their_gradients_once():
@@ -88,7 +91,7 @@ def check_the_search_chooses_stages_over_a_slow_link():
     set_mode(full_batch=True, grad_accumulation_step=32, cluster=cluster)
     step, losses = run()
     close(losses, expected)
-    assert len(parallel.plan(step, *batch).to_dict(baselines=False)["stages"]) > 1
+    assert stages_of(step.weights[0]) > 1
 
 
 run_checks(globals())

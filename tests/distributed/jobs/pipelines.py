@@ -1,10 +1,11 @@
-"""Pipelines give the numbers of one rank. On 4 ranks, each check also runs on 2 stages of 2."""
+"""Pipelines give the numbers of one rank. On 4 ranks, in pipeline_uses, each also runs as 2 stages of 2."""
 
 import numpy as np
 from harness import RANK, RANKS, alone, close, held, noise, run_checks, set_mode
 
 import autopar
-from autopar import Parameter, nn, ops, parallel
+from autopar import Parameter, nn, ops
+from autopar.engine.runtime.shards import state_shard
 from autopar.models import GPT
 
 STAGE_COUNTS = sorted({RANKS, 2 if RANKS == 4 else RANKS})
@@ -15,6 +16,11 @@ def compare(run, **settings):
     for stages in STAGE_COUNTS:
         set_mode(**{"full_batch": True, "pipeline_stages": stages} | settings)
         close(run(), expected, 1e-4)
+    return expected
+
+
+def stages_of(parameter):
+    return len(state_shard(parameter).placement.by_stage)
 
 
 def stage_count():
@@ -61,9 +67,10 @@ def check_stages_by_hand_with_a_skip_statistics_dropout_and_evaluation():
             assert [0 not in held(layer[0].weight) for layer in net.layers] == is_mine
         return (*losses, predicted, *weights(net))
 
-    compare(run)
+    expected = compare(run)
     if RANKS == 4:  # Even the moving statistics are then sharded.
-        compare(run, strategy="zero3")
+        set_mode(full_batch=True, pipeline_stages=2, strategy="zero3")
+        close(run(), expected, 1e-4)
 
 
 class Clipping(nn.TrainOneStepCell):
@@ -88,7 +95,7 @@ def check_accumulation_is_the_whole_batch_with_tied_weights_a_mask_and_clipping(
         ).set_train()
         losses = [step(ids, labels) for _ in range(3)]
         if stage_count() > 1:
-            assert len(parallel.plan(step, ids, labels).to_dict(baselines=False)["stages"]) == stage_count()
+            assert stages_of(net.tokens.embedding_table) == stage_count()
         return (*losses, net.set_train(False)(ids[:1]), net.tokens.embedding_table.asnumpy())
 
     compare(run, grad_accumulation_step=4)
@@ -121,4 +128,5 @@ def check_large_messages_between_unlike_layouts_and_rows_of_each_rank():
     compare(run, full_batch=False)
 
 
-run_checks(globals())
+if __name__ == "__main__":
+    run_checks(globals())

@@ -23,13 +23,13 @@ from .forecast import PRODUCTS, forecast, scratch_bytes
 from .itinerary import Compute, Copy, Itinerary, Move
 from .layout import Layout
 from .plan import Plan
-from .repetition import through_the_loop
+from .repetition import messages, through_the_loop
 from .resharding import Kind, Step
 from .strategies import Strategy
 from .uses import Pass, passes
 
 Event = Compute | Move
-Role = Literal["state", "input", "output", "activation", "gradient", "temporary"]
+Role = Literal["state", "input", "output", "activation", "gradient", "temporary", "message"]
 
 
 class Moment(NamedTuple):
@@ -89,6 +89,7 @@ class Footprint:
             ("input", graph.inputs, plan.input_layouts),
             ("output", graph.outputs, plan.output_layouts),
             ("state", graph.state, plan.state_layouts),
+            ("message", *messages(plan)),
         ]
         walk = _Walk(plan, self.itinerary)
         self._blocks, self._times = through_the_loop(graph, walk.stored(), walk.clock + 1), walk.times

@@ -74,13 +74,11 @@ def route(source: Layout, target: Layout) -> tuple[Step, ...]:
 
 def next_step(layout: Layout, target: Layout) -> Step:
     # A dimension's axes are a stack: only those at its end can leave it, and only there can others join.
-    common = list(map(_common_axes, layout.cuts, target.cuts))
-    spare = [cut.axes[count:] for cut, count in zip(layout.cuts, common, strict=True)]
-    missing = [cut.axes[count:] for cut, count in zip(target.cuts, common, strict=True)]
+    differing = list(map(_differing_axes, layout.cuts, target.cuts))
+    spare, missing = [own for own, _ in differing], [others for _, others in differing]
     ready = [dimension for dimension, axes in enumerate(missing) if axes and not spare[dimension]]
     unsettled = [axis for axis in layout.partial if axis not in target.partial or layout.combine != "sum"]
-    used = {*layout.partial, *(axis for cut in layout.cuts for axis in cut.axes)}
-    wanted = {axis for axes in missing for axis in axes}
+    used, wanted = sum([cut.axes for cut in layout.cuts], layout.partial), sum(missing, ())
 
     def step(kind: Kind, axes: tuple[int, ...], joined: int | None = None, cut: int | None = None) -> Step:
         cuts = list(layout.cuts)
@@ -88,26 +86,31 @@ def next_step(layout: Layout, target: Layout) -> Step:
             cuts[joined] = cuts[joined].first(len(cuts[joined].axes) - len(axes))
         if cut is not None:
             cuts[cut] = target.cuts[cut].first(len(cuts[cut].axes) + len(axes))
-        partial = {*layout.partial, *axes} if kind is Kind.FILL else {*layout.partial} - {*axes}
-        after = Layout(layout.mesh, tuple(cuts), tuple(sorted(partial)), layout.combine if partial else "sum")
+        if kind is Kind.FILL:
+            partial = tuple(sorted({*layout.partial, *axes}))
+        else:
+            partial = layout.partial and tuple(axis for axis in layout.partial if axis not in axes)
+        after = Layout(layout.mesh, tuple(cuts), partial, layout.combine if partial else "sum")
         return Step(kind, layout, after, axes)
 
     for cut in ready:
         if axes := _head(missing[cut], lambda axis: axis not in used):
             return step(Kind.SLICE, axes, cut=cut)
-    for cut in ready:
+    for cut in ready if unsettled else ():
         if axes := _head(missing[cut], unsettled.__contains__):
             return step(Kind.REDUCE_SCATTER, axes, cut=cut)
     for joined, leaving in enumerate(spare):
         if leaving and leaving == missing[joined][: len(leaving)]:  # only the granule changes
             return step(Kind.ALL_TO_ALL, leaving, joined, joined)
-        for start, cut in itertools.product(range(len(leaving)), ready):
+        for start, cut in itertools.product(range(len(leaving)), ready) if leaving else ():
             if leaving[start:] == missing[cut][: len(leaving) - start]:
                 return step(Kind.ALL_TO_ALL, leaving[start:], joined, cut)
     if axes := tuple(axis for axis in unsettled if axis not in wanted):
         return step(Kind.ALL_REDUCE, axes)
     for joined, leaving in enumerate(spare):
-        if axes := _tail(leaving, lambda axis: axis not in wanted and axis not in target.partial):
+        if leaving and (
+            axes := _tail(leaving, lambda axis: axis not in wanted and axis not in target.partial)
+        ):
             return step(Kind.ALL_GATHER, axes, joined)
     for joined, leaving in enumerate(spare):
         if layout.combine == "sum" and (axes := _tail(leaving, target.partial.__contains__)):
@@ -119,9 +122,10 @@ def next_step(layout: Layout, target: Layout) -> Step:
 
 
 @functools.cache
-def _common_axes(a: Cut, b: Cut) -> int:
-    """How many of their first axes cut alike."""
-    return sum(a.first(count + 1) == b.first(count + 1) for count in range(min(len(a.axes), len(b.axes))))
+def _differing_axes(a: Cut, b: Cut) -> tuple[tuple[int, ...], tuple[int, ...]]:
+    """The axes of each, after the first ones, which cut alike."""
+    common = sum(a.first(count + 1) == b.first(count + 1) for count in range(min(len(a.axes), len(b.axes))))
+    return a.axes[common:], b.axes[common:]
 
 
 def _head(axes: tuple[int, ...], accept: Callable[[int], bool]) -> tuple[int, ...]:

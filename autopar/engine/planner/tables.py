@@ -25,7 +25,7 @@ class Routes:
 
     def __init__(self, cluster: Cluster) -> None:
         self._cluster = cluster
-        self._numbers: dict[Layout, int] = {}
+        self._numbers: dict[Hashable, int] = {}
         self._layouts: list[Layout] = []
         self._steps: dict[Step, int] = {}
         """Their numbers begin at 1, for 0 pads a short route."""
@@ -37,10 +37,9 @@ class Routes:
 
     def number(self, layout: Layout) -> int:
         """The same for layouts that differ only in their mesh."""
-        key = Layout(_ANY_MESH, *layout[1:])
-        if (number := self._numbers.get(key)) is None:
+        if (number := self._numbers.get(key := layout[1:])) is None:
             number = self._numbers[key] = len(self._layouts)
-            self._layouts.append(key)
+            self._layouts.append(Layout(_ANY_MESH, *key))
         return number
 
     def layout(self, mesh: Mesh, number: int) -> Layout:

@@ -8,7 +8,7 @@ from ... import ops
 from ...common.tensor import Tensor
 from ...ops._settings import typed
 from .._bounds import number
-from .optimizer import Named, Optimizer
+from .optimizer import Named, Optimizer, Update
 
 __all__ = ["Adam", "AdamW", "AdamWeightDecay", "LazyAdam"]
 
@@ -117,9 +117,14 @@ class AdamW(AdamWeightDecay):
         """`1 - beta ** step`, without the digits that float32 would lose of that."""
         return -ops.expm1(self._step() * math.log(beta)) if beta else Tensor(1.0)
 
-    def _update(self, index: int, gradient: Tensor, rate: Tensor) -> None:
+    def _updater(self) -> Update:
         # The corrections go into the scalars, so they cost nothing for each element.
         root = ops.sqrt(self._filled(self.beta2))
-        correction, decay = root / self._filled(self.beta1), self._decays[index]
-        settings = rate * correction, self.beta1, self.beta2, self.eps * root, decay and decay / correction
-        ops.adam_weight_decay(*self._tensors(index), *settings, gradient)
+        correction, eps = root / self._filled(self.beta1), self.eps * root
+
+        def update(index: int, gradient: Tensor, rate: Tensor) -> None:
+            decay = self._decays[index]
+            settings = rate * correction, self.beta1, self.beta2, eps, decay and decay / correction
+            ops.adam_weight_decay(*self._tensors(index), *settings, gradient)
+
+        return update

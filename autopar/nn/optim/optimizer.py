@@ -1,6 +1,6 @@
 """What all optimizers share: parameter groups, learning rates, weight decay and loss scale."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -21,6 +21,7 @@ __all__ = ["Optimizer"]
 
 Rate = Parameter | Cell
 Gradients = tuple[Tensor, ...]
+Update = Callable[[int, Tensor, Tensor], None]
 Named = dict[str, Any]
 
 _GROUP_KEYS = ("params", "lr", "weight_decay", "grad_centralization", "order_params")
@@ -186,6 +187,10 @@ class Optimizer(Cell):
         """Update `parameters[index]`."""
         raise NotImplementedError(f"{type(self).__name__} must define construct(gradients)")
 
+    def _updater(self) -> Update:
+        """What updates each Parameter in this step. It may work out once what they all share."""
+        return self._update
+
     def construct(self, gradients: Sequence[Tensor]) -> Any:
         if len(gradients) != len(self.parameters):
             raise ValueError(
@@ -195,9 +200,10 @@ class Optimizer(Cell):
         rates = self._rates_now()
         ops.assign_add(self.global_step, 1)
         gradients = gradients if self._decouples_decay else self.decay_weight(gradients)
+        update = self._updater()
         for index, gradient in enumerate(self.scale_grad(self.gradients_centralization(gradients))):
             if self.parameters[index].requires_grad:
-                self._update(index, widened(gradient), rates[index])
+                update(index, widened(gradient), rates[index])
         return True
 
 

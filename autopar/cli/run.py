@@ -1,7 +1,9 @@
 """Run a Python script on several ranks, with the cores shared out among them."""
 
 import argparse
+import ast
 import os
+import traceback
 from pathlib import Path
 
 from .errors import CommandError
@@ -28,6 +30,15 @@ def configure(parser: argparse.ArgumentParser) -> None:
     )
 
 
+def _syntax_error(script: Path) -> SyntaxError | None:
+    try:
+        if script.suffix == ".py" and script.is_file():
+            ast.parse(script.read_bytes(), script)
+    except SyntaxError as error:
+        return error
+    return None
+
+
 def execute(arguments: argparse.Namespace) -> int | None:
     program = arguments.program[1:] if arguments.program[:1] == ["--"] else arguments.program
     if not program:
@@ -42,5 +53,8 @@ def execute(arguments: argparse.Namespace) -> int | None:
     command = command_for(ranks, ["-m" if arguments.is_module else "--", *program], hosts)
     if ranks == 1 and not (hosts or arguments.max_restarts or arguments.profile):
         os.execv(command[0], command)  # the terminal and the signals are the script's own
+    if not arguments.is_module and (error := _syntax_error(Path(program[0]))):
+        traceback.print_exception(error.with_traceback(None))  # once, where each rank would
+        return 1
     with profiling(arguments.profile), Ranks(command, restarts=arguments.max_restarts) as job:
         return job.wait()

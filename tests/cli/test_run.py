@@ -51,6 +51,11 @@ def test_ranks_form_one_job_and_share_the_cores(script, ranks, monkeypatch):
     assert {len(mine) for mine in cores} == {each or len(os.sched_getaffinity(0))}
 
 
+def test_a_syntax_error_is_shown_once(script):
+    _, err = autopar("run", "-n", 3, script("x = 1\ndef f(:\n"), status=1)
+    assert err.count("SyntaxError") == 1 and 'my script.py", line 2' in err
+
+
 def test_shares_are_equal():
     assert [share([0, 2, 4, 6, 8], rank, 2) for rank in range(2)] == [([0, 2], 2), ([4, 6], 2)]
     assert share([0, 1], 2, 3) == ([0, 1], 1)

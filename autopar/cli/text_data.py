@@ -72,9 +72,10 @@ class TextData:
             )
         else:
             sizes = f"{len(self.training):,} {unit}s, and {len(self.held_out):,} held out"
-        return (
-            f"{sizes}. The job makes {train.steps * train.batch / len(self._starts):,.2f} passes over them."
-        )
+        rows = train.steps * train.batch
+        if (passes := rows / len(self._starts)) < 0.1:
+            return f"{sizes}. The job trains on {rows:,} of {len(self._starts):,} rows."
+        return f"{sizes}. The job makes {passes:,.2f} passes over them."
 
     def _batch(self, starts: Iterable[int], rows: int, end: int) -> Batch:
         tokens = np.full((rows, self._job.model.context + 1), PADDING, np.int32)

@@ -15,9 +15,8 @@ def trained_model(folder: RunFolder) -> tuple[Job, GPT | Llama, int]:
         raise CommandError(f"{folder.path} is no folder of `autopar train`: it has no {folder.config.name}")
     job = load_without_devices(folder.config)
     if not (saved := newest(folder.path)):
-        raise CommandError(
-            f"the run in {folder.path} has no checkpoint. `autopar train --resume {folder.path}` trains it."
-        )
+        again = f"--resume {folder.path}" if folder.tokens.exists() else folder.config
+        raise CommandError(f"the run in {folder.path} has no checkpoint. `autopar train {again}` trains it.")
     step, checkpoint = saved
     # Unless some weights were frozen, the checkpoint has them all, and the pretrained ones needn't exist.
     model = model_of(job, None if job.lora.rank else folder.pretrained)

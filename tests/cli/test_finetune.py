@@ -120,6 +120,7 @@ def test_resuming_never_starts_a_finished_run_over(lora, tmp_path, capsys):
         shutil.copytree(lora.path, tmp_path / "copy", ignore=shutil.ignore_patterns("checkpoints"))
     )
     assert "would be lost" in command(capsys, "train", "--resume", "--out", copy.path, status=2)
+    assert f"`autopar train {copy.config}`" in command(capsys, "generate", copy.path, status=2)
     assert copy.history() == lora.history()
     with copy.locked_log():
         assert "still going" in command(capsys, "train", "--resume", copy.path, status=2)

@@ -29,7 +29,7 @@ def measure(folder: Path, micro_batches: int, rounds: int) -> None:
     cluster, host_file = folder / "cluster.toml", folder / "hosts"
     host_file.write_text("".join(f"{name}:1\n" for name in Hosts.names))
     calibrate = ["calibrate", "--hosts", ",".join(Hosts.names), "--seconds", "3", "--out", str(cluster)]
-    subprocess.run([sys.executable, "-m", "autopar", *calibrate], check=True, stdout=subprocess.DEVNULL)
+    subprocess.run([sys.executable, "-m", "autopar", *calibrate], check=True)
     contenders = {
         "PyTorch DDP": ["ddp"],
         "autopar, whole batch": [cluster, 1],

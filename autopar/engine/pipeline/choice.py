@@ -96,7 +96,7 @@ class Stager:
         return found
 
     def _with_best_cuts(self, count: int, fit: FitStage, to_beat: float = math.inf) -> Pipeline | None:
-        """`_with_best_lead`, for the first cuts that fit."""
+        """With the first cuts that fit. None and StageDoesNotFit are as for `pipeline`."""
         failures = []
         for wishes in self.cutter.ever_leaner(self.hosts(count)):
             try:
@@ -106,9 +106,6 @@ class Stager:
                 if not error.has_room:
                     break
         raise min(failures, key=lambda error: error.least.peak_bytes)
-
-    def split(self, count: int, wishes: Sequence[int], lead: int) -> Split:
-        return Split(staged(self._flow, wishes, self.homes), self.hosts(count), self._batch, lead)
 
     def _with_best_lead(
         self, count: int, wishes: Sequence[int], fit: FitStage, to_beat: float = math.inf
@@ -139,7 +136,7 @@ class Stager:
         self, count: int, wishes: Sequence[int], fit: FitStage, to_beat: float = math.inf, lead: int = 1
     ) -> Pipeline | None:
         """None if a stage alone takes longer than `to_beat`. Raises StageDoesNotFit."""
-        start, split = time.perf_counter(), self.split(count, wishes, lead)
+        start, split = time.perf_counter(), self._split(count, wishes, lead)
         first: dict[Any, int] = {}
         leaders = [
             first.setdefault(
@@ -183,12 +180,15 @@ class Stager:
 
     def from_choices(self, data: Mapping[str, Any]) -> Pipeline:
         leaders = data["leaders"]
-        split = self.split(len(leaders), data["wishes"], data["lead"])
+        split = self._split(len(leaders), data["wishes"], data["lead"])
         found = {
             leader: FittedPlan.from_choices(split.stages[leader].graph, choices)
             for leader, choices in zip(sorted(set(leaders)), data["stages"], strict=True)
         }
         return Pipeline(split, data["wishes"], leaders, found, data["search_seconds"], data["lower_bound"])
+
+    def _split(self, count: int, wishes: Sequence[int], lead: int) -> Split:
+        return Split(staged(self._flow, wishes, self.homes), self.hosts(count), self._batch, lead)
 
     def _hope(self, count: int) -> float:
         """A time that so many stages are not expected to beat.

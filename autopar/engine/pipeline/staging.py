@@ -1,5 +1,7 @@
 """The stage of every node and Parameter, given a wish for each node of the forward pass.
 
+A wish is a stage. The node runs there unless it reads a result of a later one.
+
 Activations only go on to later stages, and gradients only back to earlier ones, which is all that the schedule
 needs. What comes of inputs, constants and scalars alone has no stage: each stage that needs it computes it.
 """

@@ -4,4 +4,5 @@ set -euo pipefail
 source "$(dirname -- "${BASH_SOURCE[0]}")/setup.sh"
 set_up dev
 cd "$root"
-PATH=$venv/bin:$PATH exec "$venv/bin/python" -m pytest --numprocesses 2 "$@"
+# By file, so that a job which several tests read runs once.
+PATH=$venv/bin:$PATH exec "$venv/bin/python" -m pytest --numprocesses 2 --dist loadfile "$@"

@@ -11,7 +11,7 @@ from tests.ops.table import all_cases
 RANKS = 3
 SLOW_DEVICES_AND_FREE_LINKS = """
 version = 1
-device = { gflops = 1e-6, memory_gb_per_second = 1e-6 }
+device = { gflops = 1e-6, memory_gb_per_second = 1e-4 }
 link = { latency_microseconds = 0, gb_per_second = 1e6 }
 """
 

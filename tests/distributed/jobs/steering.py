@@ -104,9 +104,9 @@ def check_a_rank_with_a_larger_program_than_the_first_is_heeded():
         return needed_bytes(program) + 256 * any(program is each for each in lasts)
 
     expected, _ = alone(session)
-    roomy, lasts, program_of = peak(), [], planning._Programs.of
+    roomy, lasts, program_of = peak(), [], planning._Planning.program
     with (
-        mock.patch.object(planning._Programs, "of", noting),
+        mock.patch.object(planning._Planning, "program", noting),
         mock.patch.object(planning, "needed_bytes", inflated),
         mock.patch.dict(os.environ, AUTOPAR_CACHE_DIR=str(FOLDER / "cache")),
     ):

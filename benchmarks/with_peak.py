@@ -9,7 +9,8 @@ import numpy as np
 from autopar.engine.codegen import host
 from autopar.engine.codegen.emitter import Function, Index
 from autopar.engine.codegen.jit import load
-from autopar.engine.codegen.vectors import Pointer, Variable
+from autopar.engine.codegen.pointers import Pointer
+from autopar.engine.codegen.vectors import Variable
 
 from .contenders import Contender
 from .workloads import GIGAFLOPS, Workload

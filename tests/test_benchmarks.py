@@ -1,0 +1,25 @@
+"""The benchmarks reach into the engine, and no test times them. This keeps them from going stale unnoticed."""
+
+import importlib
+import pkgutil
+
+import pytest
+
+import benchmarks
+from benchmarks.contenders import AUTOPAR, PEAK, Case, compare
+from benchmarks.workloads import FIRST_LOSSES
+
+PEERS = {"jax", "matplotlib", "torch", "transformers"}
+
+
+def test_every_module_imports():
+    for module in pkgutil.iter_modules(benchmarks.__path__):
+        try:
+            importlib.import_module(f"benchmarks.{module.name}")
+        except ModuleNotFoundError as error:
+            assert error.name in PEERS
+
+
+def test_the_contenders_take_turns():
+    reports = compare(Case("fc"), [AUTOPAR, PEAK], duration=0)  # which checks the first losses
+    assert reports[AUTOPAR].loss == pytest.approx(FIRST_LOSSES["fc"][-1], rel=0.05)

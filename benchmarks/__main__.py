@@ -114,7 +114,7 @@ def main() -> None:
     parser.add_argument("--contenders", default="", metavar="PATTERN", help="only those whose names match")
     parser.add_argument("--batch", type=float, default=1, help="multiplies the batch sizes")
     parser.add_argument("--width", type=float, default=1, help="multiplies the layers' widths")
-    parser.add_argument("--seconds", type=float, default=40, help="how long the turns of one workload last")
+    parser.add_argument("--seconds", type=float, default=50, help="how long the turns of one workload last")
     parser.add_argument("--chart", type=Path, metavar="FILE", help="where to draw the step times")
     arguments = parser.parse_args()
     for name in arguments.parts:

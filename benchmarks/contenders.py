@@ -1,6 +1,7 @@
 """The contenders, each in processes of its own that take a step when told to."""
 
 import json
+import random
 import sys
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -85,7 +86,8 @@ def compare(
 ) -> dict[Contender, Report]:
     """The median of each one's steps, timed `count` at a time.
 
-    All stay alive and take short turns, since a machine's speed drifts from second to second.
+    All stay alive and take short turns, since a machine's speed drifts from second to second. The order is
+    shuffled, so that none always follows the same other.
     """
     expected = FIRST_LOSSES.get(case.workload) if case == Case(case.workload) else None
     with ExitStack() as stack:
@@ -99,9 +101,9 @@ def compare(
             if contender != PEAK and not np.allclose(losses, expected, rtol=0, atol=margin):
                 sys.exit(f"{case} in {contender.name} starts with the losses {losses}, not {expected}")
         timed: dict[Contender, list[Report]] = {contender: [] for contender in contenders}
-        end = time.monotonic() + duration
+        end, order = time.monotonic() + duration, random.Random(0)
         while not timed[contenders[0]] or time.monotonic() < end:
-            for contender, steps in players.items():
+            for contender, steps in order.sample(list(players.items()), len(players)):
                 timed[contender] += [steps(count) for _ in range(3)][1:]  # the first refills the caches
     return {
         contender: reports[-1]._replace(seconds=np.median([report.seconds for report in reports]))

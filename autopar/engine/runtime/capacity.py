@@ -26,9 +26,8 @@ def own_cores() -> int:
     own = shared = os.cpu_count() or 1
     if hasattr(os, "sched_getaffinity"):
         own = shared = len(os.sched_getaffinity(0))
-        if (
-            LAUNCH.on_this_host > 1
-        ):  # The launcher may have bound this rank, so share out the launcher's cores.
+        if LAUNCH.on_this_host > 1:
+            # The launcher may have bound this rank, so share out the launcher's cores.
             shared = len(os.sched_getaffinity(os.getppid()))
     return max(1, min(own, min([shared, *core_limits()]) // LAUNCH.on_this_host))
 

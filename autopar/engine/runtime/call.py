@@ -111,5 +111,4 @@ def _result(placement: Placement, name: str) -> Callable[[np.ndarray], Value]:
         return value
     if placement.type.nbytes > GATHERED_BYTES:
         return lambda array: value(Shard(placement, array, name))
-    everything = (placement.type.region,) * len(placement.regions)
-    return lambda array: value(transfer(array, placement.regions, everything))
+    return lambda array: value(placement.gathered(array))

@@ -38,6 +38,12 @@ class Placement:
     def is_split(self) -> bool:
         return any(region != self.type.region for region in self.regions)
 
+    def gathered(self, block: np.ndarray) -> np.ndarray:
+        """The whole tensor, from this rank's block. If it is split, all ranks must have agreed to call this."""
+        if not self.is_split:
+            return block
+        return transfer(block, self.regions, (self.type.region,) * len(self.regions))
+
 
 class Shard(Source):
     """This rank's block of a tensor. If the tensor is split, all ranks must read it together."""

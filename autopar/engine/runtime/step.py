@@ -147,9 +147,12 @@ class Step:
         """Whether its Parameters are as `bind` left them, but for what programs have done to them since."""
         return list(map(_value_of, self.captured.variables)) == self._held
 
-    def run(self, inputs: Sequence[np.ndarray]) -> list[np.ndarray]:
+    def run(
+        self, inputs: Sequence[np.ndarray], state: Sequence[np.ndarray] | None = None
+    ) -> list[np.ndarray]:
+        """It updates `state`, which by default is this rank's shards of the Parameters."""
         assert self.executable is not None
-        outputs = self.executable.run(inputs, self._arrays)
+        outputs = self.executable.run(inputs, self._arrays if state is None else state)
         if self._post:
             self._post.flush()
         return outputs

@@ -24,7 +24,6 @@ from .collectives import bind_collective
 from .executable import Executable
 from .shards import Placement, place
 from .step import Step
-from .transfers import transfer
 from .world import join
 
 _DISTURBANCE = 8
@@ -60,14 +59,13 @@ class Findings(NamedTuple):
 
 def verify(step: Step, inputs: Sequence[np.ndarray]) -> Findings:
     """`inputs` are this rank's blocks. The state stays as it is, and every rank gets the same findings."""
-    assert step.executable is not None
     graph = step.plain_graph
     state = [place(*pair).array for pair in zip(step.captured.variables, step.state, strict=True)]
     ranks = max((len(each.regions) for each in (*step.outputs, *step.state)), default=1)
-    whole = list(map(_whole, (*inputs, *state), (*step.inputs, *step.state)))
+    whole = list(map(Placement.gathered, (*step.inputs, *step.state), (*inputs, *state)))
 
     updated = [array.copy() for array in state]
-    arrays = [*step.executable.run(inputs, updated), *updated]
+    arrays = [*step.run(inputs, updated), *updated]
     ends, placements = (*graph.outputs, *graph.updates), (*step.outputs, *step.state)
     blocks = [
         (value, region_slices(own.mine), array)
@@ -86,11 +84,6 @@ def verify(step: Step, inputs: Sequence[np.ndarray]) -> Findings:
         pair for pair in zip(graph.producers.values(), differences, strict=True) if not pair[1].is_rounding
     )
     return Findings(results, next(parted, None))
-
-
-def _whole(array: np.ndarray, placement: Placement) -> np.ndarray:
-    everything = (placement.type.region,) * len(placement.regions)
-    return transfer(array, placement.regions, everything) if placement.is_split else array
 
 
 def _showing(step: Step, values: tuple[Value, ...]) -> Executable:

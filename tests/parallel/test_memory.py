@@ -240,7 +240,7 @@ def test_a_cgroup_above_this_process_limits_it(tmp_path, line, files):
     for name, text in contents.items():
         (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
         (tmp_path / name).write_text(f"{text}\n")
-    assert list(capacity.cgroup_limits(tmp_path)) == [4096]
+    assert list(capacity.memory_limits(tmp_path)) == [4096]
 
 
 @pytest.mark.parametrize("limit", [0, -5, "", "lots", "6 GiBs", float("nan"), float("inf"), True, [1]])

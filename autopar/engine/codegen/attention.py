@@ -18,8 +18,9 @@ from typing import NamedTuple
 import numpy as np
 
 from ..ir.types import accumulator
+from ..lowering.arena import CACHE_LINE
 from ..lowering.kernel import Access, Kernel, Step
-from .body import CACHE_LINE, Frame, Span
+from .body import Frame, Span
 from .emitter import Index
 from .functions import across_lanes
 from .hidden_keys import TAME, HiddenKeys

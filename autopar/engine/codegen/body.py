@@ -11,13 +11,12 @@ import numpy as np
 
 from ..ir.primitives.reduction import neutral
 from ..ir.types import INT64
+from ..lowering.arena import CACHE_LINE
 from ..lowering.kernel import Access, Kernel, Step
 from .emitter import Function, Index
 from .functions import COMBINE, across_lanes, apply
 from .pointers import BYTE, Pointer
 from .vectors import Vector
-
-CACHE_LINE = 64
 
 
 class Span(NamedTuple):

@@ -6,9 +6,10 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from ..lowering.arena import CACHE_LINE
 from ..lowering.kernel import Access
 from ..lowering.views import contiguous_strides, merge_axes
-from .body import CACHE_LINE, Frame, Point
+from .body import Frame, Point
 from .emitter import Index
 from .nested_tiles import multiply_nested
 from .nesting import Nesting

@@ -11,7 +11,8 @@ from typing import NamedTuple
 import numpy as np
 
 from ..ir.types import INT64
-from .body import CACHE_LINE, Frame
+from ..lowering.arena import CACHE_LINE
+from .body import Frame
 from .emitter import Function, Index
 from .pointers import Pointer
 from .vectors import Vector

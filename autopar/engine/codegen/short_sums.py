@@ -6,8 +6,9 @@ import operator
 import numpy as np
 
 from ..ir.types import INT64
+from ..lowering.arena import CACHE_LINE
 from ..lowering.statements import Depth
-from .body import CACHE_LINE, Frame
+from .body import Frame
 from .emitter import Index
 from .nested_tiles import multiply_gathered, terms_a_turn
 from .nesting import Nesting

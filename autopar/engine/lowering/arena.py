@@ -12,7 +12,7 @@ from .program import Call, KernelCall, Program
 from .statements import PrimitiveCall
 from .views import Buffer
 
-_CACHE_LINE = 64
+CACHE_LINE = 64
 _TOLERATED_WASTE = 0.02
 
 
@@ -95,7 +95,7 @@ def _largest_first(slots: Sequence[_Slot]) -> tuple[dict[_Slot, int], int]:
 
 
 def room(buffer: Buffer) -> int:
-    return -(-buffer.type.nbytes // _CACHE_LINE) * _CACHE_LINE
+    return -(-buffer.type.nbytes // CACHE_LINE) * CACHE_LINE
 
 
 def _can_overwrite(call: KernelCall) -> Iterator[tuple[Buffer, Buffer]]:

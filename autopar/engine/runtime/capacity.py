@@ -5,8 +5,7 @@ import os
 
 import threadpoolctl
 
-from .cgroups import core_limits
-from .cgroups import memory_limits as cgroup_limits
+from .cgroups import core_limits, memory_limits
 from .launch import LAUNCH
 
 
@@ -14,7 +13,7 @@ from .launch import LAUNCH
 def own_memory() -> int:
     """In bytes: the host's memory or its cgroup's, shared evenly among the ranks on the host."""
     host = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
-    return min([host, *cgroup_limits()]) // LAUNCH.on_this_host
+    return min([host, *memory_limits()]) // LAUNCH.on_this_host
 
 
 @functools.cache

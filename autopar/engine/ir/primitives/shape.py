@@ -145,7 +145,7 @@ class Slice(Rearrangement):
         return x.resized(self.axis, len(self.indices))
 
     def evaluate(self, x: np.ndarray) -> np.ndarray:
-        return x[along(self.axis, _as_slice(self.indices))]
+        return x[along(self.axis, as_slice(self.indices))]
 
     def gradient(self, d_out: Value, out: Value, x: Value) -> Value:
         return pad(d_out, self.axis, self.indices, x.shape[self.axis])
@@ -175,7 +175,7 @@ class Pad(Rearrangement):
 
     def evaluate(self, x: np.ndarray) -> np.ndarray:
         padded = np.zeros((*x.shape[: self.axis], self.size, *x.shape[self.axis + 1 :]), x.dtype)
-        padded[along(self.axis, _as_slice(self.indices))] = x
+        padded[along(self.axis, as_slice(self.indices))] = x
         return padded
 
     def gradient(self, d_out: Value, out: Value, x: Value) -> Value:
@@ -189,7 +189,7 @@ def pad(x: Value, axis: int, indices: range, size: int) -> Value:
     return x if indices == range(size) else Pad(axis, indices, size)(x)
 
 
-def _as_slice(indices: range) -> slice:
+def as_slice(indices: range) -> slice:
     if not indices:
         return slice(0, 0)
     return slice(indices.start, indices.stop if indices.stop >= 0 else None, indices.step)

@@ -12,7 +12,7 @@ from ..graph import Value
 from ..primitive import Backward, Cotangents, Primitive
 from ..types import ShapeError, TensorType, accumulator
 from .contraction import Contract
-from .shape import Rearrangement, along
+from .shape import Rearrangement, along, as_slice
 
 
 @dataclass(frozen=True)
@@ -39,10 +39,6 @@ class Window:
         """For each place in the window, the elements that the windows find there."""
         starts = range(0, self.span, self.dilation)
         return [range(start, start + (self.count - 1) * self.stride + 1, self.stride) for start in starts]
-
-
-def _as_slice(places: range) -> slice:
-    return slice(places.start, places.stop, places.step)
 
 
 @dataclass(frozen=True)
@@ -80,7 +76,7 @@ class Fold(Primitive):
     def evaluate(self, x: np.ndarray) -> np.ndarray:
         total = np.zeros(self.infer(TensorType(x.shape, x.dtype)).shape, accumulator(x.dtype))
         for offset, places in enumerate(self.window.taps):
-            total[along(self.axis, _as_slice(places))] += x[..., offset]
+            total[along(self.axis, as_slice(places))] += x[..., offset]
         return total.astype(x.dtype, copy=False)
 
     def gradient(self, d_out: Value, out: Value, x: Value) -> Value:
@@ -168,13 +164,11 @@ class Convolution(Primitive):
         image = np.zeros(
             patches.shape[:3] + tuple(window.length for window in self.windows), accumulator(patches.dtype)
         )
-        taps = [list(map(_as_slice, window.taps)) for window in self.windows]
+        taps = [list(map(as_slice, window.taps)) for window in self.windows]
         for offsets in np.ndindex(self._extent("kernel")):
             places = (slices[offset] for slices, offset in zip(taps, offsets, strict=True))
             image[(..., *places)] += patches[(..., *offsets)]
-        return image[(slice(None),) * 3 + tuple(map(_as_slice, self.inside))].astype(
-            patches.dtype, copy=False
-        )
+        return image[(slice(None),) * 3 + tuple(map(as_slice, self.inside))].astype(patches.dtype, copy=False)
 
     def pull_back(self, backward: Backward) -> Cotangents:
         (d_out,) = backward.cotangents

@@ -6,13 +6,14 @@ import warnings
 from typing import Any
 
 from ._keys import Key, Settings, inert, warn_of_no_effect
+from .engine.distributed import shutdown
+from .engine.distributed.launch import LAUNCH
+from .engine.distributed.resources import share_cores
+from .engine.distributed.watchdog.hang_detection import TIMEOUT, timeout_of
 from .engine.options import Options
-from .engine.planner import STRATEGY_NAMES, parse_bytes
-from .engine.runtime import endings
-from .engine.runtime.capacity import share_cores
-from .engine.runtime.launch import LAUNCH
-from .engine.runtime.stalls import PATIENCE, timeout_of
-from .engine.steering.plan_file import PlanFile
+from .engine.plan_file.format import PlanFile
+from .engine.planner.search.presets import STRATEGY_NAMES
+from .engine.sharding.cluster import parse_bytes
 
 __all__ = [
     "GRAPH_MODE",
@@ -123,7 +124,7 @@ _parallel = Settings(
         "pipeline_stages": Key(1, range(1, _MAX_DEVICES + 1)),
         "cluster": Key(None, types=(str, os.PathLike, type(None))),
         "memory_limit": Key(None, types=(int, float, str, type(None)), check=_limit_in_bytes),
-        "timeout": Key(PATIENCE.seconds, types=(int, float), check=_check_timeout),
+        "timeout": Key(TIMEOUT.seconds, types=(int, float), check=_check_timeout),
         "strategy": Key("auto", STRATEGY_NAMES),
         "dataset_strategy": Key("data_parallel", types=(str, tuple), check=_check_dataset_strategy),
         "parameter_broadcast": Key(False),
@@ -183,7 +184,7 @@ def set_auto_parallel_context(**settings: Any) -> None:
             raise ValueError(f"{' and '.join(_SEARCH_KEYS)} are two names of one key, but got {modes}")
         settings.update(dict.fromkeys(_SEARCH_KEYS, modes[0]))
     _parallel.update(settings)
-    PATIENCE.chosen = _parallel.chosen.get("timeout")
+    TIMEOUT.chosen = _parallel.chosen.get("timeout")
     if "recursive_programming" in modes:
         warn_of_no_effect("search_mode='recursive_programming'", ", whose one search serves every mode")
     for key in ("enable_parallel_optimizer", *_PLAN_FILE_KEYS):
@@ -202,7 +203,7 @@ def set_auto_parallel_context(**settings: Any) -> None:
         _plan_files[key] = PlanFile(settings[key]) if settings[key] else None
     _options.cache_clear()
     if LAUNCH.ranks > 1 and _parallel["parallel_mode"] != ParallelMode.STAND_ALONE:
-        endings.leave_together()
+        shutdown.install_exit_barrier()
 
 
 def get_auto_parallel_context(attr_key: str) -> Any:
@@ -211,7 +212,7 @@ def get_auto_parallel_context(attr_key: str) -> Any:
 
 def reset_auto_parallel_context() -> None:
     _parallel.chosen.clear()
-    PATIENCE.chosen = None
+    TIMEOUT.chosen = None
     _plan_files.clear()
     _options.cache_clear()
 
@@ -252,4 +253,4 @@ def _options() -> Options:
 # Here and not in `init()`: a script may forget that, or fail before it.
 if LAUNCH.ranks > 1:
     share_cores()
-    endings.end_job_on_exception()
+    shutdown.end_job_on_exception()

@@ -7,8 +7,8 @@ import numpy as np
 
 from autopar import Tensor
 from autopar.common.api import compile_only
+from autopar.engine.backend.cpu.executable import Executable, Timing, allocate
 from autopar.engine.capture.state import peek
-from autopar.engine.runtime.executable import Executable, Timing, allocate
 
 from . import with_autopar, workloads
 

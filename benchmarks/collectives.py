@@ -14,12 +14,12 @@ from unittest import mock
 import numpy as np
 
 from autopar import communication, context
-from autopar.cli.job import find_config, load_job
-from autopar.cli.network import build
+from autopar.cli.config import find_config, load_job
+from autopar.cli.training.build import build
+from autopar.engine.backend.cpu.collectives.mpi import bind_collective
+from autopar.engine.backend.cpu.collectives.progress_thread import progress_thread
+from autopar.engine.distributed.world import join
 from autopar.engine.ir.primitives.collective import AllReduce
-from autopar.engine.runtime.background import background
-from autopar.engine.runtime.collectives import bind_collective
-from autopar.engine.runtime.world import join
 from tests.hosts import two_hosts
 
 _ROUNDS = 9
@@ -30,7 +30,7 @@ def compare(title: str, calls: Mapping[str, Callable[[], object]], repeats: int)
     seconds: dict[str, list[float]] = {name: [] for name in calls}
     for _ in range(_ROUNDS):
         for name, call in calls.items():
-            join().all_at(1)
+            join().checked_barrier(1)
             start = time.perf_counter()
             for _ in range(repeats):
                 call()
@@ -42,7 +42,7 @@ def compare(title: str, calls: Mapping[str, Callable[[], object]], repeats: int)
 
 def on_one_host() -> None:
     world = join()
-    compare("agreement", {"autopar": functools.partial(world.all_at, 1)}, 1000)
+    compare("agreement", {"autopar": functools.partial(world.checked_barrier, 1)}, 1000)
     for size in (256, 64 << 10, 4 << 20):
         sent, received = np.ones((2, size // 4), np.float32)
         calls = {
@@ -58,15 +58,15 @@ def between_hosts(link: str) -> None:
     )
     job = load_job(find_config("gpt-tiny"))
     batch = np.random.default_rng(0).integers(256, size=(2, job.train.batch, job.model.context))
-    with mock.patch("autopar.engine.planning.bucket_bytes", return_value=0):
+    with mock.patch("autopar.engine.driver.planning.bucket_bytes", return_value=0):
         (one_by_one := functools.partial(build(job)[2], *batch))()
     step = functools.partial(build(job)[2], *batch)
     for _ in range(4):  # until it has chosen whether to overlap
         step()
-    title = f"a step at {link}, which {'overlaps' if background().overlaps else 'awaits each bucket'}"
+    title = f"a step at {link}, which {'overlaps' if progress_thread().overlaps else 'awaits each bucket'}"
 
     def in_buckets(overlaps: bool) -> None:
-        background().overlaps = overlaps
+        progress_thread().overlaps = overlaps
         step()
 
     calls = {

@@ -23,8 +23,8 @@ Step = Callable[[np.ndarray, np.ndarray], float]
 def with_autopar(contender: Contender, changes: list[str]) -> Step:
     """The very step of `autopar train`."""
     from autopar import communication
-    from autopar.cli.job import load_job
-    from autopar.cli.network import build, use_devices
+    from autopar.cli.config import load_job
+    from autopar.cli.training.build import build, use_devices
 
     job = load_job(CONFIG, [*changes, "train.warmup=0", "train.decay=none"])
     communication.init()

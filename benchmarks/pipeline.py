@@ -16,7 +16,7 @@ from pathlib import Path
 
 import numpy as np
 
-from autopar.engine.planner.units import table, time_text
+from autopar.engine.util.formatting import table, time_text
 from tests.hosts import INTERFACE, Hosts, NoHosts, two_hosts
 
 from .contenders import TUNED_MALLOC

@@ -13,10 +13,10 @@ import msgspec
 
 from autopar import Tensor
 from autopar.common.api import compile_only
-from autopar.engine.planner.cluster import Cluster
-from autopar.engine.planner.report import Report
-from autopar.engine.runtime.calibration import Probes
-from autopar.engine.runtime.launch import LAUNCH
+from autopar.engine.backend.cpu.calibration import Probes
+from autopar.engine.distributed.launch import LAUNCH
+from autopar.engine.report.text import Report
+from autopar.engine.sharding.cluster import Cluster
 
 from . import jobs, with_autopar, workloads
 

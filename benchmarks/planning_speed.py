@@ -9,15 +9,16 @@ from collections.abc import Callable
 from typing import Any
 
 from autopar import Tensor, int32, nn
-from autopar.cli.job import find_config, load_job
-from autopar.cli.network import build
+from autopar.cli.config import find_config, load_job
+from autopar.cli.training.build import build
+from autopar.engine.backend.cpu.lowering import lower
 from autopar.engine.capture.state import peek
 from autopar.engine.capture.tracing import capture
-from autopar.engine.collector import collector_paused
-from autopar.engine.ir.simplify import simplify
-from autopar.engine.lowering import lower
-from autopar.engine.lowering.partition import partition
-from autopar.engine.planner import Cluster, Search, load_cluster
+from autopar.engine.passes.simplify import simplify
+from autopar.engine.planner.search.search import Search
+from autopar.engine.sharding.cluster import Cluster, load_cluster
+from autopar.engine.spmd.partition import partition
+from autopar.engine.util.gc import collector_paused
 
 from . import workloads
 from .with_autopar import training_cell

@@ -13,8 +13,8 @@ from typing import Any
 import msgspec
 import numpy as np
 
-from autopar.engine.planner.cluster import load_cluster
-from autopar.engine.runtime.calibration import cluster_of
+from autopar.engine.backend.cpu.calibration import cluster_of
+from autopar.engine.sharding.cluster import load_cluster
 
 from . import workloads
 from .jobs import serving

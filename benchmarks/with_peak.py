@@ -6,11 +6,11 @@ from pathlib import Path
 
 import numpy as np
 
-from autopar.engine.codegen import host
-from autopar.engine.codegen.emitter import Function, Index
-from autopar.engine.codegen.jit import load
-from autopar.engine.codegen.pointers import Pointer
-from autopar.engine.codegen.vectors import Variable
+from autopar.engine.backend.cpu.codegen import host
+from autopar.engine.backend.cpu.codegen.emitter import Index, LLVMFunction
+from autopar.engine.backend.cpu.codegen.jit import load
+from autopar.engine.backend.cpu.codegen.pointers import Pointer
+from autopar.engine.backend.cpu.codegen.vectors import VectorVariable
 
 from .contenders import Contender
 from .workloads import GIGAFLOPS, Workload
@@ -22,9 +22,9 @@ _SUMS = 12
 def make_step(workload: Workload, contender: Contender, folder: Path) -> Callable[[], float]:
     lanes = host().vector_bytes // 4
     numbers = np.zeros((_SUMS + 1, lanes), np.float32)
-    function = Function(numbers="ptr", turns="i64")
+    function = LLVMFunction(numbers="ptr", turns="i64")
     factor, *places = (Pointer(function, "%numbers", numbers.dtype) + row * lanes for row in range(_SUMS + 1))
-    x, sums = factor.load(lanes), [Variable(place.load(lanes)) for place in places]
+    x, sums = factor.load(lanes), [VectorVariable(place.load(lanes)) for place in places]
     with function.loop(Index(function, "%turns")):
         for total in sums:
             total.set(x.times_plus(x, total.get()))

@@ -8,8 +8,8 @@ from pathlib import Path
 
 import pytest
 
-from autopar.cli import train
-from autopar.cli.hosts import chosen_hosts
+from autopar.cli.commands import train
+from autopar.cli.launch.hosts import chosen_hosts
 
 ROOT = Path(__file__).parents[1]
 

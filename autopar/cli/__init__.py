@@ -7,10 +7,11 @@ import sys
 from collections.abc import Sequence
 
 from .. import __version__
-from ..engine.planner import DoesNotFit, StrategyError
-from ..engine.settings import SettingsError
+from ..engine.planner.memory.fitted_plan import DoesNotFit
+from ..engine.planner.search.presets import StrategyError
+from ..engine.util.toml import SettingsError
 from ..models.pretrained import PretrainedError
-from . import calibrate, export, generate, plan, run, train
+from .commands import calibrate, export, generate, plan, run, train
 from .errors import CommandError
 
 _COMMANDS = {

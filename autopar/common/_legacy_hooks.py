@@ -4,16 +4,16 @@ from collections.abc import Callable, Sequence
 from typing import Any
 from weakref import WeakKeyDictionary
 
-from ..engine.planner import Layout
-from ..engine.runtime.step import Step
-from ..engine.steering.op_calls import Slices, operand_slices
+from ..engine.plan_file.op_calls import Slices, operand_slices
+from ..engine.runtime.compiled_step import CompiledStep
+from ..engine.sharding.sharding import Sharding
 
 
 class _CellGraphExecutor:
-    def __init__(self, compile_only: Callable[[Any, Sequence[Any]], tuple[Step, bool]]) -> None:
+    def __init__(self, compile_only: Callable[[Any, Sequence[Any]], tuple[CompiledStep, bool]]) -> None:
         self._compile_only = compile_only
         self.ops_named = 0
-        self._strategies: WeakKeyDictionary[Step, dict[str, list[Slices]]] = WeakKeyDictionary()
+        self._strategies: WeakKeyDictionary[CompiledStep, dict[str, list[Slices]]] = WeakKeyDictionary()
         """Kept, so that a plan's ops keep their numbers."""
 
     def compile(
@@ -42,12 +42,12 @@ class _CellGraphExecutor:
         return {name: list(map(list, slices)) for name, slices in self._strategies[step].items()}
 
 
-def parameter_layouts(step: Step | None) -> dict[str, tuple[Any, ...]]:
+def parameter_layouts(step: CompiledStep | None) -> dict[str, tuple[Any, ...]]:
     """By name: the mesh, the axis that cuts each dimension, the shape of this rank's block, and three fixed items."""
     return {
         value.name: (
-            list(placement.layout.mesh.shape),
-            _tensor_map(placement.layout),
+            list(placement.sharding.mesh.shape),
+            _tensor_map(placement.sharding),
             list(map(len, placement.mine)),
             0,
             True,
@@ -58,7 +58,7 @@ def parameter_layouts(step: Step | None) -> dict[str, tuple[Any, ...]]:
     }
 
 
-def _tensor_map(layout: Layout) -> list[int | list[int]]:
+def _tensor_map(sharding: Sharding) -> list[int | list[int]]:
     """Axes count from the mesh's last, and -1 is none. A dimension that several cut has a list."""
-    numbers = ([len(layout.mesh.shape) - 1 - axis for axis in cut.axes] or [-1] for cut in layout.cuts)
+    numbers = ([len(sharding.mesh.shape) - 1 - axis for axis in cut.axes] or [-1] for cut in sharding.dims)
     return [axes[0] if len(axes) == 1 else axes for axes in numbers]

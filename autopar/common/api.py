@@ -14,14 +14,14 @@ from ..engine.capture.convert import convert
 from ..engine.capture.state import Variable, peek
 from ..engine.capture.tracing import inputs_of
 from ..engine.capture.trees import map_leaves
-from ..engine.compiler import CompiledFunction
+from ..engine.driver.compiler import CompiledFunction
 from ..engine.ir.builder import NeedsData, current_builder
 from ..engine.ir.graph import Value
 from ..engine.options import Options
-from ..engine.runtime.agreement import broadcast_once
-from ..engine.runtime.call import Call
-from ..engine.runtime.dataset_slices import whole_types
-from ..engine.runtime.step import Step
+from ..engine.runtime.call import BoundCall
+from ..engine.runtime.compiled_step import CompiledStep
+from ..engine.runtime.consistency import broadcast_once
+from ..engine.runtime.input_sharding import whole_types
 from ._legacy_hooks import _CellGraphExecutor, parameter_layouts
 from .tensor import Tensor
 
@@ -152,13 +152,13 @@ def jit(fn: Callable[..., Any] | None = None, input_signature: Any = None) -> An
 ms_function = jit
 
 
-def compile_only(net: Callable[..., Any], inputs: Sequence[Any]) -> tuple[Step, bool]:
+def compile_only(net: Callable[..., Any], inputs: Sequence[Any]) -> tuple[CompiledStep, bool]:
     """Take `net` through every stage but the last, for inputs of their global shapes. Says if that was new."""
     compilable = _compilable(net)
     return compilable._compiled().compile(_as_tensors(tuple(inputs), {}), compilable._call_options())
 
 
-def prepare(net: Callable[..., Any], inputs: Sequence[Any]) -> tuple[Call, Sequence[Variable]]:
+def prepare(net: Callable[..., Any], inputs: Sequence[Any]) -> tuple[BoundCall, Sequence[Variable]]:
     """Do all that a compiled call of `net` does before its program runs."""
     compilable = _compilable(net)
     return compilable._compiled().prepared(_as_tensors(tuple(inputs), {}), compilable._call_options())

@@ -8,7 +8,7 @@ import numpy as np
 from ..engine.capture.state import Variable, read, write
 from ..engine.ir import random
 from ..engine.ir.graph import Value, constant
-from ..engine.ir.primitives.elementwise import scramble
+from ..engine.ir.primitives.elementwise import splitmix64
 from ..engine.ir.types import UINT64
 
 __all__ = ["get_seed", "set_seed"]
@@ -17,7 +17,7 @@ __all__ = ["get_seed", "set_seed"]
 def _key(*parts: int) -> Value:
     key = np.zeros((), UINT64)
     for part in parts:
-        (key,) = scramble.results(np.add(key, np.uint64((part + 1) % 2**64)))
+        (key,) = splitmix64.results(np.add(key, np.uint64((part + 1) % 2**64)))
     return constant(key)
 
 

@@ -4,8 +4,8 @@ import warnings
 from collections.abc import Sequence
 
 from .. import context
-from ..engine.runtime import endings, world
-from ..engine.runtime.launch import LAUNCH, Launch
+from ..engine.distributed import shutdown, world
+from ..engine.distributed.launch import LAUNCH, Launch
 
 __all__ = [
     "GlobalComm",
@@ -44,7 +44,7 @@ def init(backend_name: str | None = None) -> None:
     if backend_name not in (None, GlobalComm.BACKEND):
         warnings.warn(f"init('{backend_name}') is accepted, but autopar communicates by MPI", stacklevel=2)
     if LAUNCH.ranks > 1 and not context.get_context("precompile_only"):
-        endings.leave_together()
+        shutdown.install_exit_barrier()
         world.join()
     GlobalComm.INITED = True
 

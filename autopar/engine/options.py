@@ -2,7 +2,7 @@
 
 from typing import NamedTuple
 
-from .steering.plan_file import PlanFile
+from .plan_file.format import PlanFile
 
 
 class Options(NamedTuple):
@@ -28,7 +28,7 @@ class Options(NamedTuple):
     """Into how many a training graph is cut, if it has none of its own."""
     stages: int | None = 1
     """Of the pipeline. None leaves their number to the search."""
-    homes: tuple[int | None, ...] = ()
+    owner_stages: tuple[int | None, ...] = ()
     """For one graph: the stage of each of its Parameters that has one already."""
     load_from: PlanFile | None = None
     save_to: PlanFile | None = None

@@ -15,7 +15,7 @@ from ..engine.capture.state import read, substituted
 from ..engine.capture.trees import leaves, with_leaves
 from ..engine.ir.builder import is_tracing
 from ..engine.ir.origin import current_origin, marked
-from ..engine.ir.primitives.markers import Pin
+from ..engine.ir.primitives.markers import ShardingConstraint
 from ._base import call_as
 
 __all__ = ["Primitive", "constexpr", "prim_attr_register"]
@@ -126,7 +126,8 @@ def _pin(tree: Any, strategy: Strategy | None, stack: ExitStack) -> Any:
             f"{shapes}: give a positive slice count for each dimension of each tensor"
         )
     pins = [
-        Pin(slices, origin.call)(read(tensors[place])) for place, slices in zip(places, entries, strict=True)
+        ShardingConstraint(slices, origin.call)(read(tensors[place]))
+        for place, slices in zip(places, entries, strict=True)
     ]
     for place, pin in zip(places, pins, strict=True):
         if tensors[place]._persistent and sum(other is tensors[place] for other in tensors) == 1:

@@ -8,12 +8,12 @@ import numpy as np
 
 from ..common.parameter import Parameter
 from ..engine.ir.types import region_shape, region_slices
-from ..engine.steering.plan_file import saved_layouts
+from ..engine.plan_file.format import saved_shardings
 
 
 def build_searched_strategy(strategy_filename: str | os.PathLike[str]) -> dict[str, Any]:
     """By name, how a file from `strategy_ckpt_save_file` cuts each Parameter. For `merge_sliced_parameter`."""
-    return saved_layouts(strategy_filename)
+    return saved_shardings(strategy_filename)
 
 
 def merge_sliced_parameter(
@@ -36,15 +36,15 @@ def merge_sliced_parameter(
 def _placed(name: str, blocks: Sequence[np.ndarray], strategy: Mapping[str, Any]) -> np.ndarray:
     if name not in strategy:
         raise KeyError(f"the strategy has no Parameter '{name}'")
-    shape, layout = strategy[name]
-    if len(blocks) != layout.mesh.size:
+    shape, sharding = strategy[name]
+    if len(blocks) != sharding.mesh.size:
         raise ValueError(
-            f"the strategy is for {layout.mesh.size} ranks, but '{name}' has {len(blocks)} blocks"
+            f"the strategy is for {sharding.mesh.size} ranks, but '{name}' has {len(blocks)} blocks"
         )
     whole = np.empty(shape, blocks[0].dtype)
     for rank, block in enumerate(blocks):
         # In the automatic modes a rank that reads a Parameter gets all of it.
-        region = tuple(map(range, shape)) if block.shape == shape else layout.region(shape, rank)
+        region = tuple(map(range, shape)) if block.shape == shape else sharding.region(shape, rank)
         if block.shape != region_shape(region):
             raise ValueError(
                 f"rank {rank}'s block of '{name}' should have shape {region_shape(region)}, but has {block.shape}"

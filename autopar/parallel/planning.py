@@ -6,14 +6,14 @@ from typing import Any
 
 from .. import context
 from ..common.api import compile_only
-from ..engine import planner
-from ..engine.pipeline.baselines import comparison_of
-from ..engine.pipeline.plan import AnyPlan
-from ..engine.pipeline.report import report_of
-from ..engine.planner.comparison import Comparison
-from ..engine.planner.page import page
-from ..engine.planner.report import Report
-from ..engine.runtime.dataset_slices import input_layouts
+from ..engine.planner.pipeline.plan import AnyPlan
+from ..engine.report.comparison import Comparison
+from ..engine.report.html import page
+from ..engine.report.pipeline import report_of
+from ..engine.report.pipeline_baselines import comparison_of
+from ..engine.report.text import Report
+from ..engine.runtime.input_sharding import input_shardings
+from ..engine.sharding.sharding import Sharding
 
 __all__ = ["Plan", "plan"]
 
@@ -24,7 +24,7 @@ class Plan:
     `autopar.parallel.plan` makes one. The hand-made plans are searched for when they are first asked about.
     """
 
-    def __init__(self, chosen: AnyPlan, arrivals: Sequence[planner.Layout | None] = ()) -> None:
+    def __init__(self, chosen: AnyPlan, arrivals: Sequence[Sharding | None] = ()) -> None:
         self._chosen, self._arrivals = chosen, arrivals
 
     @functools.cached_property
@@ -64,4 +64,4 @@ def plan(net: Callable[..., Any], *inputs: Any) -> Plan:
     `Tensor(shape=..., dtype=...)`.
     """
     compiled, _ = compile_only(net, inputs)
-    return Plan(compiled.whole_plan, input_layouts(compiled.graph.inputs, context._options()))
+    return Plan(compiled.whole_plan, input_shardings(compiled.graph.inputs, context._options()))

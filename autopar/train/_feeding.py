@@ -14,8 +14,8 @@ from .. import context
 from ..common.tensor import Tensor
 from ..dataset import Dataset
 from ..engine.capture.trees import map_leaves
-from ..engine.runtime import world
-from ..engine.runtime.launch import LAUNCH
+from ..engine.distributed import world
+from ..engine.distributed.launch import LAUNCH
 
 Batch = tuple[Any, ...]
 
@@ -54,9 +54,9 @@ def on_any_rank(is_so: bool) -> bool:
     """Whether it is so on any rank of the job. All of them must ask."""
     if not _has_company():
         return is_so
-    if world.join().all_at(world.token_of("asks whether to stop", is_so)):
+    if world.join().checked_barrier(world.fingerprint_of("asks whether to stop", is_so)):
         return is_so
-    return any(world.join().exchange("ended a step of a Model", is_so))
+    return any(world.join().all_gather_object("ended a step of a Model", is_so))
 
 
 def _has_company() -> bool:
@@ -71,8 +71,8 @@ def _columns(row: Any) -> Batch:
 def _in_step(mine: Iterator[Batch]) -> Iterator[Batch]:
     ranks = world.join()
     for columns in itertools.chain(mine, itertools.repeat(())):
-        if not ranks.all_at(world.token_of("has a batch", bool(columns))):
-            outlines = ranks.exchange("took a batch for a Model", list(map(_outline, columns)))
+        if not ranks.checked_barrier(world.fingerprint_of("has a batch", bool(columns))):
+            outlines = ranks.all_gather_object("took a batch for a Model", list(map(_outline, columns)))
             columns = columns or tuple(_without_rows(*outline) for outline in next(filter(None, outlines)))
         if not columns:
             return

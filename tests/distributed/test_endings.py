@@ -9,7 +9,7 @@ from pathlib import Path
 
 import pytest
 
-from tests.cli.commands import wait_until
+from tests.cli.helpers import wait_until
 from tests.mpi import run_ranks
 
 START = """\

@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 
 from autopar import context, nn, parallel
-from autopar.engine.planner.cluster import load_cluster
+from autopar.engine.sharding.cluster import load_cluster
 from tests.hosts import NoHosts, two_hosts
 from tests.mpi import ROOT
 

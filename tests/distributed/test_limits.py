@@ -8,7 +8,7 @@ import pytest
 
 import autopar
 from autopar import context, nn
-from autopar.engine.runtime.capacity import own_memory
+from autopar.engine.distributed.resources import own_memory
 from tests.mpi import run_ranks
 
 OVER_2_GIB = """

@@ -8,7 +8,7 @@ from autopar.engine.ir.check import check
 from autopar.engine.ir.primitives import collective
 from autopar.engine.ir.primitives.reduction import COMBINERS
 from autopar.engine.ir.types import region_slices
-from autopar.engine.lowering.partition import partition
+from autopar.engine.spmd.partition import partition
 
 
 def cut(array, sizes):
@@ -66,22 +66,22 @@ def run_together(graphs, operands):
                 arriving[rank] = result
 
 
-def blocks(arrays, layouts, rank):
+def blocks(arrays, shardings, rank):
     return [
-        np.asarray(array[region_slices(layout.region(array.shape, rank))])
-        for array, layout in zip(arrays, layouts, strict=True)
+        np.asarray(array[region_slices(sharding.region(array.shape, rank))])
+        for array, sharding in zip(arrays, shardings, strict=True)
     ]
 
 
 def assert_computes(plan, operands, expected):
     """Every rank ends with its block of each `expected` output and update."""
     ranks = range(plan.mesh.size)
-    assert not any(layout.partial for layout in plan.output_layouts + plan.state_layouts)
+    assert not any(sharding.partial for sharding in plan.output_shardings + plan.state_shardings)
     graphs = [partition(plan.graph, plan, rank) for rank in ranks]
     found = run_together(
-        graphs, [blocks(operands, plan.input_layouts + plan.state_layouts, rank) for rank in ranks]
+        graphs, [blocks(operands, plan.input_shardings + plan.state_shardings, rank) for rank in ranks]
     )
     for rank in ranks:
-        wanted = blocks(expected, plan.output_layouts + plan.state_layouts, rank)
+        wanted = blocks(expected, plan.output_shardings + plan.state_shardings, rank)
         for own, right in zip(found[rank], wanted, strict=True):
             np.testing.assert_allclose(own, right, 1e-9, 1e-9, err_msg=str(graphs[rank]), strict=True)

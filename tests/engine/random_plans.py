@@ -1,18 +1,20 @@
 """Plans that are legal, but drawn at random."""
 
-from autopar.engine.planner import Cluster, Layout, Mesh, Search
+from autopar.engine.planner.search.search import Search
+from autopar.engine.sharding.cluster import Cluster
+from autopar.engine.sharding.sharding import Mesh, Sharding
 
 SHAPES = [(2,), (3,), (5,), (2, 2), (2, 2), (2, 3), (3, 2), (2, 2, 2)]
 
 
 def random_layout(shape, mesh, chance):
-    layout = Layout.replicated(mesh, len(shape))
-    granules = [chance.choice([size for size in range(1, 9) if length % size == 0]) for length in shape]
+    sharding = Sharding.replicated(mesh, len(shape))
+    block_sizes = [chance.choice([size for size in range(1, 9) if length % size == 0]) for length in shape]
     for axis in range(len(mesh.shape)):
         if shape and chance.random() < 0.8:
             dimension = chance.randrange(len(shape))
-            layout = layout.split(shape, dimension, axis, granules[dimension])
-    return layout
+            sharding = sharding.split(shape, dimension, axis, block_sizes[dimension])
+    return sharding
 
 
 def random_plan(graph, chance, task=None, shapes=SHAPES):
@@ -26,10 +28,10 @@ def random_plan(graph, chance, task=None, shapes=SHAPES):
     tables, steered = search.tables(mesh), chance.randrange(len(mesh.shape))
 
     def option(choice):
-        tasks = choice.menu.tasks
-        deal = [chance.choice(tasks) for _ in mesh.shape]
+        tasks = choice.space.tasks
+        assignment = [chance.choice(tasks) for _ in mesh.shape]
         if task is not None and choice.node:
-            deal[steered] = tasks[task % len(tasks)]
-        return chance.choice(tables.options(choice, (tuple(deal),)).strategies)
+            assignment[steered] = tasks[task % len(tasks)]
+        return chance.choice(tables.options(choice, (tuple(assignment),)).strategies)
 
     return search.costs.plan(mesh, list(map(option, search.costs.choices)))

@@ -8,8 +8,10 @@ import pytest
 import autopar
 from autopar import Parameter, Tensor, context, nn, ops, parallel
 from autopar.engine.ir.types import TensorType
-from autopar.engine.planner import STRATEGIES, Layout, Mesh, comparison
-from autopar.engine.planner.inventory import Placed
+from autopar.engine.planner.search.presets import STRATEGIES
+from autopar.engine.report import comparison
+from autopar.engine.report.inventory import Placed
+from autopar.engine.sharding.sharding import Mesh, Sharding
 from autopar.models import Llama
 
 HOSTILE = '"><img src=x onerror="document.title=1">{{ 7 * 7 }}</td>'
@@ -145,7 +147,7 @@ def test_the_page_in_a_browser(tmp_path):
 def test_axes_of_one_size_are_told_apart():
     whole = TensorType((8, 8), np.dtype(np.float32))
     texts = [
-        Placed("w", whole, Layout.replicated(Mesh(shape), 2).split(whole.shape, 0, axis)).layout_text
+        Placed("w", whole, Sharding.replicated(Mesh(shape), 2).split(whole.shape, 0, axis)).layout_text
         for shape, axis in [((2, 2), 0), ((2, 2), 1), ((4, 2), 1)]
     ]
     assert texts == ["dim 0 / 2 (axis 0)", "dim 0 / 2 (axis 1)", "dim 0 / 2"]

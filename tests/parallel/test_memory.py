@@ -9,12 +9,15 @@ import pytest
 import autopar
 from autopar import Tensor, context, nn, ops, parallel
 from autopar.common.api import compile_only
-from autopar.engine.lowering import lower
-from autopar.engine.lowering.arena import needed_bytes
-from autopar.engine.lowering.partition import partition
-from autopar.engine.planner import STRATEGIES, DoesNotFit, Footprint, StrategyError, fit
-from autopar.engine.planner.mixing import Mixtures
-from autopar.engine.runtime import capacity
+from autopar.engine.backend.cpu.lowering import lower
+from autopar.engine.backend.cpu.lowering.arena import needed_bytes
+from autopar.engine.distributed import resources
+from autopar.engine.planner.cost.peak_memory import PeakMemory
+from autopar.engine.planner.memory.fit import fit
+from autopar.engine.planner.memory.fitted_plan import DoesNotFit
+from autopar.engine.planner.memory.interpolate import Interpolation
+from autopar.engine.planner.search.presets import STRATEGIES, StrategyError
+from autopar.engine.spmd.partition import partition
 from benchmarks import with_autopar, workloads
 
 ROWS, WIDTH = 512, 32
@@ -72,7 +75,7 @@ def assert_trains_alike(one, other):
 
 
 def repeats(step):
-    return [node for node in step.graph.nodes if node.origin.is_repeat]
+    return [node for node in step.graph.nodes if node.origin.is_remat]
 
 
 def test_a_chain_of_layers_needs_its_state_and_an_activation_a_layer():
@@ -81,15 +84,16 @@ def test_a_chain_of_layers_needs_its_state_and_an_activation_a_layer():
     step = compiled(training(layers))
     state = 3 * depth * WIDTH * WIDTH * 4
     expected = state + (2 + depth) * ACTIVATION
-    for found in (step.plan.footprint.peak_bytes, needed_bytes(step.program)):
+    for found in (step.plan.peak_memory.peak_bytes, needed_bytes(step.program)):
         assert expected <= found <= expected + 3 * ACTIVATION
 
-    series = step.plan.footprint.series
+    series = step.plan.peak_memory.series
     assert [moment.during for moment in series] == sorted(moment.during for moment in series)
-    assert max(moment.nbytes for moment in series) == step.plan.footprint.peak_bytes
+    assert max(moment.nbytes for moment in series) == step.plan.peak_memory.peak_bytes
     assert series[-1].nbytes < state + 6 * ACTIVATION
     assert (
-        sum(held.type.nbytes for held in step.plan.footprint.largest(None)) == step.plan.footprint.peak_bytes
+        sum(held.type.nbytes for held in step.plan.peak_memory.largest(None))
+        == step.plan.peak_memory.peak_bytes
     )
 
 
@@ -109,7 +113,7 @@ def test_the_prediction_is_within_a_tenth_of_the_program(name):
         with_autopar.training_cell(workload), [Tensor(workload.x), Tensor(workload.y)], **on_devices(2)
     )
     assert step.plan.peak_bytes == needed_bytes(step.program)
-    assert step.plan.footprint.peak_bytes == pytest.approx(step.plan.peak_bytes, rel=0.1)
+    assert step.plan.peak_memory.peak_bytes == pytest.approx(step.plan.peak_bytes, rel=0.1)
 
 
 @pytest.mark.parametrize(
@@ -126,7 +130,7 @@ def test_the_prediction_counts_the_copies_of_images(channels, layers):
         Tensor(shape=shape, dtype=autopar.float32) for shape in [(32, channels, 32, 32), (32, 16, 16, 16)]
     ]
     step = compiled(training(layers()), images, **on_devices(2))
-    assert step.plan.footprint.peak_bytes == pytest.approx(needed_bytes(step.program), rel=0.1)
+    assert step.plan.peak_memory.peak_bytes == pytest.approx(needed_bytes(step.program), rel=0.1)
 
 
 @pytest.mark.parametrize("dtype", [autopar.float32, autopar.bfloat16])
@@ -180,13 +184,13 @@ def test_layers_change_from_one_plan_to_a_leaner_one_by_one():
     depth, weight = 6, 256 * 256 * 4
     graph = square_layers("zero2", depth).plan.original
     fast, lean = (fit(graph, 8, strategy=name) for name in ("zero2", "zero3"))
-    mixtures = Mixtures(fast, lean)
+    mixtures = Interpolation(fast, lean)
     assert len(mixtures.savings) == depth
     for count in range(depth + 1):
         program = lower(partition(graph, mixtures.plan(count), 0))
         assert sum(call.name == "all_gather" for call in program.calls) in (depth + count, depth + count - 1)
-        assert Footprint(mixtures.plan(count)).peak_bytes == pytest.approx(needed_bytes(program), abs=weight)
-    assert Footprint(mixtures.plan(depth)).peak_bytes == lean.peak_bytes < fast.peak_bytes - 3 * weight
+        assert PeakMemory(mixtures.plan(count)).peak_bytes == pytest.approx(needed_bytes(program), abs=weight)
+    assert PeakMemory(mixtures.plan(depth)).peak_bytes == lean.peak_bytes < fast.peak_bytes - 3 * weight
 
 
 def test_no_hand_made_plan_that_fits_is_faster():
@@ -221,7 +225,7 @@ def test_a_model_too_large_for_this_machine_is_refused_before_it_is_allocated():
 
 
 def test_the_default_limit(tmp_path):
-    assert compiled(deep(depth=1)).plan.memory_limit == capacity.own_memory()
+    assert compiled(deep(depth=1)).plan.memory_limit == resources.own_memory()
     assert compiled(deep(depth=1), **on_devices(8)).plan.memory_limit is None
     (path := tmp_path / "cluster.toml").write_text('version = 1\n[device]\nmemory = "2GiB"\n')
     assert compiled(deep(depth=1), cluster=path).plan.memory_limit == 2 << 30
@@ -240,7 +244,7 @@ def test_a_cgroup_above_this_process_limits_it(tmp_path, line, files):
     for name, text in contents.items():
         (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
         (tmp_path / name).write_text(f"{text}\n")
-    assert list(capacity.memory_limits(tmp_path)) == [4096]
+    assert list(resources.memory_limits(tmp_path)) == [4096]
 
 
 @pytest.mark.parametrize("limit", [0, -5, "", "lots", "6 GiBs", float("nan"), float("inf"), True, [1]])
@@ -255,7 +259,7 @@ def test_a_hand_made_plan_recomputes_too():
     free = fit(graph, 4, strategy="data_parallel")
     tight = fit(graph, 4, strategy="data_parallel", limit=free.peak_bytes * 2 // 3)
     assert tight.recomputed
-    assert tight.state_layouts == free.state_layouts
+    assert tight.state_shardings == free.state_shardings
     assert tight.peak_bytes <= tight.memory_limit
 
 

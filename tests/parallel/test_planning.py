@@ -11,9 +11,10 @@ from autopar import Parameter, Tensor, context, nn, ops, parallel
 from autopar.common.api import _executor, compile_only
 from autopar.common.initializer import initializer
 from autopar.engine.ir.builder import evaluate
-from autopar.engine.planner import Layout, Mesh, batch_layout, search
-from autopar.engine.planner.itinerary import Itinerary, Move
-from autopar.engine.planner.report import Report
+from autopar.engine.planner.search.search import search
+from autopar.engine.report.text import Report
+from autopar.engine.sharding.sharding import Mesh, Sharding, batch_sharding
+from autopar.engine.sharding.spmd_graph import Reshard, SpmdGraph
 from autopar.models.gpt import GPT
 from tests.engine.lockstep import assert_computes
 
@@ -60,8 +61,8 @@ def test_reshape_matmul_splits_the_contraction():
     found, chosen = parallel.plan(net, x).to_dict(), compile_only(net, [x])[0].plan
     assert (found["mesh"], found["parameters"]) == ([8], {"weight": [8, 1]})
     assert found["comm_bytes"] == all_reduced(256 * 256 * 4, 8) == 458_752
-    layouts = (*chosen.input_layouts, *chosen.output_layouts)
-    assert [layout.slices for layout in layouts] == [(1, 8, 1, 1), (1, 8, 1, 1), (8, 1)]
+    shardings = (*chosen.input_shardings, *chosen.output_shardings)
+    assert [sharding.slices for sharding in shardings] == [(1, 8, 1, 1), (1, 8, 1, 1), (8, 1)]
 
 
 def test_reshape_matmul_of_a_split_batch_adds_an_all_to_all():
@@ -75,9 +76,9 @@ def test_an_uneven_cut_survives_a_reshape():
     on(3)
     net = ReshapeMatMul()
     graph = compile_only(nn.TrainOneStepCell(net, nn.SGD([net.weight])), [empty(256, 512, 7, 7)])[0].graph
-    by_channel = Layout.replicated(Mesh((3,)), 4).split((256, 512, 7, 7), 1)
-    chosen = search(graph, 3, input_layouts=[by_channel])
-    assert [len(chosen.state_layouts[0].region((25088, 256), rank)[0]) for rank in range(3)] == [
+    by_channel = Sharding.replicated(Mesh((3,)), 4).split((256, 512, 7, 7), 1)
+    chosen = search(graph, 3, input_shardings=[by_channel])
+    assert [len(chosen.state_shardings[0].region((25088, 256), rank)[0]) for rank in range(3)] == [
         8379,
         8379,
         8330,
@@ -109,7 +110,9 @@ def test_a_small_mlp_with_a_large_batch_splits_the_batch(devices):
     on(devices)
     step, batch = mlp_step(16, 32, 16), [empty(8192, 16)] * 2
     found = parallel.plan(step, *batch).to_dict()
-    assert [layout.slices for layout in compile_only(step, batch)[0].plan.input_layouts] == [(devices, 1)] * 2
+    assert [sharding.slices for sharding in compile_only(step, batch)[0].plan.input_shardings] == [
+        (devices, 1)
+    ] * 2
     assert found["parameters"]["0.weight"] == found["parameters"]["2.weight"] == [1, 1]
     assert found["comm_bytes"] == all_reduced(2 * 16 * 32 * 4, devices) + all_reduced(4, devices)
 
@@ -117,8 +120,8 @@ def test_a_small_mlp_with_a_large_batch_splits_the_batch(devices):
 def test_data_parallel_moves_each_weight_and_the_search_does_better():
     graph = compile_only(mlp_step(1024, 8192, 1024), [empty(8, 1024), empty(8, 1024)])[0].graph
     by_hand, searched = (Report(search(graph, 4, strategy=name)) for name in ("data_parallel", "auto"))
-    assert all(layout.is_replicated for layout in by_hand.plan.state_layouts)
-    assert by_hand.plan.input_layouts == (batch_layout((8, 1024), 4),) * 2
+    assert all(sharding.is_replicated for sharding in by_hand.plan.state_shardings)
+    assert by_hand.plan.input_shardings == (batch_sharding((8, 1024), 4),) * 2
     assert by_hand.comm_bytes == all_reduced(2 * 1024 * 8192 * 4, 4) + all_reduced(4, 4)
     assert searched.step_seconds < by_hand.step_seconds / 3
 
@@ -126,10 +129,10 @@ def test_data_parallel_moves_each_weight_and_the_search_does_better():
 def test_given_layouts_are_kept():
     graph = compile_only(mlp_step(6, 10, 4), [empty(5, 6), empty(5, 4)])[0].graph
     inputs, state = (
-        [batch_layout(value.shape, 3) for value in group] for group in (graph.inputs, graph.state)
+        [batch_sharding(value.shape, 3) for value in group] for group in (graph.inputs, graph.state)
     )
     chosen = search(graph, 3, None, inputs, state)
-    assert (list(chosen.input_layouts), list(chosen.state_layouts)) == (inputs, state)
+    assert (list(chosen.input_shardings), list(chosen.state_shardings)) == (inputs, state)
 
 
 def test_any_size_plans_without_data():
@@ -176,7 +179,7 @@ def test_a_pin_is_honoured(devices, strategy, rows):
     chosen = compile_only(Pinned(ops.MatMul().shard(strategy), weight), [Tensor(x)])[0].plan
     pairs = zip(chosen.graph.nodes, chosen.strategies, strict=True)
     ((read, _),) = [used for node, used in pairs if node.primitive.name == "contract"]
-    assert tuple(layout.slices for layout in read) == strategy
+    assert tuple(sharding.slices for sharding in read) == strategy
     assert_computes(chosen, [x, weight], [x @ weight, weight])
 
 
@@ -213,8 +216,8 @@ def test_a_pin_that_doesnt_divide_the_devices_leaves_some_empty(devices, strateg
     chosen = compile_only(Pinned(ops.MatMul().shard(strategy), weight), [Tensor(x)])[0].plan
     pairs = zip(chosen.graph.nodes, chosen.strategies, strict=True)
     ((read, _),) = [used for node, used in pairs if node.primitive.name == "contract"]
-    for layout, shape, slices in zip(read, (x.shape, weight.shape), strategy, strict=True):
-        blocks = {tuple(map(len, layout.region(shape, rank))) for rank in range(devices)}
+    for sharding, shape, slices in zip(read, (x.shape, weight.shape), strategy, strict=True):
+        blocks = {tuple(map(len, sharding.region(shape, rank))) for rank in range(devices)}
         assert {block for block in blocks if all(block)} == {tuple(np.floor_divide(shape, slices))}
     assert_computes(chosen, [x, weight], [x @ weight, weight])
 
@@ -252,7 +255,7 @@ def test_ops_that_want_different_factors_share_a_finer_mesh(devices, pins):
     net = PinnedLayers(pins, weight)
     chosen = compile_only(autopar.grad(net, 0, net.trainable_params()), [Tensor(x)])[0].plan
     read = [
-        tuple(layout.slices for layout in inputs)
+        tuple(sharding.slices for sharding in inputs)
         for node, (inputs, _) in zip(chosen.graph.nodes, chosen.strategies, strict=True)
         if node.primitive.name == "contract" and not node.origin.backward
     ]
@@ -264,8 +267,10 @@ def test_ops_that_want_different_factors_share_a_finer_mesh(devices, pins):
 def test_layers_that_are_pinned_alike_need_no_resharding_on_a_fine_mesh():
     on(8)
     net = PinnedLayers([((8, 1), (1, 1))] * 3 + [((2, 2), (2, 2))], np.ones((64, 64), np.float32))
-    events = Itinerary(compile_only(net, [empty(4096, 64)])[0].plan).events
-    moved = {event.source.value for event in events if isinstance(event, Move) and event.step.is_collective}
+    events = SpmdGraph(compile_only(net, [empty(4096, 64)])[0].plan).events
+    moved = {
+        event.source.value for event in events if isinstance(event, Reshard) and event.step.is_collective
+    }
     assert sum(value.shape == (4096, 64) for value in moved) == 2  # into the last layer, and its partial sums
 
 

@@ -11,7 +11,7 @@ import autopar
 from autopar import Parameter, Tensor, context, nn, ops, parallel
 from autopar.common.api import _cell_graph_executor, compile_only
 from autopar.common.initializer import initializer
-from autopar.engine.steering import plan_file
+from autopar.engine.plan_file import format as plan_file
 
 FIXTURE = Path(__file__).with_name("fixtures") / "plan-v1.json"
 
@@ -35,7 +35,7 @@ def training(net, optimizer=nn.Adam):
     return nn.TrainOneStepCell(nn.WithLossCell(net, nn.MSELoss()), optimizer(net.trainable_params(), 0.1))
 
 
-def layouts(net, *inputs, **settings):
+def shardings(net, *inputs, **settings):
     context.reset_auto_parallel_context()
     context.set_auto_parallel_context(
         **{"parallel_mode": "auto_parallel", "device_num": 4, "full_batch": True, **settings}
@@ -52,24 +52,24 @@ def products(net):
 
 def test_a_loaded_plan_takes_the_place_of_the_pins_that_made_it(tmp_path):
     path = tmp_path / "new" / "plan.json"
-    saved = layouts(training(Net(((1, 1), (1, 4)), ((1, 4), (4, 1)))), strategy_ckpt_save_file=path)
-    assert saved["w1"] == [1, 4] and saved != layouts(training(Net()))
-    assert layouts(step := training(Net()), strategy_ckpt_load_file=str(path)) == saved
+    saved = shardings(training(Net(((1, 1), (1, 4)), ((1, 4), (4, 1)))), strategy_ckpt_save_file=path)
+    assert saved["w1"] == [1, 4] and saved != shardings(training(Net()))
+    assert shardings(step := training(Net()), strategy_ckpt_load_file=str(path)) == saved
     assert products(step) == [[[1, 1], [1, 4]], [[1, 4], [4, 1]]]
-    assert layouts(Net(), blank(3, 16), strategy_ckpt_load_file=path) == {"w1": [1, 4], "w2": [4, 1]}
+    assert shardings(Net(), blank(3, 16), strategy_ckpt_load_file=path) == {"w1": [1, 4], "w2": [4, 1]}
     assert [file.name for file in path.parent.iterdir()] == ["plan.json"]
 
 
 def test_a_plan_on_several_axes_comes_back(tmp_path):
     pinned, plain = training(Net(((2, 2), (2, 3)), ((4, 3), (3, 1)))), training(Net())
-    layouts(pinned, device_num=12, strategy_ckpt_save_file=tmp_path / "plan.json")
-    layouts(plain, device_num=12, strategy_ckpt_load_file=tmp_path / "plan.json")
+    shardings(pinned, device_num=12, strategy_ckpt_save_file=tmp_path / "plan.json")
+    shardings(plain, device_num=12, strategy_ckpt_load_file=tmp_path / "plan.json")
     assert products(plain) == [[[2, 2], [2, 3]], [[4, 3], [3, 1]]]
     assert plain.parameter_layout_dict == pinned.parameter_layout_dict
 
 
 def test_a_file_collects_the_graphs_of_a_job(tmp_path):
-    layouts(training(net := Net()), strategy_ckpt_save_file=tmp_path / "plan.json")
+    shardings(training(net := Net()), strategy_ckpt_save_file=tmp_path / "plan.json")
     net.compile(blank(3, 16))
     saved = json.loads((tmp_path / "plan.json").read_text())
     assert "moment1.w1" in saved["parameters"]
@@ -79,13 +79,13 @@ def test_a_file_collects_the_graphs_of_a_job(tmp_path):
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
 def test_version_1_opens(tmp_path, encoding):
     (tmp_path / "plan.json").write_text(FIXTURE.read_text(), encoding, newline="\r\n")
-    found = layouts(net := Net(), blank(8, 16), strategy_ckpt_load_file=tmp_path / "plan.json")
+    found = shardings(net := Net(), blank(8, 16), strategy_ckpt_load_file=tmp_path / "plan.json")
     assert found == {"w1": [1, 4], "w2": [4, 1]}
     assert products(net) == [[[1, 1], [1, 4]], [[1, 4], [4, 1]]]
 
 
 def test_a_pin_in_the_code_outranks_the_file():
-    layouts(net := Net(((4, 1), (1, 1))), blank(8, 16), strategy_ckpt_load_file=FIXTURE)
+    shardings(net := Net(((4, 1), (1, 1))), blank(8, 16), strategy_ckpt_load_file=FIXTURE)
     assert products(net) == [[[4, 1], [1, 1]], [[1, 4], [4, 1]]]
 
 
@@ -99,11 +99,11 @@ def test_a_pin_in_the_code_outranks_the_file():
 )
 def test_a_plan_for_another_job_is_refused(make, devices, reason):
     with pytest.raises(ValueError, match=f"plan-v1.json: this plan .*{reason}"):
-        layouts(make(), blank(8, 16), device_num=devices, strategy_ckpt_load_file=FIXTURE)
+        shardings(make(), blank(8, 16), device_num=devices, strategy_ckpt_load_file=FIXTURE)
 
 
 def test_a_second_network_of_the_job_is_planned_afresh():
-    layouts(Net(), blank(8, 16), strategy_ckpt_load_file=FIXTURE)
+    shardings(Net(), blank(8, 16), strategy_ckpt_load_file=FIXTURE)
     with pytest.warns(UserWarning, match="planned afresh"):
         nn.Dense(16, 4).compile(blank(8, 16))
 
@@ -127,15 +127,15 @@ def test_a_damaged_plan_is_refused(tmp_path, monkeypatch, damage, reason):
     monkeypatch.setattr(plan_file, "SIZE_LIMIT", 1_000_000)
     (tmp_path / "plan.json").write_text(damage(FIXTURE.read_text()))
     with pytest.raises(ValueError, match=f"plan.json: .*{reason}"):
-        layouts(Net(), blank(8, 16), strategy_ckpt_load_file=tmp_path / "plan.json")
+        shardings(Net(), blank(8, 16), strategy_ckpt_load_file=tmp_path / "plan.json")
 
 
 def test_paths_that_cant_be_used(tmp_path):
     with pytest.raises(ValueError, match="can't be loaded: No such file"):
-        layouts(Net(), blank(8, 16), strategy_ckpt_load_file=tmp_path / "none.json")
+        shardings(Net(), blank(8, 16), strategy_ckpt_load_file=tmp_path / "none.json")
     (tmp_path / "folder").mkdir()
     with pytest.raises(ValueError, match="can't be saved: Is a directory"):
-        layouts(Net(), blank(8, 16), strategy_ckpt_save_file=tmp_path / "folder")
+        shardings(Net(), blank(8, 16), strategy_ckpt_save_file=tmp_path / "folder")
     assert [path.name for path in tmp_path.iterdir()] == ["folder"]
 
 
@@ -143,8 +143,8 @@ def test_paths_that_cant_be_used(tmp_path):
 def test_the_optimizer_is_sharded_but_for_the_exempt(devices):
     net = Net()
     net.w2.parallel_optimizer = False
-    before = layouts(training(net), device_num=devices, strategy="data_parallel")
-    found = layouts(
+    before = shardings(training(net), device_num=devices, strategy="data_parallel")
+    found = shardings(
         training(net), device_num=devices, strategy="data_parallel", enable_parallel_optimizer=True
     )
     assert before["moment1.w1"] == before["moment1.w2"] == [1, 1]
@@ -164,13 +164,13 @@ def test_a_call_that_only_compiles_takes_one_ranks_inputs(settings, own):
     step, is_new = compile_only(net, [blank(8, 16)])
     assert not is_new
     if not settings.get("full_batch"):
-        assert step.plan.input_layouts[0].local_type(step.graph.inputs[0].type, 0).shape == own
+        assert step.plan.input_shardings[0].local_type(step.graph.inputs[0].type, 0).shape == own
 
 
 @pytest.mark.parametrize("strategy", [((4,),), ((3, 1),), ((4, 2),)])
 def test_slices_that_dont_fit_the_input_are_refused(strategy):
     with pytest.raises(RuntimeError, match=r"doesn't fit input 0, of shape \(8, 16\)"):
-        layouts(Net(), blank(8, 16), full_batch=False, dataset_strategy=strategy)
+        shardings(Net(), blank(8, 16), full_batch=False, dataset_strategy=strategy)
 
 
 @pytest.mark.parametrize(
@@ -218,7 +218,7 @@ def work_of(op, shapes, primitive, **settings):
     step, _ = compile_only(lambda x, y: op(x, y, 0) if is_lookup else op(x, y), [blank(*shapes[0]), second])
     planned = zip(step.plan.graph.nodes, step.plan.strategies, strict=True)
     (way,) = [way for node, way in planned if node.primitive.name == primitive]
-    return [math.prod(layout.slices) for layout in way.inputs]
+    return [math.prod(sharding.slices) for sharding in way.inputs]
 
 
 IMAGES, TABLE = [(64, 4, 32, 32), (8, 4, 3, 3)], [(8, 4096), (64,)]
@@ -250,10 +250,10 @@ def test_an_impossible_convolution_is_refused_in_the_users_shapes(strategy, reas
 def test_a_saved_op_may_reshard_inside(tmp_path):
     """Under ZeRO 3 a convolution is handed its slice of the weight, and gathers the rest."""
     path, inputs = tmp_path / "plan.json", (blank(8, 4, 8, 8), blank(8, 8, 8, 8))
-    layouts(training(nn.Conv2d(4, 8, 3)), *inputs, strategy_ckpt_save_file=path)
+    shardings(training(nn.Conv2d(4, 8, 3)), *inputs, strategy_ckpt_save_file=path)
     contents = json.loads(path.read_text())
     (entry,) = [entry for name, entry in contents["ops"].items() if "Conv2D" in name]
     entry["slices"] = [[4, 1, 1, 1], [4, 1, 1, 1]]
     path.write_text(json.dumps(contents))
-    layouts(step := training(nn.Conv2d(4, 8, 3)), *inputs, strategy_ckpt_load_file=path)
+    shardings(step := training(nn.Conv2d(4, 8, 3)), *inputs, strategy_ckpt_load_file=path)
     assert entry["slices"] in _cell_graph_executor._get_shard_strategy(step).values()

@@ -15,8 +15,8 @@ import safetensors.numpy
 
 import autopar
 from autopar import Tensor, load_checkpoint, nn, save_checkpoint
-from autopar.engine.settings import SettingsError
-from autopar.engine.steering import plan_file
+from autopar.engine.plan_file import format as plan_file
+from autopar.engine.util.toml import SettingsError
 from autopar.train._storage import ckpt, manifest
 
 FIXTURES = Path(__file__).with_name("fixtures")
@@ -243,7 +243,7 @@ def test_fuzzed_plan_files(tmp_path):
 
     def load():
         for parameter in plan_file._read(file).parameters.values():
-            parameter.layout()
+            parameter.sharding()
 
     fuzz(file, [with_bytes_changed, with_item_changed], load, SettingsError)
 

@@ -12,7 +12,15 @@ from ..ir.builder import Builder, current_builder, is_tracing
 from ..ir.graph import Value
 from ..ir.origin import attributed_to
 from ..ir.primitives.elementwise import equal, select
-from ..ir.primitives.pipeline import CannotLoop, Carried, Carry, Each, MicroIndex, micro_batch, total
+from ..ir.primitives.pipeline import (
+    CannotLoop,
+    Carried,
+    Carry,
+    LoopInvariant,
+    MicroBatchIndex,
+    accumulate,
+    micro_batch,
+)
 from ..ir.primitives.shape import slice_axis
 from .state import Scope, Variable, current_scope, read, write
 from .trees import leaves, map_leaves, with_leaves
@@ -52,11 +60,11 @@ def summed(function: Callable[..., Any], args: Sequence[Any], count: int) -> Any
 
 
 def _in_a_loop(function: Callable[..., Any], args: Sequence[Any], count: int, builder: Builder) -> Any:
-    index = MicroIndex(count)()
+    index = MicroBatchIndex(count)()
     start = len(builder.nodes)
     with Scope(builder) as scope, unrolling():
         result = function(*_parts(args, lambda x: micro_batch(x, index, count)))
-        totals = [total(read(leaf)) for leaf in leaves(result)]
+        totals = [accumulate(read(leaf)) for leaf in leaves(result)]
     body = builder.nodes[start:]
     del builder.nodes[start:]
 
@@ -71,7 +79,9 @@ def _in_a_loop(function: Callable[..., Any], args: Sequence[Any], count: int, bu
     inside = {index: index} | {value: value for node in body for value in node.outputs}
     for value in (value for node in body for value in node.inputs):
         if (value.builder is builder or value in carries) and value not in inside:
-            inside[value] = Each()(value)  # ahead of the body, so that its gradient is totalled after that
+            inside[value] = LoopInvariant()(
+                value
+            )  # ahead of the body, so that its gradient is totalled after that
     unread = dict(carries)
     for node in body:
         for value in filter(unread.__contains__, node.inputs):

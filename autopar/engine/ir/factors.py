@@ -42,20 +42,20 @@ class FactorRule:
 
 
 @dataclass(frozen=True)
-class Piece:
+class LocalShard:
     """One rank's share of a node: the block of each operand that it has, and of each result that it makes."""
 
     inputs: tuple[Region, ...]
     outputs: tuple[Region, ...]
 
 
-def loops(ndim: int, whole: Collection[int] = ()) -> list[Factor | None]:
+def axis_factors(ndim: int, whole: Collection[int] = ()) -> list[Factor | None]:
     """A factor for each axis, named by its number, but for the axes in `whole`."""
     return [None if axis in whole else axis for axis in range(ndim)]
 
 
-def broadcast_loops(shape: Shape, result: Shape) -> list[Factor | None]:
-    """Those of `loops(len(result))` along which an operand of `shape` varies."""
+def broadcast_factors(shape: Shape, result: Shape) -> list[Factor | None]:
+    """Those of `axis_factors(len(result))` along which an operand of `shape` varies."""
     return [
         axis if size == result[axis] else None for axis, size in enumerate(shape, len(result) - len(shape))
     ]

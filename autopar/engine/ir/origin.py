@@ -34,7 +34,7 @@ class Origin:
     backward: bool = False
     recompute: int = 0
     """Not 0 if the user wants it recomputed: a number for the call of the marked Cell, or WITH_RESULTS."""
-    is_repeat: bool = False
+    is_remat: bool = False
     """Whether it is a node of the forward pass that the backward pass runs again."""
     stage: int | None = None
     """The `pipeline_stage` of its Cell, if that or one around it has one."""
@@ -53,7 +53,7 @@ class Origin:
     def __str__(self) -> str:
         what = "/".join([*self.cells, self.op]).strip("/")
         where = f"({self.file}:{self.line})" if self.file else ""
-        role = "recomputation of" if self.is_repeat else "gradient of" if self.backward else ""
+        role = "recomputation of" if self.is_remat else "gradient of" if self.backward else ""
         return " ".join(filter(None, [role, what, where]))
 
 

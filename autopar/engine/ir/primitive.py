@@ -11,7 +11,7 @@ from typing import Any, ClassVar, NamedTuple, Protocol
 import numpy as np
 
 from .builder import bind
-from .factors import FactorRule, Piece
+from .factors import FactorRule, LocalShard
 from .graph import Graph, Value
 from .types import TensorType
 
@@ -119,7 +119,7 @@ class Primitive:
             return [None] * len(backward.inputs)
         return [found] if isinstance(found, Value) else found
 
-    def on_piece(self, piece: Piece, *operands: Value) -> Sequence[Value]:
+    def partition_rule(self, shard: LocalShard, *operands: Value) -> Sequence[Value]:
         """Compute one rank's share from its blocks of the operands.
 
         Only a primitive whose attributes hold a shape, or whose result depends on position, overrides this.

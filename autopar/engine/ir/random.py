@@ -10,7 +10,7 @@ import numpy as np
 
 from .graph import Value, constant
 from .primitives.creation import iota
-from .primitives.elementwise import cast, cos, log, scramble, shift_right, sqrt
+from .primitives.elementwise import cast, cos, log, shift_right, splitmix64, sqrt
 from .primitives.shape import reshape
 from .types import FLOAT32, FLOAT64, UINT64, Region, Shape
 
@@ -28,12 +28,12 @@ def next_key(key: Value) -> Value:
 
 def bits(key: Value, shape: Shape, region: Region | None = None) -> Value:
     """64 random bits for each element of a tensor of `shape`, or for those in `region`."""
-    counters = scramble(key)
+    counters = splitmix64(key)
     for axis, span in enumerate(region or map(range, shape)):
         positions = iota(len(span), UINT64) + span.start
         column = reshape(positions, [len(span) if other == axis else 1 for other in range(len(shape))])
         counters = counters + column * _steps(math.prod(shape[axis + 1 :]))
-    return scramble(counters)
+    return splitmix64(counters)
 
 
 def uniform(random_bits: Value, dtype: np.dtype = FLOAT32) -> Value:
@@ -46,4 +46,4 @@ def uniform(random_bits: Value, dtype: np.dtype = FLOAT32) -> Value:
 def normal(random_bits: Value, dtype: np.dtype = FLOAT32) -> Value:
     """Standard normal, by the Box-Muller transform; as float32 unless `dtype` is float64."""
     radius = sqrt(-2 * log(1 - uniform(random_bits, dtype)))
-    return radius * cos(2 * math.pi * uniform(scramble(random_bits), dtype))
+    return radius * cos(2 * math.pi * uniform(splitmix64(random_bits), dtype))

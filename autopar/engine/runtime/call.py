@@ -1,4 +1,4 @@
-"""Calling a Step: from the caller's tensors to this rank's blocks, and from its results back to tensors."""
+"""Calling a CompiledStep: from the caller's tensors to this rank's blocks, and from its results back to tensors."""
 
 import functools
 import operator
@@ -8,15 +8,16 @@ from typing import Any
 import numpy as np
 
 from ..capture.state import Variable, peek, read
+from ..distributed import shutdown
+from ..distributed.transfers import Regions, transfer
+from ..distributed.world import join
 from ..ir.graph import Value
 from ..ir.types import region_slices
 from ..options import Options
-from ..planner import Layout, batch_layout
-from . import endings, recording
+from ..sharding.sharding import Sharding, batch_sharding
+from . import profiler
+from .compiled_step import CompiledStep
 from .shards import Placement, Shard, split_shard
-from .step import Step
-from .transfers import Regions, transfer
-from .world import join
 
 GATHERED_BYTES = 1 << 20
 """Results up to this size are made whole at once, so that one rank can print them alone."""
@@ -27,31 +28,31 @@ def is_rows(value: Value, options: Options) -> bool:
     return not (options.full_batch or value.is_global or value.ndim == 0)
 
 
-def layout_of(value: Value, options: Options) -> Layout | None:
-    """The layout in which an input of this global shape arrives. None, if every rank has it all, is any."""
+def sharding_of(value: Value, options: Options) -> Sharding | None:
+    """The sharding in which an input of this global shape arrives. None, if every rank has it all, is any."""
     if options.devices == 1:
         return None
     if shard := split_shard(value):
-        return shard.placement.layout
-    return batch_layout(value.shape, options.devices) if is_rows(value, options) else None
+        return shard.placement.sharding
+    return batch_sharding(value.shape, options.devices) if is_rows(value, options) else None
 
 
 def arrival_of(tensor: Variable) -> Hashable:
-    """What `layout_of` and `is_rows` depend on, besides the type and the options."""
+    """What `sharding_of` and `is_rows` depend on, besides the type and the options."""
     value = peek(tensor)
     return value.data.placement if isinstance(value.data, Shard) else value.is_global
 
 
-class Call:
+class BoundCall:
     """A Step, for inputs that arrive in one particular way. It is all that runs when nothing has changed."""
 
-    def __init__(self, name: str, step: Step, arrivals: Sequence[Regions | None], token: int) -> None:
+    def __init__(self, name: str, step: CompiledStep, arrivals: Sequence[Regions | None], token: int) -> None:
         """`arrivals` are the blocks of each input that the ranks are given; None if each has the whole.
 
         `token` is what the ranks agree on before each run; 0 if this one runs alone.
         """
         step.bind()
-        self.step, self._token, self._run = step, token, recording.runner(step, name)
+        self.step, self._token, self._run = step, token, profiler.runner(step, name)
         self._world = join() if token else None
         self._feeds = [_feed(*pair) for pair in zip(arrivals, step.inputs, strict=True)]
         self._results = [
@@ -64,7 +65,7 @@ class Call:
         return (
             step.captured.is_current()
             and step.is_bound()
-            and (self._world is None or self._world.all_at(self._token))
+            and (self._world is None or self._world.checked_barrier(self._token))
         )
 
     def blocks(self, inputs: Sequence[Variable]) -> list[np.ndarray]:
@@ -77,7 +78,7 @@ class Call:
             results = list(map(operator.call, self._results, arrays))
         except BaseException as error:
             if self._world:  # The others are in the middle of the step, where no agreement can reach them.
-                endings.fail(error)
+                shutdown.fail(error)
             raise
         return self.step.captured.results(results)
 

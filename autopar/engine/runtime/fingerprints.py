@@ -5,11 +5,11 @@ import zlib
 
 import numpy as np
 
+from ..distributed.transfers import as_bytes
+from ..distributed.world import fingerprint_of
 from ..ir.graph import Graph, Source, Value
 from ..ir.primitives.creation import Constant
 from .shards import Shard, split_shard
-from .transfers import as_bytes
-from .world import token_of
 
 _SAMPLE = 64
 
@@ -26,7 +26,7 @@ def of_value(value: Value) -> int:
         array = data.read(tuple(corner))
     else:
         array = np.asarray(value.read(), order="C")
-    return token_of(str(value.type), zlib.crc32(as_bytes(array).data))
+    return fingerprint_of(str(value.type), zlib.crc32(as_bytes(array).data))
 
 
 def of_nodes(graph: Graph) -> list[int]:
@@ -39,7 +39,7 @@ def of_nodes(graph: Graph) -> list[int]:
         data = of_value(primitive.value) if isinstance(primitive, Constant) else 0
         bodies = list(map(of_nodes, primitive.bodies.values()))
         operands = [(numbers[value], str(value.type)) for value in node.inputs]
-        found.append(token_of(primitive.name, attributes, data, bodies, operands))
+        found.append(fingerprint_of(primitive.name, attributes, data, bodies, operands))
         numbers.update({value: number for number, value in enumerate(node.outputs, len(numbers))})
     ends = (graph.inputs, graph.state, graph.outputs, graph.updates)
-    return [*found, token_of([[(numbers[value], str(value.type)) for value in end] for end in ends])]
+    return [*found, fingerprint_of([[(numbers[value], str(value.type)) for value in end] for end in ends])]

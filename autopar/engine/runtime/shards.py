@@ -7,13 +7,13 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from ..backend.cpu.allocator import allocate
 from ..capture.state import Variable, peek, write
+from ..distributed.transfers import Regions, transfer
+from ..distributed.world import fingerprint_of, join
 from ..ir.graph import Source, Value
 from ..ir.types import Region, TensorType, region_shape, region_slices
-from ..planner import Layout
-from .memory import allocate
-from .transfers import Regions, transfer
-from .world import join, token_of
+from ..sharding.sharding import Sharding
 
 _DRAWN_BYTES = 1 << 20
 
@@ -23,12 +23,12 @@ class Placement:
     """Which block of a tensor each rank has."""
 
     type: TensorType
-    layout: Layout
+    sharding: Sharding
     rank: int
 
     @functools.cached_property
     def regions(self) -> Regions:
-        return tuple(self.layout.region(self.type.shape, rank) for rank in range(self.layout.mesh.size))
+        return tuple(self.sharding.region(self.type.shape, rank) for rank in range(self.sharding.mesh.size))
 
     @property
     def mine(self) -> Region:
@@ -50,18 +50,18 @@ class Shard(Source):
 
     def __init__(self, placement: Placement, array: np.ndarray, name: str) -> None:
         self.placement, self.array, self.name = placement, array, name
-        self._made_at = join().meetings if placement.is_split else 0
+        self._made_at = join().barriers if placement.is_split else 0
 
     @property
     def token(self) -> int:
         """The same on all ranks for the shards of one tensor."""
-        return token_of(self.name, self._made_at)
+        return fingerprint_of(self.name, self._made_at)
 
     def read(self, region: Region) -> np.ndarray:
         if not self.placement.is_split:
             return np.array(self.array[region_slices(region)])
         spans = [(span.start, span.stop) for span in region]
-        asked = join().exchange(f"began to read {self.name}, which is sharded,", spans, self.token)
+        asked = join().all_gather_object(f"began to read {self.name}, which is sharded,", spans, self.token)
         wanted = tuple(tuple(range(*span) for span in spans) for spans in asked)
         return transfer(self.array, self.placement.regions, wanted)
 
@@ -74,12 +74,12 @@ class StateShard(Shard):
     def __init__(self, placement: Placement, name: str) -> None:
         super().__init__(placement, allocate(placement.type.with_shape(region_shape(placement.mine))), name)
         self.is_settled = False
-        """Whether a training graph has chosen its layout, which every other graph must then take."""
+        """Whether a training graph has chosen its sharding, which every other graph must then take."""
         self.releases: list[weakref.WeakMethod[Callable[[], None]]] = []
         """How to make each of its users let go of it."""
 
 
-# By the variable's id. It outlasts a write to the variable, so that the layout and the memory do too.
+# By the variable's id. It outlasts a write to the variable, so that the sharding and the memory do too.
 _shards: dict[int, StateShard] = {}
 
 

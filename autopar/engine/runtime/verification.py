@@ -13,18 +13,18 @@ from typing import NamedTuple
 import ml_dtypes
 import numpy as np
 
+from ..backend.cpu.collectives.mpi import bind_collective
+from ..backend.cpu.executable import Executable
+from ..backend.cpu.lowering import lower
+from ..distributed.world import join
 from ..ir.graph import Graph, Node, Value
 from ..ir.primitives.composite import Composite
 from ..ir.primitives.elementwise import Cast, Elementwise
 from ..ir.types import FLOAT32, is_float, region_slices
-from ..lowering import lower
-from ..lowering.partition import partition
-from ..planner import Layout
-from .collectives import bind_collective
-from .executable import Executable
+from ..sharding.sharding import Sharding
+from ..spmd.partition import partition
+from .compiled_step import CompiledStep
 from .shards import Placement, place
-from .step import Step
-from .world import join
 
 _DISTURBANCE = 8
 """In units of the last place."""
@@ -57,7 +57,7 @@ class Findings(NamedTuple):
     """If some result differs by more than rounding, the first node that does. Micro-batches hide it."""
 
 
-def verify(step: Step, inputs: Sequence[np.ndarray]) -> Findings:
+def verify(step: CompiledStep, inputs: Sequence[np.ndarray]) -> Findings:
     """`inputs` are this rank's blocks. The state stays as it is, and every rank gets the same findings."""
     graph = step.plain_graph
     state = [place(*pair).array for pair in zip(step.captured.variables, step.state, strict=True)]
@@ -86,12 +86,12 @@ def verify(step: Step, inputs: Sequence[np.ndarray]) -> Findings:
     return Findings(results, next(parted, None))
 
 
-def _showing(step: Step, values: tuple[Value, ...]) -> Executable:
+def _showing(step: CompiledStep, values: tuple[Value, ...]) -> Executable:
     """The same plan, but that its outputs are these values, whole."""
     graph, plan = replace(step.graph, outputs=values), step.plan.as_fed
-    layouts = tuple(Layout.replicated(plan.mesh, value.ndim) for value in values)
+    shardings = tuple(Sharding.replicated(plan.mesh, value.ndim) for value in values)
     device = (*step.outputs, *step.state)[0].rank
-    local = partition(graph, replace(plan, graph=graph, output_layouts=layouts), device)
+    local = partition(graph, replace(plan, graph=graph, output_shardings=shardings), device)
     return Executable(lower(local), bind_collective)
 
 
@@ -112,7 +112,7 @@ def _compare(
             size = _distance(np.where(np.isfinite(exact), exact, 0), np.zeros(())) or 1.0
             allowed = _ALLOWANCE * (_distance(exact, disturbed) / size + _epsilon(value.dtype) / 2)
             own[index] = _distance(array, exact[region]) / size, allowed
-    everyones = join().exchange("began to verify a step", own) if ranks > 1 else [own]
+    everyones = join().all_gather_object("began to verify a step", own) if ranks > 1 else [own]
     return [Difference(*max(pairs)) for pairs in zip(*everyones, strict=True)]
 
 

@@ -6,12 +6,12 @@ from typing import Any, NamedTuple
 from ... import context
 from ...common.tensor import Tensor
 from ...communication.management import GlobalComm, _members
+from ...engine.distributed.world import require_launch
 from ...engine.ir.builder import is_tracing
 from ...engine.ir.origin import current_origin
 from ...engine.ir.primitives import collective
 from ...engine.ir.types import ShapeError
-from ...engine.runtime.explicit import Immediate
-from ...engine.runtime.world import require_launch
+from ...engine.runtime.eager_collectives import Immediate
 from .._base import as_tensor, axis_of, int_of, lift, one_of, op
 
 __all__ = ["ReduceOp", "all_gather", "all_reduce", "all_to_all", "broadcast", "reduce_scatter"]

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from ...common.tensor import Tensor
-from ...engine.ir.primitives.windows import Convolution, Role
+from ...engine.ir.primitives.windows import Convolution, ConvTensor
 from ...engine.ir.types import ShapeError
 from .._base import lift, op_named, promote
 from .._settings import at_least, per_axis
@@ -72,7 +72,7 @@ class Sweep:
             raise ShapeError(f"axis {axis} of shape {x.shape} can't be divided into {self.groups} groups")
         return x.reshape(*x.shape[:axis], self.groups, x.shape[axis] // self.groups, *x.shape[axis + 1 :])
 
-    def _apply(self, ways: Sequence[Slide], result: Role, a: Tensor, b: Tensor) -> Tensor:
+    def _apply(self, ways: Sequence[Slide], result: ConvTensor, a: Tensor, b: Tensor) -> Tensor:
         padding = tuple((way.inside.start, way.window.length - way.inside.stop) for way in ways)
         y = lift(Convolution(tuple(way.window for way in ways), result, padding), *promote(a, b))
         axis = 0 if result == "kernel" else 1

@@ -8,7 +8,7 @@ from ...common.tensor import Tensor
 from ...engine.ir.builder import bind
 from ...engine.ir.graph import Value
 from ...engine.ir.primitive import Cotangents
-from ...engine.ir.primitives.composite import Standardize, standardize
+from ...engine.ir.primitives.composite import LayerNorm, standardize
 from ...engine.ir.primitives.markers import OwnGradient
 from ...engine.ir.primitives.reduction import sum_to
 from ...engine.ir.types import ShapeError
@@ -63,7 +63,7 @@ def group_norm(
 @op
 def rms_norm(x: Tensor, gamma: Tensor, epsilon: float = 1e-6) -> tuple[Tensor, Tensor]:
     """`x` over its root mean square along `gamma`'s axes, times `gamma`; and the reciprocal of that root."""
-    y, scale = lift(bind, Standardize(trailing_axes(x, gamma.shape), epsilon, centres=False), [widened(x)])
+    y, scale = lift(bind, LayerNorm(trailing_axes(x, gamma.shape), epsilon, centres=False), [widened(x)])
     return y.astype(x.dtype) * gamma.astype(x.dtype), scale
 
 

@@ -100,9 +100,9 @@ def _padded_first_appearances(flat: Tensor) -> tuple[Tensor, Tensor]:
     """Where each distinct element first appears, followed by zeros; and each element's place in that list."""
     ascending, order = sort(flat)
     first = pick(order, searchsorted(ascending, flat))
-    is_repeat = cast(first != positions(flat.size), int32)
-    sources = argsort(is_repeat)
-    return sources * (1 - pick(is_repeat, sources)), pick(cumsum(1 - is_repeat, 0) - 1, first)
+    is_remat = cast(first != positions(flat.size), int32)
+    sources = argsort(is_remat)
+    return sources * (1 - pick(is_remat, sources)), pick(cumsum(1 - is_remat, 0) - 1, first)
 
 
 top_k = topk

@@ -13,9 +13,9 @@ from pathlib import Path
 import numpy as np
 
 from ...common.stored import SAFETENSORS_DTYPES, release_pages
+from ...engine.distributed.launch import LAUNCH
+from ...engine.distributed.transfers import as_bytes
 from ...engine.ir.types import TensorType
-from ...engine.runtime.launch import LAUNCH
-from ...engine.runtime.transfers import as_bytes
 
 Chunks = Iterable[bytes | memoryview]
 

@@ -9,10 +9,10 @@ from ... import context
 from ...common.stored import lazy_tensor, map_safetensors
 from ...common.tensor import Tensor
 from ...engine.capture.state import peek
-from ...engine.runtime.launch import LAUNCH
+from ...engine.distributed.launch import LAUNCH
+from ...engine.distributed.watchdog.hang_detection import by_rank
+from ...engine.distributed.world import fingerprint_of
 from ...engine.runtime.shards import split_shard
-from ...engine.runtime.stalls import by_rank
-from ...engine.runtime.world import token_of
 from . import ckpt, files, manifest, sharded
 from .team import Team
 
@@ -40,7 +40,9 @@ def team_for(doing: str, items: Items) -> Team:
 def save(path: Path, items: Items, with_crc: bool = False, must_be_finite: bool = False) -> None:
     """The first option is for a `.ckpt` file, and the second for a folder."""
     team, format = team_for(SAVING, items), format_of(path)
-    reports = team.exchange([str(path.resolve()), token_of(format, list(map(_outline, items.items())))])
+    reports = team.all_gather_object(
+        [str(path.resolve()), fingerprint_of(format, list(map(_outline, items.items())))]
+    )
     paths = [own for own, _ in reports]
     try:
         if len({outline for _, outline in reports}) > 1:

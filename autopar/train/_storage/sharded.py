@@ -15,9 +15,9 @@ from ... import context
 from ...common.stored import from_blocks, map_file, map_safetensors
 from ...common.tensor import Tensor
 from ...engine.capture.state import peek
+from ...engine.distributed.launch import LAUNCH
 from ...engine.ir.graph import Value, constant
 from ...engine.ir.types import Region, TensorType, is_float, region_shape
-from ...engine.runtime.launch import LAUNCH
 from ...engine.runtime.shards import Shard, split_shard
 from . import files, manifest
 from .manifest import Entry, File, Manifest
@@ -56,7 +56,7 @@ def _dealt(items: Mapping[str, Tensor | str], team: Team) -> tuple[dict[str, Ent
         else:
             entries[name] = _entry(value, loads)
         values[name] = value
-    for theirs in team.exchange(own):
+    for theirs in team.all_gather_object(own):
         entries |= {name: Entry(*fields) for name, fields in theirs.items()}
     return entries, {name: value for name, value in values.items() if team.rank in entries[name].files}
 

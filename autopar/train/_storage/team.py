@@ -4,9 +4,9 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
-from ...engine.runtime.launch import LAUNCH
-from ...engine.runtime.stalls import name_ranks
-from ...engine.runtime.world import join
+from ...engine.distributed.launch import LAUNCH
+from ...engine.distributed.watchdog.hang_detection import name_ranks
+from ...engine.distributed.world import join
 
 
 @dataclass(frozen=True)
@@ -20,9 +20,9 @@ class Team:
     def rank(self) -> int:
         return LAUNCH.rank if self.size > 1 else 0
 
-    def exchange(self, detail: Any) -> list[Any]:
+    def all_gather_object(self, detail: Any) -> list[Any]:
         """Every rank's `detail`, by way of JSON."""
-        return join().exchange(self.doing, detail) if self.size > 1 else [detail]
+        return join().all_gather_object(self.doing, detail) if self.size > 1 else [detail]
 
     def each(self, work: Callable[[], Any]) -> list[Any]:
         """What `work` gives on each rank. Its OSError or ValueError on any rank is one on all."""
@@ -32,7 +32,7 @@ class Team:
             if self.size == 1:
                 raise
             outcome = {"error": str(error), "is_os": isinstance(error, OSError)}
-        outcomes = self.exchange(outcome)
+        outcomes = self.all_gather_object(outcome)
         if failed := next((each for each in outcomes if "error" in each), None):
             ranks = [rank for rank, each in enumerate(outcomes) if each == failed]
             where = f" (on {name_ranks(ranks)})" if len(ranks) < self.size else ""

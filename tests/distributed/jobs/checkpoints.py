@@ -11,7 +11,7 @@ from harness import RANK, RANKS, alone, ar, close, held, noise, raises, run_chec
 
 import autopar
 from autopar import Parameter, Tensor, nn, ops
-from autopar.cli.resuming import CheckpointError, Checkpoints, saved_steps
+from autopar.cli.training.checkpointer import CheckpointError, Checkpoints, saved_steps
 from autopar.common.stored import map_safetensors
 from autopar.train._storage.team import Team
 
@@ -49,7 +49,7 @@ def same(got, expected):
 
 
 def barrier():
-    Team("waits", RANKS).exchange(None)
+    Team("waits", RANKS).all_gather_object(None)
 
 
 def check_each_rank_writes_its_part_and_nothing_is_gathered():

@@ -6,6 +6,7 @@ import itertools
 import numpy as np
 from harness import RANK, RANKS, run_checks
 
+from autopar.engine.backend.cpu.collectives.mpi import bind_collective
 from autopar.engine.ir.primitives.collective import (
     AllGather,
     AllReduce,
@@ -14,7 +15,6 @@ from autopar.engine.ir.primitives.collective import (
     ReduceScatter,
 )
 from autopar.engine.ir.types import BFLOAT16, TensorType
-from autopar.engine.runtime.collectives import bind_collective
 
 EVERYONE = tuple(range(RANKS))
 DTYPES = [*map(np.dtype, "? i1 i2 i4 i8 u1 u2 u4 u8 f2 f4 f8 c8 c16".split()), BFLOAT16]  # noqa: SIM905

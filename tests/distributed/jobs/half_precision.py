@@ -8,7 +8,7 @@ from harness import RANK, RANKS, alone, close, is_sharded, noise, run_checks, se
 
 import autopar
 from autopar import Parameter, Tensor, nn, ops
-from autopar.engine.runtime import collectives
+from autopar.engine.backend.cpu.collectives import mpi
 
 X, Y = noise(12, 96), noise(12, 128, seed=1)
 
@@ -67,8 +67,8 @@ def gradient_and_traffic(rows):
     net = nn.Dense(96, 128, "zeros", has_bias=False)
     with ExitStack() as stack:
         ways = [
-            stack.enter_context(mock.patch.object(collectives, name, wraps=getattr(collectives, name)))
-            for name in ("_through_mpi", "_through_mailboxes")
+            stack.enter_context(mock.patch.object(mpi, name, wraps=getattr(mpi, name)))
+            for name in ("_through_mpi", "_through_shared_memory")
         ]
         trainer(net, nn.SGD, 1.0)(X[rows], Y[rows])
     sent = [call.args[-2] for way in ways for call in way.call_args_list]

@@ -9,7 +9,7 @@ import autopar
 from autopar import Parameter, Tensor, nn, ops
 from autopar.common.api import compile_only
 from autopar.common.initializer import initializer
-from autopar.engine.ir.primitives.markers import Pin
+from autopar.engine.ir.primitives.markers import ShardingConstraint
 
 
 def split(tensor, axis):
@@ -26,7 +26,7 @@ def run(function, *inputs):
     pins = [
         (node.primitive.slices, way.outputs[0].slices)
         for node, way in planned
-        if isinstance(node.primitive, Pin)
+        if isinstance(node.primitive, ShardingConstraint)
     ]
     assert pins and all(asked == got for asked, got in pins), pins
     return function(*inputs)

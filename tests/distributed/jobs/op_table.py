@@ -49,7 +49,7 @@ def with_gradients(case, end):
 def nodes_cut(plan):
     """For each of the op's own nodes that reads more than scalars, whether the ranks share its work."""
     return [
-        not all(layout.is_replicated for side in strategy for layout in side)
+        not all(sharding.is_replicated for side in strategy for sharding in side)
         for node, strategy in zip(plan.graph.nodes, plan.strategies, strict=True)
         if "case" in node.origin.cells and any(value.ndim for value in node.inputs)
     ]

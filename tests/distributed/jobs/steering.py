@@ -10,9 +10,9 @@ from harness import RANK, RANKS, alone, close, held, noise, run_checks, set_mode
 
 import autopar
 from autopar import nn, ops
-from autopar.engine import planning
-from autopar.engine.lowering.arena import needed_bytes
-from autopar.engine.planner import Search
+from autopar.engine.backend.cpu.lowering.arena import needed_bytes
+from autopar.engine.driver import planning
+from autopar.engine.planner.search.search import Search
 
 FOLDER = Path(sys.argv[1])
 X, Y = noise(8, 12), noise(8, 4, seed=1)

@@ -11,10 +11,10 @@ import pytest
 import autopar
 from autopar import Parameter, Tensor, context, nn, ops, parallel
 from autopar.common.api import compile_only
+from autopar.engine.backend.cpu.lowering.arena import needed_bytes
 from autopar.engine.capture.trees import leaves
 from autopar.engine.ir.builder import evaluate
-from autopar.engine.lowering.arena import needed_bytes
-from autopar.engine.pipeline.schedule import StageTimes, in_flight, timeline, turns
+from autopar.engine.spmd.schedule import StageTimes, in_flight, timeline, turns
 from autopar.models import GPT
 from autopar.train import Model
 
@@ -177,16 +177,18 @@ def test_bad_arguments_are_refused(make, message):
 
 @pytest.mark.parametrize(("stages", "count"), [(1, 3), (2, 1), (4, 2), (3, 7)])
 def test_the_schedule_has_the_bubble_of_the_closed_form(stages, count):
-    for lead, message in (
+    for warmup_depth, message in (
         (1, 0),
         (2, 0.5),
     ):  # With the longer lead, only the first and the last wait for a link.
-        flights = [in_flight(count, stages - 1 - stage, lead) for stage in range(stages)]
-        spans = timeline([StageTimes(0.5, (1, 2), (message, message), 0.25)] * stages, flights, count)
+        in_flight_counts = [in_flight(count, stages - 1 - stage, warmup_depth) for stage in range(stages)]
+        spans = timeline(
+            [StageTimes(0.5, (1, 2), (message, message), 0.25)] * stages, in_flight_counts, count
+        )
         assert spans[0][-1].end == 0.75 + 3 * (count + stages - 1) + 2 * message * (stages - 1)
-        for flight in flights:
-            held = np.cumsum([-1 if turn.is_backward else 1 for turn in turns(count, flight)])
-            assert (len(held), held.max(), held[-1]) == (2 * count, flight, 0)
+        for in_flight_count in in_flight_counts:
+            held = np.cumsum([-1 if turn.is_backward else 1 for turn in turns(count, in_flight_count)])
+            assert (len(held), held.max(), held[-1]) == (2 * count, in_flight_count, 0)
 
 
 @pytest.fixture
@@ -322,7 +324,7 @@ def test_repeated_stages_share_a_plan_and_a_tied_weight_travels_once_a_step():
     loss = nn.PipelineCell(nn.WithLossCell(net, lambda logits, ids: logits.mean()), 8)
     ids = blank(1024, 8, dtype=autopar.int32)
     step, _ = compile_only(nn.TrainOneStepCell(loss, nn.Adam(net.trainable_params())), [ids, ids])
-    assert step.pipeline.leaders == [0, 1, 1, 1, 1, 5]
+    assert step.pipeline.representatives == [0, 1, 1, 1, 1, 5]
     sends = [
         node
         for stage in step.pipeline.split.stages
@@ -343,7 +345,7 @@ def test_memory_counts_the_micro_batches_in_flight_and_a_limit_holds(free_links)
 
     roomy = first_stage()
     assert roomy.program.arena_bytes > 4 * 4 * 1024 * 64 * 4
-    assert roomy.plan.footprint.peak_bytes == pytest.approx(needed_bytes(roomy.program), rel=0.15)
+    assert roomy.plan.peak_memory.peak_bytes == pytest.approx(needed_bytes(roomy.program), rel=0.15)
     tight = first_stage(limit := needed_bytes(roomy.program) - roomy.program.arena_bytes // 4)
     assert tight.plan.recomputed and needed_bytes(tight.program) <= tight.report.peak_bytes <= limit
     with pytest.raises(MemoryError, match="of a pipeline of 4"):
@@ -385,7 +387,7 @@ def test_a_pipeline_is_not_refused_for_its_predicted_memory():
         return compile_only(step_of(net, 2), [blank(1024, 16)] * 2)[0].pipeline.fullest
 
     roomy = peak(None)
-    assert peak(roomy.peak_bytes).peak_bytes <= roomy.peak_bytes < 0.9 * roomy.footprint.peak_bytes
+    assert peak(roomy.peak_bytes).peak_bytes <= roomy.peak_bytes < 0.9 * roomy.peak_memory.peak_bytes
 
 
 def test_a_plan_file_of_version_2_gives_the_stages():

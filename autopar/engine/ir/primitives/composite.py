@@ -9,7 +9,7 @@ from typing import ClassVar
 import numpy as np
 
 from ..builder import bind, evaluate, trace
-from ..factors import FactorRule, loops
+from ..factors import FactorRule, axis_factors
 from ..graph import Graph, Value
 from ..primitive import Backward, Cotangents, Primitive
 from ..types import TensorType, accumulator
@@ -57,7 +57,7 @@ class AlongAxes(Composite):
     axes: tuple[int, ...]
 
     def factors(self, x: TensorType) -> FactorRule:
-        rest = loops(x.ndim, whole=self.axes)
+        rest = axis_factors(x.ndim, whole=self.axes)
         return FactorRule(inputs=[rest], outputs=[rest] * len(self.infer(x)))
 
     def total(self, x: Value) -> Value:
@@ -91,7 +91,7 @@ class LogSoftmax(AlongAxes):
 
 
 @dataclass(frozen=True)
-class Standardize(AlongAxes):
+class LayerNorm(AlongAxes):
     """The operand with mean 0 and variance 1, and the reciprocal of the deviation that it had."""
 
     epsilon: float
@@ -117,13 +117,13 @@ class Standardize(AlongAxes):
 
 
 def standardize(x: Value, axes: Sequence[int], epsilon: float) -> Value:
-    return bind(Standardize(tuple(axes), epsilon), [x])[0]
+    return bind(LayerNorm(tuple(axes), epsilon), [x])[0]
 
 
 @dataclass(frozen=True)
 class _Activation(Composite):
     def factors(self, x: TensorType) -> FactorRule:
-        return FactorRule(inputs=[loops(x.ndim)], outputs=[loops(x.ndim)])
+        return FactorRule(inputs=[axis_factors(x.ndim)], outputs=[axis_factors(x.ndim)])
 
 
 @dataclass(frozen=True)
@@ -132,11 +132,11 @@ class Silu(_Activation):
         return [x * sigmoid(x)]
 
     def gradient(self, d_out: Value, out: Value, x: Value) -> Value:
-        return d_out * SiluSlope()(x)
+        return d_out * SiluGrad()(x)
 
 
 @dataclass(frozen=True)
-class SiluSlope(_Activation):
+class SiluGrad(_Activation):
     def body(self, x: Value) -> Sequence[Value]:
         gate = sigmoid(x)
         return [gate + x * (gate * (1 - gate))]
@@ -163,11 +163,11 @@ class Gelu(_Gaussian):
         return [x * self.cumulative(x)]
 
     def gradient(self, d_out: Value, out: Value, x: Value) -> Value:
-        return d_out * GeluSlope(self.approximate)(x)
+        return d_out * GeluGrad(self.approximate)(x)
 
 
 @dataclass(frozen=True)
-class GeluSlope(_Gaussian):
+class GeluGrad(_Gaussian):
     """Gelu's derivative, computed afresh from its operand so that the forward pass saves nothing else."""
 
     def body(self, x: Value) -> Sequence[Value]:

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from ..builder import FOLD_LIMIT
-from ..factors import FactorRule, Piece, loops
+from ..factors import FactorRule, LocalShard, axis_factors
 from ..graph import Source, Value, constant
 from ..primitive import Primitive
 from ..types import INT64, TensorType, region_shape, region_slices
@@ -40,12 +40,16 @@ class Constant(Primitive):
         return self.value.read()
 
     def factors(self) -> FactorRule:
-        return FactorRule(inputs=[], outputs=[loops(self.value.ndim)])
+        return FactorRule(inputs=[], outputs=[axis_factors(self.value.ndim)])
 
-    def on_piece(self, piece: Piece, *operands: Value) -> Sequence[Value]:
-        (region,) = piece.outputs
+    def partition_rule(self, shard: LocalShard, *operands: Value) -> Sequence[Value]:
+        (region,) = shard.outputs
         if isinstance(self.value.data, Source):
-            return [Value(self.value.type.with_shape(region_shape(region)), _Block(self.value.data, region))]
+            return [
+                Value(
+                    self.value.type.with_shape(region_shape(region)), _SourceRegion(self.value.data, region)
+                )
+            ]
         return [constant(self.value.read()[region_slices(region)])]
 
     def flops(self, *operands: TensorType) -> int:
@@ -53,7 +57,7 @@ class Constant(Primitive):
 
 
 @dataclass(frozen=True)
-class _Block(Source):
+class _SourceRegion(Source):
     """Part of a Source, still unread: compiling touches no data."""
 
     whole: Source
@@ -80,8 +84,8 @@ class Iota(Primitive):
     def factors(self) -> FactorRule:
         return FactorRule(inputs=[], outputs=[[0]])
 
-    def on_piece(self, piece: Piece, *operands: Value) -> Sequence[Value]:
-        ((span,),) = piece.outputs
+    def partition_rule(self, shard: LocalShard, *operands: Value) -> Sequence[Value]:
+        ((span,),) = shard.outputs
         return [Iota(len(span), self.dtype)() + span.start]
 
 

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from ..builder import bind
-from ..factors import FactorRule, broadcast_loops, loops
+from ..factors import FactorRule, axis_factors, broadcast_factors
 from ..graph import Value, constant
 from ..primitive import Backward, Cotangents, Primitive
 from ..types import BOOL, TensorType, broadcast_shapes, is_float
@@ -62,8 +62,8 @@ class Elementwise(Primitive):
     def factors(self, *operands: TensorType) -> FactorRule:
         result = self.infer(*operands)
         return FactorRule(
-            inputs=[broadcast_loops(operand.shape, result.shape) for operand in operands],
-            outputs=[loops(result.ndim)],
+            inputs=[broadcast_factors(operand.shape, result.shape) for operand in operands],
+            outputs=[axis_factors(result.ndim)],
             linear=self.linear if is_float(result.dtype) else (),
         )
 
@@ -82,7 +82,7 @@ class Cast(Primitive):
         return cast(d_out, x.dtype)
 
     def factors(self, x: TensorType) -> FactorRule:
-        return FactorRule(inputs=[loops(x.ndim)], outputs=[loops(x.ndim)])
+        return FactorRule(inputs=[axis_factors(x.ndim)], outputs=[axis_factors(x.ndim)])
 
 
 @dataclass(frozen=True)
@@ -90,7 +90,7 @@ class CastSummands(Cast):
     """A cast that may be applied to each part of a partial sum, though that changes the rounding."""
 
     def factors(self, x: TensorType) -> FactorRule:
-        return FactorRule(inputs=[loops(x.ndim)], outputs=[loops(x.ndim)], linear=[(0,)])
+        return FactorRule(inputs=[axis_factors(x.ndim)], outputs=[axis_factors(x.ndim)], linear=[(0,)])
 
 
 def cast(x: Value, dtype: np.dtype) -> Value:
@@ -115,9 +115,9 @@ def _power_by_exponent(d: Value, y: Value, a: Value, b: Value) -> Value:
     return d * y * log(select(a > 0, a, 1))
 
 
-def _scramble(bits: np.ndarray) -> np.ndarray:
+def _splitmix64(bits: np.ndarray) -> np.ndarray:
     """SplitMix64's finalizer: a bijection of uint64 in which every input bit affects every output bit."""
-    for shift, multiplier in SCRAMBLE_ROUNDS:
+    for shift, multiplier in SPLITMIX64_ROUNDS:
         bits = (bits ^ (bits >> np.uint64(shift))) * np.uint64(multiplier)
     return bits
 
@@ -132,7 +132,7 @@ def _flat(d: Value, *values: Value) -> Value:
     return zeros_like(d)
 
 
-SCRAMBLE_ROUNDS = ((30, 0xBF58476D1CE4E5B9), (27, 0x94D049BB133111EB), (31, 1))
+SPLITMIX64_ROUNDS = ((30, 0xBF58476D1CE4E5B9), (27, 0x94D049BB133111EB), (31, 1))
 _ERF_SCALE = 2 / math.sqrt(math.pi)
 
 # In the partials, d is the result's cotangent, y the result, and x, or a and b, the operands.
@@ -221,7 +221,7 @@ bitwise_or = Elementwise("bitwise_or", np.bitwise_or)
 bitwise_xor = Elementwise("bitwise_xor", np.bitwise_xor)
 invert = Elementwise("invert", np.invert)
 shift_right = Elementwise("shift_right", np.right_shift)
-scramble = Elementwise("scramble", _scramble)
+splitmix64 = Elementwise("splitmix64", _splitmix64)
 
 
 def _first_wins(greater: Value, a: Value, b: Value) -> Value:

@@ -11,7 +11,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from ..factors import Combine, Dimensions, FactorRule, Piece, loops
+from ..factors import Combine, Dimensions, FactorRule, LocalShard, axis_factors
 from ..graph import Value
 from ..primitive import Primitive
 from ..types import INT64, ShapeError, TensorType, accumulator
@@ -21,7 +21,7 @@ from .reduction import COMBINERS, neutral
 
 def _dimensions(batch: int, picks: int, features: int) -> tuple[Dimensions, Dimensions, Dimensions]:
     """The factors of the table, the indices and what is picked."""
-    picked = loops(batch + picks + features)
+    picked = axis_factors(batch + picks + features)
     return [*picked[:batch], "rows", *picked[batch + picks :]], picked[: batch + picks], picked
 
 
@@ -70,9 +70,9 @@ class Gather(Primitive):
         rows, picks, picked = _dimensions(self.batch, indices.ndim - self.batch, table.ndim - self.batch - 1)
         return FactorRule(inputs=[rows, picks], outputs=[picked], linear=[(0,)])
 
-    def on_piece(self, piece: Piece, *operands: Value) -> Sequence[Value]:
+    def partition_rule(self, shard: LocalShard, *operands: Value) -> Sequence[Value]:
         table, indices = operands
-        return [self(table, _local(indices, piece.inputs[0][self.batch]))]
+        return [self(table, _local(indices, shard.inputs[0][self.batch]))]
 
     def flops(self, *operands: TensorType) -> int:
         return self.infer(*operands).size
@@ -119,8 +119,8 @@ class Scatter(Primitive):
         rows, picks, picked = _dimensions(self.batch, indices.ndim - self.batch, updates.ndim - indices.ndim)
         return FactorRule([picked, picks], [rows], self.combine, [(0,)] if self.combine == "sum" else [])
 
-    def on_piece(self, piece: Piece, *operands: Value) -> Sequence[Value]:
-        (updates, indices), rows = operands, piece.outputs[0][self.batch]
+    def partition_rule(self, shard: LocalShard, *operands: Value) -> Sequence[Value]:
+        (updates, indices), rows = operands, shard.outputs[0][self.batch]
         return [Scatter(len(rows), self.batch, self.combine)(updates, _local(indices, rows))]
 
 
@@ -145,4 +145,4 @@ class CheckIndices(Primitive):
         return indices
 
     def factors(self, indices: TensorType) -> FactorRule:
-        return FactorRule(inputs=[loops(indices.ndim)], outputs=[loops(indices.ndim)])
+        return FactorRule(inputs=[axis_factors(indices.ndim)], outputs=[axis_factors(indices.ndim)])

@@ -6,7 +6,7 @@ from typing import TypeVar
 
 import numpy as np
 
-from ..factors import FactorRule, Piece, loops
+from ..factors import FactorRule, LocalShard, axis_factors
 from ..graph import Value
 from ..primitive import Backward, Cotangents, Primitive
 from ..types import TensorType
@@ -64,8 +64,8 @@ class OwnGradient(Marker):
 
 
 @dataclass(frozen=True)
-class Pin(Marker):
-    """The user's choice of layout: the one marker that the simplifier keeps.
+class ShardingConstraint(Marker):
+    """The user's choice of sharding: the one marker that the simplifier keeps.
 
     The value is cut into `slices[axis]` parts along each axis, and the forward nodes of the op call `call`
     read it just so.
@@ -79,7 +79,7 @@ class Pin(Marker):
     foldable = False
 
     def factors(self, x: TensorType) -> FactorRule:
-        return FactorRule(inputs=[loops(x.ndim)], outputs=[loops(x.ndim)])
+        return FactorRule(inputs=[axis_factors(x.ndim)], outputs=[axis_factors(x.ndim)])
 
-    def on_piece(self, piece: Piece, *operands: Value) -> Sequence[Value]:
+    def partition_rule(self, shard: LocalShard, *operands: Value) -> Sequence[Value]:
         return operands

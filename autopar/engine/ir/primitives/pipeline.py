@@ -1,13 +1,13 @@
 """The loop over micro-batches, and what passes between the stages of a pipeline.
 
-The loop has no body of its own. Whatever depends on its MicroIndex is computed for each micro-batch, up to a
+The loop has no body of its own. Whatever depends on its MicroBatchIndex is computed for each micro-batch, up to a
 Total. So autodiff, the search and fusion see one micro-batch, as a plain graph, however many there are.
 """
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 
-from ..factors import Combine, FactorRule, Piece, loops
+from ..factors import Combine, FactorRule, LocalShard, axis_factors
 from ..graph import Value
 from ..primitive import Backward, Cotangents, Opaque, Primitive
 from ..types import INT64, TensorType, accumulator, region_shape
@@ -35,7 +35,7 @@ class _InOrder(Primitive):
 
 
 @dataclass(frozen=True)
-class MicroIndex(_InOrder, Opaque):
+class MicroBatchIndex(_InOrder, Opaque):
     """Which of `count` micro-batches this is."""
 
     count: int
@@ -47,17 +47,17 @@ class MicroIndex(_InOrder, Opaque):
 
 
 @dataclass(frozen=True)
-class Each(Marker):
+class LoopInvariant(Marker):
     """A value from outside the loop, as every micro-batch reads it."""
 
     foldable = False
 
     def pull_back(self, backward: Backward) -> Cotangents:
-        return [term and total(term) for term in backward.cotangents]
+        return [term and accumulate(term) for term in backward.cotangents]
 
 
 @dataclass(frozen=True)
-class Total(Primitive):
+class Accumulate(Primitive):
     """Combines its operand over the micro-batches. A partial sum passes through, so ranks add theirs up once."""
 
     combine: Combine = "sum"
@@ -68,10 +68,12 @@ class Total(Primitive):
         return TensorType(x.shape, accumulator(x.dtype))
 
     def gradient(self, d_out: Value, out: Value, x: Value) -> Value:
-        return Each()(cast(d_out, x.dtype))
+        return LoopInvariant()(cast(d_out, x.dtype))
 
     def factors(self, x: TensorType) -> FactorRule:
-        return FactorRule([loops(x.ndim)], [loops(x.ndim)], linear=[(0,)] if self.combine == "sum" else [])
+        return FactorRule(
+            [axis_factors(x.ndim)], [axis_factors(x.ndim)], linear=[(0,)] if self.combine == "sum" else []
+        )
 
 
 @dataclass(frozen=True)
@@ -108,7 +110,7 @@ class Send(_InOrder):
         return ()
 
     def factors(self, x: TensorType) -> FactorRule:
-        return FactorRule([loops(x.ndim)], [])
+        return FactorRule([axis_factors(x.ndim)], [])
 
 
 @dataclass(frozen=True)
@@ -127,14 +129,14 @@ class Receive(_InOrder):
         return self.type
 
     def factors(self) -> FactorRule:
-        return FactorRule([], [loops(self.type.ndim)])
+        return FactorRule([], [axis_factors(self.type.ndim)])
 
-    def on_piece(self, piece: Piece, *operands: Value) -> Sequence[Value]:
-        return [replace(self, type=self.type.with_shape(region_shape(piece.outputs[0])))()]
+    def partition_rule(self, shard: LocalShard, *operands: Value) -> Sequence[Value]:
+        return [replace(self, type=self.type.with_shape(region_shape(shard.outputs[0])))()]
 
 
-def total(x: Value, combine: Combine = "sum") -> Value:
-    return cast(Total(combine)(x), x.dtype)
+def accumulate(x: Value, combine: Combine = "sum") -> Value:
+    return cast(Accumulate(combine)(x), x.dtype)
 
 
 def micro_batch(x: Value, index: Value, count: int, axis: int = 0) -> Value:
@@ -145,6 +147,6 @@ def micro_batch(x: Value, index: Value, count: int, axis: int = 0) -> Value:
 
 def joined(x: Value, index: Value, count: int, axis: int = 0) -> Value:
     """The inverse of `micro_batch`, once the loop has ended."""
-    parts = total(Scatter(count)(x, index))
+    parts = accumulate(Scatter(count)(x, index))
     in_place = transpose(parts, (*range(1, axis + 1), 0, *range(axis + 1, x.ndim + 1)))
     return reshape(in_place, x.type.resized(axis, count * x.shape[axis]).shape)

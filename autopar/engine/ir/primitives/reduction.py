@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from ..factors import Combine, FactorRule, loops
+from ..factors import Combine, FactorRule, axis_factors
 from ..graph import Value
 from ..primitive import Primitive
 from ..types import BOOL, INT64, Shape, ShapeError, TensorType, accumulator, is_float
@@ -59,7 +59,9 @@ class Reduce(Primitive):
 
     def factors(self, x: TensorType) -> FactorRule:
         linear = [(0,)] if self.combine == "sum" else []
-        return FactorRule([loops(x.ndim)], [loops(x.ndim, whole=self.axes)], self.combine, linear)
+        return FactorRule(
+            [axis_factors(x.ndim)], [axis_factors(x.ndim, whole=self.axes)], self.combine, linear
+        )
 
 
 def reduce(combine: Combine, x: Value, axes: Iterable[int], keep_dims: bool = True) -> Value:
@@ -91,7 +93,7 @@ class CumulativeSum(Primitive):
         return slice_axis(self(slice_axis(d_out, self.axis, backwards)), self.axis, backwards)
 
     def factors(self, x: TensorType) -> FactorRule:
-        rest = loops(x.ndim, whole=[self.axis])
+        rest = axis_factors(x.ndim, whole=[self.axis])
         return FactorRule(inputs=[rest], outputs=[rest], linear=[(0,)])
 
 
@@ -108,5 +110,5 @@ class Argsort(Primitive):
         return np.argsort(x, self.axis, kind="stable").astype(INT64, copy=False)
 
     def factors(self, x: TensorType) -> FactorRule:
-        rest = loops(x.ndim, whole=[self.axis])
+        rest = axis_factors(x.ndim, whole=[self.axis])
         return FactorRule(inputs=[rest], outputs=[rest])

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from ..factors import Factor, FactorRule, Piece, broadcast_loops, loops
+from ..factors import Factor, FactorRule, LocalShard, axis_factors, broadcast_factors
 from ..graph import Value, constant
 from ..primitive import Cotangents, Primitive
 from ..types import Shape, ShapeError, TensorType, broadcast_shapes, region_shape
@@ -26,7 +26,7 @@ def along(axis: int, part: slice) -> tuple[slice, ...]:
 
 def _all_but(axis: int, *operands: TensorType) -> FactorRule:
     """The rule of a linear primitive that needs one axis whole."""
-    rest = loops(operands[0].ndim, whole=[axis])
+    rest = axis_factors(operands[0].ndim, whole=[axis])
     return FactorRule(inputs=[rest] * len(operands), outputs=[rest], linear=[range(len(operands))])
 
 
@@ -48,10 +48,12 @@ class Broadcast(Rearrangement):
         return sum_to(d_out, x.shape)
 
     def factors(self, x: TensorType) -> FactorRule:
-        return FactorRule([broadcast_loops(x.shape, self.shape)], [loops(len(self.shape))], linear=[(0,)])
+        return FactorRule(
+            [broadcast_factors(x.shape, self.shape)], [axis_factors(len(self.shape))], linear=[(0,)]
+        )
 
-    def on_piece(self, piece: Piece, *operands: Value) -> Sequence[Value]:
-        return [broadcast(operands[0], region_shape(piece.outputs[0]))]
+    def partition_rule(self, shard: LocalShard, *operands: Value) -> Sequence[Value]:
+        return [broadcast(operands[0], region_shape(shard.outputs[0]))]
 
 
 def broadcast(x: Value, shape: Sequence[int]) -> Value:
@@ -102,8 +104,8 @@ class Reshape(Rearrangement):
             linear=[(0,)],
         )
 
-    def on_piece(self, piece: Piece, *operands: Value) -> Sequence[Value]:
-        return [reshape(operands[0], region_shape(piece.outputs[0]))]
+    def partition_rule(self, shard: LocalShard, *operands: Value) -> Sequence[Value]:
+        return [reshape(operands[0], region_shape(shard.outputs[0]))]
 
 
 def reshape(x: Value, shape: Sequence[int]) -> Value:
@@ -126,7 +128,7 @@ class Transpose(Rearrangement):
         return transpose(d_out, [self.order.index(axis) for axis in range(x.ndim)])
 
     def factors(self, x: TensorType) -> FactorRule:
-        return FactorRule(inputs=[loops(x.ndim)], outputs=[self.order], linear=[(0,)])
+        return FactorRule(inputs=[axis_factors(x.ndim)], outputs=[self.order], linear=[(0,)])
 
 
 def transpose(x: Value, order: Sequence[int]) -> Value:

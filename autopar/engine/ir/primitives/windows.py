@@ -7,7 +7,7 @@ from typing import Literal
 import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
 
-from ..factors import Factor, FactorRule, loops
+from ..factors import Factor, FactorRule, axis_factors
 from ..graph import Value
 from ..primitive import Backward, Cotangents, Primitive
 from ..types import ShapeError, TensorType, accumulator
@@ -59,7 +59,7 @@ class Unfold(Rearrangement):
         return Fold(self.axis, self.window)(d_out)
 
     def factors(self, x: TensorType) -> FactorRule:
-        rest = loops(x.ndim, whole=[self.axis])
+        rest = axis_factors(x.ndim, whole=[self.axis])
         return FactorRule(inputs=[rest], outputs=[[*rest, None]], linear=[(0,)])
 
 
@@ -83,12 +83,12 @@ class Fold(Primitive):
         return Unfold(self.axis, self.window)(d_out)
 
     def factors(self, x: TensorType) -> FactorRule:
-        rest = loops(x.ndim - 1, whole=[self.axis])
+        rest = axis_factors(x.ndim - 1, whole=[self.axis])
         return FactorRule(inputs=[[*rest, None]], outputs=[rest], linear=[(0,)])
 
 
-Role = Literal["image", "kernel", "features"]
-_CHANNELS: dict[Role, str] = {"image": "ngc", "kernel": "goc", "features": "ngo"}
+ConvTensor = Literal["image", "kernel", "features"]
+_CHANNELS: dict[ConvTensor, str] = {"image": "ngc", "kernel": "goc", "features": "ngo"}
 
 FEW_CHANNELS = 12
 """With fewer, the loop over them is too short. In a padded copy, a row of taps and the channels make one."""
@@ -104,7 +104,7 @@ class Convolution(Primitive):
     """
 
     windows: tuple[Window, ...]
-    result: Role = "features"
+    result: ConvTensor = "features"
     padding: tuple[tuple[int, int], ...] = ()
     """The zeros before and after the image along each axis, which the windows' lengths include."""
 
@@ -115,10 +115,10 @@ class Convolution(Primitive):
         return [range(before, window.length - after) for window, (before, after) in sides]
 
     @property
-    def operands(self) -> list[Role]:
+    def operands(self) -> list[ConvTensor]:
         return [role for role in _CHANNELS if role != self.result]
 
-    def _extent(self, role: Role) -> tuple[int, ...]:
+    def _extent(self, role: ConvTensor) -> tuple[int, ...]:
         if role == "image":
             return tuple(map(len, self.inside))
         return tuple(window.size if role == "kernel" else window.count for window in self.windows)
@@ -143,7 +143,7 @@ class Convolution(Primitive):
     def as_contraction(self) -> Contract:
         """The same sum, over an image that has been unfolded along each of its spatial axes in turn."""
         counts, sizes = "XYZ"[: len(self.windows)], "xyz"[: len(self.windows)]
-        spatial: dict[Role, str] = {"image": counts + sizes, "kernel": sizes, "features": counts}
+        spatial: dict[ConvTensor, str] = {"image": counts + sizes, "kernel": sizes, "features": counts}
         return Contract(*(_CHANNELS[role] + spatial[role] for role in (*self.operands, self.result)))
 
     def evaluate(self, a: np.ndarray, b: np.ndarray) -> np.ndarray:
@@ -181,7 +181,7 @@ class Convolution(Primitive):
         ]
 
     def factors(self, a: TensorType, b: TensorType) -> FactorRule:
-        def dimensions(role: Role) -> list[Factor | None]:
+        def dimensions(role: ConvTensor) -> list[Factor | None]:
             return [*_CHANNELS[role], *[None] * len(self.windows)]
 
         return FactorRule(

@@ -1,0 +1,66 @@
+"""Print how a trained or pretrained model goes on from a prompt."""
+
+import argparse
+import itertools
+import sys
+from pathlib import Path
+
+import msgspec
+
+from ...engine.util.toml import convert
+from ...models import from_pretrained
+from ...models.pretrained import locate
+from ..config import Sample, Train
+from ..data.tokenizer import Subwords, Tokenizer, continuation
+from ..errors import CommandError
+from ..training.build import language_model
+from ..training.load import trained_model
+from ..training.progress import encodable, printable
+from ..training.run_folder import RunFolder
+
+
+def configure(parser: argparse.ArgumentParser) -> None:
+    parser.usage = (
+        "%(prog)s DIR [--prompt TEXT] [--chat] [--length N] [--temperature T] [--top-k K] [--seed N]"
+    )
+    parser.add_argument("model", metavar="DIR", help="a run's folder, or a pretrained model's folder or name")
+    parser.add_argument(
+        "--prompt", metavar="TEXT", help="this and the next four default to the run's [sample]"
+    )
+    parser.add_argument(
+        "--chat", action=argparse.BooleanOptionalAction, help="answer the prompt as a user's message"
+    )
+    parser.add_argument("--length", type=int, metavar="N", help="the most tokens to write")
+    parser.add_argument("--temperature", type=float, metavar="T", help="0 always takes the likeliest token")
+    parser.add_argument("--top-k", type=int, metavar="K", help="draw among the K likeliest; 0 is among all")
+    parser.add_argument("--seed", type=int, metavar="N", help="default: the run's train.seed, or 0")
+
+
+def execute(arguments: argparse.Namespace) -> int:
+    given = {key: value for key in Sample.__struct_fields__ if (value := getattr(arguments, key)) is not None}
+    try:
+        given.get("prompt", "").encode()
+    except UnicodeEncodeError:
+        raise CommandError("--prompt isn't UTF-8 text") from None
+    convert(given, Sample, "the flags")
+    if arguments.seed is not None:
+        convert({"seed": arguments.seed}, Train, "the flags")
+
+    tokenizer: Tokenizer
+    if (folder := RunFolder(Path(arguments.model))).config.exists():
+        job, model, _ = trained_model(folder)
+        tokenizer, sample, seed = folder.tokenizer(job), job.sample, job.train.seed
+    else:
+        source = locate(arguments.model)
+        model = language_model(from_pretrained(source), arguments.model)
+        tokenizer, sample, seed = Subwords(source), Sample(), 0
+    sample = msgspec.structs.replace(sample, **given)
+    tokenizer.encode_prompt(sample)  # if it is refused, nothing is printed
+    written = continuation(model, tokenizer, sample, seed if arguments.seed is None else arguments.seed)
+    for piece in itertools.chain([sample.prompt], written, "\n"):
+        print(
+            encodable(printable(piece) if sys.stdout.isatty() else piece, sys.stdout.encoding),
+            end="",
+            flush=True,
+        )
+    return 0

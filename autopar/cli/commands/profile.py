@@ -1,0 +1,97 @@
+"""`--profile FILE`: a trace of every rank's kernels and collectives, and predicted beside measured time."""
+
+import argparse
+import itertools
+import os
+import statistics
+import sys
+import tempfile
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from pathlib import Path
+from typing import Any
+
+import msgspec
+
+from ...engine.runtime.profiler import FOLDER_VARIABLE, RecordedStep
+from ...engine.util.formatting import table, time_text
+from ..errors import CommandError
+
+
+def add_profile_argument(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--profile", type=Path, metavar="FILE", help="write a trace in Chrome's format")
+
+
+@contextmanager
+def profiling(path: Path | None) -> Iterator[None]:
+    """Jobs that start inside it, with this process's environment, are recorded."""
+    if path is None:
+        yield
+        return
+    with ExitStack() as stack:
+        try:
+            path.open("a").close()
+            # Beside the file, since other hosts are likelier to share that folder than /tmp.
+            folder = stack.enter_context(
+                tempfile.TemporaryDirectory(prefix=".ranks-", dir=path.absolute().parent)
+            )
+        except OSError as error:
+            raise CommandError(f"--profile: can't write {path}: {error.strerror}") from None
+        os.environ[FOLDER_VARIABLE] = folder
+        stack.callback(os.environ.pop, FOLDER_VARIABLE)
+        yield
+        # A rank that was killed may have left half a line.
+        lines = [
+            line for file in sorted(Path(folder).iterdir()) for line in file.read_bytes().split(b"\n")[:-1]
+        ]
+    steps = [msgspec.json.decode(line, type=RecordedStep) for line in lines]
+    path.write_bytes(msgspec.json.encode({"traceEvents": list(_events(steps)), "displayTimeUnit": "ms"}))
+    print(
+        _summary(steps),
+        f"The trace is in {path}. Open it in Perfetto, or chrome://tracing.",
+        sep="\n",
+        file=sys.stderr,
+    )
+
+
+def _events(steps: Sequence[RecordedStep]) -> Iterator[dict[str, Any]]:
+    first = min((step.whole.start for step in steps), default=0)
+    for rank in sorted({step.rank for step in steps}):
+        yield {"ph": "M", "name": "process_name", "pid": rank, "args": {"name": f"rank {rank}"}}
+    for step in steps:
+        for span in (step.whole, *step.calls):
+            yield {
+                "ph": "X",
+                "name": span.name,
+                "cat": "step" if span is step.whole else "collective" if span.communicates else "kernel",
+                "pid": step.rank,
+                "tid": 0,
+                "ts": 1e6 * (span.start - first),
+                "dur": 1e6 * span.seconds,
+                "args": {"from": span.origins},
+            }
+
+
+def _summary(steps: Sequence[RecordedStep]) -> str:
+    if not steps:
+        return "The profile is empty: the job ran no compiled step."
+    by_program: dict[tuple[int, str], dict[int, list[RecordedStep]]] = defaultdict(lambda: defaultdict(list))
+    for step in steps:
+        by_program[step.program, step.whole.name][step.rank].append(step)
+    header, rows = ["graph", "steps", "predicted", "measured", "collectives: predicted", "measured"], []
+    for (_, name), by_rank in sorted(by_program.items()):
+        whole, talking = zip(*map(_medians, by_rank.values()), strict=True)
+        first = next(itertools.chain(*by_rank.values()))
+        # The rank that waits least is the one that the others wait for, so its time is the collectives' own.
+        times = first.predicted_seconds, max(whole), first.predicted_comm_seconds, min(talking)
+        rows.append([name, str(len(by_rank[first.rank])), *map(time_text, times)])
+    advice = "Predictions are for the job's cluster file. `autopar calibrate` makes one for this machine."
+    return f"{table(header, rows)}\n{advice}"
+
+
+def _medians(steps: Sequence[RecordedStep]) -> tuple[float, float]:
+    """Of one rank: the time of a step, and of its collectives. The first step also touches new memory."""
+    warm = steps[1:] or steps
+    talking = (sum(call.seconds for call in step.calls if call.communicates) for step in warm)
+    return statistics.median(step.whole.seconds for step in warm), statistics.median(talking)

@@ -1,0 +1,185 @@
+"""Train or fine-tune the model that a config describes, sharded over several ranks."""
+
+import argparse
+import contextlib
+import os
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+from typing import BinaryIO
+
+from msgspec.structs import replace
+
+from ...engine.distributed.resources import own_memory
+from ...engine.util.formatting import size_text
+from ...models.pretrained import COMPANIONS, locate
+from ..config import Job, as_toml, load_without_devices, require_same_training
+from ..data.batches import TextData, token_bytes
+from ..data.corpus import is_json_lines, looks_like_json_lines
+from ..data.tokenizer import Bytes, Subwords
+from ..errors import CommandError
+from ..launch.hosts import Hosts, add_host_arguments, chosen_hosts
+from ..launch.launcher import HOPELESS, Ranks, add_restart_argument, command_for, rank_count
+from ..training.build import build
+from ..training.checkpointer import newest
+from ..training.loss_curve import loss_curve
+from ..training.progress import Display, printable
+from ..training.run_folder import RunFolder
+from .arguments import add_job_arguments, chosen_job
+from .profile import add_profile_argument, profiling
+
+_SECONDS_BETWEEN_LOOKS = 0.25
+_SLOW_TO_TOKENIZE = 2**23
+
+
+def configure(parser: argparse.ArgumentParser) -> None:
+    parser.usage = "%(prog)s CONFIG [-n RANKS] [--out DIR] [--resume] [--set KEY=VALUE ...] [OPTIONS]"
+    add_job_arguments(parser)
+    parser.add_argument("-n", "--ranks", type=rank_count, help="default: parallel.ranks in the config, or 2")
+    parser.add_argument("--out", type=Path, metavar="DIR", help="default: a new folder under runs/")
+    parser.add_argument(
+        "--resume", action="store_true", help="go on with the run in --out, or in a folder given as CONFIG"
+    )
+    parser.add_argument("--verify", action="store_true", help="first check a step against one rank's")
+    add_host_arguments(parser)
+    add_restart_argument(parser)
+    add_profile_argument(parser)
+
+
+def _pinned(job: Job) -> Job:
+    """The job with the very folder or commit that its pretrained model is now, so that it stays the same."""
+    if not (name := job.model.pretrained):
+        return job
+    folder = locate(name, job.model.revision or None)
+    if os.path.isdir(name):
+        return replace(job, model=replace(job.model, pretrained=str(folder.absolute())))
+    return replace(job, model=replace(job.model, revision=folder.name))
+
+
+def _require_trainable(job: Job, hosts: Hosts) -> None:
+    if job.model.vocabulary < Bytes.size:
+        raise CommandError(f"model.vocabulary: training reads bytes, so it should be at least {Bytes.size}")
+    model, _, step = build(job)
+    if job.model.pretrained:
+        folder = locate(job.model.pretrained, job.model.revision or None)
+        if (size := Subwords(folder).size) > model.tokens.vocab_size:
+            raise CommandError(
+                f"{folder}: the tokenizer has {size} tokens, but the model {model.tokens.vocab_size}"
+            )
+    needed = sum(tensor.nbytes for tensor in step.get_parameters())
+    available = own_memory() * max(1, len(hosts))
+    if needed > available:
+        raise CommandError(
+            f"this model is too large to train here: its weights and optimizer state alone take {size_text(needed)}, "
+            f"and there is {size_text(available)} of memory. `autopar plan` plans it without running it."
+        )
+
+
+def _prepare(job: Job, folder: RunFolder) -> str:
+    """Write what the ranks need, and describe the data. The tokens of a run that was stopped are kept."""
+    if job.model.pretrained and not folder.config.exists():
+        source = locate(job.model.pretrained, job.model.revision or None)
+        folder.pretrained.mkdir(exist_ok=True)
+        for name in COMPANIONS:
+            with contextlib.suppress(FileNotFoundError):
+                shutil.copyfile(source / name, folder.pretrained / name)
+    tokenizer = folder.tokenizer(job)
+    tokenizer.encode_prompt(job.sample)  # if it is refused, better now than after training
+    if not folder.tokens.exists():
+        if os.path.isfile(job.data.path) and (size := os.path.getsize(job.data.path)) > _SLOW_TO_TOKENIZE:
+            print(f"Tokenizing {size_text(size)} of data", flush=True)
+        folder.write(folder.tokens, token_bytes(job, tokenizer))
+    described = TextData(job, folder.tokens).describe(tokenizer.unit)
+    folder.write(folder.config, as_toml(job))
+    return described
+
+
+def _to_resume(job: Job, folder: RunFolder) -> tuple[Job, int]:
+    """The job, if it is the one that the folder's run has, and the steps that are done."""
+    done, _ = newest(folder.path) or (0, None)
+    if not done and folder.history() and not folder.tokens.exists():
+        raise CommandError(
+            f"the run in {folder.path} has no checkpoint, and would be lost. Give another --out."
+        )
+    if done > job.train.steps:
+        raise CommandError(f"train.steps is {job.train.steps}, but the run has taken {done} already")
+    if not folder.config.exists():  # it was killed while it was being set up
+        folder.tokens.unlink(missing_ok=True)
+        return _pinned(job), done
+    earlier = load_without_devices(folder.config)
+    job = _pinned(
+        replace(job, model=replace(job.model, revision=job.model.revision or earlier.model.revision))
+    )
+    require_same_training(job, earlier, folder.path)
+    return job, done
+
+
+def execute(arguments: argparse.Namespace) -> int:
+    hosts = chosen_hosts(arguments, arguments.ranks)
+    flags = {"parallel.ranks": sum(hosts.values()) or arguments.ranks}
+    config, job = chosen_job(arguments, flags, arguments.out if arguments.resume else None)
+    folder = RunFolder(arguments.out or config.parent)
+    # An --out that holds no run gets a new one, so that one command line can both start a job and go on with it.
+    resumes = arguments.resume and folder.metrics.exists()
+    if arguments.resume and not resumes and not arguments.out:
+        raise CommandError("--resume needs the run's folder: autopar train --resume DIR")
+    with contextlib.ExitStack() as stack:
+        if resumes:
+            log = stack.enter_context(folder.locked_log())
+            job, done = _to_resume(job, folder)
+            _require_trainable(job, hosts)
+            data, doing = _prepare(job, folder), f"Resuming {folder.path} after step {done}"
+            stack.enter_context(profiling(arguments.profile))
+            folder.cut_metrics(done)
+            for outdated in (folder.plan, folder.verified):
+                outdated.unlink(missing_ok=True)
+        else:
+            job, done = _pinned(job), 0
+            _require_trainable(job, hosts)
+            with RunFolder.create(arguments.out, config.stem) as folder:
+                log = stack.enter_context(folder.locked_log())
+                data, doing = _prepare(job, folder), f"Training {config.stem}"
+                stack.enter_context(profiling(arguments.profile))
+        display = Display(job, folder, done)
+        display.say(f"{doing} on {job.parallel.ranks} rank{'s' * (job.parallel.ranks > 1)}")
+        display.say(f"Text: {data}")
+        if looks_like_json_lines(job) and not is_json_lines(job):
+            display.say("The file is read as plain text. To read its examples, set data.format=jsonl.")
+        display.say(f"Output: {folder.path}")
+        return _follow(job, folder, arguments, hosts, log, display)
+
+
+def _follow(
+    job: Job, folder: RunFolder, arguments: argparse.Namespace, hosts: Hosts, log: BinaryIO, display: Display
+) -> int:
+    # -P: a file in the working directory must not stand in for a module that the trainer imports.
+    trainer = ["-P", "-m", "autopar.cli.training.trainer", str(folder.path), *["--verify"] * arguments.verify]
+    command, logged = command_for(job.parallel.ranks, trainer, hosts), log.tell()
+    streams = {"stdin": subprocess.DEVNULL, "stdout": log, "stderr": log}
+    with Ranks(command, True, arguments.max_restarts, display.say, **streams) as ranks, display:
+        while (status := ranks.wait(_SECONDS_BETWEEN_LOOKS)) is None:
+            display.catch_up()
+        display.catch_up()
+
+    if not ranks.stopped_by:
+        sys.stderr.write(printable(folder.log.read_bytes()[logged:].decode(errors="replace")))
+    history, unit = folder.history(), (Subwords if job.model.pretrained else Bytes).unit
+    if any(metrics.loss is not None for metrics in history):
+        with contextlib.suppress(OSError) if status else contextlib.nullcontext():  # the failure matters more
+            folder.write(folder.curve, loss_curve(history, unit))
+    if status or not history:
+        ending = "stopped" if ranks.stopped_by else "failed"
+        when = f"after step {history[-1].step}" if history else "before its first step"
+        print(f"autopar train: the job {ending} {when}. Its files are in {folder.path}", file=sys.stderr)
+        if is_full := shutil.disk_usage(folder.path).free < 2**20:
+            print(f"The disk of {folder.path} is full. Its checkpoints are unharmed.", file=sys.stderr)
+        if (is_full or status != HOPELESS) and (saved := newest(folder.path)):
+            print(f"To go on after step {saved[0]}: autopar train --resume {folder.path}", file=sys.stderr)
+        return 1 if status in (0, HOPELESS) else status
+    folder.tokens.unlink()
+    if isinstance(history[-1].eval_loss, float):
+        display.say(f"\nHeld-out loss: {history[-1].eval_loss:.3f} nats a {unit}")
+    if sample := folder.sample.read_bytes().decode():
+        display.say(f"\nSample:\n{sample}")
+    return 0

@@ -1,0 +1,126 @@
+"""What mpiexec starts on each rank: it takes its share of the host's cores, runs the real program, and says
+so if that is killed, which no launcher does by its rank.
+
+It doesn't import autopar, since BLAS sizes its thread pool when it is loaded. Each argument comes with a
+"+" in front, or mpiexec would read a lone ":" as its own.
+"""
+
+import contextlib
+import ctypes
+import os
+import resource
+import runpy
+import signal
+import sys
+import time
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+# For MPICH's launcher and Open MPI's: the rank, its number on this host, and how many are here.
+_VARIABLES = (
+    ("PMI_RANK", "MPI_LOCALRANKID", "MPI_LOCALNRANKS"),
+    ("OMPI_COMM_WORLD_RANK", "OMPI_COMM_WORLD_LOCAL_RANK", "OMPI_COMM_WORLD_LOCAL_SIZE"),
+)
+_PASSED_ON = (signal.SIGHUP, signal.SIGINT, signal.SIGTERM, signal.SIGUSR1, signal.SIGUSR2)
+_CAUSES: dict[int, str] = {
+    signal.SIGKILL: ". If no other message says why, memory may have run out",
+    signal.SIGBUS: ". /dev/shm may be full",
+}
+_PR_SET_PDEATHSIG = 1
+
+
+def share(cores: Sequence[int], rank: int, ranks: int) -> tuple[Sequence[int], int]:
+    """A rank's cores and thread count. Ranks wait for the slowest, so all get as many, or else all share."""
+    each = len(cores) // ranks
+    return (cores[rank * each : (rank + 1) * each], each) if each else (cores, 1)
+
+
+def in_hardware_order(cores: Iterable[int], folder: str = "/sys/devices/system/cpu") -> list[int]:
+    """By socket and physical core. Linux numbers a core's two threads far apart, and they belong to one rank."""
+
+    def place(core: int) -> list[int]:
+        numbers = []
+        for name in ("physical_package_id", "core_id"):
+            with contextlib.suppress(OSError), open(f"{folder}/cpu{core}/topology/{name}") as file:
+                numbers.append(int(file.read()))
+        return [*numbers, core]
+
+    return sorted(cores, key=place)
+
+
+def die_with_parent() -> None:
+    if sys.platform == "linux":
+        ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
+
+
+def _runtime(module: str) -> dict[str, Any]:
+    """A module of the runtime, without its package."""
+    return runpy.run_path(os.path.join(os.path.dirname(__file__), f"../../engine/distributed/{module}.py"))
+
+
+def _take_share(rank: int, ranks: int) -> None:
+    if sys.platform == "linux":
+        cores, threads = share(in_hardware_order(os.sched_getaffinity(0)), rank, ranks)
+        os.sched_setaffinity(0, cores)
+    else:
+        _, threads = share(range(os.cpu_count() or 1), rank, ranks)
+    threads = min([threads, *(max(1, limit // ranks) for limit in _runtime("cgroups")["core_limits"]())])
+    os.environ.setdefault("OMP_NUM_THREADS", str(threads))  # OpenBLAS and MKL heed it too
+
+
+def _supervise(rank: str, command: list[str]) -> None:
+    """Run the rank, and end as it does. Launchers signal the whole process group, so it misses nothing."""
+    usual = signal.pthread_sigmask(signal.SIG_BLOCK, _PASSED_ON)
+    if (child := os.fork()) == 0:
+        die_with_parent()
+        signal.pthread_sigmask(signal.SIG_SETMASK, usual)
+        os.execv(command[0], command)
+    status = os.waitstatus_to_exitcode(os.waitpid(child, 0)[1])
+    who = f"rank {rank} (process {child} on {os.uname().nodename})"
+    if status < 0 and -status not in signal.sigpending():
+        name = next((known.name for known in signal.Signals if known == -status), f"signal {-status}")
+        _say(f"{who} was killed by {name}{_CAUSES.get(-status, '')}")
+    if os.getpgrp() == os.getpid():
+        # What the rank has left running, for whose output the launcher would wait.
+        os.killpg(0, signal.SIGTERM)
+    if status < 0:
+        processes = _runtime("processes")  # A script that loads MPI by itself doesn't tidy up.
+        for process in processes["descendants"](os.getppid()):
+            processes["unlink"](processes["shared_memory"](process))
+        _die_of(-status)
+    if status and os.environ.get("PMI_SIZE") != os.environ.get("MPI_LOCALNRANKS"):
+        _end_other_hosts(who, status)
+    os._exit(status)
+
+
+def _end_other_hosts(who: str, status: int) -> None:
+    """MPICH's launcher overlooks a rank that fails before it starts MPI, and other hosts can't see it."""
+    time.sleep(2)  # for ranks that fail alike to say why
+    with contextlib.suppress(OSError, KeyError):
+        launcher = int(os.environ["PMI_FD"])
+        os.write(launcher, b"")  # This fails if the rank has started and finished MPI.
+        _say(f"{who} exited before joining the job, with status {status}")
+        os.write(launcher, f"cmd=abort exitcode={status}\n".encode())
+
+
+def _say(message: str) -> None:
+    os.write(2, f"autopar: {message}\n".encode())
+    time.sleep(0.2)  # the launcher drops the output that it hasn't passed on yet
+
+
+def _die_of(number: int) -> None:
+    """Only a death makes every launcher end the other ranks."""
+    resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
+    if number != signal.SIGKILL:
+        signal.signal(number, signal.SIG_DFL)
+        signal.pthread_sigmask(signal.SIG_UNBLOCK, [number])
+    signal.raise_signal(number)
+
+
+if __name__ == "__main__":
+    program = [sys.executable, *(argument[1:] for argument in sys.argv[1:])]
+    for rank_key, local_rank_key, count_key in _VARIABLES:
+        if count_key in os.environ:
+            _take_share(int(os.environ[local_rank_key]), int(os.environ[count_key]))
+            _supervise(os.environ[rank_key], program)
+    os.execv(program[0], program)

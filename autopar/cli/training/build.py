@@ -1,0 +1,142 @@
+"""From a job's config to its model and its step of training, which `train` runs and `plan` only compiles."""
+
+import math
+from pathlib import Path
+
+from ... import context, nn, ops
+from ...common import dtype
+from ...common.dtype import float32
+from ...common.parameter import Parameter
+from ...common.seed import set_seed
+from ...common.tensor import Tensor
+from ...models import GPT, Llama, add_lora, from_pretrained
+from ...models.pretrained import described_in, locate
+from ..config import Job, Model, Parallel, Train
+from ..data.batches import IGNORED
+from ..errors import CommandError
+
+
+class NextTokenLoss(nn.Cell):
+    """In nats, averaged over the labels that count."""
+
+    def construct(self, logits: Tensor, labels: Tensor) -> Tensor:
+        return ops.cross_entropy(
+            logits.astype(float32).reshape(-1, logits.shape[-1]), labels.reshape(-1), ignore_index=IGNORED
+        )
+
+
+class WarmUpAndDecay(nn.Cell):
+    """A learning rate that climbs in a straight line to its peak, and then falls towards zero."""
+
+    def __init__(self, train: Train) -> None:
+        super().__init__()
+        self.peak, self.steps, self.decay = train.learning_rate, train.steps, train.decay
+        self.peak_step = max(1, round(train.warmup * train.steps))
+
+    def construct(self, steps_taken: Tensor) -> Tensor:
+        taken = steps_taken.astype(float32)
+        left = ops.minimum((self.steps - taken) / (self.steps - self.peak_step + 1), 1.0)
+        falling = {"linear": left, "cosine": ops.square(ops.sin(left * (math.pi / 2))), "none": 1.0}
+        return self.peak * ops.minimum((taken + 1) / self.peak_step, falling[self.decay])
+
+
+class ClippedStep(nn.TrainOneStepCell):
+    def __init__(self, loss: nn.Cell, optimizer: nn.Optimizer, clip_norm: float) -> None:
+        super().__init__(loss, optimizer)
+        self.clip_norm = clip_norm
+
+    def construct(self, *inputs: Tensor) -> Tensor:
+        loss, gradients = self._loss_and_gradients(inputs, self.sens)
+        gradients = self.grad_reducer(gradients)
+        self.optimizer(ops.clip_by_global_norm(gradients, self.clip_norm) if self.clip_norm else gradients)
+        return loss
+
+
+def _new_model(sizes: Model) -> GPT | Llama:
+    shared = {
+        "vocabulary": sizes.vocabulary,
+        "context": sizes.context,
+        "layers": sizes.layers,
+        "width": sizes.width,
+        "heads": sizes.heads,
+        "mlp_width": sizes.mlp_width,
+        "tie_embeddings": sizes.tie_embeddings,
+        "dtype": getattr(dtype, sizes.dtype),
+    }
+    if sizes.family == "llama":
+        return Llama(**shared, kv_heads=sizes.kv_heads)
+    return GPT(**shared, dropout=sizes.dropout)
+
+
+def language_model(model: nn.Cell, name: str) -> GPT | Llama:
+    if not isinstance(model, GPT | Llama):
+        raise CommandError(
+            f"{name} is no language model. In a script, autopar.models.from_pretrained loads it."
+        )
+    return model
+
+
+def description_of(job: Job) -> Path | None:
+    """The folder of a pretrained model's config.json. Its weights aren't downloaded."""
+    chosen = job.model
+    return locate(chosen.pretrained, chosen.revision or None, weights=False) if chosen.pretrained else None
+
+
+def model_of(job: Job, description: Path | None = None) -> GPT | Llama:
+    """As training starts from it. Given the folder of its config.json, a pretrained one lacks its weights."""
+    chosen, lora = job.model, job.lora
+    if not chosen.pretrained:
+        return _new_model(chosen)
+    precision = getattr(dtype, chosen.dtype)
+    if description:
+        loaded = described_in(description, precision, chosen.dropout)
+    else:
+        loaded = from_pretrained(
+            chosen.pretrained, precision, revision=chosen.revision or None, dropout=chosen.dropout
+        )
+    model = language_model(loaded, chosen.pretrained)
+    if chosen.context > model.context:
+        raise CommandError(
+            f"model.context is {chosen.context}, but {chosen.pretrained} takes at most {model.context}"
+        )
+    if lora.rank:
+        try:
+            add_lora(model, lora.rank, lora.alpha, lora.targets)
+        except ValueError as error:
+            raise CommandError(f"lora.targets: {error}") from None
+    return model
+
+
+def build(job: Job, description: Path | None = None) -> tuple[GPT | Llama, nn.Cell, ClippedStep]:
+    """The model, its loss, and a step of training. No weight is drawn or read until something runs."""
+    set_seed(job.train.seed)
+    model = model_of(job, description)
+    loss = nn.WithLossCell(model, NextTokenLoss())
+    weights = model.trainable_params()
+    groups = [
+        {"params": [weight for weight in weights if weight.ndim > 1], "weight_decay": job.train.weight_decay},
+        {"params": [weight for weight in weights if weight.ndim == 1], "weight_decay": 0.0},
+    ]
+    optimizer = nn.AdamW(groups, WarmUpAndDecay(job.train), beta2=0.99)
+    return model, loss, ClippedStep(loss, optimizer, job.train.clip_norm).set_train()
+
+
+def use_devices(parallel: Parallel, devices: int, accumulate: int = 1) -> None:
+    if parallel.stages:
+        context.set_auto_parallel_context(pipeline_stages=parallel.stages)
+    context.set_auto_parallel_context(
+        parallel_mode="auto_parallel",
+        device_num=devices,
+        full_batch=True,
+        gradient_compression=parallel.gradient_compression,
+        grad_accumulation_step=accumulate,
+        strategy=parallel.strategy,
+        cluster=parallel.cluster or None,
+        memory_limit=parallel.memory_limit or None,
+    )
+
+
+def changed_by(step: nn.TrainOneStepCell) -> list[Parameter]:
+    """What a checkpoint has to hold. The frozen weights stay in the pretrained model's files."""
+    frozen = set(step.network.untrainable_params())
+    return [parameter for parameter in step.get_parameters() if parameter not in frozen]

@@ -1,0 +1,89 @@
+"""A run's checkpoints, in FOLDER/checkpoints/step-N: all that it takes to go on as if it had never stopped.
+
+The schedule follows from the optimizer's count of steps, and the place in the data from N.
+"""
+
+import re
+from collections.abc import Iterable
+from pathlib import Path
+
+from ...common.parameter import Parameter
+from ...common.tensor import Tensor
+from ...train._random_state import random_state, restore_random_state
+from ...train._storage import files, saving
+from ...train.serialization import _named
+
+
+class CheckpointError(Exception):
+    """Raised on every rank alike, with a message for the user."""
+
+
+def saved_steps(run: Path) -> dict[int, Path]:
+    """The run's checkpoints, oldest first. Each is whole, or it wouldn't have its name."""
+    matches = {
+        path: re.fullmatch(r"step-([1-9][0-9]*)", path.name) for path in (run / "checkpoints").glob("step-*")
+    }
+    return dict(sorted((int(match[1]), path) for path, match in matches.items() if match))
+
+
+def newest(run: Path) -> tuple[int, Path] | None:
+    return max(saved_steps(run).items(), default=None)
+
+
+class Checkpoints:
+    """Every rank makes one, and makes the same calls."""
+
+    def __init__(self, run: Path, parameters: Iterable[Parameter], keep: int) -> None:
+        """It keeps the `keep` newest, or with 0 all."""
+        self._run, self._parameters, self._keep = run, _named(list(parameters)), keep
+        self._team = saving.team_for("looked through the run's checkpoints", {})
+        self.step = 0
+        """The last one that was saved or restored."""
+
+    def restore(self) -> int:
+        """Load the newest checkpoint, if there is one. Gives the number of steps that are done."""
+        if steps := self._team.first(lambda: list(saved_steps(self._run))):
+            try:
+                self._load(self._path(steps[-1]))
+            except (OSError, ValueError) as error:
+                remedy = (
+                    f" To go on from step {steps[-2]}, remove {self._path(steps[-1])}." if steps[1:] else ""
+                )
+                raise CheckpointError(
+                    f"The run can't go on from step {steps[-1]}: {error}.{remedy}"
+                ) from None
+            self.step = steps[-1]
+        return self.step
+
+    def _load(self, path: Path) -> None:
+        saved = saving.load(path)
+        for name, own in self._parameters.items():
+            if not isinstance(value := saved.get(name), Tensor) or value.shape != own.shape:
+                raise ValueError(
+                    f"{path} is of another model or optimizer: it has no '{name}' of shape {own.shape}"
+                )
+        for name, parameter in self._parameters.items():
+            parameter.set_data(saved[name])
+        restore_random_state([], saved)
+
+    def save(self, step: int) -> None:
+        """Older checkpoints go only once this one is on the disk, and it is refused if a value isn't finite."""
+        if step == self.step:
+            return
+        try:
+            items = self._parameters | random_state([], self._team)
+            saving.save(self._path(step), items, must_be_finite=True)
+            self.step = step
+            self._team.first(self._tidy)
+        except (OSError, ValueError) as error:
+            last = f" The last good one is {self._path(self.step)}." if self.step else ""
+            raise CheckpointError(f"At step {step}, {error}.{last}") from None
+
+    def _path(self, step: int) -> Path:
+        return self._run / "checkpoints" / f"step-{step}"
+
+    def _tidy(self) -> None:
+        for path in list(saved_steps(self._run).values())[: -self._keep]:
+            files.remove(path)
+        for leftover in (self._run / "checkpoints").glob(".step-*.part"):  # of saves that were killed
+            files.discard(leftover)

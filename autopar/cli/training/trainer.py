@@ -1,0 +1,108 @@
+"""What each rank of `autopar train` runs: `python -m autopar.cli.training.trainer FOLDER [--verify]`.
+
+It always goes on from the folder's newest checkpoint, so starting it again is all that a restart takes.
+"""
+
+import math
+import sys
+import time
+from pathlib import Path
+
+from ... import communication, context, nn, parallel
+from ...engine.distributed.resources import own_memory
+from ...engine.distributed.signals import should_stop, stop_on_signals
+from ...engine.planner.memory.fitted_plan import DoesNotFit
+from ...engine.planner.search.presets import StrategyError
+from ...engine.sharding.cluster import load_cluster
+from ..config import Job, load_job
+from ..data.batches import IGNORED, TextData
+from ..data.tokenizer import continuation
+from ..errors import CommandError
+from ..launch.launcher import HOPELESS
+from .build import build, changed_by, use_devices
+from .checkpointer import CheckpointError, Checkpoints
+from .run_folder import Metrics, RunFolder
+
+
+def held_out_loss(loss: nn.Cell, data: TextData) -> float:
+    loss.set_train(False)
+    total = counted = 0.0
+    for inputs, labels in data.held_out_batches():
+        count = int((labels != IGNORED).sum())
+        total, counted = total + float(loss(inputs, labels)) * count, counted + count
+    loss.set_train()
+    return total / counted
+
+
+def _heed_real_memory(job: Job) -> None:
+    """A cluster file may describe larger devices than the ones that the job runs on."""
+    stated = load_cluster(job.parallel.cluster).device.memory_bytes if job.parallel.cluster else None
+    if stated and not job.parallel.memory_limit:
+        context.set_auto_parallel_context(memory_limit=min(stated, own_memory()))
+
+
+def train(job: Job, folder: RunFolder, verifies: bool) -> None:
+    is_writer = communication.get_rank() == 0
+
+    def write(file: Path, text: str) -> None:
+        if is_writer:
+            folder.write(file, text)
+
+    use_devices(job.parallel, communication.get_group_size(), job.train.accumulate)
+    _heed_real_memory(job)
+    data = TextData(job, folder.tokens)
+    model, loss, take_step = build(job)
+    checkpoints = Checkpoints(folder.path, changed_by(take_step), job.checkpoint.keep)
+    done = checkpoints.restore()
+    if is_writer:
+        folder.cut_metrics(done)
+    try:
+        plan = parallel.plan(take_step, *data.training_batch(1))
+    except (DoesNotFit, StrategyError) as error:
+        raise CommandError(f"The job can't be planned: {error}") from None
+    write(folder.plan, f"{plan}\n")  # its first paragraph is the summary
+    if verifies:
+        checked = parallel.verify(take_step, *data.training_batch(done + 1))
+        write(folder.verified, f"{checked}\n")
+        if not checked:
+            raise CommandError("The sharded step differs from one rank's, so nothing was trained.")
+
+    before = held_out_loss(loss, data) if job.model.pretrained and not done else None
+    for step in range(done + 1, job.train.steps + 1):
+        started = time.perf_counter()
+        latest = float(take_step(*data.training_batch(step)))
+        metrics = Metrics(step, latest, time.perf_counter() - started)
+        if step == 1 and before is not None:
+            metrics.eval_loss_before = before
+        if math.isfinite(latest) and (step % job.train.eval_every == 0 or step == job.train.steps):
+            metrics.eval_loss = latest = held_out_loss(loss, data)
+        if is_writer:
+            folder.append_metrics(metrics)
+        if not math.isfinite(latest):
+            raise CommandError(
+                f"The loss is no longer finite: it is {latest} at step {step}. Try a lower train.learning_rate."
+            )
+        stops = should_stop()
+        if stops or step % job.checkpoint.every == 0 or step == job.train.steps:
+            checkpoints.save(step)
+        if stops:
+            raise CommandError(f"The job was asked to stop, and saved step {step}.")
+    written = continuation(model, folder.tokenizer(job), job.sample, job.train.seed)
+    write(folder.sample, job.sample.prompt + "".join(written))
+
+
+def main(path: str, *flags: str) -> int:
+    stop_on_signals()
+    communication.init()
+    folder = RunFolder(Path(path))
+    try:
+        train(load_job(folder.config), folder, "--verify" in flags)
+    except (CommandError, CheckpointError) as error:  # every rank has raised it
+        if communication.get_rank() == 0:
+            print(error, file=sys.stderr)
+        return HOPELESS
+    return 0
+
+
+if __name__ == "__main__":
+    sys.exit(main(*sys.argv[1:]))

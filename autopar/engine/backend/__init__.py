@@ -1,0 +1,1 @@
+"""The back ends, which compile and run a rank's graph."""

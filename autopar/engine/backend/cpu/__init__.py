@@ -1,0 +1,1 @@
+"""The CPU back end: its own fusion, kernels through LLVM, and collectives over MPI."""

@@ -1,0 +1,114 @@
+"""Compiling generated functions, and loading them into this process."""
+
+import ctypes
+import functools
+import hashlib
+import threading
+from collections.abc import Callable
+from typing import NamedTuple
+
+import llvmlite.binding as llvm
+
+from ....util.disk_cache import PREFIX, cached
+from ..lowering.kernel import Kernel
+from .body import KernelFrame
+from .conv import ConvGenerator
+from .conv_weight_grad import ConvWeightGradGenerator
+from .emitter import NAME, LLVMSource
+from .flash_attention import AttentionGenerator
+from .loops import LoopGenerator
+from .matmul import MatmulGenerator
+from .nesting import choose_nesting
+from .runner import runner_source, team_runner_source
+from .target import Target
+
+_RUNNER_ARGUMENTS = ctypes.c_void_p, ctypes.c_int64, ctypes.c_void_p
+
+
+class MachineCode(NamedTuple):
+    address: int
+    scratch_bytes: int
+
+
+def generate(kernel: Kernel, target: Target) -> tuple[LLVMSource, int]:
+    """The kernel's function, and how much scratch memory it needs."""
+    frame = KernelFrame(kernel)
+    if kernel.is_attention:
+        AttentionGenerator(frame, target).generate()
+    elif not (depth := kernel.product and kernel.product.depth):
+        LoopGenerator(frame, target).generate()
+    elif not depth.outer:
+        MatmulGenerator(frame, target).generate()
+    else:  # A convolution has many rows and a short sum. The gradient of its kernel has few and a long one.
+        nesting = choose_nesting(kernel, target)
+        (ConvGenerator if nesting.gathers_rows else ConvWeightGradGenerator)(
+            frame, target, nesting
+        ).generate()
+    return frame.function.finish(), frame.scratch_bytes
+
+
+@functools.cache
+def compile_kernel(kernel: Kernel, target: Target) -> MachineCode:
+    source, scratch_bytes = generate(kernel, target)
+    return MachineCode(load(source), scratch_bytes)
+
+
+@functools.cache
+def compile_runner() -> Callable[..., None]:
+    return ctypes.CFUNCTYPE(None, *_RUNNER_ARGUMENTS)(load(runner_source()))
+
+
+@functools.cache
+def compile_team_runner() -> Callable[..., None]:
+    return ctypes.CFUNCTYPE(None, *_RUNNER_ARGUMENTS, ctypes.c_void_p)(load(team_runner_source()))
+
+
+def load(source: LLVMSource) -> int:
+    """The address of its machine code."""
+    return _loader().address(source)
+
+
+def object_code(text: str, machine: llvm.TargetMachine) -> bytes:
+    """The generators have done the optimizing, so all that is left is to put variables in registers."""
+    with llvm.parse_assembly(text) as module:
+        module.triple, module.data_layout = machine.triple, str(machine.target_data)
+        module.verify()
+        passes = llvm.create_new_module_pass_manager()
+        passes.add_sroa_pass()
+        passes.add_simplify_cfg_pass()
+        passes.run(module, llvm.create_pass_builder(machine, llvm.create_pipeline_tuning_options()))
+        return machine.emit_object(module)
+
+
+class _Loader:
+    """Holds all the code of the process. A function's name is the hash of its text and of the CPU."""
+
+    def __init__(self) -> None:
+        llvm.initialize_native_target()
+        llvm.initialize_native_asmprinter()
+        triple, cpu = llvm.get_process_triple(), llvm.get_host_cpu_name()
+        features = llvm.get_host_cpu_features().flatten()
+        self._salt = f"{llvm.llvm_version_info} {triple} {cpu} {features}\n"
+        self._machine = llvm.Target.from_triple(triple).create_target_machine(cpu, features, jit=True)
+        self._engine = llvm.create_mcjit_compiler(llvm.parse_assembly(""), self._machine)
+        self._names: dict[LLVMSource, str] = {}
+        self._lock = threading.Lock()
+
+    def address(self, source: LLVMSource) -> int:
+        with self._lock:
+            return self._engine.get_function_address(self._load(source))
+
+    def _load(self, source: LLVMSource) -> str:
+        if source not in self._names:
+            text = source.text
+            for number, callee in enumerate(source.callees):
+                text = text.replace(f"@callee.{number}.", f"@{self._load(callee)}")
+            name = PREFIX + hashlib.sha256((self._salt + text).encode()).hexdigest()[:32]
+            code = cached(name, lambda: object_code(text.replace(NAME, f"@{name}"), self._machine))
+            self._engine.add_object_file(llvm.ObjectFileRef.from_data(code))
+            self._engine.finalize_object()
+            self._names[source] = name
+        return self._names[source]
+
+
+_loader = functools.cache(_Loader)

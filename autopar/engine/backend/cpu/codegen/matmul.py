@@ -1,0 +1,145 @@
+"""The generator of kernels with a matrix product, whose other steps run on each tile as it is finished.
+
+Its loops are:
+
+    for each block of the right operand:        it stays in the second-level cache, mostly as panels
+        for each band of rows of the left:      read in place, or packed if it is transposed
+            for each tile:
+                multiply, and meanwhile fetch a share of the next band and the next block
+                after the last block of the depth, run the other steps on it
+"""
+
+import math
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from .body import KernelFrame
+from .emitter import Index
+from .epilogue import Epilogue
+from .operands import Operand, Panel
+from .pointers import Pointer
+from .prefetch import PrefetchList
+from .target import Target
+from .tiles import TERMS_A_TURN, PanelStrides, multiply_tile
+from .tiling import Tiling, choose_tiling
+from .vectors import Vector
+
+_NEGLIGIBLE = 100
+"""One row in so many may be computed in vain."""
+
+
+class CacheBlock(NamedTuple):
+    """Where a block of the right operand starts, and how deep it is."""
+
+    batch: list[Index]
+    column: Index
+    k: Index
+    depth: Index
+
+
+class MatmulGenerator(Epilogue):
+    tiling: Tiling
+
+    def __init__(self, frame: KernelFrame, target: Target) -> None:
+        tiling = choose_tiling(frame.kernel, target)
+        super().__init__(frame, tiling)
+        self.block_counts = [
+            *(self.kernel.loops[loop] for loop in tiling.batch),
+            math.ceil(self.right.size / tiling.right.part),
+            math.ceil(tiling.depth / tiling.block_depth),
+        ]
+        self.tiles_across = tiling.right.part // self.width
+        self.band_tiles = tiling.left.part // self.rows * self.tiles_across
+        self.block_tiles = math.ceil(self.left.size / self.rows) * self.tiles_across
+        self.is_deep = tiling.depth > tiling.block_depth
+        self.fills_last_tile = -self.left.size % self.rows * _NEGLIGIBLE < self.left.size
+        """Whether the last rows get a whole tile, which saves compiling a routine for a lower one."""
+        self.zeros = frame.scratch(self.rows * self.width, tiling.dtype)
+        self.sums = frame.scratch(
+            self.rows * self.width * (self.block_tiles if self.is_deep else 1), tiling.dtype
+        )
+
+    def generate(self) -> None:
+        function, tiling = self.function, self.tiling
+        a, b = Operand(self.frame, tiling, tiling.left), Operand(self.frame, tiling, tiling.right)
+        with function.loop(self.rows * self.width, tiling.lanes) as cell:
+            (self.zeros + cell).store(Vector.filled(function, 0, tiling.dtype, tiling.lanes))
+
+        with function.loop(math.prod(self.block_counts)) as number:
+            block, following = self._block(number), self._block(number + 1)
+            is_last = block.k + block.depth >= tiling.depth
+            this_block, next_block = (b.at(x.batch, x.column, x.k) for x in (block, following))
+            columns = b.count(block.column)
+            b.prepare(this_block, columns, block.depth)
+
+            with function.loop(self.left.size, tiling.left.part) as band:
+                this_band, rows = a.at(block.batch, band, block.k), a.count(band)
+                next_band = a.at(block.batch, band + rows, block.k).replaced(
+                    band + rows >= self.left.size, a.at(following.batch, function.index(0), following.k)
+                )
+                with function.when(block.column < (1 if tiling.keeps_left else self.right.size)):
+                    a.prepare(this_band, rows, block.depth)
+
+                with function.loop(rows, self.rows) as i, function.loop(columns, self.width) as j:
+                    row, column = band + i, block.column + j
+                    in_band, in_block = (
+                        x // self.rows * self.tiles_across + j // self.width for x in (i, row)
+                    )
+                    tile = self.sums + in_block * (self.rows * self.width * self.is_deep)
+                    wishes = PrefetchList(self.frame)
+                    self.wish_for_tile(wishes, block.batch, row, column)
+                    wishes.only_if(is_last)
+                    if not tiling.keeps_left or tiling.batch:
+                        wishes.share(a.lines(next_band), in_band, self.band_tiles)
+                    if tiling.fetches_blocks:
+                        wishes.share(b.lines(next_block), in_block, self.block_tiles)
+                    # A panel is padded. Rows that lie in place end with the operand, so the tile moves up.
+                    moves = self.fills_last_tile and not tiling.left.is_packed
+                    up = row - row.at_most(self.left.size - self.rows) if moves else function.index(0)
+                    self._multiply(
+                        block, row, column, a.panel(this_band, i - up), b.panel(this_block, j), tile, wishes
+                    )
+                    with function.when(is_last):
+                        self.finish(tile + up * self.width, block.batch, row, column)
+
+    def _block(self, number: Index) -> CacheBlock:
+        *batch, across, down = number.digits(self.block_counts)
+        k = down * self.tiling.block_depth
+        depth = (self.tiling.depth - k).at_most(self.tiling.block_depth)
+        return CacheBlock(batch, across * self.tiling.right.part, k, depth)
+
+    def _multiply(
+        self,
+        block: CacheBlock,
+        row: Index,
+        column: Index,
+        a: Panel,
+        b: Panel,
+        tile: Pointer,
+        wishes: PrefetchList,
+    ) -> None:
+        function, tiling = self.function, self.tiling
+        first_wish, wish_count = wishes.finish()
+        pointers = a.start, b.start, tile.replaced(block.k < 1, self.zeros), tile, first_wish
+        strides = a.stride, a.depth_stride, b.depth_stride
+        # Only short strides are built in, since few of those occur and each takes a routine to be compiled.
+        known = PanelStrides(*(stride if abs(stride) <= self.width else None for stride in strides))
+        fetches = wishes.each_turn(tiling.block_depth // TERMS_A_TURN)
+        for rows in [self.rows] if self.fills_last_tile else self.each_height(row):
+            for vectors in self._each_width(column):
+                routine = multiply_tile(tiling.dtype, rows, vectors, tiling.lanes, self.width, known, fetches)
+                numbers = block.depth, wish_count, *strides
+                function.call(
+                    routine, "void", *(("ptr", x) for x in pointers), *(("i64", x) for x in numbers)
+                )
+
+    def _each_width(self, column: Index) -> Iterator[int]:
+        """Inside a branch for each: how many vectors the tile in this column may have."""
+        vectors, last = self.width // self.tiling.lanes, self.tiling.last_vectors
+        if last == vectors:
+            yield vectors
+            return
+        whole = self.right.size - self.right.size % self.width
+        for count, condition in ((vectors, column < whole), (last, column >= whole)):
+            with self.function.when(condition):
+                yield count

@@ -1,0 +1,243 @@
+"""The collective primitives as calls of MPI or of a host's mailboxes, with their arguments bound once."""
+
+import functools
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from ....distributed.transfers import MOST_BYTES, as_bytes, finish, in_pieces, start_receiving, start_sending
+from ....distributed.world import join
+from ....ir.factors import Combine
+from ....ir.primitives.background import FinishBucket, Joinable, StartBucket
+from ....ir.primitives.collective import (
+    AllGather,
+    AllReduce,
+    AllToAll,
+    BroadcastFrom,
+    Collective,
+    ReduceScatter,
+)
+from ....ir.types import BOOL, accumulator, is_float
+from .progress_thread import progress_thread
+from .shared_memory import SharedMemoryCollectives
+
+Bound = Callable[[], None]
+
+_HALVED_BYTES = 16 << 10
+"""From this size, 16-bit floats are worth a second message to send them as they are."""
+
+_UFUNCS: dict[Combine, np.ufunc] = {"sum": np.add, "prod": np.multiply, "max": np.maximum, "min": np.minimum}
+
+
+def bind_collective(primitive: Collective, operands: list[np.ndarray], results: list[np.ndarray]) -> Bound:
+    """A call that carries out the primitive on these arrays. The group's ranks must bind it together."""
+    if isinstance(primitive, StartBucket):
+        return _starting(primitive, operands, *results)
+    if isinstance(primitive, FinishBucket):
+        (room,) = operands
+        arrived = room[room.size - sum(result.size for result in results) :]
+        return _in_turn(
+            functools.partial(progress_thread().finish, primitive.number, primitive.group),
+            *(
+                functools.partial(np.copyto, *pair)
+                for pair in _packed(primitive.parts, results, arrived, AllGather)
+            ),
+        )
+    (sent,), (received,) = operands, results
+    if isinstance(primitive, AllReduce | ReduceScatter) and (wide := accumulator(sent.dtype)) != sent.dtype:
+        if sent.nbytes >= _HALVED_BYTES:
+            return _in_half_precision(primitive, sent, received)
+        wide_sent, wide_received = np.empty(sent.shape, wide), np.empty(received.shape, wide)
+        return _in_turn(
+            functools.partial(np.copyto, wide_sent, sent),
+            bind_collective(primitive, [wide_sent], [wide_received]),
+            functools.partial(np.errstate(over="ignore")(np.copyto), received, wide_received, "unsafe"),
+        )
+    if (
+        isinstance(primitive, AllReduce | ReduceScatter | AllGather)
+        and sent.dtype.kind != "c"
+        and (boxes := join().shared_memory_collectives(primitive.group))
+    ):
+        return _through_shared_memory(boxes, primitive, sent, received)
+    return _in_turn(*_through_mpi(primitive, sent, received))
+
+
+def _in_half_precision(primitive: AllReduce | ReduceScatter, sent: np.ndarray, received: np.ndarray) -> Bound:
+    """Each rank collects a share of everyone's 16-bit floats, and combines them in float32."""
+    group, rank, ranks = primitive.group, primitive.rank, len(primitive.group)
+    if isinstance(primitive, ReduceScatter):
+        counts = tuple(_elements(sent, primitive.sizes))
+    else:
+        counts = tuple(map(len, np.array_split(_flat(sent), ranks)))
+    own = counts[primitive.position]
+    parts, wide = np.empty((ranks, own), sent.dtype), np.empty(own, accumulator(sent.dtype))
+    total = _flat(received) if isinstance(primitive, ReduceScatter) else np.empty(own, sent.dtype)
+    quiet = np.errstate(all="ignore")
+    calls: list[Callable[[], Any]] = [
+        bind_collective(AllToAll(group, rank, counts, (own,) * ranks), [_flat(sent)], [_flat(parts)]),
+        functools.partial(quiet(_UFUNCS[primitive.combine].reduce), parts, 0, wide.dtype, wide),
+        functools.partial(quiet(np.copyto), total, wide, "unsafe"),
+    ]
+    if isinstance(primitive, AllReduce):
+        calls.append(bind_collective(AllGather(group, rank, counts), [total], [_flat(received)]))
+    return _in_turn(*calls)
+
+
+def _starting(bucket: StartBucket, operands: Sequence[np.ndarray], room: np.ndarray) -> Bound:
+    world, first = join(), bucket.parts[0]
+    sent, received = np.split(room, [sum(operand.size for operand in operands)])
+    packing = [
+        functools.partial(np.copyto, place, piece)
+        for piece, place in _packed(bucket.parts, operands, sent, ReduceScatter)
+    ]
+    group = world.group(bucket.group)
+    if isinstance(first, AllReduce):
+        start = functools.partial(group.Iallreduce, sent, received, _operation(first.combine, room.dtype))
+    else:
+        first = replace(
+            first,
+            sizes=tuple(map(sum, zip(*(part.attributes["sizes"] for part in bucket.parts), strict=True))),
+        )
+        if isinstance(first, ReduceScatter):
+            start = functools.partial(
+                group.Ireduce_scatter, sent, received, first.sizes, _operation(first.combine, room.dtype)
+            )
+        else:
+            counts = [size * room.itemsize for size in first.sizes]
+            start = functools.partial(
+                group.Iallgatherv, as_bytes(sent), (as_bytes(received), counts, world.mpi.BYTE)
+            )
+    size = max(sent.nbytes, received.nbytes)
+    if world.shared_memory_collectives(bucket.group) or size > MOST_BYTES:
+        return _in_turn(*packing, bind_collective(first, [sent], [received]))
+    return _in_turn(
+        *packing, lambda: progress_thread().add_bucket(bucket.number, start(), bucket.group, size)
+    )
+
+
+def _packed(
+    parts: Sequence[Joinable],
+    arrays: Sequence[np.ndarray],
+    whole: np.ndarray,
+    cutting: type[AllGather | ReduceScatter],
+) -> list[tuple[np.ndarray, np.ndarray]]:
+    """The pieces of a bucket's arrays, each with its place in `whole`. What belongs to one rank lies together."""
+    cut = [
+        _parts(array, part.sizes) if isinstance(part, cutting) else [_flat(array)]
+        for part, array in zip(parts, arrays, strict=True)
+    ]
+    pieces = [piece for of_rank in zip(*cut, strict=True) for piece in of_rank]
+    return list(zip(pieces, np.split(whole, np.cumsum(list(map(len, pieces)))[:-1]), strict=True))
+
+
+def _through_shared_memory(
+    boxes: SharedMemoryCollectives,
+    primitive: AllReduce | ReduceScatter | AllGather,
+    sent: np.ndarray,
+    received: np.ndarray,
+) -> Bound:
+    if isinstance(primitive, AllReduce):
+        return boxes.all_reduce(primitive.combine, sent, received)
+    if isinstance(primitive, ReduceScatter):
+        return boxes.reduce_scatter(primitive.combine, sent, received, _elements(sent, primitive.sizes))
+    return boxes.all_gather(sent, received, _elements(received, primitive.sizes))
+
+
+def _through_mpi(primitive: Collective, sent: np.ndarray, received: np.ndarray) -> list[Bound]:
+    """What is too large for one call goes in pieces."""
+    world = join()
+    group, watched = world.group(primitive.group), functools.partial(world.watched, primitive.group)
+    # Where this is used, all ranks have the same size, and so make the same choice.
+    fits = max(sent.nbytes, received.nbytes) <= MOST_BYTES
+
+    match primitive:
+        case AllReduce(combine=combine):
+            pairs = zip(in_pieces(_flat(sent)), in_pieces(_flat(received)), strict=True)
+            return [watched(group.Allreduce, *pair, _operation(combine, sent.dtype)) for pair in pairs]
+        case ReduceScatter(sizes=sizes, combine=combine) if fits:
+            arguments = _flat(sent), _flat(received), _elements(sent, sizes), _operation(combine, sent.dtype)
+            return [watched(group.Reduce_scatter, *arguments)]
+        case ReduceScatter(sizes=sizes, combine=combine):
+            totals = iter(in_pieces(_flat(received)))
+            return [
+                watched(
+                    group.Reduce,
+                    piece,
+                    next(totals) if root == group.rank else None,
+                    _operation(combine, sent.dtype),
+                    root,
+                )
+                for root, part in enumerate(_parts(sent, sizes))
+                for piece in in_pieces(part)
+            ]
+        case AllGather(sizes=sizes) if fits:
+            counts = [count * sent.itemsize for count in _elements(received, sizes)]
+            return [watched(group.Allgatherv, as_bytes(sent), (as_bytes(received), counts, world.mpi.BYTE))]
+        case AllGather(sizes=sizes):
+            return _in_pairs(primitive, [_flat(sent)] * len(sizes), _parts(received, sizes))
+        case AllToAll(send=send, receive=receive):
+            return _in_pairs(primitive, _parts(sent, send), _parts(received, receive))
+        case BroadcastFrom(root=root):
+            copy = [functools.partial(np.copyto, received, sent)] if root == primitive.rank else []
+            place = primitive.group.index(root)
+            return [*copy, *(watched(group.Bcast, piece, place) for piece in in_pieces(as_bytes(received)))]
+    raise TypeError(f"the runtime can't carry out the collective {primitive.name}")
+
+
+def _in_pairs(
+    primitive: Collective, sent: Sequence[np.ndarray], received: Sequence[np.ndarray]
+) -> list[Bound]:
+    """A part to each rank, and one from each."""
+    me = primitive.position
+    others = [(me + step) % len(sent) for step in range(1, len(sent))]
+    starts = [
+        functools.partial(start, parts[other], primitive.group[other])
+        for start, parts in ((start_receiving, received), (start_sending, sent))
+        for other in others
+    ]
+    return [
+        functools.partial(np.copyto, received[me], sent[me]),
+        lambda: finish([start() for start in starts]),
+    ]
+
+
+def _parts(array: np.ndarray, rows: Sequence[int]) -> list[np.ndarray]:
+    return np.split(_flat(array), np.cumsum(_elements(array, rows))[:-1])
+
+
+def _flat(array: np.ndarray) -> np.ndarray:
+    return as_bytes(array).view(array.dtype)
+
+
+def _elements(array: np.ndarray, rows: Sequence[int]) -> list[int]:
+    return [count * math.prod(array.shape[1:]) for count in rows]
+
+
+@functools.cache
+def _operation(combine: Combine, dtype: np.dtype) -> Any:
+    mpi = join().mpi
+    if dtype == BOOL:
+        return mpi.LOR if combine in ("sum", "max") else mpi.LAND
+    if combine in ("sum", "prod") or not is_float(dtype):
+        return getattr(mpi, combine.upper())
+
+    # MPI's own would keep a NaN on some ranks and drop it on others.
+    def apply(operand: Any, result: Any, datatype: Any) -> None:
+        target = np.frombuffer(result, dtype)
+        _UFUNCS[combine](np.frombuffer(operand, dtype), target, out=target)
+
+    return mpi.Op.Create(apply, commute=True)
+
+
+def _in_turn(*calls: Callable[[], Any]) -> Bound:
+    if len(calls) == 1:
+        return calls[0]
+
+    def run() -> None:
+        for call in calls:
+            call()
+
+    return run

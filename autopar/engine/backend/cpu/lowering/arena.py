@@ -1,0 +1,146 @@
+"""The arena: one block of memory, in which buffers that are never alive together take turns."""
+
+import bisect
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from ....ir.primitives.collective import Collect, Dispatch
+from .program import Call, KernelCall, Program
+from .statements import PrimitiveCall
+from .views import Buffer
+
+CACHE_LINE = 64
+_TOLERATED_WASTE = 0.02
+
+
+@dataclass(eq=False, slots=True)
+class _Allocation:
+    """Room for a buffer, and for those that overwrite it in turn, from its first call to its last."""
+
+    room: int
+    first: int
+    last: int
+
+
+def lay_out(calls: Sequence[Call]) -> tuple[dict[Buffer, int], int]:
+    """Where each of the arena's buffers starts, and the arena's size, in bytes."""
+    slot_of = _slots(calls)
+    slots = list(dict.fromkeys(slot_of.values()))
+    starts, size, most_alive = _in_turn(slots)
+    if size > most_alive * (1 + _TOLERATED_WASTE):
+        starts, size = min((starts, size), _largest_first(slots), key=lambda found: found[1])
+    return {buffer: starts[slot] for buffer, slot in slot_of.items()}, size
+
+
+def needed_bytes(program: Program) -> int:
+    """The arena, the state, the inputs, the outputs, and the copies of messages between stages."""
+    ends = (*program.state, *program.inputs, *program.outputs)
+    messages: dict[int, int] = {}
+    for call in program.calls:
+        match call:
+            case PrimitiveCall(primitive=Dispatch(channel=channel, copies=copies), operands=(block,)):
+                messages[channel] = copies * block.type.nbytes
+            case PrimitiveCall(primitive=Collect(channel=channel, type=type)):
+                messages[channel] = type.nbytes
+    return program.arena_bytes + sum(buffer.type.nbytes for buffer in ends) + sum(messages.values())
+
+
+def _slots(calls: Sequence[Call]) -> dict[Buffer, _Allocation]:
+    last_use = {buffer: time for time, call in enumerate(calls) for buffer in call.buffers}
+    slots: dict[Buffer, _Allocation] = {}
+    for time, call in enumerate(calls):
+        # Overwriting an operand saves memory, and writes to lines that are in the cache already.
+        taken = set()
+        for old, new in _can_overwrite(call) if isinstance(call, KernelCall) else ():
+            if last_use[old] == time and old in slots and old not in taken and new not in slots:
+                taken.add(old)
+                slots[new] = slots[old]
+                slots[new].last = last_use[new]
+        for buffer in call.buffers:
+            if buffer.home == "arena" and buffer not in slots:
+                slots[buffer] = _Allocation(room(buffer), time, last_use[buffer])
+    return slots
+
+
+def _in_turn(slots: Sequence[_Allocation]) -> tuple[dict[_Allocation, int], int, int]:
+    """Each takes a hole when its time comes, which is quick. Also gives the most bytes that are alive at once."""
+    changes = [(slot.first, False, slot) for slot in slots] + [(slot.last, True, slot) for slot in slots]
+    space, starts, alive, most_alive = _Space(), dict[_Allocation, int](), 0, 0
+    for _, is_end, slot in sorted(changes, key=lambda change: change[:2]):
+        if is_end:
+            space.release(starts[slot], slot.room)
+        else:
+            starts[slot] = space.take(slot.room)
+        alive += -slot.room if is_end else slot.room
+        most_alive = max(most_alive, alive)
+    return starts, space.size, most_alive
+
+
+def _largest_first(slots: Sequence[_Allocation]) -> tuple[dict[_Allocation, int], int]:
+    """Each takes the lowest place that the larger ones leave free for all its life, which wastes little."""
+    slots = sorted(slots, key=lambda slot: (-slot.room, slot.first - slot.last))
+    # As floats, since the tensors of a graph that is only compiled may have any size.
+    rooms, firsts, lasts = np.array([(slot.room, slot.first, slot.last) for slot in slots], float).T.copy()
+    starts = np.zeros(len(slots))
+    for count, slot in enumerate(slots):
+        (others,) = np.nonzero((firsts[:count] <= slot.last) & (lasts[:count] >= slot.first))
+        others = others[np.argsort(starts[others])]
+        free_from = np.concatenate([[0], np.maximum.accumulate(starts[others] + rooms[others])])
+        is_roomy = np.append(starts[others] - free_from[:-1] >= slot.room, True)
+        starts[count] = free_from[is_roomy.argmax()]
+    return dict(zip(slots, map(int, starts), strict=True)), int((starts + rooms).max())
+
+
+def room(buffer: Buffer) -> int:
+    return -(-buffer.type.nbytes // CACHE_LINE) * CACHE_LINE
+
+
+def _can_overwrite(call: KernelCall) -> Iterator[tuple[Buffer, Buffer]]:
+    """Pairs of a buffer that the kernel loads and one that it stores, element for element."""
+    uses = defaultdict(list)
+    for step in call.kernel.steps:
+        for access in step.accesses if step.operation != "position" else ():
+            buffer, offset = call.arguments[access.argument]
+            walk = (offset, access.strides, buffer.type.size, buffer.type.dtype.itemsize)
+            uses[buffer].append(("gather" if step.table else step.operation, walk))
+    once = [(buffer, *use[0]) for buffer, use in uses.items() if len(use) == 1 and buffer.home == "arena"]
+    for new, writing, written in once:
+        if writing == "store":
+            yield from ((old, new) for old, reading, read in once if (reading, read) == ("load", written))
+
+
+class _Space:
+    """Hands out the smallest hole that fits, and grows when there is none."""
+
+    def __init__(self) -> None:
+        self.size = 0
+        self.holes: list[tuple[int, int]] = []
+        """Starts and ends, in order."""
+
+    def take(self, room: int) -> int:
+        if not room:
+            return 0
+        fitting = [(end - start, start, end) for start, end in self.holes if end - start >= room]
+        if not fitting:
+            start = self.holes.pop()[0] if self.holes and self.holes[-1][1] == self.size else self.size
+            self.size = start + room
+            return start
+        length, start, end = min(fitting)
+        index = bisect.bisect_left(self.holes, (start, end))
+        self.holes[index : index + 1] = [(start + room, end)] if length > room else []
+        return start
+
+    def release(self, start: int, room: int) -> None:
+        if not room:
+            return
+        end = start + room
+        index = bisect.bisect_left(self.holes, (start, end))
+        if index < len(self.holes) and self.holes[index][0] == end:
+            end = self.holes.pop(index)[1]
+        if index and self.holes[index - 1][1] == start:
+            index -= 1
+            start = self.holes.pop(index)[0]
+        self.holes.insert(index, (start, end))

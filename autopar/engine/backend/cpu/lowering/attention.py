@@ -1,0 +1,108 @@
+"""An Attention node as one Kernel, whose loops are those of its scores: the batch, the queries and the keys."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from ....ir.graph import Graph, Node, Value
+from ....ir.primitives.attention import WIDTH, Attention, Axes
+from ....ir.primitives.composite import Composite, body_graph
+from ....ir.primitives.contraction import Contract
+from ....ir.primitives.creation import Constant
+from ....ir.primitives.elementwise import Cast, Elementwise
+from ....ir.primitives.reduction import Reduce
+from ....ir.types import FLOAT32, FLOAT64, accumulator
+from .kernel import Access, Argument, Instructions, Kernel
+from .statements import KLoop, PrimitiveCall, is_generated, is_native
+from .views import View
+
+
+def has_kernel(node: Node) -> bool:
+    """If not, it is opened like any composite."""
+    assert isinstance(node.primitive, Attention)
+    body = body_graph(node.primitive, node.input_types)
+    sums = {accumulator(x.outputs[0].dtype) for x in body.nodes if isinstance(x.primitive, Contract)}
+    is_empty = not all(value.type.size for value in node.inputs)
+    return sums in ({FLOAT32}, {FLOAT64}) and not is_empty and all(map(_is_step, body.nodes))
+
+
+def _is_step(node: Node) -> bool:
+    if isinstance(node.primitive, Elementwise):
+        return is_generated(node.primitive.function, node.inputs[-1].dtype)
+    return all(is_native(value.dtype) for value in (*node.inputs, *node.outputs))
+
+
+def result_order(axes: Axes, wanted: Sequence[int]) -> list[int]:
+    """The order in memory that a result's reader wants, but with its rows in one piece."""
+    return sorted(wanted, key=lambda axis: axes[axis] == WIDTH)
+
+
+def attention_kernel(call: PrimitiveCall) -> tuple[Kernel, tuple[Argument, ...]]:
+    builder = _AttentionBuilder(call)
+    return Kernel(tuple(builder.loops.values()), 1, tuple(builder.steps)), tuple(builder.arguments)
+
+
+class _AttentionBuilder(Instructions):
+    def __init__(self, call: PrimitiveCall) -> None:
+        super().__init__()
+        attention = call.primitive
+        assert isinstance(attention, Attention)
+        self.queries = attention.queries
+        self.loops = attention.loops(*(view.shape for view in call.operands))
+        body = body_graph(attention, tuple(view.type for view in call.operands))
+        places = zip(
+            (*call.operands, *call.targets), (*attention.operand_axes, *attention.result_axes), strict=True
+        )
+        self.places: dict[Value, tuple[View, Axes]] = dict(
+            zip((*body.inputs, *body.outputs), places, strict=True)
+        )
+        self.computed: dict[Value, int] = {}
+        self.add_all(body)
+
+    def add_all(self, graph: Graph) -> None:
+        for node in graph.nodes:
+            self.computed[node.outputs[0]] = self.add(node, node.outputs[0].dtype)
+
+    def add(self, node: Node, dtype: np.dtype) -> int:
+        match node.primitive:
+            case Contract() if node.outputs[0] in self.places:
+                scores, other = sorted(node.inputs, key=self.places.__contains__)
+                weights = self.converted(self.computed[scores], dtype, accumulator(dtype))
+                return self.step("weigh", dtype, weights, **self.rows(node.outputs[0], other))
+            case Contract():
+                factors = sorted(node.inputs, key=lambda value: self.queries not in self.places[value][1])
+                product = self.step("product", dtype, **self.rows(*factors))
+                return self.converted(product, accumulator(dtype), dtype)
+            case Constant(value):
+                return self.step("literal", dtype, literal=value.read().tobytes())
+        operands = list(map(self.read, node.inputs))
+        match node.primitive:
+            case Composite() as softmax:
+                body = body_graph(softmax, node.input_types)
+                self.computed.update(zip(body.inputs, operands, strict=True))
+                self.add_all(body)
+                return self.computed[body.outputs[0]]
+            case Reduce(combine):
+                return self.reduced(combine, operands[0], dtype)
+            case Cast():
+                return self.converted(operands[0], node.inputs[0].dtype, dtype)
+        return self.step(node.primitive.name, dtype, *operands)
+
+    def read(self, value: Value) -> int:
+        if value in self.computed:
+            return self.computed[value]
+        return self.step("load", value.dtype, accesses=(self.access(value),))
+
+    def access(self, value: Value) -> Access:
+        view, axes = self.places[value]
+        strides = {axis: stride for axis, size, stride in zip(axes, *view[2:], strict=True) if size > 1}
+        return Access(self.argument(view), tuple(strides.get(axis, 0) for axis in self.loops))
+
+    def rows(self, *values: Value) -> dict[str, Any]:
+        """The details of a step that walks along the rows of two tensors."""
+        places: Sequence[tuple[View, Axes]] = [self.places[value] for value in values]
+        (width, first), (_, second) = (
+            (view.shape[axes.index(WIDTH)], view.strides[axes.index(WIDTH)]) for view, axes in places
+        )
+        return {"accesses": tuple(map(self.access, values)), "depth": KLoop(width, (first, second))}

@@ -1,0 +1,184 @@
+"""Sharing a kernel out among threads: its loops are cut into pieces, and each piece is a kernel again.
+
+So the generators know nothing of threads. Pieces that would add into the same elements each get a copy of those
+to add into, and a last kernel combines the copies.
+"""
+
+import functools
+import itertools
+import math
+from collections.abc import Iterable
+from dataclasses import replace
+
+import numpy as np
+
+from ....ir.graph import constant
+from ....ir.primitives.reduction import neutral
+from ....ir.types import INT64, TensorType
+from .arena import room
+from .kernel import Access, Argument, Instruction, Kernel
+from .program import KernelCall, Program
+from .views import Buffer
+
+ParallelRegion = list[KernelCall]
+"""Calls that may run at the same time, once those of the phase before have all ended."""
+
+Counts = tuple[int, ...]
+"""Into how many parts each loop is cut."""
+
+PIECE_COST = 100_000
+"""What handing a piece to another thread costs, in the unit of `_cost`: one vectorized step on one element."""
+
+_TERMS_A_STEP = 4
+"""So many multiply-adds of a product take as long as one step."""
+
+_READING = 6
+"""The steps that it takes to bring an element from another core's cache, or from memory."""
+
+_GRANULE = 16
+"""Neighbouring elements stay together in whole vectors and cache lines."""
+
+
+def share_out(call: KernelCall, threads: int, piece_cost: int = PIECE_COST) -> list[ParallelRegion]:
+    """Phases that do what `call` does. `with_scratch` makes room for the buffers that they add."""
+    kernel = call.kernel
+    counts = _best_counts(kernel, threads, piece_cost)
+    if math.prod(counts) == 1:
+        return [[call]]
+    blocks = list(itertools.product(*(_parts(kernel, *cut) for cut in enumerate(counts))))
+    before, after = list[ParallelRegion](), ParallelRegion()
+    copies: dict[Instruction, Buffer] = {}
+    for step in (step for step in kernel.steps if step.extent):
+        target = call.arguments[step.accesses[0].argument]
+        if _may_collide(kernel, step, counts):
+            copies[step] = Buffer(TensorType((len(blocks), step.extent), step.dtype))
+            after.append(_combining(step, copies[step], target, call))
+            target = Argument(copies[step], 0)
+        before += share_out(_starting(step, target, call), threads, piece_cost)
+    pieces = [_piece(call, block, number, copies) for number, block in enumerate(blocks)]
+    return [*before, pieces, after] if after else [*before, pieces]
+
+
+def with_scratch(program: Program, shared_out: Iterable[list[ParallelRegion]]) -> Program:
+    """With an arena that ends in room for the copies of whichever call is running."""
+    offsets, size = dict(program.offsets), program.arena_bytes
+    for phases in shared_out:
+        end = program.arena_bytes
+        for buffer in (buffer for phase in phases for piece in phase for buffer in piece.buffers):
+            if buffer.home == "arena" and buffer not in offsets:
+                offsets[buffer], end = end, end + room(buffer)
+        size = max(size, end)
+    return replace(program, offsets=offsets, arena_bytes=size)
+
+
+@functools.lru_cache(1024)
+def _best_counts(kernel: Kernel, threads: int, piece_cost: int) -> Counts:
+    """The quickest of the ways to cut one loop or two."""
+    best = (1,) * len(kernel.loops)
+    if threads == 1 or _cost(kernel, best) <= 2 * piece_cost:
+        return best
+    has_rows = any(step.operation in ("reduce", "weigh") for step in kernel.steps)
+    stores = [step.accesses[0] for step in kernel.steps if step.writes and not step.extent]
+    outer = range(len(kernel.loops) - kernel.row_loops * has_rows)
+    free = [loop for loop in outer if all(store.strides[loop] for store in stores)]
+    choices = [best]
+    for first, second in itertools.combinations_with_replacement(free, 2):
+        for count in range(1, min(threads, kernel.loops[first]) + 1):
+            others = {1, min(threads // count, kernel.loops[second])}
+            cuts = [{second: other, first: count} for other in others]
+            choices += [tuple(cut.get(loop, 1) for loop in range(len(best))) for cut in cuts]
+    # Of equals the outermost, so that a thread tends to find what it wrote in its own cache.
+    choices = sorted(set(choices), reverse=True)
+    return min(choices, key=lambda cut: _cost(kernel, cut) + piece_cost * math.log2(math.prod(cut)))
+
+
+def _parts(kernel: Kernel, loop: int, count: int) -> list[range]:
+    """At most `count`, all alike but the last, so that they need two kernels at most."""
+    size = kernel.loops[loop]
+    is_dense = any(abs(access.strides[loop]) == 1 for step in kernel.steps for access in step.accesses)
+    granule = _GRANULE if is_dense and (kernel.product or loop == len(kernel.loops) - 1) else 1
+    length = math.ceil(size / count / granule) * granule
+    return [range(start, min(start + length, size)) for start in range(0, size, length)]
+
+
+def _cost(kernel: Kernel, counts: Counts) -> float:
+    """A rough time for the largest piece."""
+    loops = [len(_parts(kernel, *cut)[0]) for cut in enumerate(counts)]
+    cost: float = math.prod(loops) * (len(kernel.steps) + _READING)
+    for step in kernel.steps:
+        if step.depth:
+            read = sum(math.prod(itertools.compress(loops, access.strides)) for access in step.accesses)
+            cost += step.depth.terms * (math.prod(loops) / _TERMS_A_STEP + read * _READING)
+        if step.extent and _may_collide(kernel, step, counts):
+            cost += step.extent * math.prod(counts) * _READING
+    return cost
+
+
+def _may_collide(kernel: Kernel, step: Instruction, counts: Counts) -> bool:
+    """Whether two pieces may accumulate into one element."""
+    axes = [
+        (abs(stride), size, count > 1)
+        for stride, size, count in zip(step.accesses[0].strides, kernel.loops, counts, strict=True)
+        if count > 1 or (stride and size > 1)
+    ]
+    if step.table:
+        axes.append((abs(step.table.stride), step.table.rows, False))
+    reach = 0
+    for stride, size, _ in sorted(axes):
+        if stride <= reach:
+            return any(is_cut for *_, is_cut in axes)
+        reach += stride * (size - 1)
+    return False
+
+
+def _piece(
+    call: KernelCall, block: tuple[range, ...], number: int, copies: dict[Instruction, Buffer]
+) -> KernelCall:
+    arguments: dict[Argument, int] = {}
+    steps: list[Instruction] = []
+    places: list[int] = []
+
+    def distance(access: Access) -> int:
+        return sum(part.start * stride for part, stride in zip(block, access.strides, strict=True))
+
+    def moved(access: Access, start: Argument) -> Access:
+        argument = Argument(start.buffer, start.offset + distance(access))
+        return Access(arguments.setdefault(argument, len(arguments)), access.strides)
+
+    for step in call.kernel.steps:
+        if step.operation == "position":
+            # The first position is an argument, so that the pieces still share a kernel.
+            first = constant(np.asarray(distance(step.accesses[0]), INT64))
+            load = moved(Access(0, (0,) * len(block)), Argument(Buffer(first.type, "constant", first), 0))
+            steps += [step, Instruction("load", INT64, accesses=(load,))]
+            steps.append(Instruction("add", INT64, (len(steps) - 2, len(steps) - 1)))
+        else:
+            own = step in copies and Argument(copies[step], number * step.extent)
+            accesses = tuple(
+                moved(access, own or call.arguments[access.argument]) for access in step.accesses
+            )
+            operands = tuple(places[operand] for operand in step.operands)
+            steps.append(step._replace(operands=operands, accesses=accesses, extent=0))
+        places.append(len(steps) - 1)
+    kernel = replace(call.kernel, loops=tuple(map(len, block)), steps=tuple(steps))
+    return KernelCall(kernel, tuple(arguments), call.origins)
+
+
+def _starting(accumulation: Instruction, target: Argument, call: KernelCall) -> KernelCall:
+    """Fills the target with the neutral value."""
+    assert accumulation.combine
+    dtype = accumulation.dtype
+    value = np.asarray(neutral(accumulation.combine, dtype), dtype)
+    steps = (
+        Instruction("literal", dtype, literal=value.tobytes()),
+        Instruction("store", dtype, (0,), (Access(0, (1,)),)),
+    )
+    return KernelCall(Kernel((target.buffer.type.size,), 1, steps), (target,), call.origins)
+
+
+def _combining(accumulation: Instruction, copies: Buffer, target: Argument, call: KernelCall) -> KernelCall:
+    load = Instruction("load", accumulation.dtype, accesses=(Access(0, (accumulation.extent, 1)),))
+    total = accumulation._replace(operands=(0,), accesses=(Access(1, (0, 1)),), table=None)
+    return KernelCall(
+        Kernel(copies.type.shape, 1, (load, total)), (Argument(copies, 0), target), call.origins
+    )

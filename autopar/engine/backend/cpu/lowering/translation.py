@@ -1,0 +1,283 @@
+"""From a graph's nodes to statements: composites are opened, and rearrangements become views."""
+
+import math
+from collections import defaultdict
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from ....ir.factors import Combine
+from ....ir.graph import Graph, Node, Value
+from ....ir.origin import Origin
+from ....ir.primitive import Primitive
+from ....ir.primitives.attention import Attention
+from ....ir.primitives.collective import Collective
+from ....ir.primitives.composite import Composite, body_graph
+from ....ir.primitives.contraction import Contract
+from ....ir.primitives.creation import Constant, Iota
+from ....ir.primitives.elementwise import Cast, Elementwise
+from ....ir.primitives.indexing import Gather, Scatter
+from ....ir.primitives.markers import Marker
+from ....ir.primitives.reduction import Reduce, neutral
+from ....ir.primitives.shape import Broadcast, Concat, Pad, Reshape, Slice, Transpose
+from ....ir.primitives.windows import Convolution, Unfold
+from ....ir.types import FLOAT32, FLOAT64, Shape, TensorType, accumulator
+from .attention import has_kernel, result_order
+from .convolution import convolve
+from .indexing import gather, scatter
+from .lazy_concat import LazyConcat
+from .orders import assembly_order, memory_order, shared_order
+from .statements import KLoop, Operation, PrimitiveCall, Statement, is_generated, is_native
+from .views import Buffer, View, contiguous_strides, merge_axes
+
+_SHORT_SUM = 256
+"""Up to this many float32 terms are added one after another; more are added in float64."""
+
+Tensor = View | LazyConcat
+
+
+class Translation(NamedTuple):
+    actions: list[Operation]
+    inputs: tuple[Buffer, ...]
+    state: tuple[Buffer, ...]
+    outputs: tuple[Buffer, ...]
+
+
+def translate(graph: Graph) -> Translation:
+    """Every element of a buffer is written once at most, and the state only after its last reader."""
+    inputs = tuple(Buffer(value.type, "input") for value in graph.inputs)
+    state = tuple(Buffer(value.type, "state") for value in graph.state)
+    outputs = tuple(Buffer(value.type, "output") for value in graph.outputs)
+    translator = Translator()
+    results = translator.graph(graph, [buffer.view for buffer in (*inputs, *state)])
+    writes = []
+    for buffer, result in zip((*outputs, *state), map(translator.view, results), strict=True):
+        if result != buffer.view:
+            # An old value is set aside first, for its own update may overwrite it.
+            writes.append((buffer.view, translator.copy(result) if result.buffer.home == "state" else result))
+    for target, source in writes:
+        translator.assign(target, source)
+    return Translation(translator.actions, inputs, state, outputs)
+
+
+class Translator:
+    def __init__(self) -> None:
+        self.actions: list[Operation] = []
+        self.origin = Origin()
+        self.users: dict[Value, list[Primitive]] = defaultdict(list)
+        self.assembled: dict[LazyConcat, View] = {}
+        self.relaid: dict[tuple[View, tuple[int, ...]], View] = {}
+
+    def graph(self, graph: Graph, operands: Sequence[Tensor], origin: Origin | None = None) -> list[Tensor]:
+        tensors = dict(zip((*graph.inputs, *graph.state), operands, strict=True))
+        for node in graph.nodes:
+            for value in node.inputs:
+                self.users[value].append(node.primitive)
+        for node in graph.nodes:
+            self.origin = origin or node.origin
+            results = self.node(node, [tensors[value] for value in node.inputs])
+            tensors.update(zip(node.outputs, results, strict=True))
+        return [tensors[value] for value in (*graph.outputs, *graph.updates)]
+
+    def node(self, node: Node, operands: list[Tensor]) -> Sequence[Tensor]:
+        match node.primitive, operands:
+            case Marker() as marker, _:
+                return marker.passed(operands)
+            case Attention() as attention, _ if has_kernel(node):
+                return self.attention(attention, list(map(self.view, operands)), node.outputs)
+            case Composite() as composite, _:
+                return self.graph(body_graph(composite, node.input_types), operands, self.origin)
+            case Transpose(order), [x]:
+                return [x.transposed(order)]
+            case Elementwise("add"), [LazyConcat() as a, LazyConcat() as b] if both := a.joined(b):
+                return [both]
+            case Pad(axis, indices, size), [x]:
+                return [LazyConcat(x.type.resized(axis, size), axis, ((indices, x),))]
+        views = [self.view(operand) for operand in operands]
+        if result := self.rearrange(node.primitive, views) or self.compute(node, views):
+            return [result]
+        if isinstance(node.primitive, Collective):
+            # It is bound to addresses beforehand, and an input's differs from step to step.
+            homes = ("arena", "state")
+            views = [x if x.is_contiguous and x.buffer.home in homes else self.copy(x) for x in views]
+        targets = tuple(Buffer(value.type).view for value in node.outputs)
+        self.actions.append(PrimitiveCall(node.primitive, targets, tuple(views), self.origin))
+        return targets
+
+    def rearrange(self, primitive: Primitive, operands: list[View]) -> Tensor | None:
+        match primitive, operands:
+            case Constant(value), []:
+                return Buffer(value.type, "constant", value).view
+            case Broadcast(shape), [x]:
+                return x.broadcast(shape)
+            case Slice(axis, indices), [x]:
+                return x.sliced(axis, indices)
+            case Reshape(shape), [x]:
+                return x.reshaped(shape) or self.copy(x).reshaped(shape)
+            case Unfold(axis, window), [x]:
+                return x.unfolded(axis, window)
+            case Concat(axis), parts:
+                return LazyConcat.end_to_end(parts, axis)
+        return None
+
+    def compute(self, node: Node, operands: list[View]) -> View | None:
+        """The node's result, or None if no statement can compute it."""
+        if len(node.outputs) != 1 or not all(is_native(x.dtype) for x in (*node.inputs, *node.outputs)):
+            return None
+        result = node.outputs[0].type
+        wide = _for_sums(result)
+        if wide != result and isinstance(node.primitive, Reduce | Contract | Convolution | Scatter):
+            widened = [self.converted(x, accumulator(x.dtype)) for x in operands]
+            sums = self._compute(node, widened, wide)
+            return sums and self.converted(sums, result.dtype)
+        return self._compute(node, operands, result)
+
+    def converted(self, x: View, dtype: np.dtype) -> View:
+        return x if x.dtype == dtype else self.elementwise("convert", TensorType(x.shape, dtype), x)
+
+    def _compute(self, node: Node, operands: list[View], result: TensorType) -> View | None:
+        match node.primitive, operands:
+            case Elementwise(function), _ if is_generated(function, operands[-1].dtype):
+                return self.elementwise(function, result, *operands)
+            case Cast(), [x]:
+                return self.elementwise("convert", result, x)
+            case Iota(), []:
+                return self.apply("position", result)
+            case Reduce(combine), [x]:
+                order = shared_order([x])
+                totals = self.reduce(
+                    combine, x.transposed(order), tuple(result.shape[axis] for axis in order)
+                )
+                return totals.transposed([order.index(axis) for axis in range(result.ndim)])
+            case Convolution() as convolution, [a, b] if result.dtype.kind == "f":
+                return (
+                    convolve(self, convolution, a, b, result) if a.size and b.size else View.filled(result, 0)
+                )
+            case Contract() as product, [a, b] if result.dtype.kind == "f":
+                return self.contract(product, a, b, node.outputs[0])
+            case Gather(batch), [table, indices]:
+                return gather(self, batch, table, indices, result)
+            case Scatter() as primitive, [updates, indices]:
+                return scatter(self, primitive, updates, indices, result)
+        return None
+
+    def emit(self, operation: str, target: View, *operands: View, **details: Any) -> None:
+        if target.size:
+            flat = tuple(operand.flattened() for operand in operands)
+            self.actions.append(Statement(operation, target.flattened(), flat, self.origin, **details))
+
+    def apply(self, operation: str, result: TensorType, *operands: View, **details: Any) -> View:
+        target = Buffer(result).view
+        self.emit(operation, target, *(operand.broadcast(result.shape) for operand in operands), **details)
+        return target
+
+    def elementwise(self, operation: str, result: TensorType, *operands: View) -> View:
+        if all(not x.shape or x.strides == contiguous_strides(result.shape) for x in operands):
+            return self.apply(operation, result, *operands)  # The usual case, with no order to choose.
+        wide = [operand.broadcast(result.shape) for operand in operands]
+        order = shared_order(wide)
+        target = Buffer.in_order(result, order)
+        self.emit(operation, *(view.transposed(order) for view in (target, *wide)))
+        return target
+
+    def assign(self, target: View, source: Tensor) -> None:
+        if isinstance(source, LazyConcat):
+            for indices, patch in source.patches:
+                self.assign(target.sliced(source.axis, indices), patch)
+            for gap in source.gaps(target):
+                self.assign(gap, View.filled(gap.type, 0))
+            return
+        # Walking the source in the order in which it was written lets the copy fuse with its producer.
+        follows_source = source.buffer.home == "arena" and 0 not in source.flattened().strides
+        order = memory_order(source if follows_source else target)
+        self.emit("convert", target.transposed(order), source.transposed(order))
+
+    def copy(self, source: View) -> View:
+        target = Buffer(source.type).view
+        self.assign(target, source)
+        return target
+
+    def laid_out(self, x: View, order: Sequence[int]) -> View:
+        """`x`, or a copy of it, whose axes lie one inside another in `order`, the last without gaps."""
+        ordered = x.transposed(order).flattened().strides
+        if list(ordered) == sorted(ordered, reverse=True) and ordered[-1:] in ((), (1,)):
+            return x
+        if (x, tuple(order)) not in self.relaid:
+            self.assign(self.relaid.setdefault((x, tuple(order)), Buffer.in_order(x.type, order)), x)
+        return self.relaid[x, tuple(order)]
+
+    def view(self, tensor: Tensor) -> View:
+        if isinstance(tensor, View):
+            return tensor
+        if tensor not in self.assembled:
+            order = assembly_order(tensor)
+            self.assembled[tensor] = Buffer.in_order(tensor.type, order)
+            self.assign(self.assembled[tensor], tensor)
+        return self.assembled[tensor]
+
+    def reduce(self, combine: Combine, x: View, shape: Shape) -> View:
+        result = x.type.with_shape(shape)
+        if x.shape == shape:
+            return x
+        if not x.size:
+            return View.filled(result, neutral(combine, x.dtype))
+        sizes, strides = merge_axes(x.shape, Buffer(result).view.broadcast(x.shape).strides)
+        visits = math.prod(size for size, stride in zip(sizes[:-1], strides, strict=False) if not stride)
+        widen = combine == "sum" and x.dtype == FLOAT32 and visits > _SHORT_SUM
+        totals = Buffer(TensorType(shape, FLOAT64) if widen else result).view
+        self.emit("combine", totals.broadcast(x.shape), x, combine=combine)
+        return self.apply("convert", result, totals) if widen else totals
+
+    def contract(self, product: Contract, a: View, b: View, result: Value) -> View:
+        sizes = product.sizes(a.shape, b.shape)
+        if 0 in sizes.values():
+            return View.filled(a.type.with_shape(result.shape), 0)
+        summed = [letter for letter in product.left if letter not in product.result]
+        factors = [(a, product.left), (b, product.right)]
+        wanted = "".join(product.result[axis] for axis in self.wanted_order(result))
+
+        if math.prod(sizes.values()) == max(a.size, b.size, result.type.size):
+            # No element of the largest tensor is used twice, so there is nothing to gain from tiles.
+            tensors = (wanted, product.left, product.right)
+            largest = max(tensors, key=lambda letters: math.prod(sizes[letter] for letter in letters))
+            loops = list(dict.fromkeys([*largest, *sizes]))
+            wide = [x.along(letters, loops, sizes) for x, letters in factors]
+            terms = self.apply("multiply", wide[0].type, *wide)
+            totals = self.reduce("sum", terms, tuple(1 if loop in summed else sizes[loop] for loop in loops))
+            return totals.along("".join(loops), product.result, sizes)
+
+        for side, (x, letters) in enumerate(factors):
+            if len(x.along(letters, summed, sizes).flattened().shape) > 1:
+                order = [letter for letter in letters if letter not in summed] + summed
+                factors[side] = self.copy(x.along(letters, order, sizes)), "".join(order)
+
+        return self.product(factors, wanted, "".join(summed), product.result)
+
+    def wanted_order(self, result: Value) -> Sequence[int]:
+        match self.users[result]:
+            case [Transpose(order)]:
+                return order
+        return range(result.ndim)
+
+    def attention(self, attention: Attention, operands: list[View], results: Sequence[Value]) -> list[View]:
+        targets = [
+            Buffer.in_order(_for_sums(value.type), result_order(axes, self.wanted_order(value)))
+            for value, axes in zip(results, attention.result_axes, strict=True)
+        ]
+        self.actions.append(PrimitiveCall(attention, tuple(targets), tuple(operands), self.origin))
+        return [self.converted(sums, value.dtype) for sums, value in zip(targets, results, strict=True)]
+
+    def product(self, factors: Sequence[tuple[View, str]], loops: str, summed: str, result: str) -> View:
+        """The factors' axes are named by letters. The result's are `result`, and lie in the order `loops`."""
+        sizes = {
+            letter: size for x, letters in factors for letter, size in zip(letters, x.shape, strict=True)
+        }
+        depth = KLoop.over(*(x.along(letters, summed, sizes) for x, letters in factors))
+        wide = [x.along(letters, loops, sizes) for x, letters in factors]
+        return self.apply("product", wide[0].type, *wide, depth=depth).along(loops, result, sizes)
+
+
+def _for_sums(result: TensorType) -> TensorType:
+    """16-bit floats are added up in float32, and rounded once."""
+    return TensorType(result.shape, accumulator(result.dtype))

@@ -1,0 +1,1 @@
+"""The control plane, over MPI: launch, barriers, shutdown and the watchdog."""

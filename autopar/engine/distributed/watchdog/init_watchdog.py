@@ -1,0 +1,110 @@
+"""Watching over the one wait that the watchdog can't: that for all ranks to load MPI.
+
+A rank may have exited, which MPICH's launcher doesn't notice, or be stuck or stopped. Only the ranks of this
+host can be seen, through /proc. The watcher outlives a rank that is killed here, to tidy up after it.
+"""
+
+import contextlib
+import itertools
+import os
+import signal
+import sys
+import time
+from collections.abc import Iterator
+
+from ..launch import LAUNCH, RANK_VARIABLES
+from ..processes import children, descendants, read, shared_memory, status, unlink
+from .hang_detection import TIMEOUT, name_ranks, say
+
+_TICK_SECONDS = 0.02
+_LOADING_SECONDS = 20
+"""What loading is given once this host's ranks have all begun it, however short the timeout."""
+
+_EXITED = """{absent} of the {ranks} ranks on this host exited before joining the job, and rank {rank} \
+would wait for ever.
+Call autopar.communication.init() before anything that can exit, to see which and where."""
+
+_LATE = """{late} didn't join the job within the timeout of {seconds:g} s.
+Call autopar.communication.init() first, to see where it is held up, or raise the timeout with AUTOPAR_TIMEOUT."""
+
+
+@contextlib.contextmanager
+def init_watchdog() -> Iterator[None]:
+    """A process watches, since loading MPI holds up all threads."""
+    if sys.platform != "linux":
+        yield
+        return
+    waiting = os.getpid()
+    if (watcher := os.fork()) == 0:
+        files: set[bytes] = set()
+        try:
+            os.setpgid(0, 0)  # the launcher kills the rank's group
+            if complaint := _watch(waiting, _seconds_of(waiting, files)):
+                say(complaint)
+                time.sleep(0.2)  # the launcher drops the output that it hasn't passed on yet
+                os.kill(waiting, signal.SIGKILL)  # which the launcher does notice
+        finally:
+            unlink(files)
+            os._exit(0)
+    try:
+        yield
+    finally:
+        os.kill(watcher, signal.SIGKILL)
+        with contextlib.suppress(ChildProcessError):  # if the script ignores SIGCHLD
+            os.waitpid(watcher, 0)
+
+
+def _seconds_of(parent: int, files: set[bytes]) -> Iterator[None]:
+    """Gives a turn each second while the parent lives, and notes its shared memory in between."""
+    for tick in itertools.count(1):
+        files |= shared_memory(parent)
+        time.sleep(_TICK_SECONDS)
+        if os.getppid() != parent:
+            return
+        if tick % round(1 / _TICK_SECONDS) == 0:
+            yield
+
+
+def _watch(waiting: int, each_second: Iterator[None]) -> str | None:
+    launcher, before, work, seconds = _launcher(waiting), None, 0, 0
+    for _ in each_second:
+        # The same ones twice, or the launcher may still be starting the rest.
+        started = children().get(launcher, []) if launcher and "MPI_LOCALNRANKS" in os.environ else []
+        if started == before and 0 < len(started) < LAUNCH.on_this_host:
+            absent = LAUNCH.on_this_host - len(started)
+            return _EXITED.format(absent=absent, ranks=LAUNCH.on_this_host, rank=LAUNCH.rank)
+        processes = _ranks_here(launcher)
+        loading = {rank for process, rank in processes.items() if b"libmpi" in read(process, "maps")}
+        late, before = sorted({*processes.values()} - loading), started
+        earlier_work, work = work, sum(_ticks(each) for each, rank in processes.items() if rank in late)
+        # As in the watchdog, the default timeout spares a rank that is seen to compute.
+        is_spared = not TIMEOUT.is_chosen and work != earlier_work
+        seconds = 0 if is_spared else seconds + 1
+        limit = TIMEOUT.seconds if late else max(TIMEOUT.seconds, _LOADING_SECONDS)
+        if seconds > limit and LAUNCH.rank == min(loading, default=LAUNCH.rank):
+            who = name_ranks(late) if late else "a rank, perhaps on another host,"
+            return _LATE.format(late=who, seconds=TIMEOUT.seconds)
+    return None
+
+
+def _launcher(process: int) -> int:
+    """The process that started this host's ranks. 0 if it is out of sight."""
+    while process and _rank_of(process) is not None:
+        process = int(status(process)[1])
+    return process
+
+
+def _ranks_here(launcher: int) -> dict[int, int]:
+    """The rank of each live process that the launcher started, itself or through others."""
+    family = descendants(launcher) if launcher else []
+    return {process: rank for process in family if (rank := _rank_of(process)) is not None}
+
+
+def _rank_of(process: int) -> int | None:
+    pairs = (entry.partition("=") for entry in os.fsdecode(read(process, "environ")).split("\0"))
+    return next((int(value) for name, _, value in pairs if name in RANK_VARIABLES), None)
+
+
+def _ticks(process: int) -> int:
+    """Of CPU time."""
+    return sum(map(int, status(process)[11:13]))

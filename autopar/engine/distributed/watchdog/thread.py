@@ -1,0 +1,221 @@
+"""A thread on each rank, which ends the job if ranks wait for one that will never come.
+
+A wait only notes whom it is for. The thread looks a few times a second, and once one wait has lasted, it asks
+the other ranks' threads where they are. So a healthy job sends nothing, and a stopped rank shows by its silence.
+"""
+
+import json
+import sys
+import sysconfig
+import threading
+import time
+import traceback
+import warnings
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Any, NamedTuple, NoReturn
+
+from ...ir.origin import is_library_file
+from .hang_detection import TIMEOUT, Status, by_rank, deadlocked, holding_up, name_ranks, say
+
+_TICK_SECONDS = 0.25
+_ASKING_SECONDS = 2
+"""How long a wait lasts before the ranks are asked, and again."""
+_ANSWERING_SECONDS = 3
+"""What a rank on a crowded host is given to answer in, however short the timeout."""
+_NOTICE_SECONDS = 300
+_QUESTION, _ANSWER = 110, 111
+
+_INSTALLED = ("<frozen", *(sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib")))
+
+_PACKAGE = Path(__file__).parents[3]
+_SURE_TO_END = tuple(
+    str(_PACKAGE / part)
+    for part in (
+        "engine/driver/planning",
+        "engine/planner",
+        "engine/report",
+        "engine/backend/cpu/lowering",
+        "engine/backend/cpu/codegen",
+        "train/_storage",
+    )
+)
+"""How the paths begin of planning, compiling, saving and loading. Tracing and steps run the user's loops."""
+
+_TIMED_OUT = """{culprits} kept the others waiting for more than the timeout of {seconds:g} s:
+{ranks}
+If it only needs longer, raise the timeout: set_auto_parallel_context(timeout=SECONDS), or AUTOPAR_TIMEOUT."""
+
+_DEADLOCK = """the ranks wait for each other, and none can go on:
+{ranks}
+All members of a group must create it, and must use their groups in the same order. If they do, check the network."""
+
+
+class Wait(NamedTuple):
+    awaited: Sequence[int]
+    is_barrier: bool = False
+    activity: str = ""
+
+
+class Watchdog:
+    def __init__(
+        self, mpi: Any, everyone: Any, processes: Sequence[str], abort: Callable[[], NoReturn]
+    ) -> None:
+        """`processes` says of each rank where to find it."""
+        self._mpi, self._everyone, self._processes, self._abort = mpi, everyone, processes, abort
+        self._wait: Wait | None = None
+        self._passed = 0
+        """How many waits have ended."""
+        self._watched = threading.get_ident()
+        self._now = 0.0
+        """A clock that stands still while this process does, so that a suspended job can be resumed."""
+        self._status = Status(0, "")
+        self._answers: dict[int, Status] = {}
+        self._unanswered: dict[int, float] = {}
+        self._asked_at = self._questioned_at = self._led_at = -float("inf")
+        self._has_noticed = False
+        self._sending: list[Any] = []
+        self._leaving = threading.Event()
+        self._thread = threading.Thread(target=self._watch, name="autopar watchdog", daemon=True)
+        if mpi.Query_thread() != mpi.THREAD_MULTIPLE:
+            warnings.warn(
+                "this MPI was started without MPI_THREAD_MULTIPLE, so `timeout` has no effect", stacklevel=1
+            )
+            return
+        self._thread.start()
+        # MPI deletes this attribute first when it is finalized, which a script may do itself.
+        key = mpi.Comm.Create_keyval(delete_fn=lambda *_: self.stop())
+        mpi.COMM_SELF.Set_attr(key, True)
+
+    def stop(self) -> None:
+        self._leaving.set()
+        if self._thread.is_alive():
+            self._thread.join()
+
+    def during(self, wait: Wait, call: Callable[..., Any], *arguments: Any) -> Any:
+        """Make a call that waits for other ranks. Every one must go through here."""
+        outer = self._wait
+        self._wait = outer or wait
+        try:
+            return call(*arguments)
+        finally:
+            self._wait = outer
+            self._passed += 1
+
+    def _watch(self) -> None:
+        passed, clock, work = self._passed, time.monotonic(), _work_of_others()
+        while not self._leaving.wait(_TICK_SECONDS):
+            elapsed, clock = min(time.monotonic() - clock, 4 * _TICK_SECONDS), time.monotonic()
+            computes, work = _work_of_others() - work > elapsed / 100, _work_of_others()
+            self._now += elapsed
+            wait, has_passed, passed = self._wait, passed != self._passed, self._passed
+            if has_passed or bool(wait) != bool(self._status.awaited):
+                self._status, self._has_noticed, elapsed = Status(0, ""), False, 0
+                self._answers.clear()
+            self._status = self._look(wait, elapsed, computes)
+            self._read_messages()
+            if wait and self._is_in_charge():
+                self._judge()
+                self._ask()
+
+    def _look(self, wait: Wait | None, elapsed: float, computes: bool) -> Status:
+        place, will_end = _place_of(self._watched)
+        seconds = self._status.seconds
+        if wait:
+            whom = (
+                "all ranks" if len(wait.awaited) == len(self._processes) else name_ranks(sorted(wait.awaited))
+            )
+            saying = (
+                f"{wait.activity}{place}, waiting for {whom}"
+                if wait.activity
+                else f"waiting for {whom}{place}"
+            )
+            return Status(seconds + elapsed, saying, wait.awaited, wait.is_barrier)
+        if computes and not TIMEOUT.is_chosen:
+            return Status(0, f"computing{place}")
+        if self._now > self._questioned_at + 2 * _ASKING_SECONDS:  # Nobody waits, so this time doesn't count.
+            seconds = 0
+        saying = f"{'computing' if computes else 'idle'}{place} ({self._processes[self._everyone.rank]})"
+        return Status(seconds if computes and will_end else seconds + elapsed, saying)
+
+    def _is_in_charge(self) -> bool:
+        """The first of the ranks that wait asks and judges for all. The others leave it a head start."""
+        head_start = 1 + self._everyone.rank / self._everyone.size
+        return (
+            self._status.seconds >= min(_ASKING_SECONDS, TIMEOUT.seconds / 2) * head_start
+            and self._now > self._led_at + 3 * _ASKING_SECONDS
+        )
+
+    def _ask(self) -> None:
+        if self._now >= self._asked_at + min(_ASKING_SECONDS, TIMEOUT.seconds / 4):
+            self._asked_at = self._now
+            for rank in range(self._everyone.size):
+                if rank != self._everyone.rank and rank not in self._unanswered:
+                    self._unanswered[rank] = self._now
+                    self._sending.append(self._everyone.Isend(b"", rank, _QUESTION))
+
+    def _read_messages(self) -> None:
+        envelope = self._mpi.Status()
+        for tag in (_QUESTION, _ANSWER):
+            # A probe may only fetch a message, for the next to find.
+            while any(self._everyone.Iprobe(tag=tag, status=envelope) for _ in range(2)):
+                rank, message = envelope.source, bytearray(envelope.count)
+                self._everyone.Recv(message, rank, tag)
+                if tag == _ANSWER:
+                    self._answers[rank] = self._decoded(message)
+                    del self._unanswered[rank]
+                    continue
+                self._sending.append(self._everyone.Isend(self._encoded(), rank, _ANSWER))
+                self._questioned_at = self._now
+                if rank < self._everyone.rank:
+                    self._led_at = self._now
+        self._sending = [request for request in self._sending if not request.Test()]
+
+    def _encoded(self) -> bytes:
+        """All ranks aren't listed, which keeps the message small enough to be sent at once."""
+        is_all = len(self._status.awaited) == self._everyone.size
+        return json.dumps(
+            [is_all, *self._status._replace(awaited=[] if is_all else [*self._status.awaited])]
+        ).encode()
+
+    def _decoded(self, message: bytearray) -> Status:
+        is_all, *fields = json.loads(message)
+        return Status(*fields)._replace(awaited=range(self._everyone.size)) if is_all else Status(*fields)
+
+    def _judge(self) -> None:
+        statuses = {**self._answers, self._everyone.rank: self._status}
+        for rank, since in self._unanswered.items():
+            if self._now - since >= _ANSWERING_SECONDS:
+                silent = f"silent: stopped, frozen or cut off ({self._processes[rank]})"
+                statuses[rank] = Status(self._now - since, silent)
+        if len(statuses) < self._everyone.size:
+            return
+        ranks = by_rank(statuses[rank].saying for rank in range(self._everyone.size))
+        if culprits := holding_up(statuses, TIMEOUT.seconds):
+            self._end(_TIMED_OUT.format(culprits=name_ranks(culprits), seconds=TIMEOUT.seconds, ranks=ranks))
+        if deadlocked(statuses, TIMEOUT.seconds):
+            self._end(_DEADLOCK.format(ranks=ranks))
+        if self._status.seconds >= _NOTICE_SECONDS and not self._has_noticed:
+            self._has_noticed = True
+            say(f"still waiting after {_NOTICE_SECONDS} s:\n{ranks}")
+
+    def _end(self, message: str) -> NoReturn:
+        say(message)
+        self._abort()
+
+
+def _work_of_others() -> float:
+    """The CPU seconds of the process's other threads."""
+    return time.process_time() - time.thread_time()
+
+
+def _place_of(thread: int) -> tuple[str, bool]:
+    """The user's line that a thread is at, and whether what it has called there is sure to end."""
+    will_end = False
+    if top := sys._current_frames().get(thread):
+        for frame, line in traceback.walk_stack(top):
+            file = frame.f_code.co_filename
+            will_end |= file.startswith(_SURE_TO_END)
+            if not is_library_file(file) and not file.startswith(_INSTALLED):
+                return f" at {file}:{line}", will_end
+    return "", will_end

@@ -1,0 +1,190 @@
+"""The stages in order, and the cache of what they made."""
+
+import functools
+import warnings
+from collections.abc import Callable, Hashable, Sequence
+from typing import Any
+
+from ..backend.cpu.lowering import Program
+from ..capture.micro_batches import unrolling
+from ..capture.state import Variable, peek
+from ..capture.tracing import Captured, capture, inputs_of, signature
+from ..capture.trees import map_leaves
+from ..distributed.world import require_launch
+from ..ir.graph import Graph
+from ..ir.origin import user_line
+from ..ir.primitives.pipeline import CannotLoop
+from ..options import Options
+from ..passes.grad_accumulation import accumulating
+from ..passes.loop_phases import loop_of, phased
+from ..passes.simplify import simplify
+from ..planner.pipeline.plan import AnyPlan, StateConstraints
+from ..runtime import consistency
+from ..runtime.call import BoundCall, arrival_of
+from ..runtime.compiled_step import CompiledStep, Shardings, state_constraints
+from ..runtime.input_sharding import input_shardings
+from ..util.gc import collector_paused
+from .optimizer_state import optimizer_state
+from .planning import plan_alone, plan_together
+
+_VERSIONS_KEPT = 8
+
+Arguments = tuple[Sequence[Any], dict[str, Any]]
+PlanAndLower = Callable[[Graph, Shardings, Shardings, Options], tuple[AnyPlan, Program]]
+
+
+@collector_paused
+def compile_function(
+    function: Callable[..., Any],
+    arguments: Arguments,
+    shardings: Shardings,
+    options: Options,
+    plan_and_lower: PlanAndLower,
+) -> CompiledStep:
+    """Every stage but the run. The inputs have their global shapes, and no data is read."""
+    captured, graph = _joint_graph(function, arguments, options)
+    given = state_constraints(graph, captured.variables, options.devices)
+    if options.load_from:
+        graph, given = options.load_from.apply(graph, given, options.devices)
+    state, options = _with_stages(graph, given, options)
+    if options.shards_optimizer:
+        options = options._replace(sharded_state=optimizer_state(graph, captured.variables))
+    plan, program = plan_and_lower(graph, shardings, state, options)
+    if options.save_to:
+        options.save_to.save(plan)
+    return CompiledStep(captured, plan, program, options.device)
+
+
+def _joint_graph(
+    function: Callable[..., Any], arguments: Arguments, options: Options
+) -> tuple[Captured, Graph]:
+    """Simplified, and with its loop over micro-batches, if it has one or is to get one."""
+    types = [peek(tensor).type for tensor in inputs_of(arguments)]
+    micro_batches = options.micro_batches
+    finds_attention = not (options.load_from and options.load_from.names_parts_of_attention)
+    try:
+        captured = capture(function, *arguments, types)
+        graph = phased(simplify(captured.graph, finds_attention))
+    except CannotLoop as reason:
+        _warn(f"the micro-batches are compiled one by one, and all are in memory at once, because {reason}")
+        with unrolling():
+            captured = capture(function, *arguments, types)
+        return captured, simplify(captured.graph, finds_attention)
+    if micro_batches > 1 and graph.has_backward_pass and graph.inputs and not loop_of(graph):
+        try:
+            return captured, phased(accumulating(graph, micro_batches))
+        except CannotLoop as reason:
+            _warn(f"grad_accumulation_step={micro_batches} has no effect on this step, because {reason}")
+    return captured, graph
+
+
+def _with_stages(graph: Graph, given: StateConstraints, options: Options) -> tuple[Shardings, Options]:
+    """The shardings that the state must have, and the stages of this graph. Its Parameters come first in that."""
+    if given.stages > 1:
+        return given.shardings, options._replace(stages=given.stages, owner_stages=given.owner_stages)
+    is_open = graph.has_backward_pass and not given.holds_weights(graph)
+    if options.stages is None:
+        may_be_staged = is_open and options.strategy == "auto" and loop_of(graph) is not None
+    else:
+        may_be_staged = options.stages > 1 and (is_open or any(node.origin.stage for node in graph.nodes))
+    if may_be_staged:
+        return (None,) * len(graph.state), options
+    return given.shardings, options._replace(stages=1)
+
+
+def _warn(message: str) -> None:
+    warnings.warn_explicit(message, UserWarning, *user_line())
+
+
+def _inputs_and_signature(arguments: Arguments) -> tuple[Sequence[Variable], Hashable]:
+    args, kwargs = arguments
+    if not kwargs:  # The usual call, of plain tensors alone, needs no walk of a tree.
+        types = [peek(arg).type for arg in args if isinstance(arg, Variable) and not arg._persistent]
+        if len(types) == len(args):
+            return args, tuple(types)
+    return inputs_of(arguments), signature(arguments)
+
+
+class CompiledFunction:
+    """A function with its programs: one for each signature, and for each state of what tracing looked at."""
+
+    def __init__(self, function: Callable[..., Any], name: str) -> None:
+        self.function, self.name = function, name
+        self.needs_data = False
+        """Set by its caller, on finding that a shape in it depends on data, so that it has no program."""
+        self.latest: CompiledStep | None = None
+        self._steps: dict[Hashable, list[CompiledStep]] = {}
+        """By the global signature."""
+        self._calls: dict[Hashable, BoundCall] = {}
+        """What was last run for each of this rank's own signatures."""
+
+    def compile(self, arguments: Arguments, options: Options) -> tuple[CompiledStep, bool]:
+        """The program for arguments of their global shapes, and whether it is new. Nothing runs."""
+        shardings = input_shardings(list(map(peek, inputs_of(arguments))), options)
+        if step := self._find(arguments, shardings, options):
+            return step, False
+        return self._add(arguments, shardings, options, plan_alone), True
+
+    def run(self, arguments: Arguments, options: Options) -> Any:
+        call, inputs = self.prepared(arguments, options)
+        return call.run(inputs)
+
+    def prepared(self, arguments: Arguments, options: Options) -> tuple[BoundCall, Sequence[Variable]]:
+        """What to run, and on which tensors. On several ranks, all must then run it."""
+        inputs, own_signature = _inputs_and_signature(arguments)
+        key = own_signature, options, options.devices > 1 and tuple(map(arrival_of, inputs))
+        call = self._calls.get(key)
+        if call is None or not call.is_ready():
+            prepare = self._prepare_together if options.devices > 1 else self._prepare_alone
+            call = self._calls[key] = prepare(arguments, inputs, options)
+        return call, inputs
+
+    def _prepare_alone(self, arguments: Arguments, inputs: Sequence[Variable], options: Options) -> BoundCall:
+        """For a graph that is this rank's own, though it may have collectives in it."""
+        step, _ = self.compile(arguments, options)
+        if options.parameter_broadcast:
+            consistency.broadcast_once(step.captured.variables, options)
+        token = 0
+        if step.collectives:
+            require_launch(options.ranks, options.rank)
+            token = consistency.require_same_collectives(self._activity, step.collectives)
+        return BoundCall(self.name, step, [None] * len(inputs), token)
+
+    def _prepare_together(
+        self, arguments: Arguments, inputs: Sequence[Variable], options: Options
+    ) -> BoundCall:
+        require_launch(options.ranks, options.rank)
+        activity, own = self._activity, list(map(peek, inputs))
+        whole, arrivals = consistency.global_inputs(activity, own, options)
+        shardings = input_shardings(whole, options)
+        remaining = iter(whole)
+        arguments = map_leaves(
+            lambda leaf: leaf if leaf._persistent else leaf._like(next(remaining)), arguments
+        )
+
+        step = self._find(arguments, shardings, options)
+        if not consistency.all_have(activity, step.token if step else None) or step is None:
+            step = self._add(arguments, shardings, options, functools.partial(plan_together, activity))
+        # Hashing the inputs of every step would cost too much, and a script that errs here errs from the start.
+        is_checked = [step.executable is None and arrival is None for arrival in arrivals]
+        consistency.require_same_inputs(activity, own, is_checked)
+        consistency.unify_state(
+            activity, step.captured.variables, step.unplaced(), options.parameter_broadcast
+        )
+        return BoundCall(self.name, step, arrivals, consistency.new_token())
+
+    @property
+    def _activity(self) -> str:
+        return f"began a step of {self.name}"
+
+    def _find(self, arguments: Arguments, shardings: Shardings, options: Options) -> CompiledStep | None:
+        versions = self._steps.get((signature(arguments), shardings, options), [])
+        return next((step for step in versions if step.captured.is_current() and step.fits_state()), None)
+
+    def _add(
+        self, arguments: Arguments, shardings: Shardings, options: Options, plan_and_lower: PlanAndLower
+    ) -> CompiledStep:
+        step = self.latest = compile_function(self.function, arguments, shardings, options, plan_and_lower)
+        versions = self._steps.setdefault((signature(arguments), shardings, options), [])
+        versions[:] = [step, *versions[: _VERSIONS_KEPT - 1]]
+        return step

@@ -1,0 +1,1 @@
+"""Graph-to-graph rewrites that come before, or within, planning."""

@@ -1,0 +1,152 @@
+"""Which nodes run before the loop over micro-batches, in it, and after it."""
+
+from collections import defaultdict
+from dataclasses import replace
+
+from ..ir.builder import Builder, bind
+from ..ir.graph import Graph, Node, Value, constant
+from ..ir.origin import Origin, Phase, attributed_to
+from ..ir.primitives.creation import Constant, Iota
+from ..ir.primitives.elementwise import Cast, Elementwise
+from ..ir.primitives.indexing import Gather
+from ..ir.primitives.markers import ShardingConstraint
+from ..ir.primitives.pipeline import COMBINING, Accumulate, CannotLoop, Carried, Carry, MicroBatchIndex
+from ..ir.primitives.shape import Broadcast, Reshape, Slice, Transpose, full
+from ..ir.types import INT64
+from ..ir.uses import cached_per_graph
+
+LIGHT = (Broadcast, Cast, Constant, Elementwise, Iota, ShardingConstraint, Reshape, Slice, Transpose)
+"""These are views, or fuse with their readers. They are better made again than kept or sent."""
+
+
+@cached_per_graph
+def loop_of(graph: Graph) -> MicroBatchIndex | None:
+    return next((node.primitive for node in graph.nodes if type(node.primitive) is MicroBatchIndex), None)
+
+
+def phased(graph: Graph) -> Graph:
+    """The graph in the order of the phases, which its origins name. Raises CannotLoop."""
+    heads = [node for node in graph.nodes if isinstance(node.primitive, MicroBatchIndex)]
+    if not heads:
+        return graph
+    if len(heads) > 1:
+        raise CannotLoop("the graph runs micro-batches more than once")
+    phases = _by_dependence(graph)
+    _add_the_independent(graph, heads[0], phases)
+    count = heads[0].primitive.attributes["count"]
+    trains = any(node.origin.backward and phase is Phase.LOOP for node, phase in phases.items())
+
+    def stamped(node: Node) -> Node:
+        phase = phases[node]
+        runs = count if phase is Phase.LOOP or isinstance(node.primitive, Accumulate) else 1
+        # The search tells the passes apart by their order, so only the loop may have a backward pass.
+        backward = node.origin.backward and (phase is Phase.LOOP or not trains)
+        return replace(node, origin=replace(node.origin, phase=phase, runs=runs, backward=backward))
+
+    return replace(graph, nodes=tuple(map(stamped, sorted(graph.nodes, key=phases.__getitem__))))
+
+
+def _by_dependence(graph: Graph) -> dict[Node, Phase]:
+    """Those of the nodes that depend on the loop."""
+    phases: dict[Node, Phase] = {}
+    known_in: dict[Value, Phase] = {}
+    for node in graph.nodes:
+        read = {known_in[value] for value in node.inputs if value in known_in}
+        ends_loop = isinstance(node.primitive, Carried | Accumulate)
+        if ends_loop or isinstance(node.primitive, Carry | MicroBatchIndex):
+            read.add(Phase.LOOP)
+        if len(read) > 1:
+            raise CannotLoop(f"each micro-batch needs the sum over all of them, for {node.origin}")
+        for phase in read:
+            phases[node] = Phase.AFTER if isinstance(node.primitive, Accumulate) else phase
+            known_in.update(dict.fromkeys(node.outputs, Phase.AFTER if ends_loop else phase))
+    if any(known_in.get(value) is Phase.LOOP for value in (*graph.outputs, *graph.updates)):
+        raise CannotLoop("a tensor of one micro-batch is used outside it")
+    return phases
+
+
+def _add_the_independent(graph: Graph, head: Node, phases: dict[Node, Phase]) -> None:
+    """Each of the other nodes runs in the first phase that needs it, but in the loop only a light one or a gradient."""
+    needed: dict[Value, set[Phase]] = defaultdict(set)
+    for value in (*graph.outputs, *graph.updates):
+        needed[value].add(Phase.AFTER)
+    is_ahead = False
+    for node in reversed(graph.nodes):
+        is_ahead |= node is head
+        if node not in phases:
+            wanted = set().union(*(needed[value] for value in node.outputs))
+            if wanted == {Phase.LOOP} and (isinstance(node.primitive, LIGHT) or node.origin.backward):
+                phases[node] = Phase.LOOP
+            elif wanted <= {Phase.AFTER} and not (is_ahead and node.primitive.has_effects):
+                phases[node] = Phase.AFTER
+            else:
+                phases[node] = Phase.BEFORE
+        reads = [Phase.LOOP if isinstance(node.primitive, Accumulate) else phases[node]] * len(node.inputs)
+        if isinstance(node.primitive, Gather) and node.inputs[1] in head.outputs:
+            reads[0] = Phase.BEFORE
+        for value, phase in zip(node.inputs, reads, strict=True):
+            needed[value].add(phase)
+
+
+def reshard_origin(graph: Graph, value: Value, consumer: Origin | None, origin: Origin) -> Origin:
+    """`origin`, with the phase and the runs of a resharding of `value` for a reader, or else into its held sharding."""
+    if not (loop := loop_of(graph)):
+        return origin
+    phase = _phase(graph, value, consumer.phase if consumer else Phase.BEFORE)
+    if consumer is None and origin.phase is Phase.AFTER and phase is Phase.BEFORE:
+        phase = Phase.AFTER
+    return replace(origin, phase=phase, runs=loop.count if phase is Phase.LOOP else 1)
+
+
+def reshard_trip_count(graph: Graph, value: Value, consumer: Node | None) -> int:
+    """The same, for the search. None stands for the held sharding, or the end of the step."""
+    loop = loop_of(graph)
+    is_in_loop = (
+        loop and _phase(graph, value, consumer.origin.phase if consumer else Phase.BEFORE) is Phase.LOOP
+    )
+    return loop.count if loop and is_in_loop else 1
+
+
+def _phase(graph: Graph, value: Value, wanted_in: Phase) -> Phase:
+    producer = graph.producers.get(value)
+    if producer and isinstance(producer.primitive, Carried):
+        return Phase.AFTER
+    return (producer and producer.origin.phase) or wanted_in
+
+
+def unrolled(graph: Graph) -> Graph:
+    """A phased graph as a plain one, which the reference kernels can run."""
+    count = max((node.origin.runs for node in graph.nodes), default=1)
+    if count == 1:
+        return graph
+    once = [node for node in graph.nodes if node.origin.runs == 1]
+    with Builder() as builder:
+        values = {value: builder.input(value.type, value.name) for value in (*graph.inputs, *graph.state)}
+        following: dict[Value, Value] = {}
+
+        def apply(node: Node, index: int = 0) -> None:
+            operands = [values[value] for value in node.inputs]
+            match node.primitive:
+                case MicroBatchIndex():
+                    results = [constant(index, INT64)]
+                case Carry():
+                    results = [following[node.outputs[0]] if index else full(node.outputs[0].type, 0)]
+                case Carried():
+                    following[node.inputs[0]], results = operands[1], operands[1:]
+                case Accumulate(combine):
+                    results = [Cast(node.outputs[0].dtype)(*operands)]
+                    results = [COMBINING[combine](values[node.outputs[0]], *results)] if index else results
+                case primitive:
+                    with attributed_to(replace(node.origin, phase=Phase.BEFORE, runs=1)):
+                        results = list(bind(primitive, operands))
+            values.update(zip(node.outputs, results, strict=True))
+
+        for node in (node for node in once if node.origin.phase is Phase.BEFORE):
+            apply(node)
+        for index in range(count):
+            for node in (node for node in graph.nodes if node.origin.runs > 1):
+                apply(node, index)
+        for node in (node for node in once if node.origin.phase is Phase.AFTER):
+            apply(node)
+        ends = graph.inputs, graph.outputs, graph.state, graph.updates
+        return builder.finish(*([values[value] for value in end] for end in ends))

@@ -1,0 +1,80 @@
+"""Recomputation: the backward pass makes a value again, so that the forward pass needn't keep it.
+
+The graph is pure, so a repeated node gives the same result, random numbers included.
+"""
+
+from collections.abc import Collection, Iterator, Sequence
+from dataclasses import replace
+from typing import Any
+
+from ..ir.graph import Graph, Node, Value
+from ..ir.origin import WITH_RESULTS
+from ..ir.primitives.creation import Constant
+from ..ir.primitives.indexing import CheckIndices
+from ..ir.views import VIEWS, bases
+from .simplify import prune
+
+
+def can_rematerialize(node: Node) -> bool:
+    """Not a check, for every update waits for the last of those."""
+    is_once = node.primitive.has_effects or isinstance(node.primitive, CheckIndices | Constant)
+    return not (is_once or node.origin.backward)
+
+
+def rematerialize_marked(graph: Graph) -> Graph:
+    """The graph with the recomputation that the user marked. What leaves a marked Cell is kept."""
+    marked = {node for node in graph.nodes if node.origin.recompute and can_rematerialize(node)}
+    if not marked:
+        return graph
+    base_of = bases(graph)
+    for node in graph.nodes:
+        for value in node.inputs if not node.origin.backward else ():
+            producer = graph.producers.get(base_of.get(value, value))
+            if producer and producer.origin.recompute not in (node.origin.recompute, WITH_RESULTS):
+                marked.discard(producer)
+    return Rematerializer(graph, marked).graph
+
+
+def rematerialize(graph: Graph, places: Sequence[int]) -> Graph:
+    """The graph in which no backward pass reads the results of the nodes at `places`, but repeats them."""
+    return Rematerializer(graph, {graph.nodes[place] for place in places}).graph if places else graph
+
+
+class Rematerializer:
+    """Each repeat comes just before the first node that needs it. A view is repeated with its base."""
+
+    def __init__(self, graph: Graph, dropped: Collection[Node]) -> None:
+        self.repeats: dict[Value, Value] = {}
+        self.originals: dict[Node, Node] = {}
+        self._producers: dict[Value, tuple[int, Node]] = {}
+        nodes: list[Node] = []
+        for place, node in enumerate(graph.nodes):
+            if node.origin.backward and not self._producers.keys().isdisjoint(node.inputs):
+                nodes += self._missing(node)
+                node = self._reading_repeats(node)
+            elif node.inputs[0] in self._producers if isinstance(node.primitive, VIEWS) else node in dropped:
+                self._producers.update(dict.fromkeys(node.outputs, (place, node)))
+            nodes.append(node)
+        self.graph = prune(replace(graph, nodes=tuple(nodes)))
+        self.unneeded = self._producers.keys() - self.graph.producers.keys()
+        """The values that the forward pass made only for the backward pass."""
+
+    def _missing(self, consumer: Node) -> Iterator[Node]:
+        found: dict[int, Node] = {}
+        pending = list(consumer.inputs)
+        for value in pending:
+            if value in self._producers and value not in self.repeats:
+                place, node = self._producers[value]
+                if place not in found:
+                    found[place] = node
+                    pending += node.inputs
+        for _, node in sorted(found.items()):
+            results = tuple(Value(value.type) for value in node.outputs)
+            origin = replace(node.origin, backward=True, is_remat=True)
+            yield self._reading_repeats(node, outputs=results, origin=origin)
+            self.repeats.update(zip(node.outputs, results, strict=True))
+
+    def _reading_repeats(self, node: Node, **changes: Any) -> Node:
+        new = replace(node, inputs=tuple(self.repeats.get(value, value) for value in node.inputs), **changes)
+        self.originals[new] = node
+        return new

@@ -1,0 +1,254 @@
+"""Plans that users keep. They name Parameters and ops, so they outlast changes to the graph and the engine."""
+
+import json
+import math
+import os
+import uuid
+import warnings
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Annotated, Any
+
+import msgspec
+
+from ..ir.graph import Graph, Value
+from ..ir.origin import user_line
+from ..ir.primitives.attention import Attention
+from ..ir.types import Shape
+from ..passes.loop_phases import phased
+from ..planner.pipeline.plan import AnyPlan, Pipeline, StateConstraints
+from ..planner.pipeline.stage_assignment import is_everywhere
+from ..sharding.sharding import Mesh, Sharding
+from ..util.toml import SettingsError, convert
+from .op_calls import can_be_pinned, numbered, op_calls, operand_slices, with_pins
+
+FORMAT = "autopar plan"
+VERSIONS = (1, 2)
+"""Version 2 has stages, and attention as one op. A plan with neither is written as 1, which every release reads."""
+SIZE_LIMIT = 32 << 20
+
+Natural = Annotated[int, msgspec.Meta(ge=0)]
+Count = Annotated[int, msgspec.Meta(ge=1)]
+
+
+class _Parameter(msgspec.Struct, forbid_unknown_fields=True, omit_defaults=True):
+    shape: tuple[Natural, ...]
+    slices: tuple[Count, ...]
+    mesh: tuple[Count, ...]
+    axes: tuple[tuple[Natural, ...], ...]
+    """For each dimension, the axes of the mesh that cut it."""
+    granules: tuple[Count, ...]
+    stage: Natural = 0
+    stages: Count = 1
+    """Written only for a pipeline. `mesh` is then that of the stage."""
+
+    def __post_init__(self) -> None:
+        if self.stage >= self.stages:
+            raise ValueError("'stage' should be less than 'stages'")
+        used = [axis for axes in self.axes for axis in axes]
+        if not len(self.shape) == len(self.slices) == len(self.axes) == len(self.granules):
+            raise ValueError("'shape', 'slices', 'axes' and 'granules' should each have an item a dimension")
+        if len(set(used)) < len(used) or any(axis >= len(self.mesh) for axis in used):
+            raise ValueError("'axes' should name axes of 'mesh', each at most once")
+        if self.slices != tuple(math.prod(self.mesh[axis] for axis in axes) for axes in self.axes):
+            raise ValueError("'slices' should be the products of the sizes of 'mesh' along 'axes'")
+        if any(size % granule for size, granule in zip(self.shape, self.granules, strict=True)):
+            raise ValueError("'granules' should divide 'shape'")
+
+    @staticmethod
+    def of(value: Value, sharding: Sharding, stage: int, stages: int) -> "_Parameter":
+        axes, granules = (
+            tuple(cut.axes for cut in sharding.dims),
+            tuple(cut.block_size for cut in sharding.dims),
+        )
+        return _Parameter(value.shape, sharding.slices, sharding.mesh.shape, axes, granules, stage, stages)
+
+    def sharding(self) -> Sharding:
+        sharding = Sharding.replicated(Mesh(self.mesh), len(self.shape))
+        for dimension, axes in enumerate(self.axes):
+            for axis in axes:
+                sharding = sharding.split(self.shape, dimension, axis, self.granules[dimension])
+        return sharding
+
+
+class _Op(msgspec.Struct, forbid_unknown_fields=True):
+    shapes: tuple[tuple[Natural, ...], ...]
+    slices: tuple[tuple[Count, ...], ...]
+
+    def __post_init__(self) -> None:
+        if list(map(len, self.shapes)) != list(map(len, self.slices)):
+            raise ValueError("'slices' should have a count for each dimension of each of 'shapes'")
+
+
+class _Contents(msgspec.Struct):
+    format: str
+    version: int
+    devices: Count
+    parameters: dict[str, _Parameter]
+    ops: dict[str, _Op]
+
+
+class PlanFile:
+    """One setting of a path. It is read once, and collects what the job's graphs save."""
+
+    def __init__(self, path: str | os.PathLike[str]) -> None:
+        self.path = Path(path).expanduser()
+        self._contents: _Contents | None = None
+        self._has_fitted = False
+
+    @property
+    def names_parts_of_attention(self) -> bool:
+        """Version 1 has an entry for each op within an attention, which needs those ops to stay apart."""
+        self._contents = self._contents or _read(self.path)
+        return self._contents.version == 1
+
+    def save(self, plan: AnyPlan) -> None:
+        """Add the plan to those of the job's other graphs, and write the file."""
+        plans = (
+            list(map(plan.plan, range(len(plan.representatives)))) if isinstance(plan, Pipeline) else [plan]
+        )
+        graph = plan.split.graph if isinstance(plan, Pipeline) else plan.graph
+        devices = len(plans) * plans[0].mesh.size
+        if self._contents is None or self._contents.devices != devices:
+            self._contents = _Contents(FORMAT, VERSIONS[0], devices, {}, {})
+        if len(plans) > 1 or any(isinstance(node.primitive, Attention) for node in graph.nodes):
+            self._contents.version = VERSIONS[1]
+        names = {graph.state[place]: name for name, place in _parameters(graph).items()}
+        ops = {call.origin.call: call.name for call in op_calls(graph)}
+        for stage, own in enumerate(plans):
+            for value, sharding in zip(own.graph.state, own.state_shardings, strict=True):
+                if value in names and not (len(plans) > 1 and is_everywhere(value)):
+                    self._contents.parameters[names[value]] = _Parameter.of(
+                        value, sharding, stage, len(plans)
+                    )
+            calls = operand_slices(own)
+            for (call, slices), is_plain in zip(calls.items(), can_be_pinned(own, list(calls)), strict=True):
+                self._contents.ops.pop(name := ops.get(call.origin.call, ""), None)
+                if is_plain and name:
+                    self._contents.ops[name] = _Op(
+                        tuple(value.shape for value in call.operands), tuple(slices)
+                    )
+        # Renamed into place, so that a reader sees the old file or the new one.
+        target = self.path.resolve()
+        draft = target.with_name(f".{uuid.uuid4().hex}.plan")
+        try:
+            target.parent.mkdir(parents=True, exist_ok=True)
+            draft.write_text(_text(self._contents), encoding="utf-8")
+            draft.replace(target)
+        except OSError as error:
+            if os.path.exists(draft):
+                draft.unlink()
+            raise SettingsError(f"{self.path}: the plan can't be saved: {error.strerror}") from None
+
+    def apply(self, graph: Graph, given: StateConstraints, devices: int) -> tuple[Graph, StateConstraints]:
+        """The graph with the file's ops pinned, and the file's shardings and stages for the state that has none yet."""
+        contents = self._contents = self._contents or _read(self.path)
+        places = _parameters(graph)
+        if misfit := _misfit(contents, {name: graph.state[place] for name, place in places.items()}, devices):
+            message = f"{self.path}: this plan {misfit}"
+            if not self._has_fitted:
+                raise SettingsError(f"{message}. Save a plan for this job, or unset strategy_ckpt_load_file.")
+            # The file is the job's, and this is one more of its networks.
+            warnings.warn_explicit(f"{message}, so this graph is planned afresh", UserWarning, *user_line())
+            return graph, given
+        self._has_fitted |= bool(places)
+        entries = {places[name]: entry for name, entry in contents.parameters.items() if name in places}
+        stages = max((entry.stages for entry in entries.values()), default=given.stages)
+        if stages != given.stages:
+            if given.holds_weights(graph):  # They have since been trained in other stages.
+                return graph, given
+            given = StateConstraints((None,) * len(graph.state))
+        shardings, owner_stages = list(given.shardings), list(given.owner_stages or [None] * len(graph.state))
+        for place, entry in entries.items():
+            if entry.stages == stages and not shardings[place]:
+                shardings[place], owner_stages[place] = entry.sharding(), entry.stage
+        pinned = {
+            call: saved.slices
+            for call in op_calls(graph)
+            if (saved := contents.ops.get(call.name))
+            and saved.shapes == tuple(value.shape for value in call.operands)
+            and not call.is_pinned
+        }
+        return phased(with_pins(graph, pinned)), StateConstraints(
+            tuple(shardings), stages, tuple(owner_stages) * (stages > 1)
+        )
+
+
+def saved_shardings(path: str | os.PathLike[str]) -> dict[str, tuple[Shape, Sharding]]:
+    """The whole shape and the sharding of each Parameter in a plan file."""
+    parameters = _read(Path(path).expanduser()).parameters
+    return {name: (saved.shape, saved.sharding()) for name, saved in parameters.items()}
+
+
+def _parameters(graph: Graph) -> dict[str, int]:
+    """The place in the state of each that has a name."""
+    places = [place for place, value in enumerate(graph.state) if value.name]
+    return dict(zip(numbered([graph.state[place].name for place in places]), places, strict=True))
+
+
+def _misfit(contents: _Contents, parameters: dict[str, Value], devices: int) -> str | None:
+    if contents.devices != devices:
+        return f"is for {contents.devices} devices, but device_num is {devices}"
+    for name, value in parameters.items():
+        if (saved := contents.parameters.get(name)) and saved.shape != value.shape:
+            return f"is for another model: its '{name}' has shape {saved.shape}, not {value.shape}"
+    # Any two models may have a step count and a learning rate in common.
+    weights = [name for name, value in parameters.items() if value.type.size > 1]
+    if weights and contents.parameters.keys().isdisjoint(weights):
+        return f"is for another model: it has none of this one's Parameters, such as '{weights[0]}'"
+    return None
+
+
+def _text(contents: _Contents) -> str:
+    """JSON with a line for each Parameter and op."""
+
+    def written(item: Any) -> str:
+        if not isinstance(item, dict):
+            return json.dumps(item)
+        lines = (f"\n    {json.dumps(name)}: {json.dumps(entry)}" for name, entry in item.items())
+        return f"{{{','.join(lines)}\n  }}"
+
+    parts = (f'\n  "{key}": {written(item)}' for key, item in msgspec.to_builtins(contents).items())
+    return f"{{{','.join(parts)}\n}}\n"
+
+
+def _without_repeats(pairs: Sequence[tuple[str, Any]]) -> dict[str, Any]:
+    table: dict[str, Any] = {}
+    for key, item in pairs:
+        if key in table and table[key] != item:
+            raise ValueError(f"the key '{key}' comes twice, with different values")
+        table[key] = item
+    return table
+
+
+def _read(path: Path) -> _Contents:
+    try:
+        with path.open("rb") as file:
+            data = file.read(SIZE_LIMIT + 1)
+        if len(data) > SIZE_LIMIT:
+            raise ValueError(f"it has more than {SIZE_LIMIT:,} bytes")
+        table = json.loads(data, object_pairs_hook=_without_repeats)
+    except OSError as error:
+        raise SettingsError(f"{path}: the plan can't be loaded: {error.strerror}") from None
+    except (ValueError, RecursionError) as error:
+        raise SettingsError(f"{path}: not a plan in autopar's JSON format, or damaged: {error}") from None
+    if not isinstance(table, dict) or table.get("format") != FORMAT:
+        raise SettingsError(f"{path}: not a plan: one has the key 'format', with the value '{FORMAT}'")
+    if table.get("version") not in VERSIONS:
+        raise SettingsError(
+            f"{path}: version is {table.get('version')!r}, but this release of autopar reads versions 1 and 2"
+        )
+    # Entry by entry, so that an error names the one that is wrong.
+    for section, kind in (("parameters", _Parameter), ("ops", _Op)):
+        for name, entry in table[section].items() if isinstance(table.get(section), dict) else ():
+            try:
+                table[section][name] = msgspec.convert(entry, kind)
+            except msgspec.ValidationError as error:
+                raise SettingsError(f"{path}: {section}: '{name}': {error}") from None
+    contents = convert(table, _Contents, str(path))
+    for name, parameter in contents.parameters.items():
+        if math.prod(parameter.mesh) * parameter.stages != contents.devices:
+            raise SettingsError(
+                f"{path}: parameters: '{name}': 'mesh' should have {contents.devices // parameter.stages} devices"
+            )
+    return contents

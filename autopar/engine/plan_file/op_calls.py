@@ -1,0 +1,114 @@
+"""A graph's forward pass as the user wrote it: calls of public ops, each with a name and operands."""
+
+from collections import Counter, defaultdict
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+
+from ..ir.graph import Graph, Node, Value
+from ..ir.origin import Origin
+from ..ir.primitives.creation import Constant
+from ..ir.primitives.markers import ShardingConstraint
+from ..ir.uses import Pass, passes
+from ..sharding.plan import ShardingPlan
+
+Slices = tuple[int, ...]
+
+
+@dataclass(frozen=True, eq=False)
+class OpCall:
+    name: str
+    """Such as "Net/head-Dense/MatMul", with "#2" for the second call of that op in that Cell."""
+    nodes: Sequence[Node]
+    operands: Mapping[Value, Sequence[tuple[Node, int]]]
+    """The tensors that it takes, but for scalars, each with the nodes that read it and their place for it."""
+
+    @property
+    def origin(self) -> Origin:
+        return self.nodes[0].origin
+
+    @property
+    def is_pinned(self) -> bool:
+        return any(isinstance(node.primitive, ShardingConstraint) for node in self.nodes)
+
+
+def numbered(names: Sequence[str]) -> list[str]:
+    """The names, made unique."""
+    seen: Counter[str] = Counter()
+    unique = []
+    for name in names:
+        seen[name] += 1
+        unique.append(name if seen[name] == 1 else f"{name}#{seen[name]}")
+    return unique
+
+
+def op_calls(graph: Graph) -> list[OpCall]:
+    by_call = defaultdict(list)
+    for node, in_pass in passes(graph).items():
+        if in_pass is Pass.FORWARD and node.origin.op and not isinstance(node.primitive, Constant):
+            by_call[node.origin.call].append(node)
+    names = numbered(["/".join([*first.origin.cells, first.origin.op]) for first, *_ in by_call.values()])
+    calls = (
+        OpCall(name, nodes, _operands(nodes)) for name, nodes in zip(names, by_call.values(), strict=True)
+    )
+    return [call for call in calls if call.operands]
+
+
+def _operands(nodes: Sequence[Node]) -> dict[Value, list[tuple[Node, int]]]:
+    """In the order of the op's arguments, which is that of its pins, or else that of a walk from its results."""
+    inside = {value: node for node in nodes for value in node.outputs}
+    found: dict[Value, list[tuple[Node, int]]] = defaultdict(list)
+    visited = set()
+
+    def visit(node: Node) -> None:
+        if node not in visited:
+            visited.add(node)
+            for place, value in enumerate(node.inputs):
+                if value in inside:
+                    visit(inside[value])
+                elif value.ndim:
+                    found[value].append((node, place))
+
+    pins = [
+        node
+        for node in nodes
+        if isinstance(node.primitive, ShardingConstraint) and node.inputs[0] not in inside
+    ]
+    for node in (*pins, *reversed(nodes)):
+        visit(node)
+    return dict(found)
+
+
+def operand_slices(plan: ShardingPlan) -> dict[OpCall, list[Slices]]:
+    """Into how many slices each call has its operands cut, where it first reads them."""
+    reads = {node: strategy.inputs for node, strategy in zip(plan.graph.nodes, plan.strategies, strict=True)}
+    return {
+        call: [reads[node][place].slices for (node, place), *_ in call.operands.values()]
+        for call in op_calls(plan.graph)
+    }
+
+
+def can_be_pinned(plan: ShardingPlan, calls: Sequence[OpCall]) -> list[bool]:
+    """Whether pins could say how the plan runs each call: not if it takes partial sums, or reshards inside."""
+    reads = {node: strategy.inputs for node, strategy in zip(plan.graph.nodes, plan.strategies, strict=True)}
+
+    def is_plain(consumers: Sequence[tuple[Node, int]]) -> bool:
+        sharding, *others = {reads[node][place] for node, place in consumers}
+        return not others and not sharding.partial
+
+    return [all(map(is_plain, call.operands.values())) for call in calls]
+
+
+def with_pins(graph: Graph, pinned: Mapping[OpCall, Sequence[Slices]]) -> Graph:
+    """The graph in which those ops first read their operands so, as `operand_slices` tells it."""
+    pins: dict[tuple[Node, int], Node] = {}
+    for call, entries in pinned.items():
+        for (value, consumers), slices in zip(call.operands.items(), entries, strict=True):
+            marker = ShardingConstraint(slices, call.origin.call, binds_work=False)
+            pin = Node(marker, (value,), (Value(value.type),), call.origin)
+            pins.update(dict.fromkeys(consumers, pin))
+    nodes: dict[Node, None] = {}
+    for node in graph.nodes:
+        own = {place: pins[node, place] for place in range(len(node.inputs)) if (node, place) in pins}
+        inputs = (own[place].outputs[0] if place in own else value for place, value in enumerate(node.inputs))
+        nodes.update(dict.fromkeys([*own.values(), replace(node, inputs=tuple(inputs))]))
+    return replace(graph, nodes=tuple(nodes))

@@ -1,0 +1,48 @@
+"""What a step of a resharding costs the busiest rank, on links that may differ within and between hosts."""
+
+import functools
+import math
+
+import numpy as np
+
+from ...ir.types import TensorType
+from ...sharding.cluster import Cluster
+from ...sharding.reshard import ReshardKind, ReshardStep
+from ...sharding.sharding import Mesh, Sharding
+
+
+def step_seconds(step: ReshardStep, whole: TensorType, cluster: Cluster) -> float:
+    if step.kind is ReshardKind.SLICE:
+        return 0.0
+    before, after = step.source.most_bytes(whole), step.target.most_bytes(whole)
+    memory_rate = cluster.device.memory_gb_per_second * 1e9
+    if step.kind is ReshardKind.TO_PARTIAL:
+        return after / memory_rate
+    # Blocks that don't lie along the leading axis are copied, to pack and to unpack them.
+    copied = before * _is_strided(step.target, step, whole) + after * _is_strided(step.source, step, whole)
+    latency, byte = _link(step.source.mesh, step.axes, step.kind is ReshardKind.ALL_TO_ALL, cluster)
+    return latency + byte * step.kind.bytes_sent(step.ranks, before, after) + 2 * copied / memory_rate
+
+
+@functools.lru_cache(maxsize=1 << 10)
+def _link(mesh: Mesh, axes: tuple[int, ...], is_all_to_all: bool, cluster: Cluster) -> tuple[float, float]:
+    """The seconds of a collective, and those of each byte that it sends.
+
+    A group that spans hosts works in two levels, so that each byte crosses between two hosts only once.
+    """
+    near, far = cluster.link, cluster.network or cluster.link
+    ranks, hosts = mesh.extent(axes), _hosts_spanned(mesh, axes, cluster.devices_per_host)
+    crossing = (hosts - 1) / (ranks - 1) * (ranks / hosts if is_all_to_all else 1)
+    latency = (far if hosts > 1 else near).latency_microseconds * 1e-6
+    return latency, (crossing / far.gb_per_second + (1 - crossing) / near.gb_per_second) / 1e9
+
+
+def _hosts_spanned(mesh: Mesh, axes: tuple[int, ...], devices_per_host: int | None) -> int:
+    """By the most scattered group. Neighbouring ranks share a host."""
+    hosts = np.arange(mesh.size).reshape(mesh.shape) // (devices_per_host or mesh.size)
+    groups = np.moveaxis(hosts, axes, range(len(axes))).reshape(mesh.extent(axes), -1)
+    return 1 + int(np.count_nonzero(np.diff(np.sort(groups, axis=0), axis=0), axis=0).max())
+
+
+def _is_strided(sharding: Sharding, step: ReshardStep, whole: TensorType) -> bool:
+    return math.prod(whole.shape[: sharding.dimension(step.axes[0]) or 0]) > 1

@@ -1,0 +1,1 @@
+"""Planning under a memory limit: sharded state and rematerialization."""

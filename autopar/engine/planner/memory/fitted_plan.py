@@ -1,0 +1,123 @@
+"""What planning under a memory limit gives: a plan, or the news that there is none."""
+
+from __future__ import annotations
+
+import functools
+import math
+from collections import Counter
+from collections.abc import Mapping
+from dataclasses import dataclass, fields, replace
+from typing import Any
+
+from ...ir.graph import Graph
+from ...passes.remat import rematerialize
+from ...sharding.plan import ShardingPlan
+from ...sharding.sharding import Sharding
+from ..cost.peak_memory import PeakMemory
+
+_LARGEST_SHOWN = 8
+
+
+@dataclass(frozen=True, eq=False, repr=False, kw_only=True)
+class FittedPlan(ShardingPlan):
+    """Its `graph` is `original` with the recomputation in it. No plan that fits is faster than `lower_bound`."""
+
+    original: Graph
+    recomputed: tuple[int, ...] = ()
+    """The places, in `original`, of the nodes that the backward pass runs again."""
+    whole_inputs: tuple[int, ...] = ()
+    """The places of the inputs that every rank is given all of."""
+    memory_limit: int | None = None
+    lowered_bytes: int | None = None
+    """What its program needs on the fullest device, if it has been lowered."""
+
+    @classmethod
+    def of(cls, plan: ShardingPlan, **more: Any) -> FittedPlan:
+        own = {each.name: getattr(plan, each.name) for each in fields(plan)}
+        own.setdefault("original", plan.graph)
+        return cls(**own | more)
+
+    def but(self, **findings: Any) -> FittedPlan:
+        """With other figures. The shardings stay, so a footprint that is known does too."""
+        changed = replace(self, **findings)
+        vars(changed).update({"peak_memory": self.peak_memory} if "peak_memory" in vars(self) else {})
+        return changed
+
+    @property
+    def shardings(self) -> tuple[Any, ...]:
+        """Equal for plans of one `original` that make the same programs."""
+        ends = self.input_shardings, self.state_shardings, self.output_shardings
+        return self.recomputed, ends, self.strategies, list(self.reshard_points.values())
+
+    @functools.cached_property
+    def as_fed(self) -> ShardingPlan:
+        """A program takes contiguous blocks. Where one would have to be copied out of an input that every rank
+        has, it takes the whole input instead, and its kernels read their part through strides."""
+        shardings = list(self.input_shardings)
+        for place in self.whole_inputs:
+            value = self.graph.inputs[place]
+            last_cut = max((axis for axis, cut in enumerate(shardings[place].dims) if cut.axes), default=0)
+            if math.prod(value.shape[:last_cut]) > 1:
+                shardings[place] = Sharding.replicated(self.mesh, value.ndim)
+        return replace(self, input_shardings=tuple(shardings))
+
+    @functools.cached_property
+    def peak_memory(self) -> PeakMemory:
+        return PeakMemory(self.as_fed)
+
+    @property
+    def peak_bytes(self) -> int:
+        return self.peak_memory.peak_bytes if self.lowered_bytes is None else self.lowered_bytes
+
+    def to_choices(self) -> dict[str, Any]:
+        return super().to_choices() | {
+            name: getattr(self, name) for name in ("recomputed", "whole_inputs", "memory_limit")
+        }
+
+    @classmethod
+    def from_choices(cls, graph: Graph, data: Mapping[str, Any]) -> FittedPlan:
+        """`graph` is equal to the `original`."""
+        places, whole_inputs = tuple(data["recomputed"]), tuple(data["whole_inputs"])
+        plan = ShardingPlan.from_choices(rematerialize(graph, places), data)
+        return cls.of(
+            plan,
+            original=graph,
+            recomputed=places,
+            whole_inputs=whole_inputs,
+            memory_limit=data["memory_limit"],
+        )
+
+
+class DoesNotFit(MemoryError, RuntimeError):
+    """`least` is the plan that needs the least memory of those that were found."""
+
+    def __init__(self, least: FittedPlan) -> None:
+        super().__init__()
+        self.least = least
+
+    def __str__(self) -> str:
+        plan, held = self.least, self.least.peak_memory.largest(None)
+        limit, needed, devices = plan.memory_limit or 0, plan.peak_bytes, plan.mesh.size
+        roles = Counter[str]()
+        for tensor in held:
+            roles[tensor.role] += tensor.type.nbytes
+        lines = [
+            f"no plan for {devices} device{'s' * (devices > 1)} fits in the memory limit of {_size(limit)} "
+            f"({limit} bytes) a device.",
+            f"The least memory that a plan was found for is {_size(needed)} ({needed} bytes): "
+            + ", ".join(f"{role} {_size(nbytes)}" for role, nbytes in roles.most_common())
+            + ".",
+            "The largest tensors at its peak, as a device holds them:",
+            *(
+                f"  {_size(tensor.type.nbytes):>10}  {tensor.role:10}  {tensor.type}  {tensor.name}"
+                for tensor in held[:_LARGEST_SHOWN]
+            ),
+            f"Use more devices, a smaller batch or a smaller model, or set memory_limit={needed} or more.",
+        ]
+        return "\n".join(lines)
+
+
+def _size(count: int) -> str:
+    """Rounded up, so that the figure serves as a limit."""
+    power = min(4, max(count.bit_length() - 1, 0) // 10)
+    return f"{math.ceil(count * 100 / 1024**power) / 100:g} {('B', 'KiB', 'MiB', 'GiB', 'TiB')[power]}"

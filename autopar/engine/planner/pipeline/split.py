@@ -1,0 +1,171 @@
+"""From one graph to a graph for each stage, with Send and Receive between them."""
+
+import itertools
+from collections.abc import Hashable, Mapping, Sequence
+from dataclasses import replace
+from typing import NamedTuple
+
+from ...ir.graph import Graph, Node, Value
+from ...ir.origin import Origin, Phase
+from ...ir.primitives.pipeline import Carried, Carry, MicroBatchIndex, Receive, Send
+from ...passes.loop_phases import loop_of
+from ...passes.remat import rematerialize_marked
+from ...spmd.schedule import in_flight
+from .stage_assignment import StageAssignment, StageError, is_everywhere
+
+
+class Stage(NamedTuple):
+    graph: Graph
+    inputs: tuple[int, ...]
+    """The places of its inputs among those of the whole graph. So too for the next two."""
+    state: tuple[int, ...]
+    outputs: tuple[int, ...]
+
+    @staticmethod
+    def whole(graph: Graph) -> "Stage":
+        return Stage(graph, *(tuple(range(len(end))) for end in (graph.inputs, graph.state, graph.outputs)))
+
+    @property
+    def shape(self) -> Hashable:
+        """Equal for stages that can share a plan, as those of repeated layers do."""
+        graph = self.graph
+        numbers = dict(zip((*graph.inputs, *graph.state, *graph.producers), itertools.count()))
+        nodes = [
+            (node.primitive, node.origin.phase, node.origin.backward, *map(numbers.get, node.inputs))
+            for node in graph.nodes
+        ]
+        ends = graph.inputs, graph.state, graph.outputs, graph.updates
+        return *nodes, *(tuple((numbers[value], value.type) for value in end) for end in ends)
+
+
+class Channel(NamedTuple):
+    value: Value
+    sender: int
+    receiver: int
+
+
+class Split:
+    """The nodes keep one order in all stages, in which activations only go on and gradients then only go back.
+    Sending doesn't wait for the receiver, so no two stages can wait for each other."""
+
+    def __init__(
+        self,
+        staging: StageAssignment,
+        hosts: Sequence[range],
+        batch: Mapping[Value, tuple[int, ...]],
+        warmup_depth: int = 1,
+    ) -> None:
+        """`hosts` has those of each stage, and `batch` the dimensions of each value that run over the batch."""
+        self._staging, self._hosts, self._batch = staging, hosts, batch
+        self.warmup_depth = warmup_depth
+        graph = self.graph = staging.flow.graph
+
+        def is_in_backward_pass(node: Node) -> bool:
+            return node.origin.phase is Phase.LOOP and node in staging.flow.returning
+
+        in_order = sorted(graph.nodes, key=lambda node: (node.origin.phase, is_in_backward_pass(node)))
+        self._times = {node: float(time) for time, node in enumerate(in_order)}
+        self._turn = next((time for node, time in self._times.items() if is_in_backward_pass(node)), 0.0)
+        self._carried = {node.inputs[0]: node for node in graph.nodes if isinstance(node.primitive, Carried)}
+        self._nodes: list[dict[Node, float]] = [{} for _ in hosts]
+        """Each stage's, with their times. A Send comes just after its value is made, and a Receive just before
+        that is read. Those of Parameters come before all else."""
+        self._has: list[set[Value]] = [set() for _ in hosts]
+        self._awaiting: set[int] = set()
+        """The stages to which a later one returns something."""
+        self.channels: list[Channel] = []
+
+        everywhere = range(len(hosts))
+        for node in in_order:
+            for stage in everywhere if isinstance(node.primitive, MicroBatchIndex) else ():
+                self._add(node, stage)
+            if node in staging.stages:
+                self._add(node, staging.stages[node])
+        state = [
+            everywhere if is_everywhere(value) else [staging.owner_stages[value]] for value in graph.state
+        ]
+        outputs = [everywhere if is_everywhere(value) else [staging.place(value)] for value in graph.outputs]
+        for value, stages in zip((*graph.updates, *graph.outputs), (*state, *outputs), strict=True):
+            for stage in stages:
+                self._fetch([value], stage, len(in_order))
+        self.stages = [self._stage(stage, state, outputs) for stage in everywhere]
+
+    def in_flight_counts(self, warmup_depth: int | None = None) -> list[int]:
+        """How many micro-batches each stage has in flight, or would have with another lead."""
+        loop, last = loop_of(self.graph), len(self._hosts) - 1
+        return [
+            in_flight(loop.count, last - stage, warmup_depth or self.warmup_depth)
+            if loop and stage in self._awaiting
+            else 1
+            for stage in range(last + 1)
+        ]
+
+    def _add(self, node: Node, stage: int) -> None:
+        self._fetch(node.inputs, stage, self._times[node])
+        self._nodes[stage][node] = self._times[node]
+        self._has[stage].update(node.outputs)
+
+    def _fetch(self, values: Sequence[Value], stage: int, time: float) -> None:
+        """See that the stage has the values by that time."""
+        staging, has, pending = self._staging, self._has[stage], list(values)
+        for value in pending:
+            if value in has:
+                continue
+            has.add(value)
+            producer = self.graph.producers.get(value)
+            if producer is None or producer in staging.stages:
+                sender = (
+                    staging.owner_stages.get(value, stage) if producer is None else staging.stages[producer]
+                )
+                if sender != stage:
+                    self._send(value, producer, sender, stage, time)
+                continue
+            self._nodes[stage][producer] = self._times[producer]
+            pending += producer.inputs
+            if isinstance(producer.primitive, Carry):
+                pending += self._next_value(self._carried[value], producer.primitive.variable, stage)
+
+    def _next_value(self, carried: Node, name: str, stage: int) -> Sequence[Value]:
+        """What a stage has to compute as well, if it reads what one micro-batch leaves to the next."""
+        if self._staging.stages.get(carried, stage) != stage or carried in self._staging.flow.returning:
+            raise StageError(
+                f"'{name}' is written by each micro-batch, so only one stage's forward pass may use it. "
+                "Give each stage a Parameter of its own, or keep its uses in one stage."
+            )
+        return () if carried in self._staging.stages else carried.outputs
+
+    def _send(self, value: Value, producer: Node | None, sender: int, receiver: int, time: float) -> None:
+        origin = producer.origin if producer else Origin()
+        if producer and (origin.phase is Phase.AFTER or isinstance(producer.primitive, Carried)):
+            origin = replace(origin, phase=Phase.AFTER, runs=1)
+        origin, channel = replace(origin, recompute=0), len(self.channels)
+        self.channels.append(Channel(value, sender, receiver))
+        # The earlier of the two is never further ahead of the other than it has micro-batches in flight.
+        copies = in_flight(origin.runs, len(self._hosts) - 1 - min(sender, receiver), self.warmup_depth)
+        send = Node(Send(channel, copies), (value,), (), origin)
+        self._nodes[sender][send] = self._times[producer] + 0.25 if producer else -1
+        crosses_hosts = self._hosts[sender] != self._hosts[receiver] or len(self._hosts[sender]) > 1
+        returns = sender > receiver and origin.phase is Phase.LOOP
+        if returns and receiver not in self._awaiting:
+            # It opens the stage's backward pass. All that comes before is kept for each micro-batch in flight.
+            self._awaiting.add(receiver)
+            time = self._turn
+        receive = Receive(channel, value.type, self._batch.get(value, ()), crosses_hosts, returns)
+        self._nodes[receiver][Node(receive, (), (value,), origin)] = time - 0.25 if producer else -0.5
+
+    def _stage(self, stage: int, state: Sequence[Sequence[int]], outputs: Sequence[Sequence[int]]) -> Stage:
+        graph, times = self.graph, self._nodes[stage]
+
+        def own(node: Node) -> Node:
+            if not isinstance(head := node.primitive, MicroBatchIndex):
+                return node
+            return replace(node, primitive=replace(head, in_flight=self.in_flight_counts()[stage]))
+
+        nodes = tuple(map(own, sorted(times, key=lambda node: (node.origin.phase, times[node]))))
+        inputs = tuple(place for place, value in enumerate(graph.inputs) if value in self._has[stage])
+        held, given = (
+            tuple(place for place, stages in enumerate(ends) if stage in stages) for ends in (state, outputs)
+        )
+        ends = (graph.inputs, inputs), (graph.outputs, given), (graph.state, held), (graph.updates, held)
+        first, *others = (tuple(values[place] for place in places) for values, places in ends)
+        return Stage(rematerialize_marked(Graph(first, nodes, *others)), inputs, held, given)

@@ -1,0 +1,166 @@
+"""The stage of every node and Parameter, given a wish for each node of the forward pass.
+
+A wish is a stage. The node runs there unless it reads a result of a later one.
+
+Activations only go on to later stages, and gradients only back to earlier ones, which is all that the schedule
+needs. What comes of inputs, constants and scalars alone has no stage: each stage that needs it computes it.
+"""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+
+from ...ir.graph import Graph, Node, Value
+from ...ir.origin import Phase
+from ...ir.primitives.elementwise import add
+from ...ir.primitives.pipeline import Accumulate, Carried, Carry, MicroBatchIndex
+from ...ir.uses import Pass, passes
+from ...passes.loop_phases import LIGHT
+from ...passes.simplify import prune
+
+
+class StageError(ValueError):
+    """Stages into which this graph can't be cut."""
+
+
+def is_everywhere(value: Value) -> bool:
+    """Whether, as state or as a result, it is on every stage."""
+    return value.type.size <= 1
+
+
+class Flow:
+    """What staging needs to know of a graph, wherever the cuts are."""
+
+    def __init__(self, graph: Graph) -> None:
+        self.graph = graph
+        self.weights: dict[Value, tuple[Value, ...]] = {
+            value: (value,) for value in graph.state if not is_everywhere(value)
+        }
+        """For a value without a stage, the state with one that it is made of."""
+        self.anchored: dict[Node, None] = {}
+        """The nodes that have a stage."""
+        self.of_weights_alone: set[Node] = set()
+        self.returning: set[Node] = set()
+        """The nodes of the backward pass, and whatever else in the loop depends on them."""
+        data, staged, returned = set(graph.inputs), set[Value](), set[Value]()
+        for node in graph.nodes:
+            primitive, inputs = node.primitive, node.inputs
+            weights = tuple(
+                dict.fromkeys(weight for value in inputs for weight in self.weights.get(value, ()))
+            )
+            is_of_loop = isinstance(primitive, Carried | Carry | MicroBatchIndex | Accumulate)
+            has_data = isinstance(primitive, Carry | MicroBatchIndex) or not data.isdisjoint(inputs)
+            is_work = primitive.has_effects or (weights and (has_data or not isinstance(primitive, LIGHT)))
+            if not staged.isdisjoint(inputs) or (is_work and not is_of_loop):
+                self.anchored[node] = None
+                staged.update(node.outputs)
+                self.of_weights_alone.update([node] if weights and not has_data else ())
+            elif weights:
+                self.weights.update(dict.fromkeys(node.outputs, weights))
+            data.update(node.outputs if has_data else ())
+            if node.origin.backward or (node.origin.phase is Phase.LOOP and not returned.isdisjoint(inputs)):
+                self.returning.add(node)
+                returned.update(node.outputs)
+        in_pass = passes(graph)
+        self.line = [
+            node
+            for node in self.anchored
+            if in_pass[node] is Pass.FORWARD
+            and node.origin.phase is not Phase.AFTER
+            and not isinstance(node.primitive, Carried)
+        ]
+        """The forward pass, along which the cuts are made."""
+
+    def weights_of(self, node: Node) -> list[Value]:
+        return [weight for value in node.inputs for weight in self.weights.get(value, ())]
+
+
+class StageAssignment:
+    def __init__(
+        self, flow: Flow, preferred_stages: Mapping[Node, int], owner_stages: Mapping[Value, int]
+    ) -> None:
+        """`owner_stages` are those of the state that has one already."""
+        self.flow, self._preferred_stages = flow, preferred_stages
+        self.owner_stages = dict(owner_stages)
+        """Each is the first stage that reads it. Any other that does is sent a copy, once a step."""
+        self.stages: dict[Node, int] = {}
+        self._calls: dict[int, int] = {}
+        for node in flow.anchored:
+            stage = self.stages[node] = self._stage(node)
+            for weight in flow.weights_of(node):
+                self.owner_stages.setdefault(weight, stage)
+            if node in preferred_stages and node.origin.call:
+                self._calls[node.origin.call] = stage
+        for old, new in zip(flow.graph.state, flow.graph.updates, strict=True):
+            if not is_everywhere(old):
+                self.owner_stages.setdefault(old, self.place(new))
+
+    def place(self, value: Value) -> int:
+        """Where it is, or is best made."""
+        if (producer := self.flow.graph.producers.get(value)) in self.stages:
+            return self.stages[producer]
+        return next(
+            (
+                self.owner_stages[each]
+                for each in self.flow.weights.get(value, ())
+                if each in self.owner_stages
+            ),
+            0,
+        )
+
+    def _stage(self, node: Node) -> int:
+        flow, stages = self.flow, self.stages
+        producers = {
+            value: producer
+            for value in node.inputs
+            if (producer := flow.graph.producers.get(value)) in stages
+        }
+        latest = max((stages[producer] for producer in producers.values()), default=0)
+        homed = [
+            (weight, self.owner_stages[weight])
+            for weight in flow.weights_of(node)
+            if weight in self.owner_stages
+        ]
+        if node in flow.returning:
+            limits = [stages[producer] for producer in producers.values() if producer in flow.returning]
+            return min([self._calls.get(node.origin.call, latest), *limits])
+        if node in self._preferred_stages and not (homed and node in flow.of_weights_alone):
+            return max(self._preferred_stages[node], latest)
+        if node in self._preferred_stages or node.origin.phase is Phase.LOOP:
+            return max([latest, *(owner_stage for _, owner_stage in homed)])
+        # An update goes to its largest operand. Of scalars it takes the last, so that a norm's sum travels on.
+        found = [*homed, *((value, stages[producer]) for value, producer in producers.items())]
+        large = [(-value.type.size, stage) for value, stage in found if not is_everywhere(value)]
+        return min(large)[1] if large else found[-1][1] if found else 0
+
+
+def staged(flow: Flow, preferred_stages: Sequence[int], owner_stages: Mapping[Value, int]) -> StageAssignment:
+    """`preferred_stages` has a stage for each node of `flow.line`."""
+    by_node = dict(zip(flow.line, preferred_stages, strict=True))
+    staging = StageAssignment(flow, by_node, owner_stages)
+    graph = _with_totals_by_stage(staging)
+    return staging if graph is flow.graph else StageAssignment(Flow(graph), by_node, owner_stages)
+
+
+def _with_totals_by_stage(staging: StageAssignment) -> Graph:
+    """Each stage adds up its own part of a tied weight's gradient, and sends that once a step."""
+    graph = staging.flow.graph
+    spread: set[Value] = set()
+    for node in graph.nodes:
+        if node.primitive == add and node.origin.phase is Phase.LOOP and node.origin.backward:
+            stages = {staging.stages.get(graph.producers.get(value, node)) for value in node.inputs} - {None}
+            is_alike = all(value.type == node.outputs[0].type for value in node.inputs)
+            if is_alike and (len(stages) > 1 or not spread.isdisjoint(node.inputs)):
+                spread.update(node.outputs)
+
+    def totals(node: Node) -> list[Node]:
+        if node.primitive != Accumulate() or node.inputs[0] not in spread:
+            return [node]
+        terms = [
+            replace(node, inputs=(term,), outputs=(Value(node.outputs[0].type),))
+            for term in graph.producers[node.inputs[0]].inputs
+        ]
+        both = Node(add, tuple(term.outputs[0] for term in terms), node.outputs, replace(node.origin, runs=1))
+        return [*(each for term in terms for each in totals(term)), both]
+
+    nodes = tuple(each for node in graph.nodes for each in totals(node))
+    return graph if len(nodes) == len(graph.nodes) else prune(replace(graph, nodes=nodes))

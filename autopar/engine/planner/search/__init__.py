@@ -1,0 +1,1 @@
+"""The sharding search: a cost graph, solved on each candidate mesh."""

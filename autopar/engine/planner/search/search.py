@@ -1,0 +1,223 @@
+"""From a graph to the cheapest plan, on the best mesh."""
+
+import contextlib
+import functools
+import itertools
+import time
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import NamedTuple
+
+from ...ir.graph import Graph
+from ...sharding.cluster import Cluster
+from ...sharding.mesh_candidates import FREE_AXES, meshes
+from ...sharding.plan import ShardingPlan
+from ...sharding.sharding import Mesh, Sharding
+from ...sharding.strategies import Strategy, replicated_strategy
+from ..cost.roofline import CostModel
+from ..solver.series_parallel import SeriesParallelReduction
+from ..solver.trws import MessageSchedule
+from .coordinate_descent import CoordinateDescent
+from .cost_graph import CostGraph, DecisionVariable
+from .cost_tables import CostTables, Objective, ReshardCosts, StateObjective
+from .presets import ALIASES, STRATEGIES, STRATEGY_NAMES, Preset, StrategyError
+from .solve_mesh import TOLERANCE, Relaxed
+
+
+def search(
+    graph: Graph,
+    devices: int,
+    cluster: Cluster | None = None,
+    input_shardings: Sequence[Sharding | None] | None = None,
+    state_shardings: Sequence[Sharding | None] | None = None,
+    strategy: str = "auto",
+    memory_price: float = 0.0,
+) -> ShardingPlan:
+    return Search(graph, devices, cluster, input_shardings, state_shardings).solve(memory_price, strategy)
+
+
+class _Found(NamedTuple):
+    cost: float
+    mesh: Mesh
+    chosen: list[Strategy]
+
+
+class Search:
+    """The plans of one graph for one cluster. Each solve reuses what the earlier ones built and proved."""
+
+    def __init__(
+        self,
+        graph: Graph,
+        devices: int,
+        cluster: Cluster | None = None,
+        input_shardings: Sequence[Sharding | None] | None = None,
+        state_shardings: Sequence[Sharding | None] | None = None,
+    ) -> None:
+        """A sharding that is None is the search's to choose. For an input it means that every rank has it all."""
+        self.graph, self.devices, self.cluster = graph, devices, cluster or Cluster()
+        self._given = {
+            value: sharding
+            for values, shardings in ((graph.inputs, input_shardings), (graph.state, state_shardings))
+            if shardings is not None
+            for value, sharding in zip(values, shardings, strict=True)
+            if sharding is not None
+        }
+        self._settled = {sharding.mesh for sharding in state_shardings or () if sharding}
+        self.model = CostModel(graph, self.cluster)
+        self._routes = ReshardCosts(self.cluster)
+        self._tables: dict[Mesh, CostTables] = {}
+        self._bounds: dict[tuple[str, Mesh], dict[float, float]] = {}
+        """What is known of each strategy on each mesh, by the price."""
+        self._found: dict[tuple[str, Mesh, float], _Found] = {}
+
+    def solve(
+        self, memory_price: float = 0.0, strategy: str = "auto", mesh: Mesh | None = None
+    ) -> ShardingPlan:
+        """The plan of the least `seconds + memory_price * held_bytes`. Raises StrategyError if there is none.
+
+        With a `mesh`, one of those that suit the strategy, it tries no other.
+        """
+        if strategy not in STRATEGY_NAMES:
+            raise ValueError(
+                f"the strategy should be one of {', '.join(STRATEGY_NAMES)}, but is {strategy!r}"
+            )
+        if self.devices == 1:
+            return _replicated(self.graph, self.cluster)
+        name, start = ALIASES.get(strategy, strategy), time.perf_counter()
+        suiting = [mesh] if mesh else self._suiting(name)
+        best = self._best([(name, mesh) for mesh in suiting], memory_price)
+        if name == "auto" and not mesh:  # Unless it is proved the best, a hand-made plan might beat it.
+            best = self._best(self._rivals(), memory_price, best)
+        bound = min(self._bound(name, mesh, memory_price) for mesh in suiting)
+        held = self.costs.held_bytes(best.chosen)
+        return replace(
+            self.costs.plan(best.mesh, best.chosen),
+            is_exact=best.cost <= bound * (1 + 4 * TOLERANCE),
+            search_seconds=time.perf_counter() - start,
+            memory_price=memory_price,
+            seconds=best.cost - memory_price * held,
+            held_bytes=held,
+            lower_bound=max(0.0, min(bound, best.cost) * (1 - 1e-12) - self.costs.most_rent),
+        )
+
+    def bound_with_state(self, price: float, strategy: str = "auto") -> float:
+        """No plan costs less in the `StateObjective`."""
+        name = ALIASES.get(strategy, strategy)
+        rule, floor = None if name == "auto" else Preset(name), price * self.least_state(name)
+        if len(self.meshes[0].shape) > FREE_AXES:
+            return floor
+        attempts = [
+            Relaxed(
+                StateObjective(self.tables(mesh), price, rule),
+                self._schedule,
+                self._bound(name, mesh, 0) + floor,
+            )
+            for mesh in self._suiting(name)
+        ]
+        while (lowest := min(attempts, key=lambda attempt: attempt.bound)).advance():
+            pass
+        return lowest.bound * (1 - 1e-12) - self.costs.most_rent
+
+    def least_state(self, strategy: str = "auto") -> float:
+        """No plan of the strategy has fewer bytes of state on its fullest device."""
+        name = ALIASES.get(strategy, strategy)
+        if name == "auto" or self.devices == 1 or len(self.meshes[0].shape) > FREE_AXES:
+            return sum(value.type.nbytes for value in self.graph.state) / self.devices
+
+        def least(tables: CostTables, choice: DecisionVariable) -> float:
+            options = tables.options(choice)
+            return (tables.own(choice, options)[1] + tables.penalty(Preset(name), choice, options)).min()
+
+        return min(
+            sum(count * least(tables, choice) for choice, count in self.costs.state.items())
+            for tables in map(self.tables, self._suiting(name))
+        )
+
+    @functools.cached_property
+    def costs(self) -> CostGraph:
+        return CostGraph(self.graph, self.devices, self.model, self._given)
+
+    @functools.cached_property
+    def meshes(self) -> list[Mesh]:
+        return meshes(self.devices, {choice.space.pinned for choice in self.costs.kinds}, self._settled)
+
+    def tables(self, mesh: Mesh) -> CostTables:
+        if mesh not in self._tables:
+            self._tables[mesh] = CostTables(self.costs, mesh, self._routes)
+        return self._tables[mesh]
+
+    @functools.cached_property
+    def _schedule(self) -> MessageSchedule:
+        return MessageSchedule(SeriesParallelReduction(self.costs))
+
+    def _suiting(self, name: str) -> list[Mesh]:
+        if name == "auto":
+            return self.meshes
+        return Preset(name).meshes(self.meshes, {choice.role for choice in self.costs.kinds})
+
+    def _rivals(self) -> list[tuple[str, Mesh]]:
+        """The hand-made plans that apply. Where pins need many axes, little would be left of them."""
+        found = []
+        for name in STRATEGIES[1:] if len(self.meshes[0].shape) <= FREE_AXES else ():
+            with contextlib.suppress(StrategyError):
+                found += [(name, mesh) for mesh in self._suiting(name)]
+        return found
+
+    def _best(self, entrants: list[tuple[str, Mesh]], price: float, best: _Found | None = None) -> _Found:
+        """Always work on the entrant with the lowest bound, and stop when that can't beat the best plan so far."""
+        attempts = {entrant: self._attempt(*entrant, price) for entrant in entrants}
+        while attempts:
+            entrant = min(attempts, key=lambda entrant: _rank(attempts[entrant].bound, entrant[1]))
+            attempt, mesh = attempts[entrant], entrant[1]
+            if best and _rank(attempt.bound * (1 + TOLERANCE), mesh) >= _rank(best.cost, best.mesh):
+                break
+            if (*entrant, price) not in self._found and not attempt.advance():
+                cost, chosen = attempt.finish()
+                self._found[*entrant, price] = _Found(cost, mesh, chosen)
+            self._bounds.setdefault(entrant, {})[price] = attempt.bound
+            if found := self._found.get((*entrant, price)):
+                del attempts[entrant]
+                best = min(best or found, found, key=lambda each: _rank(each.cost, each.mesh))
+        assert best is not None
+        return best
+
+    def _attempt(self, name: str, mesh: Mesh, price: float) -> Relaxed | CoordinateDescent:
+        objective = Objective(self.tables(mesh), price, None if name == "auto" else Preset(name))
+        bound = self._bound(name, mesh, price)
+        if len(mesh.shape) > FREE_AXES:
+            return CoordinateDescent(objective, bound)
+        return Relaxed(objective, self._schedule, bound)
+
+    def _bound(self, name: str, mesh: Mesh, price: float) -> float:
+        """The least cost is concave in the price, and rises with it; and no strategy's is below that of auto."""
+        known = {0.0: self.costs.unsplit_seconds / self.devices} | self._bounds.get((name, mesh), {})
+        bounds = [bound for other, bound in known.items() if other <= price]
+        bounds += [
+            known[low] + (known[high] - known[low]) * (price - low) / (high - low)
+            for low, high in itertools.product(known, known)
+            if low < price < high
+        ]
+        return max(*bounds, 0.0 if name == "auto" else self._bound("auto", mesh, price))
+
+
+def _rank(cost: float, mesh: Mesh) -> float:
+    """Of plans that cost the same, the one with fewer axes wins."""
+    return cost * (1 + 2 * TOLERANCE * len(mesh.shape))
+
+
+def _replicated(graph: Graph, cluster: Cluster) -> ShardingPlan:
+    mesh = Mesh((1,))
+    inputs, state, outputs = (
+        tuple(Sharding.replicated(mesh, value.ndim) for value in group)
+        for group in (graph.inputs, graph.state, graph.outputs)
+    )
+    return ShardingPlan(
+        graph,
+        mesh,
+        cluster,
+        inputs,
+        state,
+        outputs,
+        tuple(replicated_strategy(node, mesh) for node in graph.nodes),
+        {},
+    )

@@ -1,0 +1,133 @@
+"""The search on one mesh of one or two axes: raise the bound, round it to a plan, and polish that."""
+
+import functools
+import math
+
+import networkx as nx
+import numpy as np
+
+from ...sharding.strategies import Strategy
+from ..solver.elimination import TABLE_LIMIT, minimize
+from ..solver.series_parallel import Values
+from ..solver.trws import TRWS, MessageSchedule
+from .cost_tables import Objective
+
+TOLERANCE = 1e-7
+"""Costs that differ by less than this share count as equal."""
+
+_SWEEPS = (2, 4, 8, 8, 16, 16, 32)
+"""Between one look at the bound and the next."""
+_STALLED = 2e-4
+"""A bound that rises by less than this share between two looks has settled."""
+_ROUNDINGS = 3
+_NEAR = 0.005
+"""A plan within this share of its bound is left as it is, unless it is quick to solve exactly."""
+_SMALL_CORE = 1500
+_CANDIDATES = 3
+_TABLE_LIMIT = 1 << 16
+
+
+class Relaxed:
+    """`bound` rises with each call of `advance`, until that returns False. Then `finish` gives the plan."""
+
+    def __init__(self, objective: Objective, schedule: MessageSchedule, bound: float) -> None:
+        self._objective, self._schedule = objective, schedule
+        self.bound = bound
+        self._bounds: list[float] = []
+        self._cost, self._chosen = math.inf, list[int]()
+
+    def advance(self) -> bool:
+        bounds = self._bounds
+        if len(bounds) > 2 and (bounds[-1] <= bounds[-2] * (1 + _STALLED) or len(bounds) == len(_SWEEPS)):
+            return False
+        self._sweep(_SWEEPS[len(bounds)])
+        return True
+
+    def finish(self) -> tuple[float, list[Strategy]]:
+        """The cost, and each variable's option."""
+        relaxation, tables = self._relaxation, self._objective.tables
+        is_quick = len(self._schedule.around) <= _SMALL_CORE and len(tables.mesh.shape) == 1
+        roundings = [self._consider(relaxation.rounded())]
+        while len(roundings) < _ROUNDINGS and not self._is_within(_NEAR):
+            self._sweep(_SWEEPS[-1])
+            roundings.append(self._consider(relaxation.rounded()))
+        if is_quick and not self._is_within(TOLERANCE):
+            self._solve_exactly()
+        elif not self._is_within(_NEAR):
+            self._polish(roundings)
+        listed = {choice: tables.options(choice).strategies for choice in tables.costs.kinds}
+        options = self._schedule.core.unfold(self._values, relaxation.in_core(self._chosen))
+        return self._cost, [
+            listed[choice][option] for choice, option in zip(tables.costs.choices, options, strict=True)
+        ]
+
+    @functools.cached_property
+    def _values(self) -> Values:
+        objective, options = self._objective, functools.cache(self._objective.tables.options)
+        return self._schedule.core.evaluate(
+            lambda choice: objective.own(choice, options(choice)),
+            lambda passage: objective.between(passage, options(passage.source), options(passage.target)),
+        )
+
+    @functools.cached_property
+    def _relaxation(self) -> TRWS:
+        return TRWS(self._schedule, self._values)
+
+    def _sweep(self, count: int) -> None:
+        for _ in range(count):
+            self._relaxation.sweep()
+        self._bounds.append(self._relaxation.bound())
+        self.bound = max(self.bound, self._bounds[-1])
+
+    def _is_within(self, share: float) -> bool:
+        return self._cost <= self.bound * (1 + share)
+
+    def _consider(self, chosen: list[int]) -> list[int]:
+        if (cost := self._relaxation.cost(chosen)) < self._cost:
+            self._cost, self._chosen = cost, chosen
+        return chosen
+
+    def _solve_exactly(self) -> None:
+        """An option whose regret exceeds the gap can't be in a better plan, and few others are left."""
+        gap = self._cost * (1 + TOLERANCE) - self._bounds[-1]
+        possible = [set(np.flatnonzero(regrets <= gap).tolist()) for regrets in self._relaxation.regrets()]
+        if self._choose_among(possible, TABLE_LIMIT):
+            self.bound = self._cost
+
+    def _polish(self, roundings: list[list[int]]) -> None:
+        """The best mix of the roundings and of the options that have next to no regret."""
+        slight = (self._cost - self._bounds[-1]) / len(self._chosen)
+        likely = [
+            {
+                *tried,
+                *regrets.argsort(kind="stable")[
+                    : min(_CANDIDATES, np.count_nonzero(regrets <= slight))
+                ].tolist(),
+            }
+            for regrets, *tried in zip(self._relaxation.regrets(), *roundings, strict=True)
+        ]
+        self._choose_among(likely, _TABLE_LIMIT)
+
+    def _choose_among(self, candidates: list[set[int]], limit: int) -> bool:
+        """Or keep what was chosen. Says whether it found the best of them for certain."""
+        relaxation, chosen, network = self._relaxation, list(self._chosen), nx.Graph()
+        free = {
+            variable: sorted(options | {chosen[variable]})
+            for variable, options in enumerate(candidates)
+            if options - {chosen[variable]}
+        }
+        for variable, rows in free.items():
+            cost = relaxation.own(variable)
+            for other, side in self._schedule.around[variable]:
+                if other not in free:
+                    cost = cost + relaxation.between(side)[:, chosen[other]]
+                elif variable < other:
+                    network.add_edge(
+                        variable, other, cost=relaxation.between(side).take(rows, 0).take(free[other], 1)
+                    )
+            network.add_node(variable, cost=cost[rows])
+        found, is_exact = minimize(network, limit)
+        for variable, rows in free.items():
+            chosen[variable] = rows[found[variable]]
+        self._consider(chosen)
+        return is_exact

@@ -1,0 +1,1 @@
+"""Min-sum solvers for pairwise graphical models. They know nothing of tensors."""

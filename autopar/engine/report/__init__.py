@@ -1,0 +1,1 @@
+"""A plan as text, data and HTML, beside the baselines."""

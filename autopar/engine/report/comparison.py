@@ -1,0 +1,95 @@
+"""A plan beside the hand-made ones, and beside itself on other numbers of devices."""
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+from ..planner.memory.fit import fit
+from ..planner.memory.fitted_plan import DoesNotFit
+from ..planner.search.presets import STRATEGIES, StrategyError
+from ..sharding.sharding import Sharding
+from ..util.formatting import size_text, table, time_text
+from .text import Report
+
+
+class Table(NamedTuple):
+    header: tuple[str, ...]
+    rows: list[tuple[str, ...]]
+
+
+class Comparison:
+    """The hand-made plans are for the same graph, cluster and memory limit, and inputs that arrive alike."""
+
+    def __init__(self, chosen: Report, input_shardings: Sequence[Sharding | None]) -> None:
+        self.chosen = chosen
+        self.baselines: dict[str, Report] = {}
+        """Of one that doesn't fit, the form that needs the least memory; or the fastest, if its state is too large."""
+        self.inapplicable: dict[str, str] = {}
+        """The reason for each of the others."""
+        plan = chosen.plan
+        problem = chosen.graph, chosen.devices, plan.cluster, input_shardings
+        for name in STRATEGIES[1:]:
+            try:
+                found = fit(*problem, strategy=name, limit=plan.memory_limit, is_baseline=True)
+                self.baselines[name] = Report(found)
+            except DoesNotFit as error:
+                self.baselines[name] = Report(error.least)
+            except StrategyError as error:
+                self.inapplicable[name] = str(error)
+
+    def rivals(self) -> dict[str, Report | str]:
+        return {"this plan": self.chosen, **self.baselines, **self.inapplicable}
+
+    def best_by_hand(self) -> str | None:
+        fitting = [name for name, report in self.baselines.items() if report.fits]
+        return min(fitting, key=lambda name: self.baselines[name].step_seconds, default=None)
+
+    def verdict(self, report: Report) -> str:
+        if not report.fits:
+            return "doesn't fit"
+        notes = ["recomputes"] if report.recomputed else []
+        if report is not self.chosen and self.chosen.step_seconds:
+            notes.insert(0, f"{report.step_seconds / self.chosen.step_seconds:.2f}x the time")
+        return ", ".join(notes)
+
+    def to_dict(self) -> dict[str, Any]:
+        return {
+            "baselines": {name: report.figures() for name, report in self.baselines.items()},
+            "inapplicable_baselines": dict(self.inapplicable),
+        }
+
+    def __str__(self) -> str:
+        rows = [
+            (name, "-", "-", "-", "-", f"doesn't apply: {rival}")
+            if isinstance(rival, str)
+            else (name, *_figures(rival), self.verdict(rival))
+            for name, rival in self.rivals().items()
+        ]
+        return table(("plan", *_FIGURES, ""), rows)
+
+
+def scaling(comparisons: Sequence[Comparison]) -> Table:
+    """Speed-up and efficiency are relative to the fewest devices on which a plan fits."""
+    fitting = [each.chosen for each in comparisons if each.chosen.fits]
+    base = min(fitting, key=lambda report: report.devices, default=None)
+    rows = []
+    for comparison in comparisons:
+        report, best = comparison.chosen, comparison.best_by_hand()
+        devices, gains = report.devices, ("doesn't fit", "-")
+        if base and report.fits:
+            speed_up = base.step_seconds / report.step_seconds
+            gains = f"{speed_up:.2f}x", f"{speed_up * base.devices / devices:.0%}"
+        by_hand = f"{best}, {time_text(comparison.baselines[best].step_seconds)}" if best else "none fits"
+        rows.append((str(devices), *_figures(report), *gains, by_hand))
+    return Table(("devices", *_FIGURES, "speed-up", "efficiency", "best hand-made plan"), rows)
+
+
+_FIGURES = ("mesh", "step", "peak memory", "sends")
+
+
+def _figures(report: Report) -> tuple[str, ...]:
+    return (
+        report.mesh_text(),
+        time_text(report.step_seconds),
+        size_text(report.peak_bytes),
+        size_text(report.comm_bytes),
+    )

@@ -1,0 +1,104 @@
+"""What a pipeline is predicted to cost, and the pipeline in the user's terms."""
+
+import functools
+from typing import Any
+
+from ..ir.primitives.pipeline import Receive, Send
+from ..planner.cost.micro_batches import traffic_seconds
+from ..planner.memory.fitted_plan import FittedPlan
+from ..planner.pipeline.plan import AnyPlan, Pipeline
+from ..planner.pipeline.simulate import schedule_of
+from ..spmd.schedule import Span
+from ..util.formatting import size_text, table, time_text
+from .inventory import State, placed_state
+from .text import Report
+
+
+def report_of(plan: AnyPlan) -> Report:
+    return PipelineReport(plan) if isinstance(plan, Pipeline) else Report(plan)
+
+
+class PipelineReport(Report):
+    """Its `plan`, and so its collectives and its memory over time, are those of the fullest stage."""
+
+    def __init__(self, pipeline: Pipeline) -> None:
+        super().__init__(pipeline.fullest)
+        self.pipeline, self.graph, self.devices = pipeline, pipeline.split.graph, pipeline.devices
+        self.shape = (len(pipeline.representatives), *self.shape)
+        self.schedule: list[list[Span]] = schedule_of(pipeline)
+        self.step_seconds = max(spans[-1].end for spans in self.schedule)
+        self.peak_bytes, self.search_seconds = pipeline.peak_bytes, pipeline.search_seconds
+        self.lower_bound = pipeline.lower_bound
+        self.recomputed = max(stage["recomputed_operations"] for stage in self.stages())
+        self.comm_seconds, self.comm_bytes = max(map(_communication, pipeline.found.values()))
+
+    @functools.cached_property
+    def state(self) -> State:
+        """A scalar, which every stage holds, counts with the first."""
+        shardings = self.pipeline.shardings("state")
+        owner_stages = [next(stage for stage, sharding in enumerate(each) if sharding) for each in shardings]
+        stages = {
+            value.name: owner_stage for value, owner_stage in zip(self.graph.state, owner_stages, strict=True)
+        }
+        placed = placed_state(self.graph, [next(filter(None, each)) for each in shardings])
+        return State(*([each._replace(stage=stages[each.name]) for each in group] for group in placed))
+
+    def stages(self) -> list[dict[str, Any]]:
+        pipeline = self.pipeline
+        rows = zip(pipeline.representatives, self.schedule, pipeline.split.in_flight_counts(), strict=True)
+        return [
+            self._stage(
+                pipeline.found[representative],
+                index,
+                sum(span.end - span.start for span in spans),
+                in_flight_count,
+            )
+            for index, (representative, spans, in_flight_count) in enumerate(rows)
+        ]
+
+    def stage_parameters(self) -> list[list[str]]:
+        names: list[list[str]] = [[] for _ in self.schedule]
+        for each in self.state.parameters:
+            names[each.stage].append(each.name)
+        return names
+
+    def mesh_text(self, times: str = "x") -> str:
+        shapes = dict.fromkeys(plan.mesh.shape for plan in self.pipeline.found.values())
+        meshes = " or ".join(f" {times} ".join(map(str, shape)) for shape in shapes)
+        return f"{len(self.pipeline.representatives)} stages of {meshes}"
+
+    def schedule_text(self) -> str:
+        busy = sum(span.end - span.start for spans in self.schedule for span in spans)
+        idle = 1 - busy / (len(self.schedule) * self.step_seconds or 1)
+        count = self.micro_batches
+        return f"{count} micro-batch{'es' * (count > 1)}; the stages wait for {idle:.1%} of the step"
+
+    def stage_table(self) -> str:
+        rows = [
+            (
+                str(index),
+                " x ".join(map(str, stage["mesh"])),
+                time_text(stage["busy_seconds"]),
+                str(stage["in_flight"]),
+                size_text(stage["peak_bytes"]),
+                _span_of(names),
+            )
+            for index, (stage, names) in enumerate(zip(self.stages(), self.stage_parameters(), strict=True))
+        ]
+        return table(("stage", "mesh", "busy", "in flight", "peak memory", "parameters"), rows)
+
+
+def _span_of(names: list[str]) -> str:
+    return " to ".join(dict.fromkeys(names[:1] + names[-1:]))
+
+
+def _communication(plan: FittedPlan) -> tuple[float, int]:
+    """A stage's seconds and bytes, with its messages."""
+    report = Report(plan)
+    seconds, nbytes = report.comm_seconds, report.comm_bytes
+    for node, strategy in zip(plan.graph.nodes, plan.strategies, strict=True):
+        if isinstance(node.primitive, Receive):
+            seconds += node.origin.runs * traffic_seconds(node, strategy, plan.cluster)
+        elif isinstance(node.primitive, Send):
+            nbytes += node.origin.runs * strategy.inputs[0].most_bytes(node.inputs[0].type)
+    return seconds, nbytes

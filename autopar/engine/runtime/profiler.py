@@ -1,0 +1,83 @@
+"""Timing the calls of a job's first steps, for `--profile`. Each rank adds lines to a file of its own."""
+
+import functools
+import os
+import time
+from collections.abc import Callable, Sequence
+from pathlib import Path
+
+import msgspec
+import numpy as np
+
+from ..backend.cpu.executable import Timing
+from ..backend.cpu.lowering.statements import PrimitiveCall
+from ..distributed.launch import LAUNCH
+from ..ir.primitives.collective import Collective
+from .compiled_step import CompiledStep
+
+FOLDER_VARIABLE = "AUTOPAR_PROFILE_FOLDER"
+STEPS_RECORDED = 50
+"""Of each program."""
+
+Run = Callable[[Sequence[np.ndarray]], list[np.ndarray]]
+
+
+class TraceEvent(msgspec.Struct, array_like=True):
+    name: str
+    origins: list[str]
+    communicates: bool
+    start: float
+    """Seconds since 1970, so that ranks compare."""
+    seconds: float
+
+
+class RecordedStep(msgspec.Struct):
+    rank: int
+    program: int
+    """Counts the programs of its rank, in the order in which they first ran."""
+    whole: TraceEvent
+    calls: list[TraceEvent]
+    predicted_seconds: float
+    predicted_comm_seconds: float
+
+
+def runner(step: CompiledStep, name: str) -> Run:
+    """`step.run`, recorded if the job is profiled."""
+    folder = os.environ.get(FOLDER_VARIABLE)
+    return _recorder(step, name, Path(folder)) if folder else step.run
+
+
+class _Recorder:
+    count = 0
+
+    def __init__(self, step: CompiledStep, name: str, folder: Path) -> None:
+        self._step, self._name, self._file = step, name, folder / f"{LAUNCH.rank}.jsonl"
+        self._number, self._left = _Recorder.count, STEPS_RECORDED
+        _Recorder.count += 1
+        self._predicted = step.report.step_seconds, step.report.comm_seconds
+
+    def __call__(self, inputs: Sequence[np.ndarray]) -> list[np.ndarray]:
+        executable = self._step.executable
+        if not self._left or executable is None:
+            return self._step.run(inputs)
+        self._left -= 1
+        with executable.timed() as timings:
+            epoch, start = time.time(), time.perf_counter()
+            outputs = self._step.run(inputs)
+            whole = TraceEvent(self._name, [], False, epoch, time.perf_counter() - start)
+        calls = [_span(timing, epoch - start) for timing in timings]
+        with self._file.open("ab") as file:
+            file.write(
+                msgspec.json.encode(RecordedStep(LAUNCH.rank, self._number, whole, calls, *self._predicted))
+                + b"\n"
+            )
+        return outputs
+
+
+_recorder = functools.cache(_Recorder)
+
+
+def _span(timing: Timing, shift: float) -> TraceEvent:
+    call = timing.call
+    communicates = isinstance(call, PrimitiveCall) and isinstance(call.primitive, Collective)
+    return TraceEvent(call.name, timing.origins, communicates, timing.start + shift, timing.seconds)

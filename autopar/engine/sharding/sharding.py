@@ -1,0 +1,165 @@
+"""Ranks arranged in a mesh, and the ways in which they can hold one tensor between them."""
+
+import functools
+import itertools
+import math
+from collections.abc import Iterable
+from typing import NamedTuple
+
+from ..ir.factors import Combine
+from ..ir.types import Region, Shape, TensorType, region_shape
+
+
+class Mesh(NamedTuple):
+    """The ranks as an array of `shape`, numbered in row-major order."""
+
+    shape: tuple[int, ...]
+
+    @property
+    def size(self) -> int:
+        return math.prod(self.shape)
+
+    def extent(self, axes: Iterable[int]) -> int:
+        count = 1
+        for axis in axes:  # several times as quick as math.prod, which matters to the search
+            count *= self.shape[axis]
+        return count
+
+    def stride(self, axis: int) -> int:
+        return math.prod(self.shape[axis + 1 :])
+
+    def coordinate(self, rank: int, axis: int) -> int:
+        return rank // self.stride(axis) % self.shape[axis]
+
+    def group(self, rank: int, *axes: int) -> tuple[int, ...]:
+        """The ranks that differ from `rank` only along `axes`, itself included. The last axis varies fastest."""
+        ranks = [rank]
+        for axis in axes:
+            stride, own = self.stride(axis), self.coordinate(rank, axis)
+            ranks = [other + (index - own) * stride for other in ranks for index in range(self.shape[axis])]
+        return tuple(ranks)
+
+    def parts_in(self, finer: "Mesh") -> list[range] | None:
+        """For each axis, the axes of `finer` that it falls into. None if `finer` doesn't refine this mesh."""
+        before = [finer.extent(range(axis)) for axis in range(len(finer.shape) + 1)]
+        edges = [self.extent(range(axis)) for axis in range(len(self.shape) + 1)]
+        if self.size != finer.size or not set(edges) <= set(before):
+            return None
+        return [range(before.index(start), before.index(stop)) for start, stop in itertools.pairwise(edges)]
+
+
+class DimSharding(NamedTuple):
+    """How one dimension is divided: by each of the mesh's `axes` in turn, between runs of `block_size` elements."""
+
+    axes: tuple[int, ...] = ()
+    block_size: int = 1
+    even: int = 0
+    """With a granule, how many of the first axes divide evenly, and so cut just as they would without it."""
+
+    def first(self, count: int) -> "DimSharding":
+        """The coarser cut that its first `count` axes make."""
+        return (
+            DimSharding(self.axes[:count])
+            if count <= self.even
+            else DimSharding(self.axes[:count], *self[1:])
+        )
+
+    def span(self, size: int, mesh: Mesh, rank: int) -> range:
+        """As in `numpy.array_split`, the first parts get one granule more, and the last may get none."""
+        start, length = 0, size // self.block_size
+        for axis in self.axes:
+            index = mesh.coordinate(rank, axis)
+            each, extra = divmod(length, mesh.shape[axis])
+            start, length = start + index * each + min(index, extra), each + (index < extra)
+        return range(start * self.block_size, (start + length) * self.block_size)
+
+
+class Sharding(NamedTuple):
+    """Along each mesh axis a tensor is cut in one dimension, or partial, or else copied.
+
+    Start from `Sharding.replicated` and use `split`, so that shardings which cut alike are equal.
+    """
+
+    mesh: Mesh
+    dims: tuple[DimSharding, ...]
+    partial: tuple[int, ...] = ()
+    """The mesh axes along which the ranks' blocks have yet to be combined."""
+    combine: Combine = "sum"
+
+    @staticmethod
+    @functools.cache
+    def replicated(mesh: Mesh, ndim: int) -> "Sharding":
+        return Sharding(mesh, (DimSharding(),) * ndim)
+
+    def split(self, shape: Shape, dimension: int, axis: int = 0, block_size: int = 1) -> "Sharding":
+        """This sharding, with `dimension` cut along the mesh's `axis` as well."""
+        if self.mesh.shape[axis] == 1:
+            return self
+        axes = (*self.dims[dimension].axes, axis)
+        runs = shape[dimension] // block_size
+        even = sum(runs % self.mesh.extent(axes[: count + 1]) == 0 for count in range(len(axes)))
+        cut = (
+            DimSharding(axes) if block_size == 1 or even == len(axes) else DimSharding(axes, block_size, even)
+        )
+        dims = (*self.dims[:dimension], cut, *self.dims[dimension + 1 :])
+        return Sharding(self.mesh, dims, self.partial, self.combine)
+
+    def with_partial(self, combine: Combine = "sum", axis: int = 0) -> "Sharding":
+        """This sharding, partial along the mesh's `axis` as well."""
+        return Sharding(self.mesh, self.dims, tuple(sorted({*self.partial, axis})), combine)
+
+    def on(self, mesh: Mesh, shape: Shape) -> "Sharding | None":
+        """The same slices on a mesh that refines this one, if it does. Uneven ones may end elsewhere."""
+        sharding = Sharding.replicated(mesh, len(shape))
+        if self.is_replicated or mesh == self.mesh:
+            return self._replace(mesh=mesh)
+        if (parts := self.mesh.parts_in(mesh)) is None:
+            return None
+        for dimension, cut in enumerate(self.dims):
+            for axis in itertools.chain.from_iterable(parts[coarse] for coarse in cut.axes):
+                sharding = sharding.split(shape, dimension, axis, cut.block_size)
+        return sharding
+
+    def dimension(self, axis: int = 0) -> int | None:
+        """The dimension that the mesh's `axis` cuts, if any."""
+        for index, cut in enumerate(self.dims):
+            if axis in cut.axes:
+                return index
+        return None
+
+    @property
+    def slices(self) -> tuple[int, ...]:
+        """The number of parts in each dimension."""
+        return tuple(self.mesh.extent(cut.axes) for cut in self.dims)
+
+    @property
+    def is_replicated(self) -> bool:
+        return not self.partial and not any(cut.axes for cut in self.dims)
+
+    def region(self, shape: Shape, rank: int) -> Region:
+        """The block that `rank` holds of a tensor of `shape`. No rank's is larger than rank 0's."""
+        return tuple(cut.span(size, self.mesh, rank) for cut, size in zip(self.dims, shape, strict=True))
+
+    def local_type(self, whole: TensorType, rank: int) -> TensorType:
+        return whole.with_shape(region_shape(self.region(whole.shape, rank)))
+
+    def most_bytes(self, whole: TensorType) -> int:
+        """The size of the largest block, which is rank 0's."""
+        count = whole.dtype.itemsize
+        for (axes, block_size, _), size in zip(self.dims, whole.shape, strict=True):
+            count *= -(size // block_size // -self.mesh.extent(axes)) * block_size if axes else size
+        return count
+
+    def __str__(self) -> str:
+        parts = [
+            f"dim {index} / {slices}" + (f" in runs of {cut.block_size}" if cut.block_size > 1 else "")
+            for index, (cut, slices) in enumerate(zip(self.dims, self.slices, strict=True))
+            if cut.axes
+        ]
+        return ", ".join([*parts, f"partial {self.combine}"] if self.partial else parts) or "replicated"
+
+
+def batch_sharding(shape: Shape, devices: int) -> Sharding:
+    """The sharding of an input of whole `shape` when each rank hands in its own rows. A scalar has none."""
+    whole = Sharding.replicated(Mesh((devices,)), len(shape))
+    return whole.split(shape, 0) if shape else whole

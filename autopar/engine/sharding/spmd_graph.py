@@ -1,0 +1,157 @@
+"""A plan spelled out in order: the nodes, and the reshardings between them. It is the same on every rank."""
+
+import functools
+import itertools
+import operator
+from collections import defaultdict
+from typing import NamedTuple
+
+from ..ir.graph import Node, Value
+from ..ir.origin import Origin
+from ..ir.primitives.creation import Constant
+from ..ir.uses import Pass, uses
+from ..passes.loop_phases import reshard_origin
+from .plan import ShardingPlan
+from .reshard import ReshardStep, reshard_steps
+from .sharding import Sharding
+
+
+class ShardedValue(NamedTuple):
+    """A value in one sharding."""
+
+    value: Value
+    sharding: Sharding
+    in_pass: Pass | None = None
+    """The one pass that reads it, if it isn't kept for all."""
+
+
+class Compute(NamedTuple):
+    node: Node
+    operands: tuple[ShardedValue, ...]
+    results: tuple[ShardedValue, ...]
+
+
+class Reshard(NamedTuple):
+    step: ReshardStep
+    source: ShardedValue
+    target: ShardedValue
+    origin: Origin
+
+
+class SpmdGraph:
+    """A value is resharded when it is first needed, and only once for the readers that share a stop.
+
+    But it goes at once to the sharding in which it is held, a partial result is combined at once, and an update
+    put in place, so that their first buffers die early. Most values stay as they are made, and take no work here.
+    """
+
+    def __init__(self, plan: ShardingPlan) -> None:
+        graph, chain = plan.graph, itertools.chain.from_iterable
+        self._plan = plan
+        self.inputs = tuple(map(ShardedValue, graph.inputs, plan.input_shardings))
+        self.state = tuple(map(ShardedValue, graph.state, plan.state_shardings))
+        self.before: dict[Node | None, list[Reshard]] = defaultdict(list)
+        """The moves just ahead of each node. None stands for the end of the step."""
+        self.after: dict[Node, list[Reshard]] = defaultdict(list)
+        self.rerouted: dict[Node | None, dict[int, ShardedValue]] = defaultdict(dict)
+        """What each node reads in place of the values as they are made, by the operand's place."""
+        self.moves: list[Reshard] = []
+        self._copies: set[ShardedValue] = set()
+
+        self.made = {value: sharding for value, sharding, _ in (*self.inputs, *self.state)}
+        """The sharding in which each value first is."""
+        self.made.update(zip(graph.producers, chain([each.outputs for each in plan.strategies]), strict=True))
+        ends = plan.output_shardings + plan.state_shardings
+        self._reads: dict[Node | None, tuple[Sharding, ...]] = {None: ends}
+        self._reads.update(zip(graph.nodes, [each.inputs for each in plan.strategies], strict=True))
+        wanted = [*graph.outputs, *graph.updates, *chain([node.inputs for node in graph.nodes])]
+        wanted += [value for value, _ in plan.reshard_points]
+        shardings = [*chain(self._reads.values()), *plan.reshard_points.values()]
+        moved = set(itertools.compress(wanted, map(operator.ne, map(self.made.get, wanted), shardings)))
+        for value in filter(moved.__contains__, self.made):
+            self._deliver(value)
+        results = self._operands(None, (*graph.outputs, *graph.updates))
+        self.outputs, self.updates = results[: len(graph.outputs)], results[len(graph.outputs) :]
+
+    @functools.cached_property
+    def events(self) -> list[Compute | Reshard]:
+        graph = self._plan.graph
+        events: list[Compute | Reshard] = []
+        known: set[ShardedValue] = set()
+
+        def begin(node: Node | None, operands: tuple[ShardedValue, ...]) -> None:
+            """A constant is made when it is first read, in each sharding in which it is."""
+            moves = self.before.get(node, [])
+            known.update(move.target for move in moves)
+            for copy in (*(move.source for move in moves), *operands):
+                if self._is_constant(copy.value) and copy not in known:
+                    known.add(copy)
+                    events.append(Compute(graph.producers[copy.value], (), (copy,)))
+            events.extend(moves)
+
+        for node, strategy in zip(graph.nodes, self._plan.strategies, strict=True):
+            if not isinstance(node.primitive, Constant):
+                begin(node, operands := self._operands(node, node.inputs))
+                events.append(
+                    Compute(node, operands, tuple(map(ShardedValue, node.outputs, strategy.outputs)))
+                )
+                events += self.after.get(node, ())
+        begin(None, self.outputs + self.updates)
+        return events
+
+    def _operands(self, node: Node | None, values: tuple[Value, ...]) -> tuple[ShardedValue, ...]:
+        copies = list(map(ShardedValue, values, self._reads[node]))
+        for place, copy in self.rerouted.get(node, {}).items():
+            copies[place] = copy
+        return tuple(copies)
+
+    def _is_constant(self, value: Value) -> bool:
+        producer = self._plan.graph.producers.get(value)
+        return producer is not None and isinstance(producer.primitive, Constant)
+
+    def _deliver(self, value: Value) -> None:
+        graph, reshard_points, is_constant = (
+            self._plan.graph,
+            self._plan.reshard_points,
+            self._is_constant(value),
+        )
+        first, held = ShardedValue(value, self.made[value]), reshard_points.get((value, None))
+        producer = None if is_constant else graph.producers.get(value)
+        if producer and held:
+            self._move(first, held, None, self.after[producer], producer.origin)
+        consumers = uses(graph)[value]
+        if (
+            producer
+        ):  # A result is put in place at once, so it comes first, and later readers may share its moves.
+            consumers = sorted(consumers, key=lambda use: use.node is not None)
+        for consumer, place, in_pass in consumers:
+            sharding = self._reads[consumer][place]
+            if is_constant and not sharding.partial:
+                continue
+            if producer and (consumer is None or (first.sharding.partial and not held)):
+                when = self.after[producer], producer.origin
+            else:
+                when = self.before[consumer], consumer.origin if consumer else Origin()
+            copy = self._move(first, held, None, *when)
+            copy = self._move(copy, reshard_points.get((value, in_pass)), in_pass, *when)
+            if (copy := self._move(copy, sharding, in_pass, *when)) is not first:
+                self.rerouted[consumer][place] = copy
+
+    def _move(
+        self,
+        copy: ShardedValue,
+        sharding: Sharding | None,
+        scope: Pass | None,
+        moves: list[Reshard],
+        origin: Origin,
+    ) -> ShardedValue:
+        for step in reshard_steps(copy.sharding, sharding) if sharding and sharding != copy.sharding else ():
+            source, copy = copy, ShardedValue(copy.value, step.target, scope)
+            if copy not in self._copies:
+                self._copies.add(copy)
+                cause = reshard_origin(
+                    self._plan.graph, copy.value, None if scope is None else origin, origin
+                )
+                moves.append(Reshard(step, source, copy, cause))
+                self.moves.append(moves[-1])
+        return copy

@@ -1,0 +1,78 @@
+"""`test_restarts.py` shows that on the same ranks a run goes on bit for bit."""
+
+import json
+import os
+import shutil
+import signal
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+from autopar import load_checkpoint
+from autopar.cli.training.checkpointer import CheckpointError, Checkpoints, newest, saved_steps
+from tests.cli.helpers import autopar, finish, start, wait_until
+
+SMALL = Path(__file__).parents[1] / "fixtures/job-v1.toml"
+SETTINGS = [
+    "train.steps=7",
+    "train.eval_every=2",
+    "checkpoint.every=3",
+    "sample.length=0",
+]
+JOB = [SMALL, *(word for setting in SETTINGS for word in ("--set", setting))]
+
+
+def losses_of(run):
+    lines = map(json.loads, (run / "metrics.jsonl").read_text().splitlines())
+    return [(line["step"], line["loss"], line.get("eval_loss", 0)) for line in lines]
+
+
+def state_of(run):
+    return {name: value.asnumpy() for name, value in load_checkpoint(newest(run)[1]).items()}
+
+
+@pytest.fixture(scope="module")
+def undisturbed(tmp_path_factory):
+    run = tmp_path_factory.mktemp("undisturbed")
+    autopar("train", *JOB, "--set", "checkpoint.keep=0", "-n", 2, "--out", run)
+    assert list(saved_steps(run)) == [3, 6, 7]
+    return run
+
+
+@pytest.fixture
+def killed(undisturbed, tmp_path):
+    """As a kill leaves it in the middle of saving step 6, with half a line of metrics after that step's."""
+    run = shutil.copytree(undisturbed, tmp_path / "run")
+    shutil.rmtree(run / "checkpoints/step-7")
+    (run / "checkpoints/step-6").rename(run / "checkpoints/.step-6.r0-0.part")
+    os.truncate(run / "metrics.jsonl", (run / "metrics.jsonl").stat().st_size - 20)
+    return run
+
+
+def test_on_other_ranks_a_run_goes_on_to_rounding(undisturbed, killed):
+    autopar("train", "--resume", killed, "-n", 1, "--set", "checkpoint.keep=2")
+    np.testing.assert_allclose(losses_of(killed), losses_of(undisturbed), rtol=1e-5)
+    got, expected = state_of(killed), state_of(undisturbed)
+    assert got.keys() == expected.keys()
+    assert [got[name] == expected[name] for name in ("global_step", "random_key")] == [True, True]
+    assert sorted(path.name for path in (killed / "checkpoints").iterdir()) == ["step-6", "step-7"]
+
+
+def test_a_damaged_shard_is_named_with_the_way_out(undisturbed, tmp_path):
+    run = shutil.copytree(undisturbed, tmp_path / "run")
+    os.truncate(shard := max((run / "checkpoints/step-7").glob("*.safetensors")), 10)
+    with pytest.raises(CheckpointError, match=f"{shard} is cut short.*To go on from step 6, remove"):
+        Checkpoints(run, [], keep=1).restore()
+
+
+def test_a_signal_saves_the_last_step_taken(tmp_path):
+    endless = [
+        "--set",
+        *(f"{key}=1000000" for key in ("train.steps", "train.eval_every", "checkpoint.every")),
+    ]
+    process = start("train", *JOB, *endless, "-n", 2, "--out", tmp_path)
+    wait_until(lambda: (tmp_path / "metrics.jsonl").exists() and (tmp_path / "metrics.jsonl").stat().st_size)
+    process.send_signal(signal.SIGTERM)
+    finish(process, 128 + signal.SIGTERM)
+    assert newest(tmp_path)[0] == losses_of(tmp_path)[-1][0] == state_of(tmp_path)["global_step"]

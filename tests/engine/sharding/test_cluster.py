@@ -1,0 +1,75 @@
+from pathlib import Path
+
+import pytest
+
+from autopar.engine.sharding.cluster import Cluster, Device, Link, load_cluster, parse_bytes
+from autopar.engine.util.toml import SettingsError
+
+FIXTURE = Path(__file__).parent / "fixtures" / "cluster-v1.toml"
+VERSION_1 = Cluster(Device(1000, 200.5), Link(5, 25))
+
+
+def test_version_1_opens():
+    assert load_cluster(FIXTURE) == VERSION_1
+
+
+def test_a_file_saved_on_windows_opens(tmp_path):
+    (tmp_path / "c.toml").write_bytes(FIXTURE.read_text().replace("\n", "\r\n").encode("utf-8-sig"))
+    assert load_cluster(tmp_path / "c.toml") == VERSION_1
+
+
+def test_the_bundled_files_open_and_one_is_the_default():
+    found = {
+        path.stem: load_cluster(path) for path in (Path(__file__).parents[3] / "configs/clusters").iterdir()
+    }
+    assert found["cpu-host"] == Cluster() != found["cpu-ethernet"]
+    assert (found["a100-80gb"].devices_per_host, found["a100-80gb"].device.memory_bytes) == (8, 80 << 30)
+
+
+def test_a_bundled_file_goes_by_its_name():
+    assert load_cluster("v100-32gb").device.memory_bytes == 32 << 30
+    with pytest.raises(SettingsError, match=r"there is no file v100, and the bundled ones are: .*v100-32gb"):
+        load_cluster("v100")
+
+
+def test_half_a_network_warns(tmp_path):
+    (tmp_path / "c.toml").write_text("version = 1\ndevices_per_host = 8\nnetwork.latency_microseconds = 30")
+    with pytest.warns(UserWarning, match="lacks 'gb_per_second', so it is 3"):
+        assert load_cluster(tmp_path / "c.toml").network == Link(30, 3)
+
+
+@pytest.mark.parametrize(("size", "count"), [(7, 7), ("7", 7), ("6GiB", 6 << 30), (" 1.5 gb", 1_500_000_000)])
+def test_sizes_as_people_write_them(size, count):
+    assert parse_bytes(size) == count
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ("version = 1\n[device]\ngflop = 1", "unknown key 'device.gflop'; the nearest is 'device.gflops'"),
+        ("version = 1\ngflops = 1", "unknown key 'gflops'; the nearest is 'device.gflops'"),
+        ("version = 1\n[links]", "unknown key 'links'; the nearest is 'link'"),
+        ("version = 1\nlink.gb_per_second = '4'", "link.gb_per_second: expected 'float', got 'str'"),
+        ("version = 1\nlink.gb_per_second = 0", "link.gb_per_second: expected 'float' >="),
+        ("version = 1\ndevice.gflops = nan", "device.gflops: expected 'float' >="),
+        ("version = 1\nlink.latency_microseconds = inf", "link.latency_microseconds: expected 'float' <="),
+        ("version = 1\nlink = 3", "link: expected 'object', got 'int'"),
+        (
+            "version = 1\ndevice.memory = '80 gigs'",
+            'device: memory: expected a positive number of bytes, or text such as "80GiB"',
+        ),
+        ("version = 1\ndevice.memory = 0", "device: memory: expected a positive number"),
+        ("version = 1\ndevices_per_host = 0", "devices_per_host: expected 'int' >= 1"),
+        ("version = 1\n[network]", ".network. joins hosts, so set 'devices_per_host' too"),
+        ("version = '1'", "version: expected 'int', got 'str'"),
+        ("[link]", "missing key 'version'"),
+        ("version = 2\n[hosts]", "version is 2, but this release of autopar reads version 1"),
+        ("version = 1\ngflops: 3", "not valid TOML: .*line 2"),
+        ("version = 1".encode("utf-16"), "the file's encoding isn't UTF-8"),
+        pytest.param("#" * 2_000_000, "a settings file may have at most", id="huge"),
+    ],
+)
+def test_a_fault_names_the_file_and_the_key(tmp_path, text, message):
+    (tmp_path / "c.toml").write_bytes(text if isinstance(text, bytes) else text.encode())
+    with pytest.raises(SettingsError, match=f"c.toml: {message}"):
+        load_cluster(tmp_path / "c.toml")

@@ -16,8 +16,8 @@ from ..common.tensor import Tensor
 from ..engine.capture.convert import convert
 from ..engine.capture.state import depend_on
 from ..engine.capture.trees import map_leaves
+from ..engine.ir.attribution import inside_cell, marked
 from ..engine.ir.builder import current_builder, is_tracing
-from ..engine.ir.origin import inside_cell, marked
 from ..ops._settings import at_least
 from ..ops.own_gradient import HookBackward, refuse_in_graph, with_own_gradient
 

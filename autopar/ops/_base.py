@@ -11,9 +11,9 @@ import numpy as np
 from ..common.tensor import Tensor, wrap
 from ..engine.capture.state import is_number, number_dtype, peek, read
 from ..engine.capture.trees import map_leaves
+from ..engine.ir.attribution import attributed_to, current_origin, new_call
 from ..engine.ir.builder import NeedsData, is_tracing
 from ..engine.ir.graph import Value, constant
-from ..engine.ir.origin import attributed_to, current_origin, new_call
 from ..engine.ir.primitives.elementwise import cast
 from ..engine.ir.types import BOOL, FLOAT32, is_float
 

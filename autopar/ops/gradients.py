@@ -13,8 +13,9 @@ from ..engine.capture.convert import convert
 from ..engine.capture.state import read, substituted
 from ..engine.capture.tracing import signature
 from ..engine.capture.trees import children, leaves, map_leaves, with_leaves
+from ..engine.ir.attribution import attributed_to, new_call
 from ..engine.ir.graph import Value
-from ..engine.ir.origin import attributed_to, new_call, user_line
+from ..engine.ir.origin import user_line
 from ..engine.ir.primitives.elementwise import cast
 from ..engine.ir.primitives.markers import StopGradient
 from ..engine.ir.primitives.shape import broadcast, full, or_zeros, reshape, zeros_like
@@ -40,7 +41,7 @@ def linearize(function: Callable[..., Any], inputs: Sequence[Any], weights: Any 
     outputs = list(map(read, leaves(result)))
 
     def pullback(sens: Any) -> tuple[tuple[Any, ...], Any]:
-        with attributed_to(new_call("grad").in_backward_pass()):
+        with attributed_to(new_call("grad").with_tags(backward=True)):
             found = pull_back(tape, outputs, fit_cotangents(result, sens, "'sens'", fill=1), by)
             gradients = list(map(wrap, or_zeros(found, by)))
         return with_leaves((watched, weights), gradients)

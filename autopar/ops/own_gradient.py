@@ -9,9 +9,9 @@ from ..common.tensor import Tensor, wrap
 from ..engine.capture.convert import convert
 from ..engine.capture.state import read
 from ..engine.capture.trees import leaves, with_leaves
+from ..engine.ir.attribution import inside_cell
 from ..engine.ir.builder import bind, current_builder, is_tracing
 from ..engine.ir.graph import Value
-from ..engine.ir.origin import inside_cell
 from ..engine.ir.primitive import Cotangents
 from ..engine.ir.primitives.markers import OwnGradient
 from .gradients import fit_cotangents

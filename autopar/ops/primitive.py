@@ -13,8 +13,8 @@ from .._keys import warn_of_no_effect
 from ..common.tensor import wrap
 from ..engine.capture.state import read, substituted
 from ..engine.capture.trees import leaves, with_leaves
+from ..engine.ir.attribution import current_attribution, current_origin, marked
 from ..engine.ir.builder import is_tracing
-from ..engine.ir.origin import current_origin, marked
 from ..engine.ir.primitives.markers import ShardingConstraint
 from ._base import call_as
 
@@ -126,7 +126,7 @@ def _pin(tree: Any, strategy: Strategy | None, stack: ExitStack) -> Any:
             f"{shapes}: give a positive slice count for each dimension of each tensor"
         )
     pins = [
-        ShardingConstraint(slices, origin.call)(read(tensors[place]))
+        ShardingConstraint(slices, current_attribution().tags.call)(read(tensors[place]))
         for place, slices in zip(places, entries, strict=True)
     ]
     for place, pin in zip(places, pins, strict=True):

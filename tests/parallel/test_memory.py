@@ -75,7 +75,7 @@ def assert_trains_alike(one, other):
 
 
 def repeats(step):
-    return [node for node in step.graph.nodes if node.origin.is_remat]
+    return [node for node in step.graph.nodes if node.tags.is_remat]
 
 
 def test_a_chain_of_layers_needs_its_state_and_an_activation_a_layer():

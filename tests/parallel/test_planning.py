@@ -257,7 +257,7 @@ def test_ops_that_want_different_factors_share_a_finer_mesh(devices, pins):
     read = [
         tuple(sharding.slices for sharding in inputs)
         for node, (inputs, _) in zip(chosen.graph.nodes, chosen.strategies, strict=True)
-        if node.primitive.name == "contract" and not node.origin.backward
+        if node.primitive.name == "contract" and not node.tags.backward
     ]
     assert read == pins and len(chosen.mesh.shape) > 2
     operands = [x, *[weight] * len(pins)]

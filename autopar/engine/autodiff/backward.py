@@ -3,9 +3,9 @@
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, nullcontext
 
+from ..ir.attribution import attributed_to
 from ..ir.builder import Builder, current_builder
 from ..ir.graph import Node, Value
-from ..ir.origin import attributed_to
 from ..ir.primitive import Backward, Cotangents
 from ..ir.primitives.markers import Watch
 from ..ir.types import BOOL
@@ -46,7 +46,7 @@ def pull_back(
         wanted = [value in active for value in node.inputs]
         if any(wanted) and any(value in found for value in node.outputs):
             arriving = [found.pop(value, None) for value in node.outputs]
-            with attributed_to(node.origin.in_backward_pass()):
+            with attributed_to(node.attribution.with_tags(backward=True)):
                 backward = Backward(node.inputs, node.outputs, arriving, wanted, through)
                 accumulate(node.inputs, node.primitive.pull_back(backward))
     return [found.get(value) for value in by]

@@ -6,9 +6,10 @@ from contextvars import ContextVar
 from dataclasses import dataclass
 from typing import Any
 
+from ..ir.attribution import attributed_to, new_call
 from ..ir.builder import NeedsData, current_builder, require_room
 from ..ir.graph import Value, constant
-from ..ir.origin import attributed_to, new_call, user_line
+from ..ir.origin import user_line
 from ..ir.primitives.control import branch, loop
 from ..ir.primitives.elementwise import cast, invert
 from ..ir.primitives.shape import reshape

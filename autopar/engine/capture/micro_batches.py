@@ -8,9 +8,9 @@ from contextvars import ContextVar
 from dataclasses import replace
 from typing import Any
 
+from ..ir.attribution import attributed_to
 from ..ir.builder import Builder, current_builder, is_tracing
 from ..ir.graph import Value
-from ..ir.origin import attributed_to
 from ..ir.primitives.elementwise import equal, select
 from ..ir.primitives.pipeline import (
     CannotLoop,
@@ -85,7 +85,7 @@ def _in_a_loop(function: Callable[..., Any], args: Sequence[Any], count: int, bu
     unread = dict(carries)
     for node in body:
         for value in filter(unread.__contains__, node.inputs):
-            with attributed_to(node.origin):  # so that it is in the stage of its first reader
+            with attributed_to(node.attribution):  # so that it is in the stage of its first reader
                 inside[value] = select(equal(index, 0), inside[value], unread.pop(value))
         builder.nodes.append(replace(node, inputs=tuple(inside.get(value, value) for value in node.inputs)))
     for slot, (variable, value) in enumerate(written.items()):

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from ..ir.origin import attributed_to, new_call
+from ..ir.attribution import attributed_to, new_call
 from ..ir.primitives.elementwise import cast
 from ..ir.primitives.indexing import CheckIndices
 from ..ir.primitives.markers import StopGradient

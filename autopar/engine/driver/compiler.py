@@ -86,7 +86,7 @@ def _with_stages(graph: Graph, given: StateConstraints, options: Options) -> tup
     if options.stages is None:
         may_be_staged = is_open and options.strategy == "auto" and loop_of(graph) is not None
     else:
-        may_be_staged = options.stages > 1 and (is_open or any(node.origin.stage for node in graph.nodes))
+        may_be_staged = options.stages > 1 and (is_open or any(node.tags.stage for node in graph.nodes))
     if may_be_staged:
         return (None,) * len(graph.state), options
     return given.shardings, options._replace(stages=1)

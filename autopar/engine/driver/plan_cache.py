@@ -35,7 +35,9 @@ def _what_the_planner_also_sees(graph: Graph) -> list[Any]:
     calls: dict[int, int] = {}
     return [value.name for value in graph.state] + [
         (
-            repr(replace(node.origin, file="", line=0, call=calls.setdefault(node.origin.call, len(calls)))),
+            node.origin.cells,
+            node.origin.op,
+            repr(replace(node.tags, call=calls.setdefault(node.tags.call, len(calls)))),
             repr(node.primitive.factors(*node.input_types)) if isinstance(node.primitive, Opaque) else "",
         )
         for node in graph.nodes

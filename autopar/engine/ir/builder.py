@@ -8,8 +8,9 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from .attribution import Attribution, attributed_to, current_attribution
 from .graph import Graph, Node, Value
-from .origin import Origin, attributed_to, current_origin, user_line
+from .origin import user_line
 from .types import TensorType
 
 if TYPE_CHECKING:
@@ -76,18 +77,18 @@ class Builder:
             copies.update(fresh)
             return tuple(fresh.values())
 
-        def use(values: Sequence[Value], origin: Origin) -> tuple[Value, ...]:
+        def use(values: Sequence[Value], attribution: Attribution) -> tuple[Value, ...]:
             for value in values:
                 if value not in copies:
                     _require_data(value)
-                    nodes.append(Node(Constant.of(value), (), define([value]), origin))
+                    nodes.append(Node(Constant.of(value), (), define([value]), *attribution))
             return tuple(copies[value] for value in values)
 
         own_inputs, own_state = define(inputs), define(state)
         for node in self.nodes:
-            operands = use(node.inputs, node.origin)
-            nodes.append(Node(node.primitive, operands, define(node.outputs), node.origin))
-        own_outputs, own_updates = use(outputs, current_origin()), use(updates, current_origin())
+            operands = use(node.inputs, node.attribution)
+            nodes.append(Node(node.primitive, operands, define(node.outputs), node.origin, node.tags))
+        own_outputs, own_updates = use(outputs, current_attribution()), use(updates, current_attribution())
         return Graph(own_inputs, tuple(nodes), own_outputs, own_state, own_updates)
 
 
@@ -140,7 +141,7 @@ def bind(primitive: Primitive, operands: Sequence[Value]) -> tuple[Value, ...]:
     if builder is not None:
         if not builder.eager:
             require_room(len(builder.nodes) + 1)
-        builder.nodes.append(Node(primitive, tuple(operands), results, current_origin()))
+        builder.nodes.append(Node(primitive, tuple(operands), results, *current_attribution()))
     return results
 
 
@@ -175,9 +176,9 @@ def trace(function: Callable[..., Sequence[Value]], types: Sequence[TensorType])
 def replay(graph: Graph, operands: Sequence[Value]) -> list[Value]:
     """Apply a graph's nodes one by one: to its inputs and state, giving its outputs and updates."""
     values = dict(zip((*graph.inputs, *graph.state), operands, strict=True))
-    backward = current_origin().backward
+    backward = current_attribution().tags.backward
     for node in graph.nodes:
-        with attributed_to(node.origin.in_backward_pass() if backward else node.origin):
+        with attributed_to(node.attribution.with_tags(backward=True) if backward else node.attribution):
             results = bind(node.primitive, [values[value] for value in node.inputs])
         values.update(zip(node.outputs, results, strict=True))
     return [values[value] for value in (*graph.outputs, *graph.updates)]

@@ -1,13 +1,16 @@
 """Whether a graph is well formed: for the tests of every stage that makes one."""
 
 from .graph import Graph
+from .primitives.pipeline import Accumulate, MicroBatchIndex
+from .tags import Phase
 
 
 def check(graph: Graph) -> None:
-    """Raise ValueError unless each value is defined once, before its uses, and with the right type."""
+    """Raise ValueError unless each value is defined once, before its uses, and with the right type and tags."""
+    _check_tags(graph)
     defined = {*graph.inputs, *graph.state}
     for node in graph.nodes:
-        what = f"{node.primitive.name} at {node.origin}"
+        what = f"{node.primitive.name} at {node.attribution}"
         if not defined.issuperset(node.inputs):
             raise ValueError(f"{what} uses a value before its definition")
         if not defined.isdisjoint(node.outputs):
@@ -21,3 +24,18 @@ def check(graph: Graph) -> None:
         raise ValueError("the graph returns a value that it doesn't define")
     if [value.type for value in graph.state] != [value.type for value in graph.updates]:
         raise ValueError("an update doesn't have the type of its state")
+
+
+def _check_tags(graph: Graph) -> None:
+    counts = [node.primitive.count for node in graph.nodes if isinstance(node.primitive, MicroBatchIndex)]
+    for node in graph.nodes:
+        tags, what = node.tags, f"{node.primitive.name} at {node.attribution}"
+        if tags.is_remat and not tags.backward:
+            raise ValueError(f"{what} is rematerialized outside the backward pass")
+        repeats = tags.phase is Phase.LOOP or (
+            isinstance(node.primitive, Accumulate) and tags.phase is Phase.AFTER
+        )
+        if [tags.trip_count] != (counts if repeats else [1]):
+            raise ValueError(f"{what} runs {tags.trip_count} times, in phase {tags.phase.name}")
+        if any(graph.producers[x].tags.phase > tags.phase for x in node.inputs if x in graph.producers):
+            raise ValueError(f"{what} reads a value of a later phase")

@@ -11,7 +11,9 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from .attribution import Attribution
 from .origin import Origin
+from .tags import NodeTags
 from .types import Region, Shape, TensorType
 
 if TYPE_CHECKING:
@@ -117,6 +119,11 @@ class Node:
     inputs: tuple[Value, ...]
     outputs: tuple[Value, ...]
     origin: Origin
+    tags: NodeTags
+
+    @property
+    def attribution(self) -> Attribution:
+        return Attribution(self.origin, self.tags)
 
     @property
     def input_types(self) -> tuple[TensorType, ...]:
@@ -147,7 +154,7 @@ class Graph:
 
     @property
     def has_backward_pass(self) -> bool:
-        return any(node.origin.backward for node in self.nodes)
+        return any(node.tags.backward for node in self.nodes)
 
     def __repr__(self) -> str:
         return f"Graph({len(self.nodes)} nodes)"

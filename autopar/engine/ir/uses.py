@@ -42,9 +42,9 @@ def cached_per_graph(function: Callable[[Graph], T]) -> Callable[[Graph], T]:
 def passes(graph: Graph) -> dict[Node, Pass]:
     found, otherwise = {}, Pass.FORWARD
     for node in graph.nodes:
-        if node.origin.backward:
+        if node.tags.backward:
             otherwise = Pass.UPDATE
-        found[node] = Pass.BACKWARD if node.origin.backward else otherwise
+        found[node] = Pass.BACKWARD if node.tags.backward else otherwise
     return found
 
 

@@ -8,10 +8,10 @@ whole batch. What comes of the data alone, such as the count of the labels that 
 from collections import defaultdict
 from typing import NamedTuple
 
+from ..ir.attribution import attributed_to
 from ..ir.builder import Builder, bind
 from ..ir.factors import Combine, Factor, LocalShard
 from ..ir.graph import Graph, Node, Value
-from ..ir.origin import attributed_to
 from ..ir.primitives.creation import Constant, Iota
 from ..ir.primitives.elementwise import cast
 from ..ir.primitives.indexing import Gather, Scatter
@@ -83,8 +83,8 @@ class _MicroBatching:
             cut = cuts.pop() if len(cuts) == 1 else None
             cause = next((late[value] for value in inputs if value in late), None)
             is_learned, reads_parts = not learned.isdisjoint(inputs), not parts.isdisjoint(inputs)
-            if cause and node.origin.backward and (reads_parts or not cause.origin.backward):
-                raise CannotLoop(f"the gradients depend on what {cause.origin} makes of the whole batch")
+            if cause and node.tags.backward and (reads_parts or not cause.tags.backward):
+                raise CannotLoop(f"the gradients depend on what {cause.attribution} makes of the whole batch")
             if cut and is_learned and not cause:
                 self.looped[node] = cut
             elif self._passes_sums(node, sums):
@@ -105,7 +105,7 @@ class _MicroBatching:
                     axes[value] = 0  # as after a shuffle of the rows
             learned.update(node.outputs if is_learned else ())
             data.update(() if data.isdisjoint(inputs) else node.outputs)
-        if not any(node.origin.backward for node in self.looped):
+        if not any(node.tags.backward for node in self.looped):
             raise CannotLoop("no gradient is computed row by row of the batch")
 
     @staticmethod
@@ -149,7 +149,7 @@ class _MicroBatching:
                 parts.update(zip(zip(node.outputs, cut.outputs, strict=True), results, strict=True))
 
             for node in graph.nodes:
-                with attributed_to(node.origin):
+                with attributed_to(node.attribution):
                     if cut := self.looped.get(node):
                         on_part(node, cut)
                         for value, axis in zip(node.outputs, cut.outputs, strict=True):

@@ -3,15 +3,16 @@
 from collections import defaultdict
 from dataclasses import replace
 
+from ..ir.attribution import Attribution, attributed_to
 from ..ir.builder import Builder, bind
 from ..ir.graph import Graph, Node, Value, constant
-from ..ir.origin import Origin, Phase, attributed_to
 from ..ir.primitives.creation import Constant, Iota
 from ..ir.primitives.elementwise import Cast, Elementwise
 from ..ir.primitives.indexing import Gather
 from ..ir.primitives.markers import ShardingConstraint
 from ..ir.primitives.pipeline import COMBINING, Accumulate, CannotLoop, Carried, Carry, MicroBatchIndex
 from ..ir.primitives.shape import Broadcast, Reshape, Slice, Transpose, full
+from ..ir.tags import Phase
 from ..ir.types import INT64
 from ..ir.uses import cached_per_graph
 
@@ -25,7 +26,7 @@ def loop_of(graph: Graph) -> MicroBatchIndex | None:
 
 
 def phased(graph: Graph) -> Graph:
-    """The graph in the order of the phases, which its origins name. Raises CannotLoop."""
+    """The graph in the order of the phases, which its tags name. Raises CannotLoop."""
     heads = [node for node in graph.nodes if isinstance(node.primitive, MicroBatchIndex)]
     if not heads:
         return graph
@@ -34,14 +35,14 @@ def phased(graph: Graph) -> Graph:
     phases = _by_dependence(graph)
     _add_the_independent(graph, heads[0], phases)
     count = heads[0].primitive.attributes["count"]
-    trains = any(node.origin.backward and phase is Phase.LOOP for node, phase in phases.items())
+    trains = any(node.tags.backward and phase is Phase.LOOP for node, phase in phases.items())
 
     def stamped(node: Node) -> Node:
         phase = phases[node]
         runs = count if phase is Phase.LOOP or isinstance(node.primitive, Accumulate) else 1
         # The search tells the passes apart by their order, so only the loop may have a backward pass.
-        backward = node.origin.backward and (phase is Phase.LOOP or not trains)
-        return replace(node, origin=replace(node.origin, phase=phase, runs=runs, backward=backward))
+        backward = node.tags.backward and (phase is Phase.LOOP or not trains)
+        return replace(node, tags=replace(node.tags, phase=phase, trip_count=runs, backward=backward))
 
     return replace(graph, nodes=tuple(map(stamped, sorted(graph.nodes, key=phases.__getitem__))))
 
@@ -56,7 +57,7 @@ def _by_dependence(graph: Graph) -> dict[Node, Phase]:
         if ends_loop or isinstance(node.primitive, Carry | MicroBatchIndex):
             read.add(Phase.LOOP)
         if len(read) > 1:
-            raise CannotLoop(f"each micro-batch needs the sum over all of them, for {node.origin}")
+            raise CannotLoop(f"each micro-batch needs the sum over all of them, for {node.attribution}")
         for phase in read:
             phases[node] = Phase.AFTER if isinstance(node.primitive, Accumulate) else phase
             known_in.update(dict.fromkeys(node.outputs, Phase.AFTER if ends_loop else phase))
@@ -75,7 +76,7 @@ def _add_the_independent(graph: Graph, head: Node, phases: dict[Node, Phase]) ->
         is_ahead |= node is head
         if node not in phases:
             wanted = set().union(*(needed[value] for value in node.outputs))
-            if wanted == {Phase.LOOP} and (isinstance(node.primitive, LIGHT) or node.origin.backward):
+            if wanted == {Phase.LOOP} and (isinstance(node.primitive, LIGHT) or node.tags.backward):
                 phases[node] = Phase.LOOP
             elif wanted <= {Phase.AFTER} and not (is_ahead and node.primitive.has_effects):
                 phases[node] = Phase.AFTER
@@ -88,21 +89,21 @@ def _add_the_independent(graph: Graph, head: Node, phases: dict[Node, Phase]) ->
             needed[value].add(phase)
 
 
-def reshard_origin(graph: Graph, value: Value, consumer: Origin | None, origin: Origin) -> Origin:
-    """`origin`, with the phase and the runs of a resharding of `value` for a reader, or else into its held sharding."""
+def reshard_attribution(graph: Graph, value: Value, cause: Attribution, is_for_consumer: bool) -> Attribution:
+    """`cause`, with the phase and trip count of a reshard of `value`: for one consumer, or into its held sharding."""
     if not (loop := loop_of(graph)):
-        return origin
-    phase = _phase(graph, value, consumer.phase if consumer else Phase.BEFORE)
-    if consumer is None and origin.phase is Phase.AFTER and phase is Phase.BEFORE:
+        return cause
+    phase = _phase(graph, value, cause.tags.phase if is_for_consumer else Phase.BEFORE)
+    if not is_for_consumer and cause.tags.phase is Phase.AFTER and phase is Phase.BEFORE:
         phase = Phase.AFTER
-    return replace(origin, phase=phase, runs=loop.count if phase is Phase.LOOP else 1)
+    return cause.with_tags(phase=phase, trip_count=loop.count if phase is Phase.LOOP else 1)
 
 
 def reshard_trip_count(graph: Graph, value: Value, consumer: Node | None) -> int:
     """The same, for the search. None stands for the held sharding, or the end of the step."""
     loop = loop_of(graph)
     is_in_loop = (
-        loop and _phase(graph, value, consumer.origin.phase if consumer else Phase.BEFORE) is Phase.LOOP
+        loop and _phase(graph, value, consumer.tags.phase if consumer else Phase.BEFORE) is Phase.LOOP
     )
     return loop.count if loop and is_in_loop else 1
 
@@ -111,15 +112,15 @@ def _phase(graph: Graph, value: Value, wanted_in: Phase) -> Phase:
     producer = graph.producers.get(value)
     if producer and isinstance(producer.primitive, Carried):
         return Phase.AFTER
-    return (producer and producer.origin.phase) or wanted_in
+    return (producer and producer.tags.phase) or wanted_in
 
 
 def unrolled(graph: Graph) -> Graph:
     """A phased graph as a plain one, which the reference kernels can run."""
-    count = max((node.origin.runs for node in graph.nodes), default=1)
+    count = max((node.tags.trip_count for node in graph.nodes), default=1)
     if count == 1:
         return graph
-    once = [node for node in graph.nodes if node.origin.runs == 1]
+    once = [node for node in graph.nodes if node.tags.trip_count == 1]
     with Builder() as builder:
         values = {value: builder.input(value.type, value.name) for value in (*graph.inputs, *graph.state)}
         following: dict[Value, Value] = {}
@@ -137,16 +138,16 @@ def unrolled(graph: Graph) -> Graph:
                     results = [Cast(node.outputs[0].dtype)(*operands)]
                     results = [COMBINING[combine](values[node.outputs[0]], *results)] if index else results
                 case primitive:
-                    with attributed_to(replace(node.origin, phase=Phase.BEFORE, runs=1)):
+                    with attributed_to(node.attribution.with_tags(phase=Phase.BEFORE, trip_count=1)):
                         results = list(bind(primitive, operands))
             values.update(zip(node.outputs, results, strict=True))
 
-        for node in (node for node in once if node.origin.phase is Phase.BEFORE):
+        for node in (node for node in once if node.tags.phase is Phase.BEFORE):
             apply(node)
         for index in range(count):
-            for node in (node for node in graph.nodes if node.origin.runs > 1):
+            for node in (node for node in graph.nodes if node.tags.trip_count > 1):
                 apply(node, index)
-        for node in (node for node in once if node.origin.phase is Phase.AFTER):
+        for node in (node for node in once if node.tags.phase is Phase.AFTER):
             apply(node)
         ends = graph.inputs, graph.outputs, graph.state, graph.updates
         return builder.finish(*([values[value] for value in end] for end in ends))

@@ -91,8 +91,8 @@ class _Scores:
         self.sinks.sort(key=index.place.__getitem__)
         if (
             self.shape[self.queries] < _FEWEST_QUERIES
-            or all(sink.origin.backward and not softmax.origin.backward for sink in self.sinks)
-            or any(node.origin.call in index.pinned for node in (*self.inside, *self.sinks))
+            or all(sink.tags.backward and not softmax.tags.backward for sink in self.sinks)
+            or any(node.tags.call in index.pinned for node in (*self.inside, *self.sinks))
         ):
             raise _Unfit
 
@@ -159,7 +159,7 @@ class _Scores:
         for sink in self.sinks:
             if (
                 groups
-                and groups[-1][0].origin.backward == sink.origin.backward
+                and groups[-1][0].tags.backward == sink.tags.backward
                 and self._can_join(sink, groups[-1])
             ):
                 groups[-1].append(sink)
@@ -179,13 +179,14 @@ class _Scores:
         body, origin = _Body(self, sinks), self.softmax.origin
         if self.softmax not in body.reads:  # The raw scores have a product of their own.
             raise _Unfit
-        if self.sources[0].origin.call != origin.call:
+        if self.sources[0].tags.call != self.softmax.tags.call:
             origin = replace(origin, op="attention")
         return Node(
             body.primitive(),
             tuple(value for value, _ in body.operands),
             tuple(sink.outputs[0] for sink in sinks),
-            replace(origin, backward=sinks[0].origin.backward),
+            origin,
+            replace(self.softmax.tags, backward=sinks[0].tags.backward),
         )
 
     def is_computed_inside(self, node: Node) -> bool:

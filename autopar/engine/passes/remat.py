@@ -8,9 +8,9 @@ from dataclasses import replace
 from typing import Any
 
 from ..ir.graph import Graph, Node, Value
-from ..ir.origin import WITH_RESULTS
 from ..ir.primitives.creation import Constant
 from ..ir.primitives.indexing import CheckIndices
+from ..ir.tags import WITH_RESULTS
 from ..ir.views import VIEWS, bases
 from .simplify import prune
 
@@ -18,19 +18,19 @@ from .simplify import prune
 def can_rematerialize(node: Node) -> bool:
     """Not a check, for every update waits for the last of those."""
     is_once = node.primitive.has_effects or isinstance(node.primitive, CheckIndices | Constant)
-    return not (is_once or node.origin.backward)
+    return not (is_once or node.tags.backward)
 
 
 def rematerialize_marked(graph: Graph) -> Graph:
     """The graph with the recomputation that the user marked. What leaves a marked Cell is kept."""
-    marked = {node for node in graph.nodes if node.origin.recompute and can_rematerialize(node)}
+    marked = {node for node in graph.nodes if node.tags.recompute and can_rematerialize(node)}
     if not marked:
         return graph
     base_of = bases(graph)
     for node in graph.nodes:
-        for value in node.inputs if not node.origin.backward else ():
+        for value in node.inputs if not node.tags.backward else ():
             producer = graph.producers.get(base_of.get(value, value))
-            if producer and producer.origin.recompute not in (node.origin.recompute, WITH_RESULTS):
+            if producer and producer.tags.recompute not in (node.tags.recompute, WITH_RESULTS):
                 marked.discard(producer)
     return Rematerializer(graph, marked).graph
 
@@ -49,7 +49,7 @@ class Rematerializer:
         self._producers: dict[Value, tuple[int, Node]] = {}
         nodes: list[Node] = []
         for place, node in enumerate(graph.nodes):
-            if node.origin.backward and not self._producers.keys().isdisjoint(node.inputs):
+            if node.tags.backward and not self._producers.keys().isdisjoint(node.inputs):
                 nodes += self._missing(node)
                 node = self._reading_repeats(node)
             elif node.inputs[0] in self._producers if isinstance(node.primitive, VIEWS) else node in dropped:
@@ -70,8 +70,8 @@ class Rematerializer:
                     pending += node.inputs
         for _, node in sorted(found.items()):
             results = tuple(Value(value.type) for value in node.outputs)
-            origin = replace(node.origin, backward=True, is_remat=True)
-            yield self._reading_repeats(node, outputs=results, origin=origin)
+            tags = replace(node.tags, backward=True, is_remat=True)
+            yield self._reading_repeats(node, outputs=results, tags=tags)
             self.repeats.update(zip(node.outputs, results, strict=True))
 
     def _reading_repeats(self, node: Node, **changes: Any) -> Node:

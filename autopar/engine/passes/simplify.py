@@ -5,9 +5,9 @@ from dataclasses import replace
 
 import numpy as np
 
+from ..ir.attribution import Attribution
 from ..ir.builder import can_fold
 from ..ir.graph import Graph, Node, Value, constant
-from ..ir.origin import Origin
 from ..ir.primitive import Primitive
 from ..ir.primitives.contraction import Contract
 from ..ir.primitives.creation import Constant
@@ -28,7 +28,7 @@ def simplify(graph: Graph, finds_attention: bool = True) -> Graph:
     rewriter = _Rewriter()
     values = {value: value for value in (*graph.inputs, *graph.state)}
     for node in prune(graph).nodes:
-        rewriter.origin = node.origin
+        rewriter.attribution = node.attribution
         results = rewriter.apply(
             node.primitive.with_bodies(simplify), [values[value] for value in node.inputs]
         )
@@ -54,7 +54,7 @@ class _Rewriter:
     """Builds the new graph node by node, each in its simplest form given those before it."""
 
     def __init__(self) -> None:
-        self.origin = Origin()
+        self.attribution = Attribution()
         self.nodes: list[Node] = []
         self.producers: dict[Value, Node] = {}
         self.seen: dict[tuple[Primitive, tuple[Value, ...]], Node] = {}
@@ -63,7 +63,7 @@ class _Rewriter:
     def apply(self, primitive: Primitive, operands: Sequence[Value]) -> Sequence[Value]:
         if isinstance(primitive, Marker) and not isinstance(primitive, ShardingConstraint):
             return primitive.passed(operands)
-        if self.origin.backward and isinstance(primitive, Elementwise):
+        if self.attribution.tags.backward and isinstance(primitive, Elementwise):
             operands = list(map(self.afresh, operands))
         types = primitive.result_types(*(value.type for value in operands))
         known = [self.known(value) for value in operands]
@@ -76,7 +76,7 @@ class _Rewriter:
             return [simpler]
         key = (primitive, tuple(operands))
         if primitive.has_effects or key not in self.seen:
-            node = self.seen[key] = Node(primitive, key[1], tuple(map(Value, types)), self.origin)
+            node = self.seen[key] = Node(primitive, key[1], tuple(map(Value, types)), *self.attribution)
             self.nodes.append(node)
             self.producers.update(dict.fromkeys(node.outputs, node))
         return self.seen[key].outputs
@@ -84,13 +84,13 @@ class _Rewriter:
     def afresh(self, value: Value) -> Value:
         """A comparison of a row with a column, such as a one-hot mask, is made again instead of being kept."""
         node = self.producers.get(value) if value.dtype == BOOL else None
-        if not node or node.origin.backward or not isinstance(node.primitive, Elementwise):
+        if not node or node.tags.backward or not isinstance(node.primitive, Elementwise):
             return value
         if sum(operand.type.size for operand in node.inputs) * _FAR_SMALLER > value.type.size:
             return value
         if value not in self.repeats:
             self.repeats[value] = again = Value(value.type)
-            self.nodes.append(Node(node.primitive, node.inputs, (again,), self.origin))
+            self.nodes.append(Node(node.primitive, node.inputs, (again,), *self.attribution))
             self.producers[again] = self.nodes[-1]
         return self.repeats[value]
 

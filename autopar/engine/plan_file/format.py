@@ -114,7 +114,7 @@ class PlanFile:
         if len(plans) > 1 or any(isinstance(node.primitive, Attention) for node in graph.nodes):
             self._contents.version = VERSIONS[1]
         names = {graph.state[place]: name for name, place in _parameters(graph).items()}
-        ops = {call.origin.call: call.name for call in op_calls(graph)}
+        ops = {call.tags.call: call.name for call in op_calls(graph)}
         for stage, own in enumerate(plans):
             for value, sharding in zip(own.graph.state, own.state_shardings, strict=True):
                 if value in names and not (len(plans) > 1 and is_everywhere(value)):
@@ -123,7 +123,7 @@ class PlanFile:
                     )
             calls = operand_slices(own)
             for (call, slices), is_plain in zip(calls.items(), can_be_pinned(own, list(calls)), strict=True):
-                self._contents.ops.pop(name := ops.get(call.origin.call, ""), None)
+                self._contents.ops.pop(name := ops.get(call.tags.call, ""), None)
                 if is_plain and name:
                     self._contents.ops[name] = _Op(
                         tuple(value.shape for value in call.operands), tuple(slices)

@@ -8,6 +8,7 @@ from ..ir.graph import Graph, Node, Value
 from ..ir.origin import Origin
 from ..ir.primitives.creation import Constant
 from ..ir.primitives.markers import ShardingConstraint
+from ..ir.tags import NodeTags
 from ..ir.uses import Pass, passes
 from ..sharding.plan import ShardingPlan
 
@@ -25,6 +26,10 @@ class OpCall:
     @property
     def origin(self) -> Origin:
         return self.nodes[0].origin
+
+    @property
+    def tags(self) -> NodeTags:
+        return self.nodes[0].tags
 
     @property
     def is_pinned(self) -> bool:
@@ -45,7 +50,7 @@ def op_calls(graph: Graph) -> list[OpCall]:
     by_call = defaultdict(list)
     for node, in_pass in passes(graph).items():
         if in_pass is Pass.FORWARD and node.origin.op and not isinstance(node.primitive, Constant):
-            by_call[node.origin.call].append(node)
+            by_call[node.tags.call].append(node)
     names = numbered(["/".join([*first.origin.cells, first.origin.op]) for first, *_ in by_call.values()])
     calls = (
         OpCall(name, nodes, _operands(nodes)) for name, nodes in zip(names, by_call.values(), strict=True)
@@ -103,8 +108,8 @@ def with_pins(graph: Graph, pinned: Mapping[OpCall, Sequence[Slices]]) -> Graph:
     pins: dict[tuple[Node, int], Node] = {}
     for call, entries in pinned.items():
         for (value, consumers), slices in zip(call.operands.items(), entries, strict=True):
-            marker = ShardingConstraint(slices, call.origin.call, binds_work=False)
-            pin = Node(marker, (value,), (Value(value.type),), call.origin)
+            marker = ShardingConstraint(slices, call.tags.call, binds_work=False)
+            pin = Node(marker, (value,), (Value(value.type),), call.origin, call.tags)
             pins.update(dict.fromkeys(consumers, pin))
     nodes: dict[Node, None] = {}
     for node in graph.nodes:

@@ -5,8 +5,10 @@ from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
+from ..ir.attribution import Attribution
 from ..ir.graph import Graph, Value
 from ..ir.origin import Origin
+from ..ir.tags import NodeTags
 from ..ir.types import UINT64, TensorType
 from ..ir.uses import Pass, uses
 from ..sharding.plan import ShardingPlan
@@ -131,7 +133,7 @@ def folded_collectives(
     graph = plan.graph
     updated: dict[Value, str] = {new: old.name for old, new in zip(graph.state, graph.updates, strict=True)}
     names = [move.source.value.name or updated.get(move.source.value, "") for move in moves]
-    places = [place_of(move.origin) for move in moves]
+    places = [place_of(move.attribution) for move in moves]
     name_patterns, place_patterns = patterns(names), patterns(places)
     groups: dict[object, list[tuple[Reshard, str, str]]] = defaultdict(list)
     for move, name, place in zip(moves, names, places, strict=True):
@@ -149,7 +151,7 @@ def folded_collectives(
                 name,
                 str(first.source.value.type),
                 place,
-                sum(move.origin.runs for move, _, _ in members),
+                sum(move.tags.trip_count for move, _, _ in members),
                 sum(bytes_sent(move) for move, _, _ in members),
                 sum(seconds(move) for move, _, _ in members),
             )
@@ -162,13 +164,13 @@ def axes_text(axes: Sequence[int]) -> str:
 
 
 def bytes_sent(move: Reshard) -> int:
-    return move.origin.runs * move.step.bytes_sent(move.source.value.type)
+    return move.tags.trip_count * move.step.bytes_sent(move.source.value.type)
 
 
-def place_of(origin: Origin) -> str:
+def place_of(attribution: Attribution) -> str:
     """An origin in short: the Cells from the numbered layer on, or else the innermost, by their attributes."""
+    origin = attribution.origin
     cells = [cell.partition("-")[0] for cell in origin.cells]
     start = next((depth for depth, cell in enumerate(cells) if cell.isdecimal()), len(cells) - 1)
-    return str(
-        Origin(Path(origin.file).name, origin.line, tuple(cells[start:]), origin.op, 0, origin.backward)
-    )
+    short = Origin(Path(origin.file).name, origin.line, tuple(cells[start:]), origin.op)
+    return str(Attribution(short, NodeTags(backward=attribution.tags.backward)))

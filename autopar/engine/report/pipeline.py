@@ -98,7 +98,7 @@ def _communication(plan: FittedPlan) -> tuple[float, int]:
     seconds, nbytes = report.comm_seconds, report.comm_bytes
     for node, strategy in zip(plan.graph.nodes, plan.strategies, strict=True):
         if isinstance(node.primitive, Receive):
-            seconds += node.origin.runs * traffic_seconds(node, strategy, plan.cluster)
+            seconds += node.tags.trip_count * traffic_seconds(node, strategy, plan.cluster)
         elif isinstance(node.primitive, Send):
-            nbytes += node.origin.runs * strategy.inputs[0].most_bytes(node.inputs[0].type)
+            nbytes += node.tags.trip_count * strategy.inputs[0].most_bytes(node.inputs[0].type)
     return seconds, nbytes

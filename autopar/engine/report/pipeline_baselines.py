@@ -82,8 +82,8 @@ def _recomputing_each_layer(graph: Graph) -> Graph:
     marks: dict[tuple[str, ...], int] = {(): 0}
     nodes = (
         node
-        if node.origin.backward
-        else replace(node, origin=replace(node.origin, recompute=marks.setdefault(_layer(node), len(marks))))
+        if node.tags.backward
+        else replace(node, tags=replace(node.tags, recompute=marks.setdefault(_layer(node), len(marks))))
         for node in graph.nodes
     )
     return replace(graph, nodes=tuple(nodes))

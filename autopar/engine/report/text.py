@@ -106,7 +106,7 @@ class Report:
             "busy_seconds": busy_seconds,
             "in_flight": in_flight,
             "peak_bytes": plan.peak_bytes,
-            "recomputed_operations": sum(node.origin.is_remat for node in plan.graph.nodes),
+            "recomputed_operations": sum(node.tags.is_remat for node in plan.graph.nodes),
         }
 
     def to_dict(self) -> dict[str, Any]:
@@ -177,7 +177,7 @@ class Report:
         caveat = "" if plan.is_exact or self.lower_bound else " (the graph is too wide to search exactly)"
         kinds = Counter[str]()
         for move in self.collectives:
-            kinds[move.step.kind.value] += move.origin.runs
+            kinds[move.step.kind.value] += move.tags.trip_count
         counts = ", ".join(f"{count} {kind}" for kind, count in kinds.most_common())
         memory = f"{size_text(self.peak_bytes)} at the peak, {self.limit_text()}"
         lines = {

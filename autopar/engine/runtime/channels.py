@@ -156,7 +156,7 @@ class Channels:
         """How many messages each of a stage's channels has in a step, and their sharding there."""
         plan = self._pipeline.plan(stage)
         return {
-            node.primitive.channel: (node.origin.runs, (*strategy.inputs, *strategy.outputs)[0])
+            node.primitive.channel: (node.tags.trip_count, (*strategy.inputs, *strategy.outputs)[0])
             for node, strategy in zip(plan.graph.nodes, plan.strategies, strict=True)
             if isinstance(node.primitive, Receive | Send)
         }

@@ -93,7 +93,7 @@ def require_same_graph(activity: str, graph: Graph) -> None:
     columns = itertools.zip_longest(*world.all_gather_object(activity, mine))
     first, tokens = next((index, column) for index, column in enumerate(columns) if not _all_equal(column))
     node = graph.nodes[first] if first < len(graph.nodes) else None
-    there = f"{node.primitive.name} in {node.origin}" if node else "its end"
+    there = f"{node.primitive.name} in {node.attribution}" if node else "its end"
     versions = _numbered(tokens)
     places = world.all_gather_object(activity, f"has {there} (version {versions[world.rank]})")
     world.stop(

@@ -39,7 +39,8 @@ def of_nodes(graph: Graph) -> list[int]:
         data = of_value(primitive.value) if isinstance(primitive, Constant) else 0
         bodies = list(map(of_nodes, primitive.bodies.values()))
         operands = [(numbers[value], str(value.type)) for value in node.inputs]
-        found.append(fingerprint_of(primitive.name, attributes, data, bodies, operands))
+        when = node.tags.backward, node.tags.phase, node.tags.stage, bool(node.tags.recompute)
+        found.append(fingerprint_of(primitive.name, attributes, data, bodies, operands, when))
         numbers.update({value: number for number, value in enumerate(node.outputs, len(numbers))})
     ends = (graph.inputs, graph.state, graph.outputs, graph.updates)
     return [*found, fingerprint_of([[(numbers[value], str(value.type)) for value in end] for end in ends])]

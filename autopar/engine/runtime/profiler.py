@@ -80,4 +80,4 @@ _recorder = functools.cache(_Recorder)
 def _span(timing: Timing, shift: float) -> TraceEvent:
     call = timing.call
     communicates = isinstance(call, PrimitiveCall) and isinstance(call.primitive, Collective)
-    return TraceEvent(call.name, timing.origins, communicates, timing.start + shift, timing.seconds)
+    return TraceEvent(call.name, timing.attributions, communicates, timing.start + shift, timing.seconds)

@@ -74,8 +74,8 @@ class Constraints:
             place: operand
             for place, value in enumerate(node.inputs)
             if (operand := self._pinned.get(value))
-            and operand.pin.call == node.origin.call
-            and not node.origin.backward
+            and operand.pin.call == node.tags.call
+            and not node.tags.backward
         }
 
     def _pass_on(self, node: Node) -> None:

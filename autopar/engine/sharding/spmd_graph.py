@@ -6,11 +6,12 @@ import operator
 from collections import defaultdict
 from typing import NamedTuple
 
+from ..ir.attribution import Attribution
 from ..ir.graph import Node, Value
-from ..ir.origin import Origin
 from ..ir.primitives.creation import Constant
+from ..ir.tags import NodeTags
 from ..ir.uses import Pass, uses
-from ..passes.loop_phases import reshard_origin
+from ..passes.loop_phases import reshard_attribution
 from .plan import ShardingPlan
 from .reshard import ReshardStep, reshard_steps
 from .sharding import Sharding
@@ -35,7 +36,11 @@ class Reshard(NamedTuple):
     step: ReshardStep
     source: ShardedValue
     target: ShardedValue
-    origin: Origin
+    attribution: Attribution
+
+    @property
+    def tags(self) -> NodeTags:
+        return self.attribution.tags
 
 
 class SpmdGraph:
@@ -118,7 +123,7 @@ class SpmdGraph:
         first, held = ShardedValue(value, self.made[value]), reshard_points.get((value, None))
         producer = None if is_constant else graph.producers.get(value)
         if producer and held:
-            self._move(first, held, None, self.after[producer], producer.origin)
+            self._move(first, held, None, self.after[producer], producer.attribution)
         consumers = uses(graph)[value]
         if (
             producer
@@ -129,9 +134,9 @@ class SpmdGraph:
             if is_constant and not sharding.partial:
                 continue
             if producer and (consumer is None or (first.sharding.partial and not held)):
-                when = self.after[producer], producer.origin
+                when = self.after[producer], producer.attribution
             else:
-                when = self.before[consumer], consumer.origin if consumer else Origin()
+                when = self.before[consumer], consumer.attribution if consumer else Attribution()
             copy = self._move(first, held, None, *when)
             copy = self._move(copy, reshard_points.get((value, in_pass)), in_pass, *when)
             if (copy := self._move(copy, sharding, in_pass, *when)) is not first:
@@ -143,15 +148,13 @@ class SpmdGraph:
         sharding: Sharding | None,
         scope: Pass | None,
         moves: list[Reshard],
-        origin: Origin,
+        attribution: Attribution,
     ) -> ShardedValue:
         for step in reshard_steps(copy.sharding, sharding) if sharding and sharding != copy.sharding else ():
             source, copy = copy, ShardedValue(copy.value, step.target, scope)
             if copy not in self._copies:
                 self._copies.add(copy)
-                cause = reshard_origin(
-                    self._plan.graph, copy.value, None if scope is None else origin, origin
-                )
+                cause = reshard_attribution(self._plan.graph, copy.value, attribution, scope is not None)
                 moves.append(Reshard(step, source, copy, cause))
                 self.moves.append(moves[-1])
         return copy

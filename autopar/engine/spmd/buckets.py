@@ -129,7 +129,7 @@ def _can_join(move: Reshard) -> bool:
 
 
 def _sums_gradient(event: Event) -> bool:
-    return isinstance(event, Reshard) and event.origin.backward and event.step.kind in _REDUCTIONS
+    return isinstance(event, Reshard) and event.tags.backward and event.step.kind in _REDUCTIONS
 
 
 def _read(event: Event) -> Sequence[ShardedValue]:

@@ -6,10 +6,10 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
 from ..backend.cpu.lowering.orders import image_orders
+from ..ir.attribution import attributed_to
 from ..ir.builder import Builder, bind
 from ..ir.factors import LocalShard
 from ..ir.graph import Graph, Value
-from ..ir.origin import attributed_to
 from ..ir.primitives.background import FinishBucket, StartBucket
 from ..ir.primitives.collective import AllGather, AllReduce, AllToAll, Collective, ReduceScatter
 from ..ir.primitives.markers import ShardingConstraint
@@ -52,7 +52,7 @@ def partition(graph: Graph, plan: ShardingPlan, rank: int, bucket_bytes: int = 0
         def begin(move: Reshard) -> _Halves:
             whole = move.source.value
             order = orders.get(whole, range(whole.ndim))
-            with attributed_to(move.origin):
+            with attributed_to(move.attribution):
                 leaving = transpose(local[move.source], order)
                 collective, operand, end = _reshard(leaving, move.step, whole.shape, order, rank)
             back = [order.index(axis) for axis in range(whole.ndim)]
@@ -61,17 +61,17 @@ def partition(graph: Graph, plan: ShardingPlan, rank: int, bucket_bytes: int = 0
         endings: dict[Bucket, Callable[[], list[Value]]] = {}
         for event in in_buckets(spmd_graph, bucket_bytes):
             if isinstance(event, Compute):
-                with attributed_to(event.node.origin):
+                with attributed_to(event.node.attribution):
                     local.update(
                         zip(event.results, _compute(event, blocks(event.operands), rank), strict=True)
                     )
             elif isinstance(event, Reshard):
                 collective, operand, end = begin(event)
-                with attributed_to(event.origin):
+                with attributed_to(event.attribution):
                     local[event.target] = end(collective(operand) if collective else operand)
             else:
                 moves = event.bucket.moves
-                with attributed_to(moves[-1].origin):
+                with attributed_to(moves[-1].attribution):
                     if isinstance(event, Start):
                         endings[event.bucket] = _start(list(map(begin, moves)), len(endings))
                     else:

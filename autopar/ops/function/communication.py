@@ -7,8 +7,8 @@ from ... import context
 from ...common.tensor import Tensor
 from ...communication.management import GlobalComm, _members
 from ...engine.distributed.world import require_launch
+from ...engine.ir.attribution import current_origin
 from ...engine.ir.builder import is_tracing
-from ...engine.ir.origin import current_origin
 from ...engine.ir.primitives import collective
 from ...engine.ir.types import ShapeError
 from ...engine.runtime.eager_collectives import Immediate

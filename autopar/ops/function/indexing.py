@@ -8,7 +8,7 @@ import numpy as np
 
 from ...common.dtype import as_numpy, bool_, int32, int64
 from ...common.tensor import Tensor
-from ...engine.ir.origin import current_origin
+from ...engine.ir.attribution import current_origin
 from ...engine.ir.primitives import indexing
 from ...engine.ir.types import ShapeError, broadcast_shapes
 from .._base import Operand, as_tensor, axis_of, int_of, ints_of, known, lift, one_of, op

@@ -14,7 +14,7 @@ from harness import RANK, RANKS, alone, set_mode
 import autopar
 from autopar import Parameter, ops
 from autopar.common.api import compile_only
-from autopar.engine.ir.origin import inside_cell
+from autopar.engine.ir.attribution import inside_cell
 from tests.ops.table import all_cases, assert_same, flattened, score
 
 CLUSTER, REPORTS = sys.argv[1:]

@@ -60,7 +60,7 @@ def test_a_gradient_prints_and_its_nodes_are_marked():
         "  %3: float64[3,3,3] = multiply(%1, %2)",
         "  return %3",
     ]
-    assert all(node.origin.backward for node in graph.nodes)
+    assert all(node.tags.backward for node in graph.nodes)
 
 
 def test_the_checker_finds_a_use_before_its_definition():

@@ -331,8 +331,8 @@ def test_repeated_stages_share_a_plan_and_a_tied_weight_travels_once_a_step():
         for node in stage.graph.nodes
         if node.primitive.name == "send"
     ]
-    assert sorted(node.inputs[0].shape for node in sends if node.origin.runs > 1) == [(128, 8, 16)] * 10
-    assert [node.inputs[0].shape for node in sends if node.origin.runs == 1 and node.inputs[0].ndim] == [
+    assert sorted(node.inputs[0].shape for node in sends if node.tags.trip_count > 1) == [(128, 8, 16)] * 10
+    assert [node.inputs[0].shape for node in sends if node.tags.trip_count == 1 and node.inputs[0].ndim] == [
         (32, 16)
     ] * 2
 

@@ -5,8 +5,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from ...ir.attribution import Attribution
 from ...ir.graph import Graph, Node, Value
-from ...ir.origin import Origin
 from ...ir.primitive import Opaque
 
 Run = Callable[[Sequence[np.ndarray]], Sequence[np.ndarray]]
@@ -23,4 +23,4 @@ class _Compiled(Opaque):
 def standing_in_for(body: Graph, run: Run) -> Graph:
     """A graph with the body's signature, and one node that calls `run`."""
     outputs = tuple(Value(value.type) for value in body.outputs)
-    return Graph(body.inputs, (Node(_Compiled(run), body.inputs, outputs, Origin()),), outputs)
+    return Graph(body.inputs, (Node(_Compiled(run), body.inputs, outputs, *Attribution()),), outputs)

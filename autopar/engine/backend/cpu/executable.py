@@ -40,11 +40,11 @@ class Timing(NamedTuple):
     start: float = 0.0
 
     @property
-    def origins(self) -> list[str]:
-        return list(dict.fromkeys(filter(None, map(str, self.call.origins))))
+    def attributions(self) -> list[str]:
+        return list(dict.fromkeys(filter(None, map(str, self.call.attributions))))
 
     def __str__(self) -> str:
-        return f"{1e3 * self.seconds:9.3f} ms  {self.call.name}  {'; '.join(self.origins)}"
+        return f"{1e3 * self.seconds:9.3f} ms  {self.call.name}  {'; '.join(self.attributions)}"
 
 
 class Executable:

@@ -8,9 +8,9 @@ from collections.abc import Iterator
 from typing import Any
 
 from ...ir.graph import Graph, Node, Value
-from ...ir.origin import Phase
 from ...ir.primitives.indexing import Gather
 from ...ir.primitives.pipeline import Accumulate, Carried, Carry, MicroBatchIndex, Receive, Send
+from ...ir.tags import Phase
 from ...ir.uses import Pass
 from ...passes.loop_phases import loop_of
 from ...sharding.cluster import Cluster
@@ -38,7 +38,7 @@ def traffic_seconds(node: Node, strategy: Strategy, cluster: Cluster) -> float:
 def held_copies(graph: Graph, value: Value, last_read: Pass | None) -> int:
     """How many of a value that waits are in memory at once."""
     loop, producer = loop_of(graph), graph.producers.get(value)
-    is_saved = producer and producer.origin.phase is Phase.LOOP and last_read is Pass.BACKWARD
+    is_saved = producer and producer.tags.phase is Phase.LOOP and last_read is Pass.BACKWARD
     return loop.in_flight if loop and is_saved else 1
 
 
@@ -76,7 +76,7 @@ def through_the_loop(graph: Graph, blocks: list[Any], end: int) -> list[Any]:
         return blocks
     found, totals = [], {node.outputs[0] for node in graph.nodes if isinstance(node.primitive, Accumulate)}
     for block in blocks:
-        phase, copies = block.origin.phase, 1
+        phase, copies = block.attribution.tags.phase, 1
         if phase is Phase.AFTER and (block.value not in totals or block.is_scratch):
             continue
         totals.discard(block.value)

@@ -13,8 +13,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Literal, NamedTuple
 
+from ...ir.attribution import Attribution
 from ...ir.graph import Node, Value
-from ...ir.origin import Origin
 from ...ir.primitive import Primitive
 from ...ir.primitives.creation import Constant
 from ...ir.primitives.windows import FEW_CHANNELS, Convolution
@@ -37,7 +37,7 @@ class Moment(NamedTuple):
 
     nbytes: int
     in_pass: Pass
-    origin: Origin
+    attribution: Attribution
 
 
 class LiveTensor(NamedTuple):
@@ -54,7 +54,7 @@ class _LiveRange:
 
     value: Value
     sharding: Sharding
-    origin: Origin
+    attribution: Attribution
     first: int
     last: int
     ready: int
@@ -76,7 +76,11 @@ class _LiveRange:
     def role(self) -> TensorRole:
         if self.is_scratch or self.value.name:
             return "temporary"
-        return "gradient" if self.origin.backward and not self.origin.is_remat else "activation"
+        return (
+            "gradient"
+            if self.attribution.tags.backward and not self.attribution.tags.is_remat
+            else "activation"
+        )
 
 
 class PeakMemory:
@@ -115,12 +119,16 @@ class PeakMemory:
 
         The updates that run in the midst of the backward pass count as part of it.
         """
-        origins = [each.origin if isinstance(each, Reshard) else each.node.origin for each in self.events]
+        attributions = [
+            each.attribution if isinstance(each, Reshard) else each.node.attribution for each in self.events
+        ]
         totals = [self._totals[self._times[_key(event)]] for event in self.events]
-        backward = [place for place, origin in enumerate(origins) if origin.backward] or [len(origins)]
+        backward = [place for place, attribution in enumerate(attributions) if attribution.tags.backward] or [
+            len(attributions)
+        ]
         return [
-            Moment(nbytes, Pass((place >= backward[0]) + (place > backward[-1])), origin)
-            for place, (nbytes, origin) in enumerate(zip(totals, origins, strict=True))
+            Moment(nbytes, Pass((place >= backward[0]) + (place > backward[-1])), attribution)
+            for place, (nbytes, attribution) in enumerate(zip(totals, attributions, strict=True))
         ]
 
     def largest(self, count: int | None = 10) -> list[LiveTensor]:
@@ -132,7 +140,7 @@ class PeakMemory:
             for place, (value, sharding) in enumerate(zip(values, shardings, strict=True))
         ]
         held += [
-            LiveTensor(block.value.name or str(block.origin), block.role, block.type)
+            LiveTensor(block.value.name or str(block.attribution), block.role, block.type)
             for block in self._blocks
             if block.first <= time <= block.last
         ]
@@ -182,7 +190,7 @@ class _Liveness:
         return [block for block in self._blocks if block.is_stored]
 
     def _compute(self, node: Node, strategy: Strategy, in_pass: Pass) -> None:
-        homes, fusion, origin = self._homes, self._fusion, node.origin
+        homes, fusion, attribution = self._homes, self._fusion, node.attribution
         operands: Sequence[Value | ShardedValue] = node.inputs
         if rerouted := self._spmd_graph.rerouted.get(node):
             operands = [rerouted.get(place, value) for place, value in enumerate(node.inputs)]
@@ -192,15 +200,15 @@ class _Liveness:
         if node not in fusion.kernels:
             homes[node.outputs[0]] = homes.get(operands[0])
             return
-        self._read(sources, time, origin)
+        self._read(sources, time, attribution)
         if (
             isinstance(node.primitive, Convolution)
             and node.primitive.result != "image"
             and not homes.get(operands[0])
         ):
-            self._put_channels_last(node.inputs[0], strategy.inputs[0], origin, time)
+            self._put_channels_last(node.inputs[0], strategy.inputs[0], attribution, time)
         for value, sharding in zip(node.outputs, strategy.outputs, strict=True):
-            block = homes[value] = _LiveRange(value, sharding, origin, time, time, time | 1)
+            block = homes[value] = _LiveRange(value, sharding, attribution, time, time, time | 1)
             self._blocks.append(block)
             if value not in fusion.stored:
                 block.is_stored, block.sources = False, sources
@@ -210,20 +218,22 @@ class _Liveness:
             scratch = Value(
                 TensorType((_scratch_bytes(node.primitive, node.input_types, strategy.inputs),), BOOL)
             )
-            self._add_scratch(scratch, Sharding.replicated(strategy.inputs[0].mesh, 1), origin, time)
+            self._add_scratch(scratch, Sharding.replicated(strategy.inputs[0].mesh, 1), attribution, time)
 
-    def _put_channels_last(self, image: Value, sharding: Sharding, origin: Origin, time: int) -> None:
+    def _put_channels_last(
+        self, image: Value, sharding: Sharding, attribution: Attribution, time: int
+    ) -> None:
         """Convolutions read an input of many channels from one copy, which lasts until the last of them."""
         if math.prod(sharding.local_type(image.type, 0).shape[1:3]) < FEW_CHANNELS:
             return
         if image not in self._relaid:
             self._blocks.append(
-                self._relaid.setdefault(image, _LiveRange(image, sharding, origin, time, time, time))
+                self._relaid.setdefault(image, _LiveRange(image, sharding, attribution, time, time, time))
             )
         self._relaid[image].last = max(time, self._relaid[image].last)
 
     def _move(self, move: Reshard, in_pass: Pass) -> None:
-        step, (value, _, _), target, origin = move
+        step, (value, _, _), target, attribution = move
         is_first = move.source.in_pass is None and step.source == self._spmd_graph.made[value]
         source = self._homes.get(value if is_first else move.source)
         sources = [source] if source else []
@@ -232,15 +242,15 @@ class _Liveness:
         if step.kind is ReshardKind.SLICE:
             self._homes[target] = source
             return
-        self._read(sources, time, origin)
+        self._read(sources, time, attribution)
         if source:
             source.is_stored, source.is_tile = True, False
         elif step.is_collective and self._fusion.bases.get(value, value) not in self._state:
-            self._add_scratch(value, step.source, origin, time)  # an input is sent from a copy
-        block = self._homes[target] = _LiveRange(value, step.target, origin, time, time, time | 1)
+            self._add_scratch(value, step.source, attribution, time)  # an input is sent from a copy
+        block = self._homes[target] = _LiveRange(value, step.target, attribution, time, time, time | 1)
         self._blocks.append(block)
         if packed := _packed(step, value.type):
-            self._add_scratch(value, packed, origin, time)
+            self._add_scratch(value, packed, attribution, time)
 
     def _tick(self, sources: list[_LiveRange], in_pass: Pass, keeps_its_place: bool) -> tuple[int, int]:
         """When it runs, and when it could. An update, and what joins the kernel of a product, doesn't wait.
@@ -257,15 +267,15 @@ class _Liveness:
                 ready = source.ready
         return ready if is_early and not keeps_its_place else self.clock, ready
 
-    def _read(self, sources: list[_LiveRange], time: int, consumer: Origin) -> None:
+    def _read(self, sources: list[_LiveRange], time: int, consumer: Attribution) -> None:
         for source in sources:
             if source.last < time:
                 source.last = time
-            if consumer.backward and not source.origin.backward:
+            if consumer.tags.backward and not source.attribution.tags.backward:
                 source.is_saved = True
 
-    def _add_scratch(self, value: Value, sharding: Sharding, origin: Origin, time: int) -> None:
-        self._blocks.append(_LiveRange(value, sharding, origin, time, time, time, is_scratch=True))
+    def _add_scratch(self, value: Value, sharding: Sharding, attribution: Attribution, time: int) -> None:
+        self._blocks.append(_LiveRange(value, sharding, attribution, time, time, time, is_scratch=True))
 
 
 @functools.lru_cache(maxsize=4096)

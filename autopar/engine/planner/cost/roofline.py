@@ -48,10 +48,10 @@ class CostModel:
         if (task := self._tasks.get(node)) is None:
             return 0.0
         if isinstance(node.primitive, TRAFFIC):
-            return node.origin.runs * traffic_seconds(node, strategy, self.cluster)
+            return node.tags.trip_count * traffic_seconds(node, strategy, self.cluster)
         if (found := self._known.get((task, strategy))) is None:
             found = self._known[task, strategy] = self._seconds(task, strategy)
-        return node.origin.runs * found
+        return node.tags.trip_count * found
 
     def event_seconds(self, event: Compute | Reshard) -> float:
         if isinstance(event, Reshard):
@@ -65,7 +65,7 @@ class CostModel:
             return 0.0
         before, after = self.detour(value)
         seconds += before * step.source.most_bytes(value.type) + after * step.target.most_bytes(value.type)
-        return move.origin.runs * seconds
+        return move.tags.trip_count * seconds
 
     def detour(self, value: Value) -> tuple[float, float]:
         """The seconds that sending the value adds, for each byte of the block that leaves and of that which arrives.

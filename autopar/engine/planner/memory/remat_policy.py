@@ -54,7 +54,7 @@ def drops(plan: ShardingPlan, peak_memory: PeakMemory, model: CostModel) -> list
     seconds = {node: model.seconds(node, strategy) for node, strategy in forward.items()}
     for move in peak_memory.spmd_graph.moves:  # Its results are resharded again too.
         producer = graph.producers.get(base_of.get(move.source.value, move.source.value))
-        if producer and producer in forward and not move.origin.backward:
+        if producer and producer in forward and not move.tags.backward:
             seconds[producer] += model.move_seconds(move)
 
     def needs(last: Node) -> tuple[set[Node], set[Value]]:
@@ -96,7 +96,7 @@ def _checkpoints(
     graph: Graph, nodes: Sequence[Node], sizes: Mapping[Value, int], saved: Mapping[Node, int]
 ) -> set[Node]:
     """The nodes whose results cross a cut, and the last segment, which the backward pass needs at once."""
-    base_of, forward = bases(graph), [node for node in nodes if not node.origin.backward]
+    base_of, forward = bases(graph), [node for node in nodes if not node.tags.backward]
     varying = {*graph.inputs, *graph.state}
     varying.update(value for node in forward if isinstance(node.primitive, SOURCES) for value in node.outputs)
     forward = [node for node in forward if node.inputs and not isinstance(node.primitive, VIEWS)]

@@ -3,8 +3,8 @@
 import weakref
 from collections.abc import Sequence
 
-from ...ir.origin import Phase
 from ...ir.primitives.pipeline import Receive
+from ...ir.tags import Phase
 from ...passes.loop_phases import loop_of
 from ...sharding.spmd_graph import Reshard
 from ...spmd.schedule import Span, StageTimes, timeline
@@ -21,13 +21,13 @@ def stage_times(plan: FittedPlan) -> StageTimes:
         once, passes, messages, has_turned = [0.0, 0.0], [0.0, 0.0], [0.0, 0.0], False
         for event in plan.peak_memory.events:
             seconds = model.event_seconds(event)
-            origin = event.origin if isinstance(event, Reshard) else event.node.origin
-            has_turned |= origin.backward
-            if origin.runs == 1 if loop else has_turned and not origin.backward:
-                once[origin.phase is Phase.AFTER or not loop] += seconds
+            tags = event.tags if isinstance(event, Reshard) else event.node.tags
+            has_turned |= tags.backward
+            if tags.trip_count == 1 if loop else has_turned and not tags.backward:
+                once[tags.phase is Phase.AFTER or not loop] += seconds
             else:
                 is_message = not isinstance(event, Reshard) and isinstance(event.node.primitive, Receive)
-                (messages if is_message else passes)[has_turned] += seconds / origin.runs
+                (messages if is_message else passes)[has_turned] += seconds / tags.trip_count
         _times[plan] = StageTimes(once[0], (passes[0], passes[1]), (messages[0], messages[1]), once[1])
     return _times[plan]
 

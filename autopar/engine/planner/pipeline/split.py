@@ -5,9 +5,10 @@ from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
+from ...ir.attribution import Attribution
 from ...ir.graph import Graph, Node, Value
-from ...ir.origin import Origin, Phase
 from ...ir.primitives.pipeline import Carried, Carry, MicroBatchIndex, Receive, Send
+from ...ir.tags import Phase
 from ...passes.loop_phases import loop_of
 from ...passes.remat import rematerialize_marked
 from ...spmd.schedule import in_flight
@@ -31,7 +32,7 @@ class Stage(NamedTuple):
         graph = self.graph
         numbers = dict(zip((*graph.inputs, *graph.state, *graph.producers), itertools.count()))
         nodes = [
-            (node.primitive, node.origin.phase, node.origin.backward, *map(numbers.get, node.inputs))
+            (node.primitive, node.tags.phase, node.tags.backward, *map(numbers.get, node.inputs))
             for node in graph.nodes
         ]
         ends = graph.inputs, graph.state, graph.outputs, graph.updates
@@ -61,9 +62,9 @@ class Split:
         graph = self.graph = staging.flow.graph
 
         def is_in_backward_pass(node: Node) -> bool:
-            return node.origin.phase is Phase.LOOP and node in staging.flow.returning
+            return node.tags.phase is Phase.LOOP and node in staging.flow.returning
 
-        in_order = sorted(graph.nodes, key=lambda node: (node.origin.phase, is_in_backward_pass(node)))
+        in_order = sorted(graph.nodes, key=lambda node: (node.tags.phase, is_in_backward_pass(node)))
         self._times = {node: float(time) for time, node in enumerate(in_order)}
         self._turn = next((time for node, time in self._times.items() if is_in_backward_pass(node)), 0.0)
         self._carried = {node.inputs[0]: node for node in graph.nodes if isinstance(node.primitive, Carried)}
@@ -135,23 +136,23 @@ class Split:
         return () if carried in self._staging.stages else carried.outputs
 
     def _send(self, value: Value, producer: Node | None, sender: int, receiver: int, time: float) -> None:
-        origin = producer.origin if producer else Origin()
-        if producer and (origin.phase is Phase.AFTER or isinstance(producer.primitive, Carried)):
-            origin = replace(origin, phase=Phase.AFTER, runs=1)
-        origin, channel = replace(origin, recompute=0), len(self.channels)
+        origin, tags = producer.attribution if producer else Attribution()
+        if producer and (tags.phase is Phase.AFTER or isinstance(producer.primitive, Carried)):
+            tags = replace(tags, phase=Phase.AFTER, trip_count=1)
+        tags, channel = replace(tags, recompute=0), len(self.channels)
         self.channels.append(Channel(value, sender, receiver))
         # The earlier of the two is never further ahead of the other than it has micro-batches in flight.
-        copies = in_flight(origin.runs, len(self._hosts) - 1 - min(sender, receiver), self.warmup_depth)
-        send = Node(Send(channel, copies), (value,), (), origin)
+        copies = in_flight(tags.trip_count, len(self._hosts) - 1 - min(sender, receiver), self.warmup_depth)
+        send = Node(Send(channel, copies), (value,), (), origin, tags)
         self._nodes[sender][send] = self._times[producer] + 0.25 if producer else -1
         crosses_hosts = self._hosts[sender] != self._hosts[receiver] or len(self._hosts[sender]) > 1
-        returns = sender > receiver and origin.phase is Phase.LOOP
+        returns = sender > receiver and tags.phase is Phase.LOOP
         if returns and receiver not in self._awaiting:
             # It opens the stage's backward pass. All that comes before is kept for each micro-batch in flight.
             self._awaiting.add(receiver)
             time = self._turn
         receive = Receive(channel, value.type, self._batch.get(value, ()), crosses_hosts, returns)
-        self._nodes[receiver][Node(receive, (), (value,), origin)] = time - 0.25 if producer else -0.5
+        self._nodes[receiver][Node(receive, (), (value,), origin, tags)] = time - 0.25 if producer else -0.5
 
     def _stage(self, stage: int, state: Sequence[Sequence[int]], outputs: Sequence[Sequence[int]]) -> Stage:
         graph, times = self.graph, self._nodes[stage]
@@ -161,7 +162,7 @@ class Split:
                 return node
             return replace(node, primitive=replace(head, in_flight=self.in_flight_counts()[stage]))
 
-        nodes = tuple(map(own, sorted(times, key=lambda node: (node.origin.phase, times[node]))))
+        nodes = tuple(map(own, sorted(times, key=lambda node: (node.tags.phase, times[node]))))
         inputs = tuple(place for place, value in enumerate(graph.inputs) if value in self._has[stage])
         held, given = (
             tuple(place for place, stages in enumerate(ends) if stage in stages) for ends in (state, outputs)

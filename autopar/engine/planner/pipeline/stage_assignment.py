@@ -10,9 +10,9 @@ from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
 from ...ir.graph import Graph, Node, Value
-from ...ir.origin import Phase
 from ...ir.primitives.elementwise import add
 from ...ir.primitives.pipeline import Accumulate, Carried, Carry, MicroBatchIndex
+from ...ir.tags import Phase
 from ...ir.uses import Pass, passes
 from ...passes.loop_phases import LIGHT
 from ...passes.simplify import prune
@@ -57,7 +57,7 @@ class Flow:
             elif weights:
                 self.weights.update(dict.fromkeys(node.outputs, weights))
             data.update(node.outputs if has_data else ())
-            if node.origin.backward or (node.origin.phase is Phase.LOOP and not returned.isdisjoint(inputs)):
+            if node.tags.backward or (node.tags.phase is Phase.LOOP and not returned.isdisjoint(inputs)):
                 self.returning.add(node)
                 returned.update(node.outputs)
         in_pass = passes(graph)
@@ -65,7 +65,7 @@ class Flow:
             node
             for node in self.anchored
             if in_pass[node] is Pass.FORWARD
-            and node.origin.phase is not Phase.AFTER
+            and node.tags.phase is not Phase.AFTER
             and not isinstance(node.primitive, Carried)
         ]
         """The forward pass, along which the cuts are made."""
@@ -88,8 +88,8 @@ class StageAssignment:
             stage = self.stages[node] = self._stage(node)
             for weight in flow.weights_of(node):
                 self.owner_stages.setdefault(weight, stage)
-            if node in preferred_stages and node.origin.call:
-                self._calls[node.origin.call] = stage
+            if node in preferred_stages and node.tags.call:
+                self._calls[node.tags.call] = stage
         for old, new in zip(flow.graph.state, flow.graph.updates, strict=True):
             if not is_everywhere(old):
                 self.owner_stages.setdefault(old, self.place(new))
@@ -122,10 +122,10 @@ class StageAssignment:
         ]
         if node in flow.returning:
             limits = [stages[producer] for producer in producers.values() if producer in flow.returning]
-            return min([self._calls.get(node.origin.call, latest), *limits])
+            return min([self._calls.get(node.tags.call, latest), *limits])
         if node in self._preferred_stages and not (homed and node in flow.of_weights_alone):
             return max(self._preferred_stages[node], latest)
-        if node in self._preferred_stages or node.origin.phase is Phase.LOOP:
+        if node in self._preferred_stages or node.tags.phase is Phase.LOOP:
             return max([latest, *(owner_stage for _, owner_stage in homed)])
         # An update goes to its largest operand. Of scalars it takes the last, so that a norm's sum travels on.
         found = [*homed, *((value, stages[producer]) for value, producer in producers.items())]
@@ -146,7 +146,7 @@ def _with_totals_by_stage(staging: StageAssignment) -> Graph:
     graph = staging.flow.graph
     spread: set[Value] = set()
     for node in graph.nodes:
-        if node.primitive == add and node.origin.phase is Phase.LOOP and node.origin.backward:
+        if node.primitive == add and node.tags.phase is Phase.LOOP and node.tags.backward:
             stages = {staging.stages.get(graph.producers.get(value, node)) for value in node.inputs} - {None}
             is_alike = all(value.type == node.outputs[0].type for value in node.inputs)
             if is_alike and (len(stages) > 1 or not spread.isdisjoint(node.inputs)):
@@ -159,7 +159,13 @@ def _with_totals_by_stage(staging: StageAssignment) -> Graph:
             replace(node, inputs=(term,), outputs=(Value(node.outputs[0].type),))
             for term in graph.producers[node.inputs[0]].inputs
         ]
-        both = Node(add, tuple(term.outputs[0] for term in terms), node.outputs, replace(node.origin, runs=1))
+        both = Node(
+            add,
+            tuple(term.outputs[0] for term in terms),
+            node.outputs,
+            node.origin,
+            replace(node.tags, trip_count=1),
+        )
         return [*(each for term in terms for each in totals(term)), both]
 
     nodes = tuple(each for node in graph.nodes for each in totals(node))

@@ -45,16 +45,16 @@ class StageCuts:
 
     def __init__(self, flow: Flow, cluster: Cluster) -> None:
         self._flow, self._cluster = flow, cluster
-        self._runs = max((node.origin.runs for node in flow.line), default=1)
+        self._runs = max((node.tags.trip_count for node in flow.line), default=1)
 
     def as_labelled(self, count: int) -> list[int] | None:
         """By each Cell's `pipeline_stage`. None if none is set."""
         flow = self._flow
-        preferred_stages = [node.origin.stage or 0 for node in flow.line]
+        preferred_stages = [node.tags.stage or 0 for node in flow.line]
         for node, preferred_stage in zip(flow.line, preferred_stages, strict=True):
             if preferred_stage >= count:
                 raise StageError(
-                    f"{node.origin} has pipeline_stage {preferred_stage}, but with pipeline_stages={count} "
+                    f"{node.attribution} has pipeline_stage {preferred_stage}, but with pipeline_stages={count} "
                     f"the stages are 0 to {count - 1}"
                 )
         if not any(preferred_stages):
@@ -68,9 +68,9 @@ class StageCuts:
         flow = self._flow
         staging = StageAssignment(flow, dict(zip(flow.line, preferred_stages, strict=True)), {})
         for node, weights in zip(flow.line, self._first_reads, strict=True):
-            if weights and node.origin.stage not in (None, stage := staging.stages[node]):
+            if weights and node.tags.stage not in (None, stage := staging.stages[node]):
                 return (
-                    f"{node.origin} has pipeline_stage {node.origin.stage}, but runs in stage {stage}, "
+                    f"{node.attribution} has pipeline_stage {node.tags.stage}, but runs in stage {stage}, "
                     "since it reads a result of that stage. Number the stages in the order in which they run"
                 )
         if idle := set(range(count)) - set(map(staging.stages.__getitem__, flow.line)):
@@ -142,10 +142,10 @@ class StageCuts:
         flow, alone = self._flow, Mesh((1,))
         model = CostModel(flow.graph, self._cluster)
         places = {node: place for place, node in enumerate(flow.line)}
-        calls = {node.origin.call: place for node, place in places.items()}
+        calls = {node.tags.call: place for node, place in places.items()}
         seconds = np.zeros(len(flow.line) + 1)
         for node in flow.anchored:
-            place = calls.get(node.origin.call) if node in flow.returning else places.get(node)
+            place = calls.get(node.tags.call) if node in flow.returning else places.get(node)
             if place is not None:
                 seconds[place + 1] += model.seconds(node, replicated_strategy(node, alone)) / self._runs
         return np.cumsum(seconds)
@@ -196,7 +196,7 @@ class StageCuts:
     def _places(self) -> list[int]:
         """Those between two ops, so that each op's gradient is in its stage."""
         pairs = enumerate(itertools.pairwise(self._flow.line), 1)
-        return [place for place, (before, after) in pairs if before.origin.call != after.origin.call]
+        return [place for place, (before, after) in pairs if before.tags.call != after.tags.call]
 
     @functools.cached_property
     def _narrow(self) -> list[int]:

@@ -180,7 +180,7 @@ class CostGraph:
         types = tuple(value.type for value in node.inputs + node.outputs)
         variable = self._strategies[node] = self._add(
             DecisionVariable(space, self._roles.of_node(node, space), types, node),
-            (self._tasks.get(node), node.origin.runs),
+            (self._tasks.get(node), node.tags.trip_count),
         )
         for place, value in enumerate(node.outputs, len(node.inputs)):
             self._sources[value] = _Port(variable, place)

@@ -6,9 +6,10 @@ import pytest
 
 from autopar.engine.backend.cpu.executable import Executable, allocate
 from autopar.engine.backend.cpu.lowering import lower
+from autopar.engine.ir.attribution import Attribution, attributed_to
 from autopar.engine.ir.builder import Builder, bind, evaluate, trace
 from autopar.engine.ir.graph import constant
-from autopar.engine.ir.origin import Origin, attributed_to
+from autopar.engine.ir.origin import Origin
 from autopar.engine.ir.primitives.collective import Collective
 from autopar.engine.ir.primitives.control import loop
 from autopar.engine.ir.primitives.host import Callback
@@ -141,7 +142,7 @@ def test_the_body_of_a_loop_is_compiled_with_its_collectives():
 
 def test_a_profile_is_a_step_told_in_origins():
     def function(x, a):
-        with attributed_to(Origin("model.py", 7, ("net",), "add")):
+        with attributed_to(Attribution(Origin("model.py", 7, ("net",), "add"))):
             return [], [a + x]
 
     state = [B.copy()]

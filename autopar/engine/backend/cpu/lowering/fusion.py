@@ -85,7 +85,7 @@ def fuse(actions: Sequence[Operation]) -> list[Group]:
                 continue
             if second.after and times[later] - times[earlier] > _FAR:
                 continue
-            if later.origin.is_remat and not earlier.origin.backward:
+            if later.attribution.tags.is_remat and not earlier.attribution.tags.backward:
                 continue
             cuts = _shared_cuts(first, second)
             if cuts is None or (time := _shared_time(first, second)) is None:

@@ -35,8 +35,10 @@ def calls_of(groups: list[Group]) -> tuple[Call, ...]:
     def call(group: Group) -> Call:
         if isinstance(first := group.actions[0], PrimitiveCall):
             is_attention = isinstance(first.primitive, Attention)
-            return KernelCall(*attention_kernel(first), first.origins) if is_attention else first
+            return KernelCall(*attention_kernel(first), first.attributions) if is_attention else first
         kernel, arguments = build_kernel(group, lambda x: x.home != "arena" or readers[x] != {group})
-        return KernelCall(kernel, arguments, tuple(dict.fromkeys(action.origin for action in group.actions)))
+        return KernelCall(
+            kernel, arguments, tuple(dict.fromkeys(action.attribution for action in group.actions))
+        )
 
     return tuple(map(call, groups))

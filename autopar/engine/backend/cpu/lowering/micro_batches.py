@@ -10,14 +10,15 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 from types import MappingProxyType
 
+from ....ir.attribution import Attribution
 from ....ir.graph import Graph, Node, Value
-from ....ir.origin import Origin, Phase
 from ....ir.primitives.collective import Collect, Dispatch
 from ....ir.primitives.creation import Constant
 from ....ir.primitives.elementwise import Cast
 from ....ir.primitives.markers import Marker
 from ....ir.primitives.pipeline import COMBINING, Accumulate, Carried, Carry, MicroBatchIndex, Receive, Send
 from ....ir.primitives.reduction import neutral
+from ....ir.tags import Phase
 from ....passes.loop_phases import loop_of
 from ....spmd.schedule import turns
 from .arena import lay_out
@@ -52,7 +53,7 @@ def lower_step(graph: Graph) -> Program:
     saved_in_order = [buffer for buffer in _in_arena(forward) if buffer in saved]
     slots = [{buffer: Buffer(buffer.type) for buffer in saved_in_order} for _ in range(loop.in_flight - 1)]
     lasting += [*saved_in_order, *(buffer for slot in slots for buffer in slot.values())]
-    holding = PrimitiveCall(Marker(), (), tuple(buffer.view for buffer in lasting), Origin())
+    holding = PrimitiveCall(Marker(), (), tuple(buffer.view for buffer in lasting), Attribution())
     offsets, arena_bytes = lay_out([*before, holding, *forward, *backward, holding, *after])
 
     passes = [forward, backward, *(_renamed(part, slot) for slot in slots for part in (forward, backward))]
@@ -79,15 +80,15 @@ def _in_running_order(graph: Graph) -> Graph:
             case Receive(channel, type, returns=returns):
                 return replace(node, primitive=Collect((), 0, channel, type, returns))
             case Accumulate():
-                return replace(node, origin=replace(node.origin, phase=Phase.LOOP))
+                return replace(node, tags=replace(node.tags, phase=Phase.LOOP))
         return node
 
     def time(node: Node) -> int:
-        return -1 if isinstance(node.primitive, Constant) else node.origin.phase
+        return -1 if isinstance(node.primitive, Constant) else node.tags.phase
 
     end = Node(
-        Marker(), (), (), Origin(phase=Phase.AFTER)
-    )  # Results are written with the last node's origin.
+        Marker(), (), (), *Attribution().with_tags(phase=Phase.AFTER)
+    )  # Results are written with the last node's attribution.
     return replace(graph, nodes=(*sorted(map(own, graph.nodes), key=time), end))
 
 
@@ -114,7 +115,9 @@ class _Cells:
                 placed[action].pop()
                 # A gradient is added as soon as it is made, and so in the kernel that makes it.
                 maker = isinstance(action.primitive, Accumulate) and writers.get(action.operands[0].buffer)
-                placed[maker if maker and maker.origin.phase is Phase.LOOP else action] += statements
+                placed[maker if maker and maker.attribution.tags.phase is Phase.LOOP else action] += (
+                    statements
+                )
         self.actions = [each for action in actions for each in placed[action]]
         self.held = set(self.homes.values())
 
@@ -127,14 +130,14 @@ class _Cells:
         out = Translator()
 
         def begin(cell: View, first: View) -> None:
-            out.origin = replace(call.origin, phase=Phase.BEFORE, runs=1)
+            out.attribution = call.attribution.with_tags(phase=Phase.BEFORE, trip_count=1)
             out.assign(cell, first)
-            out.origin = call.origin
+            out.attribution = call.attribution
 
         def applied(node: Node, *operands: View) -> View:
             return out.view(out.node(node, list(operands))[0])
 
-        out.origin = call.origin
+        out.attribution = call.attribution
         match call.primitive, call.operands:
             case MicroBatchIndex(), ():
                 (index,) = call.targets
@@ -150,7 +153,8 @@ class _Cells:
                 begin(cell, View.filled(cell.type, neutral(combine, cell.dtype)))
                 if term.dtype != cell.dtype:
                     term = applied(
-                        Node(Cast(cell.dtype), (Value(term.type),), (Value(cell.type),), call.origin), term
+                        Node(Cast(cell.dtype), (Value(term.type),), (Value(cell.type),), *call.attribution),
+                        term,
                     )
                 order = sorted(range(len(term.shape)), key=lambda axis: -abs(term.strides[axis]))
                 out.emit(
@@ -163,7 +167,9 @@ class _Cells:
 
 def _parts(actions: Sequence[Operation], in_flight: int) -> list[list[Operation]]:
     """Before the loop, the forward part, the backward part, and after. With none in flight the two are one."""
-    before, loop, after = ([each for each in actions if each.origin.phase is phase] for phase in Phase)
+    before, loop, after = (
+        [each for each in actions if each.attribution.tags.phase is phase] for phase in Phase
+    )
     returns = (
         place
         for place, action in enumerate(loop)

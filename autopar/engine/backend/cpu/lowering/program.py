@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from dataclasses import dataclass
 
-from ....ir.origin import Origin
+from ....ir.attribution import Attribution
 from .kernel import Argument, Kernel
 from .statements import PrimitiveCall
 from .views import Buffer
@@ -13,7 +13,7 @@ from .views import Buffer
 class KernelCall:
     kernel: Kernel
     arguments: tuple[Argument, ...]
-    origins: tuple[Origin, ...]
+    attributions: tuple[Attribution, ...]
 
     @property
     def buffers(self) -> list[Buffer]:

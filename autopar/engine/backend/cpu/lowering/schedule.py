@@ -59,7 +59,7 @@ def find_dependencies(actions: Sequence[Operation]) -> Dependencies:
 def update_pass(actions: Sequence[Operation]) -> set[Operation]:
     """What follows the last backward pass and is free to run earlier."""
     computing = [action for action in actions if not _writes_result(action)]
-    last = next((action for action in reversed(computing) if action.origin.backward), None)
+    last = next((action for action in reversed(computing) if action.attribution.tags.backward), None)
     following = actions[actions.index(last) + 1 :] if last else ()
     return {action for action in following if not _is_ordered(action)}
 

@@ -6,8 +6,8 @@ from typing import NamedTuple
 
 import numpy as np
 
+from ....ir.attribution import Attribution
 from ....ir.factors import Combine
-from ....ir.origin import Origin
 from ....ir.primitive import Primitive
 from ....ir.types import accumulator, is_float
 from .views import Buffer, View
@@ -69,7 +69,7 @@ class Statement:
     operation: str
     target: View
     operands: tuple[View, ...]
-    origin: Origin
+    attribution: Attribution
     combine: Combine = "sum"
     depth: KLoop | None = None
     table: IndexedRows | None = None
@@ -104,11 +104,11 @@ class PrimitiveCall:
     primitive: Primitive
     targets: tuple[View, ...]
     operands: tuple[View, ...]
-    origin: Origin
+    attribution: Attribution
 
     @property
-    def origins(self) -> tuple[Origin, ...]:
-        return (self.origin,)
+    def attributions(self) -> tuple[Attribution, ...]:
+        return (self.attribution,)
 
     @property
     def buffers(self) -> list[Buffer]:

@@ -161,7 +161,7 @@ def _piece(
             steps.append(step._replace(operands=operands, accesses=accesses, extent=0))
         places.append(len(steps) - 1)
     kernel = replace(call.kernel, loops=tuple(map(len, block)), steps=tuple(steps))
-    return KernelCall(kernel, tuple(arguments), call.origins)
+    return KernelCall(kernel, tuple(arguments), call.attributions)
 
 
 def _starting(accumulation: Instruction, target: Argument, call: KernelCall) -> KernelCall:
@@ -173,12 +173,12 @@ def _starting(accumulation: Instruction, target: Argument, call: KernelCall) -> 
         Instruction("literal", dtype, literal=value.tobytes()),
         Instruction("store", dtype, (0,), (Access(0, (1,)),)),
     )
-    return KernelCall(Kernel((target.buffer.type.size,), 1, steps), (target,), call.origins)
+    return KernelCall(Kernel((target.buffer.type.size,), 1, steps), (target,), call.attributions)
 
 
 def _combining(accumulation: Instruction, copies: Buffer, target: Argument, call: KernelCall) -> KernelCall:
     load = Instruction("load", accumulation.dtype, accesses=(Access(0, (accumulation.extent, 1)),))
     total = accumulation._replace(operands=(0,), accesses=(Access(1, (0, 1)),), table=None)
     return KernelCall(
-        Kernel(copies.type.shape, 1, (load, total)), (Argument(copies, 0), target), call.origins
+        Kernel(copies.type.shape, 1, (load, total)), (Argument(copies, 0), target), call.attributions
     )

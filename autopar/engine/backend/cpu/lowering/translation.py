@@ -7,9 +7,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from ....ir.attribution import Attribution
 from ....ir.factors import Combine
 from ....ir.graph import Graph, Node, Value
-from ....ir.origin import Origin
 from ....ir.primitive import Primitive
 from ....ir.primitives.attention import Attention
 from ....ir.primitives.collective import Collective
@@ -64,18 +64,20 @@ def translate(graph: Graph) -> Translation:
 class Translator:
     def __init__(self) -> None:
         self.actions: list[Operation] = []
-        self.origin = Origin()
+        self.attribution = Attribution()
         self.users: dict[Value, list[Primitive]] = defaultdict(list)
         self.assembled: dict[LazyConcat, View] = {}
         self.relaid: dict[tuple[View, tuple[int, ...]], View] = {}
 
-    def graph(self, graph: Graph, operands: Sequence[Tensor], origin: Origin | None = None) -> list[Tensor]:
+    def graph(
+        self, graph: Graph, operands: Sequence[Tensor], attribution: Attribution | None = None
+    ) -> list[Tensor]:
         tensors = dict(zip((*graph.inputs, *graph.state), operands, strict=True))
         for node in graph.nodes:
             for value in node.inputs:
                 self.users[value].append(node.primitive)
         for node in graph.nodes:
-            self.origin = origin or node.origin
+            self.attribution = attribution or node.attribution
             results = self.node(node, [tensors[value] for value in node.inputs])
             tensors.update(zip(node.outputs, results, strict=True))
         return [tensors[value] for value in (*graph.outputs, *graph.updates)]
@@ -87,7 +89,7 @@ class Translator:
             case Attention() as attention, _ if has_kernel(node):
                 return self.attention(attention, list(map(self.view, operands)), node.outputs)
             case Composite() as composite, _:
-                return self.graph(body_graph(composite, node.input_types), operands, self.origin)
+                return self.graph(body_graph(composite, node.input_types), operands, self.attribution)
             case Transpose(order), [x]:
                 return [x.transposed(order)]
             case Elementwise("add"), [LazyConcat() as a, LazyConcat() as b] if both := a.joined(b):
@@ -102,7 +104,7 @@ class Translator:
             homes = ("arena", "state")
             views = [x if x.is_contiguous and x.buffer.home in homes else self.copy(x) for x in views]
         targets = tuple(Buffer(value.type).view for value in node.outputs)
-        self.actions.append(PrimitiveCall(node.primitive, targets, tuple(views), self.origin))
+        self.actions.append(PrimitiveCall(node.primitive, targets, tuple(views), self.attribution))
         return targets
 
     def rearrange(self, primitive: Primitive, operands: list[View]) -> Tensor | None:
@@ -165,7 +167,7 @@ class Translator:
     def emit(self, operation: str, target: View, *operands: View, **details: Any) -> None:
         if target.size:
             flat = tuple(operand.flattened() for operand in operands)
-            self.actions.append(Statement(operation, target.flattened(), flat, self.origin, **details))
+            self.actions.append(Statement(operation, target.flattened(), flat, self.attribution, **details))
 
     def apply(self, operation: str, result: TensorType, *operands: View, **details: Any) -> View:
         target = Buffer(result).view
@@ -265,7 +267,7 @@ class Translator:
             Buffer.in_order(_for_sums(value.type), result_order(axes, self.wanted_order(value)))
             for value, axes in zip(results, attention.result_axes, strict=True)
         ]
-        self.actions.append(PrimitiveCall(attention, tuple(targets), tuple(operands), self.origin))
+        self.actions.append(PrimitiveCall(attention, tuple(targets), tuple(operands), self.attribution))
         return [self.converted(sums, value.dtype) for sums, value in zip(targets, results, strict=True)]
 
     def product(self, factors: Sequence[tuple[View, str]], loops: str, summed: str, result: str) -> View:

@@ -6,7 +6,7 @@ import pytest
 from autopar.engine.backend.cpu.lowering.arena import lay_out
 from autopar.engine.backend.cpu.lowering.statements import PrimitiveCall
 from autopar.engine.backend.cpu.lowering.views import Buffer
-from autopar.engine.ir.origin import Origin
+from autopar.engine.ir.attribution import Attribution
 from autopar.engine.ir.primitives.elementwise import multiply
 from autopar.engine.ir.types import FLOAT32, TensorType
 
@@ -16,7 +16,7 @@ def calls_of(lives):
     buffers = {Buffer(TensorType((16 * lines,), FLOAT32)): ends for lines, *ends in lives}
     times = range(1 + max(last for _, last in buffers.values()))
     used = [tuple(buffer.view for buffer, ends in buffers.items() if time in ends) for time in times]
-    return buffers, [PrimitiveCall(multiply, (), views, Origin()) for views in used]
+    return buffers, [PrimitiveCall(multiply, (), views, Attribution()) for views in used]
 
 
 def test_a_small_buffer_that_lasts_leaves_no_hole():

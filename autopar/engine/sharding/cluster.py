@@ -1,15 +1,16 @@
-"""The machines that a plan is made for."""
+"""The cluster that a plan is made for, and the cluster file that describes it."""
 
 import re
 import warnings
 from os import PathLike, fspath
-from typing import Annotated
+from typing import Annotated, Literal
 
 import msgspec
 
 from ..util.toml import SettingsError, convert, find_config, read_toml
 
-VERSION = 1
+VERSION = 2
+"""Version 2 added `device.kernels` and the keys of the GPU kernel model. Their defaults give version 1."""
 
 # The upper bounds keep out infinity, which TOML allows.
 Rate = Annotated[float, msgspec.Meta(ge=1e-6, le=1e12)]
@@ -31,25 +32,38 @@ def parse_bytes(size: int | str) -> int:
 
 
 class NumPy(msgspec.Struct, frozen=True):
-    """The time of an op that has no generated kernel."""
+    """The time of an op that the CPU back end runs in NumPy, for lack of a generated kernel."""
 
     call_microseconds: Delay
     element_nanoseconds: Delay
     """For each element of its operands and results."""
 
 
+class MatmulRates(msgspec.Struct, frozen=True):
+    """GFLOP/s in large matmuls of dtypes other than float32. None stands for `gflops`, halved for float64."""
+
+    bfloat16: Rate | None = None
+    float16: Rate | None = None
+    float64: Rate | None = None
+
+
 class Device(msgspec.Struct, frozen=True):
-    """What one rank computes on."""
+    """The processor and the memory of one rank."""
 
     gflops: Rate = 145.0
-    """Its rate in large matrix products."""
+    """The rate of large float32 matmuls."""
     memory_gb_per_second: Rate = 13.0
     memory: int | str | None = None
     """Bytes, or text such as "80GiB". None stands for what a rank has on this machine."""
     vector_gflops: Rate | None = None
-    """Its rate in elementwise arithmetic on operands in the cache. None stands for 30% of `gflops`."""
+    """The rate of elementwise arithmetic on operands in the cache. None stands for 30% of `gflops`."""
     numpy: NumPy | None = None
     """None stands for a device that has a kernel for every op."""
+    kernels: Literal["cpu", "gpu"] = "cpu"
+    """The kernel model that predicts time and memory."""
+    matmul_gflops: MatmulRates | None = None
+    launch_microseconds: Delay | None = None
+    """The fixed time of each kernel. None stands for 0."""
 
     def __post_init__(self) -> None:
         try:
@@ -63,7 +77,7 @@ class Device(msgspec.Struct, frozen=True):
 
 
 class Link(msgspec.Struct, frozen=True):
-    """What joins the ranks."""
+    """The interconnect between ranks."""
 
     latency_microseconds: Delay = 8.0
     """The time of a collective that carries next to nothing."""
@@ -72,7 +86,7 @@ class Link(msgspec.Struct, frozen=True):
 
 
 class Cluster(msgspec.Struct, frozen=True):
-    """The defaults describe ranks on one host that have a CPU core each."""
+    """Devices and their links. The defaults describe ranks on one host that have a CPU core each."""
 
     device: Device = Device()
     link: Link = Link()
@@ -80,7 +94,7 @@ class Cluster(msgspec.Struct, frozen=True):
     network: Link | None = None
     """Between hosts. None stands for the same as `link`."""
     devices_per_host: Annotated[int, msgspec.Meta(ge=1, le=1 << 20)] | None = None
-    """None puts them all on one."""
+    """None puts all devices on one host."""
     version: int = VERSION
 
     def __post_init__(self) -> None:
@@ -88,14 +102,18 @@ class Cluster(msgspec.Struct, frozen=True):
             raise ValueError("[network] joins hosts, so set 'devices_per_host' too, above the first table")
 
 
+_MODEL_OF_KEY = {"numpy": "cpu", "matmul_gflops": "gpu", "launch_microseconds": "gpu"}
+"""The keys of `[device]` that only one kernel model reads."""
+
+
 def load_cluster(path: str | PathLike[str]) -> Cluster:
-    """From a file, or from a bundled one's name."""
+    """The cluster of a file, or of a bundled file's name."""
     table = read_toml(find_config(fspath(path), "clusters"))
     if "version" not in table:
         raise SettingsError(f"{path}: missing key 'version'; begin a cluster file with `version = {VERSION}`")
-    if type(table["version"]) is int and table["version"] != VERSION:
+    if type(table["version"]) is int and not 1 <= table["version"] <= VERSION:
         raise SettingsError(
-            f"{path}: version is {table['version']!r}, but this release of autopar reads version {VERSION}"
+            f"{path}: version is {table['version']!r}, but this release of autopar reads versions 1 to {VERSION}"
         )
     cluster = convert(table, Cluster, str(path))
     for key in Link.__struct_fields__ if cluster.network else ():
@@ -104,4 +122,9 @@ def load_cluster(path: str | PathLike[str]) -> Cluster:
             warnings.warn(
                 f"{path}: [network] lacks '{key}', so it is {taken:g}, as on a CPU host", stacklevel=1
             )
-    return cluster
+    for key, kernels in _MODEL_OF_KEY.items():
+        if key in table.get("device", ()) and cluster.device.kernels != kernels:
+            warnings.warn(
+                f'{path}: device.{key} has no effect unless device.kernels is "{kernels}"', stacklevel=1
+            )
+    return msgspec.structs.replace(cluster, version=VERSION)

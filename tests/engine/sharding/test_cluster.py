@@ -2,15 +2,27 @@ from pathlib import Path
 
 import pytest
 
-from autopar.engine.sharding.cluster import Cluster, Device, Link, load_cluster, parse_bytes
+from autopar.engine.sharding.cluster import Cluster, Device, Link, MatmulRates, load_cluster, parse_bytes
 from autopar.engine.util.toml import SettingsError
 
 FIXTURE = Path(__file__).parent / "fixtures" / "cluster-v1.toml"
 VERSION_1 = Cluster(Device(1000, 200.5), Link(5, 25))
 
 
-def test_version_1_opens():
-    assert load_cluster(FIXTURE) == VERSION_1
+def test_version_1_opens_with_the_cpu_kernel_model():
+    assert load_cluster(FIXTURE) == VERSION_1 and VERSION_1.device.kernels == "cpu"
+
+
+def test_version_2_opens():
+    rates = MatmulRates(bfloat16=8000, float16=9000, float64=30)
+    device = Device(1000, 200.5, kernels="gpu", matmul_gflops=rates, launch_microseconds=4)
+    assert load_cluster(FIXTURE.with_name("cluster-v2.toml")) == Cluster(device, Link(5, 25))
+
+
+def test_a_key_of_the_other_kernel_model_warns(tmp_path):
+    (tmp_path / "c.toml").write_text("version = 2\ndevice.matmul_gflops.bfloat16 = 9000")
+    with pytest.warns(UserWarning, match='device.matmul_gflops has no effect unless device.kernels is "gpu"'):
+        load_cluster(tmp_path / "c.toml")
 
 
 def test_a_file_saved_on_windows_opens(tmp_path):
@@ -63,7 +75,8 @@ def test_sizes_as_people_write_them(size, count):
         ("version = 1\n[network]", ".network. joins hosts, so set 'devices_per_host' too"),
         ("version = '1'", "version: expected 'int', got 'str'"),
         ("[link]", "missing key 'version'"),
-        ("version = 2\n[hosts]", "version is 2, but this release of autopar reads version 1"),
+        ("version = 3\n[hosts]", "version is 3, but this release of autopar reads versions 1 to 2"),
+        ("version = 2\ndevice.kernels = 'tpu'", "device.kernels: invalid enum value 'tpu'"),
         ("version = 1\ngflops: 3", "not valid TOML: .*line 2"),
         ("version = 1".encode("utf-16"), "the file's encoding isn't UTF-8"),
         pytest.param("#" * 2_000_000, "a settings file may have at most", id="huge"),

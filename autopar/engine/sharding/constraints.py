@@ -12,6 +12,10 @@ from ..ir.types import Shape
 from .strategies import Dimension, OpFactor, StrategySpace
 
 
+class ConstraintError(RuntimeError):
+    """A user's sharding constraint that no plan for these devices can meet."""
+
+
 class _Pinned(NamedTuple):
     """A value that a pin decides how to cut."""
 
@@ -128,10 +132,10 @@ def _misfit(loops: Sequence[OpFactor], devices: int) -> str:
     )
 
 
-def _refusal(node: Node, pinned: dict[int, _Pinned], reason: str) -> RuntimeError:
+def _refusal(node: Node, pinned: dict[int, _Pinned], reason: str) -> ConstraintError:
     origin = node.origin
     what = " and ".join(f"shape {operand.shape} into {operand.pin.slices}" for operand in pinned.values())
-    return RuntimeError(f"{origin.file}:{origin.line}: For '{origin.op}', can't cut {what}: {reason}")
+    return ConstraintError(f"{origin.file}:{origin.line}: For '{origin.op}', can't cut {what}: {reason}")
 
 
 def _warn_of_inner_pins(graph: Graph) -> None:

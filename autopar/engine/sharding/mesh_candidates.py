@@ -3,6 +3,7 @@
 import itertools
 from collections.abc import Collection, Iterator
 
+from .constraints import ConstraintError
 from .sharding import Mesh
 from .strategies import OpFactor, pinned_assignments
 
@@ -28,6 +29,8 @@ def meshes(devices: int, pins: Collection[tuple[OpFactor, ...]], settled: Collec
         found += suiting
         if found and (settled or axes == FREE_AXES):
             break
+    if not found and not settled:
+        raise ConstraintError(f"no mesh of {devices} devices meets all the sharding constraints")
     return found or meshes(devices, pins, ())
 
 

@@ -15,7 +15,7 @@ from ...ir.graph import Value
 from ...sharding.plan import ShardingPlan
 from ...sharding.sharding import Sharding
 
-_LISTS = ("input_layouts", "state_layouts", "output_layouts", "strategies")
+_LISTS = ("input_shardings", "state_shardings", "output_shardings", "strategies")
 
 Choice = tuple[str, Hashable]
 """A field of a ShardingPlan, and a place in it."""
@@ -31,7 +31,7 @@ class Interpolation:
         for (choice, value, had), (_, _, has) in zip(_shardings(fast), _shardings(lean), strict=True):
             if had != has:
                 touching[value].append(choice)
-                if choice[0] == "state_layouts" or choice == ("stops", (value, None)):
+                if choice[0] == "state_shardings" or choice == ("reshard_points", (value, None)):
                     saving[choice] = had.most_bytes(value.type) - has.most_bytes(value.type)
         joined = UnionFind()
         for choices in touching.values():
@@ -46,7 +46,7 @@ class Interpolation:
         """The fast plan, with the first `count` parts of the lean one."""
         fast, lean = self._fast, self._lean
         fields: dict[str, Any] = {name: list(getattr(fast, name)) for name in _LISTS}
-        fields["stops"] = dict(fast.reshard_points)
+        fields["reshard_points"] = dict(fast.reshard_points)
         for part in self._parts[:count]:
             for name, place in part:
                 fields[name][place] = getattr(lean, name)[place]
@@ -67,12 +67,12 @@ def _shardings(plan: ShardingPlan) -> Iterator[tuple[Choice, Value, Sharding]]:
         for value, sharding in zip(node.inputs + node.outputs, (*reads, *leaves), strict=True):
             yield ("strategies", place), value, sharding
     for name, values in (
-        ("input_layouts", graph.inputs),
-        ("output_layouts", graph.outputs),
-        ("state_layouts", graph.updates),
-        ("state_layouts", graph.state),
+        ("input_shardings", graph.inputs),
+        ("output_shardings", graph.outputs),
+        ("state_shardings", graph.updates),
+        ("state_shardings", graph.state),
     ):
         for place, (value, sharding) in enumerate(zip(values, getattr(plan, name), strict=True)):
             yield (name, place), value, sharding
     for stop, sharding in plan.reshard_points.items():
-        yield ("stops", stop), stop[0], sharding
+        yield ("reshard_points", stop), stop[0], sharding

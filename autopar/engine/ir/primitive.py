@@ -6,7 +6,7 @@ import dataclasses
 import re
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any, ClassVar, NamedTuple, Protocol
+from typing import Any, ClassVar, Protocol
 
 import numpy as np
 
@@ -40,17 +40,6 @@ class Backward:
     wanted: Sequence[bool]
     through: Differentiate
     """For primitives that have a body."""
-
-
-class Work(NamedTuple):
-    """What a kernel does besides reading its operands and writing its results, once each."""
-
-    flops: float = 0
-    """In matrix products."""
-    additions: float = 0
-    """Other arithmetic, counted in additions. An `exp` takes as long as 22."""
-    scratch_bytes: int = 0
-    """Memory that it needs only while it runs."""
 
 
 @dataclass(frozen=True)
@@ -129,13 +118,6 @@ class Primitive:
     def flops(self, *operands: TensorType) -> int:
         """Arithmetic operations on the whole operands."""
         return max((tensor.size for tensor in (*operands, *self.result_types(*operands))), default=0)
-
-    def work(self, *operands: TensorType) -> Work | None:
-        """Defined by a primitive that has a generated kernel of its own. None leaves the planner to estimate it.
-
-        The planner asks about whole operands and, if they need scratch, again about one rank's blocks.
-        """
-        return None
 
 
 @dataclass(frozen=True)

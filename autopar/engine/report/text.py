@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from ..passes.loop_phases import loop_of
-from ..planner.cost.roofline import CostModel
+from ..planner.cost.cost_model import CostModel
 from ..planner.memory.fitted_plan import FittedPlan
 from ..sharding.plan import ShardingPlan
 from ..util.formatting import counted, size_text, table, time_text

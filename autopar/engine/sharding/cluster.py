@@ -75,6 +75,10 @@ class Device(msgspec.Struct, frozen=True):
     def memory_bytes(self) -> int | None:
         return None if self.memory is None else parse_bytes(self.memory)
 
+    @property
+    def elementwise_gflops(self) -> float:
+        return self.vector_gflops or 0.3 * self.gflops
+
 
 class Link(msgspec.Struct, frozen=True):
     """The interconnect between ranks."""

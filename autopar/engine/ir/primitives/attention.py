@@ -1,6 +1,5 @@
 """Attention: products that make scores, work on each row of those, and products that sum them away."""
 
-import math
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
@@ -8,18 +7,15 @@ from typing import Any, NamedTuple
 from ..builder import bind
 from ..factors import FactorRule
 from ..graph import Value
-from ..primitive import Primitive, Work
-from ..types import FLOAT32, Shape, TensorType, accumulator
-from .composite import Composite, body_graph
-from .contraction import Contract
+from ..primitive import Primitive
+from ..types import Shape, TensorType
+from .composite import Composite
 
 Axes = tuple[int | None, ...]
 """For each dimension of a tensor: the axis of the scores that it is, WIDTH, or None if it is broadcast."""
 
 WIDTH = -1
 """The dimension along which a query, a key or a value lies."""
-
-_SOFTMAX_ADDITIONS = 26
 
 
 class Line(NamedTuple):
@@ -58,19 +54,6 @@ class Attention(Composite):
             return [tuple(None if axis in (WIDTH, self.keys) else axis for axis in axes) for axes in tensors]
 
         return FactorRule(splittable(self.operand_axes), splittable(self.result_axes))
-
-    def work(self, *operands: TensorType) -> Work:
-        """As if no key were skipped. 16-bit results are first summed in float32."""
-        nodes = body_graph(self, operands).nodes
-        products = [node for node in nodes if isinstance(node.primitive, Contract)]
-        flops = sum(node.primitive.flops(*node.input_types) for node in products)
-        scores = math.prod(self.loops(*(operand.shape for operand in operands)).values())
-        # A vector holds half as many 64-bit numbers.
-        width = max(1, products[0].outputs[0].dtype.itemsize // FLOAT32.itemsize)
-        halves = sum(x.size for x in self.infer(*operands) if accumulator(x.dtype) != x.dtype)
-        return Work(
-            flops * width, scores * width * (_SOFTMAX_ADDITIONS + len(nodes)), halves * FLOAT32.itemsize
-        )
 
     def loops(self, *shapes: Shape) -> dict[int, int]:
         """The size of each axis of the scores, for operands of those shapes: the batch, queries, keys."""

@@ -90,9 +90,6 @@ class Fold(Primitive):
 ConvTensor = Literal["image", "kernel", "features"]
 _CHANNELS: dict[ConvTensor, str] = {"image": "ngc", "kernel": "goc", "features": "ngo"}
 
-FEW_CHANNELS = 12
-"""With fewer, the loop over them is too short. In a padded copy, a row of taps and the channels make one."""
-
 
 @dataclass(frozen=True)
 class Convolution(Primitive):

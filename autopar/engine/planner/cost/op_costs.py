@@ -1,75 +1,86 @@
-"""What each node has to compute and to move, on whole tensors, given the kernel that it is forecast to be in."""
+"""The arithmetic and the memory traffic of each node on unsharded tensors, given the kernel that it is in."""
 
 import functools
-from collections import defaultdict
+import math
+from collections import Counter, defaultdict
+from collections.abc import Callable
 from dataclasses import dataclass, replace
+from typing import NamedTuple
 
-from ...ir.builder import trace
 from ...ir.graph import Graph, Node, Value
-from ...ir.primitive import Primitive, Work
-from ...ir.primitives.composite import Composite
-from ...ir.primitives.elementwise import Elementwise
+from ...ir.primitive import Primitive
 from ...ir.primitives.indexing import Gather
-from ...ir.types import FLOAT32, TensorType
-from ...ir.uses import cached_per_graph
-from .fusion_model import FUSIBLE, MATMULS, fusion_model
+from ...ir.types import Shape, TensorType
+from ...sharding.sharding import Sharding
+from ...sharding.strategies import Strategy
+from .fusion_model import MATMULS, FusionModel
 
-_VECTORIZED = {"divide": 10, "sqrt": 16, "exp": 22, "log": 25, "tanh": 25, "sigmoid": 28, "erf": 60}
-"""The time of each function in float32, in additions."""
-_BY_ELEMENT = "power expm1 log1p erfc sin cos tan asin acos atan2 sinh cosh asinh acosh atanh"
-_LIBRARY_CALL = 300
-"""The same for those functions, which call the C library for each element."""
+
+class Arithmetic(NamedTuple):
+    """The operations of a node, counted as its kernel model chooses."""
+
+    matmul_flops: float = 0
+    vector_flops: float = 0
+
+
+CountArithmetic = Callable[[Primitive, tuple[TensorType, ...]], Arithmetic]
 
 
 @dataclass(frozen=True, eq=False)
 class OpCost:
-    """A node's work on whole tensors. Nodes that do the same, in kernels that do too, have one OpCost."""
+    """The work of a node. Equal nodes in equal kernels share one OpCost, so repeated layers are costed once."""
 
     primitive: Primitive
     types: tuple[TensorType, ...]
-    """Of its operands and results."""
-    work: Work
-    moved: tuple[int, ...]
-    """The bytes of each that pass through memory."""
-    is_product: bool
-    is_generated: bool
-    """If not, a CPU runs it in NumPy."""
-    fused_additions: float
-    fused_bytes: int
-    """These two are the totals of its kernel's nodes, other than a product."""
+    """The types of the operands, and then of the results."""
+    arithmetic: Arithmetic
+    is_matmul: bool
+    traffic: tuple[int, ...] = ()
+    """The bytes of each operand and result that pass through memory."""
+    fused_flops: float = 0
+    """The total `vector_flops` of the kernel's nodes, without its matmul."""
+    fused_bytes: int = 0
+    """The total traffic of the kernel's nodes, without its matmul."""
+
+    def local_shares(self, strategy: Strategy) -> tuple[list[float], float]:
+        """The busiest rank's share of each operand and result, and its share of the arithmetic."""
+        shares, by_axes = [], {}
+        for whole, sharding in zip(self.types, (*strategy.inputs, *strategy.outputs), strict=True):
+            share, factors = _shares(whole.shape, sharding)
+            shares.append(share)
+            by_axes.update(factors)
+        return shares, math.prod(by_axes.values())
 
 
-@cached_per_graph
-def op_costs(graph: Graph) -> dict[Node, OpCost]:
-    """Views and constants have none."""
-    kernels, traffic = fusion_model(graph).kernels, _traffic(graph)
-    kinds = {node: _kind(node.primitive, node.input_types) for node in kernels}
-    additions: dict[Node, float] = defaultdict(float)
-    nbytes: dict[Node, int] = defaultdict(int)
+def op_costs(graph: Graph, fusion: FusionModel, count: CountArithmetic) -> dict[Node, OpCost]:
+    """The OpCost of every node but the views and constants."""
+    kernels, traffic = fusion.kernels, _traffic(graph, fusion)
+    unfused = {node: _unfused(node.primitive, node.input_types, count) for node in kernels}
+    flops: dict[Node, float] = defaultdict(float)
+    nbytes: Counter[Node] = Counter()
     for node, kernel in kernels.items():
-        if not kinds[node].is_product:
-            additions[kernel] += kinds[node].work.additions
+        if not unfused[node].is_matmul:
+            flops[kernel] += unfused[node].arithmetic.vector_flops
             nbytes[kernel] += sum(traffic[node])
-    in_kernel = functools.cache(
-        lambda kind, moved, *totals: replace(
-            kind, moved=moved, fused_additions=totals[0], fused_bytes=totals[1]
-        )
-    )
+
+    @functools.cache
+    def in_kernel(cost: OpCost, traffic: tuple[int, ...], flops: float, nbytes: int) -> OpCost:
+        return replace(cost, traffic=traffic, fused_flops=flops, fused_bytes=nbytes)
+
     return {
-        node: in_kernel(kinds[node], traffic[node], additions[kernel], nbytes[kernel])
+        node: in_kernel(unfused[node], traffic[node], flops[kernel], nbytes[kernel])
         for node, kernel in kernels.items()
     }
 
 
-def _traffic(graph: Graph) -> dict[Node, tuple[int, ...]]:
-    """A kernel loads each operand once, and stores what others read."""
-    fusion, producers = fusion_model(graph), graph.producers
-    kernels, base_of = fusion.kernels, fusion.bases
+def _traffic(graph: Graph, fusion: FusionModel) -> dict[Node, tuple[int, ...]]:
+    """Each node's `OpCost.traffic`: a kernel loads each operand once, and stores what other kernels read."""
+    kernels, base_of, producers = fusion.kernels, fusion.bases, graph.producers
     loads: dict[Node, list[int]] = {}
     loaded: set[tuple[Node, Value]] = set()
     for node, kernel in kernels.items():
         loads[node] = [0] * len(node.inputs)
-        for place, value in enumerate(node.inputs):
+        for index, value in enumerate(node.inputs):
             base = base_of.get(value, value)
             if base not in producers or kernels.get(producers[base]) is not kernel:
                 size, whole = value.type.size, base.type.size
@@ -77,11 +88,10 @@ def _traffic(graph: Graph) -> dict[Node, tuple[int, ...]]:
                     loaded.add(key)
                     # A broadcast is read from the cache, and a gather reads only what it picks.
                     most = node.outputs[0].type.size if isinstance(node.primitive, Gather) else size
-                    loads[node][place] = min(size, whole, most) * value.dtype.itemsize
+                    loads[node][index] = min(size, whole, most) * value.dtype.itemsize
     updates = [base_of.get(value, value) for value in graph.updates]
     stored = fusion.stored.union(updates, map(base_of.get, graph.outputs, graph.outputs))
-    # Writing a cache line that has just been read costs next to nothing.
-    for old, new in zip(graph.state, updates, strict=True):
+    for old, new in zip(graph.state, updates, strict=True) if fusion.rules.updates_in_cache else ():
         if new in producers and (kernels.get(producers[new]), old) in loaded:
             stored.discard(new)
     return {
@@ -91,38 +101,18 @@ def _traffic(graph: Graph) -> dict[Node, tuple[int, ...]]:
 
 
 @functools.lru_cache(maxsize=4096)
-def _kind(primitive: Primitive, operands: tuple[TensorType, ...]) -> OpCost:
-    """The OpCost, as far as it doesn't depend on the kernel."""
-    types, work = (*operands, *primitive.result_types(*operands)), _work(primitive, operands)
-    is_generated = isinstance(primitive, (*FUSIBLE, *MATMULS)) or primitive.work(*operands) is not None
-    return OpCost(
-        primitive, types, work, (), isinstance(primitive, MATMULS) or work.flops > 0, is_generated, 0, 0
-    )
+def _unfused(primitive: Primitive, operands: tuple[TensorType, ...], count: CountArithmetic) -> OpCost:
+    """The part of an OpCost that doesn't depend on the kernel."""
+    types, arithmetic = (*operands, *primitive.result_types(*operands)), count(primitive, operands)
+    return OpCost(primitive, types, arithmetic, isinstance(primitive, MATMULS) or arithmetic.matmul_flops > 0)
 
 
-def _work(primitive: Primitive, operands: tuple[TensorType, ...]) -> Work:
-    if (stated := primitive.work(*operands)) is not None:
-        return stated
-    if isinstance(primitive, Composite):
-        body = [_work(node.primitive, node.input_types) for node in trace(primitive.opened, operands).nodes]
-        return Work(sum(each.flops for each in body), sum(each.additions for each in body))
-    count: float = primitive.flops(*operands)
-    if isinstance(primitive, MATMULS):
-        return Work(flops=count * _width(primitive.infer(*operands)))
-    if isinstance(primitive, Elementwise):
-        count *= _additions(primitive.function, _width(operands[-1]))
-    return Work(additions=count)
-
-
-def _additions(function: str, width: float) -> float:
-    """The time of the function, for each element."""
-    if function in _BY_ELEMENT.split() or (
-        function in ("exp", "log", "tanh", "sigmoid", "erf") and width > 1
-    ):
-        return _LIBRARY_CALL
-    return width * _VECTORIZED.get(function, 1)
-
-
-def _width(type: TensorType) -> float:
-    """A vector holds half as many 64-bit numbers."""
-    return max(1, type.dtype.itemsize / FLOAT32.itemsize)
+@functools.lru_cache(maxsize=1 << 16)
+def _shares(shape: Shape, sharding: Sharding) -> tuple[float, dict[tuple[int, ...], float]]:
+    """The largest shard's share of a tensor, and of each sharded dimension, by that dimension's mesh axes."""
+    factors = {
+        dim.axes: len(dim.span(size, sharding.mesh, 0)) / size
+        for dim, size in zip(sharding.dims, shape, strict=True)
+        if dim.axes and size
+    }
+    return math.prod(factors.values()), factors

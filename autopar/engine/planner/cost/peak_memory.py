@@ -15,9 +15,7 @@ from typing import Literal, NamedTuple
 
 from ...ir.attribution import Attribution
 from ...ir.graph import Node, Value
-from ...ir.primitive import Primitive
 from ...ir.primitives.creation import Constant
-from ...ir.primitives.windows import FEW_CHANNELS, Convolution
 from ...ir.types import BOOL, TensorType
 from ...ir.uses import Pass, passes
 from ...sharding.plan import ShardingPlan
@@ -25,7 +23,8 @@ from ...sharding.reshard import ReshardKind, ReshardStep
 from ...sharding.sharding import Sharding
 from ...sharding.spmd_graph import Compute, Reshard, ShardedValue, SpmdGraph
 from ...sharding.strategies import Strategy
-from .fusion_model import MATMULS, fusion_model, scratch_bytes
+from .fusion_model import MATMULS
+from .kernel_model import kernel_model
 from .micro_batches import messages, through_the_loop
 
 Event = Compute | Reshard
@@ -162,12 +161,11 @@ class _Liveness:
         self.clock = 0
         self.times: dict[Node | ShardedValue, int] = {}
         """A move goes by its target."""
-        self._spmd_graph, self._fusion = spmd_graph, fusion_model(plan.graph)
+        self._spmd_graph, self._model = spmd_graph, kernel_model(plan.graph, plan.cluster.device)
         self._blocks: list[_LiveRange] = []
         self._homes: dict[Value | ShardedValue, _LiveRange | None] = {}
         """Where each value and each moved copy lies. State, inputs, constants and their views lie in no block."""
-        self._relaid: dict[Value, _LiveRange] = {}
-        self._state = set(plan.graph.state)
+        self._reordered: dict[Value, _LiveRange] = {}
         self._turn = 0
         """When the backward pass begins. No update is earlier."""
         before, after = spmd_graph.before, spmd_graph.after
@@ -190,7 +188,7 @@ class _Liveness:
         return [block for block in self._blocks if block.is_stored]
 
     def _compute(self, node: Node, strategy: Strategy, in_pass: Pass) -> None:
-        homes, fusion, attribution = self._homes, self._fusion, node.attribution
+        homes, fusion, attribution = self._homes, self._model.fusion, node.attribution
         operands: Sequence[Value | ShardedValue] = node.inputs
         if rerouted := self._spmd_graph.rerouted.get(node):
             operands = [rerouted.get(place, value) for place, value in enumerate(node.inputs)]
@@ -201,12 +199,9 @@ class _Liveness:
             homes[node.outputs[0]] = homes.get(operands[0])
             return
         self._read(sources, time, attribution)
-        if (
-            isinstance(node.primitive, Convolution)
-            and node.primitive.result != "image"
-            and not homes.get(operands[0])
-        ):
-            self._put_channels_last(node.inputs[0], strategy.inputs[0], attribution, time)
+        for index in self._model.reordered_operands(node, strategy):
+            if not homes.get(operands[index]):
+                self._add_reordered(node.inputs[index], strategy.inputs[index], attribution, time)
         for value, sharding in zip(node.outputs, strategy.outputs, strict=True):
             block = homes[value] = _LiveRange(value, sharding, attribution, time, time, time | 1)
             self._blocks.append(block)
@@ -214,23 +209,16 @@ class _Liveness:
                 block.is_stored, block.sources = False, sources
                 block.is_tile = time < self.clock or isinstance(node.primitive, MATMULS)
                 block.ready = time if block.is_tile else ready
-        if node in fusion.scratching:
-            scratch = Value(
-                TensorType((_scratch_bytes(node.primitive, node.input_types, strategy.inputs),), BOOL)
-            )
+        if nbytes := self._model.scratch_bytes(node, strategy):
+            scratch = Value(TensorType((nbytes,), BOOL))
             self._add_scratch(scratch, Sharding.replicated(strategy.inputs[0].mesh, 1), attribution, time)
 
-    def _put_channels_last(
-        self, image: Value, sharding: Sharding, attribution: Attribution, time: int
-    ) -> None:
-        """Convolutions read an input of many channels from one copy, which lasts until the last of them."""
-        if math.prod(sharding.local_type(image.type, 0).shape[1:3]) < FEW_CHANNELS:
-            return
-        if image not in self._relaid:
-            self._blocks.append(
-                self._relaid.setdefault(image, _LiveRange(image, sharding, attribution, time, time, time))
-            )
-        self._relaid[image].last = max(time, self._relaid[image].last)
+    def _add_reordered(self, value: Value, sharding: Sharding, attribution: Attribution, time: int) -> None:
+        """Keep the one reordered copy of an input or a state alive until `time`."""
+        if value not in self._reordered:
+            self._reordered[value] = _LiveRange(value, sharding, attribution, time, time, time)
+            self._blocks.append(self._reordered[value])
+        self._reordered[value].last = max(time, self._reordered[value].last)
 
     def _move(self, move: Reshard, in_pass: Pass) -> None:
         step, (value, _, _), target, attribution = move
@@ -245,8 +233,8 @@ class _Liveness:
         self._read(sources, time, attribution)
         if source:
             source.is_stored, source.is_tile = True, False
-        elif step.is_collective and self._fusion.bases.get(value, value) not in self._state:
-            self._add_scratch(value, step.source, attribution, time)  # an input is sent from a copy
+        elif step.is_collective and self._model.is_sent_from_copy(value):
+            self._add_scratch(value, step.source, attribution, time)
         block = self._homes[target] = _LiveRange(value, step.target, attribution, time, time, time | 1)
         self._blocks.append(block)
         if packed := _packed(step, value.type):
@@ -276,13 +264,6 @@ class _Liveness:
 
     def _add_scratch(self, value: Value, sharding: Sharding, attribution: Attribution, time: int) -> None:
         self._blocks.append(_LiveRange(value, sharding, attribution, time, time, time, is_scratch=True))
-
-
-@functools.lru_cache(maxsize=4096)
-def _scratch_bytes(
-    primitive: Primitive, operands: tuple[TensorType, ...], shardings: tuple[Sharding, ...]
-) -> int:
-    return scratch_bytes(primitive, tuple(map(Sharding.local_type, shardings, operands, itertools.repeat(0))))
 
 
 @functools.lru_cache(maxsize=4096)

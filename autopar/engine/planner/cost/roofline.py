@@ -1,136 +1,107 @@
-"""What a node costs: seconds on the busiest rank."""
+"""The kernel model of GPUs: a roofline (Williams, Waterman and Patterson, "Roofline", 2009).
+
+A kernel takes its launch time, plus the longer of its arithmetic and its memory traffic. Pointwise nodes and
+reductions fuse, as under TorchInductor. A matmul is a library call without an epilogue, and attention is one
+fused kernel. Both read their operands in the dtype in which they are stored.
+"""
 
 import functools
 import math
 import operator
+from collections import Counter
+from collections.abc import Hashable
+
+import numpy as np
 
 from ...ir.graph import Graph, Node, Value
-from ...ir.primitives.windows import Convolution
-from ...ir.types import Shape
-from ...sharding.cluster import Cluster
-from ...sharding.sharding import Mesh, Sharding
-from ...sharding.spmd_graph import Compute, Reshard
-from ...sharding.strategies import Strategy, replicated_strategy
-from .collectives import step_seconds
-from .fusion_model import MATMULS, fusion_model
-from .micro_batches import TRAFFIC, traffic_seconds
-from .op_costs import OpCost, op_costs
+from ...ir.primitive import Primitive
+from ...ir.primitives.composite import Composite, body_graph
+from ...ir.types import FLOAT64, TensorType, is_float
+from ...ir.uses import cached_per_graph
+from ...sharding.cluster import Device
+from ...sharding.strategies import Strategy
+from .fusion_model import MATMULS, FusionModel, FusionRules
+from .op_costs import Arithmetic, OpCost, op_costs
 
-_VECTOR_EFFICIENCY = 0.3
-"""The share of a matrix product's rate that additions reach, where the cluster doesn't say."""
-
-_TRANSPOSING = 3
-"""A convolution reorders its weight, or that one's gradient, which takes so many times as long as reading it."""
+_RULES = FusionRules(has_epilogues=False, longest_row=math.inf, updates_in_cache=False)
 
 
-class CostModel:
-    """A kernel computes while it fetches, imperfectly: it takes the hypotenuse of the two times.
+class GpuKernelModel:
+    """The KernelModel of `kernels = "gpu"`."""
 
-    So a product with few rows costs about as much as reading its weight, however the rows are split. A chain
-    of elementwise nodes moves only its ends, and a view is free.
-    """
-
-    def __init__(self, graph: Graph, cluster: Cluster) -> None:
-        self.cluster = cluster
-        self._graph, self._state, self._updates = graph, set(graph.state), set(graph.updates)
-        self._known: dict[tuple[OpCost, Strategy], float] = {}
-        device = cluster.device
-        self._flop = 1e-9 / device.gflops
-        self._addition = 1e-9 / (device.vector_gflops or _VECTOR_EFFICIENCY * device.gflops)
+    def __init__(self, graph: Graph, device: Device) -> None:
+        self._graph, self._device = graph, device
+        self._vector_flop = 1e-9 / device.elementwise_gflops
         self._byte = 1e-9 / device.memory_gb_per_second
+        self._launch = 1e-6 * (device.launch_microseconds or 0)
 
     @functools.cached_property
-    def _tasks(self) -> dict[Node, OpCost]:
-        return op_costs(self._graph)
+    def fusion(self) -> FusionModel:
+        return _fusion(self._graph)
+
+    def cost_key(self, node: Node) -> Hashable | None:
+        return self._costs.get(node)
 
     def seconds(self, node: Node, strategy: Strategy) -> float:
-        """In all its runs."""
-        if (task := self._tasks.get(node)) is None:
-            return 0.0
-        if isinstance(node.primitive, TRAFFIC):
-            return node.tags.trip_count * traffic_seconds(node, strategy, self.cluster)
-        if (found := self._known.get((task, strategy))) is None:
-            found = self._known[task, strategy] = self._seconds(task, strategy)
-        return node.tags.trip_count * found
+        cost, kernel_nodes = self._costs[node]
+        shares, work_share = cost.local_shares(strategy)
+        arithmetic = cost.arithmetic.vector_flops * self._vector_flop * work_share
+        memory = self._byte * sum(map(operator.mul, cost.traffic, shares))
+        if cost.is_matmul:
+            dtype = next((each.dtype for each in cost.types if is_float(each.dtype)), cost.types[0].dtype)
+            arithmetic += cost.arithmetic.matmul_flops * work_share * 1e-9 / self._matmul_gflops(dtype)
+            return self._launch + max(arithmetic, memory)
+        # Each node is charged for whichever bounds its whole kernel, so that their times add up to the kernel's.
+        is_compute_bound = cost.fused_flops * self._vector_flop > cost.fused_bytes * self._byte
+        return self._launch / kernel_nodes + (arithmetic if is_compute_bound else memory)
 
-    def event_seconds(self, event: Compute | Reshard) -> float:
-        if isinstance(event, Reshard):
-            return self.move_seconds(event)
-        inputs, outputs = (tuple(each.sharding for each in side) for side in (event.operands, event.results))
-        return self.seconds(event.node, Strategy(inputs, outputs))
+    def scratch_bytes(self, node: Node, strategy: Strategy) -> int:
+        return 0
 
-    def move_seconds(self, move: Reshard) -> float:
-        step, value = move.step, move.source.value
-        if not (seconds := step_seconds(step, value.type, self.cluster)):
-            return 0.0
-        before, after = self.detour(value)
-        seconds += before * step.source.most_bytes(value.type) + after * step.target.most_bytes(value.type)
-        return move.tags.trip_count * seconds
+    def reordered_operands(self, node: Node, strategy: Strategy) -> tuple[int, ...]:
+        return ()
 
-    def detour(self, value: Value) -> tuple[float, float]:
-        """The seconds that sending the value adds, for each byte of the block that leaves and of that which arrives.
+    def reshard_overhead(self, value: Value) -> tuple[float, float]:
+        """A store and a load, for a value that would otherwise have stayed in a kernel's registers."""
+        base = self.fusion.bases.get(value, value)
+        is_fused = self._graph.producers.get(base) in self.fusion.kernels and base not in self._in_memory
+        return (self._byte, self._byte) if is_fused else (0.0, 0.0)
 
-        A collective reads the arena or the state, and writes to the arena. So inputs are copied there, new state
-        is copied from there, and what would have stayed in a kernel's registers is stored and loaded.
-        """
-        fusion = fusion_model(self._graph)
-        base = fusion.bases.get(value, value)
-        if (producer := self._graph.producers.get(base)) is None:
-            return 0.0 if base in self._state else 2 * self._byte, 0.0
-        if base in self._updates:
-            return 0.0, 2 * self._byte
-        if producer not in fusion.kernels or base in fusion.stored:
-            return 0.0, 0.0
-        return self._byte * (not isinstance(producer.primitive, MATMULS)), self._byte
+    def is_sent_from_copy(self, value: Value) -> bool:
+        return False
 
-    def _body_seconds(self, body: Graph) -> float:
-        """As if it ran once."""
-        model, alone = CostModel(body, self.cluster), Mesh((1,))
-        return sum(model.seconds(node, replicated_strategy(node, alone)) for node in body.nodes)
+    @functools.cached_property
+    def _costs(self) -> dict[Node, tuple[OpCost, int]]:
+        return _costs(self._graph)
 
-    def _seconds(self, task: OpCost, strategy: Strategy) -> float:
-        if bodies := _bodies(task):
-            return sum(map(self._body_seconds, bodies))
-        shares, loops = [], {}
-        for whole, sharding in zip(task.types, (*strategy.inputs, *strategy.outputs), strict=True):
-            part, parts = _shares(whole.shape, sharding)
-            shares.append(part)
-            loops.update(parts)
-        flops, additions, _ = task.work
-        arithmetic = (flops * self._flop + additions * self._addition) * math.prod(loops.values())
+    @functools.cached_property
+    def _in_memory(self) -> set[Value]:
+        results = (*self._graph.outputs, *self._graph.updates)
+        return self.fusion.stored.union(map(self.fusion.bases.get, results, results))
 
-        if not task.is_generated and (numpy := self.cluster.device.numpy):
-            elements = sum(whole.size * part for whole, part in zip(task.types, shares, strict=True))
-            return arithmetic + 1e-6 * numpy.call_microseconds + 1e-9 * numpy.element_nanoseconds * elements
-
-        memory = self._byte * sum(map(operator.mul, task.moved, shares))
-        fused_arithmetic, fused_memory = task.fused_additions * self._addition, task.fused_bytes * self._byte
-        fused = math.hypot(fused_arithmetic, fused_memory)
-        if not task.is_product:  # Weighted so, the times of a kernel's nodes add up to its hypotenuse.
-            return (arithmetic * fused_arithmetic + memory * fused_memory) / fused if fused else 0.0
-        result, part = task.types[-1], shares[-1]
-        transposing = 0.0
-        if isinstance(task.primitive, Convolution):
-            place = (*task.primitive.operands, task.primitive.result).index("kernel")
-            transposing = _TRANSPOSING * self._byte * task.types[place].nbytes * shares[place]
-        if strategy.outputs[0].partial:  # It has to be stored and combined before anything uses it.
-            memory += (result.nbytes - task.moved[-1]) * part * self._byte
-            return transposing + math.hypot(arithmetic, memory)
-        together = math.hypot(arithmetic + fused_arithmetic * part, memory + fused_memory * part)
-        return transposing + together - fused * part
+    def _matmul_gflops(self, dtype: np.dtype) -> float:
+        stated = getattr(self._device.matmul_gflops, dtype.name, None)
+        return stated or self._device.gflops / (2 if dtype == FLOAT64 else 1)
 
 
-@functools.lru_cache(maxsize=1 << 12)
-def _bodies(task: OpCost) -> list[Graph]:
-    return list(task.primitive.bodies.values())
+@cached_per_graph
+def _fusion(graph: Graph) -> FusionModel:
+    return FusionModel(graph, _RULES)
 
 
-@functools.lru_cache(maxsize=1 << 16)
-def _shares(shape: Shape, sharding: Sharding) -> tuple[float, dict[tuple[int, ...], float]]:
-    """The largest part that one rank holds, and its factors: one for the mesh axes that cut each dimension."""
-    parts = {
-        cut.axes: len(cut.span(size, sharding.mesh, 0)) / size
-        for cut, size in zip(sharding.dims, shape, strict=True)
-        if cut.axes and size
-    }
-    return math.prod(parts.values()), parts
+@cached_per_graph
+def _costs(graph: Graph) -> dict[Node, tuple[OpCost, int]]:
+    """Each node's OpCost, and the number of nodes in its kernel, which share one launch."""
+    fusion = _fusion(graph)
+    sizes, costs = Counter(fusion.kernels.values()), op_costs(graph, fusion, _arithmetic)
+    return {node: (costs[node], sizes[kernel]) for node, kernel in fusion.kernels.items()}
+
+
+def _arithmetic(primitive: Primitive, operands: tuple[TensorType, ...]) -> Arithmetic:
+    """Every pointwise function counts as one operation, and attention as if no key were masked."""
+    if isinstance(primitive, MATMULS):
+        return Arithmetic(matmul_flops=primitive.flops(*operands))
+    if not isinstance(primitive, Composite):
+        return Arithmetic(vector_flops=primitive.flops(*operands))
+    body = [_arithmetic(node.primitive, node.input_types) for node in body_graph(primitive, operands).nodes]
+    return Arithmetic(sum(each.matmul_flops for each in body), sum(each.vector_flops for each in body))

@@ -13,7 +13,7 @@ from typing import NamedTuple
 
 from ...sharding.plan import ShardingPlan
 from ...sharding.sharding import Mesh
-from ..cost.roofline import CostModel
+from ..cost.cost_model import CostModel
 from ..search.search import Search
 from .fitted_plan import FittedPlan
 from .interpolate import Interpolation

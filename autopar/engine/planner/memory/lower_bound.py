@@ -20,7 +20,6 @@ from ...passes.remat import can_rematerialize
 from ...sharding.plan import ShardingPlan
 from ...sharding.sharding import Mesh
 from ...sharding.strategies import replicated_strategy
-from ..cost.fusion_model import fusion_model
 from ..search.cost_graph import CostGraph
 from ..search.search import Search
 
@@ -60,7 +59,7 @@ def _activations(costs: CostGraph, prices: np.ndarray) -> np.ndarray:
     To repeat a node takes its operands too. Each of their readers is charged an equal part of what they cost.
     """
     graph, in_pass = costs.graph, passes(costs.graph)
-    base_of, kernels = bases(graph), fusion_model(graph).kernels
+    base_of, kernels = bases(graph), costs.model.kernels.fusion.kernels
     sizes: dict[Value, int] = {}
     """A part of a value may be sent elsewhere, and held there alone."""
     needed: dict[Node, int] = defaultdict(int)

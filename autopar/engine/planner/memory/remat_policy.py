@@ -15,9 +15,9 @@ from ...ir.views import VIEWS, bases
 from ...passes.loop_phases import loop_of
 from ...passes.remat import can_rematerialize
 from ...sharding.plan import ShardingPlan
+from ..cost.cost_model import CostModel
 from ..cost.micro_batches import SOURCES, held_copies
 from ..cost.peak_memory import PeakMemory
-from ..cost.roofline import CostModel
 
 _SEGMENT_SIZES = 20
 """How many sizes of segment are tried, each smaller than the one before by the root of 2."""
@@ -55,7 +55,7 @@ def drops(plan: ShardingPlan, peak_memory: PeakMemory, model: CostModel) -> list
     for move in peak_memory.spmd_graph.moves:  # Its results are resharded again too.
         producer = graph.producers.get(base_of.get(move.source.value, move.source.value))
         if producer and producer in forward and not move.tags.backward:
-            seconds[producer] += model.move_seconds(move)
+            seconds[producer] += model.reshard_seconds(move)
 
     def needs(last: Node) -> tuple[set[Node], set[Value]]:
         """The nodes that make its results from what is held, and the values that must be held for that alone."""

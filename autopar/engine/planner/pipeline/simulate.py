@@ -8,7 +8,7 @@ from ...ir.tags import Phase
 from ...passes.loop_phases import loop_of
 from ...sharding.spmd_graph import Reshard
 from ...spmd.schedule import Span, StageTimes, timeline
-from ..cost.roofline import CostModel
+from ..cost.cost_model import CostModel
 from ..memory.fitted_plan import FittedPlan
 from .plan import AnyPlan, Pipeline
 

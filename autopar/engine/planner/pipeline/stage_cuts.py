@@ -16,7 +16,7 @@ from ...sharding.cluster import Cluster
 from ...sharding.sharding import Mesh
 from ...sharding.strategies import replicated_strategy
 from ...spmd.schedule import in_flight
-from ..cost.roofline import CostModel
+from ..cost.cost_model import CostModel
 from .stage_assignment import Flow, StageAssignment, StageError
 
 _FEW = 128

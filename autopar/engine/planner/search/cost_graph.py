@@ -23,9 +23,8 @@ from ...sharding.constraints import Constraints
 from ...sharding.plan import ReshardPoint, ShardingPlan
 from ...sharding.sharding import Mesh, Sharding
 from ...sharding.strategies import PassPartial, Strategy, StrategySpace, StrategySpaces, replicated_strategy
+from ..cost.cost_model import CostModel
 from ..cost.micro_batches import SOURCES, held_copies
-from ..cost.op_costs import op_costs
-from ..cost.roofline import CostModel
 from .presets import AxisRole, AxisRoles
 
 TIE_SHARE = 1e-8
@@ -79,7 +78,6 @@ class CostGraph:
         self.graph, self.devices, self.model = graph, devices, model
         self.network = nx.MultiDiGraph()
         self.choices: list[DecisionVariable] = []
-        self._tasks = op_costs(graph)
         self._known: dict[Hashable, DecisionVariable] = {}
         self._uses, in_pass = uses(graph), passes(graph)
         self._pins = Constraints(graph, devices)
@@ -180,7 +178,7 @@ class CostGraph:
         types = tuple(value.type for value in node.inputs + node.outputs)
         variable = self._strategies[node] = self._add(
             DecisionVariable(space, self._roles.of_node(node, space), types, node),
-            (self._tasks.get(node), node.tags.trip_count),
+            (self.model.kernels.cost_key(node), node.tags.trip_count),
         )
         for place, value in enumerate(node.outputs, len(node.inputs)):
             self._sources[value] = _Port(variable, place)
@@ -235,7 +233,10 @@ class CostGraph:
         is held.
         """
         ends = self.choices[source.variable], source.place, self.choices[target.variable], target.place
-        detour, runs = self.model.detour(value), reshard_trip_count(self.graph, value, consumer)
+        detour, runs = (
+            self.model.kernels.reshard_overhead(value),
+            reshard_trip_count(self.graph, value, consumer),
+        )
         passage = ReshardEdge(*ends, is_second_copy, detour, runs)
         self.network.add_edge(source.variable, target.variable, passage=passage)
         if is_second_copy:

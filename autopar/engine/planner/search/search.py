@@ -14,7 +14,7 @@ from ...sharding.mesh_candidates import FREE_AXES, meshes
 from ...sharding.plan import ShardingPlan
 from ...sharding.sharding import Mesh, Sharding
 from ...sharding.strategies import Strategy, replicated_strategy
-from ..cost.roofline import CostModel
+from ..cost.cost_model import CostModel
 from ..solver.series_parallel import SeriesParallelReduction
 from ..solver.trws import MessageSchedule
 from .coordinate_descent import CoordinateDescent

@@ -7,7 +7,6 @@ import pytest
 from autopar import nn
 from autopar.engine.ir.uses import Pass, passes
 from autopar.engine.passes.remat import can_rematerialize
-from autopar.engine.planner.cost.fusion_model import fusion_model
 from autopar.engine.planner.cost.peak_memory import PeakMemory
 from autopar.engine.planner.memory.fit import fit
 from autopar.engine.planner.memory.lower_bound import bound_within
@@ -22,7 +21,7 @@ from tests.engine.planner.search.test_search import GPUS, mlp_step
 def with_every_recomputation(search, plan):
     """The peak and the seconds of each."""
     graph, model = plan.graph, search.model
-    during, kernels = passes(graph), fusion_model(graph).kernels
+    during, kernels = passes(graph), model.kernels.fusion.kernels
     seconds = {
         place: model.seconds(node, plan.strategies[place])
         for place, node in enumerate(graph.nodes)

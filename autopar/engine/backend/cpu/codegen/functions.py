@@ -6,6 +6,7 @@ from collections.abc import Callable
 from ....ir.factors import Combine
 from ....ir.primitives.elementwise import SPLITMIX64_ROUNDS
 from ....ir.types import BOOL, FLOAT32, accumulator
+from ..constants import VECTORIZED_FLOAT32
 from . import transcendentals
 from .vectors import Vector, VectorVariable, element_type
 
@@ -105,15 +106,10 @@ _FUNCTIONS: dict[str, Callable[..., Vector]] = {
     "splitmix64": _splitmix64,
 }
 _OF_FLOAT32: dict[str, Callable[..., Vector]] = {
-    "exp": transcendentals.exp,
-    "expm1": transcendentals.expm1,
-    "log": transcendentals.log,
-    "log1p": transcendentals.log1p,
+    name: getattr(transcendentals, name) for name in VECTORIZED_FLOAT32
+} | {
     "sin": lambda x: _of_any_angle("sin", x, transcendentals.sin(x)),
     "cos": lambda x: _of_any_angle("cos", x, transcendentals.cos(x)),
-    "sigmoid": transcendentals.sigmoid,
-    "tanh": transcendentals.tanh,
-    "erf": transcendentals.erf,
 }
 
 COMBINE: dict[Combine, Callable[[Vector, Vector], Vector]] = {

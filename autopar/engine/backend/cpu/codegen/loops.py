@@ -16,6 +16,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from ....ir.types import FLOAT32, FLOAT64
+from ..constants import CACHED_ELEMENTS, SHORT_SUM
 from ..lowering.kernel import Access, Instruction
 from ..lowering.views import contiguous_strides
 from .body import KernelFrame, LoopSpan, Point
@@ -24,14 +25,9 @@ from .functions import COMBINE, across_lanes
 from .target import Target
 from .vectors import Vector, VectorVariable
 
-_SHORT_SUM = 256
-"""Up to this many float32 terms a lane are added in float32; more are added in float64."""
-
 _COSTS = {"load": 2} | dict.fromkeys(["position", "add", "subtract", "multiply", "equal", "convert"], 1)
 _WORTH_KEEPING = 4
 """A step that costs no more is repeated, which leaves more of the cache to a long row."""
-
-_BEYOND_CACHE = 1 << 16
 
 
 class LoopGenerator:
@@ -170,7 +166,7 @@ class LoopGenerator:
         def effort(done: int) -> int:
             return sum(20 if self.steps[number].operation == "exp" else 1 for number in self.computed[done])
 
-        is_large = bool(self.outer) and math.prod(self.frame.kernel.loops) >= _BEYOND_CACHE
+        is_large = bool(self.outer) and math.prod(self.frame.kernel.loops) >= CACHED_ELEMENTS
         return max(range(len(self.passes)), key=effort) if is_large and len(self.passes) > 1 else None
 
     def _prefetch_next_row(self, point: Point) -> None:
@@ -180,7 +176,7 @@ class LoopGenerator:
                 (self.frame.pointer(access, dtype) + (point.offset(access) + ahead)).prefetch()
 
     def _accumulator(self, step: Instruction) -> np.dtype:
-        is_long = math.prod(self.row) > _SHORT_SUM * self.lanes
+        is_long = math.prod(self.row) > SHORT_SUM * self.lanes
         return FLOAT64 if is_long and step.combine == "sum" and step.dtype == FLOAT32 else step.dtype
 
     def _offset(self, indices: Sequence[Index], access: Access) -> Index:

@@ -16,8 +16,9 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from ....ir.graph import constant
-from ....ir.primitives.windows import FEW_CHANNELS, Convolution
+from ....ir.primitives.windows import Convolution
 from ....ir.types import TensorType
+from ..constants import FEW_CHANNELS
 from .orders import channels_last, memory_order
 from .statements import KLoop
 from .views import Buffer, View

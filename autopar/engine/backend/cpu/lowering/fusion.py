@@ -12,15 +12,13 @@ from collections.abc import Sequence
 import networkx as nx
 
 from ....ir.order import hastened
+from ..constants import CACHED_ELEMENTS
 from .schedule import MOMENT, Dependencies, find_dependencies, first_times, update_pass
 from .statements import Operation, Statement
 from .views import View, common_loops
 
 _MOST_STATEMENTS = 96
 """Bounds the time to merge and to compile a group, and the registers that it needs."""
-
-_LONGEST_REREAD_ROW = 1 << 16
-"""A kernel goes over a row again only if the row stays in the cache."""
 
 _FAR = 48
 """A group isn't brought forward by more statements than this if its results would then lie waiting.
@@ -159,7 +157,7 @@ def _hands_over_in_step(first: Group, second: Group, dependencies: Dependencies)
 
 def _in_step(writer: Statement, reader: Statement, view: View, size: int) -> bool:
     from_afar = reader.operands[: len(reader.operands) - len(reader.elementwise_operands)]
-    if writer.accumulates or view in from_afar or (writer.row > _LONGEST_REREAD_ROW and view.size == size):
+    if writer.accumulates or view in from_afar or (writer.row > CACHED_ELEMENTS and view.size == size):
         return False
     return spread(view, size) == spread(writer.target, size)
 

@@ -10,6 +10,7 @@ from ....ir.attribution import Attribution
 from ....ir.factors import Combine
 from ....ir.primitive import Primitive
 from ....ir.types import accumulator, is_float
+from ..constants import C_LIBRARY_ONLY, VECTORIZED_FLOAT32
 from .views import Buffer, View
 
 
@@ -125,10 +126,7 @@ _ANY_KIND = "add multiply maximum minimum select equal not_equal less less_equal
 _NUMERIC = "subtract divide negative absolute sign"
 _BITWISE = "bitwise_and bitwise_or bitwise_xor invert"
 _INTEGER = "floor_divide remainder shift_right"
-_FLOAT = (
-    "floor rint sqrt power exp expm1 log log1p sigmoid tanh erf erfc "
-    "sin cos tan asin acos atan2 sinh cosh asinh acosh atanh"
-)
+_FLOAT = " ".join(["floor rint sqrt", *VECTORIZED_FLOAT32, *C_LIBRARY_ONLY])
 GENERATED_FUNCTIONS = {
     "b": frozenset(f"{_ANY_KIND} {_BITWISE}".split()),
     "i": frozenset(f"{_ANY_KIND} {_NUMERIC} {_BITWISE} {_INTEGER}".split()),

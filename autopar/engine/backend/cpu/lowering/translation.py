@@ -23,6 +23,7 @@ from ....ir.primitives.reduction import Reduce, neutral
 from ....ir.primitives.shape import Broadcast, Concat, Pad, Reshape, Slice, Transpose
 from ....ir.primitives.windows import Convolution, Unfold
 from ....ir.types import FLOAT32, FLOAT64, Shape, TensorType, accumulator
+from ..constants import SHORT_SUM
 from .attention import has_kernel, result_order
 from .convolution import convolve
 from .indexing import gather, scatter
@@ -30,9 +31,6 @@ from .lazy_concat import LazyConcat
 from .orders import assembly_order, memory_order, shared_order
 from .statements import KLoop, Operation, PrimitiveCall, Statement, is_generated, is_native
 from .views import Buffer, View, contiguous_strides, merge_axes
-
-_SHORT_SUM = 256
-"""Up to this many float32 terms are added one after another; more are added in float64."""
 
 Tensor = View | LazyConcat
 
@@ -226,7 +224,7 @@ class Translator:
             return View.filled(result, neutral(combine, x.dtype))
         sizes, strides = merge_axes(x.shape, Buffer(result).view.broadcast(x.shape).strides)
         visits = math.prod(size for size, stride in zip(sizes[:-1], strides, strict=False) if not stride)
-        widen = combine == "sum" and x.dtype == FLOAT32 and visits > _SHORT_SUM
+        widen = combine == "sum" and x.dtype == FLOAT32 and visits > SHORT_SUM
         totals = Buffer(TensorType(shape, FLOAT64) if widen else result).view
         self.emit("combine", totals.broadcast(x.shape), x, combine=combine)
         return self.apply("convert", result, totals) if widen else totals

@@ -1,0 +1,56 @@
+"""The cost model: the seconds of each node and reshard on the busiest rank."""
+
+from collections.abc import Hashable
+
+from ...ir.graph import Graph, Node
+from ...sharding.cluster import Cluster
+from ...sharding.sharding import Mesh
+from ...sharding.spmd_graph import Compute, Reshard
+from ...sharding.strategies import Strategy, replicated_strategy
+from .collectives import step_seconds
+from .kernel_model import kernel_model
+from .micro_batches import TRAFFIC, traffic_seconds
+
+
+class CostModel:
+    """The times of one graph on one cluster, over all micro-batches. `kernels` gives those of one run."""
+
+    def __init__(self, graph: Graph, cluster: Cluster) -> None:
+        self.cluster, self.kernels = cluster, kernel_model(graph, cluster.device)
+        self._known: dict[tuple[Hashable, Strategy], float] = {}
+        self._control_flow: dict[Hashable, float | None] = {}
+
+    def seconds(self, node: Node, strategy: Strategy) -> float:
+        if (key := self.kernels.cost_key(node)) is None:
+            return 0.0
+        if isinstance(node.primitive, TRAFFIC):
+            return node.tags.trip_count * traffic_seconds(node, strategy, self.cluster)
+        if (found := self._known.get((key, strategy))) is None:
+            if key not in self._control_flow:
+                self._control_flow[key] = self._body_seconds(node)
+            if (found := self._control_flow[key]) is None:
+                found = self.kernels.seconds(node, strategy)
+            self._known[key, strategy] = found
+        return node.tags.trip_count * found
+
+    def event_seconds(self, event: Compute | Reshard) -> float:
+        if isinstance(event, Reshard):
+            return self.reshard_seconds(event)
+        inputs, outputs = (tuple(each.sharding for each in side) for side in (event.operands, event.results))
+        return self.seconds(event.node, Strategy(inputs, outputs))
+
+    def reshard_seconds(self, reshard: Reshard) -> float:
+        step, value = reshard.step, reshard.source.value
+        if not (seconds := step_seconds(step, value.type, self.cluster)):
+            return 0.0
+        before, after = self.kernels.reshard_overhead(value)
+        seconds += before * step.source.most_bytes(value.type) + after * step.target.most_bytes(value.type)
+        return reshard.tags.trip_count * seconds
+
+    def _body_seconds(self, node: Node) -> float | None:
+        """The time of a branch or a loop, as if each body ran once, replicated. None for any other node."""
+        times, alone = [], Mesh((1,))
+        for body in node.primitive.bodies.values():
+            model = CostModel(body, self.cluster)
+            times.append(sum(model.seconds(each, replicated_strategy(each, alone)) for each in body.nodes))
+        return sum(times) if times else None

@@ -88,7 +88,7 @@ def test_a_chain_of_layers_needs_its_state_and_an_activation_a_layer():
         assert expected <= found <= expected + 3 * ACTIVATION
 
     series = step.plan.peak_memory.series
-    assert [moment.during for moment in series] == sorted(moment.during for moment in series)
+    assert [moment.in_pass for moment in series] == sorted(moment.in_pass for moment in series)
     assert max(moment.nbytes for moment in series) == step.plan.peak_memory.peak_bytes
     assert series[-1].nbytes < state + 6 * ACTIVATION
     assert (

@@ -7,7 +7,8 @@ import numpy as np
 
 from autopar import Tensor
 from autopar.common.api import compile_only
-from autopar.engine.backend.cpu.executable import Executable, Timing, allocate
+from autopar.engine.backend.cpu.allocator import allocate
+from autopar.engine.backend.cpu.executable import CpuExecutable
 from autopar.engine.capture.state import peek
 
 from . import with_autopar, workloads
@@ -24,17 +25,20 @@ def main() -> None:
     for array, value in zip(state, values, strict=True):
         array[...] = value.read()
 
-    executable = Executable(compiled.program, None)
-    steps = [executable.profile(inputs, state) for _ in range(7)]
+    executable = CpuExecutable(compiled.program, None)
+    steps = []
+    for _ in range(7):
+        with executable.timed() as timings:
+            executable.run(inputs, state)
+        steps.append(timings)
     alike = defaultdict(list)
-    for timings in zip(*steps, strict=True):
-        call = timings[0].call
+    for call, timings in zip(compiled.program.calls, zip(*steps, strict=True), strict=True):
         alike[getattr(call, "kernel", call)].append(
-            Timing(call, np.median([each.seconds for each in timings]))
+            (np.median([each.seconds for each in timings]), timings[0])
         )
-    totals = [(sum(each.seconds for each in group), len(group), group[0].call) for group in alike.values()]
-    for seconds, count, call in sorted(totals, key=lambda total: -total[0]):
-        print(f"{count:3} calls {Timing(call, seconds)}")
+    totals = [(sum(seconds for seconds, _ in group), len(group), group[0][1]) for group in alike.values()]
+    for seconds, count, first in sorted(totals, key=lambda total: -total[0]):
+        print(f"{count:3} calls {1e3 * seconds:9.3f} ms  {first.name}  {'; '.join(first.origins)}")
     print(f"{1e3 * sum(total[0] for total in totals):.1f} ms in all, {compiled.program!r}")
 
 

@@ -18,6 +18,7 @@ from autopar.cli.config import find_config, load_job
 from autopar.cli.training.build import build
 from autopar.engine.backend.cpu.collectives.mpi import bind_collective
 from autopar.engine.backend.cpu.collectives.progress_thread import progress_thread
+from autopar.engine.backend.cpu.collectives.shared_memory import shared_memory_of
 from autopar.engine.distributed.world import join
 from autopar.engine.ir.primitives.collective import AllReduce
 from tests.hosts import two_hosts
@@ -42,6 +43,7 @@ def compare(title: str, calls: Mapping[str, Callable[[], object]], repeats: int)
 
 def on_one_host() -> None:
     world = join()
+    shared_memory_of(world.ranks)  # as a step's first collective would
     compare("agreement", {"autopar": functools.partial(world.checked_barrier, 1)}, 1000)
     for size in (256, 64 << 10, 4 << 20):
         sent, received = np.ones((2, size // 4), np.float32)
@@ -58,7 +60,7 @@ def between_hosts(link: str) -> None:
     )
     job = load_job(find_config("gpt-tiny"))
     batch = np.random.default_rng(0).integers(256, size=(2, job.train.batch, job.model.context))
-    with mock.patch("autopar.engine.driver.planning.bucket_bytes", return_value=0):
+    with mock.patch("autopar.engine.backend.cpu.backend._SPANS_HOSTS", False):
         (one_by_one := functools.partial(build(job)[2], *batch))()
     step = functools.partial(build(job)[2], *batch)
     for _ in range(4):  # until it has chosen whether to overlap

@@ -31,7 +31,10 @@ def with_autopar(cluster: str, micro_batches: str) -> Training:
 
     def plan() -> tuple[str, float]:
         step, _ = compile_only(cell, batch)
-        return step.report.mesh_text() if step.pipeline else "no pipeline", step.report.step_seconds
+        return (
+            step.report.mesh_text() if step.plan.stage_count > 1 else "no pipeline",
+            step.report.step_seconds,
+        )
 
     return lambda: float(cell(*batch)), plan
 

@@ -33,7 +33,7 @@ class _CellGraphExecutor:
         if (step := obj._compiled().latest) is None:
             raise RuntimeError(f"this {type(obj).__name__} has no plan yet: compile it first")
         if step not in self._strategies:
-            calls = operand_slices(step.plan)
+            calls = operand_slices(step.stage_plan)
             self._strategies[step] = {
                 "/".join(["Default", *call.origin.cells[1:], f"{call.origin.op}-op{number}"]): slices
                 for number, (call, slices) in enumerate(calls.items(), self.ops_named)

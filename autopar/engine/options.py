@@ -5,6 +5,15 @@ from typing import NamedTuple
 from .plan_file.format import PlanFile
 
 
+class DeviceChoice(NamedTuple):
+    """What a rank computes on."""
+
+    backend: str = "cpu"
+    """The name of a folder in `backend/`."""
+    is_gpu: bool = False
+    allows_tf32: bool = False
+
+
 class Options(NamedTuple):
     ranks: int = 1
     """How many ranks the job is said to have."""
@@ -32,6 +41,7 @@ class Options(NamedTuple):
     """For one graph: the stage of each of its Parameters that has one already."""
     load_from: PlanFile | None = None
     save_to: PlanFile | None = None
+    runs_on: DeviceChoice = DeviceChoice()
 
     @property
     def devices(self) -> int:

@@ -6,7 +6,7 @@ from typing import Any
 
 from .. import context
 from ..common.api import compile_only
-from ..engine.planner.pipeline.plan import AnyPlan
+from ..engine.planner.pipeline.plan import Plan as StagedPlan
 from ..engine.report.comparison import Comparison
 from ..engine.report.html import page
 from ..engine.report.pipeline import report_of
@@ -24,7 +24,7 @@ class Plan:
     `autopar.parallel.plan` makes one. The hand-made plans are searched for when they are first asked about.
     """
 
-    def __init__(self, chosen: AnyPlan, arrivals: Sequence[Sharding | None] = ()) -> None:
+    def __init__(self, chosen: StagedPlan, arrivals: Sequence[Sharding | None] = ()) -> None:
         self._chosen, self._arrivals = chosen, arrivals
 
     @functools.cached_property
@@ -64,4 +64,4 @@ def plan(net: Callable[..., Any], *inputs: Any) -> Plan:
     `Tensor(shape=..., dtype=...)`.
     """
     compiled, _ = compile_only(net, inputs)
-    return Plan(compiled.whole_plan, input_shardings(compiled.graph.inputs, context._options()))
+    return Plan(compiled.plan, input_shardings(compiled.graph.inputs, context._options()))

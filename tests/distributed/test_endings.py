@@ -105,7 +105,7 @@ def test_a_rank_that_is_killed_while_another_loads_mpi_leaves_no_shared_memory(t
     script = f"""
         import os, pathlib, time
         from autopar.communication import get_rank, init
-        from autopar.engine.runtime.processes import shared_memory
+        from autopar.engine.distributed.processes import shared_memory
         first = pathlib.Path({str(tmp_path / "first")!r})
         if get_rank() == 0:
             first.with_suffix(".new").write_text(str(os.getpid()))
@@ -292,12 +292,12 @@ def test_work_outlasts_the_timeout():
     """By default any work does. Once a timeout is set, planning does, and so does time that nobody waits."""
     script = """
         import time
-        from autopar.engine.runtime import stalls
+        from autopar.engine.distributed.watchdog import hang_detection
         def compute(seconds):
             end = time.monotonic() + seconds
             while time.monotonic() < end: pass
         init()
-        stalls.DEFAULT_TIMEOUT = 1.5
+        hang_detection.DEFAULT_TIMEOUT = 1.5
         compute(3 * RANK)
         ops.all_reduce(ops.ones(1))
         context.set_auto_parallel_context(timeout=1.5)

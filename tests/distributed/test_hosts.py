@@ -22,11 +22,11 @@ import numpy as np
 import autopar
 from autopar import context, nn
 from autopar.engine.ir.builder import evaluate
-from autopar.engine.lowering import lower
-from autopar.engine.lowering.partition import partition
-from autopar.engine.runtime.background import background
-from autopar.engine.runtime.collectives import bind_collective
-from autopar.engine.runtime.executable import Executable
+from autopar.engine.backend.cpu.lowering import lower
+from autopar.engine.backend.cpu.lowering.buckets import partition_in_buckets
+from autopar.engine.backend.cpu.collectives.progress_thread import progress_thread
+from autopar.engine.backend.cpu.collectives.mpi import bind_collective
+from autopar.engine.backend.cpu.executable import CpuExecutable
 from tests.engine.lockstep import blocks
 from tests.engine.random_plans import random_plan
 
@@ -48,16 +48,16 @@ sharded = losses(parallel_mode="auto_parallel", strategy="zero2")
 np.testing.assert_allclose(sharded, losses(parallel_mode="stand_alone"), 1e-5)
 
 # Random plans, with room for a few small buckets at a time, or for all.
-background().overlaps = True
+progress_thread().overlaps = True
 graph = autopar.parallel.plan(training(), x, x)._chosen.graph
 operands = [x, x, *(np.random.default_rng(0).random(value.shape).astype(value.dtype) for value in graph.state)]
 for spare in (4096, 1 << 20, 1 << 20):
     plan = random_plan(graph, chance, shapes=[(2, 2)])
-    local = partition(graph, plan, rank, spare)
+    local = partition_in_buckets(plan, rank, spare)
     joined |= {part.name for node in local.nodes for part in getattr(node.primitive, "parts", ())[1:]}
-    own = [np.array(block, order="C") for block in blocks(operands, plan.input_layouts + plan.state_layouts, rank)]
-    outputs = Executable(lower(local), bind_collective).run(own[:2], own[2:])
-    expected = blocks(evaluate(graph, operands), plan.output_layouts + plan.state_layouts, rank)
+    own = [np.array(block, order="C") for block in blocks(operands, plan.input_shardings + plan.state_shardings, rank)]
+    outputs = CpuExecutable(lower(local), bind_collective).run(own[:2], own[2:])
+    expected = blocks(evaluate(graph, operands), plan.output_shardings + plan.state_shardings, rank)
     for found, wanted in zip(outputs + own[2:], expected, strict=True):
         np.testing.assert_allclose(found, wanted, 1e-4, 1e-5, strict=True)
 assert joined == {"all_gather", "all_reduce", "reduce_scatter"}, joined

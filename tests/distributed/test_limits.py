@@ -15,7 +15,7 @@ OVER_2_GIB = """
 import numpy as np
 from autopar.communication import get_rank, init
 from autopar.engine.ir.primitives.collective import AllReduce
-from autopar.engine.runtime.collectives import bind_collective
+from autopar.engine.backend.cpu.collectives.mpi import bind_collective
 init()
 x = np.ones(2**29 + 1, np.float32)
 bind_collective(AllReduce((0, 1), get_rank()), [x], [x])()  # in place, to halve the test's memory
@@ -26,10 +26,12 @@ assert x.min() == x.max() == 2
 IN_PIECES = """
 import numpy as np
 from autopar.engine.ir.primitives.collective import *
-from autopar.engine.runtime import collectives, transfers, world
-collectives.MOST_BYTES = transfers.MOST_BYTES = 24
+from autopar.engine.backend.cpu.collectives import mpi
+from autopar.engine.backend.cpu.collectives.shared_memory import shared_memory_of
+from autopar.engine.distributed import transfers, world
+mpi.MOST_BYTES = transfers.MOST_BYTES = 24
 ranks, rank = (0, 1), world.join().rank
-assert world.join().mailboxes(ranks) is None
+assert shared_memory_of(ranks) is None
 both = np.arange(40.0).reshape(2, 20)
 for primitive, sent, expected in [
     (AllReduce(ranks, rank), both[rank], both.sum(0)),
@@ -39,7 +41,7 @@ for primitive, sent, expected in [
     (BroadcastFrom(ranks, rank, 1), both[rank], both[1]),
 ]:
     received = np.zeros_like(expected)
-    collectives.bind_collective(primitive, [sent], [received])()
+    mpi.bind_collective(primitive, [sent], [received])()
     np.testing.assert_array_equal(received, expected)
 """
 

@@ -10,7 +10,6 @@ import numpy as np
 import autopar
 from autopar import Tensor, communication, context, nn, ops
 from autopar.common.api import compile_only
-from autopar.engine.lowering.arena import needed_bytes
 from autopar.models import GPT
 
 communication.init()
@@ -25,8 +24,8 @@ def train(limit):
     net = nn.TrainOneStepCell(loss, nn.Adam(model.trainable_params())).set_train()
     losses = [float(net(ids, ids)) for _ in range(3)]
     step, _ = compile_only(net, [ids, ids])
-    assert needed_bytes(step.program) <= step.plan.peak_bytes <= step.plan.memory_limit
-    return {"losses": losses, "peak": step.plan.peak_bytes, "recomputed": len(step.plan.recomputed)}
+    assert step.program.memory_bytes <= step.stage_plan.peak_bytes <= step.stage_plan.memory_limit
+    return {"losses": losses, "peak": step.stage_plan.peak_bytes, "recomputed": len(step.stage_plan.recomputed)}
 
 
 runs = [train(None)]

@@ -77,7 +77,7 @@ def assert_computes(plan, operands, expected):
     """Every rank ends with its block of each `expected` output and update."""
     ranks = range(plan.mesh.size)
     assert not any(sharding.partial for sharding in plan.output_shardings + plan.state_shardings)
-    graphs = [partition(plan.graph, plan, rank) for rank in ranks]
+    graphs = [partition(plan, rank) for rank in ranks]
     found = run_together(
         graphs, [blocks(operands, plan.input_shardings + plan.state_shardings, rank) for rank in ranks]
     )

@@ -10,7 +10,6 @@ import autopar
 from autopar import Tensor, context, nn, ops, parallel
 from autopar.common.api import compile_only
 from autopar.engine.backend.cpu.lowering import lower
-from autopar.engine.backend.cpu.lowering.arena import needed_bytes
 from autopar.engine.distributed import resources
 from autopar.engine.planner.cost.peak_memory import PeakMemory
 from autopar.engine.planner.memory.fit import fit
@@ -75,7 +74,7 @@ def assert_trains_alike(one, other):
 
 
 def repeats(step):
-    return [node for node in step.graph.nodes if node.tags.is_remat]
+    return [node for node in step.stage_plan.graph.nodes if node.tags.is_remat]
 
 
 def test_a_chain_of_layers_needs_its_state_and_an_activation_a_layer():
@@ -84,16 +83,16 @@ def test_a_chain_of_layers_needs_its_state_and_an_activation_a_layer():
     step = compiled(training(layers))
     state = 3 * depth * WIDTH * WIDTH * 4
     expected = state + (2 + depth) * ACTIVATION
-    for found in (step.plan.peak_memory.peak_bytes, needed_bytes(step.program)):
+    for found in (step.stage_plan.peak_memory.peak_bytes, step.program.memory_bytes):
         assert expected <= found <= expected + 3 * ACTIVATION
 
-    series = step.plan.peak_memory.series
+    series = step.stage_plan.peak_memory.series
     assert [moment.in_pass for moment in series] == sorted(moment.in_pass for moment in series)
-    assert max(moment.nbytes for moment in series) == step.plan.peak_memory.peak_bytes
+    assert max(moment.nbytes for moment in series) == step.stage_plan.peak_memory.peak_bytes
     assert series[-1].nbytes < state + 6 * ACTIVATION
     assert (
-        sum(held.type.nbytes for held in step.plan.peak_memory.largest(None))
-        == step.plan.peak_memory.peak_bytes
+        sum(held.type.nbytes for held in step.stage_plan.peak_memory.largest(None))
+        == step.stage_plan.peak_memory.peak_bytes
     )
 
 
@@ -112,8 +111,8 @@ def test_the_prediction_is_within_a_tenth_of_the_program(name):
     step = compiled(
         with_autopar.training_cell(workload), [Tensor(workload.x), Tensor(workload.y)], **on_devices(2)
     )
-    assert step.plan.peak_bytes == needed_bytes(step.program)
-    assert step.plan.peak_memory.peak_bytes == pytest.approx(step.plan.peak_bytes, rel=0.1)
+    assert step.stage_plan.peak_bytes == step.program.memory_bytes
+    assert step.stage_plan.peak_memory.peak_bytes == pytest.approx(step.stage_plan.peak_bytes, rel=0.1)
 
 
 @pytest.mark.parametrize(
@@ -130,7 +129,7 @@ def test_the_prediction_counts_the_copies_of_images(channels, layers):
         Tensor(shape=shape, dtype=autopar.float32) for shape in [(32, channels, 32, 32), (32, 16, 16, 16)]
     ]
     step = compiled(training(layers()), images, **on_devices(2))
-    assert step.plan.peak_memory.peak_bytes == pytest.approx(needed_bytes(step.program), rel=0.1)
+    assert step.stage_plan.peak_memory.peak_bytes == pytest.approx(step.program.memory_bytes, rel=0.1)
 
 
 @pytest.mark.parametrize("dtype", [autopar.float32, autopar.bfloat16])
@@ -153,15 +152,15 @@ def test_time_rises_gradually_as_the_limit_falls(devices):
         limit = int(free.peak_bytes * share)
         step = compiled(deep(), memory_limit=limit)
         # Memory falls a whole tensor at a time, and the prediction may be off by another.
-        assert 0.99 * limit - 2 * 4 * ACTIVATION / devices < needed_bytes(step.program) <= limit
-        assert step.plan.lower_bound <= step.plan.seconds
-        times.append(step.plan.seconds)
+        assert 0.99 * limit - 2 * 4 * ACTIVATION / devices < step.program.memory_bytes <= limit
+        assert step.stage_plan.lower_bound <= step.stage_plan.seconds
+        times.append(step.stage_plan.seconds)
     assert times == sorted(set(times))
 
 
 def test_a_tight_limit_changes_no_number():
     free = deep()
-    peak, expected = compiled(free).plan.peak_bytes, trained(free)
+    peak, expected = compiled(free).stage_plan.peak_bytes, trained(free)
     tight = deep()
     assert repeats(compiled(tight, memory_limit=peak // 2))
     assert_trains_alike(trained(tight), expected)
@@ -177,19 +176,19 @@ def test_a_sharded_parameter_is_gathered_again_for_the_backward_pass():
     depth, weight = 16, 256 * 256 * 4
     program = square_layers("zero3", depth).program
     assert [call.name for call in program.calls].count("all_gather") == 2 * depth - 1
-    assert needed_bytes(program) < (3 * depth / 8 + 3) * weight
+    assert program.memory_bytes < (3 * depth / 8 + 3) * weight
 
 
 def test_layers_change_from_one_plan_to_a_leaner_one_by_one():
     depth, weight = 6, 256 * 256 * 4
-    graph = square_layers("zero2", depth).plan.original
+    graph = square_layers("zero2", depth).stage_plan.original
     fast, lean = (fit(graph, 8, strategy=name) for name in ("zero2", "zero3"))
     mixtures = Interpolation(fast, lean)
     assert len(mixtures.savings) == depth
     for count in range(depth + 1):
-        program = lower(partition(graph, mixtures.plan(count), 0))
+        program = lower(partition(mixtures.plan(count), 0))
         assert sum(call.name == "all_gather" for call in program.calls) in (depth + count, depth + count - 1)
-        assert PeakMemory(mixtures.plan(count)).peak_bytes == pytest.approx(needed_bytes(program), abs=weight)
+        assert PeakMemory(mixtures.plan(count)).peak_bytes == pytest.approx(program.memory_bytes, abs=weight)
     assert PeakMemory(mixtures.plan(depth)).peak_bytes == lean.peak_bytes < fast.peak_bytes - 3 * weight
 
 

@@ -164,7 +164,7 @@ def test_a_call_that_only_compiles_takes_one_ranks_inputs(settings, own):
     step, is_new = compile_only(net, [blank(8, 16)])
     assert not is_new
     if not settings.get("full_batch"):
-        assert step.plan.input_shardings[0].local_type(step.graph.inputs[0].type, 0).shape == own
+        assert step.stage_plan.input_shardings[0].local_type(step.graph.inputs[0].type, 0).shape == own
 
 
 @pytest.mark.parametrize("strategy", [((4,),), ((3, 1),), ((4, 2),)])
@@ -216,7 +216,7 @@ def work_of(op, shapes, primitive, **settings):
     is_lookup = isinstance(op, ops.Gather)
     second = Tensor(shape=shapes[1], dtype=autopar.int32 if is_lookup else autopar.float32)
     step, _ = compile_only(lambda x, y: op(x, y, 0) if is_lookup else op(x, y), [blank(*shapes[0]), second])
-    planned = zip(step.plan.graph.nodes, step.plan.strategies, strict=True)
+    planned = zip(step.stage_plan.graph.nodes, step.stage_plan.strategies, strict=True)
     (way,) = [way for node, way in planned if node.primitive.name == primitive]
     return [math.prod(sharding.slices) for sharding in way.inputs]
 

@@ -6,13 +6,14 @@ from pathlib import Path
 
 import msgspec
 
-from ...engine.backend.cpu.calibration import Probes, cluster_of, hosts_of_job
+from ...engine import registry
 from ...engine.distributed.launch import LAUNCH
 
 
 def main(seconds: float, draft: Path) -> None:
-    per_host = max(Counter(hosts_of_job()).values())
-    cluster = cluster_of(Probes().rounds(seconds), LAUNCH.ranks, per_host)
+    calibration = registry.load("cpu", "calibration")
+    per_host = max(Counter(calibration.hosts_of_job()).values())
+    cluster = calibration.cluster_of(calibration.Probes().rounds(seconds), LAUNCH.ranks, per_host)
     if LAUNCH.rank == 0:
         device = {key: item for key, item in msgspec.to_builtins(cluster.device).items() if item is not None}
         links: dict[str, object] = {"link": cluster.link} if per_host > 1 else {}

@@ -9,6 +9,7 @@ from ... import parallel
 from ...common.dtype import int32
 from ...common.tensor import Tensor
 from ...engine.planner.memory.fitted_plan import DoesNotFit
+from ...engine.planner.pipeline.plan import Plan
 from ...engine.planner.pipeline.stage_search import StageDoesNotFit
 from ...engine.report.comparison import scaling
 from ...engine.report.html import page
@@ -73,7 +74,8 @@ def _plans(job: Job, counts: list[int]) -> list[parallel.Plan]:
             plans.append(parallel.plan(step, ids, ids))
             plans[-1].comparison()  # now, while the search still has its tables for this count
         except DoesNotFit as error:
-            plans.append(parallel.Plan(error.pipeline if isinstance(error, StageDoesNotFit) else error.least))
+            least = error.pipeline if isinstance(error, StageDoesNotFit) else Plan.unstaged(error.least)
+            plans.append(parallel.Plan(least))
             failures[devices] = error
     if len(failures) == len(counts):
         raise failures[max(counts)]

@@ -24,7 +24,6 @@ from typing import Any, NoReturn
 
 import numpy as np
 
-from ..backend.cpu.collectives.shared_memory import SharedMemoryCollectives, has_room
 from ..ir.origin import user_line
 from . import signals
 from .launch import LAUNCH
@@ -88,13 +87,12 @@ class World:
         """The last of those meetings that each partner is known to have gone to."""
         self._groups = {self.ranks: self.everyone}
         self._mine, self._greatest = array.array("q", [0] * 3), array.array("q", [0] * 3)
-        self._shared_memory_collectives: dict[tuple[int, ...], SharedMemoryCollectives | None] = {}
-        self._meet: Callable[[], None]
-        if boxes := self.shared_memory_collectives(self.ranks):
-            self._meet = boxes.all_reduce("max", *map(np.asarray, (self._mine, self._greatest)))
-        else:
-            sides = (self._mine, MPI.INT64_T), (self._greatest, MPI.INT64_T)
-            self._meet = functools.partial(self.everyone.Allreduce, *sides, MPI.MAX)
+        sides = (self._mine, MPI.INT64_T), (self._greatest, MPI.INT64_T)
+        self._meet: Callable[[], None] = functools.partial(self.everyone.Allreduce, *sides, MPI.MAX)
+
+    def use_all_reduce(self, bind: Callable[[np.ndarray, np.ndarray], Callable[[], None]]) -> None:
+        """From now on, barriers use a back end's quicker all-reduce of maxima. All ranks must call this together."""
+        self._meet = bind(np.asarray(self._mine), np.asarray(self._greatest))
 
     def group(self, ranks: tuple[int, ...]) -> Any:
         """The communicator of these ranks, in this order. All of them must ask for it."""
@@ -103,19 +101,6 @@ class World:
                 ranks, self.everyone.Create_group, self.everyone.group.Incl(ranks)
             )
         return self._groups[ranks]
-
-    def shared_memory_collectives(self, ranks: tuple[int, ...]) -> SharedMemoryCollectives | None:
-        """Those of a group, all of whose ranks must ask. None if they aren't on one host, or it lacks the room."""
-        if ranks not in self._shared_memory_collectives:
-            is_possible = np.array([len(ranks) > 1 and len({self.hosts[rank] for rank in ranks}) == 1])
-            if is_possible[0]:
-                is_possible[0] = has_room(self.hosts.count(self.hosts[self.rank]))
-                self.wait(ranks, self.group(ranks).Allreduce, self.mpi.IN_PLACE, is_possible, self.mpi.LAND)
-            wait = functools.partial(self.wait, ranks)
-            self._shared_memory_collectives[ranks] = (
-                SharedMemoryCollectives(self.mpi, self.group(ranks), wait) if is_possible[0] else None
-            )
-        return self._shared_memory_collectives[ranks]
 
     def wait(self, ranks: Sequence[int], call: Callable[..., Any], *arguments: Any) -> Any:
         """Make a call that waits for these ranks, under the watchdog."""

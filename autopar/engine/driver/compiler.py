@@ -5,7 +5,7 @@ import warnings
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any
 
-from ..backend.cpu.lowering import Program
+from ..backend.base import backend_for
 from ..capture.micro_batches import unrolling
 from ..capture.state import Variable, peek
 from ..capture.tracing import Captured, capture, inputs_of, signature
@@ -18,19 +18,20 @@ from ..options import Options
 from ..passes.grad_accumulation import accumulating
 from ..passes.loop_phases import loop_of, phased
 from ..passes.simplify import simplify
-from ..planner.pipeline.plan import AnyPlan, StateConstraints
+from ..planner.pipeline.plan import StateConstraints
 from ..runtime import consistency
 from ..runtime.call import BoundCall, arrival_of
 from ..runtime.compiled_step import CompiledStep, Shardings, state_constraints
+from ..runtime.eager_collectives import with_group_barriers
 from ..runtime.input_sharding import input_shardings
 from ..util.gc import collector_paused
 from .optimizer_state import optimizer_state
-from .planning import plan_alone, plan_together
+from .planning import Planned, plan_alone, plan_together
 
 _VERSIONS_KEPT = 8
 
 Arguments = tuple[Sequence[Any], dict[str, Any]]
-PlanAndLower = Callable[[Graph, Shardings, Shardings, Options], tuple[AnyPlan, Program]]
+PlanAndLower = Callable[[Graph, Shardings, Shardings, Options], Planned]
 
 
 @collector_paused
@@ -43,6 +44,7 @@ def compile_function(
 ) -> CompiledStep:
     """Every stage but the run. The inputs have their global shapes, and no data is read."""
     captured, graph = _joint_graph(function, arguments, options)
+    graph = with_group_barriers(graph)
     given = state_constraints(graph, captured.variables, options.devices)
     if options.load_from:
         graph, given = options.load_from.apply(graph, given, options.devices)
@@ -52,7 +54,7 @@ def compile_function(
     plan, program = plan_and_lower(graph, shardings, state, options)
     if options.save_to:
         options.save_to.save(plan)
-    return CompiledStep(captured, plan, program, options.device)
+    return CompiledStep(captured, plan, program, options.device, backend_for(options.runs_on))
 
 
 def _joint_graph(
@@ -118,12 +120,14 @@ class CompiledFunction:
         self._calls: dict[Hashable, BoundCall] = {}
         """What was last run for each of this rank's own signatures."""
 
-    def compile(self, arguments: Arguments, options: Options) -> tuple[CompiledStep, bool]:
+    def compile(
+        self, arguments: Arguments, options: Options, runs: bool = False
+    ) -> tuple[CompiledStep, bool]:
         """The program for arguments of their global shapes, and whether it is new. Nothing runs."""
         shardings = input_shardings(list(map(peek, inputs_of(arguments))), options)
         if step := self._find(arguments, shardings, options):
             return step, False
-        return self._add(arguments, shardings, options, plan_alone), True
+        return self._add(arguments, shardings, options, functools.partial(plan_alone, runs=runs)), True
 
     def run(self, arguments: Arguments, options: Options) -> Any:
         call, inputs = self.prepared(arguments, options)
@@ -141,7 +145,7 @@ class CompiledFunction:
 
     def _prepare_alone(self, arguments: Arguments, inputs: Sequence[Variable], options: Options) -> BoundCall:
         """For a graph that is this rank's own, though it may have collectives in it."""
-        step, _ = self.compile(arguments, options)
+        step, _ = self.compile(arguments, options, runs=True)
         if options.parameter_broadcast:
             consistency.broadcast_once(step.captured.variables, options)
         token = 0

@@ -12,7 +12,6 @@ from ..ir.graph import Graph
 from ..ir.primitive import Opaque
 from ..options import Options
 from ..runtime import fingerprints
-from ..sharding.cluster import load_cluster
 from ..util.disk_cache import PREFIX, cached
 
 
@@ -22,7 +21,6 @@ def cached_choices(search: Callable[[], Any], graph: Graph, options: Options, *m
         _engine_digest(),
         fingerprints.of_nodes(graph),
         _what_the_planner_also_sees(graph),
-        options.cluster and load_cluster(options.cluster),
         options._replace(cluster=None, load_from=None, save_to=None),
         more,
     )

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import ml_dtypes
 import numpy as np
@@ -82,3 +83,8 @@ def region_shape(region: Region) -> Shape:
 
 def region_slices(region: Region) -> tuple[slice, ...]:
     return tuple(slice(span.start, span.stop) for span in region)
+
+
+def region_index(region: Region) -> Any:
+    """The index of a block. Unlike its slices alone, it gives an array even of a scalar."""
+    return (*region_slices(region), ...)

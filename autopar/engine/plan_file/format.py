@@ -16,7 +16,7 @@ from ..ir.origin import user_line
 from ..ir.primitives.attention import Attention
 from ..ir.types import Shape
 from ..passes.loop_phases import phased
-from ..planner.pipeline.plan import AnyPlan, Pipeline, StateConstraints
+from ..planner.pipeline.plan import Plan, StateConstraints
 from ..planner.pipeline.stage_assignment import is_everywhere
 from ..sharding.sharding import Mesh, Sharding
 from ..util.toml import SettingsError, convert
@@ -102,13 +102,9 @@ class PlanFile:
         self._contents = self._contents or _read(self.path)
         return self._contents.version == 1
 
-    def save(self, plan: AnyPlan) -> None:
+    def save(self, plan: Plan) -> None:
         """Add the plan to those of the job's other graphs, and write the file."""
-        plans = (
-            list(map(plan.plan, range(len(plan.representatives)))) if isinstance(plan, Pipeline) else [plan]
-        )
-        graph = plan.split.graph if isinstance(plan, Pipeline) else plan.graph
-        devices = len(plans) * plans[0].mesh.size
+        plans, graph, devices = list(map(plan.stage_plan, range(plan.stage_count))), plan.graph, plan.devices
         if self._contents is None or self._contents.devices != devices:
             self._contents = _Contents(FORMAT, VERSIONS[0], devices, {}, {})
         if len(plans) > 1 or any(isinstance(node.primitive, Attention) for node in graph.nodes):

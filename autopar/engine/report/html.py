@@ -10,6 +10,7 @@ from typing import NamedTuple
 
 from ..ir.uses import Pass
 from ..sharding.sharding import Sharding
+from ..spmd.schedule import Part
 from ..util.formatting import counted, size_text, time_text
 from .comparison import Comparison, scaling
 from .inventory import Tensors, most_held
@@ -21,10 +22,10 @@ _COLOURS = ("#2f6db5", "#e69f00", "#009e73", "#cc79a7", "#56b4e9", "#d55e00", "#
 _GREY = "#c3cad6"
 _PASS_COLOURS = {Pass.FORWARD: "#8db4e2", Pass.BACKWARD: "#2f6db5", Pass.UPDATE: "#1b3a61"}
 _TURNS = {
-    "before": ("before the micro-batches", _GREY),
-    "forward": ("forward", "#9cc3f0"),
-    "backward": ("backward", "#e69f00"),
-    "after": ("update", _PASS_COLOURS[Pass.UPDATE]),
+    Part.PROLOGUE: ("before the micro-batches", _GREY),
+    Part.FORWARD: ("forward", "#9cc3f0"),
+    Part.BACKWARD: ("backward", "#e69f00"),
+    Part.EPILOGUE: ("update", _PASS_COLOURS[Pass.UPDATE]),
 }
 _MOST_LABELS = 32
 
@@ -105,14 +106,18 @@ class _ScheduleChart:
             (row * (stage + 0.5) + 4, f"stage {stage}") for stage in range(0, len(report.schedule), every)
         ]
         self.numbers: list[tuple[float, float, int]] = []
-        paths: dict[str, list[str]] = {kind: [] for kind in _TURNS}
+        paths: dict[Part, list[str]] = {kind: [] for kind in _TURNS}
         for stage, spans in enumerate(report.schedule):
-            for kind, micro_batch, start, end in spans:
+            for (kind, micro_batch), start, end in spans:
                 x, length = start * scale, (end - start) * scale
                 if length > 0:
                     drawn = length - 1 if length > 4 else length
                     paths[kind].append(f"M{x:.2f} {row * stage + 1}h{drawn:.2f}v{row - 2}h{-drawn:.2f}z")
-                if micro_batch is not None and row >= 12 and length >= 4 + 6 * len(str(micro_batch)):
+                if (
+                    kind in (Part.FORWARD, Part.BACKWARD)
+                    and row >= 12
+                    and length >= 4 + 6 * len(str(micro_batch))
+                ):
                     self.numbers.append((round(x + length / 2, 1), row * (stage + 0.5) + 4, micro_batch))
         self.areas = [_Area("".join(path), _TURNS[kind][1]) for kind, path in paths.items() if path]
         self.legend = dict(_TURNS[kind] for kind, path in paths.items() if path)

@@ -6,26 +6,27 @@ from typing import Any
 from ..ir.primitives.pipeline import Receive, Send
 from ..planner.cost.micro_batches import traffic_seconds
 from ..planner.memory.fitted_plan import FittedPlan
-from ..planner.pipeline.plan import AnyPlan, Pipeline
-from ..planner.pipeline.simulate import schedule_of
-from ..spmd.schedule import Span
+from ..planner.pipeline.plan import Plan
+from ..planner.pipeline.simulate import Span, timeline
 from ..util.formatting import size_text, table, time_text
 from .inventory import State, placed_state
 from .text import Report
 
 
-def report_of(plan: AnyPlan) -> Report:
-    return PipelineReport(plan) if isinstance(plan, Pipeline) else Report(plan)
+def report_of(plan: Plan) -> Report:
+    if plan.stage_count > 1:
+        return PipelineReport(plan)
+    return Report(plan.stage_plan(0).but(search_seconds=plan.search_seconds))
 
 
 class PipelineReport(Report):
     """Its `plan`, and so its collectives and its memory over time, are those of the fullest stage."""
 
-    def __init__(self, pipeline: Pipeline) -> None:
+    def __init__(self, pipeline: Plan) -> None:
         super().__init__(pipeline.fullest)
         self.pipeline, self.graph, self.devices = pipeline, pipeline.split.graph, pipeline.devices
         self.shape = (len(pipeline.representatives), *self.shape)
-        self.schedule: list[list[Span]] = schedule_of(pipeline)
+        self.schedule: list[list[Span]] = timeline(pipeline)
         self.step_seconds = max(spans[-1].end for spans in self.schedule)
         self.peak_bytes, self.search_seconds = pipeline.peak_bytes, pipeline.search_seconds
         self.lower_bound = pipeline.lower_bound

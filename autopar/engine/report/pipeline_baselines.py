@@ -15,7 +15,7 @@ from ..passes.loop_phases import loop_of
 from ..planner.cost.micro_batches import batch_dimensions
 from ..planner.memory.fit import fit
 from ..planner.memory.fitted_plan import FittedPlan
-from ..planner.pipeline.plan import Pipeline
+from ..planner.pipeline.plan import Plan
 from ..planner.pipeline.split import Stage
 from ..planner.pipeline.stage_assignment import StageError, is_everywhere
 from ..planner.pipeline.stage_search import StageSearch
@@ -52,7 +52,7 @@ def comparison_of(chosen: Report, input_shardings: Sequence[Sharding | None]) ->
 
 def _megatron(
     stage_search: StageSearch, count: int, preferred_stages: list[int], tensor: int, limit: int | None
-) -> Pipeline:
+) -> Plan:
     def planned(stage: Stage, devices: int) -> FittedPlan:
         mesh = Mesh((devices // tensor, tensor) if 1 < tensor < devices else (devices,))
         strategy = (

@@ -7,17 +7,19 @@ from typing import Any
 
 import numpy as np
 
+from ..backend.base import Backend, DeviceArray
 from ..capture.state import Variable, peek, read
 from ..distributed import shutdown
 from ..distributed.transfers import Regions, transfer
 from ..distributed.world import join
 from ..ir.graph import Value
-from ..ir.types import region_slices
+from ..ir.types import region_index
 from ..options import Options
 from ..sharding.sharding import Sharding, batch_sharding
 from . import profiler
 from .compiled_step import CompiledStep
-from .shards import Placement, Shard, split_shard
+from .placements import Placement
+from .shards import Shard, split_shard
 
 GATHERED_BYTES = 1 << 20
 """Results up to this size are made whole at once, so that one rank can print them alone."""
@@ -40,7 +42,7 @@ def sharding_of(value: Value, options: Options) -> Sharding | None:
 def arrival_of(tensor: Variable) -> Hashable:
     """What `sharding_of` and `is_rows` depend on, besides the type and the options."""
     value = peek(tensor)
-    return value.data.placement if isinstance(value.data, Shard) else value.is_global
+    return shard.placement if (shard := split_shard(value)) else value.is_global
 
 
 class BoundCall:
@@ -54,9 +56,10 @@ class BoundCall:
         step.bind()
         self.step, self._token, self._run = step, token, profiler.runner(step, name)
         self._world = join() if token else None
-        self._feeds = [_feed(*pair) for pair in zip(arrivals, step.inputs, strict=True)]
+        self._feeds = [_feed(*pair, step.backend) for pair in zip(arrivals, step.inputs, strict=True)]
         self._results = [
-            _result(placement, f"result {index} of {name}") for index, placement in enumerate(step.outputs)
+            _result(placement, step.backend, f"result {index} of {name}")
+            for index, placement in enumerate(step.outputs)
         ]
 
     def is_ready(self) -> bool:
@@ -68,7 +71,7 @@ class BoundCall:
             and (self._world is None or self._world.checked_barrier(self._token))
         )
 
-    def blocks(self, inputs: Sequence[Variable]) -> list[np.ndarray]:
+    def blocks(self, inputs: Sequence[Variable]) -> list[DeviceArray]:
         """What the program takes of each."""
         return list(map(operator.call, self._feeds, inputs))
 
@@ -83,33 +86,34 @@ class BoundCall:
         return self.step.captured.results(results)
 
 
-def _whole(tensor: Variable) -> np.ndarray:
-    data = peek(tensor).data
-    return data if isinstance(data, np.ndarray) else read(tensor).read()
-
-
 def _given(tensor: Variable) -> np.ndarray:
     data = peek(tensor).data
-    return data.array if isinstance(data, Shard) else _whole(tensor)
+    return data.to_host() if isinstance(data, Shard) else read(tensor).read()
 
 
-def _feed(arrival: Regions | None, placement: Placement) -> Callable[[Variable], np.ndarray]:
+def _feed(
+    arrival: Regions | None, placement: Placement, backend: Backend
+) -> Callable[[Variable], DeviceArray]:
     """How to get the block that the program takes from the tensor that the caller passes."""
-    if arrival == placement.regions:
-        return _given
-    if arrival is not None:
-        return lambda tensor: transfer(_given(tensor), arrival, placement.regions)
-    if not placement.is_split:
-        return _whole
-    index = region_slices(placement.mine)
-    return lambda tensor: _whole(tensor)[index]
+    if arrival is not None and arrival != placement.regions:
+        return lambda tensor: backend.from_host(transfer(_given(tensor), arrival, placement.regions))
+    index = region_index(placement.mine) if arrival is None and placement.is_split else None
+
+    def feed(tensor: Variable) -> DeviceArray:
+        data = peek(tensor).data
+        if isinstance(data, Shard) and data.backend is backend:
+            return data.array[index] if index else data.array
+        array = data if isinstance(data, np.ndarray) else _given(tensor)
+        return backend.from_host(array[index] if index else array)
+
+    return feed
 
 
-def _result(placement: Placement, name: str) -> Callable[[np.ndarray], Value]:
-    """How to make a result of the block that the program gives."""
+def _result(placement: Placement, backend: Backend, name: str) -> Callable[[DeviceArray], Value]:
+    """How to make a result of the block that the program gives. One on a device stays there until it is read."""
     value = functools.partial(Value, placement.type, is_global=len(placement.regions) > 1)
-    if not placement.is_split:
-        return value
-    if placement.type.nbytes > GATHERED_BYTES:
-        return lambda array: value(Shard(placement, array, name))
-    return lambda array: value(placement.gathered(array))
+    if placement.is_split and placement.type.nbytes <= GATHERED_BYTES:
+        return lambda array: value(placement.gathered(backend.to_host(array, placement.type.dtype)))
+    if placement.is_split or not backend.is_host:
+        return lambda array: value(Shard(placement, backend, array, name))
+    return value

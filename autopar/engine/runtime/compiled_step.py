@@ -4,27 +4,23 @@ import functools
 import operator
 import statistics
 import weakref
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 
-import numpy as np
-
-from ..backend.cpu.collectives.mpi import bind_collective
-from ..backend.cpu.executable import Executable
-from ..backend.cpu.lowering import Program
+from ..backend.base import Backend, DeviceArray, Executable, Program
 from ..capture.state import Variable
 from ..capture.tracing import Captured
 from ..distributed.world import fingerprint_of
 from ..ir.graph import Graph, Node, Value
 from ..ir.primitives.collective import Collective
-from ..passes.loop_phases import unrolled
-from ..planner.pipeline.plan import ENDS, AnyPlan, Pipeline, StateConstraints
+from ..planner.pipeline.plan import ENDS, Plan, StateConstraints
 from ..report.pipeline import report_of
 from ..report.text import Report
 from ..sharding.sharding import Sharding
+from ..spmd.schedule import Action
 from . import fingerprints
-from .channels import Channels, StagedPlacement, placements, with_all_ends
-from .eager_collectives import bind_explicit
-from .shards import Placement, is_placed, place, state_shard
+from .channels import PipelineChannels
+from .placements import placements
+from .shards import is_placed, place, state_shard
 
 Shardings = tuple[Sharding | None, ...]
 """None leaves a sharding to the search."""
@@ -33,7 +29,11 @@ _value_of = operator.attrgetter("_value")  # `peek` outside any graph, but fast 
 
 
 def state_constraints(graph: Graph, variables: Sequence[Variable], devices: int) -> StateConstraints:
-    """Training heeds only what training chose. Of Parameters in different pipelines, those in the commonest count."""
+    """The shardings that the Parameters already have, and that this graph must keep.
+
+    A training graph ignores those that inference graphs chose. Of Parameters in pipelines of different lengths, only
+    those in the commonest count.
+    """
     trains = graph.has_backward_pass
     placed = [
         shard.placement
@@ -41,14 +41,11 @@ def state_constraints(graph: Graph, variables: Sequence[Variable], devices: int)
         else None
         for shard in map(state_shard, variables)
     ]
-    counts = [len(each.by_stage) for each in placed if isinstance(each, StagedPlacement)]
+    counts = [len(each.by_stage) for each in placed if each and each.by_stage]
     if not counts:
         return StateConstraints(tuple(each.sharding if each else None for each in placed))
     stages = statistics.mode(counts)
-    staged = [
-        each if isinstance(each, StagedPlacement) and len(each.by_stage) == stages else None
-        for each in placed
-    ]
+    staged = [each if each and len(each.by_stage) == stages else None for each in placed]
     return StateConstraints(
         tuple(each.sharding if each else None for each in staged),
         stages,
@@ -65,46 +62,48 @@ def _collectives(graph: Graph) -> Iterator[Node]:
 
 
 class CompiledStep:
-    """It has no memory and no machine code before `bind`, so compiling alone can stop at one."""
+    """A function's plan and this rank's program. It has no memory and no machine code before `bind`."""
 
-    def __init__(self, captured: Captured, plan: AnyPlan, program: Program, device: int) -> None:
-        """For a pipeline, `plan` is then that of this rank's stage, and `graph` still the whole one."""
-        self.captured, self.whole_plan = captured, plan
-        self.pipeline = plan if isinstance(plan, Pipeline) else None
-        if isinstance(plan, Pipeline):
-            self.graph, self.plan = plan.split.graph, plan.plan(device // plan.ranks_per_stage)
-            self.inputs, self.state, self.outputs = (placements(plan, end, device) for end in ENDS)
-            self.program = with_all_ends(program, plan, self.inputs, self.state, self.outputs, device=device)
-        else:
-            self.graph, self.plan, self.program = plan.graph, plan, program
-            shardings = plan.as_fed.input_shardings, plan.state_shardings, plan.output_shardings
-            self.inputs, self.state, self.outputs = (
-                [
-                    Placement(value.type, sharding, device)
-                    for value, sharding in zip(getattr(self.graph, end), own, strict=True)
-                ]
-                for end, own in zip(ENDS, shardings, strict=True)
-            )
-        self._post = self.pipeline and Channels(self.pipeline, device)
+    def __init__(
+        self, captured: Captured, plan: Plan, lower: Callable[[], Program], rank: int, backend: Backend
+    ) -> None:
+        self.captured, self.plan, self.graph, self.rank, self.backend = (
+            captured,
+            plan,
+            plan.graph,
+            rank,
+            backend,
+        )
+        self._lower = lower
+        stage = plan.stage_of(rank)
+        self.stage_plan, self._stage = plan.stage_plan(stage), plan.split.stages[stage]
+        self.inputs, self.state, self.outputs = (placements(plan, end, rank) for end in ENDS)
         self.executable: Executable | None = None
+        self._channels: PipelineChannels | None = None
         self._held: list[Value] | None = None
-        self._arrays: list[np.ndarray] = []
+        self._arrays: list[DeviceArray] = []
+
+    @functools.cached_property
+    def program(self) -> Program:
+        program = self._lower()
+        del self._lower  # which holds the programs of the plans that lost
+        return program
+
+    @functools.cached_property
+    def _actions(self) -> list[Action]:
+        actions = self.plan.schedule[self.plan.stage_of(self.rank)]
+        return [action for action in actions if action.part in self.program.parts]
 
     @functools.cached_property
     def token(self) -> int:
         """The same on ranks that have the same graph and plan."""
         return fingerprint_of(
-            fingerprints.of_nodes(self.graph), self.whole_plan.to_choices() | {"search_seconds": 0}
+            fingerprints.of_nodes(self.graph), self.plan.to_choices() | {"search_seconds": 0}
         )
 
     @functools.cached_property
     def report(self) -> Report:
-        return report_of(self.whole_plan)
-
-    @functools.cached_property
-    def plain_graph(self) -> Graph:
-        """The graph without its loop over micro-batches, for the reference kernels."""
-        return unrolled(self.graph)
+        return report_of(self.plan)
 
     @functools.cached_property
     def collectives(self) -> list[Node]:
@@ -113,14 +112,12 @@ class CompiledStep:
 
     def fits_state(self) -> bool:
         """Whether its plan has the shardings that other graphs have by now chosen for its Parameters."""
-        stages = len(self.pipeline.representatives) if self.pipeline else 1
-        given = state_constraints(self.graph, self.captured.variables, stages * self.plan.mesh.size)
-        if given.stages != stages:
+        given = state_constraints(self.graph, self.captured.variables, self.plan.devices)
+        if given.stages != self.plan.stage_count:
             return given.stages == 1
-        owner_stages = [own.owner_stage if isinstance(own, StagedPlacement) else None for own in self.state]
         return all(
-            owner_stage in (None, own)
-            for owner_stage, own in zip(given.owner_stages, owner_stages, strict=False)
+            owner_stage in (None, own.owner_stage)
+            for owner_stage, own in zip(given.owner_stages, self.state, strict=False)
         ) and all(
             sharding is None or sharding.on(own.sharding.mesh, own.type.shape) == own.sharding
             for sharding, own in zip(given.shardings, self.state, strict=True)
@@ -128,12 +125,15 @@ class CompiledStep:
 
     def unplaced(self) -> list[bool]:
         """Which Parameters `bind` has to fill."""
-        return [not is_placed(*pair) for pair in zip(self.captured.variables, self.state, strict=True)]
+        return [
+            not is_placed(*pair, self.backend)
+            for pair in zip(self.captured.variables, self.state, strict=True)
+        ]
 
     def bind(self) -> None:
         """Put each Parameter where the program expects it, and make ready to run."""
         variables = self.captured.variables
-        shards = [place(*pair) for pair in zip(variables, self.state, strict=True)]
+        shards = [place(*pair, self.backend) for pair in zip(variables, self.state, strict=True)]
         if self.executable is None:
             trains = self.graph.has_backward_pass
             for shard in shards:
@@ -142,8 +142,9 @@ class CompiledStep:
                     weakref.WeakMethod(self._release),
                     *(each for each in shard.releases if each()),
                 ]
-            bind = self._post.bind if self._post else bind_explicit if self.collectives else bind_collective
-            self.executable = Executable(self.program, bind)
+            if self.plan.split.channels:
+                self._channels = PipelineChannels(self.plan, self.rank, self.backend)
+            self.executable = self.backend.load(self.program, self._channels)
         self._held, self._arrays = list(map(_value_of, variables)), [shard.array for shard in shards]
 
     def is_bound(self) -> bool:
@@ -151,14 +152,21 @@ class CompiledStep:
         return list(map(_value_of, self.captured.variables)) == self._held
 
     def run(
-        self, inputs: Sequence[np.ndarray], state: Sequence[np.ndarray] | None = None
-    ) -> list[np.ndarray]:
-        """It updates `state`, which by default is this rank's shards of the Parameters."""
+        self, inputs: Sequence[DeviceArray], state: Sequence[DeviceArray] | None = None
+    ) -> list[DeviceArray]:
+        """One step, on this rank's blocks. It updates `state`, which by default is the Parameters' shards."""
         assert self.executable is not None
-        outputs = self.executable.run(inputs, self._arrays if state is None else state)
-        if self._post:
-            self._post.flush()
-        return outputs
+        state, stage = self._arrays if state is None else state, self._stage
+        if self.plan.stage_count == 1:
+            return self.executable.run(inputs, state, self._actions)
+        own = [inputs[index] for index in stage.inputs], [state[index] for index in stage.state]
+        outputs = dict(zip(stage.outputs, self.executable.run(*own, self._actions), strict=True))
+        if self._channels:
+            self._channels.flush()
+        return [
+            outputs[index] if index in outputs else self.backend.empty(placement.local_type)
+            for index, placement in enumerate(self.outputs)
+        ]
 
     def _release(self) -> None:
-        self.executable, self._held, self._arrays = None, None, []
+        self.executable, self._channels, self._held, self._arrays = None, None, None, []

@@ -16,7 +16,8 @@ from . import fingerprints
 from .call import is_rows
 from .eager_collectives import described, is_worldwide
 from .input_sharding import sliced_sharding, slices_of, whole_type
-from .shards import Placement, describe, split_shard
+from .placements import Placement
+from .shards import describe, split_shard
 
 _DIFFERENT_VALUES = """{name} is not the same on all ranks, {where}:
 {ranks}

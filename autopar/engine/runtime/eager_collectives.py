@@ -1,19 +1,19 @@
 """The collectives that a script asks for itself: among all ranks or a group, in a program or op by op."""
 
-import functools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 
 import numpy as np
 
-from ..backend.cpu.collectives.mpi import Bound, bind_collective
+from .. import registry
 from ..distributed import shutdown
 from ..distributed.launch import LAUNCH
 from ..distributed.world import fingerprint_of, join
 from ..ir.builder import replay, trace
-from ..ir.graph import Value
+from ..ir.graph import Graph, Node, Value
 from ..ir.primitive import Opaque, Primitive
 from ..ir.primitives.collective import Collective
+from ..ir.primitives.host import Callback
 from ..ir.types import TensorType
 
 
@@ -26,20 +26,38 @@ def is_worldwide(primitive: Primitive) -> bool:
     return isinstance(primitive, Collective) and primitive.group == tuple(range(LAUNCH.ranks))
 
 
-def bind_explicit(primitive: Collective, operands: list[np.ndarray], results: list[np.ndarray]) -> Bound:
-    """`bind_collective`, for a rank's own graph. All ranks have agreed on those that take in all of them."""
-    if is_worldwide(primitive):
-        return bind_collective(primitive, operands, results)
-    activity = _activity(primitive, operands)
-    token = fingerprint_of(activity)
-    # Binding communicates too, so it waits for the first meeting.
-    bound = functools.cache(lambda: bind_collective(primitive, operands, results))
+def with_group_barriers(graph: Graph) -> Graph:
+    """The graph with a checked barrier before each collective of only some ranks.
 
-    def run() -> None:
-        join().group_barrier(primitive.group, token, activity)
-        bound()()
+    All ranks have agreed on the other collectives before a step begins.
+    """
+    nodes: list[Node] = []
+    for node in graph.nodes:
+        primitive = node.primitive
+        if primitive.has_effects:
+            primitive = primitive.with_bodies(with_group_barriers)
+        if isinstance(primitive, Collective) and not is_worldwide(primitive):
+            nodes.append(
+                replace(
+                    node, primitive=Callback(_barrier(primitive, node.input_types)), inputs=(), outputs=()
+                )
+            )
+        nodes.append(node if primitive is node.primitive else replace(node, primitive=primitive))
+    return graph if tuple(nodes) == graph.nodes else replace(graph, nodes=tuple(nodes))
 
-    return run
+
+def _barrier(collective: Collective, operands: Sequence[TensorType]) -> Callable[[], None]:
+    """A call that ends the job unless all of the group have come to this collective."""
+    activity = f"began {described(collective, operands)}"
+    fingerprint = fingerprint_of(activity)
+
+    def barrier() -> None:
+        if not is_worldwide(collective):
+            join().group_barrier(collective.group, fingerprint, activity)
+        elif not join().checked_barrier(fingerprint):
+            join().all_gather_object(activity)
+
+    return barrier
 
 
 @dataclass(frozen=True)
@@ -55,12 +73,13 @@ class Immediate(Opaque):
 
     def evaluate(self, x: np.ndarray) -> np.ndarray:
         shutdown.install_exit_barrier()
-        type = self.infer(TensorType(x.shape, x.dtype))
-        operands, result = [np.asarray(x, order="C")], np.empty(type.shape, type.dtype)
-        activity = _activity(self.collective, operands)
-        if is_worldwide(self.collective) and not join().checked_barrier(fingerprint_of(activity)):
-            join().all_gather_object(activity)
-        bind_explicit(self.collective, operands, [result])()
+        operand = TensorType(x.shape, x.dtype)
+        result = np.empty(self.infer(operand).shape, x.dtype)
+        _barrier(self.collective, [operand])()
+        # Eager mode computes on the host, whatever the back end.
+        registry.load("cpu", "collectives.mpi").bind_collective(
+            self.collective, [np.asarray(x, order="C")], [result]
+        )()
         return result
 
     def gradient(self, *values: Value) -> Value:
@@ -72,7 +91,3 @@ class Immediate(Opaque):
             for node in graph.nodes
         )
         return replay(replace(graph, nodes=nodes), values)[0]
-
-
-def _activity(primitive: Collective, operands: Sequence[np.ndarray]) -> str:
-    return f"began {described(primitive, [TensorType(each.shape, each.dtype) for each in operands])}"

@@ -7,19 +7,16 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 
 import msgspec
-import numpy as np
 
-from ..backend.cpu.executable import Timing
-from ..backend.cpu.lowering.statements import PrimitiveCall
+from ..backend.base import DeviceArray, Timing
 from ..distributed.launch import LAUNCH
-from ..ir.primitives.collective import Collective
 from .compiled_step import CompiledStep
 
 FOLDER_VARIABLE = "AUTOPAR_PROFILE_FOLDER"
 STEPS_RECORDED = 50
 """Of each program."""
 
-Run = Callable[[Sequence[np.ndarray]], list[np.ndarray]]
+Run = Callable[[Sequence[DeviceArray]], list[DeviceArray]]
 
 
 class TraceEvent(msgspec.Struct, array_like=True):
@@ -56,7 +53,7 @@ class _Recorder:
         _Recorder.count += 1
         self._predicted = step.report.step_seconds, step.report.comm_seconds
 
-    def __call__(self, inputs: Sequence[np.ndarray]) -> list[np.ndarray]:
+    def __call__(self, inputs: Sequence[DeviceArray]) -> list[DeviceArray]:
         executable = self._step.executable
         if not self._left or executable is None:
             return self._step.run(inputs)
@@ -78,6 +75,4 @@ _recorder = functools.cache(_Recorder)
 
 
 def _span(timing: Timing, shift: float) -> TraceEvent:
-    call = timing.call
-    communicates = isinstance(call, PrimitiveCall) and isinstance(call.primitive, Collective)
-    return TraceEvent(call.name, timing.attributions, communicates, timing.start + shift, timing.seconds)
+    return TraceEvent(timing.name, timing.origins, timing.communicates, timing.start + shift, timing.seconds)

@@ -1,55 +1,26 @@
 """What a rank holds of a tensor that lasts: a Parameter, or a large result. It lies outside every arena."""
 
-import functools
 import weakref
 from collections.abc import Callable
-from dataclasses import dataclass
 
 import numpy as np
 
-from ..backend.cpu.allocator import allocate
+from ..backend.base import Backend, DeviceArray
 from ..capture.state import Variable, peek, write
-from ..distributed.transfers import Regions, transfer
+from ..distributed.transfers import transfer
 from ..distributed.world import fingerprint_of, join
 from ..ir.graph import Source, Value
-from ..ir.types import Region, TensorType, region_shape, region_slices
-from ..sharding.sharding import Sharding
+from ..ir.types import Region, region_index
+from .placements import Placement
 
 _DRAWN_BYTES = 1 << 20
-
-
-@dataclass(frozen=True)
-class Placement:
-    """Which block of a tensor each rank has."""
-
-    type: TensorType
-    sharding: Sharding
-    rank: int
-
-    @functools.cached_property
-    def regions(self) -> Regions:
-        return tuple(self.sharding.region(self.type.shape, rank) for rank in range(self.sharding.mesh.size))
-
-    @property
-    def mine(self) -> Region:
-        return self.regions[self.rank]
-
-    @functools.cached_property
-    def is_split(self) -> bool:
-        return any(region != self.type.region for region in self.regions)
-
-    def gathered(self, block: np.ndarray) -> np.ndarray:
-        """The whole tensor, from this rank's block. If it is split, all ranks must have agreed to call this."""
-        if not self.is_split:
-            return block
-        return transfer(block, self.regions, (self.type.region,) * len(self.regions))
 
 
 class Shard(Source):
     """This rank's block of a tensor. If the tensor is split, all ranks must read it together."""
 
-    def __init__(self, placement: Placement, array: np.ndarray, name: str) -> None:
-        self.placement, self.array, self.name = placement, array, name
+    def __init__(self, placement: Placement, backend: Backend, array: DeviceArray, name: str) -> None:
+        self.placement, self.backend, self.array, self.name = placement, backend, array, name
         self._made_at = join().barriers if placement.is_split else 0
 
     @property
@@ -57,13 +28,17 @@ class Shard(Source):
         """The same on all ranks for the shards of one tensor."""
         return fingerprint_of(self.name, self._made_at)
 
+    def to_host(self) -> np.ndarray:
+        """This rank's block, which may share its memory."""
+        return self.backend.to_host(self.array, self.placement.type.dtype)
+
     def read(self, region: Region) -> np.ndarray:
         if not self.placement.is_split:
-            return np.array(self.array[region_slices(region)])
+            return np.array(self.backend.to_host(self.array[region_index(region)], self.placement.type.dtype))
         spans = [(span.start, span.stop) for span in region]
         asked = join().all_gather_object(f"began to read {self.name}, which is sharded,", spans, self.token)
         wanted = tuple(tuple(range(*span) for span in spans) for spans in asked)
-        return transfer(self.array, self.placement.regions, wanted)
+        return transfer(self.to_host(), self.placement.regions, wanted)
 
 
 class StateShard(Shard):
@@ -71,8 +46,8 @@ class StateShard(Shard):
 
     mutable = True
 
-    def __init__(self, placement: Placement, name: str) -> None:
-        super().__init__(placement, allocate(placement.type.with_shape(region_shape(placement.mine))), name)
+    def __init__(self, placement: Placement, backend: Backend, name: str) -> None:
+        super().__init__(placement, backend, backend.empty(placement.local_type), name)
         self.is_settled = False
         """Whether a training graph has chosen its sharding, which every other graph must then take."""
         self.releases: list[weakref.WeakMethod[Callable[[], None]]] = []
@@ -95,18 +70,23 @@ def state_shard(variable: Variable) -> StateShard | None:
     return _shards.get(id(variable))
 
 
-def is_placed(variable: Variable, placement: Placement) -> bool:
+def is_placed(variable: Variable, placement: Placement, backend: Backend) -> bool:
     shard = state_shard(variable)
-    return shard is not None and peek(variable).data is shard and shard.placement == placement
+    return (
+        shard is not None
+        and peek(variable).data is shard
+        and (shard.placement, shard.backend) == (placement, backend)
+    )
 
 
-def place(variable: Variable, placement: Placement) -> StateShard:
+def place(variable: Variable, placement: Placement, backend: Backend) -> StateShard:
     """Have the variable hold this rank's block of its value, and nothing else of it."""
     old = state_shard(variable)
-    if old and is_placed(variable, placement):
+    if old and is_placed(variable, placement, backend):
         return old
-    shard = old if old and old.placement == placement else StateShard(placement, describe(variable))
-    _fill(shard.array, peek(variable), placement.mine)
+    is_alike = old and (old.placement, old.backend) == (placement, backend)
+    shard = old if old and is_alike else StateShard(placement, backend, describe(variable))
+    _fill(shard, peek(variable))
     write(variable, Value(placement.type, shard))
     _shards[id(variable)] = shard
     if old is None:
@@ -118,12 +98,18 @@ def place(variable: Variable, placement: Placement) -> StateShard:
     return shard
 
 
-def _fill(array: np.ndarray, value: Value, region: Region) -> None:
-    if not isinstance(value.data, Source):
-        array[...] = value.read()[region_slices(region)]
-    elif isinstance(value.data, Shard) or array.nbytes <= _DRAWN_BYTES:
-        array[...] = value.data.read(region)
+def _fill(shard: Shard, value: Value) -> None:
+    array, from_host, data = shard.array, shard.backend.from_host, value.data
+    region, nbytes = shard.placement.mine, shard.placement.local_type.nbytes
+    if not isinstance(data, Source):
+        array[...] = from_host(value.read()[region_index(region)])
+    elif isinstance(data, Shard) and data.backend is shard.backend and not data.placement.is_split:
+        array[...] = data.array[region_index(region)]
+    elif isinstance(data, Shard) or nbytes <= _DRAWN_BYTES:
+        array[...] = from_host(data.read(region))
     else:  # a few rows at a time, so that even the block doesn't exist twice
-        count = max(1, _DRAWN_BYTES * len(array) // array.nbytes)
+        count = max(1, _DRAWN_BYTES * len(array) // nbytes)
         for start in range(0, len(array), count):
-            array[start : start + count] = value.data.read((region[0][start : start + count], *region[1:]))
+            array[start : start + count] = from_host(
+                data.read((region[0][start : start + count], *region[1:]))
+            )

@@ -13,18 +13,17 @@ from typing import NamedTuple
 import ml_dtypes
 import numpy as np
 
-from ..backend.cpu.collectives.mpi import bind_collective
-from ..backend.cpu.executable import Executable
-from ..backend.cpu.lowering import lower
+from ..backend.base import DeviceArray, Executable
 from ..distributed.world import join
 from ..ir.graph import Graph, Node, Value
 from ..ir.primitives.composite import Composite
 from ..ir.primitives.elementwise import Cast, Elementwise
 from ..ir.types import FLOAT32, is_float, region_slices
+from ..passes.loop_phases import unrolled
 from ..sharding.sharding import Sharding
-from ..spmd.partition import partition
 from .compiled_step import CompiledStep
-from .shards import Placement, place
+from .placements import Placement
+from .shards import place
 
 _DISTURBANCE = 8
 """In units of the last place."""
@@ -57,26 +56,34 @@ class Findings(NamedTuple):
     """If some result differs by more than rounding, the first node that does. Micro-batches hide it."""
 
 
-def verify(step: CompiledStep, inputs: Sequence[np.ndarray]) -> Findings:
+def verify(step: CompiledStep, inputs: Sequence[DeviceArray]) -> Findings:
     """`inputs` are this rank's blocks. The state stays as it is, and every rank gets the same findings."""
-    graph = step.plain_graph
-    state = [place(*pair).array for pair in zip(step.captured.variables, step.state, strict=True)]
-    ranks = max((len(each.regions) for each in (*step.outputs, *step.state)), default=1)
-    whole = list(map(Placement.gathered, (*step.inputs, *step.state), (*inputs, *state)))
+    backend, is_staged = step.backend, step.plan.stage_count > 1
+    graph = unrolled(step.graph if is_staged else step.stage_plan.graph)
+    state = [place(*pair, backend).array for pair in zip(step.captured.variables, step.state, strict=True)]
+    ranks = step.plan.devices
 
-    updated = [array.copy() for array in state]
-    arrays = [*step.run(inputs, updated), *updated]
+    def on_host(arrays: Sequence[DeviceArray], values: Sequence[Value]) -> list[np.ndarray]:
+        return [backend.to_host(array, value.dtype) for array, value in zip(arrays, values, strict=True)]
+
+    def state_copy() -> list[DeviceArray]:
+        return [backend.from_host(array.copy()) for array in on_host(state, graph.state)]
+
+    operands = on_host([*inputs, *state], (*graph.inputs, *graph.state))
+    whole = list(map(Placement.gathered, (*step.inputs, *step.state), operands))
+    updated = state_copy()
+    arrays = on_host([*step.run(inputs, updated), *updated], (*graph.outputs, *graph.updates))
     ends, placements = (*graph.outputs, *graph.updates), (*step.outputs, *step.state)
     blocks = [
         (value, region_slices(own.mine), array)
         for value, own, array in zip(ends, placements, arrays, strict=True)
     ]
     results = _compare(graph, whole, blocks, ranks)
-    if all(difference.is_rounding for difference in results) or step.pipeline or graph is not step.graph:
+    if all(difference.is_rounding for difference in results) or graph is not step.stage_plan.graph:
         return Findings(results, None)
 
     values = tuple(graph.producers)
-    arrays = _showing(step, values).run(inputs, [array.copy() for array in state])
+    arrays = on_host(_showing(step, values).run(inputs, state_copy()), values)
     differences = _compare(
         graph, whole, [(value, (), array) for value, array in zip(values, arrays, strict=True)], ranks
     )
@@ -88,11 +95,10 @@ def verify(step: CompiledStep, inputs: Sequence[np.ndarray]) -> Findings:
 
 def _showing(step: CompiledStep, values: tuple[Value, ...]) -> Executable:
     """The same plan, but that its outputs are these values, whole."""
-    graph, plan = replace(step.graph, outputs=values), step.plan.as_fed
+    plan = step.stage_plan.as_fed
     shardings = tuple(Sharding.replicated(plan.mesh, value.ndim) for value in values)
-    device = (*step.outputs, *step.state)[0].rank
-    local = partition(graph, replace(plan, graph=graph, output_shardings=shardings), device)
-    return Executable(lower(local), bind_collective)
+    plan = replace(plan, graph=replace(plan.graph, outputs=values), output_shardings=shardings)
+    return step.backend.load(step.backend.lower(plan, step.rank))
 
 
 def _compare(

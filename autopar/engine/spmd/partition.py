@@ -1,16 +1,15 @@
-"""From a graph and its plan to one rank's own graph: local shapes, with collectives between the nodes."""
+"""SPMD partitioning: from a plan to one rank's own graph, with local shapes, and collectives between the nodes."""
 
 import itertools
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import replace
 from typing import NamedTuple
 
-from ..backend.cpu.lowering.orders import image_orders
 from ..ir.attribution import attributed_to
 from ..ir.builder import Builder, bind
 from ..ir.factors import LocalShard
 from ..ir.graph import Graph, Value
-from ..ir.primitives.background import FinishBucket, StartBucket
 from ..ir.primitives.collective import AllGather, AllReduce, AllToAll, Collective, ReduceScatter
 from ..ir.primitives.markers import ShardingConstraint
 from ..ir.primitives.shape import concat, pad, reshape, slice_axis, transpose, zeros_like
@@ -18,93 +17,89 @@ from ..ir.types import Shape, region_shape
 from ..sharding.plan import ShardingPlan
 from ..sharding.reshard import ReshardKind, ReshardStep, overlap
 from ..sharding.sharding import Sharding
-from ..sharding.spmd_graph import Compute, Reshard, ShardedValue, SpmdGraph
-from .buckets import Bucket, Start, in_buckets
+from ..sharding.spmd_graph import Compute, Reshard, SpmdGraph
+
+AxisOrders = Mapping[Value, Sequence[int]]
+"""The order in memory of the axes of some values, the outermost first. Ranks exchange those in that order."""
 
 
-class _Halves(NamedTuple):
-    """A move on one rank: a collective if it needs one, its operand, and how to make a block of its result."""
+class LocalReshard(NamedTuple):
+    """A reshard on one rank: a collective if it needs one, its operand, and how to make a shard of its result."""
 
     collective: Collective | None
     operand: Value
-    end: Callable[[Value], Value] = lambda block: block
+    end: Callable[[Value], Value] = lambda shard: shard
 
 
-def partition(graph: Graph, plan: ShardingPlan, rank: int, bucket_bytes: int = 0) -> Graph:
-    """Every rank's graph has the same collectives in the same order, even where its shards are empty.
+def partition(plan: ShardingPlan, rank: int, first_rank: int = 0, orders: AxisOrders | None = None) -> Graph:
+    """The graph of `rank` of the plan's mesh, whose rank 0 is `first_rank` of the job.
 
-    `bucket_bytes` is the memory for collectives that go on in the background. With none, each is awaited at once.
+    Every rank's graph has the same collectives in the same order, even where its shards are empty.
     """
+    graph = plan.graph
     if plan.mesh.size == 1 and not any(
         isinstance(node.primitive, ShardingConstraint) for node in graph.nodes
     ):
         return graph
-    spmd_graph, orders = SpmdGraph(plan), image_orders(graph)
     with Builder() as builder:
-        local = {
-            copy: builder.input(copy.sharding.local_type(copy.value.type, rank), copy.value.name)
-            for copy in (*spmd_graph.inputs, *spmd_graph.state)
+        partitioner = Partitioner(builder, plan, rank, first_rank, orders)
+        for event in partitioner.spmd_graph.events:
+            partitioner.emit(event)
+        return partitioner.finish()
+
+
+class Partitioner:
+    """Records one rank's share of each event of an SPMD graph."""
+
+    def __init__(
+        self, builder: Builder, plan: ShardingPlan, rank: int, first_rank: int, orders: AxisOrders | None
+    ) -> None:
+        self._builder, self._rank, self._first_rank, self._orders = builder, rank, first_rank, orders or {}
+        self.spmd_graph = SpmdGraph(plan)
+        self.shards = {
+            each: builder.input(each.sharding.local_type(each.value.type, rank), each.value.name)
+            for each in (*self.spmd_graph.inputs, *self.spmd_graph.state)
         }
 
-        def blocks(copies: Sequence[ShardedValue]) -> list[Value]:
-            return [local[copy] for copy in copies]
+    def emit(self, event: Compute | Reshard) -> None:
+        if isinstance(event, Compute):
+            with attributed_to(event.node.attribution):
+                self.shards.update(zip(event.results, self._compute(event), strict=True))
+        else:
+            collective, operand, end = self.begin(event)
+            with attributed_to(event.attribution):
+                self.shards[event.target] = end(collective(operand) if collective else operand)
 
-        def begin(move: Reshard) -> _Halves:
-            whole = move.source.value
-            order = orders.get(whole, range(whole.ndim))
-            with attributed_to(move.attribution):
-                leaving = transpose(local[move.source], order)
-                collective, operand, end = _reshard(leaving, move.step, whole.shape, order, rank)
-            back = [order.index(axis) for axis in range(whole.ndim)]
-            return _Halves(collective, operand, lambda arrived: transpose(end(arrived), back))
+    def begin(self, reshard: Reshard) -> LocalReshard:
+        """Record what comes before the reshard's collective."""
+        whole = reshard.source.value
+        order = self._orders.get(whole, range(whole.ndim))
+        with attributed_to(reshard.attribution):
+            leaving = transpose(self.shards[reshard.source], order)
+            collective, operand, end = _reshard(leaving, reshard.step, whole.shape, order, self._rank)
+        if collective and (first := self._first_rank):
+            group = tuple(first + rank for rank in collective.group)
+            collective = replace(collective, group=group, rank=first + self._rank)
+        back = [order.index(axis) for axis in range(whole.ndim)]
+        return LocalReshard(collective, operand, lambda arrived: transpose(end(arrived), back))
 
-        endings: dict[Bucket, Callable[[], list[Value]]] = {}
-        for event in in_buckets(spmd_graph, bucket_bytes):
-            if isinstance(event, Compute):
-                with attributed_to(event.node.attribution):
-                    local.update(
-                        zip(event.results, _compute(event, blocks(event.operands), rank), strict=True)
-                    )
-            elif isinstance(event, Reshard):
-                collective, operand, end = begin(event)
-                with attributed_to(event.attribution):
-                    local[event.target] = end(collective(operand) if collective else operand)
-            else:
-                moves = event.bucket.moves
-                with attributed_to(moves[-1].attribution):
-                    if isinstance(event, Start):
-                        endings[event.bucket] = _start(list(map(begin, moves)), len(endings))
-                    else:
-                        local.update(
-                            zip((move.target for move in moves), endings[event.bucket](), strict=True)
-                        )
-        return builder.finish(
-            *map(blocks, (spmd_graph.inputs, spmd_graph.outputs, spmd_graph.state, spmd_graph.updates))
+    def finish(self) -> Graph:
+        ends = self.spmd_graph.inputs, self.spmd_graph.outputs, self.spmd_graph.state, self.spmd_graph.updates
+        return self._builder.finish(*([self.shards[each] for each in end] for end in ends))
+
+    def _compute(self, event: Compute) -> Sequence[Value]:
+        primitive, sides = event.node.primitive, (event.operands, event.results)
+        operands = [self.shards[each] for each in event.operands]
+        is_replicated = all(each.sharding.is_replicated for side in sides for each in side)
+        if is_replicated and not isinstance(primitive, ShardingConstraint):
+            return bind(primitive, operands)
+        regions = (
+            tuple(each.sharding.region(each.value.shape, self._rank) for each in side) for side in sides
         )
+        return primitive.partition_rule(LocalShard(*regions), *operands)
 
 
-def _compute(event: Compute, operands: Sequence[Value], rank: int) -> Sequence[Value]:
-    primitive, sides = event.node.primitive, (event.operands, event.results)
-    if not isinstance(primitive, ShardingConstraint) and all(
-        copy.sharding.is_replicated for side in sides for copy in side
-    ):
-        return bind(primitive, operands)
-    shard = LocalShard(
-        *(tuple(copy.sharding.region(copy.value.shape, rank) for copy in side) for side in sides)
-    )
-    return primitive.partition_rule(shard, *operands)
-
-
-def _start(halves: Sequence[_Halves], number: int) -> Callable[[], list[Value]]:
-    """Begin some moves as one bucket. Gives the function that ends them."""
-    parts, operands, ends = zip(*halves, strict=True)
-    bucket = parts[0].group, parts[0].rank, number, parts
-    room = StartBucket(*bucket)(*operands)
-    types = tuple(part.infer(operand.type) for part, operand in zip(parts, operands, strict=True))
-    return lambda: [end(x) for end, x in zip(ends, bind(FinishBucket(*bucket, types), [room]), strict=True)]
-
-
-def _reshard(x: Value, step: ReshardStep, whole: Shape, order: Sequence[int], rank: int) -> _Halves:
+def _reshard(x: Value, step: ReshardStep, whole: Shape, order: Sequence[int], rank: int) -> LocalReshard:
     """The way to this rank's block in the step's target sharding, from `x`, its block in the source sharding.
 
     Both blocks have the whole's axes in `order`, which is that of their memory.
@@ -121,27 +116,27 @@ def _reshard(x: Value, step: ReshardStep, whole: Shape, order: Sequence[int], ra
         return [overlap(span, sharding.dims[axis].span(whole[axis], sharding.mesh, other)) for other in group]
 
     if kind is ReshardKind.ALL_REDUCE:
-        return _Halves(AllReduce(group, rank, source.combine), x)
+        return LocalReshard(AllReduce(group, rank, source.combine), x)
     if kind is ReshardKind.TO_PARTIAL:
         if joined is None:
-            return _Halves(None, x if rank == group[0] else zeros_like(x))
-        return _Halves(None, pad(x, joined, _within(had[joined], has[joined]), len(has[joined])))
+            return LocalReshard(None, x if rank == group[0] else zeros_like(x))
+        return LocalReshard(None, pad(x, joined, _within(had[joined], has[joined]), len(has[joined])))
     shape = region_shape(has)
     if cut is None:
         flat = reshape(x, [x.type.size])
     elif kind is ReshardKind.SLICE:
-        return _Halves(None, slice_axis(x, cut, _within(has[cut], had[cut])))
+        return LocalReshard(None, slice_axis(x, cut, _within(has[cut], had[cut])))
     else:
         leaving = shared(target, cut, had[cut])
         flat, send = _pack(x, cut, leaving), _counts(x.shape, cut, leaving)
     if joined is None:
-        return _Halves(
+        return LocalReshard(
             ReduceScatter(group, rank, send, source.combine), flat, lambda own: reshape(own, shape)
         )
     arriving = shared(source, joined, has[joined])
     receive = _counts(shape, joined, arriving)
     collective = AllGather(group, rank, receive) if cut is None else AllToAll(group, rank, send, receive)
-    return _Halves(collective, flat, lambda arrived: _unpack(arrived, shape, joined, arriving))
+    return LocalReshard(collective, flat, lambda arrived: _unpack(arrived, shape, joined, arriving))
 
 
 def _within(span: range, outer: range) -> range:

@@ -67,12 +67,12 @@ def is_per_rank(item: Tensor | str) -> bool:
 
 
 def _shard_chunks(values: Mapping[str, Value], must_be_finite: bool) -> Iterator[bytes | memoryview]:
-    held = {name: value.data.array for name, value in values.items() if isinstance(value.data, Shard)}
+    held = {name: value.data for name, value in values.items() if isinstance(value.data, Shard)}
     types = {name: value.type for name, value in values.items()}
-    types |= {name: TensorType(array.shape, array.dtype) for name, array in held.items() if types[name].size}
+    types |= {name: shard.placement.local_type for name, shard in held.items() if types[name].size}
 
     def block(name: str) -> np.ndarray:
-        array = held[name] if name in held else values[name].read()
+        array = held[name].to_host() if name in held else values[name].read()
         if must_be_finite and is_float(array.dtype) and not np.isfinite(array).all():
             raise ValueError(f"'{name}' is no longer finite")
         return array

@@ -22,7 +22,7 @@ def run(function, *inputs):
     """Call the function, compiled, having seen that the plan splits what it pins."""
     function = function if isinstance(function, nn.Cell) else autopar.jit(function)
     compiled, _ = compile_only(function, inputs)
-    planned = zip(compiled.graph.nodes, compiled.plan.strategies, strict=True)
+    planned = zip(compiled.graph.nodes, compiled.stage_plan.strategies, strict=True)
     pins = [
         (node.primitive.slices, way.outputs[0].slices)
         for node, way in planned

@@ -2,6 +2,7 @@
 
 import os
 import sys
+from dataclasses import replace
 from pathlib import Path
 from unittest import mock
 
@@ -10,8 +11,7 @@ from harness import RANK, RANKS, alone, close, held, noise, run_checks, set_mode
 
 import autopar
 from autopar import nn, ops
-from autopar.engine.backend.cpu.lowering.arena import needed_bytes
-from autopar.engine.driver import planning
+from autopar.engine.backend.cpu.backend import CpuBackend
 from autopar.engine.planner.search.search import Search
 
 FOLDER = Path(sys.argv[1])
@@ -93,21 +93,19 @@ def check_a_rank_with_a_larger_program_than_the_first_is_heeded():
         set_mode(full_batch=True, **settings)
         losses, step = session()
         close(losses, expected)
-        return step._compiled().latest.plan.peak_bytes
+        return step._compiled().latest.stage_plan.peak_bytes
 
-    def noting(programs, plan, rank):
-        program = program_of(programs, plan, rank)
-        lasts.extend([program] if rank == RANKS - 1 else [])
-        return program
-
-    def inflated(program):
-        return needed_bytes(program) + 256 * any(program is each for each in lasts)
+    def inflated(backend, plan, rank, *more):
+        program = lower(backend, plan, rank, *more)
+        if rank < RANKS - 1:
+            return program
+        lasts.append(program)
+        return replace(program, message_bytes=256)
 
     expected, _ = alone(session)
-    roomy, lasts, program_of = peak(), [], planning._Planning.program
+    roomy, lasts, lower = peak(), [], CpuBackend.lower
     with (
-        mock.patch.object(planning._Planning, "program", noting),
-        mock.patch.object(planning, "needed_bytes", inflated),
+        mock.patch.object(CpuBackend, "lower", inflated),
         mock.patch.dict(os.environ, AUTOPAR_CACHE_DIR=str(FOLDER / "cache")),
     ):
         assert peak(memory_limit=roomy) <= roomy

@@ -37,7 +37,7 @@ def check_wide_model_shards_its_weights():
 def check_small_model_splits_its_batch():
     step, _ = trains_as_one_rank(20001, 16, 32, 4)
     compiled, is_new = compile_only(step, [noise(20001, 16), noise(20001, 4)])
-    assert not is_new and compiled.plan.input_shardings[0].slices == (RANKS, 1)
+    assert not is_new and compiled.stage_plan.input_shardings[0].slices == (RANKS, 1)
 
 
 def check_hand_made_data_parallel_plan():

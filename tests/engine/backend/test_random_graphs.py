@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 
 from autopar.engine.backend.cpu.codegen.target import AVX2, AVX512, NEON
-from autopar.engine.backend.cpu.executable import Executable
+from autopar.engine.backend.cpu.executable import CpuExecutable
 from autopar.engine.backend.cpu.lowering import lower
 from autopar.engine.ir.builder import Builder, evaluate
 from autopar.engine.ir.graph import constant
@@ -209,7 +209,7 @@ def test_compiled_equals_reference(seed):
     case = RandomGraph(seed)
     target = case.random.choice([AVX512, AVX2, NEON])
     target = replace(target, block_bytes=case.random.choice([512, 1 << 18]))
-    executable = Executable(lower(case.graph), None, target, threads=[1, 2, 3, 6][seed % 4], piece_cost=0)
+    executable = CpuExecutable(lower(case.graph), None, target, threads=[1, 2, 3, 6][seed % 4], piece_cost=0)
     inputs = [np.asarray(array, order=case.random.choice("CF")) for array in case.inputs]
     state = [array.copy() for array in case.state]
     expected = evaluate(case.graph, [*case.inputs, *case.state])

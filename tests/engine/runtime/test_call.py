@@ -14,7 +14,7 @@ def test_a_block_of_an_input_is_read_where_it_lies(rows, width, cut, taken):
     step, _ = compile_only(
         nn.Dense(width, 5, has_bias=False), [Tensor(shape=(rows, width), dtype=autopar.float32)]
     )
-    assert step.plan.input_shardings[0].slices == cut
+    assert step.stage_plan.input_shardings[0].slices == cut
     (buffer,) = step.program.inputs
     assert buffer.type.shape == taken
     (reader,) = (call for call in step.program.calls if buffer in call.buffers)

@@ -148,7 +148,7 @@ def test_every_resharding(shape):
 def test_readers_share_a_resharding():
     x = np.ones((4, 6))
     graph = graph_of(lambda x: [CumulativeSum(0)(x), Argsort(0)(x), slice_axis(x, 0, range(2))], x)
-    local = partition(graph, search(graph, 2, input_shardings=[batch_sharding(x.shape, 2)]), 1)
+    local = partition(search(graph, 2, input_shardings=[batch_sharding(x.shape, 2)]), 1)
     assert sum(isinstance(node.primitive, Collective) for node in local.nodes) == 1
 
 
@@ -156,7 +156,7 @@ def test_every_rank_shows_a_callback_the_whole_value():
     x, seen = np.arange(3), []
     graph = graph_of(lambda x: bind(Callback(seen.append), [x + 1]), x)
     plan = search(graph, 2, input_shardings=[batch_sharding(x.shape, 2)])
-    run_together([partition(graph, plan, rank) for rank in range(2)], [[x[:2]], [x[2:]]])
+    run_together([partition(plan, rank) for rank in range(2)], [[x[:2]], [x[2:]]])
     assert [array.tolist() for array in seen] == [[1, 2, 3]] * 2
 
 
@@ -165,8 +165,8 @@ def test_one_device_changes_nothing_but_drops_pins():
         trace(function, [TensorType((4,), INT64)])
         for function in (lambda x: [-x], lambda x: [-ShardingConstraint((2,), 0)(x)])
     )
-    assert partition(plain, search(plain, 1), 0) is plain
-    assert str(partition(pinned, search(pinned, 1), 0)) == str(plain)
+    assert partition(search(plain, 1), 0) is plain
+    assert str(partition(search(pinned, 1), 0)) == str(plain)
 
 
 def test_a_plan_fits_only_its_own_graph():

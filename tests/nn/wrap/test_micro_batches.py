@@ -11,10 +11,10 @@ import pytest
 import autopar
 from autopar import Parameter, Tensor, context, nn, ops, parallel
 from autopar.common.api import compile_only
-from autopar.engine.backend.cpu.lowering.arena import needed_bytes
 from autopar.engine.capture.trees import leaves
 from autopar.engine.ir.builder import evaluate
-from autopar.engine.spmd.schedule import StageTimes, in_flight, timeline, turns
+from autopar.engine.planner.pipeline.simulate import StageTimes, simulate
+from autopar.engine.spmd.schedule import Part, in_flight, one_forward_one_backward
 from autopar.models import GPT
 from autopar.train import Model
 
@@ -177,18 +177,23 @@ def test_bad_arguments_are_refused(make, message):
 
 @pytest.mark.parametrize(("stages", "count"), [(1, 3), (2, 1), (4, 2), (3, 7)])
 def test_the_schedule_has_the_bubble_of_the_closed_form(stages, count):
-    for warmup_depth, message in (
-        (1, 0),
-        (2, 0.5),
-    ):  # With the longer lead, only the first and the last wait for a link.
-        in_flight_counts = [in_flight(count, stages - 1 - stage, warmup_depth) for stage in range(stages)]
-        spans = timeline(
-            [StageTimes(0.5, (1, 2), (message, message), 0.25)] * stages, in_flight_counts, count
+    # With the longer warm-up, only the first and the last stage wait for a link.
+    for warmup_depth, message in ((1, 0), (2, 0.5)):
+        counts = [in_flight(count, stages - 1 - stage, warmup_depth) for stage in range(stages)]
+        schedule = [one_forward_one_backward(count, each) for each in counts]
+        spans = simulate(
+            [StageTimes(0.5, (1, 2), (message, message), 0.25)] * stages, schedule, range(stages - 1)
         )
         assert spans[0][-1].end == 0.75 + 3 * (count + stages - 1) + 2 * message * (stages - 1)
-        for in_flight_count in in_flight_counts:
-            held = np.cumsum([-1 if turn.is_backward else 1 for turn in turns(count, in_flight_count)])
-            assert (len(held), held.max(), held[-1]) == (2 * count, in_flight_count, 0)
+        for actions, most in zip(schedule, counts, strict=True):
+            held = np.cumsum([1 if action.part is Part.FORWARD else -1 for action in actions[1:-1]])
+            assert (len(held), held.max(), held[-1]) == (2 * count, most, 0)
+
+
+def test_the_simulator_refuses_a_schedule_that_would_hang():
+    schedule = [one_forward_one_backward(2, 1), one_forward_one_backward(2, 2)]
+    with pytest.raises(ValueError, match="wait for each other"):
+        simulate([StageTimes(0, (1, 1), (0, 0), 0)] * 2, schedule, [0])
 
 
 @pytest.fixture
@@ -324,10 +329,10 @@ def test_repeated_stages_share_a_plan_and_a_tied_weight_travels_once_a_step():
     loss = nn.PipelineCell(nn.WithLossCell(net, lambda logits, ids: logits.mean()), 8)
     ids = blank(1024, 8, dtype=autopar.int32)
     step, _ = compile_only(nn.TrainOneStepCell(loss, nn.Adam(net.trainable_params())), [ids, ids])
-    assert step.pipeline.representatives == [0, 1, 1, 1, 1, 5]
+    assert step.plan.representatives == [0, 1, 1, 1, 1, 5]
     sends = [
         node
-        for stage in step.pipeline.split.stages
+        for stage in step.plan.split.stages
         for node in stage.graph.nodes
         if node.primitive.name == "send"
     ]
@@ -345,9 +350,9 @@ def test_memory_counts_the_micro_batches_in_flight_and_a_limit_holds(free_links)
 
     roomy = first_stage()
     assert roomy.program.arena_bytes > 4 * 4 * 1024 * 64 * 4
-    assert roomy.plan.peak_memory.peak_bytes == pytest.approx(needed_bytes(roomy.program), rel=0.15)
-    tight = first_stage(limit := needed_bytes(roomy.program) - roomy.program.arena_bytes // 4)
-    assert tight.plan.recomputed and needed_bytes(tight.program) <= tight.report.peak_bytes <= limit
+    assert roomy.stage_plan.peak_memory.peak_bytes == pytest.approx(roomy.program.memory_bytes, rel=0.15)
+    tight = first_stage(limit := roomy.program.memory_bytes - roomy.program.arena_bytes // 4)
+    assert tight.stage_plan.recomputed and tight.program.memory_bytes <= tight.report.peak_bytes <= limit
     with pytest.raises(MemoryError, match="of a pipeline of 4"):
         first_stage(1 << 20)
 
@@ -360,7 +365,7 @@ def test_a_stage_keeps_neither_what_it_recomputes_nor_more_messages_than_it_coun
         block.recompute()
     first = compile_only(step_of(net, 8), [blank(8192, 16)] * 2)[0]
     assert first.program.arena_bytes < 18 * activation  # 6 for each of 4 in flight would be 24
-    messages = needed_bytes(first.program) - first.program.arena_bytes - 8 * activation
+    messages = first.program.memory_bytes - first.program.arena_bytes - 8 * activation
     assert messages // activation == 4 + 1  # those of the micro-batches in flight, and a gradient
 
 
@@ -384,7 +389,7 @@ def test_a_pipeline_is_not_refused_for_its_predicted_memory():
         staged(2, pipeline_stages=2, memory_limit=limit)
         net = nn.SequentialCell(layers(1), nn.Dense(16, 512), nn.Dense(512, 16))
         net[1].pipeline_stage = 1
-        return compile_only(step_of(net, 2), [blank(1024, 16)] * 2)[0].pipeline.fullest
+        return compile_only(step_of(net, 2), [blank(1024, 16)] * 2)[0].plan.fullest
 
     roomy = peak(None)
     assert peak(roomy.peak_bytes).peak_bytes <= roomy.peak_bytes < 0.9 * roomy.peak_memory.peak_bytes

@@ -18,7 +18,7 @@ from ...ir.primitives.reduction import CumulativeSum
 from ...ir.types import BFLOAT16, FLOAT32, Shape, TensorType
 from ...sharding.cluster import Cluster, Device, Link, NumPy
 from .collectives.mpi import Bound, bind_collective
-from .executable import Executable, allocate
+from .executable import CpuExecutable, allocate
 from .lowering import lower
 
 _SIDE = 768
@@ -44,7 +44,7 @@ def _program(function: Callable[..., Value], *shapes: Shape) -> Callable[[], obj
     with Builder() as builder:
         state = [builder.input(TensorType(shape, FLOAT32)) for shape in shapes]
         graph = builder.finish([], [], state, [*state[:-1], function(*state[:-1])])
-    return functools.partial(Executable(lower(graph), bind_collective).run, [], list(map(_filled, shapes)))
+    return functools.partial(CpuExecutable(lower(graph), bind_collective).run, [], list(map(_filled, shapes)))
 
 
 def _polynomial(x: Value) -> Value:

@@ -4,21 +4,20 @@ import bisect
 import functools
 import itertools
 import operator
-import threading
 import time
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
-from typing import NamedTuple
+from collections.abc import Callable, Sequence
 
 import numpy as np
 
 from ...distributed.resources import own_cores
-from ...ir.graph import Graph
 from ...ir.primitives.collective import Collective
+from ...ir.primitives.control import ControlFlow
+from ...ir.primitives.pipeline import Receive, Send
 from ...ir.types import TensorType
+from ...spmd.schedule import Action, Part
+from ..base import Channels, Executable, Timing
 from .allocator import address, allocate
 from .codegen import Target, compile_kernel, host
-from .control_flow import standing_in_for
 from .lowering import lower
 from .lowering.program import Call, KernelCall, Program
 from .lowering.statements import PrimitiveCall
@@ -26,28 +25,14 @@ from .lowering.threads import PIECE_COST, share_out, with_scratch
 from .lowering.views import Buffer, View
 from .thread_pool import bind_kernels
 
-__all__ = ["BindCollective", "Executable", "Timing", "allocate"]
-
 Run = Callable[[], None]
 BindCollective = Callable[[Collective, list[np.ndarray], list[np.ndarray]], Run]
 
 _ARENA = 1
+_COMMUNICATING = (Collective, Receive, Send)
 
 
-class Timing(NamedTuple):
-    call: Call
-    seconds: float
-    start: float = 0.0
-
-    @property
-    def attributions(self) -> list[str]:
-        return list(dict.fromkeys(filter(None, map(str, self.call.attributions))))
-
-    def __str__(self) -> str:
-        return f"{1e3 * self.seconds:9.3f} ms  {self.call.name}  {'; '.join(self.attributions)}"
-
-
-class Executable:
+class CpuExecutable(Executable):
     """Everything lies in one of a few blocks of memory: scratch, the arena, a constant, or a caller's array.
 
     Kernels find these through a table of addresses, which is all that a step has to bring up to date.
@@ -60,7 +45,9 @@ class Executable:
         target: Target | None = None,
         threads: int | None = None,
         piece_cost: int = PIECE_COST,
+        channels: Channels | None = None,
     ) -> None:
+        super().__init__()
         self._target, threads = target or host(), threads or own_cores()
         self._phases = {
             call: share_out(call, threads, piece_cost)
@@ -68,7 +55,6 @@ class Executable:
             if isinstance(call, KernelCall)
         }
         self.program = program = with_scratch(program, self._phases.values())
-        self._timings: list[Timing] | None = None
         pieces = [piece for phases in self._phases.values() for phase in phases for piece in phase]
         self._code = {piece.kernel: compile_kernel(piece.kernel, self._target) for piece in pieces}
 
@@ -89,68 +75,63 @@ class Executable:
         self._state: list[np.ndarray] = []
         self._state_edges: list[int] = []
         self._stages: dict[int, np.ndarray] = {}
-        self._turn = threading.Lock()  # there is one arena, and one table of addresses
 
-        self._bind_collective = bind_collective
+        self._bind_collective, self._channels = bind_collective, channels
         self._sending_state: dict[PrimitiveCall, Run] = {}
         """The collectives that read the state where it lies, and are bound again when that changes."""
         self._primitives = {
-            call: self._collective(call) if isinstance(call.primitive, Collective) else self._in_numpy(call)
+            call: self._collective(call)
+            if isinstance(call.primitive, _COMMUNICATING)
+            else self._in_numpy(call)
             for call in program.calls
             if isinstance(call, PrimitiveCall)
         }
         self._steps = self._scheduled(self._joined_steps)
 
-    def run(self, inputs: Sequence[np.ndarray], state: Sequence[np.ndarray]) -> list[np.ndarray]:
-        """One step: updates `state` in place, and returns the outputs."""
-        with self._turn:
-            if len(self._state) != len(state) or not all(map(operator.is_, self._state, state)):
-                self._adopt(state)
-            blocks, first = self._blocks, self._first_input
-            try:
-                for array, buffer in zip(inputs, self.program.inputs, strict=True):
-                    self._take(array, buffer.type)
-                for buffer in self.program.outputs:
-                    array = np.empty(buffer.type.shape, buffer.type.dtype)
-                    self._addresses[len(blocks)] = address(array)
-                    blocks.append(array)
-                for step in self._steps if self._timings is None else self._timed_steps:
-                    step()
-                return blocks[first + len(inputs) :]
-            finally:
-                del blocks[first:]
+    def _begin(self, inputs: Sequence[np.ndarray], state: Sequence[np.ndarray]) -> None:
+        if len(self._state) != len(state) or not all(map(operator.is_, self._state, state)):
+            self._adopt(state)
+        for array, buffer in zip(inputs, self.program.inputs, strict=True):
+            self._take(array, buffer.type)
+        for buffer in self.program.outputs:
+            array = np.empty(buffer.type.shape, buffer.type.dtype)
+            self._addresses[len(self._blocks)] = address(array)
+            self._blocks.append(array)
 
-    def profile(self, inputs: Sequence[np.ndarray], state: Sequence[np.ndarray]) -> list[Timing]:
-        """One step, as `run` makes it, but that it times each call and drops the outputs."""
-        with self.timed() as timings:
-            self.run(inputs, state)
-        return timings
+    def _execute(self, action: Action) -> None:
+        slots = (self._steps if self._timings is None else self._timed_steps)[action.part]
+        for step in slots[action.micro_batch % len(slots)]:
+            step()
 
-    @contextmanager
-    def timed(self) -> Iterator[list[Timing]]:
-        """Gives a list, to which each call that runs inside the `with` adds its time."""
-        self._timings = timings = list[Timing]()
-        try:
-            yield timings
-        finally:
-            self._timings = None
+    def _outputs(self) -> list[np.ndarray]:
+        return self._blocks[self._first_input + len(self.program.inputs) :]
+
+    def _end(self) -> None:
+        del self._blocks[self._first_input :]
 
     @functools.cached_property
-    def _timed_steps(self) -> list[Run]:
-        def timed(call: Call, step: Run) -> None:
-            start = time.perf_counter()
-            step()
-            if self._timings is not None:
-                self._timings.append(Timing(call, time.perf_counter() - start, start))
+    def _timed_steps(self) -> dict[Part, list[list[Run]]]:
+        def timed(call: Call) -> Run:
+            step, origins = self._step(call), list(dict.fromkeys(filter(None, map(str, call.attributions))))
+            name, communicates = (
+                call.name,
+                isinstance(call, PrimitiveCall) and isinstance(call.primitive, _COMMUNICATING),
+            )
 
-        return self._scheduled(
-            lambda calls: [functools.partial(timed, call, self._step(call)) for call in calls]
-        )
+            def run() -> None:
+                start = time.perf_counter()
+                step()
+                if self._timings is not None:
+                    self._timings.append(
+                        Timing(name, origins, communicates, start, time.perf_counter() - start)
+                    )
 
-    def _scheduled(self, steps_of: Callable[[Sequence[Call]], list[Run]]) -> list[Run]:
-        spans, calls = self.program.spans, self.program.calls
-        steps = {span: steps_of(calls[span.start : span.stop]) for span in dict.fromkeys(spans)}
-        return [step for span in spans for step in steps[span]]
+            return run
+
+        return self._scheduled(lambda calls: list(map(timed, calls)))
+
+    def _scheduled(self, steps_of: Callable[[Sequence[Call]], list[Run]]) -> dict[Part, list[list[Run]]]:
+        return {part: list(map(steps_of, slots)) for part, slots in self.program.parts.items()}
 
     def _joined_steps(self, calls: Sequence[Call]) -> list[Run]:
         """Successive kernels are one step, so Python is left once for all of them."""
@@ -223,21 +204,24 @@ class Executable:
 
     def _bound(self, call: PrimitiveCall) -> Run:
         """Until there is state, untouched memory stands in for it."""
-        assert isinstance(call.primitive, Collective)
         operands = [
             self._array(view) if self._state or view.buffer.home == "arena" else allocate(view.type)
             for view in call.operands
         ]
-        return self._bind_collective(call.primitive, operands, list(map(self._array, call.targets)))
+        results = list(map(self._array, call.targets))
+        if isinstance(call.primitive, Collective):
+            return self._bind_collective(call.primitive, operands, results)
+        assert self._channels and isinstance(call.primitive, Receive | Send)
+        carry_out = self._channels.send if isinstance(call.primitive, Send) else self._channels.receive
+        return functools.partial(carry_out, call.primitive.channel, *operands, *results)
 
     def _in_numpy(self, call: PrimitiveCall) -> Run:
         targets = list(map(self._array, call.targets))
-
-        def compiled(body: Graph) -> Graph:
-            nested = Executable(lower(body), self._bind_collective, self._target)
-            return standing_in_for(body, functools.partial(nested.run, state=()))
-
-        primitive = call.primitive.with_bodies(compiled)
+        compute = (
+            self._steered(call.primitive)
+            if isinstance(call.primitive, ControlFlow)
+            else call.primitive.results
+        )
         fixed = [
             self._array(view) if view.buffer.home in ("arena", "constant") else None for view in call.operands
         ]
@@ -247,10 +231,17 @@ class Executable:
                 self._array(view) if array is None else array
                 for view, array in zip(call.operands, fixed, strict=True)
             ]
-            for target, result in zip(targets, primitive.results(*operands), strict=True):
+            for target, result in zip(targets, compute(*operands), strict=True):
                 target[...] = result
 
         return run_reference_kernel
+
+    def _steered(self, control: ControlFlow) -> Callable[..., Sequence[np.ndarray]]:
+        bodies = {
+            body: CpuExecutable(lower(body), self._bind_collective, self._target)
+            for body in control.bodies.values()
+        }
+        return functools.partial(control.steer, lambda body, operands: bodies[body].run(operands, ()))
 
 
 def _bytes(count: int) -> np.ndarray:

@@ -33,6 +33,7 @@ _SURE_TO_END = tuple(
     str(_PACKAGE / part)
     for part in (
         "engine/driver/planning",
+        "engine/spmd",
         "engine/planner",
         "engine/report",
         "engine/backend/cpu/lowering",

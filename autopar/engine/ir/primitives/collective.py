@@ -109,29 +109,6 @@ class BroadcastFrom(Collective):
         return total if self.rank == self.root else zeros_like(x)
 
 
-@dataclass(frozen=True)
-class Dispatch(Collective):
-    """A Send, as it runs. The ranks that it goes to follow from the other stage's plan, so it has no group."""
-
-    channel: int
-    copies: int
-
-    def infer(self, x: TensorType) -> tuple[TensorType, ...]:
-        return ()
-
-
-@dataclass(frozen=True)
-class Collect(Collective):
-    """A Receive, as it runs."""
-
-    channel: int
-    type: TensorType
-    returns: bool
-
-    def infer(self) -> TensorType:
-        return self.type
-
-
 def _share(combine: Combine, d_out: Value, out: Value, x: Value) -> Value:
     """The cotangent of one rank's `x`, from that of the combined `out`. Ranks that tie each get all of it."""
     if combine == "sum":

@@ -3,7 +3,7 @@
 import itertools
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
-from typing import TypeVar
+from typing import Any, ClassVar, TypeVar
 
 import numpy as np
 
@@ -14,6 +14,9 @@ from ..types import BOOL, INT64, TensorType
 from .shape import or_zeros
 
 T = TypeVar("T")
+
+RunGraph = Callable[[Graph, Sequence[Any]], Sequence[Any]]
+"""Applies a graph to arrays: NumPy's, or a back end's."""
 
 Arm = tuple[Builder, Sequence[Value]]
 """What a path recorded, and its results."""
@@ -30,8 +33,16 @@ def without_effects(graph: Graph) -> Graph:
 
 
 @dataclass(frozen=True)
-class _Control(Opaque):
+class ControlFlow(Opaque):
+    """A primitive that decides on the host which of its bodies to run, and how often."""
+
     foldable = False
+
+    steer: ClassVar[Callable[..., Sequence[Any]]]
+    """`(run: RunGraph, *arrays)`: the results."""
+
+    def evaluate(self, *operands: np.ndarray) -> tuple[np.ndarray, ...]:
+        return tuple(self.steer(evaluate, *operands))
 
     @property
     def has_effects(self) -> bool:
@@ -45,7 +56,7 @@ class _Control(Opaque):
 
 
 @dataclass(frozen=True)
-class Branch(_Control):
+class Branch(ControlFlow):
     """Runs one of two graphs on all its operands but the first, which is the condition."""
 
     then: Graph
@@ -54,8 +65,8 @@ class Branch(_Control):
     def infer(self, *operands: TensorType) -> tuple[TensorType, ...]:
         return tuple(value.type for value in self.then.outputs)
 
-    def evaluate(self, condition: np.ndarray, *operands: np.ndarray) -> tuple[np.ndarray, ...]:
-        return tuple(evaluate(self.then if condition else self.otherwise, operands))
+    def steer(self, run: RunGraph, condition: Any, *operands: Any) -> Sequence[Any]:
+        return run(self.then if condition else self.otherwise, operands)
 
     def pull_back(self, backward: Backward) -> Cotangents:
         (condition, *operands), wanted = backward.inputs, backward.wanted[1:]
@@ -90,7 +101,7 @@ def branch(condition: Value, *arms: Arm) -> Sequence[Value]:
 
 
 @dataclass(frozen=True)
-class Loop(_Control):
+class Loop(ControlFlow):
     """Applies `body` for as long as its first operand is true.
 
     The body's results replace the leading operands, the carried ones, and the others stay as they are.
@@ -101,11 +112,11 @@ class Loop(_Control):
     def infer(self, *operands: TensorType) -> tuple[TensorType, ...]:
         return operands[: len(self.body.outputs)]
 
-    def evaluate(self, *operands: np.ndarray) -> tuple[np.ndarray, ...]:
+    def steer(self, run: RunGraph, *operands: Any) -> Sequence[Any]:
         carried, fixed = list(operands[: len(self.body.outputs)]), operands[len(self.body.outputs) :]
         while carried[0]:
-            carried = evaluate(self.body, [*carried, *fixed])
-        return tuple(carried)
+            carried = list(run(self.body, [*carried, *fixed]))
+        return carried
 
     def pull_back(self, backward: Backward) -> Cotangents:
         count = len(self.body.outputs)
@@ -156,7 +167,7 @@ def _repeat(body: Callable[..., Sequence[Value]], *initial: Value) -> Sequence[V
 
 
 @dataclass(frozen=True)
-class LoopGradient(_Control):
+class LoopGradient(ControlFlow):
     """A Loop's backward pass, in time linear in its trips.
 
     It takes the Loop's operands, whatever else `step` uses, and last the cotangents. It runs the loop again
@@ -175,15 +186,15 @@ class LoopGradient(_Control):
     def infer(self, *operands: TensorType) -> tuple[TensorType, ...]:
         return tuple(value.type for value in self.step.outputs)
 
-    def evaluate(self, *operands: np.ndarray) -> tuple[np.ndarray, ...]:
+    def steer(self, run: RunGraph, *operands: Any) -> Sequence[Any]:
         carried, fixed, extra, cotangents = self._groups(operands)
         saved = []
         while carried[0]:
             saved.append(carried)
-            carried = evaluate(self.body, [*carried, *fixed])
+            carried = list(run(self.body, [*carried, *fixed]))
         while saved:
-            cotangents = evaluate(self.step, [*saved.pop(), *fixed, *extra, *cotangents])
-        return tuple(cotangents)
+            cotangents = list(run(self.step, [*saved.pop(), *fixed, *extra, *cotangents]))
+        return cotangents
 
     def pull_back(self, backward: Backward) -> Cotangents:
         return backward.through(self._by_recomputing, backward.inputs, backward.cotangents, backward.wanted)

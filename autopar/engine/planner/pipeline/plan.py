@@ -1,4 +1,4 @@
-"""A pipeline: a graph cut into stages, and a plan for each on its own ranks."""
+"""The planner's result: one or more pipeline stages, a sharding plan for each, and a schedule."""
 
 from __future__ import annotations
 
@@ -10,8 +10,9 @@ from typing import Any, NamedTuple
 
 from ...ir.graph import Graph
 from ...sharding.sharding import Sharding
+from ...spmd.schedule import Schedule
 from ..memory.fitted_plan import FittedPlan
-from .split import Split
+from .split import Split, Stage
 from .stage_assignment import is_everywhere
 
 ENDS = ("inputs", "state", "outputs")
@@ -31,8 +32,8 @@ class StateConstraints(NamedTuple):
 
 
 @dataclass(frozen=True, eq=False)
-class Pipeline:
-    """Stage `s` has the ranks from `s * ranks_per_stage` on."""
+class Plan:
+    """The stages have equally many ranks, in order. A plan without a pipeline has one stage."""
 
     split: Split
     preferred_stages: Sequence[int]
@@ -44,8 +45,19 @@ class Pipeline:
     search_seconds: float = 0.0
     lower_bound: float = 0.0
     """The time of its passes, if all devices shared them perfectly."""
-    lowered_bytes: int | None = None
-    """What a program needs on the fullest device, if all have been lowered."""
+
+    @staticmethod
+    def unstaged(plan: FittedPlan) -> Plan:
+        split = Split(plan.original, [Stage.whole(plan.original)])
+        return Plan(split, (), [0], {0: plan}, plan.search_seconds, plan.lower_bound)
+
+    @property
+    def graph(self) -> Graph:
+        return self.split.graph
+
+    @property
+    def stage_count(self) -> int:
+        return len(self.representatives)
 
     @property
     def ranks_per_stage(self) -> int:
@@ -53,11 +65,21 @@ class Pipeline:
 
     @property
     def devices(self) -> int:
-        return self.ranks_per_stage * len(self.representatives)
+        return self.ranks_per_stage * self.stage_count
+
+    def stage_of(self, rank: int) -> int:
+        return rank // self.ranks_per_stage
+
+    def ranks(self, stage: int) -> range:
+        return range(stage * self.ranks_per_stage, (stage + 1) * self.ranks_per_stage)
 
     @functools.cached_property
-    def plan(self) -> Callable[[int], FittedPlan]:
-        """That of a stage, on its own graph."""
+    def schedule(self) -> Schedule:
+        return self.split.schedule()
+
+    @functools.cached_property
+    def stage_plan(self) -> Callable[[int], FittedPlan]:
+        """The sharding plan of a stage, on its own graph."""
         choices = functools.cache(lambda representative: self.found[representative].to_choices())
         return functools.cache(
             lambda stage: (
@@ -74,12 +96,17 @@ class Pipeline:
 
     @property
     def peak_bytes(self) -> int:
-        return self.lowered_bytes or self.fullest.peak_bytes
+        return self.fullest.peak_bytes
 
-    def but(self, **findings: Any) -> Pipeline:
-        changed = replace(self, **findings)
-        vars(changed).update({} if "found" in findings else {"plan": self.plan})
-        return changed
+    def with_memory(self, needs: Sequence[int]) -> Plan:
+        """With the bytes that each rank's program needs, in place of the predictions."""
+        most = dict.fromkeys(self.found, 0)
+        for rank, nbytes in enumerate(needs):
+            representative = self.representatives[self.stage_of(rank)]
+            most[representative] = max(most[representative], nbytes)
+        return replace(
+            self, found={stage: plan.but(lowered_bytes=most[stage]) for stage, plan in self.found.items()}
+        )
 
     def shardings(self, end: str) -> list[list[Sharding | None]]:
         """For each tensor at one of the ENDS, its sharding on each stage that has it."""
@@ -108,6 +135,3 @@ class Pipeline:
             "search_seconds": self.search_seconds,
             "lower_bound": self.lower_bound,
         }
-
-
-AnyPlan = FittedPlan | Pipeline

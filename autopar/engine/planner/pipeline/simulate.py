@@ -1,16 +1,34 @@
-"""How long the parts of a stage's step take, and so the pipeline's."""
+"""The simulator: how long each part of a stage takes, and when a schedule runs it."""
 
 import weakref
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
+from typing import NamedTuple
 
 from ...ir.primitives.pipeline import Receive
 from ...ir.tags import Phase
 from ...passes.loop_phases import loop_of
 from ...sharding.spmd_graph import Reshard
-from ...spmd.schedule import Span, StageTimes, timeline
+from ...spmd.schedule import Action, Part, Schedule
 from ..cost.cost_model import CostModel
 from ..memory.fitted_plan import FittedPlan
-from .plan import AnyPlan, Pipeline
+from .plan import Plan
+
+
+class StageTimes(NamedTuple):
+    """Seconds. The pairs are for one micro-batch: forward, and backward."""
+
+    before: float
+    passes: tuple[float, float]
+    messages: tuple[float, float]
+    """On the link, for what each pass receives."""
+    after: float
+
+
+class Span(NamedTuple):
+    action: Action
+    start: float
+    end: float
+
 
 _times: weakref.WeakKeyDictionary[FittedPlan, StageTimes] = weakref.WeakKeyDictionary()
 
@@ -32,16 +50,39 @@ def stage_times(plan: FittedPlan) -> StageTimes:
     return _times[plan]
 
 
-def schedule_of(pipeline: Pipeline, in_flight_counts: Sequence[int] = ()) -> list[list[Span]]:
-    """With other `in_flight_counts`, it is what that many micro-batches in flight would make of the same plans."""
-    times = [stage_times(pipeline.found[representative]) for representative in pipeline.representatives]
-    loop = loop_of(pipeline.split.graph)
-    return timeline(times, in_flight_counts or pipeline.split.in_flight_counts(), loop.count if loop else 1)
+def simulate(stages: Sequence[StageTimes], schedule: Schedule, awaiting: Collection[int]) -> list[list[Span]]:
+    """When each stage runs each of its actions.
+
+    A forward pass awaits the message of the stage before. In the `awaiting` stages, a backward pass awaits that of
+    the one after. Each way, a link carries one message at a time.
+    """
+    spans: list[list[Span]] = [[] for _ in stages]
+    ends: dict[tuple[int, Action], float] = {}
+    arrivals = [[0.0, 0.0] for _ in stages]
+    while len(ends) < sum(map(len, schedule)):
+        done = len(ends)
+        for stage, (times, own, actions) in enumerate(zip(stages, spans, schedule, strict=True)):
+            while len(own) < len(actions):
+                action, start = actions[len(own)], own[-1].end if own else 0.0
+                way = action.part is Part.BACKWARD
+                if (action.part is Part.FORWARD and stage > 0) or (way and stage in awaiting):
+                    if (sent := ends.get((stage + 1 if way else stage - 1, action))) is None:
+                        break
+                    arrivals[stage][way] = max(arrivals[stage][way], sent) + times.messages[way]
+                    start = max(start, arrivals[stage][way])
+                ends[stage, action] = end = start + (times.before, *times.passes, times.after)[action.part]
+                own.append(Span(action, start, end))
+        if len(ends) == done:
+            raise ValueError("the schedule's stages wait for each other")
+    return spans
 
 
-def step_seconds(plan: AnyPlan, in_flight_counts: Sequence[int] = ()) -> float:
-    if isinstance(plan, Pipeline):
-        return max(spans[-1].end for spans in schedule_of(plan, in_flight_counts))
-    if plan.mesh.size > 1:
-        return plan.seconds
-    return sum(map(CostModel(plan.graph, plan.cluster).event_seconds, plan.peak_memory.events), 0.0)
+def timeline(plan: Plan, warmup_depth: int | None = None) -> list[list[Span]]:
+    """With a `warmup_depth`, it is what that schedule would make of the same sharding plans."""
+    times = [stage_times(plan.found[representative]) for representative in plan.representatives]
+    awaiting = plan.split.awaiting if loop_of(plan.graph) else range(plan.stage_count - 1)
+    return simulate(times, plan.split.schedule(warmup_depth), awaiting)
+
+
+def step_seconds(plan: Plan, warmup_depth: int | None = None) -> float:
+    return max(spans[-1].end for spans in timeline(plan, warmup_depth))

@@ -1,8 +1,8 @@
 """From one graph to a graph for each stage, with Send and Receive between them."""
 
 import itertools
-from collections.abc import Hashable, Mapping, Sequence
-from dataclasses import replace
+from collections.abc import Collection, Hashable, Mapping, Sequence
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 from ...ir.attribution import Attribution
@@ -11,7 +11,7 @@ from ...ir.primitives.pipeline import Carried, Carry, MicroBatchIndex, Receive, 
 from ...ir.tags import Phase
 from ...passes.loop_phases import loop_of
 from ...passes.remat import rematerialize_marked
-from ...spmd.schedule import in_flight
+from ...spmd.schedule import Schedule, in_flight, one_forward_one_backward
 from .stage_assignment import StageAssignment, StageError, is_everywhere
 
 
@@ -45,9 +45,41 @@ class Channel(NamedTuple):
     receiver: int
 
 
+@dataclass(frozen=True, eq=False)
 class Split:
-    """The nodes keep one order in all stages, in which activations only go on and gradients then only go back.
-    Sending doesn't wait for the receiver, so no two stages can wait for each other."""
+    """A graph cut into stages."""
+
+    graph: Graph
+    stages: Sequence[Stage]
+    channels: Sequence[Channel] = ()
+    awaiting: Collection[int] = ()
+    """The stages to which a later one returns something."""
+    warmup_depth: int = 1
+
+    def in_flight_counts(self, warmup_depth: int | None = None) -> list[int]:
+        """How many micro-batches each stage has in flight, or would have with another warm-up depth."""
+        return _in_flight_counts(
+            self.graph, len(self.stages), self.awaiting, warmup_depth or self.warmup_depth
+        )
+
+    def schedule(self, warmup_depth: int | None = None) -> Schedule:
+        count = loop.count if (loop := loop_of(self.graph)) else 1
+        return tuple(one_forward_one_backward(count, each) for each in self.in_flight_counts(warmup_depth))
+
+
+def _in_flight_counts(graph: Graph, stages: int, awaiting: Collection[int], warmup_depth: int) -> list[int]:
+    loop = loop_of(graph)
+    return [
+        in_flight(loop.count, stages - 1 - stage, warmup_depth) if loop and stage in awaiting else 1
+        for stage in range(stages)
+    ]
+
+
+class Splitter:
+    """Makes a Split. The nodes keep one order in all stages: activations only go on, and gradients then only back.
+
+    Sending doesn't wait for the receiver, so no two stages can wait for each other.
+    """
 
     def __init__(
         self,
@@ -89,17 +121,9 @@ class Split:
         for value, stages in zip((*graph.updates, *graph.outputs), (*state, *outputs), strict=True):
             for stage in stages:
                 self._fetch([value], stage, len(in_order))
-        self.stages = [self._stage(stage, state, outputs) for stage in everywhere]
-
-    def in_flight_counts(self, warmup_depth: int | None = None) -> list[int]:
-        """How many micro-batches each stage has in flight, or would have with another lead."""
-        loop, last = loop_of(self.graph), len(self._hosts) - 1
-        return [
-            in_flight(loop.count, last - stage, warmup_depth or self.warmup_depth)
-            if loop and stage in self._awaiting
-            else 1
-            for stage in range(last + 1)
-        ]
+        self._in_flight = _in_flight_counts(graph, len(hosts), self._awaiting, warmup_depth)
+        graphs = [self._stage(stage, state, outputs) for stage in everywhere]
+        self.split = Split(graph, graphs, self.channels, self._awaiting, warmup_depth)
 
     def _add(self, node: Node, stage: int) -> None:
         self._fetch(node.inputs, stage, self._times[node])
@@ -160,7 +184,7 @@ class Split:
         def own(node: Node) -> Node:
             if not isinstance(head := node.primitive, MicroBatchIndex):
                 return node
-            return replace(node, primitive=replace(head, in_flight=self.in_flight_counts()[stage]))
+            return replace(node, primitive=replace(head, in_flight=self._in_flight[stage]))
 
         nodes = tuple(map(own, sorted(times, key=lambda node: (node.tags.phase, times[node]))))
         inputs = tuple(place for place, value in enumerate(graph.inputs) if value in self._has[stage])

@@ -19,9 +19,9 @@ from ..cost.micro_batches import batch_dimensions
 from ..memory.fitted_plan import DoesNotFit, FittedPlan
 from ..search.presets import StrategyError
 from ..search.search import search
-from .plan import AnyPlan, Pipeline
+from .plan import Plan
 from .simulate import stage_times, step_seconds
-from .split import Split, Stage
+from .split import Split, Splitter, Stage
 from .stage_assignment import Flow, StageError, staged
 from .stage_cuts import StageCuts
 
@@ -41,7 +41,7 @@ FitStage = Callable[[Stage, int], FittedPlan]
 
 
 class StageDoesNotFit(DoesNotFit):
-    def __init__(self, pipeline: Pipeline) -> None:
+    def __init__(self, pipeline: Plan) -> None:
         super().__init__(pipeline.fullest)
         self.pipeline = pipeline
 
@@ -92,7 +92,7 @@ class StageSearch:
         most = min(self.devices, self._micro_batches, self.stage_cuts.most_stages)
         return [count for count in range(2, most + 1) if self.devices % count == 0]
 
-    def as_asked(self, count: int, fit: FitStage) -> Pipeline:
+    def as_asked(self, count: int, fit: FitStage) -> Plan:
         """So many stages: where the Parameters are, or where their Cells say, or else with the best cuts."""
         if self.devices % count:
             raise StageError(f"pipeline_stages={count} should divide device_num, which is {self.devices}")
@@ -109,7 +109,7 @@ class StageSearch:
         assert found is not None
         return found
 
-    def _with_best_cuts(self, count: int, fit: FitStage, to_beat: float = math.inf) -> Pipeline | None:
+    def _with_best_cuts(self, count: int, fit: FitStage, to_beat: float = math.inf) -> Plan | None:
         """With the first cuts that fit. None and StageDoesNotFit are as for `pipeline`."""
         failures = []
         for preferred_stages in self.stage_cuts.ever_leaner(self.hosts(count)):
@@ -123,14 +123,12 @@ class StageSearch:
 
     def _with_best_lead(
         self, count: int, preferred_stages: Sequence[int], fit: FitStage, to_beat: float = math.inf
-    ) -> Pipeline | None:
+    ) -> Plan | None:
         """`pipeline`, with more micro-batches in flight if that hides its messages, and fits."""
         if (found := self.pipeline(count, preferred_stages, fit, to_beat)) is None:
             return None
         seconds = step_seconds(found)
-        if step_seconds(found, found.split.in_flight_counts(MOST_WARMUP_DEPTH)) >= min(
-            _WORTH_MEMORY * seconds, to_beat
-        ):
+        if step_seconds(found, MOST_WARMUP_DEPTH) >= min(_WORTH_MEMORY * seconds, to_beat):
             return found
         known = {
             found.split.stages[representative].shape: plan for representative, plan in found.found.items()
@@ -157,7 +155,7 @@ class StageSearch:
         fit: FitStage,
         to_beat: float = math.inf,
         warmup_depth: int = 1,
-    ) -> Pipeline | None:
+    ) -> Plan | None:
         """None if a stage alone takes longer than `to_beat`. Raises StageDoesNotFit."""
         start, split = time.perf_counter(), self._split(count, preferred_stages, warmup_depth)
         first: dict[Any, int] = {}
@@ -176,14 +174,12 @@ class StageSearch:
             if self._micro_batches * sum(stage_times(found[representative]).passes) >= to_beat:
                 return None
         bound = self._micro_batches * self.stage_cuts.seconds() / self.devices
-        pipeline = Pipeline(
-            split, preferred_stages, representatives, found, time.perf_counter() - start, bound
-        )
+        pipeline = Plan(split, preferred_stages, representatives, found, time.perf_counter() - start, bound)
         if not fits:
             raise StageDoesNotFit(pipeline)
         return pipeline
 
-    def fastest(self, fit: FitStage, unstaged: Callable[[], FittedPlan]) -> AnyPlan:
+    def fastest(self, fit: FitStage, unstaged: Callable[[], FittedPlan]) -> Plan:
         """Of all pipelines and none. They are tried in the order of their hopes, until no other could win."""
         estimates = {count: self._optimistic_seconds(count) for count in [1, *self.counts()]}
         best, seconds, failures = None, math.inf, list[Exception]()
@@ -191,7 +187,7 @@ class StageSearch:
             if estimates[count] >= seconds:
                 break
             try:
-                found = unstaged() if count == 1 else self._with_best_cuts(count, fit, seconds)
+                found = Plan.unstaged(unstaged()) if count == 1 else self._with_best_cuts(count, fit, seconds)
             except (RuntimeError, StageError, StrategyError) as error:
                 # It doesn't fit, or a pin needs more ranks than a stage has.
                 failures.append(error)
@@ -203,14 +199,14 @@ class StageSearch:
             raise min(too_large, key=lambda error: error.least.peak_bytes, default=failures[0])
         return best
 
-    def from_choices(self, data: Mapping[str, Any]) -> Pipeline:
+    def from_choices(self, data: Mapping[str, Any]) -> Plan:
         representatives = data["representatives"]
         split = self._split(len(representatives), data["preferred_stages"], data["warmup_depth"])
         found = {
             representative: FittedPlan.from_choices(split.stages[representative].graph, choices)
             for representative, choices in zip(sorted(set(representatives)), data["stages"], strict=True)
         }
-        return Pipeline(
+        return Plan(
             split,
             data["preferred_stages"],
             representatives,
@@ -220,12 +216,12 @@ class StageSearch:
         )
 
     def _split(self, count: int, preferred_stages: Sequence[int], warmup_depth: int) -> Split:
-        return Split(
+        return Splitter(
             staged(self._flow, preferred_stages, self.owner_stages),
             self.hosts(count),
             self._batch,
             warmup_depth,
-        )
+        ).split
 
     def _optimistic_seconds(self, count: int) -> float:
         """A time that so many stages are not expected to beat.
@@ -252,7 +248,7 @@ class StageSearch:
         hosts = [range(1)] * count
         preferred_stages = self.stage_cuts.balanced(hosts)
         with contextlib.suppress(StageError):
-            stages = Split(staged(self._flow, preferred_stages, {}), hosts, self._batch).stages
+            stages = Splitter(staged(self._flow, preferred_stages, {}), hosts, self._batch).split.stages
             shapes = [stage.shape for stage in stages]
             ((shape, repeats),) = Counter(shapes).most_common(1)
             if repeats >= _SAMPLE_REPEATS:

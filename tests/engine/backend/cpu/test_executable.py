@@ -4,7 +4,7 @@ from dataclasses import dataclass
 import numpy as np
 import pytest
 
-from autopar.engine.backend.cpu.executable import Executable, allocate
+from autopar.engine.backend.cpu.executable import CpuExecutable, allocate
 from autopar.engine.backend.cpu.lowering import lower
 from autopar.engine.ir.attribution import Attribution, attributed_to
 from autopar.engine.ir.builder import Builder, bind, evaluate, trace
@@ -27,7 +27,7 @@ def executable(function, inputs, state, bind_collective=None):
     with Builder() as builder:
         values = [builder.input(SQUARE) for _ in range(inputs + state)]
         outputs, updates = function(*values)
-        return Executable(
+        return CpuExecutable(
             lower(builder.finish(values[:inputs], outputs, values[inputs:], updates)), bind_collective
         )
 
@@ -146,8 +146,10 @@ def test_a_profile_is_a_step_told_in_origins():
             return [], [a + x]
 
     state = [B.copy()]
-    (timing,) = executable(function, 1, 1).profile([A], state)
-    assert "net/add (model.py:7)" in str(timing)
+    step = executable(function, 1, 1)
+    with step.timed() as timings:
+        step.run([A], state)
+    assert [timing.origins for timing in timings] == [["net/add (model.py:7)"]]
     np.testing.assert_array_equal(state[0], A + B)
 
 
@@ -169,6 +171,6 @@ def test_dtypes_without_kernels_are_moved_and_computed(dtype):
     x = A.astype(dtype)
     graph = trace(function, [TensorType(x.shape, dtype)])
     for found, expected in zip(
-        Executable(lower(graph), None).run([x], []), evaluate(graph, [x]), strict=True
+        CpuExecutable(lower(graph), None).run([x], []), evaluate(graph, [x]), strict=True
     ):
         np.testing.assert_array_equal(found, expected, strict=True)

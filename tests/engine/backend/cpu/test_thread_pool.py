@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 
 from autopar.engine.backend.cpu import thread_pool
-from autopar.engine.backend.cpu.executable import Executable
+from autopar.engine.backend.cpu.executable import CpuExecutable
 from autopar.engine.backend.cpu.lowering import lower
 from autopar.engine.ir.builder import trace
 from autopar.engine.ir.primitives.contraction import contract
@@ -21,7 +21,7 @@ ONES = np.ones((256, 256), np.float32)
 
 def squaring():
     graph = trace(lambda x: [contract("ik,kj->ij", x, x)], [TensorType(ONES.shape, FLOAT32)])
-    return Executable(lower(graph), None, threads=3)
+    return CpuExecutable(lower(graph), None, threads=3)
 
 
 def test_an_interrupted_step_leaves_no_work_to_its_helpers(monkeypatch):

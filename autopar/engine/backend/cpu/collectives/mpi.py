@@ -11,7 +11,6 @@ import numpy as np
 from ....distributed.transfers import MOST_BYTES, as_bytes, finish, in_pieces, start_receiving, start_sending
 from ....distributed.world import join
 from ....ir.factors import Combine
-from ....ir.primitives.background import FinishBucket, Joinable, StartBucket
 from ....ir.primitives.collective import (
     AllGather,
     AllReduce,
@@ -21,8 +20,9 @@ from ....ir.primitives.collective import (
     ReduceScatter,
 )
 from ....ir.types import BOOL, accumulator, is_float
+from ..lowering.bucket_primitives import FinishBucket, Joinable, StartBucket
 from .progress_thread import progress_thread
-from .shared_memory import SharedMemoryCollectives
+from .shared_memory import SharedMemoryCollectives, shared_memory_of
 
 Bound = Callable[[], None]
 
@@ -30,6 +30,14 @@ _HALVED_BYTES = 16 << 10
 """From this size, 16-bit floats are worth a second message to send them as they are."""
 
 _UFUNCS: dict[Combine, np.ufunc] = {"sum": np.add, "prod": np.multiply, "max": np.maximum, "min": np.minimum}
+
+
+def bind_in_graph(primitive: Collective, operands: list[np.ndarray], results: list[np.ndarray]) -> Bound:
+    """`bind_collective`, but that a group of some ranks binds at its first call, since the others may be anywhere."""
+    if len(primitive.group) == join().size:
+        return bind_collective(primitive, operands, results)
+    bound = functools.cache(lambda: bind_collective(primitive, operands, results))
+    return lambda: bound()()
 
 
 def bind_collective(primitive: Collective, operands: list[np.ndarray], results: list[np.ndarray]) -> Bound:
@@ -59,7 +67,7 @@ def bind_collective(primitive: Collective, operands: list[np.ndarray], results: 
     if (
         isinstance(primitive, AllReduce | ReduceScatter | AllGather)
         and sent.dtype.kind != "c"
-        and (boxes := join().shared_memory_collectives(primitive.group))
+        and (boxes := shared_memory_of(primitive.group))
     ):
         return _through_shared_memory(boxes, primitive, sent, received)
     return _in_turn(*_through_mpi(primitive, sent, received))
@@ -111,7 +119,7 @@ def _starting(bucket: StartBucket, operands: Sequence[np.ndarray], room: np.ndar
                 group.Iallgatherv, as_bytes(sent), (as_bytes(received), counts, world.mpi.BYTE)
             )
     size = max(sent.nbytes, received.nbytes)
-    if world.shared_memory_collectives(bucket.group) or size > MOST_BYTES:
+    if shared_memory_of(bucket.group) or size > MOST_BYTES:
         return _in_turn(*packing, bind_collective(first, [sent], [received]))
     return _in_turn(
         *packing, lambda: progress_thread().add_bucket(bucket.number, start(), bucket.group, size)

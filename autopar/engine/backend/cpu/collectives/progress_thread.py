@@ -6,7 +6,6 @@ import time
 from collections.abc import Sequence
 from typing import Any
 
-from ....distributed.launch import LAUNCH
 from ....distributed.world import join
 
 _NAP_SECONDS = 0.001
@@ -15,11 +14,6 @@ _IDLE_SECONDS = 15e-6
 _TRIALS = 16
 _FAST_BYTES_A_SECOND = 0.8e9
 """At this rate the core is busy moving the data, so there is no waiting to fill, and the thread only costs."""
-
-
-def bucket_bytes(memory_limit: int) -> int:
-    """The memory that a rank gives to collectives in the background. On one host, the cores do the moving."""
-    return memory_limit // 16 if LAUNCH.on_this_host < LAUNCH.ranks else 0
 
 
 class ProgressThread:

@@ -13,6 +13,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from ....distributed.world import join
 from ....ir.factors import Combine
 from ....ir.types import INT64
 from ..allocator import address
@@ -44,6 +45,22 @@ def has_room(ranks: int) -> bool:
     return (
         not os.path.isdir(_SHARED_FOLDER) or shutil.disk_usage(_SHARED_FOLDER).free > 4 * _OWN_BYTES * ranks
     )
+
+
+@functools.cache
+def shared_memory_of(ranks: tuple[int, ...]) -> "SharedMemoryCollectives | None":
+    """The collectives of a group, all of whose ranks must ask. None if they span hosts, or /dev/shm is too full."""
+    world = join()
+    if len(ranks) == 1 or len({world.hosts[rank] for rank in ranks}) > 1:
+        return None
+    group, is_possible = world.group(ranks), np.array([has_room(world.hosts.count(world.hosts[world.rank]))])
+    world.wait(ranks, group.Allreduce, world.mpi.IN_PLACE, is_possible, world.mpi.LAND)
+    if not is_possible[0]:
+        return None
+    collectives = SharedMemoryCollectives(world.mpi, group, functools.partial(world.wait, ranks))
+    if ranks == world.ranks:
+        world.use_all_reduce(functools.partial(collectives.all_reduce, "max"))
+    return collectives
 
 
 class SharedMemoryCollectives:

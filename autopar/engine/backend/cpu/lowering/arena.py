@@ -7,9 +7,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from ....ir.primitives.collective import Collect, Dispatch
-from .program import Call, KernelCall, Program
-from .statements import PrimitiveCall
+from .program import Call, KernelCall
 from .views import Buffer
 
 CACHE_LINE = 64
@@ -33,19 +31,6 @@ def lay_out(calls: Sequence[Call]) -> tuple[dict[Buffer, int], int]:
     if size > most_alive * (1 + _TOLERATED_WASTE):
         starts, size = min((starts, size), _largest_first(slots), key=lambda found: found[1])
     return {buffer: starts[slot] for buffer, slot in slot_of.items()}, size
-
-
-def needed_bytes(program: Program) -> int:
-    """The arena, the state, the inputs, the outputs, and the copies of messages between stages."""
-    ends = (*program.state, *program.inputs, *program.outputs)
-    messages: dict[int, int] = {}
-    for call in program.calls:
-        match call:
-            case PrimitiveCall(primitive=Dispatch(channel=channel, copies=copies), operands=(block,)):
-                messages[channel] = copies * block.type.nbytes
-            case PrimitiveCall(primitive=Collect(channel=channel, type=type)):
-                messages[channel] = type.nbytes
-    return program.arena_bytes + sum(buffer.type.nbytes for buffer in ends) + sum(messages.values())
 
 
 def _slots(calls: Sequence[Call]) -> dict[Buffer, _Allocation]:

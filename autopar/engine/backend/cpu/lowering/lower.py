@@ -1,28 +1,35 @@
 """The stages from one rank's graph to its Program, in order."""
 
+import itertools
 from collections import defaultdict
 from types import MappingProxyType
 
 from ....ir.graph import Graph
 from ....ir.primitives.attention import Attention
-from .arena import lay_out
+from ....spmd.outline import outline
 from .attention import attention_kernel
 from .fusion import Group, fuse
 from .in_place import written_in_place
 from .kernel import build_kernel
+from .micro_batches import lay_out_parts, split_at_boundaries, translate_parts
 from .program import Call, KernelCall, Program
 from .schedule import without_dead
 from .statements import PrimitiveCall
-from .translation import translate
 from .views import Buffer
 
 
 def lower(graph: Graph) -> Program:
     """It touches no tensor's data and makes no machine code, so the graph may be of any size."""
-    actions, inputs, state, outputs = translate(graph)
-    calls = calls_of(fuse(written_in_place(without_dead(actions))))
-    offsets, arena_bytes = lay_out(calls)
-    return Program(calls, inputs, state, outputs, MappingProxyType(offsets), arena_bytes)
+    parts = outline(graph)
+    (operations, inputs, state, outputs), accumulators = translate_parts(parts)
+    groups = list(map(fuse, split_at_boundaries(written_in_place(without_dead(operations)))))
+    remaining = iter(calls_of([group for part in groups for group in part]))
+    calls = {
+        part: list(itertools.islice(remaining, len(own)))
+        for part, own in zip(parts.parts, groups, strict=True)
+    }
+    slots, offsets, arena_bytes = lay_out_parts(calls, accumulators, parts.in_flight)
+    return Program(slots, inputs, state, outputs, MappingProxyType(offsets), arena_bytes, parts.message_bytes)
 
 
 def calls_of(groups: list[Group]) -> tuple[Call, ...]:

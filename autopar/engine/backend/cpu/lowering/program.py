@@ -1,9 +1,11 @@
 """A rank's step as a flat list of calls."""
 
-from collections.abc import Mapping
+import functools
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 from ....ir.attribution import Attribution
+from ....spmd.schedule import Part
 from .kernel import Argument, Kernel
 from .statements import PrimitiveCall
 from .views import Buffer
@@ -29,19 +31,24 @@ Call = KernelCall | PrimitiveCall
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Program:
-    calls: tuple[Call, ...]
+    parts: Mapping[Part, Sequence[Sequence[Call]]]
+    """The calls of each part, for each slot. A micro-batch has the slot of its number, modulo theirs."""
     inputs: tuple[Buffer, ...]
     state: tuple[Buffer, ...]
     outputs: tuple[Buffer, ...]
     offsets: Mapping[Buffer, int]
     """Where each buffer of the arena starts in it, in bytes."""
     arena_bytes: int
-    schedule: tuple[range, ...] = ()
-    """The spans of `calls` that a step runs, in order, some many times. Empty for all of them, once."""
+    message_bytes: int = 0
+
+    @functools.cached_property
+    def calls(self) -> tuple[Call, ...]:
+        return tuple(call for slots in self.parts.values() for calls in slots for call in calls)
 
     @property
-    def spans(self) -> tuple[range, ...]:
-        return self.schedule or (range(len(self.calls)),)
+    def memory_bytes(self) -> int:
+        ends = (*self.state, *self.inputs, *self.outputs)
+        return self.arena_bytes + sum(buffer.type.nbytes for buffer in ends) + self.message_bytes
 
     def __repr__(self) -> str:
         return f"Program({len(self.calls)} calls, an arena of {self.arena_bytes} bytes)"

@@ -19,6 +19,7 @@ from ....ir.primitives.creation import Constant, Iota
 from ....ir.primitives.elementwise import Cast, Elementwise
 from ....ir.primitives.indexing import Gather, Scatter
 from ....ir.primitives.markers import Marker
+from ....ir.primitives.pipeline import Send
 from ....ir.primitives.reduction import Reduce, neutral
 from ....ir.primitives.shape import Broadcast, Concat, Pad, Reshape, Slice, Transpose
 from ....ir.primitives.windows import Convolution, Unfold
@@ -42,23 +43,6 @@ class Translation(NamedTuple):
     outputs: tuple[Buffer, ...]
 
 
-def translate(graph: Graph) -> Translation:
-    """Every element of a buffer is written once at most, and the state only after its last reader."""
-    inputs = tuple(Buffer(value.type, "input") for value in graph.inputs)
-    state = tuple(Buffer(value.type, "state") for value in graph.state)
-    outputs = tuple(Buffer(value.type, "output") for value in graph.outputs)
-    translator = Translator()
-    results = translator.graph(graph, [buffer.view for buffer in (*inputs, *state)])
-    writes = []
-    for buffer, result in zip((*outputs, *state), map(translator.view, results), strict=True):
-        if result != buffer.view:
-            # An old value is set aside first, for its own update may overwrite it.
-            writes.append((buffer.view, translator.copy(result) if result.buffer.home == "state" else result))
-    for target, source in writes:
-        translator.assign(target, source)
-    return Translation(translator.actions, inputs, state, outputs)
-
-
 class Translator:
     def __init__(self) -> None:
         self.actions: list[Operation] = []
@@ -80,6 +64,16 @@ class Translator:
             tensors.update(zip(node.outputs, results, strict=True))
         return [tensors[value] for value in (*graph.outputs, *graph.updates)]
 
+    def write(self, targets: Sequence[Buffer], results: Sequence[Tensor]) -> None:
+        """Every element of a buffer is written once at most, and the state only after its last reader."""
+        writes = []
+        for buffer, result in zip(targets, map(self.view, results), strict=True):
+            if result != buffer.view:
+                # An old value is set aside first, for its own update may overwrite it.
+                writes.append((buffer.view, self.copy(result) if result.buffer.home == "state" else result))
+        for target, source in writes:
+            self.assign(target, source)
+
     def node(self, node: Node, operands: list[Tensor]) -> Sequence[Tensor]:
         match node.primitive, operands:
             case Marker() as marker, _:
@@ -97,7 +91,7 @@ class Translator:
         views = [self.view(operand) for operand in operands]
         if result := self.rearrange(node.primitive, views) or self.compute(node, views):
             return [result]
-        if isinstance(node.primitive, Collective):
+        if isinstance(node.primitive, Collective | Send):
             # It is bound to addresses beforehand, and an input's differs from step to step.
             homes = ("arena", "state")
             views = [x if x.is_contiguous and x.buffer.home in homes else self.copy(x) for x in views]

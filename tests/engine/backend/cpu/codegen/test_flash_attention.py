@@ -14,7 +14,7 @@ from autopar.common.api import compile_only
 from autopar.engine.backend.cpu.codegen.body import KernelFrame
 from autopar.engine.backend.cpu.codegen.flash_attention import AttentionGenerator
 from autopar.engine.backend.cpu.codegen.target import AVX2, AVX512, NEON
-from autopar.engine.backend.cpu.executable import Executable
+from autopar.engine.backend.cpu.executable import CpuExecutable
 from autopar.engine.backend.cpu.lowering import lower
 from autopar.engine.ir.builder import bind, evaluate, trace
 from autopar.engine.ir.graph import constant
@@ -104,7 +104,7 @@ def check(step, inputs, target=None, threads=1, tolerance=1e-4):
     graph = step.captured.graph
     state = [np.full(value.shape, 7, value.dtype) for value in graph.state]
     expected = evaluate(graph, [*inputs, *state])
-    found = Executable(step.program, None, target, threads=threads, piece_cost=0).run(inputs, state)
+    found = CpuExecutable(step.program, None, target, threads=threads, piece_cost=0).run(inputs, state)
     for result, wanted in zip(found, expected, strict=False):
         np.testing.assert_allclose(result.astype(float), wanted.astype(float), tolerance, tolerance)
 
@@ -154,7 +154,7 @@ def test_a_score_may_outweigh_a_finite_mask():
     q, k, v, kept, _ = inputs_for()
     q[..., 0], k[..., 99, 0], kept[..., 10:] = 300, 300, False
     step = compiled(attention("multiply", "padding"), [q, k, v, kept])
-    (result,) = Executable(step.program, None).run([q, k, v, kept], [])
+    (result,) = CpuExecutable(step.program, None).run([q, k, v, kept], [])
     np.testing.assert_allclose(result, np.broadcast_to(v[..., 99:, :], result.shape), 1e-6)
 
 
@@ -214,7 +214,7 @@ def test_a_rank_may_have_a_single_query():
         ]
         piece = trace(lambda *values: bind(node.primitive, values), [constant(x).type for x in arrays])  # noqa: B023
         for found, wanted in zip(
-            Executable(lower(piece), None).run(arrays, []), evaluate(piece, arrays), strict=True
+            CpuExecutable(lower(piece), None).run(arrays, []), evaluate(piece, arrays), strict=True
         ):
             np.testing.assert_allclose(found, wanted, 1e-3, 1e-3)
 
@@ -288,5 +288,5 @@ def test_heads_that_share_keys_round_their_gradient_once():
     assert len(attention_kernels(step)) == 2
     q, *_, cotangent = inputs
     q[...], cotangent[...] = 0, 1 + 2**-8  # Each weight is 1/64, so each head adds a quarter of this.
-    *_, d_values = Executable(step.program, None).run(inputs, [])
+    *_, d_values = CpuExecutable(step.program, None).run(inputs, [])
     np.testing.assert_array_equal(d_values, 16 * (1 + 2**-8))

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 import scipy.special
 
-from autopar.engine.backend.cpu.executable import Executable
+from autopar.engine.backend.cpu.executable import CpuExecutable
 from autopar.engine.backend.cpu.lowering import lower
 from autopar.engine.backend.cpu.lowering.program import KernelCall
 from autopar.engine.backend.cpu.lowering.statements import GENERATED_FUNCTIONS
@@ -25,7 +25,7 @@ def compiled_and_reference(function, *arrays):
     graph = trace(function, [TensorType(array.shape, array.dtype) for array in arrays])
     program = lower(graph)
     assert all(isinstance(call, KernelCall) for call in program.calls)
-    return Executable(program, None).run(arrays, []), evaluate(graph, arrays)
+    return CpuExecutable(program, None).run(arrays, []), evaluate(graph, arrays)
 
 
 def corners(dtype):

@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 
 from autopar.engine.backend.cpu.codegen.target import AVX2, AVX512, NEON, SSE
-from autopar.engine.backend.cpu.executable import Executable
+from autopar.engine.backend.cpu.executable import CpuExecutable
 from autopar.engine.backend.cpu.lowering import lower
 from autopar.engine.ir.builder import trace
 from autopar.engine.ir.primitives.contraction import contract
@@ -35,7 +35,7 @@ def test_products_of_many_blocks_with_steps_after_them(seed):
 
     program = lower(trace(layer, [TensorType(x.shape, x.dtype) for x in (a, b, bias)]))
     target = replace(choose.choice([AVX512, AVX2, NEON, SSE]), block_bytes=choose.choice([1 << 15, 1 << 19]))
-    y, totals = Executable(program, None, target).run([a, b, bias], [])
+    y, totals = CpuExecutable(program, None, target).run([a, b, bias], [])
     expected = np.maximum(np.einsum(loops, a, b, optimize=True) + bias, 0)
     np.testing.assert_array_equal(y, expected)
     np.testing.assert_array_equal(totals.ravel(), expected.reshape(-1, len(bias)).sum(0))
@@ -50,7 +50,7 @@ def test_an_operand_that_is_one_number_broadcast(loops):
         return [contract(loops, *(operands if loops.startswith("ik") else operands[::-1]))]
 
     program = lower(trace(product, [TensorType((), b.dtype), TensorType(b.shape, b.dtype)]))
-    (found,) = Executable(program, None).run([np.array(1, np.float32), b], [])
+    (found,) = CpuExecutable(program, None).run([np.array(1, np.float32), b], [])
     np.testing.assert_array_equal(found, np.ones((40, 3)) @ b)
 
 
@@ -59,5 +59,7 @@ def test_small_terms_of_a_long_sum_survive_a_large_one():
     a, b = np.full((40, 50257), 3e-8, np.float32), np.ones((50257, 80), np.float32)
     a[:, 0] = 1
     types = [TensorType(x.shape, x.dtype) for x in (a, b)]
-    (found,) = Executable(lower(trace(lambda *x: [contract("ik,kj->ij", *x)], types)), None).run([a, b], [])
+    (found,) = CpuExecutable(lower(trace(lambda *x: [contract("ik,kj->ij", *x)], types)), None).run(
+        [a, b], []
+    )
     np.testing.assert_allclose(found - 1, 50256 * 3e-8, rtol=0.06)

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 from autopar.engine.backend.cpu.codegen.target import AVX2, AVX512, NEON
-from autopar.engine.backend.cpu.executable import Executable
+from autopar.engine.backend.cpu.executable import CpuExecutable
 from autopar.engine.backend.cpu.lowering import lower
 from autopar.engine.backend.cpu.lowering.program import KernelCall
 from autopar.engine.ir.builder import evaluate, trace
@@ -60,7 +60,7 @@ def check(convolution, arrays, target, threads=1, shapes=None):
     graph = trace(function, [TensorType(array.shape, array.dtype) for array in arrays])
     program = lower(graph)
     assert all(isinstance(call, KernelCall) for call in program.calls)
-    results = Executable(program, None, target, threads, piece_cost=0).run(arrays, [])
+    results = CpuExecutable(program, None, target, threads, piece_cost=0).run(arrays, [])
     for result, expected in zip(results, evaluate(graph, arrays), strict=True):
         np.testing.assert_array_equal(result, expected)
 
@@ -99,4 +99,4 @@ def test_padding_is_zeros_and_not_the_neighbouring_row():
     expected = np.tile(16.0 * np.outer([2, 3, 3, 2], [2, 3, 3, 2]), (2, 1, 16, 1, 1))
     expected[0, ..., -2:, -2:] = np.nan
     np.testing.assert_array_equal(evaluate(graph, [image, kernel])[0], expected)
-    np.testing.assert_array_equal(Executable(lower(graph), None).run([image, kernel], [])[0], expected)
+    np.testing.assert_array_equal(CpuExecutable(lower(graph), None).run([image, kernel], [])[0], expected)

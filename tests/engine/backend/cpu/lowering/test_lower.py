@@ -8,7 +8,7 @@ from autopar.common.api import compile_only
 from autopar.engine.backend.cpu.lowering import lower
 from autopar.engine.ir.builder import Builder, trace
 from autopar.engine.ir.graph import Source, Value
-from autopar.engine.ir.primitives.composite import Gelu, Softmax, layer_norm
+from autopar.engine.ir.primitives.composite import Gelu, Softmax, standardize
 from autopar.engine.ir.primitives.contraction import contract
 from autopar.engine.ir.primitives.elementwise import sqrt, tanh
 from autopar.engine.ir.primitives.reduction import reduce
@@ -32,7 +32,7 @@ def test_a_softmax_is_one_kernel_with_what_comes_before_and_after():
 
 def test_a_normalization_and_its_column_sums_are_one_kernel():
     def layer(x, gamma):
-        y = layer_norm(x, [1], 1e-5) * gamma
+        y = standardize(x, [1], 1e-5) * gamma
         return [y, reduce("sum", y, [0])]
 
     kernel, _copy_of_the_sums = lower(trace(layer, floats((20, 33), (33,)))).calls

@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-from autopar.engine.backend.cpu.executable import Executable
+from autopar.engine.backend.cpu.executable import CpuExecutable
 from autopar.engine.backend.cpu.lowering import lower
 from autopar.engine.backend.cpu.lowering.threads import share_out
 from autopar.engine.ir.builder import evaluate, trace
@@ -21,7 +21,7 @@ def shared_out(function, shapes, threads):
     ]
     graph = trace(lambda *values: [function(*values)], [TensorType(x.shape, x.dtype) for x in arrays])
     program = lower(graph)
-    executable, expected = Executable(program, None, threads=threads), evaluate(graph, arrays)
+    executable, expected = CpuExecutable(program, None, threads=threads), evaluate(graph, arrays)
     for _ in range(20):
         np.testing.assert_array_equal(executable.run(arrays, []), expected)
     return [[piece.kernel.loops for piece in phase] for phase in share_out(program.calls[0], threads)]

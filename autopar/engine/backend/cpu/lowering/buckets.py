@@ -4,13 +4,19 @@ A gradient's reduction starts where the gradient is made and ends where it is fi
 starts a few layers ahead. It is all decided on the itinerary, which is the same on every rank.
 """
 
-from collections.abc import Hashable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from ..ir.types import accumulator
-from ..sharding.reshard import ReshardKind
-from ..sharding.spmd_graph import Compute, Reshard, ShardedValue, SpmdGraph
+from ....ir.attribution import attributed_to
+from ....ir.builder import Builder, bind
+from ....ir.graph import Graph, Value
+from ....ir.types import accumulator
+from ....sharding.plan import ShardingPlan
+from ....sharding.reshard import ReshardKind
+from ....sharding.spmd_graph import Compute, Reshard, ShardedValue, SpmdGraph
+from ....spmd.partition import AxisOrders, LocalReshard, Partitioner
+from .bucket_primitives import FinishBucket, StartBucket
 
 _FULL_BYTES = 1 << 20
 """Of what is sent and what arrives. So much takes far longer than its latency, so it needn't wait for more."""
@@ -38,11 +44,38 @@ class Finish(NamedTuple):
     bucket: Bucket
 
 
-def in_buckets(spmd_graph: SpmdGraph, spare_bytes: int) -> Iterator[Event | Start | Finish]:
+def partition_in_buckets(
+    plan: ShardingPlan, rank: int, spare_bytes: int, orders: AxisOrders | None = None
+) -> Graph:
+    """As `partition`, with up to `spare_bytes` of buckets under way while the rank computes."""
+    with Builder() as builder:
+        partitioner = Partitioner(builder, plan, rank, 0, orders)
+        endings: dict[Bucket, Callable[[], list[Value]]] = {}
+        for event in _in_buckets(partitioner.spmd_graph, spare_bytes):
+            if not isinstance(event, Start | Finish):
+                partitioner.emit(event)
+                continue
+            reshards = event.bucket.moves
+            with attributed_to(reshards[-1].attribution):
+                if isinstance(event, Start):
+                    endings[event.bucket] = _start(list(map(partitioner.begin, reshards)), len(endings))
+                else:
+                    targets = [each.target for each in reshards]
+                    partitioner.shards.update(zip(targets, endings[event.bucket](), strict=True))
+        return partitioner.finish()
+
+
+def _start(reshards: Sequence[LocalReshard], number: int) -> Callable[[], list[Value]]:
+    """Begin some reshards as one bucket. Gives the function that ends them."""
+    parts, operands, ends = zip(*reshards, strict=True)
+    bucket = parts[0].group, parts[0].rank, number, parts
+    buffer = StartBucket(*bucket)(*operands)
+    types = tuple(part.infer(operand.type) for part, operand in zip(parts, operands, strict=True))
+    return lambda: [end(x) for end, x in zip(ends, bind(FinishBucket(*bucket, types), [buffer]), strict=True)]
+
+
+def _in_buckets(spmd_graph: SpmdGraph, spare_bytes: int) -> Iterator[Event | Start | Finish]:
     """The itinerary's events, with buckets in place of some moves. They take about `spare_bytes` at most."""
-    if not spare_bytes:
-        yield from spmd_graph.events
-        return
     events = list(_gradients_read_late(spmd_graph.events, spare_bytes // 2))
     starting: dict[int, list[Bucket]] = {}
     carried: set[ShardedValue] = set()

@@ -2,8 +2,8 @@
 
 from dataclasses import dataclass
 
-from ..types import TensorType
-from .collective import AllGather, AllReduce, Collective, ReduceScatter
+from ....ir.primitives.collective import AllGather, AllReduce, Collective, ReduceScatter
+from ....ir.types import TensorType
 
 Joinable = AllGather | AllReduce | ReduceScatter
 

@@ -1,0 +1,77 @@
+"""The CPU back end, as the runtime sees it."""
+
+import functools
+
+import numpy as np
+
+from ...distributed.launch import LAUNCH
+from ...distributed.resources import own_memory
+from ...distributed.transfers import Message, finish, start_receiving, start_sending
+from ...ir.types import TensorType
+from ...options import DeviceChoice
+from ...sharding.cluster import Cluster
+from ...sharding.plan import ShardingPlan
+from ...spmd.partition import partition
+from ..base import Backend, Channels, Wait
+from .allocator import allocate
+from .collectives.mpi import bind_in_graph
+from .collectives.progress_thread import progress_thread
+from .executable import CpuExecutable
+from .lowering import Program, lower
+from .lowering.buckets import partition_in_buckets
+from .lowering.orders import image_orders
+
+_SPANS_HOSTS = LAUNCH.on_this_host < LAUNCH.ranks
+_PIPELINE_TAG = 1000
+
+
+class CpuBackend(Backend):
+    is_host = prefetches = True
+    default_cluster = Cluster()
+
+    def memory_limit(self) -> int:
+        return own_memory()
+
+    def lower(self, plan: ShardingPlan, rank: int, first_rank: int = 0, spare_bytes: int = 0) -> Program:
+        orders = image_orders(plan.graph)
+        if (
+            spare_bytes and _SPANS_HOSTS
+        ):  # On one host the cores move the data, so there is nothing to overlap.
+            return lower(partition_in_buckets(plan, rank, spare_bytes, orders))
+        return lower(partition(plan, rank, first_rank, orders))
+
+    def load(self, program: Program, channels: Channels | None = None) -> CpuExecutable:
+        return CpuExecutable(program, bind_in_graph, channels=channels)
+
+    def empty(self, type: TensorType) -> np.ndarray:
+        return allocate(type)
+
+    def from_host(self, array: np.ndarray) -> np.ndarray:
+        return array
+
+    def to_host(self, array: np.ndarray, dtype: np.dtype) -> np.ndarray:
+        return array
+
+    def send(self, array: np.ndarray, peer: int) -> Wait:
+        return _progressing(start_sending(array, peer, _PIPELINE_TAG))
+
+    def receive(self, array: np.ndarray, peer: int) -> Wait:
+        return _progressing(start_receiving(array, peer, _PIPELINE_TAG))
+
+
+def _progressing(message: Message) -> Wait:
+    """Between hosts, MPI moves a message only during its own calls, so the progress thread has to make some."""
+    if not _SPANS_HOSTS:
+        return functools.partial(finish, [message])
+    for request in message.requests:
+        progress_thread().add(id(request), request)
+
+    def wait() -> None:
+        for request in message.requests:
+            progress_thread().finish(id(request), (message.peer,))
+
+    return wait
+
+
+def create(device: DeviceChoice) -> CpuBackend:
+    return CpuBackend()

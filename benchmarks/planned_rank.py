@@ -32,7 +32,7 @@ class Training:
 
     def predict(self, cluster: dict[str, Any]) -> tuple[float, int]:
         """The seconds and the peak bytes, on that cluster, of the plan that is running."""
-        plan = compile_only(self.cell, self.batch)[0].plan
+        plan = compile_only(self.cell, self.batch)[0].stage_plan
         report = Report(dataclasses.replace(plan, cluster=msgspec.convert(cluster, Cluster)))
         return sum(report.event_seconds), report.peak_bytes
 

@@ -143,9 +143,9 @@ def test_each_gradient_is_freed_by_its_update(dtype):
 
 @pytest.mark.parametrize("devices", [1, 2])
 def test_time_rises_gradually_as_the_limit_falls(devices):
-    free = compiled(deep(), **on_devices(devices)).plan
+    free = compiled(deep(), **on_devices(devices)).stage_plan
     assert not free.recomputed
-    assert compiled(deep(), memory_limit=free.peak_bytes).plan.strategies == free.strategies
+    assert compiled(deep(), memory_limit=free.peak_bytes).stage_plan.strategies == free.strategies
 
     times = [free.seconds]
     for share in (0.9, 0.75, 0.6, 0.5):
@@ -193,7 +193,7 @@ def test_layers_change_from_one_plan_to_a_leaner_one_by_one():
 
 
 def test_no_hand_made_plan_that_fits_is_faster():
-    graph = compiled(deep(depth=3)).plan.original
+    graph = compiled(deep(depth=3)).stage_plan.original
     limit = fit(graph, 2).peak_bytes * 4 // 5
     chosen, rivals = fit(graph, 2, limit=limit), []
     for name in STRATEGIES[1:]:
@@ -224,11 +224,11 @@ def test_a_model_too_large_for_this_machine_is_refused_before_it_is_allocated():
 
 
 def test_the_default_limit(tmp_path):
-    assert compiled(deep(depth=1)).plan.memory_limit == resources.own_memory()
-    assert compiled(deep(depth=1), **on_devices(8)).plan.memory_limit is None
+    assert compiled(deep(depth=1)).stage_plan.memory_limit == resources.own_memory()
+    assert compiled(deep(depth=1), **on_devices(8)).stage_plan.memory_limit is None
     (path := tmp_path / "cluster.toml").write_text('version = 1\n[device]\nmemory = "2GiB"\n')
-    assert compiled(deep(depth=1), cluster=path).plan.memory_limit == 2 << 30
-    assert compiled(deep(depth=1), memory_limit=3e9).plan.memory_limit == 3_000_000_000
+    assert compiled(deep(depth=1), cluster=path).stage_plan.memory_limit == 2 << 30
+    assert compiled(deep(depth=1), memory_limit=3e9).stage_plan.memory_limit == 3_000_000_000
 
 
 @pytest.mark.parametrize(
@@ -254,7 +254,7 @@ def test_a_bad_limit_is_refused(limit):
 
 
 def test_a_hand_made_plan_recomputes_too():
-    graph = compiled(deep()).plan.original
+    graph = compiled(deep()).stage_plan.original
     free = fit(graph, 4, strategy="data_parallel")
     tight = fit(graph, 4, strategy="data_parallel", limit=free.peak_bytes * 2 // 3)
     assert tight.recomputed

@@ -58,7 +58,7 @@ def test_reshape_matmul_splits_the_contraction():
     on(8)
     net, x = gradients(), empty(256, 512, 7, 7)
     _executor.compile(net, x)
-    found, chosen = parallel.plan(net, x).to_dict(), compile_only(net, [x])[0].plan
+    found, chosen = parallel.plan(net, x).to_dict(), compile_only(net, [x])[0].stage_plan
     assert (found["mesh"], found["parameters"]) == ([8], {"weight": [8, 1]})
     assert found["comm_bytes"] == all_reduced(256 * 256 * 4, 8) == 458_752
     shardings = (*chosen.input_shardings, *chosen.output_shardings)
@@ -110,7 +110,7 @@ def test_a_small_mlp_with_a_large_batch_splits_the_batch(devices):
     on(devices)
     step, batch = mlp_step(16, 32, 16), [empty(8192, 16)] * 2
     found = parallel.plan(step, *batch).to_dict()
-    assert [sharding.slices for sharding in compile_only(step, batch)[0].plan.input_shardings] == [
+    assert [sharding.slices for sharding in compile_only(step, batch)[0].stage_plan.input_shardings] == [
         (devices, 1)
     ] * 2
     assert found["parameters"]["0.weight"] == found["parameters"]["2.weight"] == [1, 1]
@@ -120,8 +120,8 @@ def test_a_small_mlp_with_a_large_batch_splits_the_batch(devices):
 def test_data_parallel_moves_each_weight_and_the_search_does_better():
     graph = compile_only(mlp_step(1024, 8192, 1024), [empty(8, 1024), empty(8, 1024)])[0].graph
     by_hand, searched = (Report(search(graph, 4, strategy=name)) for name in ("data_parallel", "auto"))
-    assert all(sharding.is_replicated for sharding in by_hand.plan.state_shardings)
-    assert by_hand.plan.input_shardings == (batch_sharding((8, 1024), 4),) * 2
+    assert all(sharding.is_replicated for sharding in by_hand.stage_plan.state_shardings)
+    assert by_hand.stage_plan.input_shardings == (batch_sharding((8, 1024), 4),) * 2
     assert by_hand.comm_bytes == all_reduced(2 * 1024 * 8192 * 4, 4) + all_reduced(4, 4)
     assert searched.step_seconds < by_hand.step_seconds / 3
 
@@ -176,7 +176,7 @@ class Pinned(nn.Cell):
 def test_a_pin_is_honoured(devices, strategy, rows):
     on(devices)
     x, weight = (np.random.default_rng(0).normal(size=shape) for shape in [(rows, 4), (4, 7)])
-    chosen = compile_only(Pinned(ops.MatMul().shard(strategy), weight), [Tensor(x)])[0].plan
+    chosen = compile_only(Pinned(ops.MatMul().shard(strategy), weight), [Tensor(x)])[0].stage_plan
     pairs = zip(chosen.graph.nodes, chosen.strategies, strict=True)
     ((read, _),) = [used for node, used in pairs if node.primitive.name == "contract"]
     assert tuple(sharding.slices for sharding in read) == strategy
@@ -213,7 +213,7 @@ def test_an_impossible_pin_is_refused(strategy, message):
 def test_a_pin_that_doesnt_divide_the_devices_leaves_some_empty(devices, strategy):
     on(devices)
     x, weight = (np.random.default_rng(0).normal(size=shape) for shape in [(8, 4), (4, 12)])
-    chosen = compile_only(Pinned(ops.MatMul().shard(strategy), weight), [Tensor(x)])[0].plan
+    chosen = compile_only(Pinned(ops.MatMul().shard(strategy), weight), [Tensor(x)])[0].stage_plan
     pairs = zip(chosen.graph.nodes, chosen.strategies, strict=True)
     ((read, _),) = [used for node, used in pairs if node.primitive.name == "contract"]
     for sharding, shape, slices in zip(read, (x.shape, weight.shape), strategy, strict=True):
@@ -225,7 +225,7 @@ def test_a_pin_that_doesnt_divide_the_devices_leaves_some_empty(devices, strateg
 def test_a_pin_on_a_dimension_that_the_op_needs_whole_is_the_operands_layout():
     on(4)
     x = np.random.default_rng(0).normal(size=(6, 7))
-    chosen = compile_only(Pinned(ops.Softmax().shard(((2, 2),))), [Tensor(x)])[0].plan
+    chosen = compile_only(Pinned(ops.Softmax().shard(((2, 2),))), [Tensor(x)])[0].stage_plan
     assert [inputs[0].slices for inputs, _ in chosen.strategies] == [(2, 2), (2, 1)]
     assert_computes(chosen, [x], [np.exp(x) / np.exp(x).sum(1, keepdims=True)])
 
@@ -253,7 +253,7 @@ def test_ops_that_want_different_factors_share_a_finer_mesh(devices, pins):
     on(devices)
     x, weight = (np.random.default_rng(0).normal(size=shape) for shape in [(9, 10), (10, 10)])
     net = PinnedLayers(pins, weight)
-    chosen = compile_only(autopar.grad(net, 0, net.trainable_params()), [Tensor(x)])[0].plan
+    chosen = compile_only(autopar.grad(net, 0, net.trainable_params()), [Tensor(x)])[0].stage_plan
     read = [
         tuple(sharding.slices for sharding in inputs)
         for node, (inputs, _) in zip(chosen.graph.nodes, chosen.strategies, strict=True)
@@ -267,7 +267,7 @@ def test_ops_that_want_different_factors_share_a_finer_mesh(devices, pins):
 def test_layers_that_are_pinned_alike_need_no_resharding_on_a_fine_mesh():
     on(8)
     net = PinnedLayers([((8, 1), (1, 1))] * 3 + [((2, 2), (2, 2))], np.ones((64, 64), np.float32))
-    events = SpmdGraph(compile_only(net, [empty(4096, 64)])[0].plan).events
+    events = SpmdGraph(compile_only(net, [empty(4096, 64)])[0].stage_plan).events
     moved = {
         event.source.value for event in events if isinstance(event, Reshard) and event.step.is_collective
     }
@@ -297,4 +297,4 @@ def test_a_transformer_with_clipping_is_searched_exactly(devices):
     def step(ids):
         return optimizer(ops.clip_by_global_norm(gradient(ids), 1.0))
 
-    assert compile_only(step, [empty(16, 128, dtype=autopar.int32)])[0].plan.is_exact
+    assert compile_only(step, [empty(16, 128, dtype=autopar.int32)])[0].stage_plan.is_exact

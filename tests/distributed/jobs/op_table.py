@@ -60,7 +60,7 @@ def check(case):
     expected = alone(case.run, function, case.tensors())
     set_mode(full_batch=True, cluster=CLUSTER)
     found = case.run(autopar.jit(function), tensors)
-    cut = nodes_cut(compile_only(function, tensors)[0].plan)
+    cut = nodes_cut(compile_only(function, tensors)[0].stage_plan)
     assert_same(found, expected, case.tolerance)
     return {"nodes": len(cut), "cut": sum(cut)}
 

@@ -13,7 +13,6 @@ from autopar.engine.backend.cpu.codegen import host
 from autopar.engine.backend.cpu.codegen.jit import generate
 from autopar.engine.backend.cpu.kernel_model import CpuKernelModel, runs_in_numpy
 from autopar.engine.backend.cpu.lowering import lower
-from autopar.engine.backend.cpu.lowering.arena import needed_bytes
 from autopar.engine.backend.cpu.lowering.program import KernelCall
 from autopar.engine.backend.cpu.lowering.statements import GENERATED_FUNCTIONS
 from autopar.engine.ir.builder import Builder, trace
@@ -162,7 +161,7 @@ def test_the_predicted_traffic_is_that_of_the_lowered_program(family):
 @pytest.mark.parametrize("dtype", [FLOAT32, BFLOAT16])
 def test_the_predicted_peak_of_a_matmul_is_that_of_its_program(dtype):
     graph = graph_of(matmul, (512, 1024), (1024, 64), dtype=dtype)
-    assert fit(graph, 1).peak_bytes == pytest.approx(needed_bytes(lower(graph)), rel=0.05)
+    assert fit(graph, 1).peak_bytes == pytest.approx(lower(graph).memory_bytes, rel=0.05)
 
 
 def test_a_sharded_weight_is_gathered_from_where_it_lies():

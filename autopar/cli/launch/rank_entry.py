@@ -16,11 +16,6 @@ import time
 from collections.abc import Iterable, Sequence
 from typing import Any
 
-# For MPICH's launcher and Open MPI's: the rank, its number on this host, and how many are here.
-_VARIABLES = (
-    ("PMI_RANK", "MPI_LOCALRANKID", "MPI_LOCALNRANKS"),
-    ("OMPI_COMM_WORLD_RANK", "OMPI_COMM_WORLD_LOCAL_RANK", "OMPI_COMM_WORLD_LOCAL_SIZE"),
-)
 _PASSED_ON = (signal.SIGHUP, signal.SIGINT, signal.SIGTERM, signal.SIGUSR1, signal.SIGUSR2)
 _CAUSES: dict[int, str] = {
     signal.SIGKILL: ". If no other message says why, memory may have run out",
@@ -53,8 +48,8 @@ def die_with_parent() -> None:
         ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
 
 
-def _runtime(module: str) -> dict[str, Any]:
-    """A module of the runtime, without its package."""
+def _load(module: str) -> dict[str, Any]:
+    """The globals of a module in `engine/distributed`, loaded by path so that autopar isn't imported."""
     return runpy.run_path(os.path.join(os.path.dirname(__file__), f"../../engine/distributed/{module}.py"))
 
 
@@ -64,11 +59,11 @@ def _take_share(rank: int, ranks: int) -> None:
         os.sched_setaffinity(0, cores)
     else:
         _, threads = share(range(os.cpu_count() or 1), rank, ranks)
-    threads = min([threads, *(max(1, limit // ranks) for limit in _runtime("cgroups")["core_limits"]())])
+    threads = min([threads, *(max(1, limit // ranks) for limit in _load("cgroups")["core_limits"]())])
     os.environ.setdefault("OMP_NUM_THREADS", str(threads))  # OpenBLAS and MKL heed it too
 
 
-def _supervise(rank: str, command: list[str]) -> None:
+def _supervise(rank: int, command: list[str], is_mpich_on_several_hosts: bool) -> None:
     """Run the rank, and end as it does. Launchers signal the whole process group, so it misses nothing."""
     usual = signal.pthread_sigmask(signal.SIG_BLOCK, _PASSED_ON)
     if (child := os.fork()) == 0:
@@ -84,11 +79,11 @@ def _supervise(rank: str, command: list[str]) -> None:
         # What the rank has left running, for whose output the launcher would wait.
         os.killpg(0, signal.SIGTERM)
     if status < 0:
-        processes = _runtime("processes")  # A script that loads MPI by itself doesn't tidy up.
+        processes = _load("processes")  # A script that loads MPI by itself doesn't tidy up.
         for process in processes["descendants"](os.getppid()):
             processes["unlink"](processes["shared_memory"](process))
         _die_of(-status)
-    if status and os.environ.get("PMI_SIZE") != os.environ.get("MPI_LOCALNRANKS"):
+    if status and is_mpich_on_several_hosts:
         _end_other_hosts(who, status)
     os._exit(status)
 
@@ -119,8 +114,9 @@ def _die_of(number: int) -> None:
 
 if __name__ == "__main__":
     program = [sys.executable, *(argument[1:] for argument in sys.argv[1:])]
-    for rank_key, local_rank_key, count_key in _VARIABLES:
-        if count_key in os.environ:
-            _take_share(int(os.environ[local_rank_key]), int(os.environ[count_key]))
-            _supervise(os.environ[rank_key], program)
+    table = _load("launch")
+    launcher, launch = table["LAUNCHER"], table["LAUNCH"]
+    if launcher in (table["MPICH"], table["OPEN_MPI"]):  # srun binds cores and reports deaths itself
+        _take_share(launch.local_rank, launch.on_this_host)
+        _supervise(launch.rank, program, launcher == table["MPICH"] and launch.on_this_host < launch.ranks)
     os.execv(program[0], program)

@@ -1,34 +1,65 @@
-"""What the launcher says of this process, without loading MPI."""
+"""This process's place in its job, read from the launcher's environment variables without loading MPI.
+
+This module imports nothing of autopar, so that `cli/launch/rank_entry.py` can load it before NumPy.
+"""
 
 import os
 import re
-from dataclasses import dataclass
-
-# For MPICH's launcher, Open MPI's and srun's two ways: this rank, the number of ranks, and those on this host.
-_VARIABLES = [
-    ("PMI_RANK", "PMI_SIZE", "MPI_LOCALNRANKS"),
-    ("OMPI_COMM_WORLD_RANK", "OMPI_COMM_WORLD_SIZE", "OMPI_COMM_WORLD_LOCAL_SIZE"),
-    ("PMI_RANK", "PMI_SIZE", "SLURM_STEP_TASKS_PER_NODE"),
-    ("PMIX_RANK", "SLURM_STEP_NUM_TASKS", "SLURM_STEP_TASKS_PER_NODE"),
-    ("PMI_RANK", "PMI_SIZE", "PMI_SIZE"),
-    ("OMPI_COMM_WORLD_RANK", "OMPI_COMM_WORLD_SIZE", "OMPI_COMM_WORLD_SIZE"),
-]
-RANK_VARIABLES = {names[0] for names in _VARIABLES}
+from collections.abc import Mapping
+from typing import NamedTuple
 
 
-@dataclass(frozen=True)
-class Launch:
+class Launcher(NamedTuple):
+    """The environment variable in which a launcher gives each field of `Launch`."""
+
+    rank: str
+    ranks: str
+    on_this_host: str
+    local_rank: str
+
+
+MPICH = Launcher("PMI_RANK", "PMI_SIZE", "MPI_LOCALNRANKS", "MPI_LOCALRANKID")
+OPEN_MPI = Launcher(
+    "OMPI_COMM_WORLD_RANK", "OMPI_COMM_WORLD_SIZE", "OMPI_COMM_WORLD_LOCAL_SIZE", "OMPI_COMM_WORLD_LOCAL_RANK"
+)
+# The first match counts: inside a Slurm job, mpiexec's ranks also inherit the variables of its daemon's step.
+_LAUNCHERS = (
+    MPICH,
+    OPEN_MPI,
+    Launcher("PMI_RANK", "PMI_SIZE", "SLURM_STEP_TASKS_PER_NODE", "SLURM_LOCALID"),  # srun --mpi=pmi2
+    Launcher("PMIX_RANK", "SLURM_STEP_NUM_TASKS", "SLURM_STEP_TASKS_PER_NODE", "SLURM_LOCALID"),  # --mpi=pmix
+    # A launcher that says nothing of hosts is taken to use one.
+    *(Launcher(each.rank, each.ranks, each.ranks, each.rank) for each in (MPICH, OPEN_MPI)),
+)
+RANK_VARIABLES = {launcher.rank for launcher in _LAUNCHERS}
+
+
+class Launch(NamedTuple):
     rank: int = 0
     ranks: int = 1
     on_this_host: int = 1
+    """The number of ranks on this host. Under srun, that of the fullest host."""
+    local_rank: int = 0
+    """This rank's index among those on its host."""
 
 
-def _from_environment() -> Launch:
-    for names in _VARIABLES:
-        if all(name in os.environ for name in names):
-            # Slurm lists every host's ranks, as in "4(x2),3", and the first has the most.
-            return Launch(*(int(re.split(r"\D", os.environ[name])[0]) for name in names))
-    return Launch()
+def find_launcher(environment: Mapping[str, str]) -> Launcher | None:
+    for launcher in _LAUNCHERS:
+        if {launcher.rank, launcher.ranks, launcher.on_this_host} <= environment.keys():
+            return launcher
+    return None
 
 
-LAUNCH = _from_environment()
+def read_launch(environment: Mapping[str, str]) -> Launch:
+    if (launcher := find_launcher(environment)) is None:
+        return Launch()
+    rank, ranks = int(environment[launcher.rank]), int(environment[launcher.ranks])
+    # Slurm lists every host's ranks, as in "4(x2),3", and the first has the most.
+    on_this_host = int(re.split(r"\D", environment[launcher.on_this_host])[0])
+    # By default, launchers fill one host before the next.
+    local_rank = int(environment.get(launcher.local_rank, rank % on_this_host))
+    return Launch(rank, ranks, on_this_host, local_rank)
+
+
+LAUNCHER = find_launcher(os.environ)
+LAUNCH = read_launch(os.environ)

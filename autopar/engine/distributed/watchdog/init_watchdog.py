@@ -12,7 +12,7 @@ import sys
 import time
 from collections.abc import Iterator
 
-from ..launch import LAUNCH, RANK_VARIABLES
+from ..launch import LAUNCH, LAUNCHER, MPICH, RANK_VARIABLES
 from ..processes import children, descendants, read, shared_memory, status, unlink
 from .hang_detection import TIMEOUT, name_ranks, say
 
@@ -69,7 +69,7 @@ def _watch(waiting: int, each_second: Iterator[None]) -> str | None:
     launcher, before, work, seconds = _launcher(waiting), None, 0, 0
     for _ in each_second:
         # The same ones twice, or the launcher may still be starting the rest.
-        started = children().get(launcher, []) if launcher and "MPI_LOCALNRANKS" in os.environ else []
+        started = children().get(launcher, []) if launcher and LAUNCHER == MPICH else []
         if started == before and 0 < len(started) < LAUNCH.on_this_host:
             absent = LAUNCH.on_this_host - len(started)
             return _EXITED.format(absent=absent, ranks=LAUNCH.on_this_host, rank=LAUNCH.rank)

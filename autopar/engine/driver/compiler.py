@@ -47,7 +47,7 @@ def compile_function(
     graph = with_group_barriers(graph)
     given = state_constraints(graph, captured.variables, options.devices)
     if options.load_from:
-        graph, given = options.load_from.apply(graph, given, options.devices)
+        graph, given = options.load_from.apply(graph, captured.graph, given, options.devices)
     state, options = _with_stages(graph, given, options)
     if options.shards_optimizer:
         options = options._replace(sharded_state=optimizer_state(graph, captured.variables))
@@ -63,15 +63,14 @@ def _joint_graph(
     """Simplified, and with its loop over micro-batches, if it has one or is to get one."""
     types = [peek(tensor).type for tensor in inputs_of(arguments)]
     micro_batches = options.micro_batches
-    finds_attention = not (options.load_from and options.load_from.names_parts_of_attention)
     try:
         captured = capture(function, *arguments, types)
-        graph = phased(simplify(captured.graph, finds_attention))
+        graph = phased(simplify(captured.graph))
     except CannotLoop as reason:
         _warn(f"the micro-batches are compiled one by one, and all are in memory at once, because {reason}")
         with unrolling():
             captured = capture(function, *arguments, types)
-        return captured, simplify(captured.graph, finds_attention)
+        return captured, simplify(captured.graph)
     if micro_batches > 1 and graph.has_backward_pass and graph.inputs and not loop_of(graph):
         try:
             return captured, phased(accumulating(graph, micro_batches))

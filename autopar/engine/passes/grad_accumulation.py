@@ -17,7 +17,7 @@ from ..ir.primitives.elementwise import cast
 from ..ir.primitives.indexing import Gather, Scatter
 from ..ir.primitives.markers import ShardingConstraint
 from ..ir.primitives.pipeline import CannotLoop, MicroBatchIndex, accumulate, joined, micro_batch
-from .simplify import simplify
+from .simplify import canonicalize
 
 
 class _BatchAxes(NamedTuple):
@@ -33,7 +33,7 @@ def accumulating(graph: Graph, count: int) -> Graph:
     rows = next((value.shape[0] for value in graph.inputs if value.ndim and value.shape[0] > 1), 1)
     if rows % count:
         raise CannotLoop(f"it doesn't divide the batch of {rows} row{'s' * (rows != 1)}")
-    return simplify(_MicroBatching(graph, count, rows).rewritten(), finds_attention=False)
+    return canonicalize(_MicroBatching(graph, count, rows).rewritten())
 
 
 class _MicroBatching:

@@ -23,8 +23,15 @@ _FAR_SMALLER = 16
 _NEUTRAL = {"add": (0, (0, 1)), "subtract": (0, (1,)), "multiply": (1, (0, 1)), "divide": (1, (1,))}
 
 
-def simplify(graph: Graph, finds_attention: bool = True) -> Graph:
-    """An equal graph with less in it. It can't be differentiated again, for its markers are gone."""
+def simplify(graph: Graph) -> Graph:
+    """The canonical graph, with attention fused. It can't be differentiated again, since its markers are gone."""
+    canonical = canonicalize(graph)
+    fused = with_attention(canonical)
+    return canonical if fused is canonical else prune(fused)
+
+
+def canonicalize(graph: Graph) -> Graph:
+    """The graph after constant folding, algebraic identities, CSE and dead-code elimination."""
     rewriter = _Rewriter()
     values = {value: value for value in (*graph.inputs, *graph.state)}
     for node in prune(graph).nodes:
@@ -34,9 +41,7 @@ def simplify(graph: Graph, finds_attention: bool = True) -> Graph:
         )
         values.update(zip(node.outputs, results, strict=True))
     outputs, updates = (tuple(values[value] for value in group) for group in (graph.outputs, graph.updates))
-    simpler = prune(replace(graph, nodes=tuple(rewriter.nodes), outputs=outputs, updates=updates))
-    gathered = with_attention(simpler) if finds_attention else simpler
-    return simpler if gathered is simpler else prune(gathered)
+    return prune(replace(graph, nodes=tuple(rewriter.nodes), outputs=outputs, updates=updates))
 
 
 def prune(graph: Graph) -> Graph:

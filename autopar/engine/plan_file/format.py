@@ -16,6 +16,7 @@ from ..ir.origin import user_line
 from ..ir.primitives.attention import Attention
 from ..ir.types import Shape
 from ..passes.loop_phases import phased
+from ..passes.simplify import canonicalize
 from ..planner.pipeline.plan import Plan, StateConstraints
 from ..planner.pipeline.stage_assignment import is_everywhere
 from ..sharding.sharding import Mesh, Sharding
@@ -23,8 +24,8 @@ from ..util.toml import SettingsError, convert
 from .op_calls import can_be_pinned, numbered, op_calls, operand_slices, with_pins
 
 FORMAT = "autopar plan"
-VERSIONS = (1, 2)
-"""Version 2 has stages, and attention as one op. A plan with neither is written as 1, which every release reads."""
+VERSION = 2
+"""Version 2 added stages, and names a fused attention as one op. Version 1 names the ops inside it."""
 SIZE_LIMIT = 32 << 20
 
 Natural = Annotated[int, msgspec.Meta(ge=0)]
@@ -96,19 +97,11 @@ class PlanFile:
         self._contents: _Contents | None = None
         self._has_fitted = False
 
-    @property
-    def names_parts_of_attention(self) -> bool:
-        """Version 1 has an entry for each op within an attention, which needs those ops to stay apart."""
-        self._contents = self._contents or _read(self.path)
-        return self._contents.version == 1
-
     def save(self, plan: Plan) -> None:
         """Add the plan to those of the job's other graphs, and write the file."""
         plans, graph, devices = list(map(plan.stage_plan, range(plan.stage_count))), plan.graph, plan.devices
         if self._contents is None or self._contents.devices != devices:
-            self._contents = _Contents(FORMAT, VERSIONS[0], devices, {}, {})
-        if len(plans) > 1 or any(isinstance(node.primitive, Attention) for node in graph.nodes):
-            self._contents.version = VERSIONS[1]
+            self._contents = _Contents(FORMAT, VERSION, devices, {}, {})
         names = {graph.state[place]: name for name, place in _parameters(graph).items()}
         ops = {call.tags.call: call.name for call in op_calls(graph)}
         for stage, own in enumerate(plans):
@@ -136,8 +129,13 @@ class PlanFile:
                 draft.unlink()
             raise SettingsError(f"{self.path}: the plan can't be saved: {error.strerror}") from None
 
-    def apply(self, graph: Graph, given: StateConstraints, devices: int) -> tuple[Graph, StateConstraints]:
-        """The graph with the file's ops pinned, and the file's shardings and stages for the state that has none yet."""
+    def apply(
+        self, graph: Graph, captured: Graph, given: StateConstraints, devices: int
+    ) -> tuple[Graph, StateConstraints]:
+        """The graph with the file's sharding constraints, and `given` completed with its shardings and stages.
+
+        `captured` is the graph before it was simplified.
+        """
         contents = self._contents = self._contents or _read(self.path)
         places = _parameters(graph)
         if misfit := _misfit(contents, {name: graph.state[place] for name, place in places.items()}, devices):
@@ -158,10 +156,15 @@ class PlanFile:
         for place, entry in entries.items():
             if entry.stages == stages and not shardings[place]:
                 shardings[place], owner_stages[place] = entry.sharding(), entry.stage
+        ops = (
+            contents.ops
+            if contents.version == VERSION
+            else _ops_from_version_1(contents.ops, graph, captured)
+        )
         pinned = {
             call: saved.slices
             for call in op_calls(graph)
-            if (saved := contents.ops.get(call.name))
+            if (saved := ops.get(call.name))
             and saved.shapes == tuple(value.shape for value in call.operands)
             and not call.is_pinned
         }
@@ -174,6 +177,22 @@ def saved_shardings(path: str | os.PathLike[str]) -> dict[str, tuple[Shape, Shar
     """The whole shape and the sharding of each Parameter in a plan file."""
     parameters = _read(Path(path).expanduser()).parameters
     return {name: (saved.shape, saved.sharding()) for name, saved in parameters.items()}
+
+
+def _ops_from_version_1(ops: dict[str, _Op], graph: Graph, captured: Graph) -> dict[str, _Op]:
+    """A version-1 file's ops under their names in `graph`, without those that a fused attention has absorbed.
+
+    Fusion renumbers the later calls in a Cell: after attention's two matmuls, "MatMul#6" becomes "MatMul#4".
+    """
+    fused = {node.tags.call for node in graph.nodes if isinstance(node.primitive, Attention)}
+    if not fused:
+        return ops
+    unfused = {call.tags.call: ops.get(call.name) for call in op_calls(canonicalize(captured))}
+    return {
+        call.name: saved
+        for call in op_calls(graph)
+        if call.tags.call not in fused and (saved := unfused.get(call.tags.call))
+    }
 
 
 def _parameters(graph: Graph) -> dict[str, int]:
@@ -230,9 +249,9 @@ def _read(path: Path) -> _Contents:
         raise SettingsError(f"{path}: not a plan in autopar's JSON format, or damaged: {error}") from None
     if not isinstance(table, dict) or table.get("format") != FORMAT:
         raise SettingsError(f"{path}: not a plan: one has the key 'format', with the value '{FORMAT}'")
-    if table.get("version") not in VERSIONS:
+    if table.get("version") not in range(1, VERSION + 1):
         raise SettingsError(
-            f"{path}: version is {table.get('version')!r}, but this release of autopar reads versions 1 and 2"
+            f"{path}: version is {table.get('version')!r}, but this release of autopar reads versions 1 to {VERSION}"
         )
     # Entry by entry, so that an error names the one that is wrong.
     for section, kind in (("parameters", _Parameter), ("ops", _Op)):

@@ -12,7 +12,7 @@ from autopar.common.api import compile_only
 from autopar.engine.backend.cpu.lowering import lower
 from autopar.engine.distributed import resources
 from autopar.engine.planner.cost.peak_memory import PeakMemory
-from autopar.engine.planner.memory.fit import fit
+from autopar.engine.planner.memory.fit import Problem, fit
 from autopar.engine.planner.memory.fitted_plan import DoesNotFit
 from autopar.engine.planner.memory.interpolate import Interpolation
 from autopar.engine.planner.search.presets import STRATEGIES, StrategyError
@@ -182,7 +182,7 @@ def test_a_sharded_parameter_is_gathered_again_for_the_backward_pass():
 def test_layers_change_from_one_plan_to_a_leaner_one_by_one():
     depth, weight = 6, 256 * 256 * 4
     graph = square_layers("zero2", depth).stage_plan.original
-    fast, lean = (fit(graph, 8, strategy=name) for name in ("zero2", "zero3"))
+    fast, lean = (fit(Problem(graph, 8), strategy=name) for name in ("zero2", "zero3"))
     mixtures = Interpolation(fast, lean)
     assert len(mixtures.savings) == depth
     for count in range(depth + 1):
@@ -192,20 +192,20 @@ def test_layers_change_from_one_plan_to_a_leaner_one_by_one():
     assert PeakMemory(mixtures.plan(depth)).peak_bytes == lean.peak_bytes < fast.peak_bytes - 3 * weight
 
 
-def test_no_hand_made_plan_that_fits_is_faster():
+def test_no_preset_that_fits_is_faster():
     graph = compiled(deep(depth=3)).stage_plan.original
-    limit = fit(graph, 2).peak_bytes * 4 // 5
-    chosen, rivals = fit(graph, 2, limit=limit), []
+    limit = fit(Problem(graph, 2)).peak_bytes * 4 // 5
+    chosen, rivals = fit(Problem(graph, 2), limit=limit), []
     for name in STRATEGIES[1:]:
         with contextlib.suppress(DoesNotFit, StrategyError):
-            rivals.append(fit(graph, 2, strategy=name, limit=limit).seconds)
+            rivals.append(fit(Problem(graph, 2), strategy=name, limit=limit).seconds)
     assert chosen.lower_bound <= chosen.seconds <= min(rivals)
 
 
 @pytest.mark.parametrize("devices", [1, 3])
 def test_the_error_gives_a_limit_that_works(devices):
     context.set_auto_parallel_context(**on_devices(devices), memory_limit="100 KiB")
-    with pytest.raises(MemoryError, match=r"limit of 100 KiB \(102400 bytes\)") as caught:
+    with pytest.raises(MemoryError, match=r"limit of 100.0 KiB \(102400 bytes\)") as caught:
         parallel.plan(deep(), *batch())
     assert re.search(r"activation +float32\[\d+,\d+\] .*Block/.*test_memory.py:\d+", str(caught.value))
     rounded, exact = re.search(r"found for is (.+) \((\d+) bytes\)", str(caught.value)).groups()
@@ -219,7 +219,7 @@ def test_tensors_of_the_librarys_own_cells_have_the_users_line():
 
 def test_a_model_too_large_for_this_machine_is_refused_before_it_is_allocated():
     net = nn.Dense(1 << 22, 1 << 22)
-    with pytest.raises(MemoryError, match=r"64 TiB +state +float32\[4194304,4194304\] +weight"):
+    with pytest.raises(MemoryError, match=r"64.0 TiB +state +float32\[4194304,4194304\] +weight"):
         net(ops.ones((1, 1 << 22)))
 
 
@@ -253,10 +253,10 @@ def test_a_bad_limit_is_refused(limit):
     assert context.get_auto_parallel_context("memory_limit") is None
 
 
-def test_a_hand_made_plan_recomputes_too():
+def test_a_preset_recomputes_too():
     graph = compiled(deep()).stage_plan.original
-    free = fit(graph, 4, strategy="data_parallel")
-    tight = fit(graph, 4, strategy="data_parallel", limit=free.peak_bytes * 2 // 3)
+    free = fit(Problem(graph, 4), strategy="data_parallel")
+    tight = fit(Problem(graph, 4), strategy="data_parallel", limit=free.peak_bytes * 2 // 3)
     assert tight.recomputed
     assert tight.state_shardings == free.state_shardings
     assert tight.peak_bytes <= tight.memory_limit

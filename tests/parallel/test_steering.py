@@ -84,6 +84,60 @@ def test_version_1_opens(tmp_path, encoding):
     assert products(net) == [[[1, 1], [1, 4]], [[1, 4], [4, 1]]]
 
 
+class SelfAttention(nn.Cell):
+    def __init__(self):
+        super().__init__()
+        self.wq, self.wk, self.wv, self.wo = (Parameter(initializer("normal", (32, 32))) for _ in range(4))
+
+    def construct(self, x):
+        q, k, v = ops.matmul(x, self.wq), ops.matmul(x, self.wk), ops.matmul(x, self.wv)
+        return ops.matmul(ops.matmul(ops.softmax(ops.matmul(q, k.swapaxes(1, 2))), v), self.wo)
+
+
+def attention_plan(tokens, **settings):
+    """The plan's peak bytes, and the slices of each matmul's operands."""
+    context.reset_auto_parallel_context()
+    context.set_auto_parallel_context(
+        parallel_mode="auto_parallel", device_num=2, full_batch=True, **settings
+    )
+    step, x = training(SelfAttention(), nn.SGD), blank(2, tokens, 32)
+    peak = parallel.plan(step, x, x).to_dict(baselines=False)["peak_bytes"]
+    ops = _cell_graph_executor._get_shard_strategy(step)
+    return peak, [slices for name, slices in ops.items() if "matmul" in name]
+
+
+@pytest.mark.parametrize("version", [1, 2])
+@pytest.mark.parametrize("tokens", [2048, 4096], ids=["as saved", "longer"])
+def test_attention_stays_fused_under_a_plan_file(version, tokens):
+    path = FIXTURE.with_name(f"plan-v{version}-attention.json")
+    peak, matmuls = attention_plan(tokens, strategy_ckpt_load_file=path)
+    scores_per_device = tokens * tokens * 4
+    assert len(matmuls) == 4 and peak < scores_per_device / 3
+
+
+def test_version_1_keeps_the_ops_that_fusion_renumbers(tmp_path):
+    """The output projection is the sixth matmul in the file, and the fourth in the graph."""
+    old, new = FIXTURE.with_name("plan-v1-attention.json"), tmp_path / "plan.json"
+    _, matmuls = attention_plan(2048, strategy_ckpt_load_file=old, strategy_ckpt_save_file=new)
+    assert matmuls == [[[1, 1, 1], [1, 2]]] * 4
+    before, after = (json.loads(path.read_text()) for path in (old, new))
+    assert (before["version"], after["version"]) == (1, 2) and after["parameters"] == before["parameters"]
+    assert attention_plan(2048, strategy_ckpt_load_file=new)[1] == matmuls
+
+
+def test_the_newest_version_is_always_written(tmp_path):
+    shardings(Net(), blank(8, 16), strategy_ckpt_save_file=tmp_path / "plan.json")
+    assert json.loads((tmp_path / "plan.json").read_text())["version"] == 2
+
+
+def test_the_report_says_when_a_later_graph_cannot_follow_the_preset():
+    shardings(step := training(net := Net()), strategy="zero3")
+    assert "strategy" not in parallel.plan(step, blank(8, 16), blank(8, 8)).summary()
+    plan = parallel.plan(net, blank(1, 16))
+    assert "auto, since the strategy 'zero3' can't apply" in plan.summary()
+    assert "The strategy is auto, since" in plan.to_html()
+
+
 def test_a_pin_in_the_code_outranks_the_file():
     shardings(net := Net(((4, 1), (1, 1))), blank(8, 16), strategy_ckpt_load_file=FIXTURE)
     assert products(net) == [[[4, 1], [1, 1]], [[1, 4], [4, 1]]]

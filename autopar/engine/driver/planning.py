@@ -13,7 +13,7 @@ from ..ir.graph import Graph
 from ..options import Options
 from ..passes.loop_phases import loop_of
 from ..passes.remat import rematerialize_marked
-from ..planner.memory.fit import fit
+from ..planner.memory.fit import Problem, fit
 from ..planner.memory.fitted_plan import DoesNotFit, FittedPlan
 from ..planner.pipeline.plan import Plan
 from ..planner.pipeline.split import Stage
@@ -152,7 +152,7 @@ class _Planning:
             needed, limit = self._measure(own, measured_ranks), self._options.memory_limit
             if limit and needed > limit:
                 return self._fit(plan.split.stages[stage], own.mesh.size, measured_ranks)
-            return own.but(lowered_bytes=needed)
+            return own.annotated(lowered_bytes=needed)
 
         if not measured_ranks:
             return plan
@@ -175,12 +175,13 @@ class _Planning:
                 shardings = fully_sharded(
                     search(graph, devices, cluster, inputs, state, strategy), state, places
                 )
-            return fit(graph, devices, cluster, inputs, shardings, strategy, options.memory_limit, measure)
+            problem = Problem(graph, devices, cluster, inputs, shardings)
+            return fit(problem, strategy, options.memory_limit, measure)
 
         try:
             return by(options.strategy)
-        except StrategyError:
+        except StrategyError as error:
             # A preset says how to train. A job's other graphs, which may have one row, only follow it.
             if graph.has_backward_pass and not any(state):
                 raise
-            return by("auto")
+            return by("auto").annotated(preset_fallback=str(error))

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-from ..planner.memory.fit import fit
+from ..planner.memory.fit import Problem, fit_baseline
 from ..planner.memory.fitted_plan import DoesNotFit
 from ..planner.search.presets import STRATEGIES, StrategyError
 from ..sharding.sharding import Sharding
@@ -26,11 +26,10 @@ class Comparison:
         self.inapplicable: dict[str, str] = {}
         """The reason for each of the others."""
         plan = chosen.plan
-        problem = chosen.graph, chosen.devices, plan.cluster, input_shardings
+        problem = Problem(chosen.graph, chosen.devices, plan.cluster, input_shardings)
         for name in STRATEGIES[1:]:
             try:
-                found = fit(*problem, strategy=name, limit=plan.memory_limit, is_baseline=True)
-                self.baselines[name] = Report(found)
+                self.baselines[name] = Report(fit_baseline(problem, name, plan.memory_limit))
             except DoesNotFit as error:
                 self.baselines[name] = Report(error.least)
             except StrategyError as error:

@@ -16,7 +16,7 @@ from .text import Report
 def report_of(plan: Plan) -> Report:
     if plan.stage_count > 1:
         return PipelineReport(plan)
-    return Report(plan.stage_plan(0).but(search_seconds=plan.search_seconds))
+    return Report(plan.stage_plan(0).annotated(search_seconds=plan.search_seconds))
 
 
 class PipelineReport(Report):
@@ -30,6 +30,7 @@ class PipelineReport(Report):
         self.step_seconds = max(spans[-1].end for spans in self.schedule)
         self.peak_bytes, self.search_seconds = pipeline.peak_bytes, pipeline.search_seconds
         self.lower_bound = pipeline.lower_bound
+        self.preset_fallback = max(plan.preset_fallback for plan in pipeline.found.values())
         self.recomputed = max(stage["recomputed_operations"] for stage in self.stages())
         self.comm_seconds, self.comm_bytes = max(map(_communication, pipeline.found.values()))
 

@@ -13,7 +13,7 @@ from dataclasses import replace
 from ..ir.graph import Graph, Node
 from ..passes.loop_phases import loop_of
 from ..planner.cost.micro_batches import batch_dimensions
-from ..planner.memory.fit import fit
+from ..planner.memory.fit import Problem, fit
 from ..planner.memory.fitted_plan import FittedPlan
 from ..planner.pipeline.plan import Plan
 from ..planner.pipeline.split import Stage
@@ -63,7 +63,9 @@ def _megatron(
             Sharding.replicated(mesh, value.ndim) if is_everywhere(value) else None
             for value in stage.graph.state
         ]
-        return fit(stage.graph, devices, stage_search.cluster, None, state, strategy).but(memory_limit=limit)
+        return fit(Problem(stage.graph, devices, stage_search.cluster, None, state), strategy).annotated(
+            memory_limit=limit
+        )
 
     pipeline = stage_search.pipeline(count, preferred_stages, planned)
     assert pipeline is not None

@@ -41,6 +41,7 @@ class Report:
         )
         self.graph, self.devices, self.shape = plan.original, plan.mesh.size, plan.mesh.shape
         self.search_seconds, self.recomputed = plan.search_seconds, len(plan.recomputed)
+        self.preset_fallback = plan.preset_fallback
         self.micro_batches = loop.count if (loop := loop_of(plan.graph)) else 1
         self.collectives = [move for move in self.peak_memory.spmd_graph.moves if move.step.is_collective]
         self.comm_bytes = sum(map(bytes_sent, self.collectives))
@@ -132,6 +133,9 @@ class Report:
     def schedule_text(self) -> str:
         return f"{self.micro_batches} micro-batches, one after another" if self.micro_batches > 1 else ""
 
+    def strategy_text(self) -> str:
+        return self.preset_fallback and f"auto, since {self.preset_fallback}"
+
     def stage_table(self) -> str:
         return ""
 
@@ -182,6 +186,7 @@ class Report:
         memory = f"{size_text(self.peak_bytes)} at the peak, {self.limit_text()}"
         lines = {
             "mesh": self.mesh_text(),
+            "strategy": self.strategy_text(),
             "schedule": self.schedule_text(),
             "parameters": _holdings(self.state.parameters),
             "optimizer": _holdings(self.state.optimizer),

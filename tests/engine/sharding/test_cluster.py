@@ -2,8 +2,10 @@ from pathlib import Path
 
 import pytest
 
+from autopar.engine.planner.search.search import search
 from autopar.engine.sharding.cluster import Cluster, Device, Link, MatmulRates, load_cluster, parse_bytes
 from autopar.engine.util.toml import SettingsError
+from tests.engine.planner.search.test_search import mlp_step, slices
 
 FIXTURE = Path(__file__).parent / "fixtures" / "cluster-v1.toml"
 VERSION_1 = Cluster(Device(1000, 200.5), Link(5, 25))
@@ -86,3 +88,15 @@ def test_a_fault_names_the_file_and_the_key(tmp_path, text, message):
     (tmp_path / "c.toml").write_bytes(text if isinstance(text, bytes) else text.encode())
     with pytest.raises(SettingsError, match=f"c.toml: {message}"):
         load_cluster(tmp_path / "c.toml")
+
+
+def test_a_version_1_file_of_gpus_shards_as_its_successor_does():
+    """Version 1 has one rate for all dtypes, that of bfloat16, so its float32 step is optimistic."""
+    graph, paths = (
+        mlp_step([4096, 65536, 4096], 256),
+        (FIXTURE.with_name("cluster-v1-a100.toml"), "a100-80gb"),
+    )
+    old, new = (search(graph, 8, load_cluster(path)) for path in paths)
+    assert old.mesh == new.mesh and slices(old) == slices(new) == ({8}, {8})
+    matmul_seconds = 5 * 2 * 256 * 4096 * 65536 / 8 / 203e12
+    assert matmul_seconds < old.seconds < new.seconds

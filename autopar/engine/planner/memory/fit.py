@@ -4,6 +4,7 @@ import contextlib
 import functools
 import time
 from collections.abc import Callable, Hashable, Sequence
+from typing import NamedTuple
 
 from ...ir.graph import Graph
 from ...sharding.cluster import Cluster
@@ -23,105 +24,158 @@ _HEADROOM = 1.005
 
 _MOST_CORRECTIONS = 4
 
-_Given = tuple[Sharding | None, ...] | None
+Measure = Callable[[FittedPlan], int]
+"""Lowers a plan, and gives the bytes that its program needs."""
 
 
-@functools.lru_cache(maxsize=1)
-def _problem(
-    graph: Graph, devices: int, cluster: Cluster, inputs: _Given, state: _Given
-) -> tuple[Callable[[str], MultiplierSearch], dict[Hashable, int]]:
-    """The MultiplierSearch of each strategy, and the bytes of the plans that have been measured.
+class Problem(NamedTuple):
+    """A graph to plan for a cluster. The fields are the arguments of `Search`."""
 
-    The hand-made plans that are shown beside a plan are for the same graph, so they reuse both.
-    """
-    search = Search(graph, devices, cluster, inputs, state)
-    whole = tuple(place for place in range(len(graph.inputs)) if not (inputs and inputs[place]))
-    return functools.cache(lambda strategy: MultiplierSearch(search, strategy, whole)), {}
+    graph: Graph
+    devices: int
+    cluster: Cluster | None = None
+    input_shardings: Sequence[Sharding | None] | None = None
+    state_shardings: Sequence[Sharding | None] | None = None
 
 
 @collector_paused
 def fit(
-    graph: Graph,
-    devices: int,
-    cluster: Cluster | None = None,
-    input_shardings: Sequence[Sharding | None] | None = None,
-    state_shardings: Sequence[Sharding | None] | None = None,
-    strategy: str = "auto",
-    limit: int | None = None,
-    measure: Callable[[FittedPlan], int] | None = None,
-    is_baseline: bool = False,
+    problem: Problem, strategy: str = "auto", limit: int | None = None, measure: Measure | None = None
 ) -> FittedPlan:
-    """As `search`, within `limit` bytes a device. Raises DoesNotFit.
+    """The fastest plan within `limit` bytes a device. Raises DoesNotFit.
 
-    `measure` gives what a plan really needs, and has the last word. Without it the prediction does.
-    A plan that `is_baseline`, and so only for comparison, gets no bound of its own for the limit; and if its state
-    alone exceeds that, it fails at once, with the fastest plan in place of the leanest.
+    With `measure`, measured memory decides whether a plan fits. Without it, predicted memory does.
     """
-    start = time.perf_counter()
-    given = (tuple(each) if each and any(each) else None for each in (input_shardings, state_shardings))
-    pricing, measured = _problem(graph, devices, cluster or Cluster(), *given)
-    own = pricing(strategy)
+    fitter = _Fitter(problem, strategy, limit, measure)
+    if limit is None or fitter.fastest_fits(limit):
+        return fitter.measured(fitter.own.fastest)
+    best = fitter.constrained(limit)
+    bound = fitter.own.lower_bound(max(limit, best.peak_bytes))
+    return fitter.measured(best).annotated(lower_bound=bound, search_seconds=fitter.seconds)
 
-    @functools.cache
-    def finished(plan: FittedPlan) -> FittedPlan:
-        nonlocal start
-        spent, key = time.perf_counter() - start, (plan.seconds, plan.held_bytes, plan.recomputed)
-        lowered_bytes = measured.get(key) if is_baseline else None
-        if measure and limit:
-            lowered_bytes = measured[key] = measure(plan)
-        start = time.perf_counter() - spent  # Lowering is no part of the search.
-        findings = {"lower_bound": own.fastest.lower_bound, "search_seconds": spent, "memory_price": 0.0}
-        return plan.but(**findings, memory_limit=limit, lowered_bytes=lowered_bytes)
 
-    if limit is None:
-        return finished(own.fastest)
-    if is_baseline and own.least_state > limit:
-        raise DoesNotFit(finished(own.fastest))
-    reach = limit * _MODEL_ERROR if measure else limit
-    is_hopeful = _all_bytes(graph) <= limit or own.fastest.peak_bytes <= reach
-    if is_hopeful and finished(own.fastest).peak_bytes <= limit:
-        return finished(own.fastest)
+@collector_paused
+def fit_baseline(problem: Problem, strategy: str, limit: int | None) -> FittedPlan:
+    """A quicker `fit`, for a plan that is only compared with. It lowers nothing, and its bound ignores the limit.
 
-    def leanest(each: MultiplierSearch) -> list[FittedPlan]:
-        """Those worth measuring, the fastest first.
+    If the state alone exceeds the limit, it raises DoesNotFit at once, with the fastest plan.
+    """
+    fitter = _Fitter(problem, strategy, limit, None, reuses_measurements=True)
+    if limit is not None and fitter.own.least_state > limit:
+        raise DoesNotFit(fitter.measured(fitter.own.fastest))
+    if limit is None or fitter.fastest_fits(limit):
+        return fitter.measured(fitter.own.fastest)
+    return fitter.measured(fitter.constrained(limit))
 
-        They don't depend on the limit, so the least of them is there again when it is given as the limit.
-        """
-        plans = sorted(each.leanest(), key=lambda plan: plan.seconds)
-        most = max(reach, min(plan.peak_bytes for plan in plans))
-        return [plan for plan in plans if plan.peak_bytes <= most]
 
-    def first_fitting(plans: list[FittedPlan], best: FittedPlan | None) -> FittedPlan | None:
-        faster = (plan for plan in plans if best is None or plan.seconds < best.seconds)
-        return next((plan for plan in faster if finished(plan).peak_bytes <= limit), best)
+@functools.lru_cache(maxsize=1)
+def _shared(problem: Problem) -> tuple[Callable[[str], MultiplierSearch], dict[Hashable, int]]:
+    """The MultiplierSearch of each strategy, and the bytes of each measured plan. The baselines reuse both."""
+    search, inputs = Search(*problem), problem.input_shardings
+    whole = tuple(index for index in range(len(problem.graph.inputs)) if not (inputs and inputs[index]))
+    return functools.cache(lambda strategy: MultiplierSearch(search, strategy, whole)), {}
 
-    def within(each: MultiplierSearch, target: float, best: FittedPlan | None) -> FittedPlan | None:
-        """Its fastest plan that fits, if that beats `best`. Where the prediction was too low, it aims lower."""
+
+def _hashable(problem: Problem) -> Problem:
+    inputs, state = (tuple(each) if each and any(each) else None for each in problem[3:])
+    return Problem(problem.graph, problem.devices, problem.cluster or Cluster(), inputs, state)
+
+
+class _Fitter:
+    """One call of `fit`: proposes plans by their predicted memory, and accepts them by their measured memory."""
+
+    def __init__(
+        self,
+        problem: Problem,
+        strategy: str,
+        limit: int | None,
+        measure: Measure | None,
+        reuses_measurements: bool = False,
+    ) -> None:
+        self._start = time.perf_counter()
+        self._problem, self._strategy, self._limit, self._measure = problem, strategy, limit, measure
+        self._reuses_measurements = reuses_measurements
+        self._search_of, self._measurements = _shared(_hashable(problem))
+        self._plans: dict[FittedPlan, FittedPlan] = {}
+        self._worth_measuring = (limit or 0) * (_MODEL_ERROR if measure else 1)
+        self.own = self._search_of(strategy)
+
+    @property
+    def seconds(self) -> float:
+        """The time spent so far, without that of lowering."""
+        return time.perf_counter() - self._start
+
+    def measured(self, plan: FittedPlan) -> FittedPlan:
+        """The plan with the limit, the search's figures and, if it can be had, its measured memory."""
+        if plan not in self._plans:
+            seconds, key = self.seconds, (plan.seconds, plan.held_bytes, plan.recomputed)
+            nbytes = self._measurements.get(key) if self._reuses_measurements else None
+            if self._measure and self._limit:
+                nbytes = self._measurements[key] = self._measure(plan)
+            self._start = time.perf_counter() - seconds
+            self._plans[plan] = plan.annotated(
+                lower_bound=self.own.fastest.lower_bound,
+                search_seconds=seconds,
+                memory_price=0.0,
+                memory_limit=self._limit,
+                lowered_bytes=nbytes,
+            )
+        return self._plans[plan]
+
+    def fastest_fits(self, limit: int) -> bool:
+        fastest = self.own.fastest
+        may_fit = _all_bytes(self._problem.graph) <= limit or fastest.peak_bytes <= self._worth_measuring
+        return may_fit and self.measured(fastest).peak_bytes <= limit
+
+    def constrained(self, limit: int) -> FittedPlan:
+        """The fastest plan that fits, given that the unconstrained optimum doesn't. Raises DoesNotFit."""
+        presets = self._presets()
+        best = self._improve(self.own, limit / _HEADROOM if self._measure else limit, limit, None)
+        for preset in presets:
+            best = self._improve(preset, limit, limit, best)
+        if best := best or self._first_fitting(self.own, limit, None):
+            return best
+        smallest = map(self.measured, self._min_memory_plans(self.own))
+        raise DoesNotFit(min(smallest, key=lambda plan: plan.peak_bytes))
+
+    def _presets(self) -> list[MultiplierSearch]:
+        """The presets that might beat "auto", whose multiplier sees only held bytes and misses transient peaks."""
+        found = []
+        is_free = self._strategy == "auto" and len(self.own.fastest.mesh.shape) <= FREE_AXES
+        for name in STRATEGIES[1:] if is_free and self._problem.devices > 1 else ():
+            with contextlib.suppress(StrategyError):
+                found.append(self._search_of(name))
+        return found
+
+    def _improve(
+        self, search: MultiplierSearch, target: float, limit: int, best: FittedPlan | None
+    ) -> FittedPlan | None:
+        """The search's fastest plan that fits, if it beats `best`. An underestimate lowers the target."""
         for attempt in range(_MOST_CORRECTIONS):
-            plan = each.best(target, best)
+            plan = search.best(target, best)
             if plan is None or plan is best:
-                return first_fitting(leanest(each), best) if attempt else best
-            if (excess := finished(plan).peak_bytes - limit) <= 0:
+                return self._first_fitting(search, limit, best) if attempt else best
+            if (excess := self.measured(plan).peak_bytes - limit) <= 0:
                 return plan
             target = plan.peak_bytes - excess * 2**attempt
         return best
 
-    # A price for what is held misses plans whose peak is a passing one, and a hand-made plan may be among them.
-    entrants = [own]
-    if strategy == "auto" and devices > 1 and len(own.fastest.mesh.shape) <= FREE_AXES:
-        for name in STRATEGIES[1:]:
-            with contextlib.suppress(StrategyError):
-                entrants.append(pricing(name))
-    best = within(own, limit / _HEADROOM if measure else limit, None)
-    for rival in entrants[1:]:
-        best = within(rival, limit, best)
+    def _first_fitting(
+        self, search: MultiplierSearch, limit: int, best: FittedPlan | None
+    ) -> FittedPlan | None:
+        faster = (
+            plan for plan in self._min_memory_plans(search) if best is None or plan.seconds < best.seconds
+        )
+        return next((plan for plan in faster if self.measured(plan).peak_bytes <= limit), best)
 
-    if (best := best or first_fitting(leanest(own), None)) is None:
-        raise DoesNotFit(min(map(finished, leanest(own)), key=lambda plan: plan.peak_bytes))
-    if is_baseline:
-        return finished(best)
-    bound = own.lower_bound(max(limit, best.peak_bytes))
-    return finished(best).but(lower_bound=bound, search_seconds=time.perf_counter() - start)
+    def _min_memory_plans(self, search: MultiplierSearch) -> list[FittedPlan]:
+        """The minimum-memory plans that are worth measuring, fastest first.
+
+        They don't depend on the limit, so the figure that DoesNotFit reports works as a limit.
+        """
+        plans = sorted(search.leanest(), key=lambda plan: plan.seconds)
+        most = max(self._worth_measuring, min(plan.peak_bytes for plan in plans))
+        return [plan for plan in plans if plan.peak_bytes <= most]
 
 
 def _all_bytes(graph: Graph) -> int:

@@ -13,6 +13,7 @@ from ...ir.graph import Graph
 from ...passes.remat import rematerialize
 from ...sharding.plan import ShardingPlan
 from ...sharding.sharding import Sharding
+from ...util.formatting import counted, size_text
 from ..cost.peak_memory import PeakMemory
 
 _LARGEST_SHOWN = 8
@@ -30,6 +31,10 @@ class FittedPlan(ShardingPlan):
     memory_limit: int | None = None
     lowered_bytes: int | None = None
     """What its program needs on the fullest device, if it has been lowered."""
+    preset_fallback: str = ""
+    """Why the user's preset was replaced by "auto", if it was."""
+    unannotated: FittedPlan | None = None
+    """The plan that `annotated` made this one from."""
 
     @classmethod
     def of(cls, plan: ShardingPlan, **more: Any) -> FittedPlan:
@@ -37,11 +42,9 @@ class FittedPlan(ShardingPlan):
         own.setdefault("original", plan.graph)
         return cls(**own | more)
 
-    def but(self, **findings: Any) -> FittedPlan:
-        """With other figures. The shardings stay, so a footprint that is known does too."""
-        changed = replace(self, **findings)
-        vars(changed).update({"peak_memory": self.peak_memory} if "peak_memory" in vars(self) else {})
-        return changed
+    def annotated(self, **figures: Any) -> FittedPlan:
+        """The same shardings with other figures. Both plans share one estimate of peak memory."""
+        return replace(self, unannotated=self.unannotated or self, **figures)
 
     @property
     def shardings(self) -> tuple[Any, ...]:
@@ -63,6 +66,8 @@ class FittedPlan(ShardingPlan):
 
     @functools.cached_property
     def peak_memory(self) -> PeakMemory:
+        if (base := self.unannotated) and base.graph is self.graph and base.shardings == self.shardings:
+            return base.peak_memory
         return PeakMemory(self.as_fed)
 
     @property
@@ -71,7 +76,8 @@ class FittedPlan(ShardingPlan):
 
     def to_choices(self) -> dict[str, Any]:
         return super().to_choices() | {
-            name: getattr(self, name) for name in ("recomputed", "whole_inputs", "memory_limit")
+            name: getattr(self, name)
+            for name in ("recomputed", "whole_inputs", "memory_limit", "preset_fallback")
         }
 
     @classmethod
@@ -85,6 +91,7 @@ class FittedPlan(ShardingPlan):
             recomputed=places,
             whole_inputs=whole_inputs,
             memory_limit=data["memory_limit"],
+            preset_fallback=data["preset_fallback"],
         )
 
 
@@ -102,14 +109,14 @@ class DoesNotFit(MemoryError, RuntimeError):
         for tensor in held:
             roles[tensor.role] += tensor.type.nbytes
         lines = [
-            f"no plan for {devices} device{'s' * (devices > 1)} fits in the memory limit of {_size(limit)} "
+            f"no plan for {counted(devices, 'device')} fits in the memory limit of {size_text(limit)} "
             f"({limit} bytes) a device.",
-            f"The least memory that a plan was found for is {_size(needed)} ({needed} bytes): "
-            + ", ".join(f"{role} {_size(nbytes)}" for role, nbytes in roles.most_common())
+            f"The least memory that a plan was found for is {size_text(_rounded_up(needed))} ({needed} bytes): "
+            + ", ".join(f"{role} {size_text(nbytes)}" for role, nbytes in roles.most_common())
             + ".",
             "The largest tensors at its peak, as a device holds them:",
             *(
-                f"  {_size(tensor.type.nbytes):>10}  {tensor.role:10}  {tensor.type}  {tensor.name}"
+                f"  {size_text(tensor.type.nbytes):>10}  {tensor.role:10}  {tensor.type}  {tensor.name}"
                 for tensor in held[:_LARGEST_SHOWN]
             ),
             f"Use more devices, a smaller batch or a smaller model, or set memory_limit={needed} or more.",
@@ -117,7 +124,7 @@ class DoesNotFit(MemoryError, RuntimeError):
         return "\n".join(lines)
 
 
-def _size(count: int) -> str:
-    """Rounded up, so that the figure serves as a limit."""
-    power = min(4, max(count.bit_length() - 1, 0) // 10)
-    return f"{math.ceil(count * 100 / 1024**power) / 100:g} {('B', 'KiB', 'MiB', 'GiB', 'TiB')[power]}"
+def _rounded_up(nbytes: int) -> float:
+    """The size, rounded up to the last digit that `size_text` shows, so that the text works as a limit."""
+    tenth = 1024 ** (max(nbytes.bit_length() - 1, 0) // 10) / 10
+    return math.ceil(nbytes / tenth) * tenth

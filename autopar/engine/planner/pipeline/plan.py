@@ -105,7 +105,8 @@ class Plan:
             representative = self.representatives[self.stage_of(rank)]
             most[representative] = max(most[representative], nbytes)
         return replace(
-            self, found={stage: plan.but(lowered_bytes=most[stage]) for stage, plan in self.found.items()}
+            self,
+            found={stage: plan.annotated(lowered_bytes=most[stage]) for stage, plan in self.found.items()},
         )
 
     def shardings(self, end: str) -> list[list[Sharding | None]]:

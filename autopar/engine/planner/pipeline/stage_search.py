@@ -12,6 +12,7 @@ from typing import Any
 from ...ir.graph import Graph, Value
 from ...passes.loop_phases import loop_of
 from ...sharding.cluster import Cluster
+from ...sharding.constraints import ConstraintError
 from ...sharding.sharding import Sharding
 from ...sharding.strategies import StrategySpaces
 from ...spmd.schedule import MOST_WARMUP_DEPTH
@@ -188,8 +189,7 @@ class StageSearch:
                 break
             try:
                 found = Plan.unstaged(unstaged()) if count == 1 else self._with_best_cuts(count, fit, seconds)
-            except (RuntimeError, StageError, StrategyError) as error:
-                # It doesn't fit, or a pin needs more ranks than a stage has.
+            except (ConstraintError, DoesNotFit, StageError, StrategyError) as error:
                 failures.append(error)
                 continue
             if found and (own := step_seconds(found)) < seconds:
@@ -232,7 +232,7 @@ class StageSearch:
         runs, ranks_per_stage = self._micro_batches, self.devices // count
         passes, once = self.stage_cuts.seconds() / self.devices, 0.0
         if sample := self._sample:
-            with contextlib.suppress(RuntimeError):
+            with contextlib.suppress(ConstraintError):  # A constraint may need more ranks than a stage has.
                 graph, share = sample
                 times = stage_times(FittedPlan.of(search(graph, ranks_per_stage, self.cluster)))
                 scale = _SAMPLE_MARGIN / share / count

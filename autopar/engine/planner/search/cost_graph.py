@@ -25,6 +25,7 @@ from ...sharding.sharding import Mesh, Sharding
 from ...sharding.strategies import PassPartial, Strategy, StrategySpace, StrategySpaces, replicated_strategy
 from ..cost.cost_model import CostModel
 from ..cost.micro_batches import SOURCES, held_copies
+from ..solver.series_parallel import SeriesParallelReduction
 from .presets import AxisRole, AxisRoles
 
 TIE_SHARE = 1e-8
@@ -145,6 +146,10 @@ class CostGraph:
         return ShardingPlan(
             graph, mesh, self.model.cluster, inputs, ends[count:], ends[:count], strategies, reshard_points
         )
+
+    def reduction(self) -> SeriesParallelReduction:
+        fixed = (variable for variable, choice in enumerate(self.choices) if choice.is_fixed)
+        return SeriesParallelReduction(self.choices, self.network.edges(data="passage"), fixed)
 
     def held_bytes(self, chosen: Sequence[Strategy]) -> int:
         held = {variable: choice.held for variable, choice in enumerate(self.choices) if choice.held}

@@ -15,7 +15,6 @@ from ...sharding.plan import ShardingPlan
 from ...sharding.sharding import Mesh, Sharding
 from ...sharding.strategies import Strategy, replicated_strategy
 from ..cost.cost_model import CostModel
-from ..solver.series_parallel import SeriesParallelReduction
 from ..solver.trws import MessageSchedule
 from .coordinate_descent import CoordinateDescent
 from .cost_graph import CostGraph, DecisionVariable
@@ -148,7 +147,7 @@ class Search:
 
     @functools.cached_property
     def _schedule(self) -> MessageSchedule:
-        return MessageSchedule(SeriesParallelReduction(self.costs))
+        return MessageSchedule(self.costs.reduction())
 
     def _suiting(self, name: str) -> list[Mesh]:
         if name == "auto":

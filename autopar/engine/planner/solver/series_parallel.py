@@ -5,12 +5,10 @@ and each price repeats, is that of one layer however many the model has.
 """
 
 from collections import Counter
-from collections.abc import Callable, Hashable, Iterable
+from collections.abc import Callable, Hashable, Iterable, Sequence
 from typing import Any
 
 import numpy as np
-
-from ..search.cost_graph import CostGraph, DecisionVariable, ReshardEdge
 
 Term = int
 """The number of a formula, whose value is a vector or a matrix. `~term` is the matrix transposed."""
@@ -22,19 +20,23 @@ Neighbours = dict[int, tuple[Term, ...]]
 
 
 class SeriesParallelReduction:
-    def __init__(self, costs: CostGraph) -> None:
+    """The reduction of a graph's structure. Variables of equal kinds have equal costs, and so do edges."""
+
+    def __init__(
+        self, kinds: Sequence[Hashable], edges: Iterable[tuple[int, int, Hashable]], fixed: Iterable[int]
+    ) -> None:
+        """`kinds` has each variable's kind, `edges` two variables and a kind, and `fixed` have one option."""
         self._formulas: dict[tuple[Any, ...], Term] = {}
         self._constants: Counter[Term] = Counter()
         """Vectors of which only the least entry counts, so many times."""
         self._folded: list[tuple[int, Term, tuple[tuple[int, Term], ...]]] = []
-        self._own = {variable: [self._term("own", choice)] for variable, choice in enumerate(costs.choices)}
+        self._own = {variable: [self._term("own", kind)] for variable, kind in enumerate(kinds)}
         self._around: dict[int, Neighbours] = {variable: {} for variable in self._own}
-        for source, target, passage in costs.network.edges(data="passage"):
-            self._join(source, target, self._term("between", passage))
-        for variable, choice in enumerate(costs.choices):
-            if choice.is_fixed:
-                for other, matrix in self._detach(variable):
-                    self._own[other].append(self._term("row", matrix))
+        for source, target, kind in edges:
+            self._join(source, target, self._term("between", kind))
+        for variable in fixed:
+            for other, matrix in self._detach(variable):
+                self._own[other].append(self._term("row", matrix))
         while foldable := [variable for variable, around in self._around.items() if len(around) <= 2]:
             for variable in foldable:
                 self._fold(variable)
@@ -45,9 +47,8 @@ class SeriesParallelReduction:
             for variable, around in self._around.items()
         }
 
-    def evaluate(
-        self, own: Callable[[DecisionVariable], np.ndarray], between: Callable[[ReshardEdge], np.ndarray]
-    ) -> Values:
+    def evaluate(self, own: Callable[[Any], np.ndarray], between: Callable[[Any], np.ndarray]) -> Values:
+        """The value of every formula, given the cost vector of a variable's kind and the matrix of an edge's."""
         values: Values = {}
         for (operation, *terms), term in self._formulas.items():
             if operation in ("own", "between"):

@@ -22,7 +22,7 @@ from autopar.engine.ir.primitives.reduction import CumulativeSum
 from autopar.engine.ir.primitives.windows import Convolution, Window
 from autopar.engine.ir.types import BFLOAT16, FLOAT32, FLOAT64, TensorType
 from autopar.engine.planner.cost.cost_model import CostModel
-from autopar.engine.planner.memory.fit import fit
+from autopar.engine.planner.memory.fit import Problem, fit
 from autopar.engine.planner.search.search import search
 from autopar.engine.report.text import Report
 from autopar.engine.sharding.cluster import Cluster, Device, Link, NumPy
@@ -161,7 +161,7 @@ def test_the_predicted_traffic_is_that_of_the_lowered_program(family):
 @pytest.mark.parametrize("dtype", [FLOAT32, BFLOAT16])
 def test_the_predicted_peak_of_a_matmul_is_that_of_its_program(dtype):
     graph = graph_of(matmul, (512, 1024), (1024, 64), dtype=dtype)
-    assert fit(graph, 1).peak_bytes == pytest.approx(lower(graph).memory_bytes, rel=0.05)
+    assert fit(Problem(graph, 1)).peak_bytes == pytest.approx(lower(graph).memory_bytes, rel=0.05)
 
 
 def test_a_sharded_weight_is_gathered_from_where_it_lies():

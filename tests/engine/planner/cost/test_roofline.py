@@ -9,7 +9,7 @@ from autopar.engine.capture.tracing import capture
 from autopar.engine.ir.primitives.composite import Softmax
 from autopar.engine.ir.types import BFLOAT16, FLOAT32, FLOAT64
 from autopar.engine.passes.simplify import simplify
-from autopar.engine.planner.memory.fit import fit
+from autopar.engine.planner.memory.fit import Problem, fit
 from autopar.engine.planner.search.search import search
 from autopar.engine.report.text import Report
 from autopar.engine.sharding.cluster import Cluster, Device, MatmulRates, load_cluster
@@ -47,7 +47,7 @@ def test_attention_is_one_kernel_that_stores_no_scores():
     qkv = [Tensor(shape=(1, 8, 4096, 128), dtype=autopar.bfloat16) for _ in range(3)]
     types = [peek(each).type for each in qkv]
     graph = simplify(capture(lambda *qkv: ops.scaled_dot_product_attention(*qkv), qkv, {}, types).graph)
-    assert fit(graph, 1, Cluster(GPU)).peak_bytes == 4 * types[0].nbytes
+    assert fit(Problem(graph, 1, Cluster(GPU))).peak_bytes == 4 * types[0].nbytes
     matmuls, softmax = 4 * 8 * 4096**2 * 128 / 16e12, 8 * 4096**2 * 10 / 500e9
     assert matmuls < seconds(graph, GPU) < matmuls + softmax
 
@@ -55,7 +55,9 @@ def test_attention_is_one_kernel_that_stores_no_scores():
 @pytest.mark.parametrize(("dtype", "data_sheet"), [(FLOAT32, 67e12), (BFLOAT16, 989e12)])
 def test_an_h100_holds_only_a_matmuls_shards_and_nears_its_data_sheet(dtype, data_sheet):
     side = 16384
-    plan = fit(graph_of(matmul, (side, side), (side, side), dtype=dtype), 2, load_cluster("h100-80gb"))
+    plan = fit(
+        Problem(graph_of(matmul, (side, side), (side, side), dtype=dtype), 2, load_cluster("h100-80gb"))
+    )
     assert plan.peak_bytes == 2 * side**2 * dtype.itemsize
     assert 0.6 * data_sheet < side**3 / plan.seconds < data_sheet
 

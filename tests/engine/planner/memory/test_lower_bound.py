@@ -8,7 +8,7 @@ from autopar import nn
 from autopar.engine.ir.uses import Pass, passes
 from autopar.engine.passes.remat import can_rematerialize
 from autopar.engine.planner.cost.peak_memory import PeakMemory
-from autopar.engine.planner.memory.fit import fit
+from autopar.engine.planner.memory.fit import Problem, fit
 from autopar.engine.planner.memory.lower_bound import bound_within
 from autopar.engine.planner.memory.remat_plan import rematerialized_plan
 from autopar.engine.planner.search.coordinate_descent import priced_network
@@ -66,6 +66,6 @@ def test_the_bound_with_the_state_priced_meets_the_exact_optimum(price):
 @pytest.mark.parametrize(("rows", "width", "share"), [(1 << 18, 512, 0.7), (1 << 15, 4096, 0.5)])
 def test_the_bound_accounts_for_much_of_what_a_limit_costs(rows, width, share):
     graph = mlp_step([width] * 25, rows)
-    free = fit(graph, 8, GPUS)
-    tight = fit(graph, 8, GPUS, limit=int(free.peak_bytes * share))
+    free = fit(Problem(graph, 8, GPUS))
+    tight = fit(Problem(graph, 8, GPUS), limit=int(free.peak_bytes * share))
     assert free.seconds + (tight.seconds - free.seconds) / 3 < tight.lower_bound <= tight.seconds

@@ -13,7 +13,7 @@ from autopar.engine.ir.builder import Builder
 from autopar.engine.ir.primitives.contraction import contract
 from autopar.engine.ir.types import FLOAT32, TensorType
 from autopar.engine.passes.simplify import simplify
-from autopar.engine.planner.memory.fit import fit
+from autopar.engine.planner.memory.fit import Problem, fit
 from autopar.engine.planner.search.coordinate_descent import priced_network
 from autopar.engine.planner.search.cost_tables import Objective
 from autopar.engine.planner.search.presets import STRATEGIES, StrategyError
@@ -21,7 +21,6 @@ from autopar.engine.planner.search.search import Search, search
 from autopar.engine.planner.search.solve_mesh import Relaxed
 from autopar.engine.planner.solver import symmetry
 from autopar.engine.planner.solver.elimination import minimize, total_cost
-from autopar.engine.planner.solver.series_parallel import SeriesParallelReduction
 from autopar.engine.planner.solver.trws import MessageSchedule
 from autopar.engine.report.text import Report
 from autopar.engine.sharding.cluster import Cluster, Device, Link
@@ -72,7 +71,7 @@ def test_the_bound_of_tied_layers_holds_for_plans_that_treat_each_differently(mo
     choices, is_exact = minimize(network)
     best, plan = total_cost(network, choices), found.solve()
     assert is_exact
-    schedule = MessageSchedule(SeriesParallelReduction(found.costs))
+    schedule = MessageSchedule(found.costs.reduction())
     relaxed = Relaxed(Objective(found.tables(plan.mesh), 0, None), schedule, 0)
     while relaxed.advance():
         pass
@@ -182,6 +181,6 @@ def test_a_thousand_layers_need_no_recursion():
         for weight in weights:
             last = last + contract("ij,jk->ik", last, weight)
         graph = builder.finish([x], [last], weights, weights)
-    plan = fit(graph, 4, GPUS)
+    plan = fit(Problem(graph, 4, GPUS))
     assert sent(plan) == 0
     assert plan.peak_bytes == pytest.approx(1000 * 64 * 64 * 4, abs=5 * x.type.nbytes / 4)

@@ -1,0 +1,48 @@
+"""Which errors rule out a candidate of the stage search, and which end it."""
+
+import pytest
+
+from autopar.engine.passes.grad_accumulation import accumulating
+from autopar.engine.passes.loop_phases import phased
+from autopar.engine.planner.memory.fit import Problem, fit
+from autopar.engine.planner.pipeline import stage_search
+from autopar.engine.sharding.cluster import Cluster, Link
+from autopar.engine.sharding.constraints import ConstraintError
+from tests.engine.planner.search.test_search import mlp_step
+
+SLOW = Cluster(link=Link(8, 0.2))
+
+
+def raising(error):
+    def function(*_):
+        raise error
+
+    return function
+
+
+def fastest(fit_stage):
+    graph = phased(accumulating(mlp_step([512] * 17, 512), 8))
+    return stage_search.StageSearch(graph, 4, SLOW).fastest(fit_stage, lambda: fit(Problem(graph, 4, SLOW)))
+
+
+def fit_stage(stage, devices):
+    return fit(Problem(stage.graph, devices, SLOW))
+
+
+def test_an_unmet_constraint_only_rules_out_its_candidate():
+    assert fastest(fit_stage).stage_count > 1
+    assert fastest(raising(ConstraintError("too few ranks"))).stage_count == 1
+
+
+def test_another_error_in_a_stage_gets_through():
+    with pytest.raises(RuntimeError, match="the compiler failed"):
+        fastest(raising(RuntimeError("the compiler failed")))
+
+
+def test_another_error_in_the_sampled_layers_gets_through(monkeypatch):
+    monkeypatch.setattr(stage_search, "_LARGE", 0)
+    monkeypatch.setattr(stage_search, "search", raising(ConstraintError("too few ranks")))
+    assert fastest(fit_stage).stage_count > 1
+    monkeypatch.setattr(stage_search, "search", raising(RuntimeError("the search failed")))
+    with pytest.raises(RuntimeError, match="the search failed"):
+        fastest(fit_stage)

@@ -17,8 +17,8 @@ def random_layout(shape, mesh, chance):
     return sharding
 
 
-def random_plan(graph, chance, task=None, shapes=SHAPES):
-    """`task` gives one axis of every node its task of that number, so that a loop over it misses none."""
+def random_plan(graph, chance, axis_use=None, shapes=SHAPES):
+    """A random plan. `axis_use` picks that numbered use of one mesh axis at every node, so a sweep misses none."""
     mesh = Mesh(chance.choice(shapes))
     inputs, state = (
         [random_layout(value.shape, mesh, chance) if chance.random() < 0.6 else None for value in values]
@@ -27,11 +27,11 @@ def random_plan(graph, chance, task=None, shapes=SHAPES):
     search = Search(graph, mesh.size, Cluster(), inputs, state)
     tables, steered = search.tables(mesh), chance.randrange(len(mesh.shape))
 
-    def option(choice):
-        tasks = choice.space.tasks
-        assignment = [chance.choice(tasks) for _ in mesh.shape]
-        if task is not None and choice.node:
-            assignment[steered] = tasks[task % len(tasks)]
-        return chance.choice(tables.options(choice, (tuple(assignment),)).strategies)
+    def option(decision):
+        axis_uses = decision.space.axis_uses
+        assignment = [chance.choice(axis_uses) for _ in mesh.shape]
+        if axis_use is not None and decision.node:
+            assignment[steered] = axis_uses[axis_use % len(axis_uses)]
+        return chance.choice(tables.options(decision, (tuple(assignment),)).strategies)
 
-    return search.costs.plan(mesh, list(map(option, search.costs.choices)))
+    return search.costs.plan(mesh, list(map(option, search.costs.decisions)))

@@ -173,7 +173,7 @@ class Pinned(nn.Cell):
         (6, ((3, 1), (1, 2))),
     ],
 )
-def test_a_pin_is_honoured(devices, strategy, rows):
+def test_a_constraint_is_honoured(devices, strategy, rows):
     on(devices)
     x, weight = (np.random.default_rng(0).normal(size=shape) for shape in [(rows, 4), (4, 7)])
     chosen = compile_only(Pinned(ops.MatMul().shard(strategy), weight), [Tensor(x)])[0].stage_plan
@@ -189,12 +189,12 @@ def test_a_pin_is_honoured(devices, strategy, rows):
         (((8, 1), (1, 1)), r"shape \(8, 8\) into \(8, 1\): .* 8 parts, which is more than the 4 devices"),
         (((3, 1), (1, 1)), r"shape \(8, 8\) into \(3, 1\): .* 3 parts, which doesn't divide the 4 devices"),
         (((4, 1), (1, 4)), r"into \(4, 1\) and shape \(8, 8\) into \(1, 4\): .* 16 parts"),
-        (((1, 4), (2, 1)), r"into \(1, 4\) and shape \(8, 8\) into \(2, 1\): .* cut alike"),
+        (((1, 4), (2, 1)), r"into \(1, 4\) and shape \(8, 8\) into \(2, 1\): .* sharded alike"),
     ],
 )
-def test_an_impossible_pin_is_refused(strategy, message):
+def test_an_impossible_constraint_is_refused(strategy, message):
     on(4)
-    with pytest.raises(RuntimeError, match=rf"test_planning.py:\d+: For 'MatMul', can't cut .*{message}"):
+    with pytest.raises(RuntimeError, match=rf"test_planning.py:\d+: For 'MatMul', can't shard .*{message}"):
         parallel.plan(Pinned(ops.MatMul().shard(strategy), np.ones((8, 8), np.float32)), empty(8, 8))
 
 
@@ -210,7 +210,7 @@ def test_an_impossible_pin_is_refused(strategy, message):
         (9, ((2, 1), (1, 2))),
     ],
 )
-def test_a_pin_that_doesnt_divide_the_devices_leaves_some_empty(devices, strategy):
+def test_a_constraint_that_doesnt_divide_the_devices_leaves_some_empty(devices, strategy):
     on(devices)
     x, weight = (np.random.default_rng(0).normal(size=shape) for shape in [(8, 4), (4, 12)])
     chosen = compile_only(Pinned(ops.MatMul().shard(strategy), weight), [Tensor(x)])[0].stage_plan
@@ -222,7 +222,7 @@ def test_a_pin_that_doesnt_divide_the_devices_leaves_some_empty(devices, strateg
     assert_computes(chosen, [x, weight], [x @ weight, weight])
 
 
-def test_a_pin_on_a_dimension_that_the_op_needs_whole_is_the_operands_layout():
+def test_a_constraint_on_a_dimension_that_the_op_needs_whole_is_the_operands_layout():
     on(4)
     x = np.random.default_rng(0).normal(size=(6, 7))
     chosen = compile_only(Pinned(ops.Softmax().shard(((2, 2),))), [Tensor(x)])[0].stage_plan
@@ -274,7 +274,7 @@ def test_layers_that_are_pinned_alike_need_no_resharding_on_a_fine_mesh():
     assert sum(value.shape == (4096, 64) for value in moved) == 2  # into the last layer, and its partial sums
 
 
-def test_a_pin_in_a_branch_warns():
+def test_a_constraint_in_a_branch_warns():
     on(2)
     relu = ops.ReLU().shard(((2, 1),))
 
@@ -283,7 +283,7 @@ def test_a_pin_in_a_branch_warns():
             x = relu(x)
         return x
 
-    with pytest.warns(UserWarning, match="the pin of 'ReLU' has no effect"):
+    with pytest.warns(UserWarning, match=r"shard\(\) on 'ReLU' has no effect"):
         parallel.plan(net, empty(4, 4))
 
 

@@ -50,7 +50,7 @@ def products(net):
     ]
 
 
-def test_a_loaded_plan_takes_the_place_of_the_pins_that_made_it(tmp_path):
+def test_a_loaded_plan_takes_the_place_of_the_constraints_that_made_it(tmp_path):
     path = tmp_path / "new" / "plan.json"
     saved = shardings(training(Net(((1, 1), (1, 4)), ((1, 4), (4, 1)))), strategy_ckpt_save_file=path)
     assert saved["w1"] == [1, 4] and saved != shardings(training(Net()))
@@ -138,7 +138,7 @@ def test_the_report_says_when_a_later_graph_cannot_follow_the_preset():
     assert "The strategy is auto, since" in plan.to_html()
 
 
-def test_a_pin_in_the_code_outranks_the_file():
+def test_a_constraint_in_the_code_outranks_the_file():
     shardings(net := Net(((4, 1), (1, 1))), blank(8, 16), strategy_ckpt_load_file=FIXTURE)
     assert products(net) == [[[4, 1], [1, 1]], [[1, 4], [4, 1]]]
 
@@ -156,9 +156,9 @@ def test_a_plan_for_another_job_is_refused(make, devices, reason):
         shardings(make(), blank(8, 16), device_num=devices, strategy_ckpt_load_file=FIXTURE)
 
 
-def test_a_second_network_of_the_job_is_planned_afresh():
+def test_a_second_network_of_the_job_is_planned_without_the_file():
     shardings(Net(), blank(8, 16), strategy_ckpt_load_file=FIXTURE)
-    with pytest.warns(UserWarning, match="planned afresh"):
+    with pytest.warns(UserWarning, match="planned without it"):
         nn.Dense(16, 4).compile(blank(8, 16))
 
 
@@ -288,16 +288,19 @@ IMAGES, TABLE = [(64, 4, 32, 32), (8, 4, 3, 3)], [(8, 4096), (64,)]
         (ops.Gather(), ((1, 1), (2,)), TABLE, "gather"),
     ],
 )
-def test_a_pin_holds_past_the_nodes_that_prepare_the_operands(op, strategy, shapes, primitive):
+def test_a_constraint_holds_past_the_nodes_that_prepare_the_operands(op, strategy, shapes, primitive):
     assert work_of(op.shard(strategy), shapes, primitive) == list(map(math.prod, strategy))
 
 
 @pytest.mark.parametrize(
     ("strategy", "reason"),
-    [(((1, 2, 1, 1), (1, 4, 1, 1)), "must be cut alike"), (((4, 1, 1, 1), (2, 1, 1, 1)), "makes 8 parts")],
+    [
+        (((1, 2, 1, 1), (1, 4, 1, 1)), "must be sharded alike"),
+        (((4, 1, 1, 1), (2, 1, 1, 1)), "makes 8 parts"),
+    ],
 )
 def test_an_impossible_convolution_is_refused_in_the_users_shapes(strategy, reason):
-    with pytest.raises(RuntimeError, match=rf"'Conv2D', can't cut shape \(64, 4, 32, 32\) into .*{reason}"):
+    with pytest.raises(RuntimeError, match=rf"'Conv2D', can't shard shape \(64, 4, 32, 32\) into .*{reason}"):
         work_of(ops.Conv2D(8, 3).shard(strategy), IMAGES, "convolution")
 
 

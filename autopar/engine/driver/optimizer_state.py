@@ -1,4 +1,4 @@
-"""Sharding the optimizer's state as far as it goes, whether or not that is the fastest."""
+"""Optimizer-state sharding (ZeRO stage 1) on request, whether or not it is the fastest."""
 
 from collections.abc import Sequence
 
@@ -11,17 +11,17 @@ from ..sharding.sharding import Sharding
 
 
 def optimizer_state(graph: Graph, variables: Sequence[Variable]) -> tuple[int, ...]:
-    """The places of the state that only the update reads, but for Parameters with `parallel_optimizer=False`."""
-    readers, trains = uses(graph), graph.has_backward_pass
+    """The indices of the state that only the update reads, but for Parameters with `parallel_optimizer=False`."""
+    consumers, trains = uses(graph), graph.has_backward_pass
     return tuple(
-        place
-        for place, (value, variable) in enumerate(zip(graph.state, variables, strict=True))
-        if graph.updates[place] is not value
+        index
+        for index, (value, variable) in enumerate(zip(graph.state, variables, strict=True))
+        if graph.updates[index] is not value
         and value.type.size > 1
         and getattr(variable, "parallel_optimizer", False)
         # An optimizer that is called by itself is a graph with no passes to tell apart.
         and (
-            all(use.in_pass is Pass.UPDATE for use in readers[value])
+            all(use.in_pass is Pass.UPDATE for use in consumers[value])
             if trains
             else not getattr(variable, "requires_grad", True)
         )
@@ -29,18 +29,18 @@ def optimizer_state(graph: Graph, variables: Sequence[Variable]) -> tuple[int, .
 
 
 def fully_sharded(
-    plan: ShardingPlan, given: Sequence[Sharding | None], places: Sequence[int]
+    plan: ShardingPlan, given: Sequence[Sharding | None], indices: Sequence[int]
 ) -> tuple[Sharding | None, ...]:
-    """`given`, and for the state at `places` the plan's shardings, cut along every axis on which they are copied."""
+    """`given`, with the plan's shardings for the state at `indices`, sharded over every axis that replicated it."""
     shardings = list(given)
-    for place in places:
-        shardings[place] = given[place] or _without_copies(
-            plan.state_shardings[place], plan.graph.state[place].shape
+    for index in indices:
+        shardings[index] = given[index] or _without_replication(
+            plan.state_shardings[index], plan.graph.state[index].shape
         )
     return tuple(shardings)
 
 
-def _without_copies(sharding: Sharding, shape: Shape) -> Sharding:
+def _without_replication(sharding: Sharding, shape: Shape) -> Sharding:
     for axis, count in enumerate(sharding.mesh.shape):
         if sharding.dimension(axis) is None:
             left = [size // slices for size, slices in zip(shape, sharding.slices, strict=True)]

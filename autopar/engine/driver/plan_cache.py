@@ -1,4 +1,4 @@
-"""What a running job's searches found, on disk, so that the next run needn't search."""
+"""The plan cache: a running job's plans on disk, so that the next run needn't search."""
 
 import functools
 import hashlib
@@ -29,7 +29,7 @@ def cached_choices(search: Callable[[], Any], graph: Graph, options: Options, *m
 
 
 def _what_the_planner_also_sees(graph: Graph) -> list[Any]:
-    """The names, the passes, which nodes make up one op, and the loops of users' own ops."""
+    """The part of the key beyond the nodes: names, tags, which nodes make up one op, and custom ops' factors."""
     calls: dict[int, int] = {}
     return [value.name for value in graph.state] + [
         (

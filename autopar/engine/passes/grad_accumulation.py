@@ -1,8 +1,8 @@
-"""Gradient accumulation as a rewrite: a step on the whole batch becomes the same step, in micro-batches.
+"""Gradient accumulation as a graph rewrite: a step on the whole batch becomes a loop over micro-batches.
 
-It is the split of the batch over ranks, but in time, and follows from the same factor rules: what carries the
-batch's factor is cut, and a result that lacks it is partial, and added up. So the numbers stay those of the
-whole batch. What comes of the data alone, such as the count of the labels that aren't masked, is made whole.
+The rewrite is data parallelism in time, and follows the same factor rules: a value that carries the batch's factor
+is sliced, and a result that lacks it is partial, and accumulated. So the numbers stay those of the whole batch. What
+depends on the data alone, such as the count of unmasked labels, is computed for the whole batch.
 """
 
 from collections import defaultdict
@@ -21,7 +21,7 @@ from .simplify import canonicalize
 
 
 class _BatchAxes(NamedTuple):
-    """The dimension of each operand and result that carries one loop of a node."""
+    """The dimension of each operand and result that carries one factor of a node."""
 
     inputs: tuple[int | None, ...]
     outputs: tuple[int | None, ...]
@@ -29,7 +29,10 @@ class _BatchAxes(NamedTuple):
 
 
 def accumulating(graph: Graph, count: int) -> Graph:
-    """The batch is the first dimension of the first input that has one. Raises CannotLoop."""
+    """The graph in `count` micro-batches. Raises CannotLoop.
+
+    The batch is the first dimension of the first input that has one.
+    """
     rows = next((value.shape[0] for value in graph.inputs if value.ndim and value.shape[0] > 1), 1)
     if rows % count:
         raise CannotLoop(f"it doesn't divide the batch of {rows} row{'s' * (rows != 1)}")
@@ -40,18 +43,18 @@ class _MicroBatching:
     def __init__(self, graph: Graph, count: int, rows: int) -> None:
         self.graph, self.count = graph, count
         self.looped: dict[Node, _BatchAxes] = {}
-        """The nodes that run on micro-batches alone."""
+        """The nodes that run only on micro-batches."""
         self.passing: set[Node] = set()
-        """Those that work on sums which aren't complete yet, so that one total serves all uses of a weight."""
+        """Linear nodes that run on partial sums, so that one accumulator serves all uses of a weight."""
         self.sliced: dict[Node, dict[_BatchAxes, None]] = defaultdict(dict)
-        """Of the others, those of which the loop makes a part for itself."""
+        """Nodes outside the loop that the loop recomputes for its own micro-batch."""
         self._follow_the_batch(rows)
         self._find_parts()
 
-    def _cut(self, node: Node, place: int, axis: int) -> _BatchAxes | None:
-        """By the loop that runs along an axis of an operand or, counting on, a result. None if it must be whole."""
+    def _batch_axes(self, node: Node, index: int, axis: int) -> _BatchAxes | None:
+        """The axes of the factor along `axis` of an operand or, counting on, a result. None if it can't be split."""
         rule = node.primitive.factors(*node.input_types)
-        factor: Factor | None = [*rule.inputs, *rule.outputs][place][axis]
+        factor: Factor | None = [*rule.inputs, *rule.outputs][index][axis]
         is_position = isinstance(node.primitive, Gather | Scatter) and factor == "rows"
         if (
             factor is None
@@ -74,23 +77,25 @@ class _MicroBatching:
         data, learned = set(graph.inputs), {value for value in graph.state if value.type.size > 1}
         parts, sums = set[Value](), set[Value]()
         late: dict[Value, Node] = {}
-        """What is known only after the loop, each with the node that needed the whole batch."""
+        """The values that are known only after the loop, each with the node that needed the whole batch."""
         for node in graph.nodes:
             inputs = node.inputs
-            cuts = {
-                self._cut(node, place, axes[value]) for place, value in enumerate(inputs) if value in axes
+            splits = {
+                self._batch_axes(node, index, axes[value])
+                for index, value in enumerate(inputs)
+                if value in axes
             }
-            cut = cuts.pop() if len(cuts) == 1 else None
+            split = splits.pop() if len(splits) == 1 else None
             cause = next((late[value] for value in inputs if value in late), None)
             is_learned, reads_parts = not learned.isdisjoint(inputs), not parts.isdisjoint(inputs)
             if cause and node.tags.backward and (reads_parts or not cause.tags.backward):
                 raise CannotLoop(f"the gradients depend on what {cause.attribution} makes of the whole batch")
-            if cut and is_learned and not cause:
-                self.looped[node] = cut
+            if split and is_learned and not cause:
+                self.looped[node] = split
             elif self._passes_sums(node, sums):
                 self.passing.add(node)
             for value, axis in zip(
-                node.outputs, cut.outputs if cut else [None] * len(node.outputs), strict=True
+                node.outputs, split.outputs if split else [None] * len(node.outputs), strict=True
             ):
                 if node in self.looped and axis is not None:
                     parts.add(value)
@@ -113,49 +118,49 @@ class _MicroBatching:
         if not node.inputs or not sums.issuperset(node.inputs):
             return False
         linear = node.primitive.factors(*node.input_types).linear
-        is_linear = any(len(places) == len(node.inputs) for places in linear)
+        is_linear = any(len(indices) == len(node.inputs) for indices in linear)
         return is_linear and node.outputs[0].type.size == node.inputs[0].type.size
 
     def _find_parts(self) -> None:
-        """A dropout mask or a broadcast is made in the loop, and not cut out of a whole one."""
+        """Fill `sliced`, so that a dropout mask or a broadcast is computed for each micro-batch, never whole."""
         wanted: dict[Value, dict[int, None]] = defaultdict(dict)
         for node in reversed(self.graph.nodes):
-            for place, value in enumerate(() if node in self.looped else node.outputs, len(node.inputs)):
+            for index, value in enumerate(() if node in self.looped else node.outputs, len(node.inputs)):
                 for axis in wanted[value]:
-                    if (cut := self._cut(node, place, axis)) and None not in cut.outputs:
-                        self.sliced[node][cut] = None
-            for cut in [self.looped[node]] if node in self.looped else self.sliced.get(node, ()):
-                for value, dimension in zip(node.inputs, cut.inputs, strict=True):
+                    if (split := self._batch_axes(node, index, axis)) and None not in split.outputs:
+                        self.sliced[node][split] = None
+            for split in [self.looped[node]] if node in self.looped else self.sliced.get(node, ()):
+                for value, dimension in zip(node.inputs, split.inputs, strict=True):
                     wanted[value].update({} if dimension is None else {dimension: None})
 
     def rewritten(self) -> Graph:
-        """With both forms of every value that might be needed. The simplifier drops the others."""
+        """The graph with the whole and the micro-batch form of each value. Dead-code elimination drops the unused."""
         graph, count = self.graph, self.count
         with Builder() as builder:
             whole = {value: builder.input(value.type, value.name) for value in (*graph.inputs, *graph.state)}
             index = MicroBatchIndex(count)()
             parts: dict[tuple[Value, int | None], Value] = {}
-            """None stands for one micro-batch's term of a sum."""
+            """Each value's micro-batch along an axis. None stands for one micro-batch's term of a sum."""
 
             def part(value: Value, axis: int) -> Value:
                 if (value, axis) not in parts:
                     parts[value, axis] = micro_batch(whole[value], index, count, axis)
                 return parts[value, axis]
 
-            def on_part(node: Node, cut: _BatchAxes) -> None:
-                pairs = zip(node.inputs, cut.inputs, strict=True)
+            def on_part(node: Node, split: _BatchAxes) -> None:
+                pairs = zip(node.inputs, split.inputs, strict=True)
                 operands = [whole[value] if axis is None else part(value, axis) for value, axis in pairs]
-                results = self._on_part(node, cut, operands, index)
-                parts.update(zip(zip(node.outputs, cut.outputs, strict=True), results, strict=True))
+                results = self._on_part(node, split, operands, index)
+                parts.update(zip(zip(node.outputs, split.outputs, strict=True), results, strict=True))
 
             for node in graph.nodes:
                 with attributed_to(node.attribution):
-                    if cut := self.looped.get(node):
-                        on_part(node, cut)
-                        for value, axis in zip(node.outputs, cut.outputs, strict=True):
+                    if split := self.looped.get(node):
+                        on_part(node, split)
+                        for value, axis in zip(node.outputs, split.outputs, strict=True):
                             own = parts[value, axis]
                             whole[value] = (
-                                accumulate(own, cut.combine)
+                                accumulate(own, split.combine)
                                 if axis is None
                                 else joined(own, index, count, axis)
                             )
@@ -166,12 +171,12 @@ class _MicroBatching:
                     else:
                         results = bind(node.primitive, [whole[value] for value in node.inputs])
                         whole.update(zip(node.outputs, results, strict=True))
-                        for cut in self.sliced.get(node, ()):
-                            on_part(node, cut)
+                        for split in self.sliced.get(node, ()):
+                            on_part(node, split)
             ends = graph.inputs, graph.outputs, graph.state, graph.updates
             return builder.finish(*([whole[value] for value in end] for end in ends))
 
-    def _on_part(self, node: Node, cut: _BatchAxes, operands: list[Value], index: Value) -> list[Value]:
+    def _on_part(self, node: Node, split: _BatchAxes, operands: list[Value], index: Value) -> list[Value]:
         inputs, outputs = (
             tuple(
                 value.type.region
@@ -179,7 +184,7 @@ class _MicroBatching:
                 else value.type.resized(axis, value.shape[axis] // self.count).region
                 for value, axis in zip(values, axes, strict=True)
             )
-            for values, axes in ((node.inputs, cut.inputs), (node.outputs, cut.outputs))
+            for values, axes in ((node.inputs, split.inputs), (node.outputs, split.outputs))
         )
         if isinstance(node.primitive, ShardingConstraint):
             return [node.primitive(*operands)]

@@ -1,4 +1,4 @@
-"""Which nodes run before the loop over micro-batches, in it, and after it."""
+"""The phases of a step with micro-batches: which nodes run before the loop, in it, and after it."""
 
 from collections import defaultdict
 from dataclasses import replace
@@ -17,7 +17,7 @@ from ..ir.types import INT64
 from ..ir.uses import cached_per_graph
 
 LIGHT = (Broadcast, Cast, Constant, Elementwise, Iota, ShardingConstraint, Reshape, Slice, Transpose)
-"""These are views, or fuse with their readers. They are better made again than kept or sent."""
+"""Views and fusible primitives, which are cheaper to recompute than to keep or send."""
 
 
 @cached_per_graph
@@ -26,7 +26,7 @@ def loop_of(graph: Graph) -> MicroBatchIndex | None:
 
 
 def phased(graph: Graph) -> Graph:
-    """The graph in the order of the phases, which its tags name. Raises CannotLoop."""
+    """The graph sorted by phase, with each node's phase and trip count in its tags. Raises CannotLoop."""
     heads = [node for node in graph.nodes if isinstance(node.primitive, MicroBatchIndex)]
     if not heads:
         return graph
@@ -39,16 +39,16 @@ def phased(graph: Graph) -> Graph:
 
     def stamped(node: Node) -> Node:
         phase = phases[node]
-        runs = count if phase is Phase.LOOP or isinstance(node.primitive, Accumulate) else 1
+        trip_count = count if phase is Phase.LOOP or isinstance(node.primitive, Accumulate) else 1
         # The search tells the passes apart by their order, so only the loop may have a backward pass.
         backward = node.tags.backward and (phase is Phase.LOOP or not trains)
-        return replace(node, tags=replace(node.tags, phase=phase, trip_count=runs, backward=backward))
+        return replace(node, tags=replace(node.tags, phase=phase, trip_count=trip_count, backward=backward))
 
     return replace(graph, nodes=tuple(map(stamped, sorted(graph.nodes, key=phases.__getitem__))))
 
 
 def _by_dependence(graph: Graph) -> dict[Node, Phase]:
-    """Those of the nodes that depend on the loop."""
+    """The phases of the nodes that depend on the loop."""
     phases: dict[Node, Phase] = {}
     known_in: dict[Value, Phase] = {}
     for node in graph.nodes:
@@ -67,7 +67,7 @@ def _by_dependence(graph: Graph) -> dict[Node, Phase]:
 
 
 def _add_the_independent(graph: Graph, head: Node, phases: dict[Node, Phase]) -> None:
-    """Each of the other nodes runs in the first phase that needs it, but in the loop only a light one or a gradient."""
+    """Put each loop-invariant node in the first phase that needs it; in the loop, only if light or a gradient."""
     needed: dict[Value, set[Phase]] = defaultdict(set)
     for value in (*graph.outputs, *graph.updates):
         needed[value].add(Phase.AFTER)
@@ -100,7 +100,7 @@ def reshard_attribution(graph: Graph, value: Value, cause: Attribution, is_for_c
 
 
 def reshard_trip_count(graph: Graph, value: Value, consumer: Node | None) -> int:
-    """The same, for the search. None stands for the held sharding, or the end of the step."""
+    """The trip count of `reshard_attribution`. A `consumer` of None stands for the held sharding, or the step's end."""
     loop = loop_of(graph)
     is_in_loop = (
         loop and _phase(graph, value, consumer.tags.phase if consumer else Phase.BEFORE) is Phase.LOOP
@@ -116,7 +116,7 @@ def _phase(graph: Graph, value: Value, wanted_in: Phase) -> Phase:
 
 
 def unrolled(graph: Graph) -> Graph:
-    """A phased graph as a plain one, which the reference kernels can run."""
+    """A phased graph with its loop unrolled, which the reference kernels can run."""
     count = max((node.tags.trip_count for node in graph.nodes), default=1)
     if count == 1:
         return graph

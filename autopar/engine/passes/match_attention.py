@@ -1,9 +1,9 @@
-"""Finds attention in a simplified graph, and makes a node of each pass over its scores.
+"""Pattern matching for flash attention (Dao et al., "FlashAttention", 2022), however the user spelled it.
 
-Starting from a softmax, it gathers all that has the shape of the scores: the products that make such tensors,
-any elementwise work on them, and sums along their rows. Scaling, masks, dropout and the gradients of all of
-them are just more of that. If nothing leaves but through further products, then no scores need be kept: each
-group of those products becomes an Attention node, which computes afresh the scores that it needs.
+From a softmax, the match grows over everything with the shape of the scores: the matmuls that produce such tensors
+(QK^T), elementwise ops on them, and row sums. That covers scaling, masks, dropout and all their gradients. If the
+scores leave only through further matmuls (PV), they need never be stored: each group of those matmuls becomes an
+Attention node, which recomputes the scores that it needs.
 """
 
 from collections import defaultdict
@@ -25,42 +25,42 @@ _FEWEST_QUERIES, _FEWEST_KEYS = 16, 64
 """Smaller scores take little more memory than their operands, and aren't worth computing twice."""
 
 _MOST_TENSORS = 160
-"""Ends the search where a softmax merely closes a long chain of elementwise work."""
+"""The largest match. It ends the search where a softmax merely closes a long chain of elementwise ops."""
 
 
-class _Unfit(Exception):
-    """What surrounds this softmax isn't attention, or someone else needs its scores."""
+class _NoMatch(Exception):
+    """The ops around this softmax aren't attention, or another node needs the scores."""
 
 
 def _note(found: dict[Any, bool], key: Hashable, answer: bool) -> None:
     found[key] = answer
     if len(found) > _MOST_TENSORS:
-        raise _Unfit
+        raise _NoMatch
 
 
 def with_attention(graph: Graph) -> Graph:
-    """An equal graph, in which the nodes that were gathered are left for `prune` to remove."""
+    """An equal graph with Attention nodes. The nodes that they replace are left for `prune`."""
     softmaxes = [node for node in graph.nodes if isinstance(node.primitive, Softmax)]
     if not softmaxes:
         return graph
-    index = _Index(graph)
+    index = _GraphIndex(graph)
     replaced: dict[Node, Node | None] = {}
     for softmax in softmaxes:
         try:
             found = dict(_Scores(index, softmax).replacements())
-        except _Unfit:
+        except _NoMatch:
             continue
         if replaced.keys().isdisjoint(found):
             replaced.update(found)
     return replace(graph, nodes=tuple(filter(None, (replaced.get(node, node) for node in graph.nodes))))
 
 
-class _Index:
+class _GraphIndex:
     def __init__(self, graph: Graph) -> None:
         self.producers = graph.producers
         self.returned = {*graph.outputs, *graph.updates}
-        self.place = {node: place for place, node in enumerate(graph.nodes)}
-        self.pinned = {
+        self.order = {node: position for position, node in enumerate(graph.nodes)}
+        self.constrained = {
             node.primitive.call for node in graph.nodes if isinstance(node.primitive, ShardingConstraint)
         }
         self.users: dict[Value, list[Node]] = defaultdict(list)
@@ -72,32 +72,32 @@ class _Index:
 class _Scores:
     """The tensors around one softmax that have an element for each query and key."""
 
-    def __init__(self, index: _Index, softmax: Node) -> None:
+    def __init__(self, index: _GraphIndex, softmax: Node) -> None:
         assert isinstance(softmax.primitive, Softmax)
         self.index, self.softmax, self.shape = index, softmax, softmax.outputs[0].shape
         if len(axes := softmax.primitive.axes) != 1 or self.shape[axes[0]] < _FEWEST_KEYS:
-            raise _Unfit
+            raise _NoMatch
         (self.keys,) = axes
         self.masks: dict[Node, bool] = {}
         self.made_of_scores: dict[Value, bool] = {}
         self.sources: list[Node] = []
-        """The products that make scores."""
+        """The matmuls that produce scores."""
         self.sinks: list[Node] = []
-        """Those that sum them away."""
+        """The matmuls that consume them."""
         if not self._is_score(softmax.inputs[0]):
-            raise _Unfit
+            raise _NoMatch
         self.queries = self._query_axis(self.sources[0])
         self.inside = self._gather()
-        self.sinks.sort(key=index.place.__getitem__)
+        self.sinks.sort(key=index.order.__getitem__)
         if (
             self.shape[self.queries] < _FEWEST_QUERIES
             or all(sink.tags.backward and not softmax.tags.backward for sink in self.sinks)
-            or any(node.tags.call in index.pinned for node in (*self.inside, *self.sinks))
+            or any(node.tags.call in index.constrained for node in (*self.inside, *self.sinks))
         ):
-            raise _Unfit
+            raise _NoMatch
 
     def _is_score(self, value: Value) -> bool:
-        """Whether it comes of a product with the shape of the scores, by elementwise work alone."""
+        """Whether the value derives from a matmul with the shape of the scores, by elementwise ops alone."""
         if value not in self.made_of_scores:
             node, found = self.index.producers.get(value), False
             _note(self.made_of_scores, value, False)
@@ -111,21 +111,21 @@ class _Scores:
         return self.made_of_scores[value]
 
     def _query_axis(self, source: Node) -> int:
-        """The longest that the operand with the keys lacks."""
-        product = source.primitive
-        assert isinstance(product, Contract)
-        with_keys = product.left if product.result[self.keys] in product.left else product.right
-        own = [axis for axis, letter in enumerate(product.result) if letter not in with_keys]
+        """The queries' axis: the longest axis of the scores that the operand with the keys lacks."""
+        matmul = source.primitive
+        assert isinstance(matmul, Contract)
+        with_keys = matmul.left if matmul.result[self.keys] in matmul.left else matmul.right
+        own = [axis for axis, letter in enumerate(matmul.result) if letter not in with_keys]
         if not own:
-            raise _Unfit
+            raise _NoMatch
         return max(reversed(own), key=self.shape.__getitem__)
 
     def _gather(self) -> set[Node]:
-        """Follows the scores through the graph in order, and back to the products that feed them."""
+        """The nodes of the match: forward from the softmax in graph order, and back to the source matmuls."""
         index, inside = self.index, set[Node]()
         pending = [self.softmax]
         while pending:
-            node = min(pending, key=index.place.__getitem__)
+            node = min(pending, key=index.order.__getitem__)
             pending.remove(node)
             if node in inside or node in self.sinks:
                 continue
@@ -133,7 +133,7 @@ class _Scores:
                 self.sinks.append(node)
                 continue
             if not self._works_on_rows(node) or node.outputs[0] in index.returned:
-                raise _Unfit
+                raise _NoMatch
             inside.add(node)
             _note(self.made_of_scores, node.outputs[0], True)
             pending += index.users[node.outputs[0]]
@@ -141,7 +141,7 @@ class _Scores:
                 pending += [index.producers[value] for value in node.inputs if self._is_score(value)]
         made = {node.outputs[0] for node in inside}
         if not inside.isdisjoint(self.sinks) or any(made & {*node.inputs} for node in self.sources):
-            raise _Unfit
+            raise _NoMatch
         return inside
 
     def _works_on_rows(self, node: Node) -> bool:
@@ -154,7 +154,7 @@ class _Scores:
         return node is self.softmax or node in self.sources
 
     def replacements(self) -> Iterator[tuple[Node, Node | None]]:
-        """Each group takes the place of its first product, and has those for which all is ready there."""
+        """Each sink's replacement. A group of sinks runs where its first did, so all their operands must be ready."""
         groups: list[list[Node]] = []
         for sink in self.sinks:
             if (
@@ -172,13 +172,13 @@ class _Scores:
     def _can_join(self, sink: Node, group: Sequence[Node]) -> bool:
         producers = [self.index.producers.get(value) for value, _ in _Body(self, [sink]).operands]
         return all(
-            self.index.place[producer] < self.index.place[group[0]] for producer in producers if producer
+            self.index.order[producer] < self.index.order[group[0]] for producer in producers if producer
         )
 
     def _node(self, sinks: Sequence[Node]) -> Node:
         body, origin = _Body(self, sinks), self.softmax.origin
-        if self.softmax not in body.reads:  # The raw scores have a product of their own.
-            raise _Unfit
+        if self.softmax not in body.reads:  # The raw scores feed a matmul of their own.
+            raise _NoMatch
         if self.sources[0].tags.call != self.softmax.tags.call:
             origin = replace(origin, op="attention")
         return Node(
@@ -190,7 +190,7 @@ class _Scores:
         )
 
     def is_computed_inside(self, node: Node) -> bool:
-        """Besides the scores: numbers, and masks or random bits that are made of far smaller tensors."""
+        """Whether the kernel computes the node: scores, scalars, and masks or random bits made of small tensors."""
         if node in self.inside or (isinstance(node.primitive, Constant) and not node.outputs[0].ndim):
             return True
         if not isinstance(node.primitive, Elementwise | Cast) or not self._is_square(node.outputs[0]):
@@ -204,53 +204,51 @@ class _Scores:
     def _is_square(self, value: Value) -> bool:
         return {self.queries, self.keys} <= {*broadcast_factors(value.shape, self.shape)}
 
-    def product_axes(self, node: Node) -> list[Axes]:
-        """Of a product's two operands and its result. One is the scores, and the others are rows of one width."""
-        product = node.primitive
-        assert isinstance(product, Contract)
-        tensors = [product.left, product.right, product.result]
+    def matmul_axes(self, node: Node) -> list[Axes]:
+        """The axes of a matmul's operands and result. One is the scores, and the others are rows of one width."""
+        matmul = node.primitive
+        assert isinstance(matmul, Contract)
+        tensors = [matmul.left, matmul.right, matmul.result]
         is_inside = [
             self.index.producers.get(value) in self.inside for value in (*node.inputs, *node.outputs)
         ]
-        place = is_inside.index(True)
-        axes: list[Axes] = [tuple(map(tensors[place].find, letters)) for letters in tensors]
-        others = [*axes[:place], *axes[place + 1 :]]
+        position = is_inside.index(True)
+        axes: list[Axes] = [tuple(map(tensors[position].find, letters)) for letters in tensors]
+        others = [*axes[:position], *axes[position + 1 :]]
         kinds = sorted((each.count(WIDTH), self.queries in each, self.keys in each) for each in others)
         if sum(is_inside) > 1 or kinds != [(1, False, True), (1, True, False)]:
-            raise _Unfit
+            raise _NoMatch
         values = (*node.inputs, *node.outputs)
         width = next(
             x.shape[each.index(WIDTH)] for x, each in zip(values, axes, strict=True) if WIDTH in each
         )
-        if values[place].shape != self.shape or not 0 < width <= self.shape[self.keys]:
-            raise _Unfit
+        if values[position].shape != self.shape or not 0 < width <= self.shape[self.keys]:
+            raise _NoMatch
         return axes
 
 
 class _Body:
-    """All that some products need of the scores."""
+    """The body of one Attention node: all that its sinks need of the scores."""
 
     def __init__(self, scores: _Scores, sinks: Sequence[Node]) -> None:
         self.scores, self.sinks = scores, sinks
         self.operands: dict[tuple[Value, Axes], int] = {}
         self.reads: dict[Node, list[Node | int]] = {}
-        """For each node, in a valid order: the nodes that it reads, and the numbers of the operands."""
+        """For each node in topological order, the nodes that it reads and the numbers of its outside operands."""
         for sink in sinks:
             self._add(sink)
 
     def _add(self, node: Node) -> None:
-        scores, is_product = self.scores, isinstance(node.primitive, Contract)
+        scores, is_matmul = self.scores, isinstance(node.primitive, Contract)
         reads: list[Node | int] = []
-        for place, value in enumerate(node.inputs):
+        for position, value in enumerate(node.inputs):
             producer = scores.index.producers.get(value)
-            if producer and (
-                producer in scores.inside if is_product else scores.is_computed_inside(producer)
-            ):
+            if producer and (producer in scores.inside if is_matmul else scores.is_computed_inside(producer)):
                 if producer not in self.reads:
                     self._add(producer)
                 reads.append(producer)
             else:
-                axes = scores.product_axes(node)[place] if is_product else self._broadcast_axes(value)
+                axes = scores.matmul_axes(node)[position] if is_matmul else self._broadcast_axes(value)
                 reads.append(self.operands.setdefault((value, axes), len(self.operands)))
         self.reads[node] = reads
 
@@ -268,7 +266,7 @@ class _Body:
             lines,
             tuple(numbers[sink] for sink in self.sinks),
             tuple(axes for _, axes in self.operands),
-            tuple(self.scores.product_axes(sink)[-1] for sink in self.sinks),
+            tuple(self.scores.matmul_axes(sink)[-1] for sink in self.sinks),
             self.scores.queries,
             self.scores.keys,
         )

@@ -1,6 +1,6 @@
-"""Recomputation: the backward pass makes a value again, so that the forward pass needn't keep it.
+"""Rematerialization (activation checkpointing): the backward pass recomputes a value instead of keeping it.
 
-The graph is pure, so a repeated node gives the same result, random numbers included.
+The graph is pure, so a rematerialized node gives the same result, random numbers included.
 """
 
 from collections.abc import Collection, Iterator, Sequence
@@ -16,13 +16,13 @@ from .simplify import prune
 
 
 def can_rematerialize(node: Node) -> bool:
-    """Not a check, for every update waits for the last of those."""
+    """Whether a forward node may run twice. An index check may not, since every update waits for the last one."""
     is_once = node.primitive.has_effects or isinstance(node.primitive, CheckIndices | Constant)
     return not (is_once or node.tags.backward)
 
 
 def rematerialize_marked(graph: Graph) -> Graph:
-    """The graph with the recomputation that the user marked. What leaves a marked Cell is kept."""
+    """The graph with the rematerialization that the user marked. The outputs of a marked Cell are kept."""
     marked = {node for node in graph.nodes if node.tags.recompute and can_rematerialize(node)}
     if not marked:
         return graph
@@ -35,46 +35,46 @@ def rematerialize_marked(graph: Graph) -> Graph:
     return Rematerializer(graph, marked).graph
 
 
-def rematerialize(graph: Graph, places: Sequence[int]) -> Graph:
-    """The graph in which no backward pass reads the results of the nodes at `places`, but repeats them."""
-    return Rematerializer(graph, {graph.nodes[place] for place in places}).graph if places else graph
+def rematerialize(graph: Graph, indices: Sequence[int]) -> Graph:
+    """The graph in which the backward pass recomputes the results of the nodes at `indices`."""
+    return Rematerializer(graph, {graph.nodes[index] for index in indices}).graph if indices else graph
 
 
 class Rematerializer:
-    """Each repeat comes just before the first node that needs it. A view is repeated with its base."""
+    """The rewrite. It puts each rematerialized node just before its first consumer, and views with their bases."""
 
     def __init__(self, graph: Graph, dropped: Collection[Node]) -> None:
-        self.repeats: dict[Value, Value] = {}
+        self.remats: dict[Value, Value] = {}
         self.originals: dict[Node, Node] = {}
         self._producers: dict[Value, tuple[int, Node]] = {}
         nodes: list[Node] = []
-        for place, node in enumerate(graph.nodes):
+        for index, node in enumerate(graph.nodes):
             if node.tags.backward and not self._producers.keys().isdisjoint(node.inputs):
                 nodes += self._missing(node)
-                node = self._reading_repeats(node)
+                node = self._reading_remats(node)
             elif node.inputs[0] in self._producers if isinstance(node.primitive, VIEWS) else node in dropped:
-                self._producers.update(dict.fromkeys(node.outputs, (place, node)))
+                self._producers.update(dict.fromkeys(node.outputs, (index, node)))
             nodes.append(node)
         self.graph = prune(replace(graph, nodes=tuple(nodes)))
         self.unneeded = self._producers.keys() - self.graph.producers.keys()
-        """The values that the forward pass made only for the backward pass."""
+        """The values that the forward pass computed only for the backward pass."""
 
     def _missing(self, consumer: Node) -> Iterator[Node]:
         found: dict[int, Node] = {}
         pending = list(consumer.inputs)
         for value in pending:
-            if value in self._producers and value not in self.repeats:
-                place, node = self._producers[value]
-                if place not in found:
-                    found[place] = node
+            if value in self._producers and value not in self.remats:
+                index, node = self._producers[value]
+                if index not in found:
+                    found[index] = node
                     pending += node.inputs
         for _, node in sorted(found.items()):
             results = tuple(Value(value.type) for value in node.outputs)
             tags = replace(node.tags, backward=True, is_remat=True)
-            yield self._reading_repeats(node, outputs=results, tags=tags)
-            self.repeats.update(zip(node.outputs, results, strict=True))
+            yield self._reading_remats(node, outputs=results, tags=tags)
+            self.remats.update(zip(node.outputs, results, strict=True))
 
-    def _reading_repeats(self, node: Node, **changes: Any) -> Node:
-        new = replace(node, inputs=tuple(self.repeats.get(value, value) for value in node.inputs), **changes)
+    def _reading_remats(self, node: Node, **changes: Any) -> Node:
+        new = replace(node, inputs=tuple(self.remats.get(value, value) for value in node.inputs), **changes)
         self.originals[new] = node
         return new

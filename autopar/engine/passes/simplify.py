@@ -1,4 +1,4 @@
-"""Drops markers, folds constants, applies identities, merges equal nodes, finds attention, removes dead nodes."""
+"""The simplifier: drops markers, folds constants, applies identities and CSE, and fuses attention."""
 
 from collections.abc import Sequence
 from dataclasses import replace
@@ -45,7 +45,7 @@ def canonicalize(graph: Graph) -> Graph:
 
 
 def prune(graph: Graph) -> Graph:
-    """The graph without the nodes that nothing needs."""
+    """Dead-code elimination: the graph without the nodes that nothing needs."""
     needed = {*graph.outputs, *graph.updates}
     kept = []
     for node in reversed(graph.nodes):
@@ -56,20 +56,20 @@ def prune(graph: Graph) -> Graph:
 
 
 class _Rewriter:
-    """Builds the new graph node by node, each in its simplest form given those before it."""
+    """Builds the new graph node by node, each in its simplest form. `seen` is the table for CSE."""
 
     def __init__(self) -> None:
         self.attribution = Attribution()
         self.nodes: list[Node] = []
         self.producers: dict[Value, Node] = {}
         self.seen: dict[tuple[Primitive, tuple[Value, ...]], Node] = {}
-        self.repeats: dict[Value, Value] = {}
+        self.remats: dict[Value, Value] = {}
 
     def apply(self, primitive: Primitive, operands: Sequence[Value]) -> Sequence[Value]:
         if isinstance(primitive, Marker) and not isinstance(primitive, ShardingConstraint):
             return primitive.passed(operands)
         if self.attribution.tags.backward and isinstance(primitive, Elementwise):
-            operands = list(map(self.afresh, operands))
+            operands = list(map(self.rematerialized, operands))
         types = primitive.result_types(*(value.type for value in operands))
         known = [self.known(value) for value in operands]
         # Broadcasts and iotas are cheaper to make than to load.
@@ -86,18 +86,18 @@ class _Rewriter:
             self.producers.update(dict.fromkeys(node.outputs, node))
         return self.seen[key].outputs
 
-    def afresh(self, value: Value) -> Value:
-        """A comparison of a row with a column, such as a one-hot mask, is made again instead of being kept."""
+    def rematerialized(self, value: Value) -> Value:
+        """The value, recomputed if it is a large mask of small operands, such as a one-hot, so that it isn't saved."""
         node = self.producers.get(value) if value.dtype == BOOL else None
         if not node or node.tags.backward or not isinstance(node.primitive, Elementwise):
             return value
         if sum(operand.type.size for operand in node.inputs) * _FAR_SMALLER > value.type.size:
             return value
-        if value not in self.repeats:
-            self.repeats[value] = again = Value(value.type)
+        if value not in self.remats:
+            self.remats[value] = again = Value(value.type)
             self.nodes.append(Node(node.primitive, node.inputs, (again,), *self.attribution))
             self.producers[again] = self.nodes[-1]
-        return self.repeats[value]
+        return self.remats[value]
 
     def one(self, primitive: Primitive, *operands: Value) -> Value:
         return self.apply(primitive, operands)[0]
@@ -106,7 +106,7 @@ class _Rewriter:
         return self.producers[value].primitive if value in self.producers else None
 
     def before(self, value: Value, kind: type[Primitive]) -> Value:
-        """What `value` was before a `kind` of primitive was applied to it, if one was."""
+        """The operand of `value`'s producer if that is a `kind`, or else `value`."""
         return self.producers[value].inputs[0] if isinstance(self.made_by(value), kind) else value
 
     def known(self, value: Value) -> Value:
@@ -137,15 +137,15 @@ class _Rewriter:
                 return self.broadcast_last(primitive, operands) or self.arithmetic(primitive.name, operands)
         return None
 
-    def absorb_transposes(self, product: Contract, a: Value, b: Value) -> Value | None:
+    def absorb_transposes(self, matmul: Contract, a: Value, b: Value) -> Value | None:
         def letters(value: Value, after: str) -> str:
             producer = self.made_by(value)
             if not isinstance(producer, Transpose):
                 return after
             return "".join(after[producer.order.index(axis)] for axis in range(value.ndim))
 
-        direct = Contract(letters(a, product.left), letters(b, product.right), product.result)
-        if direct == product:
+        direct = Contract(letters(a, matmul.left), letters(b, matmul.right), matmul.result)
+        if direct == matmul:
             return None
         return self.one(direct, self.before(a, Transpose), self.before(b, Transpose))
 

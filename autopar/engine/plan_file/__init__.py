@@ -1,1 +1,1 @@
-"""What the user settles ahead of the search, and the plans that are kept on disk."""
+"""Plan files: a plan saved by the names of Parameters and ops, and loaded as sharding constraints."""

@@ -1,4 +1,4 @@
-"""Plans that users keep. They name Parameters and ops, so they outlast changes to the graph and the engine."""
+"""The plan file's format. It names Parameters and ops, so a file outlasts changes to the graph and the engine."""
 
 import json
 import math
@@ -21,7 +21,7 @@ from ..planner.pipeline.plan import Plan, StateConstraints
 from ..planner.pipeline.stage_assignment import is_everywhere
 from ..sharding.sharding import Mesh, Sharding
 from ..util.toml import SettingsError, convert
-from .op_calls import can_be_pinned, numbered, op_calls, operand_slices, with_pins
+from .op_calls import can_be_constrained, numbered, op_calls, operand_slices, with_constraints
 
 FORMAT = "autopar plan"
 VERSION = 2
@@ -37,11 +37,11 @@ class _Parameter(msgspec.Struct, forbid_unknown_fields=True, omit_defaults=True)
     slices: tuple[Count, ...]
     mesh: tuple[Count, ...]
     axes: tuple[tuple[Natural, ...], ...]
-    """For each dimension, the axes of the mesh that cut it."""
+    """For each dimension, the mesh axes that shard it."""
     granules: tuple[Count, ...]
     stage: Natural = 0
     stages: Count = 1
-    """Written only for a pipeline. `mesh` is then that of the stage."""
+    """The number of stages, written only for a pipeline. `mesh` is then the stage's."""
 
     def __post_init__(self) -> None:
         if self.stage >= self.stages:
@@ -59,8 +59,8 @@ class _Parameter(msgspec.Struct, forbid_unknown_fields=True, omit_defaults=True)
     @staticmethod
     def of(value: Value, sharding: Sharding, stage: int, stages: int) -> "_Parameter":
         axes, granules = (
-            tuple(cut.axes for cut in sharding.dims),
-            tuple(cut.block_size for cut in sharding.dims),
+            tuple(dim.axes for dim in sharding.dims),
+            tuple(dim.block_size for dim in sharding.dims),
         )
         return _Parameter(value.shape, sharding.slices, sharding.mesh.shape, axes, granules, stage, stages)
 
@@ -90,7 +90,7 @@ class _Contents(msgspec.Struct):
 
 
 class PlanFile:
-    """One setting of a path. It is read once, and collects what the job's graphs save."""
+    """A plan file to load or to save. It is read once, and collects the plans of all the job's graphs."""
 
     def __init__(self, path: str | os.PathLike[str]) -> None:
         self.path = Path(path).expanduser()
@@ -102,7 +102,7 @@ class PlanFile:
         plans, graph, devices = list(map(plan.stage_plan, range(plan.stage_count))), plan.graph, plan.devices
         if self._contents is None or self._contents.devices != devices:
             self._contents = _Contents(FORMAT, VERSION, devices, {}, {})
-        names = {graph.state[place]: name for name, place in _parameters(graph).items()}
+        names = {graph.state[index]: name for name, index in _parameters(graph).items()}
         ops = {call.tags.call: call.name for call in op_calls(graph)}
         for stage, own in enumerate(plans):
             for value, sharding in zip(own.graph.state, own.state_shardings, strict=True):
@@ -111,7 +111,9 @@ class PlanFile:
                         value, sharding, stage, len(plans)
                     )
             calls = operand_slices(own)
-            for (call, slices), is_plain in zip(calls.items(), can_be_pinned(own, list(calls)), strict=True):
+            for (call, slices), is_plain in zip(
+                calls.items(), can_be_constrained(own, list(calls)), strict=True
+            ):
                 self._contents.ops.pop(name := ops.get(call.tags.call, ""), None)
                 if is_plain and name:
                     self._contents.ops[name] = _Op(
@@ -137,38 +139,42 @@ class PlanFile:
         `captured` is the graph before it was simplified.
         """
         contents = self._contents = self._contents or _read(self.path)
-        places = _parameters(graph)
-        if misfit := _misfit(contents, {name: graph.state[place] for name, place in places.items()}, devices):
+        indices = _parameters(graph)
+        if misfit := _misfit(
+            contents, {name: graph.state[index] for name, index in indices.items()}, devices
+        ):
             message = f"{self.path}: this plan {misfit}"
             if not self._has_fitted:
                 raise SettingsError(f"{message}. Save a plan for this job, or unset strategy_ckpt_load_file.")
-            # The file is the job's, and this is one more of its networks.
-            warnings.warn_explicit(f"{message}, so this graph is planned afresh", UserWarning, *user_line())
+            # The file fitted an earlier graph, so this is another network of the same job.
+            warnings.warn_explicit(
+                f"{message}, so this graph is planned without it", UserWarning, *user_line()
+            )
             return graph, given
-        self._has_fitted |= bool(places)
-        entries = {places[name]: entry for name, entry in contents.parameters.items() if name in places}
+        self._has_fitted |= bool(indices)
+        entries = {indices[name]: entry for name, entry in contents.parameters.items() if name in indices}
         stages = max((entry.stages for entry in entries.values()), default=given.stages)
         if stages != given.stages:
-            if given.holds_weights(graph):  # They have since been trained in other stages.
+            if given.holds_weights(graph):  # The weights have since been trained in other stages.
                 return graph, given
             given = StateConstraints((None,) * len(graph.state))
         shardings, owner_stages = list(given.shardings), list(given.owner_stages or [None] * len(graph.state))
-        for place, entry in entries.items():
-            if entry.stages == stages and not shardings[place]:
-                shardings[place], owner_stages[place] = entry.sharding(), entry.stage
+        for index, entry in entries.items():
+            if entry.stages == stages and not shardings[index]:
+                shardings[index], owner_stages[index] = entry.sharding(), entry.stage
         ops = (
             contents.ops
             if contents.version == VERSION
             else _ops_from_version_1(contents.ops, graph, captured)
         )
-        pinned = {
+        constrained = {
             call: saved.slices
             for call in op_calls(graph)
             if (saved := ops.get(call.name))
             and saved.shapes == tuple(value.shape for value in call.operands)
-            and not call.is_pinned
+            and not call.is_constrained
         }
-        return phased(with_pins(graph, pinned)), StateConstraints(
+        return phased(with_constraints(graph, constrained)), StateConstraints(
             tuple(shardings), stages, tuple(owner_stages) * (stages > 1)
         )
 
@@ -196,9 +202,9 @@ def _ops_from_version_1(ops: dict[str, _Op], graph: Graph, captured: Graph) -> d
 
 
 def _parameters(graph: Graph) -> dict[str, int]:
-    """The place in the state of each that has a name."""
-    places = [place for place, value in enumerate(graph.state) if value.name]
-    return dict(zip(numbered([graph.state[place].name for place in places]), places, strict=True))
+    """The index in the state of each named Parameter."""
+    indices = [index for index, value in enumerate(graph.state) if value.name]
+    return dict(zip(numbered([graph.state[index].name for index in indices]), indices, strict=True))
 
 
 def _misfit(contents: _Contents, parameters: dict[str, Value], devices: int) -> str | None:

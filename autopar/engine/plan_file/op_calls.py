@@ -18,10 +18,10 @@ Slices = tuple[int, ...]
 @dataclass(frozen=True, eq=False)
 class OpCall:
     name: str
-    """Such as "Net/head-Dense/MatMul", with "#2" for the second call of that op in that Cell."""
+    """The op's path, such as "Net/head-Dense/MatMul", with "#2" for the second call of that op in that Cell."""
     nodes: Sequence[Node]
     operands: Mapping[Value, Sequence[tuple[Node, int]]]
-    """The tensors that it takes, but for scalars, each with the nodes that read it and their place for it."""
+    """The operands other than scalars, each with its consumers and its index among their inputs."""
 
     @property
     def origin(self) -> Origin:
@@ -32,7 +32,7 @@ class OpCall:
         return self.nodes[0].tags
 
     @property
-    def is_pinned(self) -> bool:
+    def is_constrained(self) -> bool:
         return any(isinstance(node.primitive, ShardingConstraint) for node in self.nodes)
 
 
@@ -59,7 +59,7 @@ def op_calls(graph: Graph) -> list[OpCall]:
 
 
 def _operands(nodes: Sequence[Node]) -> dict[Value, list[tuple[Node, int]]]:
-    """In the order of the op's arguments, which is that of its pins, or else that of a walk from its results."""
+    """A call's operands in argument order: that of its constraints, or else that of a walk from its results."""
     inside = {value: node for node in nodes for value in node.outputs}
     found: dict[Value, list[tuple[Node, int]]] = defaultdict(list)
     visited = set()
@@ -67,53 +67,57 @@ def _operands(nodes: Sequence[Node]) -> dict[Value, list[tuple[Node, int]]]:
     def visit(node: Node) -> None:
         if node not in visited:
             visited.add(node)
-            for place, value in enumerate(node.inputs):
+            for index, value in enumerate(node.inputs):
                 if value in inside:
                     visit(inside[value])
                 elif value.ndim:
-                    found[value].append((node, place))
+                    found[value].append((node, index))
 
-    pins = [
+    constraints = [
         node
         for node in nodes
         if isinstance(node.primitive, ShardingConstraint) and node.inputs[0] not in inside
     ]
-    for node in (*pins, *reversed(nodes)):
+    for node in (*constraints, *reversed(nodes)):
         visit(node)
     return dict(found)
 
 
 def operand_slices(plan: ShardingPlan) -> dict[OpCall, list[Slices]]:
-    """Into how many slices each call has its operands cut, where it first reads them."""
+    """The slice counts of each call's operands, where it first reads them."""
     reads = {node: strategy.inputs for node, strategy in zip(plan.graph.nodes, plan.strategies, strict=True)}
     return {
-        call: [reads[node][place].slices for (node, place), *_ in call.operands.values()]
+        call: [reads[node][index].slices for (node, index), *_ in call.operands.values()]
         for call in op_calls(plan.graph)
     }
 
 
-def can_be_pinned(plan: ShardingPlan, calls: Sequence[OpCall]) -> list[bool]:
-    """Whether pins could say how the plan runs each call: not if it takes partial sums, or reshards inside."""
+def can_be_constrained(plan: ShardingPlan, calls: Sequence[OpCall]) -> list[bool]:
+    """Whether constraints can express how the plan runs each call: not with partial operands, or inner reshards."""
     reads = {node: strategy.inputs for node, strategy in zip(plan.graph.nodes, plan.strategies, strict=True)}
 
     def is_plain(consumers: Sequence[tuple[Node, int]]) -> bool:
-        sharding, *others = {reads[node][place] for node, place in consumers}
+        sharding, *others = {reads[node][index] for node, index in consumers}
         return not others and not sharding.partial
 
     return [all(map(is_plain, call.operands.values())) for call in calls]
 
 
-def with_pins(graph: Graph, pinned: Mapping[OpCall, Sequence[Slices]]) -> Graph:
-    """The graph in which those ops first read their operands so, as `operand_slices` tells it."""
-    pins: dict[tuple[Node, int], Node] = {}
-    for call, entries in pinned.items():
+def with_constraints(graph: Graph, constrained: Mapping[OpCall, Sequence[Slices]]) -> Graph:
+    """The graph with a ShardingConstraint on each operand of these calls. The inverse of `operand_slices`."""
+    constraints: dict[tuple[Node, int], Node] = {}
+    for call, entries in constrained.items():
         for (value, consumers), slices in zip(call.operands.items(), entries, strict=True):
             marker = ShardingConstraint(slices, call.tags.call, binds_work=False)
-            pin = Node(marker, (value,), (Value(value.type),), call.origin, call.tags)
-            pins.update(dict.fromkeys(consumers, pin))
+            constraint = Node(marker, (value,), (Value(value.type),), call.origin, call.tags)
+            constraints.update(dict.fromkeys(consumers, constraint))
     nodes: dict[Node, None] = {}
     for node in graph.nodes:
-        own = {place: pins[node, place] for place in range(len(node.inputs)) if (node, place) in pins}
-        inputs = (own[place].outputs[0] if place in own else value for place, value in enumerate(node.inputs))
+        own = {
+            index: constraints[node, index]
+            for index in range(len(node.inputs))
+            if (node, index) in constraints
+        }
+        inputs = (own[index].outputs[0] if index in own else value for index, value in enumerate(node.inputs))
         nodes.update(dict.fromkeys([*own.values(), replace(node, inputs=tuple(inputs))]))
     return replace(graph, nodes=tuple(nodes))

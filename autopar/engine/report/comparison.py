@@ -1,4 +1,4 @@
-"""A plan beside the hand-made ones, and beside itself on other numbers of devices."""
+"""A plan beside the presets, and beside itself on other numbers of devices."""
 
 from collections.abc import Sequence
 from typing import Any, NamedTuple
@@ -17,14 +17,14 @@ class Table(NamedTuple):
 
 
 class Comparison:
-    """The hand-made plans are for the same graph, cluster and memory limit, and inputs that arrive alike."""
+    """A plan and its baselines: the presets, for the same graph, cluster, memory limit and input shardings."""
 
     def __init__(self, chosen: Report, input_shardings: Sequence[Sharding | None]) -> None:
         self.chosen = chosen
         self.baselines: dict[str, Report] = {}
-        """Of one that doesn't fit, the form that needs the least memory; or the fastest, if its state is too large."""
+        """Each preset's plan. If none fits, its minimum-memory plan; or its fastest, if its state is too large."""
         self.inapplicable: dict[str, str] = {}
-        """The reason for each of the others."""
+        """The reason why each of the other presets can't apply."""
         plan = chosen.plan
         problem = Problem(chosen.graph, chosen.devices, plan.cluster, input_shardings)
         for name in STRATEGIES[1:]:
@@ -35,10 +35,10 @@ class Comparison:
             except StrategyError as error:
                 self.inapplicable[name] = str(error)
 
-    def rivals(self) -> dict[str, Report | str]:
+    def plans(self) -> dict[str, Report | str]:
         return {"this plan": self.chosen, **self.baselines, **self.inapplicable}
 
-    def best_by_hand(self) -> str | None:
+    def best_preset(self) -> str | None:
         fitting = [name for name, report in self.baselines.items() if report.fits]
         return min(fitting, key=lambda name: self.baselines[name].step_seconds, default=None)
 
@@ -58,28 +58,28 @@ class Comparison:
 
     def __str__(self) -> str:
         rows = [
-            (name, "-", "-", "-", "-", f"doesn't apply: {rival}")
-            if isinstance(rival, str)
-            else (name, *_figures(rival), self.verdict(rival))
-            for name, rival in self.rivals().items()
+            (name, "-", "-", "-", "-", f"doesn't apply: {other}")
+            if isinstance(other, str)
+            else (name, *_figures(other), self.verdict(other))
+            for name, other in self.plans().items()
         ]
         return table(("plan", *_FIGURES, ""), rows)
 
 
 def scaling(comparisons: Sequence[Comparison]) -> Table:
-    """Speed-up and efficiency are relative to the fewest devices on which a plan fits."""
+    """The table of strong scaling, relative to the fewest devices on which a plan fits."""
     fitting = [each.chosen for each in comparisons if each.chosen.fits]
     base = min(fitting, key=lambda report: report.devices, default=None)
     rows = []
     for comparison in comparisons:
-        report, best = comparison.chosen, comparison.best_by_hand()
+        report, best = comparison.chosen, comparison.best_preset()
         devices, gains = report.devices, ("doesn't fit", "-")
         if base and report.fits:
             speed_up = base.step_seconds / report.step_seconds
             gains = f"{speed_up:.2f}x", f"{speed_up * base.devices / devices:.0%}"
-        by_hand = f"{best}, {time_text(comparison.baselines[best].step_seconds)}" if best else "none fits"
-        rows.append((str(devices), *_figures(report), *gains, by_hand))
-    return Table(("devices", *_FIGURES, "speed-up", "efficiency", "best hand-made plan"), rows)
+        preset = f"{best}, {time_text(comparison.baselines[best].step_seconds)}" if best else "none fits"
+        rows.append((str(devices), *_figures(report), *gains, preset))
+    return Table(("devices", *_FIGURES, "speed-up", "efficiency", "best preset"), rows)
 
 
 _FIGURES = ("mesh", "step", "peak memory", "sends")

@@ -21,7 +21,7 @@ from .text import Report
 _COLOURS = ("#2f6db5", "#e69f00", "#009e73", "#cc79a7", "#56b4e9", "#d55e00", "#6b4fa0", "#c9bd1f")
 _GREY = "#c3cad6"
 _PASS_COLOURS = {Pass.FORWARD: "#8db4e2", Pass.BACKWARD: "#2f6db5", Pass.UPDATE: "#1b3a61"}
-_TURNS = {
+_PARTS = {
     Part.PROLOGUE: ("before the micro-batches", _GREY),
     Part.FORWARD: ("forward", "#9cc3f0"),
     Part.BACKWARD: ("backward", "#e69f00"),
@@ -106,7 +106,7 @@ class _ScheduleChart:
             (row * (stage + 0.5) + 4, f"stage {stage}") for stage in range(0, len(report.schedule), every)
         ]
         self.numbers: list[tuple[float, float, int]] = []
-        paths: dict[Part, list[str]] = {kind: [] for kind in _TURNS}
+        paths: dict[Part, list[str]] = {kind: [] for kind in _PARTS}
         for stage, spans in enumerate(report.schedule):
             for (kind, micro_batch), start, end in spans:
                 x, length = start * scale, (end - start) * scale
@@ -119,8 +119,8 @@ class _ScheduleChart:
                     and length >= 4 + 6 * len(str(micro_batch))
                 ):
                     self.numbers.append((round(x + length / 2, 1), row * (stage + 0.5) + 4, micro_batch))
-        self.areas = [_Area("".join(path), _TURNS[kind][1]) for kind, path in paths.items() if path]
-        self.legend = dict(_TURNS[kind] for kind, path in paths.items() if path)
+        self.areas = [_Area("".join(path), _PARTS[kind][1]) for kind, path in paths.items() if path]
+        self.legend = dict(_PARTS[kind] for kind, path in paths.items() if path)
 
 
 class _PlanView:
@@ -130,9 +130,9 @@ class _PlanView:
         self.comparison, self.report = comparison, comparison.chosen
         self.chart = _Chart(self.report)
         self.schedule = _ScheduleChart(self.report) if self.report.schedule else None
-        self.rivals = comparison.rivals()
+        self.plans = comparison.plans()
         self.slowest = (
-            max(rival.step_seconds for rival in self.rivals.values() if isinstance(rival, Report)) or 1
+            max(other.step_seconds for other in self.plans.values() if isinstance(other, Report)) or 1
         )
         parameters, state = self.report.folded_parameters, self.report.folded_optimizer_state
         self.legend = _legend([*parameters, *state])
@@ -142,7 +142,7 @@ class _PlanView:
         self.maps = [
             _Map("Parameters", _rows(parameters, self.legend)),
             _Map(
-                "Optimizer state" + ", cut as its parameters are" * repeats,
+                "Optimizer state" + ", sharded as its parameters are" * repeats,
                 _rows(state, self.legend),
                 not repeats,
             ),
@@ -150,7 +150,7 @@ class _PlanView:
 
 
 def page(title: str, comparisons: Sequence[Comparison]) -> str:
-    """Several plans are of one model on different numbers of devices."""
+    """The HTML page of a plan, or of one model's plans on different numbers of devices."""
     import jinja2  # here, so that only those who want a page wait for it
 
     environment = jinja2.Environment(
@@ -188,7 +188,7 @@ def _legend(groups: Sequence[Tensors]) -> dict[str, str]:
 
 
 def _rows(groups: Sequence[Tensors], legend: Mapping[str, str]) -> list[_Row]:
-    """A row for each pattern of names. Those of one list of layers share their columns."""
+    """A row for each pattern of names. The rows of one list of layers share their columns."""
     columns: dict[str, set[int]] = {}
     by_row: dict[tuple[Pattern, tuple[str, ...]], list[Tensors]] = {}
     for group in groups:

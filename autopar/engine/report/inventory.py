@@ -29,17 +29,17 @@ class Placed(NamedTuple):
 
     @property
     def sharding_text(self) -> str:
-        """With the mesh's axes too, if two of them are of one size."""
-        sizes, cutting = self.sharding.mesh.shape, [axis for cut in self.sharding.dims for axis in cut.axes]
-        is_ambiguous = cutting and len(set(sizes)) < len(sizes)
-        return f"{self.sharding} ({axes_text(cutting)})" if is_ambiguous else str(self.sharding)
+        """The sharding as text, with the mesh axes if two of them are of one size."""
+        sizes, used = self.sharding.mesh.shape, [axis for dim in self.sharding.dims for axis in dim.axes]
+        is_ambiguous = used and len(set(sizes)) < len(sizes)
+        return f"{self.sharding} ({axes_text(used)})" if is_ambiguous else str(self.sharding)
 
 
 class State(NamedTuple):
     parameters: list[Placed]
-    """In the order in which the model first reads them."""
+    """The parameters, in the order in which the model first reads them."""
     optimizer: list[Placed]
-    """What only the update reads."""
+    """The state that only the update reads."""
 
 
 class Tensors(NamedTuple):
@@ -61,12 +61,12 @@ class Tensors(NamedTuple):
 
 
 class Collectives(NamedTuple):
-    """Those that one line of the model needs, in any layer. The bytes and the seconds are their totals."""
+    """The collectives that one line of the model needs, in any layer. The bytes and the seconds are their totals."""
 
     kind: str
     axes: tuple[int, ...]
     name: str
-    """That of the tensor, if it is a Parameter or an input."""
+    """The tensor's name, if it is a Parameter or an input."""
     type: str
     place: str
     calls: int
@@ -75,7 +75,7 @@ class Collectives(NamedTuple):
 
 
 def most_held(tensors: Iterable[Placed]) -> int:
-    """The bytes of these on a device of the stage that has the most."""
+    """The bytes of the tensors on a device of the stage that has the most."""
     held = Counter[int]()
     for tensor in tensors:
         held[tensor.stage] += tensor.held_bytes
@@ -100,7 +100,7 @@ def placed_state(graph: Graph, shardings: Sequence[Sharding]) -> State:
 
 
 def folded_tensors(tensors: Sequence[Placed], parameters: Sequence[Placed]) -> list[Tensors]:
-    """In the parameters' order. An optimizer names its state `prefix.parameter`."""
+    """The tensors grouped over layers, in the parameters' order. An optimizer names its state `prefix.parameter`."""
     known = {parameter.name: place for place, parameter in enumerate(parameters)}
     parts = []
     for tensor in tensors:
@@ -127,18 +127,18 @@ def folded_tensors(tensors: Sequence[Placed], parameters: Sequence[Placed]) -> l
 
 
 def folded_collectives(
-    plan: ShardingPlan, moves: Sequence[Reshard], seconds: Callable[[Reshard], float]
+    plan: ShardingPlan, reshards: Sequence[Reshard], seconds: Callable[[Reshard], float]
 ) -> list[Collectives]:
-    """The costliest first."""
+    """The collectives grouped over layers, the costliest first."""
     graph = plan.graph
     updated: dict[Value, str] = {new: old.name for old, new in zip(graph.state, graph.updates, strict=True)}
-    names = [move.source.value.name or updated.get(move.source.value, "") for move in moves]
-    places = [place_of(move.attribution) for move in moves]
+    names = [reshard.source.value.name or updated.get(reshard.source.value, "") for reshard in reshards]
+    places = [place_of(reshard.attribution) for reshard in reshards]
     name_patterns, place_patterns = patterns(names), patterns(places)
     groups: dict[object, list[tuple[Reshard, str, str]]] = defaultdict(list)
-    for move, name, place in zip(moves, names, places, strict=True):
-        what = move.step.kind, move.step.axes, move.source.value.type
-        groups[what, name_patterns[name][0], place_patterns[place][0]].append((move, name, place))
+    for reshard, name, place in zip(reshards, names, places, strict=True):
+        what = reshard.step.kind, reshard.step.axes, reshard.source.value.type
+        groups[what, name_patterns[name][0], place_patterns[place][0]].append((reshard, name, place))
     found = []
     for members in groups.values():
         first, name, place = members[0]
@@ -151,9 +151,9 @@ def folded_collectives(
                 name,
                 str(first.source.value.type),
                 place,
-                sum(move.tags.trip_count for move, _, _ in members),
-                sum(bytes_sent(move) for move, _, _ in members),
-                sum(seconds(move) for move, _, _ in members),
+                sum(reshard.tags.trip_count for reshard, _, _ in members),
+                sum(bytes_sent(reshard) for reshard, _, _ in members),
+                sum(seconds(reshard) for reshard, _, _ in members),
             )
         )
     return sorted(found, key=lambda group: -group.seconds)
@@ -163,8 +163,8 @@ def axes_text(axes: Sequence[int]) -> str:
     return f"{'axes' if len(axes) > 1 else 'axis'} {','.join(map(str, axes))}"
 
 
-def bytes_sent(move: Reshard) -> int:
-    return move.tags.trip_count * move.step.bytes_sent(move.source.value.type)
+def bytes_sent(reshard: Reshard) -> int:
+    return reshard.tags.trip_count * reshard.step.bytes_sent(reshard.source.value.type)
 
 
 def place_of(attribution: Attribution) -> str:

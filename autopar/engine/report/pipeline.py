@@ -1,4 +1,4 @@
-"""What a pipeline is predicted to cost, and the pipeline in the user's terms."""
+"""The report of a plan with several pipeline stages."""
 
 import functools
 from typing import Any
@@ -20,7 +20,7 @@ def report_of(plan: Plan) -> Report:
 
 
 class PipelineReport(Report):
-    """Its `plan`, and so its collectives and its memory over time, are those of the fullest stage."""
+    """A pipeline's Report. Its `plan`, and so its collectives and its memory over time, are the fullest stage's."""
 
     def __init__(self, pipeline: Plan) -> None:
         super().__init__(pipeline.fullest)
@@ -36,7 +36,7 @@ class PipelineReport(Report):
 
     @functools.cached_property
     def state(self) -> State:
-        """A scalar, which every stage holds, counts with the first."""
+        """The state of all stages. A scalar, which every stage holds, counts with the first."""
         shardings = self.pipeline.shardings("state")
         owner_stages = [next(stage for stage, sharding in enumerate(each) if sharding) for each in shardings]
         stages = {
@@ -95,7 +95,7 @@ def _span_of(names: list[str]) -> str:
 
 
 def _communication(plan: FittedPlan) -> tuple[float, int]:
-    """A stage's seconds and bytes, with its messages."""
+    """A stage's seconds and bytes of communication, with its sends and receives."""
     report = Report(plan)
     seconds, nbytes = report.comm_seconds, report.comm_bytes
     for node, strategy in zip(plan.graph.nodes, plan.strategies, strict=True):

@@ -1,7 +1,7 @@
-"""The pipelines that Megatron-LM makes, to compare a plan with.
+"""Baselines with Megatron-LM's tensor, pipeline and data parallelism (Narayanan et al., SC 2021).
 
-Each stage has as many layers, and recomputes each of them. Its products are split among the devices of a host,
-and its micro-batch among the hosts.
+The stages have equally many layers, with activation checkpointing of each. Matmuls are sharded over the devices of a
+host, and the micro-batch over the hosts.
 """
 
 import contextlib
@@ -27,20 +27,22 @@ from .text import Report
 
 
 def comparison_of(chosen: Report, input_shardings: Sequence[Sharding | None]) -> Comparison:
-    """With the pipelines among its baselines, if the graph has micro-batches."""
+    """The plan's Comparison, with the pipelines among its baselines if the graph has micro-batches."""
     if not loop_of(chosen.graph):
         return Comparison(chosen, input_shardings)
     comparison = Comparison(chosen, ())
     stage_search = StageSearch(_recomputing_each_layer(chosen.graph), chosen.devices, chosen.plan.cluster)
-    layers = list(dict.fromkeys(filter(None, map(_layer, stage_search.line))))
+    layers = list(dict.fromkeys(filter(None, map(_layer, stage_search.forward_nodes))))
     rows = max((value.shape[axis] for value, axis in batch_dimensions(chosen.graph)), default=1)
     for count in stage_search.counts() if layers else ():
         ranks_per_stage = chosen.devices // count
         tensor = math.gcd(ranks_per_stage, stage_search.cluster.devices_per_host or ranks_per_stage)
         if len(layers) % count == 0 and ranks_per_stage // tensor <= rows:
-            stage_of = {layer: place * count // len(layers) for place, layer in enumerate(layers)}
+            stage_of = {layer: index * count // len(layers) for index, layer in enumerate(layers)}
             preferred_stages = list(
-                itertools.accumulate((stage_of.get(_layer(node), 0) for node in stage_search.line), max)
+                itertools.accumulate(
+                    (stage_of.get(_layer(node), 0) for node in stage_search.forward_nodes), max
+                )
             )
             with contextlib.suppress(StageError, StrategyError):
                 pipeline = _megatron(stage_search, count, preferred_stages, tensor, chosen.memory_limit)
@@ -73,7 +75,7 @@ def _megatron(
 
 
 def _layer(node: Node) -> tuple[str, ...]:
-    """The path of the outermost numbered Cell that it is in, if any."""
+    """The path of the outermost numbered Cell that the node is in, if any."""
     cells = node.origin.cells
     return next(
         (cells[:depth] for depth, cell in enumerate(cells, 1) if cell.partition("-")[0].isdecimal()), ()

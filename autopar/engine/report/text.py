@@ -27,7 +27,7 @@ _COLLECTIVES_SHOWN = 12
 
 
 class Report:
-    """Times are those of the busiest rank, and so are sizes."""
+    """A plan's figures and tables. Times and sizes are those of the busiest rank."""
 
     schedule: Sequence[Sequence[Any]] = ()
     """For a pipeline, what each stage does when."""
@@ -43,7 +43,9 @@ class Report:
         self.search_seconds, self.recomputed = plan.search_seconds, len(plan.recomputed)
         self.preset_fallback = plan.preset_fallback
         self.micro_batches = loop.count if (loop := loop_of(plan.graph)) else 1
-        self.collectives = [move for move in self.peak_memory.spmd_graph.moves if move.step.is_collective]
+        self.collectives = [
+            reshard for reshard in self.peak_memory.spmd_graph.reshards if reshard.step.is_collective
+        ]
         self.comm_bytes = sum(map(bytes_sent, self.collectives))
         self.comm_seconds = sum(map(self._model.event_seconds, self.collectives), 0.0)
         # One device needs no search, so nothing has costed its plan yet.
@@ -52,7 +54,7 @@ class Report:
 
     @functools.cached_property
     def event_seconds(self) -> list[float]:
-        """One for each moment of the footprint."""
+        """The time of each of `peak_memory.events`."""
         return list(map(self._model.event_seconds, self.peak_memory.events))
 
     @functools.cached_property
@@ -80,7 +82,7 @@ class Report:
         return folded_collectives(self.plan, self.collectives, self._model.event_seconds)
 
     def figures(self) -> dict[str, Any]:
-        """Those by which plans are compared."""
+        """The figures by which plans are compared."""
         return {
             "mesh": list(self.shape),
             "step_seconds": self.step_seconds,
@@ -180,8 +182,8 @@ class Report:
         plan = self.plan
         caveat = "" if plan.is_exact or self.lower_bound else " (the graph is too wide to search exactly)"
         kinds = Counter[str]()
-        for move in self.collectives:
-            kinds[move.step.kind.value] += move.tags.trip_count
+        for reshard in self.collectives:
+            kinds[reshard.step.kind.value] += reshard.tags.trip_count
         counts = ", ".join(f"{count} {kind}" for kind, count in kinds.most_common())
         memory = f"{size_text(self.peak_bytes)} at the peak, {self.limit_text()}"
         lines = {

@@ -36,7 +36,7 @@ class NumPy(msgspec.Struct, frozen=True):
 
     call_microseconds: Delay
     element_nanoseconds: Delay
-    """For each element of its operands and results."""
+    """The time for each element of its operands and results."""
 
 
 class MatmulRates(msgspec.Struct, frozen=True):
@@ -58,7 +58,7 @@ class Device(msgspec.Struct, frozen=True):
     vector_gflops: Rate | None = None
     """The rate of elementwise arithmetic on operands in the cache. None stands for 30% of `gflops`."""
     numpy: NumPy | None = None
-    """None stands for a device that has a kernel for every op."""
+    """The cost of NumPy ops. None stands for a device that has a kernel for every op."""
     kernels: Literal["cpu", "gpu"] = "cpu"
     """The kernel model that predicts time and memory."""
     matmul_gflops: MatmulRates | None = None
@@ -94,11 +94,11 @@ class Cluster(msgspec.Struct, frozen=True):
 
     device: Device = Device()
     link: Link = Link()
-    """Within a host."""
+    """The link within a host."""
     network: Link | None = None
-    """Between hosts. None stands for the same as `link`."""
+    """The link between hosts. None stands for the same as `link`."""
     devices_per_host: Annotated[int, msgspec.Meta(ge=1, le=1 << 20)] | None = None
-    """None puts all devices on one host."""
+    """The number of neighbouring ranks that share a host. None puts all devices on one."""
     version: int = VERSION
 
     def __post_init__(self) -> None:

@@ -5,16 +5,18 @@ from collections.abc import Collection, Iterator
 
 from .constraints import ConstraintError
 from .sharding import Mesh
-from .strategies import OpFactor, pinned_assignments
+from .strategies import OpFactor, constrained_assignments
 
 FREE_AXES = 2
-"""A mesh has more axes than this only if pins need them."""
+"""The most axes of a mesh, unless sharding constraints need more."""
 
 
-def meshes(devices: int, pins: Collection[tuple[OpFactor, ...]], settled: Collection[Mesh]) -> list[Mesh]:
-    """Those on which every op's pinned loops can be cut, the fewest axes first.
+def meshes(
+    devices: int, constraints: Collection[tuple[OpFactor, ...]], settled: Collection[Mesh]
+) -> list[Mesh]:
+    """The meshes on which all sharding constraints can be met, the fewest axes first.
 
-    Parameters that are `settled` on a mesh keep the graph on it, or on its coarsest refinement that suits the pins.
+    Parameters that are `settled` on a mesh keep the graph on it, or on its coarsest refinement that meets them.
     """
     found: list[Mesh] = []
     for axes in range(1, devices.bit_length()):
@@ -22,16 +24,18 @@ def meshes(devices: int, pins: Collection[tuple[OpFactor, ...]], settled: Collec
             mesh
             for mesh in map(Mesh, _shapes(devices, axes))
             if all(other.parts_in(mesh) for other in settled)
-            and all(next(pinned_assignments(loops, mesh.shape), None) for loops in pins)
+            and all(next(constrained_assignments(factors, mesh.shape), None) for factors in constraints)
         ]
         if axes > FREE_AXES and suiting:
-            return [max(suiting, key=lambda mesh: sum(_is_in_order(loops, mesh) for loops in pins))]
+            return [
+                max(suiting, key=lambda mesh: sum(_is_in_order(factors, mesh) for factors in constraints))
+            ]
         found += suiting
         if found and (settled or axes == FREE_AXES):
             break
     if not found and not settled:
         raise ConstraintError(f"no mesh of {devices} devices meets all the sharding constraints")
-    return found or meshes(devices, pins, ())
+    return found or meshes(devices, constraints, ())
 
 
 def _shapes(devices: int, axes: int) -> Iterator[tuple[int, ...]]:
@@ -43,7 +47,7 @@ def _shapes(devices: int, axes: int) -> Iterator[tuple[int, ...]]:
             yield from ((first, *rest) for rest in _shapes(devices // first, axes - 1))
 
 
-def _is_in_order(loops: tuple[OpFactor, ...], mesh: Mesh) -> bool:
-    """Whether each loop can have neighbouring axes, in the order of the loops."""
-    assignment = next(pinned_assignments(loops, mesh.shape))
-    return tuple(loop for loop, _ in itertools.groupby(filter(None, assignment))) == loops
+def _is_in_order(factors: tuple[OpFactor, ...], mesh: Mesh) -> bool:
+    """Whether each factor can have neighbouring mesh axes, in the order of the factors."""
+    assignment = next(constrained_assignments(factors, mesh.shape))
+    return tuple(factor for factor, _ in itertools.groupby(filter(None, assignment))) == factors

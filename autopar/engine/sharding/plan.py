@@ -1,4 +1,4 @@
-"""The planner's result."""
+"""The sharding plan of one graph on one mesh."""
 
 from __future__ import annotations
 
@@ -15,36 +15,36 @@ from .sharding import Mesh, Sharding
 from .strategies import Strategy
 
 ReshardPoint = tuple[Value, Pass | None]
-"""Where a value is resharded once for several readers, those of a pass or all, and where it waits for them."""
+"""Where a value is resharded once for the consumers of one pass or, with None, held for all of them."""
 
 _FINDINGS = ("is_exact", "search_seconds", "memory_price", "seconds", "held_bytes", "lower_bound")
 
 
 @dataclass(frozen=True, eq=False, repr=False)
 class ShardingPlan:
-    """A sharding for every value of `graph`, wherever it is made and wherever it is read."""
+    """A sharding for every value of `graph`, where it is produced and wherever it is consumed."""
 
     graph: Graph
     mesh: Mesh
     cluster: Cluster
     input_shardings: tuple[Sharding, ...]
     state_shardings: tuple[Sharding, ...]
-    """Those of the updates too."""
+    """The shardings of the state, and of its updates."""
     output_shardings: tuple[Sharding, ...]
     strategies: tuple[Strategy, ...]
-    """One a node. A Constant's says nothing: it is made in each sharding in which it is read."""
+    """Each node's strategy. A Constant's is ignored: it is created in each sharding in which it is read."""
     reshard_points: Mapping[ReshardPoint, Sharding]
     is_exact: bool = True
     """Whether the search could prove that no plan on this mesh costs less."""
     search_seconds: float = 0.0
     memory_price: float = 0.0
-    """Seconds a byte. The search minimized `seconds + memory_price * held_bytes`."""
+    """The Lagrange multiplier, in seconds per byte. The search minimized `seconds + memory_price * held_bytes`."""
     seconds: float = 0.0
-    """Of a step, in the search's model."""
+    """The predicted time of a step."""
     held_bytes: int = 0
-    """What the busiest rank holds at the step's peak: state, what the backward pass needs, and gradients."""
+    """The bytes that the busiest rank holds at the step's peak: state, saved activations and gradients."""
     lower_bound: float = 0.0
-    """No plan on the meshes searched has a smaller `priced_seconds`."""
+    """A lower bound on the `priced_seconds` of all plans on the meshes searched."""
 
     @property
     def priced_seconds(self) -> float:
@@ -57,7 +57,7 @@ class ShardingPlan:
         def numbered(group: Iterable[Sharding]) -> list[int]:
             return [shardings.setdefault(sharding, len(shardings)) for sharding in group]
 
-        places = {value: place for place, value in enumerate(_values(self.graph))}
+        indices = {value: index for index, value in enumerate(_values(self.graph))}
         choices = _Choices(
             ends=[
                 numbered(group)
@@ -65,7 +65,7 @@ class ShardingPlan:
             ],
             strategies=[(numbered(inputs), numbered(outputs)) for inputs, outputs in self.strategies],
             reshard_points=[
-                (places[value], in_pass, number)
+                (indices[value], in_pass, number)
                 for (value, in_pass), number in zip(
                     self.reshard_points, numbered(self.reshard_points.values()), strict=True
                 )
@@ -96,8 +96,8 @@ class ShardingPlan:
             raise ValueError("this plan was made for another graph")
         values = _values(graph)
         reshard_points = {
-            (values[place], in_pass): choices.shardings[number]
-            for place, in_pass, number in choices.reshard_points
+            (values[index], in_pass): choices.shardings[number]
+            for index, in_pass, number in choices.reshard_points
         }
         return cls(
             graph,
@@ -113,7 +113,7 @@ class ShardingPlan:
 
 
 class _Choices(msgspec.Struct):
-    """Shardings are given by their place in `shardings`, and values by theirs in the graph."""
+    """A plan as plain data. Shardings are given by their index in `shardings`, and values by theirs in the graph."""
 
     mesh: Mesh
     cluster: Cluster

@@ -1,4 +1,4 @@
-"""From one sharding to another, in steps of at most one collective."""
+"""Resharding (redistribution): from one sharding to another, in steps of at most one collective."""
 
 import functools
 import itertools
@@ -12,16 +12,16 @@ from .sharding import DimSharding, Sharding
 
 class ReshardKind(Enum):
     SLICE = "slice"
-    """Each rank keeps its part of a tensor that all have."""
+    """Replicated to sharded: each rank keeps its shard."""
     TO_PARTIAL = "fill"
-    """A tensor becomes a partial sum: each element stays on one rank, and is zero on the others."""
+    """Replicated or sharded to partial: each element stays on one rank, and is zero on the others."""
     ALL_GATHER = "all-gather"
     ALL_TO_ALL = "all-to-all"
     ALL_REDUCE = "all-reduce"
     REDUCE_SCATTER = "reduce-scatter"
 
     def bytes_sent(self, ranks: int, before: int, after: int) -> int:
-        """With a ring's algorithms, by a rank whose block has these sizes."""
+        """The bytes that a rank sends with ring algorithms, if its shard has these sizes before and after."""
         match self:
             case ReshardKind.ALL_GATHER:
                 return (ranks - 1) * before
@@ -39,11 +39,11 @@ class ReshardStep(NamedTuple):
     source: Sharding
     target: Sharding
     axes: tuple[int, ...] = (0,)
-    """The mesh axes along which it acts, as one group. It joins at most one dimension, and cuts at most one."""
+    """The mesh axes along which it acts, as one group. It gathers at most one dimension, and shards at most one."""
 
     @property
     def ranks(self) -> int:
-        """How many take part in each group."""
+        """The number of ranks in each group."""
         return self.source.mesh.extent(self.axes)
 
     @property
@@ -51,7 +51,7 @@ class ReshardStep(NamedTuple):
         return self.kind not in (ReshardKind.SLICE, ReshardKind.TO_PARTIAL)
 
     def bytes_sent(self, whole: TensorType) -> int:
-        """By the busiest rank."""
+        """The bytes that the busiest rank sends."""
         return self.kind.bytes_sent(self.ranks, self.source.most_bytes(whole), self.target.most_bytes(whole))
 
 
@@ -61,7 +61,7 @@ def overlap(a: range, b: range) -> int:
 
 @functools.lru_cache(maxsize=1 << 12)
 def reshard_steps(source: Sharding, target: Sharding) -> tuple[ReshardStep, ...]:
-    """What shrinks the tensor comes first, and what enlarges it last. A partial `target` is a sum.
+    """The steps from `source` to `target`, with those that shrink the shard first. A partial `target` is a sum.
 
     The steps depend on neither the tensor's shape nor the mesh's.
     """
@@ -77,17 +77,17 @@ def next_step(sharding: Sharding, target: Sharding) -> ReshardStep:
     differing = list(map(_differing_axes, sharding.dims, target.dims))
     spare, missing = [own for own, _ in differing], [others for _, others in differing]
     ready = [dimension for dimension, axes in enumerate(missing) if axes and not spare[dimension]]
-    unsettled = [axis for axis in sharding.partial if axis not in target.partial or sharding.combine != "sum"]
-    used, wanted = sum([cut.axes for cut in sharding.dims], sharding.partial), sum(missing, ())
+    to_reduce = [axis for axis in sharding.partial if axis not in target.partial or sharding.combine != "sum"]
+    used, wanted = sum([dim.axes for dim in sharding.dims], sharding.partial), sum(missing, ())
 
     def step(
-        kind: ReshardKind, axes: tuple[int, ...], joined: int | None = None, cut: int | None = None
+        kind: ReshardKind, axes: tuple[int, ...], gathered: int | None = None, sharded: int | None = None
     ) -> ReshardStep:
         dims = list(sharding.dims)
-        if joined is not None:
-            dims[joined] = dims[joined].first(len(dims[joined].axes) - len(axes))
-        if cut is not None:
-            dims[cut] = target.dims[cut].first(len(dims[cut].axes) + len(axes))
+        if gathered is not None:
+            dims[gathered] = dims[gathered].first(len(dims[gathered].axes) - len(axes))
+        if sharded is not None:
+            dims[sharded] = target.dims[sharded].first(len(dims[sharded].axes) + len(axes))
         if kind is ReshardKind.TO_PARTIAL:
             partial = tuple(sorted({*sharding.partial, *axes}))
         else:
@@ -95,31 +95,31 @@ def next_step(sharding: Sharding, target: Sharding) -> ReshardStep:
         after = Sharding(sharding.mesh, tuple(dims), partial, sharding.combine if partial else "sum")
         return ReshardStep(kind, sharding, after, axes)
 
-    for cut in ready:
-        if axes := _head(missing[cut], lambda axis: axis not in used):
-            return step(ReshardKind.SLICE, axes, cut=cut)
-    for cut in ready if unsettled else ():
-        if axes := _head(missing[cut], unsettled.__contains__):
-            return step(ReshardKind.REDUCE_SCATTER, axes, cut=cut)
-    for joined, leaving in enumerate(spare):
-        if leaving and leaving == missing[joined][: len(leaving)]:  # only the granule changes
-            return step(ReshardKind.ALL_TO_ALL, leaving, joined, joined)
-        for start, cut in itertools.product(range(len(leaving)), ready) if leaving else ():
-            if leaving[start:] == missing[cut][: len(leaving) - start]:
-                return step(ReshardKind.ALL_TO_ALL, leaving[start:], joined, cut)
-    if axes := tuple(axis for axis in unsettled if axis not in wanted):
+    for sharded in ready:
+        if axes := _head(missing[sharded], lambda axis: axis not in used):
+            return step(ReshardKind.SLICE, axes, sharded=sharded)
+    for sharded in ready if to_reduce else ():
+        if axes := _head(missing[sharded], to_reduce.__contains__):
+            return step(ReshardKind.REDUCE_SCATTER, axes, sharded=sharded)
+    for gathered, leaving in enumerate(spare):
+        if leaving and leaving == missing[gathered][: len(leaving)]:  # Only the block size changes.
+            return step(ReshardKind.ALL_TO_ALL, leaving, gathered, gathered)
+        for start, sharded in itertools.product(range(len(leaving)), ready) if leaving else ():
+            if leaving[start:] == missing[sharded][: len(leaving) - start]:
+                return step(ReshardKind.ALL_TO_ALL, leaving[start:], gathered, sharded)
+    if axes := tuple(axis for axis in to_reduce if axis not in wanted):
         return step(ReshardKind.ALL_REDUCE, axes)
-    for joined, leaving in enumerate(spare):
+    for gathered, leaving in enumerate(spare):
         if leaving and (
             axes := _tail(leaving, lambda axis: axis not in wanted and axis not in target.partial)
         ):
-            return step(ReshardKind.ALL_GATHER, axes, joined)
-    for joined, leaving in enumerate(spare):
+            return step(ReshardKind.ALL_GATHER, axes, gathered)
+    for gathered, leaving in enumerate(spare):
         if sharding.combine == "sum" and (axes := _tail(leaving, target.partial.__contains__)):
-            return step(ReshardKind.TO_PARTIAL, axes, joined)
-    for joined, leaving in enumerate(spare):
+            return step(ReshardKind.TO_PARTIAL, axes, gathered)
+    for gathered, leaving in enumerate(spare):
         if leaving:  # The axes are in each other's way.
-            return step(ReshardKind.ALL_GATHER, leaving, joined)
+            return step(ReshardKind.ALL_GATHER, leaving, gathered)
     return step(
         ReshardKind.TO_PARTIAL, tuple(axis for axis in target.partial if axis not in sharding.partial)
     )
@@ -127,7 +127,7 @@ def next_step(sharding: Sharding, target: Sharding) -> ReshardStep:
 
 @functools.cache
 def _differing_axes(a: DimSharding, b: DimSharding) -> tuple[tuple[int, ...], tuple[int, ...]]:
-    """The axes of each, after the first ones, which cut alike."""
+    """The mesh axes of each, after the leading ones on which both agree."""
     common = sum(a.first(count + 1) == b.first(count + 1) for count in range(min(len(a.axes), len(b.axes))))
     return a.axes[common:], b.axes[common:]
 

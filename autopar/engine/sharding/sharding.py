@@ -1,4 +1,4 @@
-"""Ranks arranged in a mesh, and the ways in which they can hold one tensor between them."""
+"""Device meshes, and the sharding of a tensor over one: JAX's NamedSharding, or DTensor's placements."""
 
 import functools
 import itertools
@@ -49,15 +49,15 @@ class Mesh(NamedTuple):
 
 
 class DimSharding(NamedTuple):
-    """How one dimension is divided: by each of the mesh's `axes` in turn, between runs of `block_size` elements."""
+    """The sharding of one dimension: over each of the mesh `axes` in turn, in whole blocks of `block_size` elements."""
 
     axes: tuple[int, ...] = ()
     block_size: int = 1
     even: int = 0
-    """With a granule, how many of the first axes divide evenly, and so cut just as they would without it."""
+    """With a block size, how many leading axes divide evenly, and so shard just as they would without it."""
 
     def first(self, count: int) -> "DimSharding":
-        """The coarser cut that its first `count` axes make."""
+        """The coarser sharding over only the first `count` axes."""
         return (
             DimSharding(self.axes[:count])
             if count <= self.even
@@ -65,7 +65,7 @@ class DimSharding(NamedTuple):
         )
 
     def span(self, size: int, mesh: Mesh, rank: int) -> range:
-        """As in `numpy.array_split`, the first parts get one granule more, and the last may get none."""
+        """The rank's range. As in `numpy.array_split`, the first shards get a block more, and the last may get none."""
         start, length = 0, size // self.block_size
         for axis in self.axes:
             index = mesh.coordinate(rank, axis)
@@ -75,15 +75,15 @@ class DimSharding(NamedTuple):
 
 
 class Sharding(NamedTuple):
-    """Along each mesh axis a tensor is cut in one dimension, or partial, or else copied.
+    """A tensor's distribution: along each mesh axis it is sharded in one dimension, partial, or replicated.
 
-    Start from `Sharding.replicated` and use `split`, so that shardings which cut alike are equal.
+    Start from `Sharding.replicated` and use `split`, so that shardings with the same shards are equal.
     """
 
     mesh: Mesh
     dims: tuple[DimSharding, ...]
     partial: tuple[int, ...] = ()
-    """The mesh axes along which the ranks' blocks have yet to be combined."""
+    """The mesh axes along which the ranks hold partial results, still to be reduced by `combine`."""
     combine: Combine = "sum"
 
     @staticmethod
@@ -92,16 +92,16 @@ class Sharding(NamedTuple):
         return Sharding(mesh, (DimSharding(),) * ndim)
 
     def split(self, shape: Shape, dimension: int, axis: int = 0, block_size: int = 1) -> "Sharding":
-        """This sharding, with `dimension` cut along the mesh's `axis` as well."""
+        """This sharding, with `dimension` sharded over the mesh's `axis` as well."""
         if self.mesh.shape[axis] == 1:
             return self
         axes = (*self.dims[dimension].axes, axis)
-        runs = shape[dimension] // block_size
-        even = sum(runs % self.mesh.extent(axes[: count + 1]) == 0 for count in range(len(axes)))
-        cut = (
+        blocks = shape[dimension] // block_size
+        even = sum(blocks % self.mesh.extent(axes[: count + 1]) == 0 for count in range(len(axes)))
+        dim = (
             DimSharding(axes) if block_size == 1 or even == len(axes) else DimSharding(axes, block_size, even)
         )
-        dims = (*self.dims[:dimension], cut, *self.dims[dimension + 1 :])
+        dims = (*self.dims[:dimension], dim, *self.dims[dimension + 1 :])
         return Sharding(self.mesh, dims, self.partial, self.combine)
 
     def with_partial(self, combine: Combine = "sum", axis: int = 0) -> "Sharding":
@@ -109,42 +109,42 @@ class Sharding(NamedTuple):
         return Sharding(self.mesh, self.dims, tuple(sorted({*self.partial, axis})), combine)
 
     def on(self, mesh: Mesh, shape: Shape) -> "Sharding | None":
-        """The same slices on a mesh that refines this one, if it does. Uneven ones may end elsewhere."""
+        """This sharding on a mesh that refines its own, or None. Uneven shards may end elsewhere."""
         sharding = Sharding.replicated(mesh, len(shape))
         if self.is_replicated or mesh == self.mesh:
             return self._replace(mesh=mesh)
         if (parts := self.mesh.parts_in(mesh)) is None:
             return None
-        for dimension, cut in enumerate(self.dims):
-            for axis in itertools.chain.from_iterable(parts[coarse] for coarse in cut.axes):
-                sharding = sharding.split(shape, dimension, axis, cut.block_size)
+        for dimension, dim in enumerate(self.dims):
+            for axis in itertools.chain.from_iterable(parts[coarse] for coarse in dim.axes):
+                sharding = sharding.split(shape, dimension, axis, dim.block_size)
         return sharding
 
     def dimension(self, axis: int = 0) -> int | None:
-        """The dimension that the mesh's `axis` cuts, if any."""
-        for index, cut in enumerate(self.dims):
-            if axis in cut.axes:
+        """The dimension that the mesh's `axis` shards, if any."""
+        for index, dim in enumerate(self.dims):
+            if axis in dim.axes:
                 return index
         return None
 
     @property
     def slices(self) -> tuple[int, ...]:
-        """The number of parts in each dimension."""
-        return tuple(self.mesh.extent(cut.axes) for cut in self.dims)
+        """The number of shards in each dimension."""
+        return tuple(self.mesh.extent(dim.axes) for dim in self.dims)
 
     @property
     def is_replicated(self) -> bool:
-        return not self.partial and not any(cut.axes for cut in self.dims)
+        return not self.partial and not any(dim.axes for dim in self.dims)
 
     def region(self, shape: Shape, rank: int) -> Region:
-        """The block that `rank` holds of a tensor of `shape`. No rank's is larger than rank 0's."""
-        return tuple(cut.span(size, self.mesh, rank) for cut, size in zip(self.dims, shape, strict=True))
+        """The shard that `rank` holds of a tensor of `shape`. No rank's is larger than rank 0's."""
+        return tuple(dim.span(size, self.mesh, rank) for dim, size in zip(self.dims, shape, strict=True))
 
     def local_type(self, whole: TensorType, rank: int) -> TensorType:
         return whole.with_shape(region_shape(self.region(whole.shape, rank)))
 
     def most_bytes(self, whole: TensorType) -> int:
-        """The size of the largest block, which is rank 0's."""
+        """The size of the largest shard, which is rank 0's."""
         count = whole.dtype.itemsize
         for (axes, block_size, _), size in zip(self.dims, whole.shape, strict=True):
             count *= -(size // block_size // -self.mesh.extent(axes)) * block_size if axes else size
@@ -152,9 +152,9 @@ class Sharding(NamedTuple):
 
     def __str__(self) -> str:
         parts = [
-            f"dim {index} / {slices}" + (f" in runs of {cut.block_size}" if cut.block_size > 1 else "")
-            for index, (cut, slices) in enumerate(zip(self.dims, self.slices, strict=True))
-            if cut.axes
+            f"dim {index} / {slices}" + (f" in blocks of {dim.block_size}" if dim.block_size > 1 else "")
+            for index, (dim, slices) in enumerate(zip(self.dims, self.slices, strict=True))
+            if dim.axes
         ]
         return ", ".join([*parts, f"partial {self.combine}"] if self.partial else parts) or "replicated"
 

@@ -1,4 +1,4 @@
-"""A plan spelled out in order: the nodes, and the reshardings between them. It is the same on every rank."""
+"""The SPMD program of a plan: its nodes and the reshards between them, in order, the same on every rank."""
 
 import functools
 import itertools
@@ -23,7 +23,7 @@ class ShardedValue(NamedTuple):
     value: Value
     sharding: Sharding
     in_pass: Pass | None = None
-    """The one pass that reads it, if it isn't kept for all."""
+    """The one pass that reads this copy, if it isn't kept for all."""
 
 
 class Compute(NamedTuple):
@@ -44,10 +44,10 @@ class Reshard(NamedTuple):
 
 
 class SpmdGraph:
-    """A value is resharded when it is first needed, and only once for the readers that share a stop.
+    """A plan's events. A value is resharded when first needed, and once for the consumers of one reshard point.
 
-    But it goes at once to the sharding in which it is held, a partial result is combined at once, and an update
-    put in place, so that their first buffers die early. Most values stay as they are made, and take no work here.
+    Three reshards come right after the producer instead, so that its buffer dies early: into the held sharding, the
+    reduction of a partial result, and that of an output or update. Most values need none, and take no work here.
     """
 
     def __init__(self, plan: ShardingPlan) -> None:
@@ -56,24 +56,28 @@ class SpmdGraph:
         self.inputs = tuple(map(ShardedValue, graph.inputs, plan.input_shardings))
         self.state = tuple(map(ShardedValue, graph.state, plan.state_shardings))
         self.before: dict[Node | None, list[Reshard]] = defaultdict(list)
-        """The moves just ahead of each node. None stands for the end of the step."""
+        """The reshards just before each node. None stands for the end of the step."""
         self.after: dict[Node, list[Reshard]] = defaultdict(list)
         self.rerouted: dict[Node | None, dict[int, ShardedValue]] = defaultdict(dict)
-        """What each node reads in place of the values as they are made, by the operand's place."""
-        self.moves: list[Reshard] = []
+        """The resharded copies that each node reads in place of its operands, by the operand's index."""
+        self.reshards: list[Reshard] = []
         self._copies: set[ShardedValue] = set()
 
-        self.made = {value: sharding for value, sharding, _ in (*self.inputs, *self.state)}
-        """The sharding in which each value first is."""
-        self.made.update(zip(graph.producers, chain([each.outputs for each in plan.strategies]), strict=True))
+        self.produced = {value: sharding for value, sharding, _ in (*self.inputs, *self.state)}
+        """The sharding in which each value is produced."""
+        self.produced.update(
+            zip(graph.producers, chain([each.outputs for each in plan.strategies]), strict=True)
+        )
         ends = plan.output_shardings + plan.state_shardings
         self._reads: dict[Node | None, tuple[Sharding, ...]] = {None: ends}
         self._reads.update(zip(graph.nodes, [each.inputs for each in plan.strategies], strict=True))
         wanted = [*graph.outputs, *graph.updates, *chain([node.inputs for node in graph.nodes])]
         wanted += [value for value, _ in plan.reshard_points]
         shardings = [*chain(self._reads.values()), *plan.reshard_points.values()]
-        moved = set(itertools.compress(wanted, map(operator.ne, map(self.made.get, wanted), shardings)))
-        for value in filter(moved.__contains__, self.made):
+        resharded = set(
+            itertools.compress(wanted, map(operator.ne, map(self.produced.get, wanted), shardings))
+        )
+        for value in filter(resharded.__contains__, self.produced):
             self._deliver(value)
         results = self._operands(None, (*graph.outputs, *graph.updates))
         self.outputs, self.updates = results[: len(graph.outputs)], results[len(graph.outputs) :]
@@ -85,14 +89,14 @@ class SpmdGraph:
         known: set[ShardedValue] = set()
 
         def begin(node: Node | None, operands: tuple[ShardedValue, ...]) -> None:
-            """A constant is made when it is first read, in each sharding in which it is."""
-            moves = self.before.get(node, [])
-            known.update(move.target for move in moves)
-            for copy in (*(move.source for move in moves), *operands):
+            """Emit what precedes a node: its reshards, and each constant on first use in each sharding."""
+            reshards = self.before.get(node, [])
+            known.update(reshard.target for reshard in reshards)
+            for copy in (*(reshard.source for reshard in reshards), *operands):
                 if self._is_constant(copy.value) and copy not in known:
                     known.add(copy)
                     events.append(Compute(graph.producers[copy.value], (), (copy,)))
-            events.extend(moves)
+            events.extend(reshards)
 
         for node, strategy in zip(graph.nodes, self._plan.strategies, strict=True):
             if not isinstance(node.primitive, Constant):
@@ -106,8 +110,8 @@ class SpmdGraph:
 
     def _operands(self, node: Node | None, values: tuple[Value, ...]) -> tuple[ShardedValue, ...]:
         copies = list(map(ShardedValue, values, self._reads[node]))
-        for place, copy in self.rerouted.get(node, {}).items():
-            copies[place] = copy
+        for index, copy in self.rerouted.get(node, {}).items():
+            copies[index] = copy
         return tuple(copies)
 
     def _is_constant(self, value: Value) -> bool:
@@ -120,34 +124,32 @@ class SpmdGraph:
             self._plan.reshard_points,
             self._is_constant(value),
         )
-        first, held = ShardedValue(value, self.made[value]), reshard_points.get((value, None))
+        first, held = ShardedValue(value, self.produced[value]), reshard_points.get((value, None))
         producer = None if is_constant else graph.producers.get(value)
         if producer and held:
-            self._move(first, held, None, self.after[producer], producer.attribution)
+            self._reshard(first, held, None, self.after[producer], producer.attribution)
         consumers = uses(graph)[value]
-        if (
-            producer
-        ):  # A result is put in place at once, so it comes first, and later readers may share its moves.
+        if producer:  # Outputs and updates come first, so that later consumers may share their reshards.
             consumers = sorted(consumers, key=lambda use: use.node is not None)
-        for consumer, place, in_pass in consumers:
-            sharding = self._reads[consumer][place]
+        for consumer, index, in_pass in consumers:
+            sharding = self._reads[consumer][index]
             if is_constant and not sharding.partial:
                 continue
             if producer and (consumer is None or (first.sharding.partial and not held)):
                 when = self.after[producer], producer.attribution
             else:
                 when = self.before[consumer], consumer.attribution if consumer else Attribution()
-            copy = self._move(first, held, None, *when)
-            copy = self._move(copy, reshard_points.get((value, in_pass)), in_pass, *when)
-            if (copy := self._move(copy, sharding, in_pass, *when)) is not first:
-                self.rerouted[consumer][place] = copy
+            copy = self._reshard(first, held, None, *when)
+            copy = self._reshard(copy, reshard_points.get((value, in_pass)), in_pass, *when)
+            if (copy := self._reshard(copy, sharding, in_pass, *when)) is not first:
+                self.rerouted[consumer][index] = copy
 
-    def _move(
+    def _reshard(
         self,
         copy: ShardedValue,
         sharding: Sharding | None,
         scope: Pass | None,
-        moves: list[Reshard],
+        reshards: list[Reshard],
         attribution: Attribution,
     ) -> ShardedValue:
         for step in reshard_steps(copy.sharding, sharding) if sharding and sharding != copy.sharding else ():
@@ -155,6 +157,6 @@ class SpmdGraph:
             if copy not in self._copies:
                 self._copies.add(copy)
                 cause = reshard_attribution(self._plan.graph, copy.value, attribution, scope is not None)
-                moves.append(Reshard(step, source, copy, cause))
-                self.moves.append(moves[-1])
+                reshards.append(Reshard(step, source, copy, cause))
+                self.reshards.append(reshards[-1])
         return copy

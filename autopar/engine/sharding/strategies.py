@@ -1,4 +1,4 @@
-"""Every way to run a node and to hold a value, derived from the primitives' factor rules."""
+"""Strategy spaces: every SPMD strategy of a node, and every sharding of a value, derived from the factor rules."""
 
 import functools
 import itertools
@@ -14,19 +14,19 @@ from .sharding import Mesh, Sharding
 
 Dimension = tuple[Value, int]
 
-_MOST_GRANULES = 2
-"""For one dimension, besides 1. Each multiplies the size of the search's tables."""
+_MOST_BLOCK_SIZES = 2
+"""The most block sizes of one dimension, besides 1. Each multiplies the size of the search's tables."""
 
 
 class Strategy(NamedTuple):
-    """The shardings in which a node reads its operands and leaves its results."""
+    """The shardings in which a node consumes its operands and produces its results."""
 
     inputs: tuple[Sharding, ...]
     outputs: tuple[Sharding, ...]
 
 
 def replicated_strategy(node: Node, mesh: Mesh) -> Strategy:
-    """Every rank computes all of the node."""
+    """The strategy in which every rank computes all of the node."""
     inputs, outputs = (
         tuple(Sharding.replicated(mesh, value.ndim) for value in values)
         for values in (node.inputs, node.outputs)
@@ -35,92 +35,100 @@ def replicated_strategy(node: Node, mesh: Mesh) -> Strategy:
 
 
 class OpFactor(NamedTuple):
-    """One factor of a node."""
+    """One factor of a node: a letter of its einsum."""
 
     size: int
     dimensions: tuple[int | None, ...]
-    """The one that carries it in each operand, and then in each result."""
-    runs: tuple[int, ...] = (1,)
-    """Its steps may be dealt out in runs of any of these lengths."""
+    """The dimension that carries it in each operand, and then in each result."""
+    block_sizes: tuple[int, ...] = (1,)
+    """The block sizes in which it may be sharded."""
     slices: int | None = None
-    """Into how many parts a pin cuts it."""
+    """The number of shards that a constraint requires."""
 
 
 class PassPartial(NamedTuple):
-    """These operands arrive as partial sums, and the results are left so."""
+    """A use of a mesh axis by a linear node: these operands arrive as partial sums, and the results stay partial."""
 
-    places: tuple[int, ...]
+    indices: tuple[int, ...]
 
 
 AxisUse = OpFactor | PassPartial | None
 AxisAssignment = tuple[AxisUse, ...]
-"""What each mesh axis does: it splits a loop, passes partial sums on, or nothing."""
+"""What each mesh axis does: it shards a factor, passes partial sums on, or replicates (None)."""
 
 
 class StrategySpace(NamedTuple):
     """All that a node's strategies depend on. Holding a value counts as a node with one operand and no result."""
 
     shapes: tuple[Shape, ...]
-    """Of the operands, and then the results."""
+    """The shapes of the operands, and then of the results."""
     operands: int
-    loops: tuple[OpFactor, ...]
+    factors: tuple[OpFactor, ...]
     linear: tuple[PassPartial, ...] = ()
     combine: Combine = "sum"
 
     @property
-    def tasks(self) -> tuple[AxisUse, ...]:
-        """What an axis may do, if no pin needs it."""
-        return (None, *(loop for loop in self.loops if loop.slices is None and loop.size > 1), *self.linear)
+    def axis_uses(self) -> tuple[AxisUse, ...]:
+        """What a mesh axis may do, if no constraint needs it."""
+        return (
+            None,
+            *(factor for factor in self.factors if factor.slices is None and factor.size > 1),
+            *self.linear,
+        )
 
     @property
-    def pinned(self) -> tuple[OpFactor, ...]:
-        return tuple(loop for loop in self.loops if (loop.slices or 1) > 1)
+    def constrained(self) -> tuple[OpFactor, ...]:
+        return tuple(factor for factor in self.factors if (factor.slices or 1) > 1)
 
     @property
     def pattern(self) -> Hashable:
-        """Equal for menus whose deals, in turn, give the same strategies. Sizes matter only to runs of elements."""
+        """A cache key, equal for spaces that enumerate the same strategies. Sizes matter only with blocks."""
         if any(
-            loop.runs != (1,) or shape[axis] != loop.size
-            for loop in self.loops
-            for shape, axis in zip(self.shapes, loop.dimensions, strict=True)
+            factor.block_sizes != (1,) or shape[axis] != factor.size
+            for factor in self.factors
+            for shape, axis in zip(self.shapes, factor.dimensions, strict=True)
             if axis is not None
         ):
             return self
-        loops = tuple((loop.size > 1, loop.dimensions, loop.slices) for loop in self.loops)
-        return tuple(map(len, self.shapes)), self.operands, loops, self.linear, self.combine
+        factors = tuple((factor.size > 1, factor.dimensions, factor.slices) for factor in self.factors)
+        return tuple(map(len, self.shapes)), self.operands, factors, self.linear, self.combine
 
     def assignments(self, mesh: Mesh) -> Iterator[AxisAssignment]:
-        for assignment in pinned_assignments(self.pinned, mesh.shape):
-            yield from itertools.product(*([task] if task else self.tasks for task in assignment))
+        for assignment in constrained_assignments(self.constrained, mesh.shape):
+            yield from itertools.product(
+                *([axis_use] if axis_use else self.axis_uses for axis_use in assignment)
+            )
 
     def strategies(self, assignment: AxisAssignment, mesh: Mesh) -> Iterator[Strategy]:
-        """One for each length of runs; none if the deal would mix two ways of combining."""
+        """The assignment's strategies: one for each choice of block sizes, or none if it would mix reduce ops."""
         split: dict[OpFactor, tuple[int, ...]] = {}
         passing = []
-        for axis, task in enumerate(assignment):
-            if isinstance(task, OpFactor):
-                split[task] = (*split.get(task, ()), axis)
-            elif task:
-                passing.append((axis, task.places))
+        for axis, axis_use in enumerate(assignment):
+            if isinstance(axis_use, OpFactor):
+                split[axis_use] = (*split.get(axis_use, ()), axis)
+            elif axis_use:
+                passing.append((axis, axis_use.indices))
         if passing and self.combine != "sum":
             return
-        for runs in itertools.product(*(loop.runs for loop in split)):
+        for block_sizes in itertools.product(*(factor.block_sizes for factor in split)):
             shardings = []
-            for place, shape in enumerate(self.shapes):
-                is_result = place >= self.operands
-                partial = [axis for axis, places in passing if is_result or place in places]
+            for index, shape in enumerate(self.shapes):
+                is_result = index >= self.operands
+                partial = [axis for axis, indices in passing if is_result or index in indices]
                 dims = []
-                for (loop, axes), run in zip(split.items(), runs, strict=True):
-                    if (dimension := loop.dimensions[place]) is not None:
-                        dims.append((dimension, axes, run * shape[dimension] // loop.size))
+                for (factor, axes), steps in zip(split.items(), block_sizes, strict=True):
+                    if (dimension := factor.dimensions[index]) is not None:
+                        dims.append((dimension, axes, steps * shape[dimension] // factor.size))
                     elif is_result:
                         partial += axes
                 shardings.append(_sharding(mesh, shape, tuple(dims), tuple(partial), self.combine))
             yield Strategy(tuple(shardings[: self.operands]), tuple(shardings[self.operands :]))
 
 
-def pinned_assignments(loops: tuple[OpFactor, ...], sizes: tuple[int, ...]) -> Iterator[AxisAssignment]:
-    """The ways to give each loop axes that make just its slices. Axes in order to loops in order come first."""
+def constrained_assignments(
+    factors: tuple[OpFactor, ...], sizes: tuple[int, ...]
+) -> Iterator[AxisAssignment]:
+    """The assignments that give each factor exactly its slice count. Those that keep the axes in order come first."""
 
     def assignment(left: tuple[int, ...], axis: int) -> Iterator[AxisAssignment]:
         if math.prod(sizes[axis:]) % math.prod(left):
@@ -128,13 +136,13 @@ def pinned_assignments(loops: tuple[OpFactor, ...], sizes: tuple[int, ...]) -> I
         if axis == len(sizes):
             yield ()
             return
-        for place, count in enumerate(left):
+        for index, count in enumerate(left):
             if count % sizes[axis] == 0:
-                rest = (*left[:place], count // sizes[axis], *left[place + 1 :])
-                yield from ((loops[place], *later) for later in assignment(rest, axis + 1))
+                rest = (*left[:index], count // sizes[axis], *left[index + 1 :])
+                yield from ((factors[index], *later) for later in assignment(rest, axis + 1))
         yield from ((None, *later) for later in assignment(left, axis + 1))
 
-    return assignment(tuple(loop.slices or 1 for loop in loops), 0)
+    return assignment(tuple(factor.slices or 1 for factor in factors), 0)
 
 
 @functools.lru_cache(maxsize=1 << 16)
@@ -155,105 +163,105 @@ def _sharding(
 
 
 class StrategySpaces:
-    """Those of a graph's nodes and values, for any mesh of so many devices."""
+    """The strategy spaces of a graph's nodes and values, for any mesh of `devices`."""
 
     def __init__(
         self,
         graph: Graph,
         devices: int,
         given: Mapping[Value, Sharding],
-        pinned: Iterable[tuple[Dimension, int]] = (),
+        constrained: Iterable[tuple[Dimension, int]] = (),
     ) -> None:
-        """`pinned` are the granules of pins."""
+        """`constrained` has the block sizes that sharding constraints need."""
         self._spaces: dict[Node, StrategySpace] = {}
-        self._loops_along: dict[Dimension, list[tuple[Node, OpFactor]]] = defaultdict(list)
+        self._factors_along: dict[Dimension, list[tuple[Node, OpFactor]]] = defaultdict(list)
         known: dict[object, StrategySpace] = {}
         coarse = [
-            ((value, axis), cut.block_size) for value in given for axis, cut in enumerate(given[value].dims)
+            ((value, axis), dim.block_size) for value in given for axis, dim in enumerate(given[value].dims)
         ]
-        coarse += pinned
+        coarse += constrained
         for node in graph.nodes:
             key = node.primitive, *(value.type for value in node.inputs)
             space = self._spaces[node] = known.get(key) or known.setdefault(key, _space(node))
-            for loop in space.loops:
-                for dimension, stride in _strides(node, loop):
-                    self._loops_along[dimension].append((node, loop))
+            for factor in space.factors:
+                for dimension, stride in _strides(node, factor):
+                    self._factors_along[dimension].append((node, factor))
                     if stride > 1:
                         coarse.append((dimension, stride))
-        self._block_sizes = self._spread_granules(coarse, devices)
+        self._block_sizes = self._propagate_block_sizes(coarse, devices)
 
     def of_node(self, node: Node) -> StrategySpace:
         space = self._spaces[node]
         if self._block_sizes.keys().isdisjoint((*node.inputs, *node.outputs)):
             return space
-        return space._replace(loops=tuple(self._with_runs(node, loop) for loop in space.loops))
+        return space._replace(factors=tuple(self._with_block_sizes(node, factor) for factor in space.factors))
 
     def of_value(self, value: Value) -> StrategySpace:
         block_sizes = self._block_sizes.get(value, {})
-        loops = [
+        factors = [
             OpFactor(size, (axis,), (1, *block_sizes.get(axis, ()))) for axis, size in enumerate(value.shape)
         ]
-        return StrategySpace((value.shape,), 1, tuple(loop for loop in loops if loop.size > 1))
+        return StrategySpace((value.shape,), 1, tuple(factor for factor in factors if factor.size > 1))
 
     def tied_to(self, dimensions: Iterable[Dimension]) -> set[Dimension]:
         """The dimensions that share a factor with these, at any remove."""
         pending = list(dimensions)
         found = set(pending)
         for dimension in pending:
-            for node, loop in self._loops_along.get(dimension, ()):
-                fresh = {other for other, _ in _strides(node, loop)} - found
+            for node, factor in self._factors_along.get(dimension, ()):
+                fresh = {other for other, _ in _strides(node, factor)} - found
                 found |= fresh
                 pending += fresh
         return found
 
-    def _with_runs(self, node: Node, loop: OpFactor) -> OpFactor:
-        runs = {
+    def _with_block_sizes(self, node: Node, factor: OpFactor) -> OpFactor:
+        block_sizes = {
             block_size // stride
-            for (value, axis), stride in _strides(node, loop)
+            for (value, axis), stride in _strides(node, factor)
             for block_size in self._block_sizes.get(value, {}).get(axis, ())
             if block_size % stride == 0
         }
-        return loop._replace(runs=tuple(sorted({1, *runs})))
+        return factor._replace(block_sizes=tuple(sorted({1, *block_sizes})))
 
-    def _spread_granules(
+    def _propagate_block_sizes(
         self, pending: list[tuple[Dimension, int]], devices: int
     ) -> dict[Value, dict[int, list[int]]]:
-        """The granules worth trying: those that an uneven reshape leaves, wherever its dimension goes.
+        """The block sizes worth trying: those that an uneven reshape leaves, propagated along its dimension.
 
-        512 x 49 over 3 ranks is cut in runs of 49, so the ops that follow, and the weight that they multiply
-        it by, need the same choice.
+        512 x 49 over 3 ranks is sharded in blocks of 49, so the ops that follow, and the weight that they multiply
+        it by, need the same option.
         """
         found: dict[Value, dict[int, list[int]]] = {}
         for (value, axis), block_size in pending:
             if block_size == 1 or (count := value.shape[axis] // block_size) == 1 or count % devices == 0:
                 continue
             block_sizes = found.setdefault(value, {}).setdefault(axis, [])
-            if block_size not in block_sizes and len(block_sizes) < _MOST_GRANULES:
+            if block_size not in block_sizes and len(block_sizes) < _MOST_BLOCK_SIZES:
                 block_sizes.append(block_size)
-                for node, loop in self._loops_along.get((value, axis), ()):
-                    run, rest = divmod(block_size, value.shape[axis] // loop.size)
+                for node, factor in self._factors_along.get((value, axis), ()):
+                    steps, rest = divmod(block_size, value.shape[axis] // factor.size)
                     if not rest:
-                        pending += [(other, run * stride) for other, stride in _strides(node, loop)]
+                        pending += [(other, steps * stride) for other, stride in _strides(node, factor)]
         return found
 
 
-def _strides(node: Node, loop: OpFactor) -> list[tuple[Dimension, int]]:
-    """The dimensions that carry the loop, each with the number of its elements in one step."""
+def _strides(node: Node, factor: OpFactor) -> list[tuple[Dimension, int]]:
+    """The dimensions that carry the factor, each with its number of elements for one step of the factor."""
     return [
-        ((value, axis), value.type.shape[axis] // loop.size)
-        for value, axis in zip(node.inputs + node.outputs, loop.dimensions, strict=True)
+        ((value, axis), value.type.shape[axis] // factor.size)
+        for value, axis in zip(node.inputs + node.outputs, factor.dimensions, strict=True)
         if axis is not None
     ]
 
 
 def _space(node: Node) -> StrategySpace:
     rule = node.primitive.factors(*node.input_types)
-    sides = [list(factors) for factors in (*rule.inputs, *rule.outputs)]
-    loops = [
-        OpFactor(size, tuple(factors.index(factor) if factor in factors else None for factors in sides))
+    sides = [list(side) for side in (*rule.inputs, *rule.outputs)]
+    factors = [
+        OpFactor(size, tuple(side.index(factor) if factor in side else None for side in sides))
         for factor, size in rule.sizes(node.input_types, [value.type for value in node.outputs]).items()
         if size
     ]
     shapes = tuple(value.shape for value in (*node.inputs, *node.outputs))
-    linear = tuple(PassPartial(tuple(places)) for places in rule.linear)
-    return StrategySpace(shapes, len(node.inputs), tuple(loops), linear, rule.combine)
+    linear = tuple(PassPartial(tuple(indices)) for indices in rule.linear)
+    return StrategySpace(shapes, len(node.inputs), tuple(factors), linear, rule.combine)

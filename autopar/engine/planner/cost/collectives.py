@@ -1,4 +1,9 @@
-"""What a step of a resharding costs the busiest rank, on links that may differ within and between hosts."""
+"""The time of a reshard step on the busiest rank, on links that may differ within and between hosts.
+
+A collective takes one latency plus its bytes over the link's rate. This is the alpha-beta model, with the volumes of
+ring algorithms (Thakur, Rabenseifner and Gropp, "Optimization of Collective Communication Operations in MPICH",
+2005).
+"""
 
 import functools
 import math
@@ -18,7 +23,7 @@ def step_seconds(step: ReshardStep, whole: TensorType, cluster: Cluster) -> floa
     memory_rate = cluster.device.memory_gb_per_second * 1e9
     if step.kind is ReshardKind.TO_PARTIAL:
         return after / memory_rate
-    # Blocks that don't lie along the leading axis are copied, to pack and to unpack them.
+    # Shards that aren't contiguous along the leading axis are copied, to pack and to unpack them.
     copied = before * _is_strided(step.target, step, whole) + after * _is_strided(step.source, step, whole)
     latency, byte = _link(step.source.mesh, step.axes, step.kind is ReshardKind.ALL_TO_ALL, cluster)
     return latency + byte * step.kind.bytes_sent(step.ranks, before, after) + 2 * copied / memory_rate
@@ -26,9 +31,9 @@ def step_seconds(step: ReshardStep, whole: TensorType, cluster: Cluster) -> floa
 
 @functools.lru_cache(maxsize=1 << 10)
 def _link(mesh: Mesh, axes: tuple[int, ...], is_all_to_all: bool, cluster: Cluster) -> tuple[float, float]:
-    """The seconds of a collective, and those of each byte that it sends.
+    """A collective's latency, and its seconds per byte sent.
 
-    A group that spans hosts works in two levels, so that each byte crosses between two hosts only once.
+    A group that spans hosts is hierarchical, so that each byte crosses between two hosts only once.
     """
     near, far = cluster.link, cluster.network or cluster.link
     ranks, hosts = mesh.extent(axes), _hosts_spanned(mesh, axes, cluster.devices_per_host)
@@ -38,7 +43,7 @@ def _link(mesh: Mesh, axes: tuple[int, ...], is_all_to_all: bool, cluster: Clust
 
 
 def _hosts_spanned(mesh: Mesh, axes: tuple[int, ...], devices_per_host: int | None) -> int:
-    """By the most scattered group. Neighbouring ranks share a host."""
+    """The number of hosts that the most scattered group spans. Neighbouring ranks share a host."""
     hosts = np.arange(mesh.size).reshape(mesh.shape) // (devices_per_host or mesh.size)
     groups = np.moveaxis(hosts, axes, range(len(axes))).reshape(mesh.extent(axes), -1)
     return 1 + int(np.count_nonzero(np.diff(np.sort(groups, axis=0), axis=0), axis=0).max())

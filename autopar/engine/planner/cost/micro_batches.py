@@ -1,7 +1,7 @@
-"""What a loop over micro-batches, and being a stage of a pipeline, change in a graph's costs.
+"""The costs of a micro-batch loop, and of the sends and receives of a pipeline stage.
 
-A node's origin says how often it runs. What the loop reads from outside is resharded once, into the sharding in
-which it is held, and what it adds up is combined between the ranks once, afterwards.
+A node's tags give its trip count. A loop-invariant value is resharded once, into the sharding in which it is held.
+An accumulator stays partial, and is reduced across ranks once, after the loop.
 """
 
 from collections.abc import Iterator
@@ -19,14 +19,14 @@ from ...sharding.sharding import Sharding
 from ...sharding.strategies import Strategy
 
 SOURCES = (Carry, MicroBatchIndex, Receive)
-"""Like inputs, their results differ from one run to the next."""
+"""The primitives whose results, like inputs, differ from one micro-batch to the next."""
 
 TRAFFIC = (Carried, Carry, MicroBatchIndex, Receive, Send, Accumulate)
-"""Those that `traffic_seconds` prices."""
+"""The primitives that `traffic_seconds` costs."""
 
 
 def traffic_seconds(node: Node, strategy: Strategy, cluster: Cluster) -> float:
-    """For one run. Each reads a block from memory, or waits for one to arrive."""
+    """The time of one run of a node that only reads a shard from memory, or waits for one to arrive."""
     (value, *_), (sharding, *_) = node.outputs or node.inputs, strategy.outputs or strategy.inputs
     nbytes = sharding.most_bytes(value.type)
     if isinstance(node.primitive, Receive):
@@ -36,14 +36,14 @@ def traffic_seconds(node: Node, strategy: Strategy, cluster: Cluster) -> float:
 
 
 def held_copies(graph: Graph, value: Value, last_read: Pass | None) -> int:
-    """How many of a value that waits are in memory at once."""
+    """How many copies of a saved value are live at once: one for each micro-batch in flight."""
     loop, producer = loop_of(graph), graph.producers.get(value)
     is_saved = producer and producer.tags.phase is Phase.LOOP and last_read is Pass.BACKWARD
     return loop.in_flight if loop and is_saved else 1
 
 
 def messages(plan: ShardingPlan) -> tuple[tuple[Value, ...], tuple[Sharding, ...]]:
-    """The copies that messages between stages leave from and arrive in, and their shardings."""
+    """The send and receive buffers of a stage, and their shardings."""
     values, shardings = list[Value](), list[Sharding]()
     for node, strategy in zip(plan.graph.nodes, plan.strategies, strict=True):
         if isinstance(node.primitive, Receive | Send):
@@ -66,23 +66,23 @@ def batch_dimensions(graph: Graph) -> Iterator[tuple[Value, int]]:
     yield from ((value, 0) for value in batches if value.ndim and value.shape[0] > 1)
 
 
-def through_the_loop(graph: Graph, blocks: list[Any], end: int) -> list[Any]:
-    """A footprint's blocks, for one micro-batch, as they are while the loop is in full swing.
+def in_steady_state(graph: Graph, buffers: list[Any], end: int) -> list[Any]:
+    """The live ranges of one micro-batch's buffers, extended to the loop's steady state.
 
-    What comes from before it lasts throughout, and so do its totals, and the saved values of all micro-batches in
-    flight. What follows it has the room of the activations.
+    Loop-invariant values and accumulators are live throughout, and so are the saved activations of all micro-batches
+    in flight. What follows the loop reuses the activations' memory.
     """
     if not (loop := loop_of(graph)):
-        return blocks
+        return buffers
     found, totals = [], {node.outputs[0] for node in graph.nodes if isinstance(node.primitive, Accumulate)}
-    for block in blocks:
-        phase, copies = block.attribution.tags.phase, 1
-        if phase is Phase.AFTER and (block.value not in totals or block.is_scratch):
+    for buffer in buffers:
+        phase, copies = buffer.attribution.tags.phase, 1
+        if phase is Phase.AFTER and (buffer.value not in totals or buffer.is_scratch):
             continue
-        totals.discard(block.value)
-        if phase is Phase.LOOP and block.is_saved:
+        totals.discard(buffer.value)
+        if phase is Phase.LOOP and buffer.is_saved:
             copies = loop.in_flight
-        if copies > 1 or not (phase is Phase.LOOP or block.is_scratch):
-            block.first, block.last = 0, end
-        found += [block] * copies
+        if copies > 1 or not (phase is Phase.LOOP or buffer.is_scratch):
+            buffer.first, buffer.last = 0, end
+        found += [buffer] * copies
     return found

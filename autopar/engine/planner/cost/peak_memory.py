@@ -1,7 +1,7 @@
-"""The memory that a plan needs on its fullest device, predicted without lowering it.
+"""The peak memory of a plan on its fullest device, predicted by liveness analysis without lowering it.
 
-A value takes memory if it is forecast to pass between two kernels, or if the plan sends it. An update runs as
-soon as its gradient is there.
+A value takes memory if the fusion model stores it between two kernels, or if a collective sends it. An update runs
+as soon as its gradient is ready.
 """
 
 from __future__ import annotations
@@ -25,14 +25,14 @@ from ...sharding.spmd_graph import Compute, Reshard, ShardedValue, SpmdGraph
 from ...sharding.strategies import Strategy
 from .fusion_model import MATMULS
 from .kernel_model import kernel_model
-from .micro_batches import messages, through_the_loop
+from .micro_batches import in_steady_state, messages
 
-Event = Compute | Reshard
+SpmdEvent = Compute | Reshard
 TensorRole = Literal["state", "input", "output", "activation", "gradient", "temporary", "message"]
 
 
 class Moment(NamedTuple):
-    """What is held while one node or collective runs."""
+    """The memory in use while one node or collective runs."""
 
     nbytes: int
     in_pass: Pass
@@ -40,7 +40,7 @@ class Moment(NamedTuple):
 
 
 class LiveTensor(NamedTuple):
-    """A tensor in memory. Its `type` is that of the device's block of it."""
+    """A tensor in memory. Its `type` is that of the local shard."""
 
     name: str
     role: TensorRole
@@ -57,15 +57,15 @@ class _LiveRange:
     first: int
     last: int
     ready: int
-    """When a reader could have it."""
+    """The earliest time at which a consumer could run."""
     is_stored: bool = True
     is_tile: bool = False
-    """Whether it is in the registers of a kernel that won't wait for its readers, as a product's tile is."""
+    """Whether it is a tile in registers, as a matmul's result is, so that its consumers run as an epilogue."""
     sources: Sequence[_LiveRange] = ()
-    """What it is computed from, if it isn't stored."""
+    """The operands from which it is computed, if it isn't stored."""
     is_scratch: bool = False
     is_saved: bool = False
-    """Whether a backward pass reads it, and didn't make it."""
+    """Whether it is an activation saved for the backward pass."""
 
     @property
     def type(self) -> TensorType:
@@ -83,7 +83,7 @@ class _LiveRange:
 
 
 class PeakMemory:
-    """`peak_bytes` counts state, inputs and outputs, which are always held, and all else while it is needed."""
+    """A plan's memory over the step. State, inputs and outputs are always live, and all else while it is needed."""
 
     def __init__(self, plan: ShardingPlan) -> None:
         graph = plan.graph
@@ -95,20 +95,20 @@ class PeakMemory:
             ("message", *messages(plan)),
         ]
         walk = _Liveness(plan, self.spmd_graph)
-        self._blocks, self._times = through_the_loop(graph, walk.stored(), walk.clock + 1), walk.times
+        self._buffers, self._times = in_steady_state(graph, walk.stored(), walk.clock + 1), walk.times
         changes = [0] * (walk.clock + 3)
         for _, values, shardings in self._ends:
             changes[0] += sum(map(Sharding.most_bytes, shardings, [value.type for value in values]))
-        for block in self._blocks:
-            nbytes = block.sharding.most_bytes(block.value.type)
-            changes[block.first] += nbytes
-            changes[block.last + 1] -= nbytes
+        for buffer in self._buffers:
+            nbytes = buffer.sharding.most_bytes(buffer.value.type)
+            changes[buffer.first] += nbytes
+            changes[buffer.last + 1] -= nbytes
         self._totals = list(itertools.accumulate(changes))[:-1]
         self.peak_bytes = max(self._totals)
 
     @functools.cached_property
-    def events(self) -> list[Event]:
-        """In the order in which they run, without the constants."""
+    def events(self) -> list[SpmdEvent]:
+        """The nodes and reshards in execution order, without the constants."""
         events = [event for event in self.spmd_graph.events if _key(event) in self._times]
         return sorted(events, key=lambda event: self._times[_key(event)])
 
@@ -122,93 +122,95 @@ class PeakMemory:
             each.attribution if isinstance(each, Reshard) else each.node.attribution for each in self.events
         ]
         totals = [self._totals[self._times[_key(event)]] for event in self.events]
-        backward = [place for place, attribution in enumerate(attributions) if attribution.tags.backward] or [
+        backward = [index for index, attribution in enumerate(attributions) if attribution.tags.backward] or [
             len(attributions)
         ]
         return [
-            Moment(nbytes, Pass((place >= backward[0]) + (place > backward[-1])), attribution)
-            for place, (nbytes, attribution) in enumerate(zip(totals, attributions, strict=True))
+            Moment(nbytes, Pass((index >= backward[0]) + (index > backward[-1])), attribution)
+            for index, (nbytes, attribution) in enumerate(zip(totals, attributions, strict=True))
         ]
 
     def largest(self, count: int | None = 10) -> list[LiveTensor]:
         """The largest tensors at the peak, largest first. With None, all of them."""
         time = self._totals.index(self.peak_bytes)
         held = [
-            LiveTensor(value.name or f"{role} {place}", role, sharding.local_type(value.type, 0))
+            LiveTensor(value.name or f"{role} {index}", role, sharding.local_type(value.type, 0))
             for role, values, shardings in self._ends
-            for place, (value, sharding) in enumerate(zip(values, shardings, strict=True))
+            for index, (value, sharding) in enumerate(zip(values, shardings, strict=True))
         ]
         held += [
-            LiveTensor(block.value.name or str(block.attribution), block.role, block.type)
-            for block in self._blocks
-            if block.first <= time <= block.last
+            LiveTensor(buffer.value.name or str(buffer.attribution), buffer.role, buffer.type)
+            for buffer in self._buffers
+            if buffer.first <= time <= buffer.last
         ]
         return sorted(held, key=lambda each: -each.type.nbytes)[:count]
 
     def saved(self) -> dict[Value, int]:
-        """The bytes that a forward pass keeps of each value for a backward pass."""
+        """The bytes of each activation that is saved for the backward pass."""
         found: dict[Value, int] = {}
-        for block in self._blocks:
-            if block.is_saved:
-                found[block.value] = found.get(block.value, 0) + block.sharding.most_bytes(block.value.type)
+        for buffer in self._buffers:
+            if buffer.is_saved:
+                found[buffer.value] = found.get(buffer.value, 0) + buffer.sharding.most_bytes(
+                    buffer.value.type
+                )
         return found
 
 
 class _Liveness:
-    """Goes through the step, and gives each node and move a time, and each result a block."""
+    """The liveness analysis: gives each node and reshard a time, and each result a live range."""
 
     def __init__(self, plan: ShardingPlan, spmd_graph: SpmdGraph) -> None:
         self.clock = 0
         self.times: dict[Node | ShardedValue, int] = {}
-        """A move goes by its target."""
+        """The time of each node, and of each reshard by its target."""
         self._spmd_graph, self._model = spmd_graph, kernel_model(plan.graph, plan.cluster.device)
-        self._blocks: list[_LiveRange] = []
-        self._homes: dict[Value | ShardedValue, _LiveRange | None] = {}
-        """Where each value and each moved copy lies. State, inputs, constants and their views lie in no block."""
+        self._buffers: list[_LiveRange] = []
+        self._buffer_of: dict[Value | ShardedValue, _LiveRange | None] = {}
+        """The buffer of each value and resharded copy. State, inputs, constants and their views have none."""
         self._reordered: dict[Value, _LiveRange] = {}
-        self._turn = 0
-        """When the backward pass begins. No update is earlier."""
+        self._backward_start = 0
+        """The time at which the backward pass begins. No update is earlier."""
         before, after = spmd_graph.before, spmd_graph.after
         for (node, in_pass), strategy in zip(passes(plan.graph).items(), plan.strategies, strict=True):
-            for move in before.get(node, ()):
-                self._move(move, in_pass)
+            for reshard in before.get(node, ()):
+                self._reshard(reshard, in_pass)
             if not isinstance(node.primitive, Constant):
                 self._compute(node, strategy, in_pass)
-            for move in after.get(node, ()):
-                self._move(move, in_pass)
-        for move in before.get(None, ()):
-            self._move(move, Pass.UPDATE)
+            for reshard in after.get(node, ()):
+                self._reshard(reshard, in_pass)
+        for reshard in before.get(None, ()):
+            self._reshard(reshard, Pass.UPDATE)
 
     def stored(self) -> list[_LiveRange]:
-        """What stays in registers is computed when it is read, so its sources last until then."""
-        for block in reversed(self._blocks):
-            for source in () if block.is_stored else block.sources:
-                if source.last < block.last:
-                    source.last = block.last
-        return [block for block in self._blocks if block.is_stored]
+        """The stored buffers. A fused value is computed when it is read, so its sources stay live until then."""
+        for buffer in reversed(self._buffers):
+            for source in () if buffer.is_stored else buffer.sources:
+                if source.last < buffer.last:
+                    source.last = buffer.last
+        return [buffer for buffer in self._buffers if buffer.is_stored]
 
     def _compute(self, node: Node, strategy: Strategy, in_pass: Pass) -> None:
-        homes, fusion, attribution = self._homes, self._model.fusion, node.attribution
+        buffer_of, fusion, attribution = self._buffer_of, self._model.fusion, node.attribution
         operands: Sequence[Value | ShardedValue] = node.inputs
         if rerouted := self._spmd_graph.rerouted.get(node):
-            operands = [rerouted.get(place, value) for place, value in enumerate(node.inputs)]
-        sources = list(filter(None, map(homes.get, operands)))
+            operands = [rerouted.get(position, value) for position, value in enumerate(node.inputs)]
+        sources = list(filter(None, map(buffer_of.get, operands)))
         time, ready = self._tick(sources, in_pass, node.primitive.has_effects)
         self.times[node] = time
         if node not in fusion.kernels:
-            homes[node.outputs[0]] = homes.get(operands[0])
+            buffer_of[node.outputs[0]] = buffer_of.get(operands[0])
             return
         self._read(sources, time, attribution)
         for index in self._model.reordered_operands(node, strategy):
-            if not homes.get(operands[index]):
+            if not buffer_of.get(operands[index]):
                 self._add_reordered(node.inputs[index], strategy.inputs[index], attribution, time)
         for value, sharding in zip(node.outputs, strategy.outputs, strict=True):
-            block = homes[value] = _LiveRange(value, sharding, attribution, time, time, time | 1)
-            self._blocks.append(block)
+            buffer = buffer_of[value] = _LiveRange(value, sharding, attribution, time, time, time | 1)
+            self._buffers.append(buffer)
             if value not in fusion.stored:
-                block.is_stored, block.sources = False, sources
-                block.is_tile = time < self.clock or isinstance(node.primitive, MATMULS)
-                block.ready = time if block.is_tile else ready
+                buffer.is_stored, buffer.sources = False, sources
+                buffer.is_tile = time < self.clock or isinstance(node.primitive, MATMULS)
+                buffer.ready = time if buffer.is_tile else ready
         if nbytes := self._model.scratch_bytes(node, strategy):
             scratch = Value(TensorType((nbytes,), BOOL))
             self._add_scratch(scratch, Sharding.replicated(strategy.inputs[0].mesh, 1), attribution, time)
@@ -217,43 +219,43 @@ class _Liveness:
         """Keep the one reordered copy of an input or a state alive until `time`."""
         if value not in self._reordered:
             self._reordered[value] = _LiveRange(value, sharding, attribution, time, time, time)
-            self._blocks.append(self._reordered[value])
+            self._buffers.append(self._reordered[value])
         self._reordered[value].last = max(time, self._reordered[value].last)
 
-    def _move(self, move: Reshard, in_pass: Pass) -> None:
-        step, (value, _, _), target, attribution = move
-        is_first = move.source.in_pass is None and step.source == self._spmd_graph.made[value]
-        source = self._homes.get(value if is_first else move.source)
+    def _reshard(self, reshard: Reshard, in_pass: Pass) -> None:
+        step, (value, _, _), target, attribution = reshard
+        is_first = reshard.source.in_pass is None and step.source == self._spmd_graph.produced[value]
+        source = self._buffer_of.get(value if is_first else reshard.source)
         sources = [source] if source else []
         time, _ = self._tick(sources, in_pass, step.is_collective)
         self.times[target] = time
         if step.kind is ReshardKind.SLICE:
-            self._homes[target] = source
+            self._buffer_of[target] = source
             return
         self._read(sources, time, attribution)
         if source:
             source.is_stored, source.is_tile = True, False
         elif step.is_collective and self._model.is_sent_from_copy(value):
             self._add_scratch(value, step.source, attribution, time)
-        block = self._homes[target] = _LiveRange(value, step.target, attribution, time, time, time | 1)
-        self._blocks.append(block)
+        buffer = self._buffer_of[target] = _LiveRange(value, step.target, attribution, time, time, time | 1)
+        self._buffers.append(buffer)
         if packed := _packed(step, value.type):
             self._add_scratch(value, packed, attribution, time)
 
-    def _tick(self, sources: list[_LiveRange], in_pass: Pass, keeps_its_place: bool) -> tuple[int, int]:
-        """When it runs, and when it could. An update, and what joins the kernel of a product, doesn't wait.
+    def _tick(self, sources: list[_LiveRange], in_pass: Pass, keeps_its_order: bool) -> tuple[int, int]:
+        """The time at which a node runs, and the earliest at which it could. Updates and epilogues don't wait.
 
-        The clock is even, which leaves a time for those after each of the others.
+        The clock is even, which leaves them an odd time after each of the other nodes.
         """
         self.clock += 2
-        is_early, ready = in_pass is Pass.UPDATE, self._turn
+        is_early, ready = in_pass is Pass.UPDATE, self._backward_start
         if in_pass is Pass.FORWARD:
-            self._turn, ready = self.clock + 1, 0
+            self._backward_start, ready = self.clock + 1, 0
         for source in sources:
             is_early = is_early or source.is_tile
             if source.ready > ready:
                 ready = source.ready
-        return ready if is_early and not keeps_its_place else self.clock, ready
+        return ready if is_early and not keeps_its_order else self.clock, ready
 
     def _read(self, sources: list[_LiveRange], time: int, consumer: Attribution) -> None:
         for source in sources:
@@ -263,12 +265,12 @@ class _Liveness:
                 source.is_saved = True
 
     def _add_scratch(self, value: Value, sharding: Sharding, attribution: Attribution, time: int) -> None:
-        self._blocks.append(_LiveRange(value, sharding, attribution, time, time, time, is_scratch=True))
+        self._buffers.append(_LiveRange(value, sharding, attribution, time, time, time, is_scratch=True))
 
 
 @functools.lru_cache(maxsize=4096)
 def _packed(step: ReshardStep, whole: TensorType) -> Sharding | None:
-    """Blocks that don't lie along the leading axis are copied, before they are sent or once they arrive."""
+    """The sharding of the buffer that packs or unpacks shards that aren't contiguous, if the step needs one."""
     before, after = step.source.local_type(whole, 0), step.target.local_type(whole, 0)
     for axis, (had, has) in enumerate(zip(before.shape, after.shape, strict=True)):
         if had != has and math.prod(after.shape[:axis]) > 1 and step.is_collective:
@@ -276,5 +278,5 @@ def _packed(step: ReshardStep, whole: TensorType) -> Sharding | None:
     return None
 
 
-def _key(event: Event) -> Node | ShardedValue:
+def _key(event: SpmdEvent) -> Node | ShardedValue:
     return event.target if isinstance(event, Reshard) else event.node

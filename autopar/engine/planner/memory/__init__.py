@@ -1,1 +1,1 @@
-"""Planning under a memory limit: sharded state and rematerialization."""
+"""Planning under a memory limit: sharded state (ZeRO, FSDP) and rematerialization."""

@@ -17,10 +17,10 @@ from .fitted_plan import DoesNotFit, FittedPlan
 from .lagrangian import MultiplierSearch
 
 _MODEL_ERROR = 1.1
-"""A plan that is predicted to exceed the limit by more than this isn't measured to make sure."""
+"""The margin over the limit beyond which a predicted peak isn't worth measuring."""
 
 _HEADROOM = 1.005
-"""For the holes in an arena, so that the first plan to be measured usually fits."""
+"""An allowance for fragmentation, so that the first plan to be measured usually fits."""
 
 _MOST_CORRECTIONS = 4
 
@@ -173,7 +173,7 @@ class _Fitter:
 
         They don't depend on the limit, so the figure that DoesNotFit reports works as a limit.
         """
-        plans = sorted(search.leanest(), key=lambda plan: plan.seconds)
+        plans = sorted(search.min_memory(), key=lambda plan: plan.seconds)
         most = max(self._worth_measuring, min(plan.peak_bytes for plan in plans))
         return [plan for plan in plans if plan.peak_bytes <= most]
 

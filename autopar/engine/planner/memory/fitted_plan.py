@@ -1,4 +1,4 @@
-"""What planning under a memory limit gives: a plan, or the news that there is none."""
+"""The results of planning under a memory limit: a FittedPlan, or DoesNotFit."""
 
 from __future__ import annotations
 
@@ -21,16 +21,19 @@ _LARGEST_SHOWN = 8
 
 @dataclass(frozen=True, eq=False, repr=False, kw_only=True)
 class FittedPlan(ShardingPlan):
-    """Its `graph` is `original` with the recomputation in it. No plan that fits is faster than `lower_bound`."""
+    """A sharding plan with rematerialization, which turns `original` into `graph`.
+
+    No plan that fits is faster than `lower_bound`.
+    """
 
     original: Graph
     recomputed: tuple[int, ...] = ()
-    """The places, in `original`, of the nodes that the backward pass runs again."""
+    """The indices, in `original`, of the rematerialized nodes."""
     whole_inputs: tuple[int, ...] = ()
-    """The places of the inputs that every rank is given all of."""
+    """The indices of the inputs that every rank is given in full."""
     memory_limit: int | None = None
     lowered_bytes: int | None = None
-    """What its program needs on the fullest device, if it has been lowered."""
+    """The bytes that its program needs on the fullest device, if it has been lowered."""
     preset_fallback: str = ""
     """Why the user's preset was replaced by "auto", if it was."""
     unannotated: FittedPlan | None = None
@@ -48,20 +51,25 @@ class FittedPlan(ShardingPlan):
 
     @property
     def shardings(self) -> tuple[Any, ...]:
-        """Equal for plans of one `original` that make the same programs."""
+        """A key that is equal for plans of one `original` that lower to the same programs."""
         ends = self.input_shardings, self.state_shardings, self.output_shardings
         return self.recomputed, ends, self.strategies, list(self.reshard_points.values())
 
     @functools.cached_property
     def as_fed(self) -> ShardingPlan:
-        """A program takes contiguous blocks. Where one would have to be copied out of an input that every rank
-        has, it takes the whole input instead, and its kernels read their part through strides."""
+        """The plan with the input shardings that its program takes.
+
+        A program takes contiguous shards. Where a shard would have to be copied out of an input that every rank has,
+        the program takes the whole input instead, and its kernels read their part through strides.
+        """
         shardings = list(self.input_shardings)
-        for place in self.whole_inputs:
-            value = self.graph.inputs[place]
-            last_cut = max((axis for axis, cut in enumerate(shardings[place].dims) if cut.axes), default=0)
-            if math.prod(value.shape[:last_cut]) > 1:
-                shardings[place] = Sharding.replicated(self.mesh, value.ndim)
+        for index in self.whole_inputs:
+            value = self.graph.inputs[index]
+            last_sharded = max(
+                (axis for axis, dim in enumerate(shardings[index].dims) if dim.axes), default=0
+            )
+            if math.prod(value.shape[:last_sharded]) > 1:
+                shardings[index] = Sharding.replicated(self.mesh, value.ndim)
         return replace(self, input_shardings=tuple(shardings))
 
     @functools.cached_property
@@ -82,13 +90,13 @@ class FittedPlan(ShardingPlan):
 
     @classmethod
     def from_choices(cls, graph: Graph, data: Mapping[str, Any]) -> FittedPlan:
-        """`graph` is equal to the `original`."""
-        places, whole_inputs = tuple(data["recomputed"]), tuple(data["whole_inputs"])
-        plan = ShardingPlan.from_choices(rematerialize(graph, places), data)
+        """The plan whose `to_choices` gave `data`, for a `graph` equal to its `original`."""
+        indices, whole_inputs = tuple(data["recomputed"]), tuple(data["whole_inputs"])
+        plan = ShardingPlan.from_choices(rematerialize(graph, indices), data)
         return cls.of(
             plan,
             original=graph,
-            recomputed=places,
+            recomputed=indices,
             whole_inputs=whole_inputs,
             memory_limit=data["memory_limit"],
             preset_fallback=data["preset_fallback"],
@@ -96,7 +104,7 @@ class FittedPlan(ShardingPlan):
 
 
 class DoesNotFit(MemoryError, RuntimeError):
-    """`least` is the plan that needs the least memory of those that were found."""
+    """No plan fits in the memory limit. `least` is the minimum-memory plan that was found."""
 
     def __init__(self, least: FittedPlan) -> None:
         super().__init__()

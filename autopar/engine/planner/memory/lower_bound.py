@@ -1,11 +1,11 @@
-"""A lower bound on the time of the plans that fit in a memory limit, by Lagrange's relaxation.
+"""A lower bound on the time of the plans that fit in a memory limit, by weak Lagrangian duality.
 
-At the turn from the forward pass to the backward, a device holds no more than the limit. So at any price for a byte
+When the backward pass begins, a device holds no more than the limit. So for any multiplier `price`,
 
-    seconds >= least(seconds + price * bytes at the turn) - price * limit
+    seconds >= min(seconds + price * bytes held then) - price * limit
 
-and the least is taken in two parts. The search finds it for the shardings, with the state at that price. And each
-activation that the backward pass needs is either held or made again, whichever costs less.
+The minimum is bounded in two parts. The search bounds it for the shardings, with the state at that price. Each
+activation that the backward pass needs is either saved or rematerialized, whichever costs less.
 """
 
 from collections import defaultdict
@@ -24,25 +24,25 @@ from ..search.cost_graph import CostGraph
 from ..search.search import Search
 
 _PRICES = np.geomspace(1e-4, 1e3, 256)
-"""At 1, all of the limit is worth as much as the step's time."""
+"""The multipliers tried. At 1, the whole limit costs as much as the step's time."""
 
 _NEGLIGIBLE = 1.003
 
 
 def bound_within(limit: int, search: Search, strategy: str, known: Sequence[ShardingPlan]) -> float:
-    """`known` are plans of that search, the fastest first. They only suggest at which price to search again."""
+    """The bound. `known` are plans of that search, fastest first, which only suggest the multiplier to solve at."""
     fastest = known[0]
     prices = _PRICES * fastest.seconds / limit
     rest = _activations(search.costs, prices) - prices * limit
     bound = fastest.lower_bound + max(0.0, (rest + prices * search.least_state(strategy)).max())
-    hoped = rest + np.min([plan.seconds + prices * _state_bytes(plan) for plan in known], axis=0)
-    if hoped[best := hoped.argmax()] > bound * _NEGLIGIBLE:
+    estimates = rest + np.min([plan.seconds + prices * _state_bytes(plan) for plan in known], axis=0)
+    if estimates[best := estimates.argmax()] > bound * _NEGLIGIBLE:
         bound = max(bound, rest[best] + search.bound_with_state(prices[best], strategy))
     return float(bound)
 
 
 def _state_bytes(plan: ShardingPlan) -> int:
-    """With the gathered copies that wait for the backward pass."""
+    """The bytes of the state, with the all-gathered copies that are kept for the backward pass."""
     total = 0
     for value, sharding in zip(plan.graph.state, plan.state_shardings, strict=True):
         own, held = (
@@ -54,14 +54,14 @@ def _state_bytes(plan: ShardingPlan) -> int:
 
 
 def _activations(costs: CostGraph, prices: np.ndarray) -> np.ndarray:
-    """The least that they cost at each price, were all the bytes and all the work shared evenly.
+    """The least cost of the activations at each price, if all bytes and all work were sharded evenly.
 
-    To repeat a node takes its operands too. Each of their readers is charged an equal part of what they cost.
+    Rematerializing a node needs its operands too. Each of their consumers is charged an equal part of their cost.
     """
     graph, in_pass = costs.graph, passes(costs.graph)
     base_of, kernels = bases(graph), costs.model.kernels.fusion.kernels
     sizes: dict[Value, int] = {}
-    """A part of a value may be sent elsewhere, and held there alone."""
+    """The bytes to count for each view: a slice of a value may be sent elsewhere, and held there alone."""
     needed: dict[Node, int] = defaultdict(int)
     consumers: dict[Node, dict[Node, int]] = defaultdict(dict)
     for node in graph.nodes:

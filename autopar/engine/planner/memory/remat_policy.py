@@ -1,7 +1,8 @@
-"""What to recompute, and in which order: the most bytes saved for a second first.
+"""The rematerialization policy: which activations to recompute, greedily by seconds per byte saved.
 
-The forward pass is cut into segments where little is in flight. What crosses a cut is always kept, so a
-recomputation never reaches back beyond its own segment.
+The forward pass is divided into segments where few bytes are live, as in activation checkpointing (Chen et al.,
+"Training Deep Nets with Sublinear Memory Cost", 2016). What crosses a boundary is a checkpoint and always kept, so
+rematerialization never reaches back beyond its own segment.
 """
 
 import itertools
@@ -20,21 +21,21 @@ from ..cost.micro_batches import SOURCES, held_copies
 from ..cost.peak_memory import PeakMemory
 
 _SEGMENT_SIZES = 20
-"""How many sizes of segment are tried, each smaller than the one before by the root of 2."""
+"""The number of segment sizes tried, each smaller than the one before by the root of 2."""
 
 
 class RematCandidate(NamedTuple):
-    """One more value that the forward pass doesn't keep, given that it drops those before it."""
+    """One more activation to rematerialize, given that the candidates before it are rematerialized."""
 
-    places: tuple[int, ...]
-    """The nodes to repeat for it."""
+    indices: tuple[int, ...]
+    """The nodes to run again for it."""
     seconds: float
     nbytes: int
     price: float
-    """Seconds for each byte that it saves."""
+    """The seconds per byte saved."""
 
 
-def drops(plan: ShardingPlan, peak_memory: PeakMemory, model: CostModel) -> list[RematCandidate]:
+def remat_candidates(plan: ShardingPlan, peak_memory: PeakMemory, model: CostModel) -> list[RematCandidate]:
     graph, base_of = plan.graph, bases(plan.graph)
     saved: Counter[Node] = Counter()
     for value, nbytes in peak_memory.saved().items():
@@ -42,8 +43,10 @@ def drops(plan: ShardingPlan, peak_memory: PeakMemory, model: CostModel) -> list
             saved[producer] += nbytes
     if not saved:
         return []
-    place = {node: index for index, node in enumerate(graph.nodes)}
-    forward = dict(zip(graph.nodes[: max(map(place.__getitem__, saved)) + 1], plan.strategies, strict=False))
+    position = {node: index for index, node in enumerate(graph.nodes)}
+    forward = dict(
+        zip(graph.nodes[: max(map(position.__getitem__, saved)) + 1], plan.strategies, strict=False)
+    )
     sizes = {
         value: plan.reshard_points.get((value, None), sharding).most_bytes(value.type)
         * held_copies(graph, value, Pass.BACKWARD)
@@ -52,13 +55,13 @@ def drops(plan: ShardingPlan, peak_memory: PeakMemory, model: CostModel) -> list
     }
     kept = _checkpoints(graph, list(forward), sizes, saved)
     seconds = {node: model.seconds(node, strategy) for node, strategy in forward.items()}
-    for move in peak_memory.spmd_graph.moves:  # Its results are resharded again too.
-        producer = graph.producers.get(base_of.get(move.source.value, move.source.value))
-        if producer and producer in forward and not move.tags.backward:
-            seconds[producer] += model.reshard_seconds(move)
+    for reshard in peak_memory.spmd_graph.reshards:  # Rematerialized results are resharded again too.
+        producer = graph.producers.get(base_of.get(reshard.source.value, reshard.source.value))
+        if producer and producer in forward and not reshard.tags.backward:
+            seconds[producer] += model.reshard_seconds(reshard)
 
     def needs(last: Node) -> tuple[set[Node], set[Value]]:
-        """The nodes that make its results from what is held, and the values that must be held for that alone."""
+        """The nodes that recompute `last` from what is saved, and the values that must be saved only for that."""
         pending, nodes, held = [last], {last}, set()
         for node in pending:
             for value in (base_of.get(value, value) for value in node.inputs):
@@ -72,22 +75,22 @@ def drops(plan: ShardingPlan, peak_memory: PeakMemory, model: CostModel) -> list
                     pending.append(producer)
         return nodes, held
 
-    offers = []
+    candidates = []
     for node in saved.keys() - kept:
         nodes, held = needs(node)
-        # A value that only makes way for its checkpoint comes late: it pays once others use the same one.
+        # A value that only trades places with its checkpoint comes late: it pays once others share that.
         gain = max(saved[node] - sum(sizes[value] for value in held), saved[node] / 16, 1)
         price = sum(sorted(seconds[each] for each in nodes)) / gain
-        offers.append((price, place[node], saved[node], nodes, held))
+        candidates.append((price, position[node], saved[node], nodes, held))
 
-    found, repeated, holding = [], set[Node](), set[Value]()
-    for price, _, nbytes, nodes, held in sorted(offers, key=lambda offer: offer[:2]):
-        places = tuple(sorted(place[node] for node in nodes - repeated))
+    found, rematerialized, holding = [], set[Node](), set[Value]()
+    for price, _, nbytes, nodes, held in sorted(candidates, key=lambda candidate: candidate[:2]):
+        indices = tuple(sorted(position[node] for node in nodes - rematerialized))
         nbytes -= sum(sizes[value] for value in held - holding)
         found.append(
-            RematCandidate(places, sum(seconds[graph.nodes[each]] for each in places), nbytes, price)
+            RematCandidate(indices, sum(seconds[graph.nodes[each]] for each in indices), nbytes, price)
         )
-        repeated |= nodes
+        rematerialized |= nodes
         holding |= held
     return found
 
@@ -95,58 +98,62 @@ def drops(plan: ShardingPlan, peak_memory: PeakMemory, model: CostModel) -> list
 def _checkpoints(
     graph: Graph, nodes: Sequence[Node], sizes: Mapping[Value, int], saved: Mapping[Node, int]
 ) -> set[Node]:
-    """The nodes whose results cross a cut, and the last segment, which the backward pass needs at once."""
+    """The nodes to keep: those whose results cross a boundary, and the last segment, which is needed at once."""
     base_of, forward = bases(graph), [node for node in nodes if not node.tags.backward]
     varying = {*graph.inputs, *graph.state}
     varying.update(value for node in forward if isinstance(node.primitive, SOURCES) for value in node.outputs)
     forward = [node for node in forward if node.inputs and not isinstance(node.primitive, VIEWS)]
     lives = dict[Value, range]()
-    for place, node in enumerate(forward):
+    for index, node in enumerate(forward):
         for value in (base_of.get(value, value) for value in node.inputs):
             if value in lives:
-                lives[value] = range(lives[value].start, place + 1)
-            if value in varying:  # What comes of constants alone, such as a mask, can be made anywhere.
+                lives[value] = range(lives[value].start, index + 1)
+            if value in varying:  # What depends on constants alone, such as a mask, needs no checkpoint.
                 varying.update(node.outputs)
-                lives.update(dict.fromkeys(node.outputs, range(place + 1, place + 1)))
+                lives.update(dict.fromkeys(node.outputs, range(index + 1, index + 1)))
 
     changes = [0] * (len(forward) + 1)
     for value, life in lives.items():
         changes[life.start] += sizes[value]
         changes[life.stop] -= sizes[value]
     widths = list(itertools.accumulate(changes))
-    for place, pair in enumerate(itertools.pairwise(forward), 1):
-        # Of equally narrow places, the one between the outermost Cells.
+    for index, pair in enumerate(itertools.pairwise(forward), 1):
+        # Of equally narrow boundaries, prefer the one between the outermost Cells.
         paths = zip(*(node.origin.cells for node in pair), strict=False)
-        widths[place] += sum(1 for _ in itertools.takewhile(lambda cells: cells[0] == cells[1], paths))
+        widths[index] += sum(1 for _ in itertools.takewhile(lambda cells: cells[0] == cells[1], paths))
     totals = [0, *itertools.accumulate(saved.get(node, 0) for node in forward)]
     limits = [totals[-1] / 2 ** (step / 2) for step in range(_SEGMENT_SIZES)]
     in_flight = loop.in_flight if (loop := loop_of(graph)) else 1
-    _, dims = min((_dims(widths, totals, limit, in_flight) for limit in limits), key=lambda found: found[0])
+    _, boundaries = min(
+        (_boundaries(widths, totals, limit, in_flight) for limit in limits), key=lambda found: found[0]
+    )
 
-    crossed = [0, *itertools.accumulate(place in dims for place in range(len(forward) + 1))]
+    crossed = [0, *itertools.accumulate(index in boundaries for index in range(len(forward) + 1))]
     kept = {
         graph.producers[value] for value, life in lives.items() if crossed[life.stop] > crossed[life.start]
     }
-    return kept.union(forward[max(dims) :]) if in_flight == 1 else kept
+    return kept.union(forward[max(boundaries) :]) if in_flight == 1 else kept
 
 
-def _dims(widths: Sequence[int], totals: Sequence[int], limit: float, in_flight: int) -> tuple[int, set[int]]:
-    """The narrowest cuts whose segments save up to `limit` each, after the memory that they need in all.
+def _boundaries(
+    widths: Sequence[int], totals: Sequence[int], limit: float, in_flight: int
+) -> tuple[int, set[int]]:
+    """The memory needed, and the narrowest boundaries, for segments that save up to `limit` bytes each.
 
-    A cut at `place` comes before that node: `widths[place]` bytes cross it, and `totals[place]` are saved ahead.
-    Those count all the micro-batches in flight, of which one at a time is recomputed.
+    A boundary at `index` comes before that node: `widths[index]` bytes cross it, and `totals[index]` are saved
+    before it. Both count all micro-batches in flight, of which one at a time is rematerialized.
     """
     least, previous, starts = [0], [0], deque([0])
-    for place in range(1, len(widths)):
-        while len(starts) > 1 and totals[place] - totals[starts[0]] > limit:
+    for index in range(1, len(widths)):
+        while len(starts) > 1 and totals[index] - totals[starts[0]] > limit:
             starts.popleft()
         previous.append(starts[0])
-        least.append(least[starts[0]] + widths[place])
-        while starts and least[starts[-1]] >= least[place]:
+        least.append(least[starts[0]] + widths[index])
+        while starts and least[starts[-1]] >= least[index]:
             starts.pop()
-        starts.append(place)
-    dims, largest, place = set(), 0, len(widths) - 1
-    while place:
-        largest, place = max(largest, totals[place] - totals[previous[place]]), previous[place]
-        dims.add(place)
-    return least[-1] + largest // in_flight, dims
+        starts.append(index)
+    boundaries, largest, index = set(), 0, len(widths) - 1
+    while index:
+        largest, index = max(largest, totals[index] - totals[previous[index]]), previous[index]
+        boundaries.add(index)
+    return least[-1] + largest // in_flight, boundaries

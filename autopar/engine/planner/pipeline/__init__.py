@@ -1,1 +1,1 @@
-"""Micro-batches and pipeline stages: rewrites of the graph, tried around the search."""
+"""Pipeline parallelism: stage boundaries, a graph for each stage, and the search over stage counts."""

@@ -19,32 +19,32 @@ ENDS = ("inputs", "state", "outputs")
 
 
 class StateConstraints(NamedTuple):
-    """How a graph must take its Parameters, since other graphs have chosen that."""
+    """The shardings and stages that a graph's Parameters already have, and that its plan must keep."""
 
     shardings: tuple[Sharding | None, ...]
     stages: int = 1
     owner_stages: tuple[int | None, ...] = ()
-    """With several stages, that of each Parameter. Its sharding is then among that stage's ranks."""
+    """The stage of each Parameter, in a pipeline. Its sharding is then over that stage's ranks."""
 
     def holds_weights(self, graph: Graph) -> bool:
-        """Whether it binds more than scalars, such as the key of random numbers, which all models share."""
+        """Whether more than scalars are constrained. All models share some scalars, such as the random key."""
         return not all(map(is_everywhere, itertools.compress(graph.state, self.shardings)))
 
 
 @dataclass(frozen=True, eq=False)
 class Plan:
-    """The stages have equally many ranks, in order. A plan without a pipeline has one stage."""
+    """A plan for all devices. The stages have equally many ranks, in order; without a pipeline there is one stage."""
 
     split: Split
     preferred_stages: Sequence[int]
-    """From which the split can be made again."""
+    """The preferred stage of each forward node, from which the split can be rebuilt."""
     representatives: Sequence[int]
-    """For each stage, the first that is like it."""
+    """For each stage, the first stage with an equal graph."""
     found: Mapping[int, FittedPlan]
-    """The plans of those."""
+    """The sharding plan of each representative stage."""
     search_seconds: float = 0.0
     lower_bound: float = 0.0
-    """The time of its passes, if all devices shared them perfectly."""
+    """The time of the forward and backward passes under perfect scaling."""
 
     @staticmethod
     def unstaged(plan: FittedPlan) -> Plan:
@@ -99,7 +99,7 @@ class Plan:
         return self.fullest.peak_bytes
 
     def with_memory(self, needs: Sequence[int]) -> Plan:
-        """With the bytes that each rank's program needs, in place of the predictions."""
+        """The plan with the bytes that each rank's program needs, in place of the predictions."""
         most = dict.fromkeys(self.found, 0)
         for rank, nbytes in enumerate(needs):
             representative = self.representatives[self.stage_of(rank)]
@@ -110,7 +110,7 @@ class Plan:
         )
 
     def shardings(self, end: str) -> list[list[Sharding | None]]:
-        """For each tensor at one of the ENDS, its sharding on each stage that has it."""
+        """For each of the graph's inputs, state or outputs, as `end` says, its sharding on each stage that has it."""
         shardings: list[list[Sharding | None]] = [
             [None] * len(self.representatives) for _ in getattr(self.split.graph, end)
         ]
@@ -119,8 +119,8 @@ class Plan:
         ):
             plan = self.found[representative].as_fed
             own = plan.input_shardings, plan.state_shardings, plan.output_shardings
-            for place, sharding in zip(getattr(stage, end), own[ENDS.index(end)], strict=True):
-                shardings[place][index] = sharding
+            for position, sharding in zip(getattr(stage, end), own[ENDS.index(end)], strict=True):
+                shardings[position][index] = sharding
         return shardings
 
     def to_choices(self) -> dict[str, Any]:

@@ -1,4 +1,8 @@
-"""The simulator: how long each part of a stage takes, and when a schedule runs it."""
+"""The simulator: how long each part of a stage takes, and when the schedule runs it, which gives the bubble.
+
+The schedule is synchronous 1F1B, or PipeDream-Flush (Narayanan et al., "Memory-Efficient Pipeline-Parallel DNN
+Training", 2021). `spmd.schedule` builds it.
+"""
 
 import weakref
 from collections.abc import Collection, Sequence
@@ -15,12 +19,12 @@ from .plan import Plan
 
 
 class StageTimes(NamedTuple):
-    """Seconds. The pairs are for one micro-batch: forward, and backward."""
+    """The seconds of a stage's parts. The pairs are for one micro-batch: forward, and backward."""
 
     before: float
     passes: tuple[float, float]
     messages: tuple[float, float]
-    """On the link, for what each pass receives."""
+    """The transfer time of what each pass receives."""
     after: float
 
 
@@ -36,16 +40,16 @@ _times: weakref.WeakKeyDictionary[FittedPlan, StageTimes] = weakref.WeakKeyDicti
 def stage_times(plan: FittedPlan) -> StageTimes:
     if plan not in _times:
         model, loop = CostModel(plan.graph, plan.cluster), loop_of(plan.graph)
-        once, passes, messages, has_turned = [0.0, 0.0], [0.0, 0.0], [0.0, 0.0], False
+        once, passes, messages, is_backward = [0.0, 0.0], [0.0, 0.0], [0.0, 0.0], False
         for event in plan.peak_memory.events:
             seconds = model.event_seconds(event)
             tags = event.tags if isinstance(event, Reshard) else event.node.tags
-            has_turned |= tags.backward
-            if tags.trip_count == 1 if loop else has_turned and not tags.backward:
+            is_backward |= tags.backward
+            if tags.trip_count == 1 if loop else is_backward and not tags.backward:
                 once[tags.phase is Phase.AFTER or not loop] += seconds
             else:
                 is_message = not isinstance(event, Reshard) and isinstance(event.node.primitive, Receive)
-                (messages if is_message else passes)[has_turned] += seconds / tags.trip_count
+                (messages if is_message else passes)[is_backward] += seconds / tags.trip_count
         _times[plan] = StageTimes(once[0], (passes[0], passes[1]), (messages[0], messages[1]), once[1])
     return _times[plan]
 
@@ -78,7 +82,7 @@ def simulate(stages: Sequence[StageTimes], schedule: Schedule, awaiting: Collect
 
 
 def timeline(plan: Plan, warmup_depth: int | None = None) -> list[list[Span]]:
-    """With a `warmup_depth`, it is what that schedule would make of the same sharding plans."""
+    """The simulated schedule of a plan; with a `warmup_depth`, that of the same sharding plans at that depth."""
     times = [stage_times(plan.found[representative]) for representative in plan.representatives]
     awaiting = plan.split.awaiting if loop_of(plan.graph) else range(plan.stage_count - 1)
     return simulate(times, plan.split.schedule(warmup_depth), awaiting)

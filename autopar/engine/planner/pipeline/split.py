@@ -18,7 +18,7 @@ from .stage_assignment import StageAssignment, StageError, is_everywhere
 class Stage(NamedTuple):
     graph: Graph
     inputs: tuple[int, ...]
-    """The places of its inputs among those of the whole graph. So too for the next two."""
+    """The indices of its inputs among those of the whole graph. So too for the next two."""
     state: tuple[int, ...]
     outputs: tuple[int, ...]
 
@@ -28,7 +28,7 @@ class Stage(NamedTuple):
 
     @property
     def shape(self) -> Hashable:
-        """Equal for stages that can share a plan, as those of repeated layers do."""
+        """A key that is equal for stages that can share a plan, as those of repeated layers do."""
         graph = self.graph
         numbers = dict(zip((*graph.inputs, *graph.state, *graph.producers), itertools.count()))
         nodes = [
@@ -47,13 +47,13 @@ class Channel(NamedTuple):
 
 @dataclass(frozen=True, eq=False)
 class Split:
-    """A graph cut into stages."""
+    """A graph split into pipeline stages."""
 
     graph: Graph
     stages: Sequence[Stage]
     channels: Sequence[Channel] = ()
     awaiting: Collection[int] = ()
-    """The stages to which a later one returns something."""
+    """The stages that receive gradients from a later one."""
     warmup_depth: int = 1
 
     def in_flight_counts(self, warmup_depth: int | None = None) -> list[int]:
@@ -76,48 +76,53 @@ def _in_flight_counts(graph: Graph, stages: int, awaiting: Collection[int], warm
 
 
 class Splitter:
-    """Makes a Split. The nodes keep one order in all stages: activations only go on, and gradients then only back.
+    """Builds a Split. All stages keep one node order: activations only go forward, and then gradients only back.
 
-    Sending doesn't wait for the receiver, so no two stages can wait for each other.
+    Sends don't block, so no two stages can deadlock.
     """
 
     def __init__(
         self,
-        staging: StageAssignment,
+        assignment: StageAssignment,
         hosts: Sequence[range],
         batch: Mapping[Value, tuple[int, ...]],
         warmup_depth: int = 1,
     ) -> None:
-        """`hosts` has those of each stage, and `batch` the dimensions of each value that run over the batch."""
-        self._staging, self._hosts, self._batch = staging, hosts, batch
+        """`hosts` has the hosts of each stage, and `batch` the batch dimensions of each value."""
+        self._assignment, self._hosts, self._batch = assignment, hosts, batch
         self.warmup_depth = warmup_depth
-        graph = self.graph = staging.flow.graph
+        graph = self.graph = assignment.flow.graph
 
         def is_in_backward_pass(node: Node) -> bool:
-            return node.tags.phase is Phase.LOOP and node in staging.flow.returning
+            return node.tags.phase is Phase.LOOP and node in assignment.flow.backward_nodes
 
         in_order = sorted(graph.nodes, key=lambda node: (node.tags.phase, is_in_backward_pass(node)))
         self._times = {node: float(time) for time, node in enumerate(in_order)}
-        self._turn = next((time for node, time in self._times.items() if is_in_backward_pass(node)), 0.0)
+        self._backward_start = next(
+            (time for node, time in self._times.items() if is_in_backward_pass(node)), 0.0
+        )
         self._carried = {node.inputs[0]: node for node in graph.nodes if isinstance(node.primitive, Carried)}
         self._nodes: list[dict[Node, float]] = [{} for _ in hosts]
-        """Each stage's, with their times. A Send comes just after its value is made, and a Receive just before
-        that is read. Those of Parameters come before all else."""
+        """Each stage's nodes, with their times. A Send comes just after its producer, and a Receive just before its
+        first consumer. Transfers of Parameters come first.
+        """
         self._has: list[set[Value]] = [set() for _ in hosts]
         self._awaiting: set[int] = set()
-        """The stages to which a later one returns something."""
+        """The stages that receive gradients from a later one."""
         self.channels: list[Channel] = []
 
         everywhere = range(len(hosts))
         for node in in_order:
             for stage in everywhere if isinstance(node.primitive, MicroBatchIndex) else ():
                 self._add(node, stage)
-            if node in staging.stages:
-                self._add(node, staging.stages[node])
+            if node in assignment.stages:
+                self._add(node, assignment.stages[node])
         state = [
-            everywhere if is_everywhere(value) else [staging.owner_stages[value]] for value in graph.state
+            everywhere if is_everywhere(value) else [assignment.owner_stages[value]] for value in graph.state
         ]
-        outputs = [everywhere if is_everywhere(value) else [staging.place(value)] for value in graph.outputs]
+        outputs = [
+            everywhere if is_everywhere(value) else [assignment.stage_of(value)] for value in graph.outputs
+        ]
         for value, stages in zip((*graph.updates, *graph.outputs), (*state, *outputs), strict=True):
             for stage in stages:
                 self._fetch([value], stage, len(in_order))
@@ -131,16 +136,18 @@ class Splitter:
         self._has[stage].update(node.outputs)
 
     def _fetch(self, values: Sequence[Value], stage: int, time: float) -> None:
-        """See that the stage has the values by that time."""
-        staging, has, pending = self._staging, self._has[stage], list(values)
+        """Make the values available on the stage by `time`: receive them, or compute them there."""
+        assignment, has, pending = self._assignment, self._has[stage], list(values)
         for value in pending:
             if value in has:
                 continue
             has.add(value)
             producer = self.graph.producers.get(value)
-            if producer is None or producer in staging.stages:
+            if producer is None or producer in assignment.stages:
                 sender = (
-                    staging.owner_stages.get(value, stage) if producer is None else staging.stages[producer]
+                    assignment.owner_stages.get(value, stage)
+                    if producer is None
+                    else assignment.stages[producer]
                 )
                 if sender != stage:
                     self._send(value, producer, sender, stage, time)
@@ -151,13 +158,16 @@ class Splitter:
                 pending += self._next_value(self._carried[value], producer.primitive.variable, stage)
 
     def _next_value(self, carried: Node, name: str, stage: int) -> Sequence[Value]:
-        """What a stage has to compute as well, if it reads what one micro-batch leaves to the next."""
-        if self._staging.stages.get(carried, stage) != stage or carried in self._staging.flow.returning:
+        """The values that a stage must compute too, if it reads loop-carried state."""
+        if (
+            self._assignment.stages.get(carried, stage) != stage
+            or carried in self._assignment.flow.backward_nodes
+        ):
             raise StageError(
                 f"'{name}' is written by each micro-batch, so only one stage's forward pass may use it. "
                 "Give each stage a Parameter of its own, or keep its uses in one stage."
             )
-        return () if carried in self._staging.stages else carried.outputs
+        return () if carried in self._assignment.stages else carried.outputs
 
     def _send(self, value: Value, producer: Node | None, sender: int, receiver: int, time: float) -> None:
         origin, tags = producer.attribution if producer else Attribution()
@@ -165,16 +175,16 @@ class Splitter:
             tags = replace(tags, phase=Phase.AFTER, trip_count=1)
         tags, channel = replace(tags, recompute=0), len(self.channels)
         self.channels.append(Channel(value, sender, receiver))
-        # The earlier of the two is never further ahead of the other than it has micro-batches in flight.
+        # The earlier stage is never further ahead of the other than it has micro-batches in flight.
         copies = in_flight(tags.trip_count, len(self._hosts) - 1 - min(sender, receiver), self.warmup_depth)
         send = Node(Send(channel, copies), (value,), (), origin, tags)
         self._nodes[sender][send] = self._times[producer] + 0.25 if producer else -1
         crosses_hosts = self._hosts[sender] != self._hosts[receiver] or len(self._hosts[sender]) > 1
         returns = sender > receiver and tags.phase is Phase.LOOP
         if returns and receiver not in self._awaiting:
-            # It opens the stage's backward pass. All that comes before is kept for each micro-batch in flight.
+            # This Receive opens the backward pass. All before it is kept for each micro-batch in flight.
             self._awaiting.add(receiver)
-            time = self._turn
+            time = self._backward_start
         receive = Receive(channel, value.type, self._batch.get(value, ()), crosses_hosts, returns)
         self._nodes[receiver][Node(receive, (), (value,), origin, tags)] = time - 0.25 if producer else -0.5
 
@@ -187,10 +197,10 @@ class Splitter:
             return replace(node, primitive=replace(head, in_flight=self._in_flight[stage]))
 
         nodes = tuple(map(own, sorted(times, key=lambda node: (node.tags.phase, times[node]))))
-        inputs = tuple(place for place, value in enumerate(graph.inputs) if value in self._has[stage])
+        inputs = tuple(index for index, value in enumerate(graph.inputs) if value in self._has[stage])
         held, given = (
-            tuple(place for place, stages in enumerate(ends) if stage in stages) for ends in (state, outputs)
+            tuple(index for index, stages in enumerate(ends) if stage in stages) for ends in (state, outputs)
         )
         ends = (graph.inputs, inputs), (graph.outputs, given), (graph.state, held), (graph.updates, held)
-        first, *others = (tuple(values[place] for place in places) for values, places in ends)
+        first, *others = (tuple(values[index] for index in indices) for values, indices in ends)
         return Stage(rematerialize_marked(Graph(first, nodes, *others)), inputs, held, given)

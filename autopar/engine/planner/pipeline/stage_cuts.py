@@ -1,4 +1,4 @@
-"""Where to cut the forward pass: a stage for each of its nodes."""
+"""Stage boundaries: a contiguous partition of the forward pass, balanced by dynamic programming."""
 
 import functools
 import itertools
@@ -17,41 +17,41 @@ from ...sharding.sharding import Mesh
 from ...sharding.strategies import replicated_strategy
 from ...spmd.schedule import in_flight
 from ..cost.cost_model import CostModel
-from .stage_assignment import Flow, StageAssignment, StageError
+from .stage_assignment import Dataflow, StageAssignment, StageError
 
 _FEW = 128
-"""With more places to cut than this, only the narrower half is tried."""
+"""The number of possible boundaries above which only the narrower half is tried."""
 
 _MOST = 512
 
 _POWER = 8
-"""The sum of this power of the stages' times is least. The slowest stage then counts most, and the others are even."""
+"""The power of the stages' loads whose sum is minimized. The slowest then counts most, and the others are even."""
 
 
-class _Heed(NamedTuple):
-    """What the cuts even out."""
+class _Balance(NamedTuple):
+    """The load that the boundaries balance."""
 
     memory: float
-    """From 0, for time alone, to 1."""
+    """The weight of memory against time, from 0 to 1."""
     activations: bool = True
-    """Whether they count as memory. They hardly do if they are recomputed."""
+    """Whether activations count as memory. They hardly do if they are rematerialized."""
 
 
-_HEEDS = _Heed(0), _Heed(0.4), _Heed(0.7), _Heed(1), _Heed(1, activations=False)
+_BALANCES = _Balance(0), _Balance(0.4), _Balance(0.7), _Balance(1), _Balance(1, activations=False)
 
 
 class StageCuts:
-    """A cut at `place` comes before `flow.line[place]`."""
+    """The choice of stage boundaries. A boundary at `position` comes before `flow.forward_nodes[position]`."""
 
-    def __init__(self, flow: Flow, cluster: Cluster) -> None:
+    def __init__(self, flow: Dataflow, cluster: Cluster) -> None:
         self._flow, self._cluster = flow, cluster
-        self._runs = max((node.tags.trip_count for node in flow.line), default=1)
+        self._micro_batches = max((node.tags.trip_count for node in flow.forward_nodes), default=1)
 
     def as_labelled(self, count: int) -> list[int] | None:
-        """By each Cell's `pipeline_stage`. None if none is set."""
+        """The preferred stages by each Cell's `pipeline_stage`. None if none is set."""
         flow = self._flow
-        preferred_stages = [node.tags.stage or 0 for node in flow.line]
-        for node, preferred_stage in zip(flow.line, preferred_stages, strict=True):
+        preferred_stages = [node.tags.stage or 0 for node in flow.forward_nodes]
+        for node, preferred_stage in zip(flow.forward_nodes, preferred_stages, strict=True):
             if preferred_stage >= count:
                 raise StageError(
                     f"{node.attribution} has pipeline_stage {preferred_stage}, but with pipeline_stages={count} "
@@ -59,65 +59,69 @@ class StageCuts:
                 )
         if not any(preferred_stages):
             return None
-        if flow.graph.has_backward_pass and (surprise := self._surprise(preferred_stages, count)):
-            warnings.warn_explicit(surprise, UserWarning, *user_line())
+        if flow.graph.has_backward_pass and (warning := self._label_warning(preferred_stages, count)):
+            warnings.warn_explicit(warning, UserWarning, *user_line())
         return preferred_stages
 
-    def _surprise(self, preferred_stages: Sequence[int], count: int) -> str | None:
-        """What these labels lead to that the user can't have meant."""
+    def _label_warning(self, preferred_stages: Sequence[int], count: int) -> str | None:
+        """A warning, if these labels lead to something that the user can't have meant."""
         flow = self._flow
-        staging = StageAssignment(flow, dict(zip(flow.line, preferred_stages, strict=True)), {})
-        for node, weights in zip(flow.line, self._first_reads, strict=True):
-            if weights and node.tags.stage not in (None, stage := staging.stages[node]):
+        assignment = StageAssignment(flow, dict(zip(flow.forward_nodes, preferred_stages, strict=True)), {})
+        for node, weights in zip(flow.forward_nodes, self._first_reads, strict=True):
+            if weights and node.tags.stage not in (None, stage := assignment.stages[node]):
                 return (
                     f"{node.attribution} has pipeline_stage {node.tags.stage}, but runs in stage {stage}, "
                     "since it reads a result of that stage. Number the stages in the order in which they run"
                 )
-        if idle := set(range(count)) - set(map(staging.stages.__getitem__, flow.line)):
+        if idle := set(range(count)) - set(map(assignment.stages.__getitem__, flow.forward_nodes)):
             return f"pipeline_stages is {count}, but no Cell has pipeline_stage {min(idle)}, so its ranks stand idle"
         return None
 
     def around(self, owner_stages: Mapping[Value, int]) -> list[int]:
-        """Each node goes where its Parameters are, and the cuts between those are the narrowest."""
+        """The preferred stages that put each node with its Parameters, with the narrowest boundaries between."""
         preferred_stages, stage, last = list[int](), 0, None
-        for place, weights in enumerate(self._first_reads):
+        for position, weights in enumerate(self._first_reads):
             if stages := [owner_stages[weight] for weight in weights if weight in owner_stages]:
                 stage, cut = max(stages), 0
                 if last is not None:
-                    between = [each for each in self._places if last < each <= place]
+                    between = [each for each in self._boundaries if last < each <= position]
                     cut = min(reversed(between), key=self._narrowness, default=last + 1)
-                preferred_stages[cut:], last = [stage] * (place - cut), place
+                preferred_stages[cut:], last = [stage] * (position - cut), position
             preferred_stages.append(stage)
         return preferred_stages
 
-    def ever_leaner(self, hosts: Sequence[range]) -> Iterator[list[int]]:
-        """The cuts that even out time, and then others that give up more and more of that to even out memory."""
+    def candidates(self, hosts: Sequence[range]) -> Iterator[list[int]]:
+        """The preferred stages that balance time, and then others that trade more and more of that for memory."""
         found = []
-        for heed in _HEEDS:
-            if (preferred_stages := self.balanced(hosts, heed)) not in found:
+        for balance in _BALANCES:
+            if (preferred_stages := self.balanced(hosts, balance)) not in found:
                 found.append(preferred_stages)
                 yield preferred_stages
 
-    def balanced(self, hosts: Sequence[range], heed: _Heed = _HEEDS[0]) -> list[int]:
-        """For stages on these hosts, counting the time of what they receive."""
-        count, line = len(hosts), self._flow.line
-        places = self._narrow if len(self._narrow) >= count - 1 else self._places
-        if len(places) < count - 1:
-            raise StageError(f"the forward pass has too few operations for {count} stages: {len(places) + 1}")
-        edges = np.array([0, *places[:: -(len(places) // -max(_MOST, 2 * count))], len(line)])
+    def balanced(self, hosts: Sequence[range], balance: _Balance = _BALANCES[0]) -> list[int]:
+        """The preferred stages that balance the load on these hosts, counting the time of the transfers."""
+        count, forward_nodes = len(hosts), self._flow.forward_nodes
+        positions = self._narrow if len(self._narrow) >= count - 1 else self._boundaries
+        if len(positions) < count - 1:
+            raise StageError(
+                f"the forward pass has too few operations for {count} stages: {len(positions) + 1}"
+            )
+        edges = np.array([0, *positions[:: -(len(positions) // -max(_MOST, 2 * count))], len(forward_nodes)])
         link = (hosts[0] != hosts[-1] and self._cluster.network) or self._cluster.link
-        sending = np.array(self._widths)[edges] * 1e-9 / link.gb_per_second
+        sending = np.array(self._crossing_bytes)[edges] * 1e-9 / link.gb_per_second
         work, held, saved = (
             ahead[edges] - ahead[edges, None] for ahead in (self._work, self._held, self._saved)
         )
         seconds = work + sending + sending[:, None]
-        copies = [heed.activations * in_flight(self._runs, later, 1) for later in reversed(range(count))]
+        copies = [
+            balance.activations * in_flight(self._micro_batches, later, 1) for later in reversed(range(count))
+        ]
         all_bytes = held.max() + statistics.mean(copies) * saved.max() or 1
 
         def costs(stage: int) -> np.ndarray:
-            """If it runs from the edge of a row to that of a column."""
+            """The stage's cost if it runs from the boundary of a row to that of a column."""
             nbytes = held + copies[stage] * saved
-            load = (1 - heed.memory) * seconds / (seconds.max() or 1) + heed.memory * nbytes / all_bytes
+            load = (1 - balance.memory) * seconds / (seconds.max() or 1) + balance.memory * nbytes / all_bytes
             return np.where(edges > edges[:, None], load**_POWER, np.inf)
 
         least, starts = costs(0)[0], []
@@ -126,86 +130,95 @@ class StageCuts:
             least = totals.min(axis=0)
             starts.append(totals.argmin(axis=0))
         ends = itertools.accumulate(reversed(starts), lambda end, start: start[end], initial=len(edges) - 1)
-        return np.searchsorted(sorted(edges[list(ends)]), range(len(line)), side="right").tolist()
+        return np.searchsorted(sorted(edges[list(ends)]), range(len(forward_nodes)), side="right").tolist()
 
     @property
     def most_stages(self) -> int:
-        return len(self._places) + 1
+        return len(self._boundaries) + 1
 
     def seconds(self, start: int = 0, stop: int = -1) -> float:
-        """Of one micro-batch on one device, forward and backward, between two places."""
+        """The time of one micro-batch on one device, forward and backward, between two positions."""
         return float(self._work[stop] - self._work[start])
 
     @functools.cached_property
     def _work(self) -> np.ndarray:
-        """The seconds of one micro-batch on one device, ahead of each place. Gradients count with their ops."""
+        """The seconds of one micro-batch on one device, before each position. Gradients count with their ops."""
         flow, alone = self._flow, Mesh((1,))
         model = CostModel(flow.graph, self._cluster)
-        places = {node: place for place, node in enumerate(flow.line)}
-        calls = {node.tags.call: place for node, place in places.items()}
-        seconds = np.zeros(len(flow.line) + 1)
-        for node in flow.anchored:
-            place = calls.get(node.tags.call) if node in flow.returning else places.get(node)
-            if place is not None:
-                seconds[place + 1] += model.seconds(node, replicated_strategy(node, alone)) / self._runs
+        positions = {node: position for position, node in enumerate(flow.forward_nodes)}
+        calls = {node.tags.call: position for node, position in positions.items()}
+        seconds = np.zeros(len(flow.forward_nodes) + 1)
+        for node in flow.staged_nodes:
+            position = calls.get(node.tags.call) if node in flow.backward_nodes else positions.get(node)
+            if position is not None:
+                seconds[position + 1] += (
+                    model.seconds(node, replicated_strategy(node, alone)) / self._micro_batches
+                )
         return np.cumsum(seconds)
 
     @functools.cached_property
     def _first_reads(self) -> list[list[Value]]:
         """For each node, the Parameters that none reads before it."""
         found, seen = list[list[Value]](), set[Value]()
-        for node in self._flow.line:
+        for node in self._flow.forward_nodes:
             found.append([weight for weight in self._flow.weights_of(node) if weight not in seen])
             seen.update(found[-1])
         return found
 
     @functools.cached_property
     def _held(self) -> np.ndarray:
-        """The bytes of the Parameters ahead of each place, with their gradients and their share of other state."""
+        """The bytes of the Parameters before each position, with their gradients and their share of other state."""
         own = np.cumsum([0, *(sum(weight.type.nbytes for weight in each) for each in self._first_reads)])
         return own * (1 + sum(value.type.nbytes for value in self._flow.graph.state) / (own[-1] or 1))
 
     @functools.cached_property
     def _saved(self) -> np.ndarray:
-        """The bytes that one micro-batch keeps for its backward pass, ahead of each place."""
-        read = {value for node in self._flow.returning for value in node.inputs}
-        kept = (read.intersection(node.outputs) for node in self._flow.line)
+        """The bytes that one micro-batch saves for its backward pass, before each position."""
+        read = {value for node in self._flow.backward_nodes for value in node.inputs}
+        kept = (read.intersection(node.outputs) for node in self._flow.forward_nodes)
         return np.cumsum([0.0, *(sum(value.type.nbytes for value in each) for each in kept)])
 
     @functools.cached_property
-    def _widths(self) -> list[int]:
-        """The bytes that cross each place."""
-        line, lives = self._flow.line, dict[Value, range]()
-        for place, node in enumerate(line):
+    def _crossing_bytes(self) -> list[int]:
+        """The bytes that cross each position."""
+        forward_nodes, lives = self._flow.forward_nodes, dict[Value, range]()
+        for position, node in enumerate(forward_nodes):
             lives.update(
-                {value: range(lives[value].start, place + 1) for value in node.inputs if value in lives}
+                {value: range(lives[value].start, position + 1) for value in node.inputs if value in lives}
             )
-            lives.update(dict.fromkeys(node.outputs, range(place + 1, place + 1)))
+            lives.update(dict.fromkeys(node.outputs, range(position + 1, position + 1)))
         changes = Counter[int]()
         for value, life in lives.items():
             changes[life.start] += value.type.nbytes
             changes[life.stop] -= value.type.nbytes
-        return list(itertools.accumulate(changes[place] for place in range(len(line) + 1)))
+        return list(itertools.accumulate(changes[position] for position in range(len(forward_nodes) + 1)))
 
-    def _narrowness(self, place: int) -> tuple[int, int]:
-        """Of equally narrow places, the one between the outermost Cells is the least."""
-        paths = zip(*(node.origin.cells for node in self._flow.line[place - 1 : place + 1]), strict=False)
-        return self._widths[place], len(list(itertools.takewhile(lambda cells: cells[0] == cells[1], paths)))
+    def _narrowness(self, position: int) -> tuple[int, int]:
+        """A boundary's sort key: its bytes, and then its depth in the Cells."""
+        paths = zip(
+            *(node.origin.cells for node in self._flow.forward_nodes[position - 1 : position + 1]),
+            strict=False,
+        )
+        return self._crossing_bytes[position], len(
+            list(itertools.takewhile(lambda cells: cells[0] == cells[1], paths))
+        )
 
     @functools.cached_property
-    def _places(self) -> list[int]:
-        """Those between two ops, so that each op's gradient is in its stage."""
-        pairs = enumerate(itertools.pairwise(self._flow.line), 1)
-        return [place for place, (before, after) in pairs if before.tags.call != after.tags.call]
+    def _boundaries(self) -> list[int]:
+        """The positions between two ops, so that each op's gradient is in its stage."""
+        pairs = enumerate(itertools.pairwise(self._flow.forward_nodes), 1)
+        return [position for position, (before, after) in pairs if before.tags.call != after.tags.call]
 
     @functools.cached_property
     def _narrow(self) -> list[int]:
-        """Those that are no wider than their neighbours. Few stages then differ, and so few need a search."""
-        own = list(map(self._narrowness, self._places))
+        """The boundaries no wider than their neighbours. Few stages then differ, and so few need a search."""
+        own = list(map(self._narrowness, self._boundaries))
         found = [
-            place for at, place in enumerate(self._places) if own[at] == min(own[max(at - 1, 0) : at + 2])
+            position
+            for at, position in enumerate(self._boundaries)
+            if own[at] == min(own[max(at - 1, 0) : at + 2])
         ]
         if len(found) <= _FEW:
             return found
-        widest = statistics.median_low(self._widths[place] for place in found)
-        return [place for place in found if self._widths[place] <= widest]
+        widest = statistics.median_low(self._crossing_bytes[position] for position in found)
+        return [position for position in found if self._crossing_bytes[position] <= widest]

@@ -1,4 +1,4 @@
-"""How many stages, and where to cut: each candidate is planned by the search, and timed by its schedule."""
+"""The search over stage counts and boundaries. Each candidate's stages are sharded, and its schedule simulated."""
 
 import bisect
 import contextlib
@@ -23,22 +23,22 @@ from ..search.search import search
 from .plan import Plan
 from .simulate import stage_times, step_seconds
 from .split import Split, Splitter, Stage
-from .stage_assignment import Flow, StageError, staged
+from .stage_assignment import Dataflow, StageError, staged
 from .stage_cuts import StageCuts
 
 _LARGE = 4000
-"""A graph with fewer nodes is soon planned for every number of stages."""
+"""The number of nodes below which planning every stage count is quick."""
 
 _SAMPLE_STAGES, _SAMPLE_REPEATS = 32, 4
-"""A large one is cut into so many parts. If so many of them are alike, one is a sample of the model."""
+"""The parts into which a large graph is split, and how many must be equal for one to be a sample of the model."""
 
 _SAMPLE_MARGIN = 0.98
 
 _WORTH_MEMORY = 0.97
-"""More micro-batches in flight must shorten the step to this share."""
+"""The share to which a deeper warm-up must shorten the step, to be worth its memory."""
 
 FitStage = Callable[[Stage, int], FittedPlan]
-"""Plans a stage for so many devices. Raises DoesNotFit or StrategyError."""
+"""Plans a stage for a number of devices. Raises DoesNotFit, ConstraintError or StrategyError."""
 
 
 class StageDoesNotFit(DoesNotFit):
@@ -48,7 +48,7 @@ class StageDoesNotFit(DoesNotFit):
 
     @property
     def has_room(self) -> bool:
-        """Whether another stage does fit, so that other cuts might."""
+        """Whether another stage does fit, so that other boundaries might."""
         return any(plan.peak_bytes <= (plan.memory_limit or 0) for plan in self.pipeline.found.values())
 
     def __str__(self) -> str:
@@ -67,7 +67,7 @@ class StageSearch:
         owner_stages: Sequence[int | None] = (),
         shardings: Sequence[Sharding | None] = (),
     ) -> None:
-        """`owner_stages` and `shardings` are those that the state has already."""
+        """`owner_stages` and `shardings` are what the state already has."""
         self.graph, self.devices, self.cluster = graph, devices, cluster or Cluster()
         self.owner_stages = {
             value: owner_stage
@@ -75,13 +75,13 @@ class StageSearch:
             if owner_stage is not None
         }
         self._shardings = shardings
-        self._flow = Flow(graph)
+        self._flow = Dataflow(graph)
         self._micro_batches = loop.count if (loop := loop_of(graph)) else 1
-        self.line = self._flow.line
+        self.forward_nodes = self._flow.forward_nodes
         self.stage_cuts = StageCuts(self._flow, self.cluster)
 
     def hosts(self, count: int) -> list[range]:
-        """Those of each of so many stages."""
+        """The hosts of each of `count` stages."""
         ranks_per_stage, each = self.devices // count, self.cluster.devices_per_host or self.devices
         return [
             range(first // each, (first + ranks_per_stage - 1) // each + 1)
@@ -89,12 +89,12 @@ class StageSearch:
         ]
 
     def counts(self) -> list[int]:
-        """The numbers of stages that are worth a try. With more than micro-batches, most would stand idle."""
+        """The stage counts worth trying. With more stages than micro-batches, most would stand idle."""
         most = min(self.devices, self._micro_batches, self.stage_cuts.most_stages)
         return [count for count in range(2, most + 1) if self.devices % count == 0]
 
     def as_asked(self, count: int, fit: FitStage) -> Plan:
-        """So many stages: where the Parameters are, or where their Cells say, or else with the best cuts."""
+        """The plan of `count` stages: where the Parameters are, where their Cells say, or else balanced."""
         if self.devices % count:
             raise StageError(f"pipeline_stages={count} should divide device_num, which is {self.devices}")
         preferred_stages = (
@@ -105,27 +105,27 @@ class StageSearch:
         found = (
             self._with_best_cuts(count, fit)
             if preferred_stages is None
-            else self._with_best_lead(count, preferred_stages, fit)
+            else self._with_best_warmup(count, preferred_stages, fit)
         )
         assert found is not None
         return found
 
     def _with_best_cuts(self, count: int, fit: FitStage, to_beat: float = math.inf) -> Plan | None:
-        """With the first cuts that fit. None and StageDoesNotFit are as for `pipeline`."""
+        """The plan with the first boundaries that fit. None and StageDoesNotFit are as for `pipeline`."""
         failures = []
-        for preferred_stages in self.stage_cuts.ever_leaner(self.hosts(count)):
+        for preferred_stages in self.stage_cuts.candidates(self.hosts(count)):
             try:
-                return self._with_best_lead(count, preferred_stages, fit, to_beat)
+                return self._with_best_warmup(count, preferred_stages, fit, to_beat)
             except StageDoesNotFit as error:
                 failures.append(error)
                 if not error.has_room:
                     break
         raise min(failures, key=lambda error: error.least.peak_bytes)
 
-    def _with_best_lead(
+    def _with_best_warmup(
         self, count: int, preferred_stages: Sequence[int], fit: FitStage, to_beat: float = math.inf
     ) -> Plan | None:
-        """`pipeline`, with more micro-batches in flight if that hides its messages, and fits."""
+        """`pipeline`, with a deeper warm-up if that hides the transfers, and fits."""
         if (found := self.pipeline(count, preferred_stages, fit, to_beat)) is None:
             return None
         seconds = step_seconds(found)
@@ -136,7 +136,7 @@ class StageSearch:
         }
 
         def as_before(stage: Stage, devices: int) -> FittedPlan:
-            """Most plans still fit, and need no new search. That is for `fit` to say, if it measures them."""
+            """The stage's earlier plan if it still fits, as most do. A measured plan goes back to `fit`."""
             before = known.get(stage.shape)
             if before and before.lowered_bytes is None and len(known) == len(found.found):
                 plan = FittedPlan.from_choices(stage.graph, before.to_choices())
@@ -157,12 +157,13 @@ class StageSearch:
         to_beat: float = math.inf,
         warmup_depth: int = 1,
     ) -> Plan | None:
-        """None if a stage alone takes longer than `to_beat`. Raises StageDoesNotFit."""
+        """The plan of these stages, or None if one alone takes longer than `to_beat`. Raises StageDoesNotFit."""
         start, split = time.perf_counter(), self._split(count, preferred_stages, warmup_depth)
         first: dict[Any, int] = {}
         representatives = [
             first.setdefault(
-                (stage.shape, *(self._shardings[place] for place in stage.state if self._shardings)), index
+                (stage.shape, *(self._shardings[position] for position in stage.state if self._shardings)),
+                index,
             )
             for index, stage in enumerate(split.stages)
         ]
@@ -181,7 +182,7 @@ class StageSearch:
         return pipeline
 
     def fastest(self, fit: FitStage, unstaged: Callable[[], FittedPlan]) -> Plan:
-        """Of all pipelines and none. They are tried in the order of their hopes, until no other could win."""
+        """The fastest plan over all stage counts, 1 included, by best-first search on an optimistic estimate."""
         estimates = {count: self._optimistic_seconds(count) for count in [1, *self.counts()]}
         best, seconds, failures = None, math.inf, list[Exception]()
         for count in sorted(estimates, key=estimates.__getitem__):
@@ -224,12 +225,12 @@ class StageSearch:
         ).split
 
     def _optimistic_seconds(self, count: int) -> float:
-        """A time that so many stages are not expected to beat.
+        """A time that `count` stages are not expected to beat.
 
-        It takes perfect scaling within a stage, unless the model repeats its layers: then the search's plan for a
-        few of them, on the ranks of a stage and with no limit on memory, stands for all.
+        The estimate assumes perfect scaling within a stage, unless the model repeats its layers: then the search's
+        plan for a few of them, on the ranks of a stage and with no memory limit, stands for all.
         """
-        runs, ranks_per_stage = self._micro_batches, self.devices // count
+        micro_batches, ranks_per_stage = self._micro_batches, self.devices // count
         passes, once = self.stage_cuts.seconds() / self.devices, 0.0
         if sample := self._sample:
             with contextlib.suppress(ConstraintError):  # A constraint may need more ranks than a stage has.
@@ -237,7 +238,7 @@ class StageSearch:
                 times = stage_times(FittedPlan.of(search(graph, ranks_per_stage, self.cluster)))
                 scale = _SAMPLE_MARGIN / share / count
                 passes, once = sum(times.passes) * scale, (times.before + times.after) * scale
-        return (runs + count - 1) * passes + once
+        return (micro_batches + count - 1) * passes + once
 
     @functools.cached_property
     def _sample(self) -> tuple[Graph, float] | None:

@@ -1,23 +1,26 @@
-"""The search on a mesh of three or more axes, whose options are too many to list: one axis at a time, exactly."""
+"""The search on a mesh of three or more axes, whose strategies are too many to list: block coordinate descent.
+
+Each step minimizes over what one mesh axis does at every node, with the other axes fixed.
+"""
 
 import itertools
 import math
 
 import networkx as nx
 
-from ...sharding.strategies import AxisAssignment, AxisUse, Strategy, pinned_assignments
+from ...sharding.strategies import AxisAssignment, AxisUse, Strategy, constrained_assignments
 from ..solver.elimination import minimize, total_cost
 from .cost_graph import DecisionVariable
 from .cost_tables import Domain, Objective
 
 _MOST_ROUNDS = 3
-_PINNED_DEALS = 6
-"""Of the ways to give a pinned op its axes, so many are tried."""
+_CONSTRAINED_ASSIGNMENTS = 6
+"""The most axis assignments tried for an op with a sharding constraint."""
 _TABLE_LIMIT = 1 << 16
 
 
 class CoordinateDescent:
-    """It has the methods of `Relaxed`, but its bound stays what it was given."""
+    """A solver with the methods of RelaxationSolver, whose bound stays what it was given."""
 
     def __init__(self, objective: Objective, bound: float) -> None:
         self.objective, self.bound = objective, bound
@@ -27,12 +30,12 @@ class CoordinateDescent:
         return False
 
     def finish(self) -> tuple[float, list[Strategy]]:
-        cost, chosen, assignments = math.inf, list[Strategy](), self._spread_pins()
+        cost, chosen, assignments = math.inf, list[Strategy](), self._propagate_constraints()
         axes, unchanged = len(self._mesh.shape), 0
         for axis in list(range(axes)) * _MOST_ROUNDS:
             options = [
-                self._near(choice, assignment, axis)
-                for choice, assignment in zip(self._costs.choices, assignments, strict=True)
+                self._near(decision, assignment, axis)
+                for decision, assignment in zip(self._costs.decisions, assignments, strict=True)
             ]
             network = priced_network(self.objective, options)
             found, _ = minimize(network, _TABLE_LIMIT)
@@ -45,38 +48,53 @@ class CoordinateDescent:
                 break
         return cost, chosen
 
-    def _near(self, choice: DecisionVariable, assignment: AxisAssignment, axis: int) -> Domain:
-        """The deal, those that differ from it on one axis, and the pin's others."""
-        space = choice.space
+    def _near(self, decision: DecisionVariable, assignment: AxisAssignment, axis: int) -> Domain:
+        """The domain of one step: the assignment, those that differ on `axis`, and the constraint's others."""
+        space = decision.space
         assignments = [
             assignment,
-            *itertools.islice(pinned_assignments(space.pinned, self._mesh.shape), _PINNED_DEALS),
+            *itertools.islice(
+                constrained_assignments(space.constrained, self._mesh.shape), _CONSTRAINED_ASSIGNMENTS
+            ),
         ]
-        if assignment[axis] not in space.pinned:
-            assignments += [(*assignment[:axis], task, *assignment[axis + 1 :]) for task in space.tasks]
-        if rule := self.objective.rule:
-            assignments.append(rule.nearest(space, choice.role, assignment))
-        return self.objective.tables.options(choice, tuple(dict.fromkeys(assignments)))
+        if assignment[axis] not in space.constrained:
+            assignments += [
+                (*assignment[:axis], axis_use, *assignment[axis + 1 :]) for axis_use in space.axis_uses
+            ]
+        if preset := self.objective.preset:
+            assignments.append(preset.nearest(space, decision.role, assignment))
+        return self.objective.tables.options(decision, tuple(dict.fromkeys(assignments)))
 
-    def _spread_pins(self) -> list[AxisAssignment]:
-        """A first deal for each variable: its pin's, or else one that cuts a value just as a neighbour does."""
-        choices, network, tables = self._costs.choices, self._costs.network, self.objective.tables
-        assignments = [next(pinned_assignments(choice.space.pinned, self._mesh.shape)) for choice in choices]
-        pending = [variable for variable, choice in enumerate(choices) if choice.space.pinned or choice.given]
+    def _propagate_constraints(self) -> list[AxisAssignment]:
+        """A first assignment for each variable, by sharding propagation from the constrained ones."""
+        decisions, network, tables = self._costs.decisions, self._costs.network, self.objective.tables
+        assignments = [
+            next(constrained_assignments(decision.space.constrained, self._mesh.shape))
+            for decision in decisions
+        ]
+        pending = [
+            variable
+            for variable, decision in enumerate(decisions)
+            if decision.space.constrained or decision.given
+        ]
         reached = set(pending)
         for variable in pending:
-            inputs, outputs = tables.options(choices[variable], (assignments[variable],)).strategies[0]
+            inputs, outputs = tables.options(decisions[variable], (assignments[variable],)).strategies[0]
             edges = [
-                (other, way.leaves, way.enters) for _, other, way in network.out_edges(variable, "passage")
+                (other, edge.source_slot, edge.target_slot)
+                for _, other, edge in network.out_edges(variable, "edge")
             ]
             edges += [
-                (other, way.enters, way.leaves) for other, _, way in network.in_edges(variable, "passage")
+                (other, edge.target_slot, edge.source_slot)
+                for other, _, edge in network.in_edges(variable, "edge")
             ]
             for other, here, there in edges:
                 if other not in reached:
-                    space, sharding = choices[other].space, (inputs + outputs)[here]
+                    space, sharding = decisions[other].space, (inputs + outputs)[here]
                     along: dict[int | None, AxisUse] = {
-                        loop.dimensions[there]: loop for loop in space.loops if loop in space.tasks
+                        factor.dimensions[there]: factor
+                        for factor in space.factors
+                        if factor in space.axis_uses
                     }
                     along[None] = None
                     assignments[other] = tuple(
@@ -91,10 +109,10 @@ class CoordinateDescent:
 def priced_network(objective: Objective, options: list[Domain]) -> nx.Graph:
     """The cost graph as `minimize` takes it, with these options for each variable."""
     costs, network = objective.tables.costs, nx.Graph()
-    for variable, choice in enumerate(costs.choices):
-        network.add_node(variable, cost=objective.own(choice, options[variable]))
-    for source, target, passage in costs.network.edges(data="passage"):
-        cost = objective.between(passage, options[source], options[target])
+    for variable, decision in enumerate(costs.decisions):
+        network.add_node(variable, cost=objective.own(decision, options[variable]))
+    for source, target, edge in costs.network.edges(data="edge"):
+        cost = objective.between(edge, options[source], options[target])
         cost = cost.T if source > target else cost
         if earlier := network.get_edge_data(source, target):
             cost = cost + earlier["cost"]

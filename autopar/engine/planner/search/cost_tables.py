@@ -1,4 +1,4 @@
-"""The cost graph's numbers on one mesh: the seconds and the held bytes of each option, and of each pair."""
+"""The cost graph's tables on one mesh: the seconds and the held bytes of each option, and of each pair."""
 
 import functools
 import itertools
@@ -21,16 +21,14 @@ _ANY_MESH = Mesh(())
 
 
 class ReshardCosts:
-    """The reshardings between lists of shardings. Routes are shared by all tensors and meshes, so each is found
-    once.
-    """
+    """The costs of reshards between lists of shardings. Each sequence of steps serves all tensors and meshes."""
 
     def __init__(self, cluster: Cluster) -> None:
         self._cluster = cluster
         self._numbers: dict[Hashable, int] = {}
         self._shardings: list[Sharding] = []
         self._steps: dict[ReshardStep, int] = {}
-        """Their numbers begin at 1, for 0 pads a short route."""
+        """The number of each step, from 1, since 0 pads a short sequence."""
         self._step_list: list[ReshardStep] = []
         self._step_on = functools.cache(self._step)
         self._routes: dict[tuple[int, int], list[int]] = {}
@@ -38,7 +36,7 @@ class ReshardCosts:
         self._seconds: dict[tuple[Mesh, TensorType], dict[int, float]] = {}
 
     def number(self, sharding: Sharding) -> int:
-        """The same for shardings that differ only in their mesh."""
+        """A sharding's number, which is equal for shardings that differ only in their mesh."""
         if (number := self._numbers.get(key := sharding[1:])) is None:
             number = self._numbers[key] = len(self._shardings)
             self._shardings.append(Sharding(_ANY_MESH, *key))
@@ -64,11 +62,11 @@ class ReshardCosts:
         return ReshardStep(kind, Sharding(mesh, *source[1:]), Sharding(mesh, *target[1:]), axes)
 
     def _grid(self, sources: Sequence[int], targets: Sequence[int]) -> tuple[list[int], np.ndarray]:
-        """The steps that occur, and the places among them of each route's first, second and later steps."""
+        """The steps that occur, and the indices among them of each reshard's first, second and later steps."""
         routes = [self._route(source, target) for source in sources for target in targets]
         padded = np.array(list(itertools.zip_longest([0], *routes, fillvalue=0)))[:, 1:]
-        steps, places = np.unique(padded, return_inverse=True)
-        return steps.tolist(), places.reshape(-1, len(sources), len(targets))
+        steps, indices = np.unique(padded, return_inverse=True)
+        return steps.tolist(), indices.reshape(-1, len(sources), len(targets))
 
     def _route(self, source: int, target: int) -> list[int]:
         if source == target:
@@ -83,18 +81,18 @@ class ReshardCosts:
 
 @dataclass(frozen=True, eq=False)
 class Domain:
-    """Some or all of those of a Menu."""
+    """The options of a variable: some or all strategies of its StrategySpace."""
 
     assignments: list[AxisAssignment]
     strategies: list[Strategy]
     shardings: list[tuple[tuple[int, ...], np.ndarray]]
     """For each operand and result, the numbers of the shardings that occur, and which of them each option has."""
     elements: np.ndarray
-    """`[operand or result, option]`: the most that a rank holds."""
+    """The size of the largest shard, by `[operand or result, option]`."""
 
 
 class _Listing(NamedTuple):
-    """Options, as far as they don't depend on sizes. A deal is given by its place."""
+    """The part of a Domain that doesn't depend on sizes. An axis assignment is given by its index."""
 
     assignments: list[int]
     strategies: list[Strategy]
@@ -114,63 +112,65 @@ class CostTables:
         self._pairs: dict[Hashable, np.ndarray] = {}
 
     def options(
-        self, choice: DecisionVariable, assignments: tuple[AxisAssignment, ...] | None = None
+        self, decision: DecisionVariable, assignments: tuple[AxisAssignment, ...] | None = None
     ) -> Domain:
-        """Those that come of `assignments`; by default, of every deal."""
-        key = choice.space, choice.given, assignments
+        """The variable's domain under `assignments`; by default, under all axis assignments."""
+        key = decision.space, decision.given, assignments
         if (found := self._options.get(key)) is None:
-            found = self._options[key] = self._list_options(choice, assignments)
+            found = self._options[key] = self._list_options(decision, assignments)
         return found
 
-    def own(self, choice: DecisionVariable, options: Domain) -> tuple[np.ndarray, np.ndarray]:
+    def own(self, decision: DecisionVariable, options: Domain) -> tuple[np.ndarray, np.ndarray]:
         """The seconds and the held bytes of each option."""
-        if (choice, options) not in self._own:
-            sizes = np.array([whole.dtype.itemsize for whole in choice.types])[:, None] * options.elements
-            seconds = self.costs.rent * sizes[choice.space.operands if choice.node else 0 :].sum(axis=0)
-            if choice.node:
-                seconds += [self.costs.model.seconds(choice.node, each) for each in options.strategies]
-            self._own[choice, options] = seconds, sizes.sum(axis=0) * choice.held
-        return self._own[choice, options]
+        if (decision, options) not in self._own:
+            sizes = np.array([whole.dtype.itemsize for whole in decision.types])[:, None] * options.elements
+            seconds = self.costs.tie_break * sizes[decision.space.operands if decision.node else 0 :].sum(
+                axis=0
+            )
+            if decision.node:
+                seconds += [self.costs.model.seconds(decision.node, each) for each in options.strategies]
+            self._own[decision, options] = seconds, sizes.sum(axis=0) * decision.held
+        return self._own[decision, options]
 
-    def penalty(self, rule: Preset, choice: DecisionVariable, options: Domain) -> np.ndarray:
-        """Infinity for each option that the rule forbids."""
-        if (key := (rule.name, choice.role, options)) not in self._penalties:
+    def penalty(self, preset: Preset, decision: DecisionVariable, options: Domain) -> np.ndarray:
+        """Infinity for each option that the preset forbids."""
+        if (key := (preset.name, decision.role, options)) not in self._penalties:
             self._penalties[key] = np.where(
-                rule.allowed(choice.space, choice.role, options.assignments), 0, np.inf
+                preset.allowed(decision.space, decision.role, options.assignments), 0, np.inf
             )
         return self._penalties[key]
 
     def between(
-        self, passage: ReshardEdge, source: Domain, target: Domain
+        self, edge: ReshardEdge, source: Domain, target: Domain
     ) -> tuple[np.ndarray, np.ndarray | float]:
         """The seconds and the held bytes of each pair of options."""
-        whole = passage.source.types[passage.leaves]
+        whole = edge.source.types[edge.source_slot]
         (sources, rows), (targets, columns) = (
-            source.shardings[passage.leaves],
-            target.shardings[passage.enters],
+            source.shardings[edge.source_slot],
+            target.shardings[edge.target_slot],
         )
-        key = whole, source, passage.leaves, target, passage.enters, passage.detour, passage.runs
+        key = whole, source, edge.source_slot, target, edge.target_slot, edge.staging, edge.trip_count
         if (seconds := self._pairs.get(key)) is None:
             seconds = self._routes.seconds(self.mesh, whole, sources, targets)[rows][:, columns]
-            if any(passage.detour):
-                before, after = (whole.dtype.itemsize * each for each in passage.detour)
-                detours = (
-                    before * source.elements[passage.leaves, :, None]
-                    + after * target.elements[passage.enters]
+            if any(edge.staging):
+                before, after = (whole.dtype.itemsize * each for each in edge.staging)
+                staging_seconds = (
+                    before * source.elements[edge.source_slot, :, None]
+                    + after * target.elements[edge.target_slot]
                 )
-                seconds += (seconds > 0) * detours
-            seconds = self._pairs[key] = seconds * passage.runs
-        if not passage.is_second_copy:
+                seconds += (seconds > 0) * staging_seconds
+            seconds = self._pairs[key] = seconds * edge.trip_count
+        if not edge.is_second_copy:
             return seconds, 0.0
         differ = np.array(sources)[rows, None] != np.array(targets)[columns]
-        return seconds, differ * target.elements[passage.enters] * whole.dtype.itemsize
+        return seconds, differ * target.elements[edge.target_slot] * whole.dtype.itemsize
 
-    def _list_options(self, choice: DecisionVariable, some: tuple[AxisAssignment, ...] | None) -> Domain:
-        space, mesh = choice.space, self.mesh
+    def _list_options(self, decision: DecisionVariable, some: tuple[AxisAssignment, ...] | None) -> Domain:
+        space, mesh = decision.space, self.mesh
         assignments = list(some or space.assignments(mesh))
-        if choice.given:
+        if decision.given:
             # On a mesh that can't express it, the runtime moves the tensor before the step.
-            sharding = choice.given.on(mesh, space.shapes[0]) or Sharding.replicated(
+            sharding = decision.given.on(mesh, space.shapes[0]) or Sharding.replicated(
                 mesh, len(space.shapes[0])
             )
             assignments, listing = [(None,) * len(mesh.shape)], self._listing([[Strategy((sharding,), ())]])
@@ -184,7 +184,7 @@ class CostTables:
             np.array([self._elements(shape, number) for number in numbers], float)[which]
             for shape, (numbers, which) in zip(space.shapes, listing.shardings, strict=True)
         ]
-        assignments = [assignments[place] for place in listing.assignments]
+        assignments = [assignments[index] for index in listing.assignments]
         return Domain(
             assignments,
             listing.strategies,
@@ -192,11 +192,11 @@ class CostTables:
             np.array(elements).reshape(-1, len(assignments)),
         )
 
-    def _listing(self, by_deal: Iterable[Iterable[Strategy]]) -> _Listing:
+    def _listing(self, by_assignment: Iterable[Iterable[Strategy]]) -> _Listing:
         found: dict[Strategy, int] = {}
-        for place, strategies in enumerate(by_deal):
+        for index, strategies in enumerate(by_assignment):
             for strategy in strategies:
-                found.setdefault(strategy, place)
+                found.setdefault(strategy, index)
         shardings = []
         for column in zip(*(inputs + outputs for inputs, outputs in found), strict=True):
             numbers = list(map(self._routes.number, column))
@@ -206,34 +206,36 @@ class CostTables:
 
 
 class Objective:
-    """Seconds, plus a price for each byte held. What a hand-made plan forbids costs infinity."""
+    """The Lagrangian: seconds, plus `price` for each byte held. What a preset forbids costs infinity."""
 
-    def __init__(self, tables: CostTables, price: float, rule: Preset | None) -> None:
-        self.tables, self.price, self.rule = tables, price, rule
+    def __init__(self, tables: CostTables, price: float, preset: Preset | None) -> None:
+        self.tables, self.price, self.preset = tables, price, preset
 
-    def own(self, choice: DecisionVariable, options: Domain) -> np.ndarray:
-        seconds, held = self.tables.own(choice, options)
-        cost = seconds + self._price_of(choice) * held
-        if self.rule:
-            return cost + self.tables.penalty(self.rule, choice, options)
+    def own(self, decision: DecisionVariable, options: Domain) -> np.ndarray:
+        seconds, held = self.tables.own(decision, options)
+        cost = seconds + self._price_of(decision) * held
+        if self.preset:
+            return cost + self.tables.penalty(self.preset, decision, options)
         return cost
 
-    def between(self, passage: ReshardEdge, source: Domain, target: Domain) -> np.ndarray:
-        seconds, held = self.tables.between(passage, source, target)
-        return seconds + self.price * held if passage.is_second_copy else seconds
+    def between(self, edge: ReshardEdge, source: Domain, target: Domain) -> np.ndarray:
+        seconds, held = self.tables.between(edge, source, target)
+        return seconds + self.price * held if edge.is_second_copy else seconds
 
-    def _price_of(self, choice: DecisionVariable) -> float:
+    def _price_of(self, decision: DecisionVariable) -> float:
         return self.price
 
 
 class StateObjective(Objective):
-    """It prices only what is certain to be held when the backward pass begins: state, and gathered copies of it."""
+    """An Objective that prices only what is surely live when the backward pass begins: state and its gathered
+    copies.
+    """
 
-    def between(self, passage: ReshardEdge, source: Domain, target: Domain) -> np.ndarray:
-        seconds, held = self.tables.between(passage, source, target)
-        if passage.is_second_copy and passage.source.role.holding is Holding.PARAMETER:
+    def between(self, edge: ReshardEdge, source: Domain, target: Domain) -> np.ndarray:
+        seconds, held = self.tables.between(edge, source, target)
+        if edge.is_second_copy and edge.source.role.holding is Holding.PARAMETER:
             return seconds + self.price * held * (seconds > 0)  # A mere slice is a view.
         return seconds
 
-    def _price_of(self, choice: DecisionVariable) -> float:
-        return self.price * (choice in self.tables.costs.state)
+    def _price_of(self, decision: DecisionVariable) -> float:
+        return self.price * (decision in self.tables.costs.state)

@@ -1,4 +1,8 @@
-"""The plans that experts make by hand: each is the search, with what the mesh axes may do restricted."""
+"""Presets: the standard parallel strategies, each as the search with restrictions on what the mesh axes may do.
+
+`zero1` to `zero3` are the stages of ZeRO (Rajbhandari et al., "ZeRO", 2020), of which the third is FSDP. `megatron`
+is tensor parallelism (Shoeybi et al., "Megatron-LM", 2019); the search picks column or row for each matmul.
+"""
 
 from collections.abc import Collection, Mapping, Sequence
 from enum import Enum, auto
@@ -26,35 +30,35 @@ STRATEGIES = (
 )
 ALIASES = {"fully_sharded": "zero3", "tensor_parallel": "megatron"}
 STRATEGY_NAMES = (*STRATEGIES, *ALIASES)
-"""All that a user may write."""
+"""Every name that a user may write."""
 
 
 class StrategyError(ValueError):
-    """A hand-made plan that can't apply to this graph, or to so many devices."""
+    """A preset can't apply to this graph, or to this number of devices."""
 
 
 class Holding(Enum):
-    """What a held value is."""
+    """The kind of a held value, by which the ZeRO stages differ."""
 
     PARAMETER = auto()
     OPTIMIZER_STATE = auto()
     WEIGHT = auto()
-    """A Parameter as its readers share it, or something made of Parameters alone, such as a cast of one."""
+    """A Parameter as its consumers share it, or a value derived from Parameters alone, such as a cast of one."""
     GRADIENT = auto()
 
 
 class AxisRole(NamedTuple):
-    """All that the hand-made plans need to know of a node or a held value."""
+    """All that the presets need to know of a node or a held value."""
 
     batch: tuple[OpFactor, ...] = ()
-    """Its loops that run over the batch."""
+    """The factors that run over the batch."""
     weight: tuple[OpFactor, ...] = ()
-    """For a product with a weight, the loops that run over the weight."""
+    """For a matmul with a weight, the factors that run over the weight."""
     holding: Holding | None = None
 
 
 class AxisRoles:
-    """The batch is the first dimension of the inputs, and a weight is what the passes make of state alone."""
+    """The AxisRoles of a graph. The batch is the inputs' first dimension, and a weight derives from state alone."""
 
     def __init__(self, graph: Graph, spaces: StrategySpaces, in_pass: Mapping[Node, Pass]) -> None:
         self._batch = spaces.tied_to(batch_dimensions(graph))
@@ -77,32 +81,34 @@ class AxisRoles:
     def of_node(self, node: Node, space: StrategySpace) -> AxisRole:
         weight: tuple[OpFactor, ...] = ()
         if isinstance(node.primitive, Contract | Convolution) and self._in_pass[node] is not Pass.UPDATE:
-            places = [place for place, value in enumerate(node.inputs) if value in self._weights]
+            indices = [index for index, value in enumerate(node.inputs) if value in self._weights]
             weight = tuple(
-                loop for loop in space.loops if any(loop.dimensions[place] is not None for place in places)
+                factor
+                for factor in space.factors
+                if any(factor.dimensions[index] is not None for index in indices)
             )
-        return AxisRole(self._batch_loops(node.inputs + node.outputs, space), weight)
+        return AxisRole(self._batch_factors(node.inputs + node.outputs, space), weight)
 
     def of_state(self, value: Value) -> AxisRole:
         holding = Holding.PARAMETER if value in self._parameters else Holding.OPTIMIZER_STATE
         return AxisRole(holding=holding)
 
-    def of_stop(self, value: Value, space: StrategySpace, last_read: Pass | None) -> AxisRole:
-        """`last_read` is the last pass for which the value waits here, if it waits."""
-        batch, holding = self._batch_loops((value,), space), None
+    def of_reshard_point(self, value: Value, space: StrategySpace, last_read: Pass | None) -> AxisRole:
+        """The role of a reshard point. `last_read` is the last pass until which it holds the value, if it does."""
+        batch, holding = self._batch_factors((value,), space), None
         if value in self._weights and last_read is not None:
             holding = Holding.WEIGHT
         elif value in self._gradients and last_read is Pass.UPDATE and not batch:
             holding = Holding.GRADIENT
         return AxisRole(batch, holding=holding)
 
-    def _batch_loops(self, values: tuple[Value, ...], space: StrategySpace) -> tuple[OpFactor, ...]:
+    def _batch_factors(self, values: tuple[Value, ...], space: StrategySpace) -> tuple[OpFactor, ...]:
         if self._batched.isdisjoint(values):
             return ()
         return tuple(
-            loop
-            for loop in space.loops
-            if not self._batch.isdisjoint(zip(values, loop.dimensions, strict=True))
+            factor
+            for factor in space.factors
+            if not self._batch.isdisjoint(zip(values, factor.dimensions, strict=True))
         )
 
 
@@ -112,11 +118,11 @@ _SHARDED = {
     "zero2": {Holding.OPTIMIZER_STATE, Holding.GRADIENT},
     "zero3": set(Holding),
 }
-"""What each way of splitting the batch keeps cut. It keeps the rest whole."""
+"""What each data-parallel preset keeps sharded. It keeps the rest replicated."""
 
 
 class Preset:
-    """A strategy's name, as a rule for what each mesh axis may do. A hybrid splits the batch on the first axis."""
+    """A named rule for what each mesh axis may do. A hybrid shards the batch on the first axis."""
 
     def __init__(self, name: str) -> None:
         self.name = name
@@ -124,13 +130,13 @@ class Preset:
         self._by_batch = name.removeprefix("megatron").lstrip("_")
 
     def meshes(self, candidates: Sequence[Mesh], roles: Collection[AxisRole]) -> list[Mesh]:
-        """Those of the `candidates` that suit it."""
+        """The candidate meshes that suit the preset. Raises StrategyError."""
         is_hybrid = self._by_tensor and self._by_batch
         found = [mesh for mesh in candidates if len(mesh.shape) > 1] if is_hybrid else list(candidates[:1])
         if self._by_batch and not any(role.batch for role in roles):
-            reason = "it splits the batch, but no input has more than one row"
+            reason = "it shards the batch, but no input has more than one row"
         elif self._by_tensor and not any(role.weight for role in roles):
-            reason = "it splits products with a Parameter, but the graph has none"
+            reason = "it shards matmuls with a Parameter, but the graph has none"
         elif not found:
             reason = f"it needs a mesh of two axes, and there is none of these {candidates[0].size} devices"
         else:
@@ -140,43 +146,44 @@ class Preset:
     def allowed(
         self, space: StrategySpace, role: AxisRole, assignments: Sequence[AxisAssignment]
     ) -> list[bool]:
-        """A rule that would leave no deal, as where the user has pinned another, gives way."""
+        """Whether each assignment is allowed. A rule that would allow none, against a user's constraint, gives way."""
         kept, axes = [True] * len(assignments), len(assignments[0])
         for axis in range(axes):
-            tasks = [assignment[axis] for assignment in assignments]
-            allows = {task: self._allows(space, role, axis, task) for task in set(tasks)}
-            narrowed = [keep and allows[task] for keep, task in zip(kept, tasks, strict=True)]
+            axis_uses = [assignment[axis] for assignment in assignments]
+            allows = {axis_use: self._allows(space, role, axis, axis_use) for axis_use in set(axis_uses)}
+            narrowed = [keep and allows[axis_use] for keep, axis_use in zip(kept, axis_uses, strict=True)]
             kept = narrowed if any(narrowed) else kept
         return kept
 
     def nearest(self, space: StrategySpace, role: AxisRole, assignment: AxisAssignment) -> AxisAssignment:
-        """The deal, with each task that the rule forbids replaced by one that it allows, pins permitting."""
+        """The assignment with each forbidden use of an axis replaced by an allowed one, constraints permitting."""
         return tuple(
-            task
-            if task in space.pinned
+            axis_use
+            if axis_use in space.constrained
             else next(
-                (other for other in (task, *space.tasks) if self._allows(space, role, axis, other)), task
+                (other for other in (axis_use, *space.axis_uses) if self._allows(space, role, axis, other)),
+                axis_use,
             )
-            for axis, task in enumerate(assignment)
+            for axis, axis_use in enumerate(assignment)
         )
 
-    def _allows(self, space: StrategySpace, role: AxisRole, axis: int, task: AxisUse) -> bool:
+    def _allows(self, space: StrategySpace, role: AxisRole, axis: int, axis_use: AxisUse) -> bool:
         by_batch = self._by_batch and not (self._by_tensor and axis)
-        return (self._splits_batch if by_batch else self._splits_weights)(space, role, task)
+        return (self._shards_batch if by_batch else self._shards_weights)(space, role, axis_use)
 
-    def _splits_batch(self, space: StrategySpace, role: AxisRole, task: AxisUse) -> bool:
+    def _shards_batch(self, space: StrategySpace, role: AxisRole, axis_use: AxisUse) -> bool:
         if role.batch:
-            return task in role.batch
-        sharded, dims = _SHARDED[self._by_batch], isinstance(task, OpFactor)
+            return axis_use in role.batch
+        sharded, is_sharded = _SHARDED[self._by_batch], isinstance(axis_use, OpFactor)
         if role.holding in sharded:
-            return dims or (
-                self._by_tensor and len(space.loops) < 2
-            )  # the other axis may have a vector's one loop
-        return not dims or (bool(sharded) and role.holding is None)
+            return is_sharded or (
+                self._by_tensor and len(space.factors) < 2
+            )  # The other axis may have taken a vector's only factor.
+        return not is_sharded or (bool(sharded) and role.holding is None)
 
-    def _splits_weights(self, space: StrategySpace, role: AxisRole, task: AxisUse) -> bool:
+    def _shards_weights(self, space: StrategySpace, role: AxisRole, axis_use: AxisUse) -> bool:
         if role.weight:
-            return task in role.weight
-        if role.holding and len(space.loops) > 1:
-            return isinstance(task, OpFactor)
-        return task not in role.batch
+            return axis_use in role.weight
+        if role.holding and len(space.factors) > 1:
+            return isinstance(axis_use, OpFactor)
+        return axis_use not in role.batch

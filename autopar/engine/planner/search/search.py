@@ -1,4 +1,4 @@
-"""From a graph to the cheapest plan, on the best mesh."""
+"""The SPMD sharding search: the cheapest plan of a graph, by branch and bound over meshes."""
 
 import contextlib
 import functools
@@ -20,7 +20,7 @@ from .coordinate_descent import CoordinateDescent
 from .cost_graph import CostGraph, DecisionVariable
 from .cost_tables import CostTables, Objective, ReshardCosts, StateObjective
 from .presets import ALIASES, STRATEGIES, STRATEGY_NAMES, Preset, StrategyError
-from .solve_mesh import TOLERANCE, Relaxed
+from .solve_mesh import TOLERANCE, RelaxationSolver
 
 
 def search(
@@ -63,10 +63,10 @@ class Search:
         }
         self._settled = {sharding.mesh for sharding in state_shardings or () if sharding}
         self.model = CostModel(graph, self.cluster)
-        self._routes = ReshardCosts(self.cluster)
+        self._reshard_costs = ReshardCosts(self.cluster)
         self._tables: dict[Mesh, CostTables] = {}
         self._bounds: dict[tuple[str, Mesh], dict[float, float]] = {}
-        """What is known of each strategy on each mesh, by the price."""
+        """The lower bounds known for each strategy and mesh, by the multiplier."""
         self._found: dict[tuple[str, Mesh, float], _Found] = {}
 
     def solve(
@@ -85,8 +85,8 @@ class Search:
         name, start = ALIASES.get(strategy, strategy), time.perf_counter()
         suiting = [mesh] if mesh else self._suiting(name)
         best = self._best([(name, mesh) for mesh in suiting], memory_price)
-        if name == "auto" and not mesh:  # Unless it is proved the best, a hand-made plan might beat it.
-            best = self._best(self._rivals(), memory_price, best)
+        if name == "auto" and not mesh:  # Unless the plan is proved optimal, a preset might beat it.
+            best = self._best(self._preset_candidates(), memory_price, best)
         bound = min(self._bound(name, mesh, memory_price) for mesh in suiting)
         held = self.costs.held_bytes(best.chosen)
         return replace(
@@ -96,39 +96,39 @@ class Search:
             memory_price=memory_price,
             seconds=best.cost - memory_price * held,
             held_bytes=held,
-            lower_bound=max(0.0, min(bound, best.cost) * (1 - 1e-12) - self.costs.most_rent),
+            lower_bound=max(0.0, min(bound, best.cost) * (1 - 1e-12) - self.costs.max_tie_break),
         )
 
     def bound_with_state(self, price: float, strategy: str = "auto") -> float:
-        """No plan costs less in the `StateObjective`."""
+        """A lower bound on every plan's cost under the StateObjective."""
         name = ALIASES.get(strategy, strategy)
-        rule, floor = None if name == "auto" else Preset(name), price * self.least_state(name)
+        preset, floor = None if name == "auto" else Preset(name), price * self.least_state(name)
         if len(self.meshes[0].shape) > FREE_AXES:
             return floor
-        attempts = [
-            Relaxed(
-                StateObjective(self.tables(mesh), price, rule),
+        solvers = [
+            RelaxationSolver(
+                StateObjective(self.tables(mesh), price, preset),
                 self._schedule,
                 self._bound(name, mesh, 0) + floor,
             )
             for mesh in self._suiting(name)
         ]
-        while (lowest := min(attempts, key=lambda attempt: attempt.bound)).advance():
+        while (lowest := min(solvers, key=lambda solver: solver.bound)).advance():
             pass
-        return lowest.bound * (1 - 1e-12) - self.costs.most_rent
+        return lowest.bound * (1 - 1e-12) - self.costs.max_tie_break
 
     def least_state(self, strategy: str = "auto") -> float:
-        """No plan of the strategy has fewer bytes of state on its fullest device."""
+        """A lower bound on the bytes of state on the fullest device, under the strategy."""
         name = ALIASES.get(strategy, strategy)
         if name == "auto" or self.devices == 1 or len(self.meshes[0].shape) > FREE_AXES:
             return sum(value.type.nbytes for value in self.graph.state) / self.devices
 
-        def least(tables: CostTables, choice: DecisionVariable) -> float:
-            options = tables.options(choice)
-            return (tables.own(choice, options)[1] + tables.penalty(Preset(name), choice, options)).min()
+        def least(tables: CostTables, decision: DecisionVariable) -> float:
+            options = tables.options(decision)
+            return (tables.own(decision, options)[1] + tables.penalty(Preset(name), decision, options)).min()
 
         return min(
-            sum(count * least(tables, choice) for choice, count in self.costs.state.items())
+            sum(count * least(tables, decision) for decision, count in self.costs.state.items())
             for tables in map(self.tables, self._suiting(name))
         )
 
@@ -138,11 +138,13 @@ class Search:
 
     @functools.cached_property
     def meshes(self) -> list[Mesh]:
-        return meshes(self.devices, {choice.space.pinned for choice in self.costs.kinds}, self._settled)
+        return meshes(
+            self.devices, {decision.space.constrained for decision in self.costs.kinds}, self._settled
+        )
 
     def tables(self, mesh: Mesh) -> CostTables:
         if mesh not in self._tables:
-            self._tables[mesh] = CostTables(self.costs, mesh, self._routes)
+            self._tables[mesh] = CostTables(self.costs, mesh, self._reshard_costs)
         return self._tables[mesh]
 
     @functools.cached_property
@@ -152,43 +154,43 @@ class Search:
     def _suiting(self, name: str) -> list[Mesh]:
         if name == "auto":
             return self.meshes
-        return Preset(name).meshes(self.meshes, {choice.role for choice in self.costs.kinds})
+        return Preset(name).meshes(self.meshes, {decision.role for decision in self.costs.kinds})
 
-    def _rivals(self) -> list[tuple[str, Mesh]]:
-        """The hand-made plans that apply. Where pins need many axes, little would be left of them."""
+    def _preset_candidates(self) -> list[tuple[str, Mesh]]:
+        """The presets that apply, with their meshes. Where constraints need many axes, little is left of any."""
         found = []
         for name in STRATEGIES[1:] if len(self.meshes[0].shape) <= FREE_AXES else ():
             with contextlib.suppress(StrategyError):
                 found += [(name, mesh) for mesh in self._suiting(name)]
         return found
 
-    def _best(self, entrants: list[tuple[str, Mesh]], price: float, best: _Found | None = None) -> _Found:
-        """Always work on the entrant with the lowest bound, and stop when that can't beat the best plan so far."""
-        attempts = {entrant: self._attempt(*entrant, price) for entrant in entrants}
-        while attempts:
-            entrant = min(attempts, key=lambda entrant: _rank(attempts[entrant].bound, entrant[1]))
-            attempt, mesh = attempts[entrant], entrant[1]
-            if best and _rank(attempt.bound * (1 + TOLERANCE), mesh) >= _rank(best.cost, best.mesh):
+    def _best(self, candidates: list[tuple[str, Mesh]], price: float, best: _Found | None = None) -> _Found:
+        """The best plan, by best-first search: advance the lowest bound until it can't beat the incumbent."""
+        solvers = {candidate: self._solver(*candidate, price) for candidate in candidates}
+        while solvers:
+            candidate = min(solvers, key=lambda candidate: _rank(solvers[candidate].bound, candidate[1]))
+            solver, mesh = solvers[candidate], candidate[1]
+            if best and _rank(solver.bound * (1 + TOLERANCE), mesh) >= _rank(best.cost, best.mesh):
                 break
-            if (*entrant, price) not in self._found and not attempt.advance():
-                cost, chosen = attempt.finish()
-                self._found[*entrant, price] = _Found(cost, mesh, chosen)
-            self._bounds.setdefault(entrant, {})[price] = attempt.bound
-            if found := self._found.get((*entrant, price)):
-                del attempts[entrant]
+            if (*candidate, price) not in self._found and not solver.advance():
+                cost, chosen = solver.finish()
+                self._found[*candidate, price] = _Found(cost, mesh, chosen)
+            self._bounds.setdefault(candidate, {})[price] = solver.bound
+            if found := self._found.get((*candidate, price)):
+                del solvers[candidate]
                 best = min(best or found, found, key=lambda each: _rank(each.cost, each.mesh))
         assert best is not None
         return best
 
-    def _attempt(self, name: str, mesh: Mesh, price: float) -> Relaxed | CoordinateDescent:
+    def _solver(self, name: str, mesh: Mesh, price: float) -> RelaxationSolver | CoordinateDescent:
         objective = Objective(self.tables(mesh), price, None if name == "auto" else Preset(name))
         bound = self._bound(name, mesh, price)
         if len(mesh.shape) > FREE_AXES:
             return CoordinateDescent(objective, bound)
-        return Relaxed(objective, self._schedule, bound)
+        return RelaxationSolver(objective, self._schedule, bound)
 
     def _bound(self, name: str, mesh: Mesh, price: float) -> float:
-        """The least cost is concave in the price, and rises with it; and no strategy's is below that of auto."""
+        """The best known bound. The optimum is concave and rising in the price, and no preset's is below auto's."""
         known = {0.0: self.costs.unsplit_seconds / self.devices} | self._bounds.get((name, mesh), {})
         bounds = [bound for other, bound in known.items() if other <= price]
         bounds += [
@@ -200,7 +202,7 @@ class Search:
 
 
 def _rank(cost: float, mesh: Mesh) -> float:
-    """Of plans that cost the same, the one with fewer axes wins."""
+    """The cost by which plans are ranked. Of equal ones, that with fewer mesh axes wins."""
     return cost * (1 + 2 * TOLERANCE * len(mesh.shape))
 
 

@@ -1,4 +1,4 @@
-"""The search on one mesh of one or two axes: raise the bound, round it to a plan, and polish that."""
+"""The search on one mesh of one or two axes: raise the bound by TRW-S, round it to a plan, and polish that."""
 
 import functools
 import math
@@ -13,22 +13,22 @@ from ..solver.trws import TRWS, MessageSchedule
 from .cost_tables import Objective
 
 TOLERANCE = 1e-7
-"""Costs that differ by less than this share count as equal."""
+"""The relative difference below which costs count as equal."""
 
 _SWEEPS = (2, 4, 8, 8, 16, 16, 32)
-"""Between one look at the bound and the next."""
+"""The sweeps between one evaluation of the bound and the next."""
 _STALLED = 2e-4
-"""A bound that rises by less than this share between two looks has settled."""
+"""The relative rise between two evaluations below which the bound has converged."""
 _ROUNDINGS = 3
 _NEAR = 0.005
-"""A plan within this share of its bound is left as it is, unless it is quick to solve exactly."""
+"""The relative gap within which a plan is kept as it is, unless it is quick to solve exactly."""
 _SMALL_CORE = 1500
 _CANDIDATES = 3
 _TABLE_LIMIT = 1 << 16
 
 
-class Relaxed:
-    """`bound` rises with each call of `advance`, until that returns False. Then `finish` gives the plan."""
+class RelaxationSolver:
+    """The solver of one mesh. `advance` raises `bound` until it returns False; then `finish` gives the plan."""
 
     def __init__(self, objective: Objective, schedule: MessageSchedule, bound: float) -> None:
         self._objective, self._schedule = objective, schedule
@@ -55,18 +55,18 @@ class Relaxed:
             self._solve_exactly()
         elif not self._is_within(_NEAR):
             self._polish(roundings)
-        listed = {choice: tables.options(choice).strategies for choice in tables.costs.kinds}
-        options = self._schedule.core.unfold(self._values, relaxation.in_core(self._chosen))
+        listed = {decision: tables.options(decision).strategies for decision in tables.costs.kinds}
+        options = self._schedule.core.back_substitute(self._values, relaxation.in_core(self._chosen))
         return self._cost, [
-            listed[choice][option] for choice, option in zip(tables.costs.choices, options, strict=True)
+            listed[decision][option] for decision, option in zip(tables.costs.decisions, options, strict=True)
         ]
 
     @functools.cached_property
     def _values(self) -> Values:
         objective, options = self._objective, functools.cache(self._objective.tables.options)
         return self._schedule.core.evaluate(
-            lambda choice: objective.own(choice, options(choice)),
-            lambda passage: objective.between(passage, options(passage.source), options(passage.target)),
+            lambda decision: objective.own(decision, options(decision)),
+            lambda edge: objective.between(edge, options(edge.source), options(edge.target)),
         )
 
     @functools.cached_property
@@ -88,28 +88,31 @@ class Relaxed:
         return chosen
 
     def _solve_exactly(self) -> None:
-        """An option whose regret exceeds the gap can't be in a better plan, and few others are left."""
+        """Eliminate exactly, after pruning: an option whose reduced cost exceeds the gap is in no better plan."""
         gap = self._cost * (1 + TOLERANCE) - self._bounds[-1]
-        possible = [set(np.flatnonzero(regrets <= gap).tolist()) for regrets in self._relaxation.regrets()]
+        possible = [
+            set(np.flatnonzero(reduced_costs <= gap).tolist())
+            for reduced_costs in self._relaxation.reduced_costs()
+        ]
         if self._choose_among(possible, TABLE_LIMIT):
             self.bound = self._cost
 
     def _polish(self, roundings: list[list[int]]) -> None:
-        """The best mix of the roundings and of the options that have next to no regret."""
+        """Take the best mix of the roundings and of the options whose reduced cost is next to 0."""
         slight = (self._cost - self._bounds[-1]) / len(self._chosen)
         likely = [
             {
                 *tried,
-                *regrets.argsort(kind="stable")[
-                    : min(_CANDIDATES, np.count_nonzero(regrets <= slight))
+                *reduced_costs.argsort(kind="stable")[
+                    : min(_CANDIDATES, np.count_nonzero(reduced_costs <= slight))
                 ].tolist(),
             }
-            for regrets, *tried in zip(self._relaxation.regrets(), *roundings, strict=True)
+            for reduced_costs, *tried in zip(self._relaxation.reduced_costs(), *roundings, strict=True)
         ]
         self._choose_among(likely, _TABLE_LIMIT)
 
     def _choose_among(self, candidates: list[set[int]], limit: int) -> bool:
-        """Or keep what was chosen. Says whether it found the best of them for certain."""
+        """Improve the solution within the candidates. Returns whether the result is surely the best of them."""
         relaxation, chosen, network = self._relaxation, list(self._chosen), nx.Graph()
         free = {
             variable: sorted(options | {chosen[variable]})

@@ -1,7 +1,9 @@
-"""Min-sum on a cost graph, by eliminating one variable at a time.
+"""Min-sum variable elimination, exact while its tables stay small, and by mini-buckets beyond that.
 
-A node of the graph is a variable, numbered, with a `cost` for each of its options. An edge has a `cost`
-matrix, whose rows are the options of its lower-numbered end.
+See Dechter, "Bucket Elimination", 1999, and Dechter and Rish, "Mini-Buckets", 2003.
+
+A node of the graph is a numbered variable, with a `cost` for each of its options. An edge has a `cost` matrix, whose
+rows are the options of its lower-numbered end.
 """
 
 import math
@@ -24,14 +26,14 @@ class Solution(NamedTuple):
 
 class _Potential(NamedTuple):
     variables: tuple[int, ...]
-    """In rising order, one an axis."""
+    """The variable of each axis, in rising order."""
     costs: np.ndarray
 
 
 def minimize(graph: nx.Graph, limit: int = TABLE_LIMIT) -> Solution:
     """The cheapest option of every variable; of equals, the first.
 
-    Where a table would exceed `limit`, its terms are minimized in groups, as if each had its own copy of the
+    Where a table would exceed `limit`, its terms are minimized in mini-buckets, as if each had its own copy of the
     variable. The variables treated so are then fixed, and the others chosen again to suit them.
     """
     fixed = {variable: 0 for variable, cost in graph.nodes(data="cost") if len(cost) == 1}
@@ -70,7 +72,7 @@ class _Elimination:
         neighbours = {variable: set().union(*tables) - {variable} for variable, tables in self.tables.items()}
         for variable in elimination_order(neighbours, self.sizes):
             terms = self.remove(variable)
-            groups = self.grouped(terms)
+            groups = self.mini_buckets(terms)
             for group in groups:
                 self.add(self.without(variable, group))
             eliminated.append((variable, terms))
@@ -87,7 +89,7 @@ class _Elimination:
             self.tables[variable][table.variables] = table
 
     def remove(self, variable: int) -> list[_Potential]:
-        """Its tables, smallest first."""
+        """Remove the variable, and return its bucket of tables, smallest first."""
         terms = self.tables.pop(variable)
         for variables in terms:
             for other in variables:
@@ -95,8 +97,8 @@ class _Elimination:
                     del self.tables[other][variables]
         return sorted(terms.values(), key=lambda term: term.costs.size)
 
-    def grouped(self, terms: list[_Potential]) -> list[list[_Potential]]:
-        """As few groups as first fit finds, each with a sum within the limit."""
+    def mini_buckets(self, terms: list[_Potential]) -> list[list[_Potential]]:
+        """The mini-buckets, by first fit, each with a sum within the limit."""
         groups: list[tuple[set[int], list[_Potential]]] = []
         for term in reversed(terms):
             for variables, members in groups:

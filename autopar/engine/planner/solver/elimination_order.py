@@ -1,4 +1,4 @@
-"""The order in which to eliminate variables, which decides how large the tables get."""
+"""The elimination order, which decides how large the tables get: the best of greedy min-size and min-fill rules."""
 
 import heapq
 import math
@@ -6,13 +6,13 @@ from collections.abc import Callable, Mapping
 
 Adjacency = dict[int, set[int]]
 Score = Callable[[int, int, set[int], Adjacency], tuple[float, ...]]
-"""`(table left, own options, its neighbours, everyone's)`: the variable with the lowest goes next."""
+"""A greedy rule, of `(size of the new table, own options, neighbours, adjacency)`. The lowest goes next."""
 
 _WIDEST = 24
-"""A table of more variables than this is never built whole."""
+"""The most variables of a table that is ever built whole."""
 
 _CHEAP = 5000
-"""Table entries a variable. Below this, trying another order takes longer than it can save."""
+"""The table entries per variable below which trying another order takes longer than it can save."""
 
 
 def _fill(around: set[int], neighbours: Adjacency) -> int:
@@ -29,7 +29,7 @@ _SCORES: tuple[Score, ...] = (
 
 
 def elimination_order(neighbours: Adjacency, sizes: Mapping[int, int]) -> list[int]:
-    """`sizes` gives each variable's number of options."""
+    """The variables in the order to eliminate them. `sizes` gives each one's number of options."""
     found = []
     for score in _SCORES:
         found.append(

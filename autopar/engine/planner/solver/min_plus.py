@@ -1,9 +1,9 @@
-"""A machine with one instruction, which is all that passing messages takes. On blocks of one array:
+"""A compiled interpreter for the min-plus matrix-vector product, the one operation of message passing.
 
     result[i] = keep * result[i] + weight * min(matrix[i, j] - vector[j] for j in range(len(vector)))
 
-Each instruction needs the one before, and has a few hundred entries. So NumPy would spend its time on being called,
-and the loop is compiled instead.
+Each product needs the one before and has a few hundred entries, so NumPy would spend its time on call overhead.
+docs/performance.md has the measured gain.
 """
 
 import ctypes
@@ -14,8 +14,8 @@ from typing import Any, NamedTuple
 import numpy as np
 
 
-class Instruction(NamedTuple):
-    """Blocks are given by their numbers."""
+class MinPlusOp(NamedTuple):
+    """One product. Its operands are blocks of a Workspace, by their numbers."""
 
     result: int
     matrix: int
@@ -24,9 +24,9 @@ class Instruction(NamedTuple):
     weight: float = 1.0
 
 
-class Memory:
+class Workspace:
     def __init__(self, contents: Sequence[np.ndarray], scratch: np.ndarray) -> None:
-        """Its blocks are the `contents`, and then zeros of the sizes in `scratch`."""
+        """The blocks are the `contents`, and then zeros of the sizes in `scratch`."""
         self._sizes = np.concatenate([[block.size for block in contents], scratch]).astype(np.int64)
         self._starts = np.cumsum(self._sizes) - self._sizes
         self._data = np.concatenate([*contents, np.zeros(scratch.sum())], axis=None, dtype=np.float64)
@@ -34,11 +34,11 @@ class Memory:
     def __getitem__(self, block: int) -> np.ndarray:
         return self._data[self._starts[block] :][: self._sizes[block]]
 
-    def entries(self, blocks: np.ndarray, places: np.ndarray) -> np.ndarray:
-        return self._data[self._starts[blocks] + places]
+    def entries(self, blocks: np.ndarray, indices: np.ndarray) -> np.ndarray:
+        return self._data[self._starts[blocks] + indices]
 
     def bind(self, program: np.ndarray) -> Callable[[], None]:
-        """`program` has an Instruction in each row."""
+        """A function that runs `program`, which has a MinPlusOp in each row."""
         blocks = program[:, :3].astype(np.int64)
         results, matrices, vectors = self._sizes[blocks].T
         assert (results * vectors == matrices).all() and matrices.all()

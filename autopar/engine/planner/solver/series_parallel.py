@@ -1,7 +1,8 @@
-"""Folding away, exactly, every variable that has at most two neighbours. What is left is the core.
+"""Series-parallel reduction: exact elimination of every variable with at most two neighbours, leaving the core.
 
-The folding is worked out once, as formulas in which equal terms are shared. So its arithmetic, which each mesh
-and each price repeats, is that of one layer however many the model has.
+These are the reductions of PBQP (Scholz and Eckstein, "Register Allocation for Irregular Architectures", 2002). They
+are worked out once, as formulas in which equal terms are shared. So their arithmetic, which each set of costs
+repeats, is that of one layer however many the model has.
 """
 
 from collections import Counter
@@ -28,8 +29,8 @@ class SeriesParallelReduction:
         """`kinds` has each variable's kind, `edges` two variables and a kind, and `fixed` have one option."""
         self._formulas: dict[tuple[Any, ...], Term] = {}
         self._constants: Counter[Term] = Counter()
-        """Vectors of which only the least entry counts, so many times."""
-        self._folded: list[tuple[int, Term, tuple[tuple[int, Term], ...]]] = []
+        """The vectors of which only the minimum counts, each with its multiplicity."""
+        self._eliminated: list[tuple[int, Term, tuple[tuple[int, Term], ...]]] = []
         self._own = {variable: [self._term("own", kind)] for variable, kind in enumerate(kinds)}
         self._around: dict[int, Neighbours] = {variable: {} for variable in self._own}
         for source, target, kind in edges:
@@ -37,9 +38,9 @@ class SeriesParallelReduction:
         for variable in fixed:
             for other, matrix in self._detach(variable):
                 self._own[other].append(self._term("row", matrix))
-        while foldable := [variable for variable, around in self._around.items() if len(around) <= 2]:
-            for variable in foldable:
-                self._fold(variable)
+        while reducible := [variable for variable, around in self._around.items() if len(around) <= 2]:
+            for variable in reducible:
+                self._eliminate(variable)
         self.own = {variable: self._sum(terms) for variable, terms in self._own.items()}
         """The cost of each variable of the core."""
         self.between = {
@@ -59,14 +60,14 @@ class SeriesParallelReduction:
         return values
 
     def constant(self, values: Values) -> float:
-        """The cost of the parts that have folded away entirely."""
+        """The cost of the components that were eliminated entirely."""
         return float(sum(count * values[term].min() for term, count in self._constants.items()))
 
-    def unfold(self, values: Values, core: dict[int, int]) -> list[int]:
+    def back_substitute(self, values: Values, core: dict[int, int]) -> list[int]:
         """Every variable's best option, given those of the core."""
         chosen = dict(core)
         known: dict[Hashable, int] = {}
-        for variable, own, around in reversed(self._folded):
+        for variable, own, around in reversed(self._eliminated):
             key = own, *((matrix, chosen[other]) for other, matrix in around)
             if key not in known:
                 columns = (values[matrix][:, chosen[other]] for other, matrix in around)
@@ -82,7 +83,7 @@ class SeriesParallelReduction:
         return ordered[0] if len(ordered) == 1 else self._term("sum", *ordered)
 
     def _join(self, a: int, b: int, matrix: Term) -> None:
-        if a == b:  # State that is its own update's source and target.
+        if a == b:  # A self-loop.
             self._own[a].append(self._term("diagonal", matrix))
             return
         self._around[a][b] = (*self._around[a].get(b, ()), matrix)
@@ -94,10 +95,10 @@ class SeriesParallelReduction:
             del self._around[other][variable]
         return tuple((other, self._sum(terms)) for other, terms in around.items())
 
-    def _fold(self, variable: int) -> None:
+    def _eliminate(self, variable: int) -> None:
         own, around = self._sum(self._own.pop(variable)), self._detach(variable)
         del self._around[variable]
-        self._folded.append((variable, own, around))
+        self._eliminated.append((variable, own, around))
         match sorted(around, key=lambda pair: pair[1]):
             case []:
                 self._constants[own] += 1

@@ -1,4 +1,7 @@
-"""Variables of the core that look alike, and so do their surroundings: the same place in repeated layers."""
+"""Symmetry classes of the core's variables, by colour refinement (Weisfeiler and Leman, 1968).
+
+The variables of a class have equal costs and look-alike neighbourhoods: the same position in repeated layers.
+"""
 
 import itertools
 from typing import NamedTuple
@@ -9,25 +12,25 @@ from .series_parallel import SeriesParallelReduction, Term
 
 _LEAST_RADIUS = 5
 _FEW = 800
-"""Ties are told apart by ever wider surroundings, for as long as there are no more than this many."""
+"""The number of classes up to which refinement goes on beyond `_LEAST_RADIUS` rounds."""
 
 
-class Tie(NamedTuple):
+class SymmetryClass(NamedTuple):
     own: Term
     members: int
 
 
-class End(NamedTuple):
-    """Where edges of one kind meet the variables of a tie."""
+class EdgeEnd(NamedTuple):
+    """Where edges of one kind meet the variables of a class."""
 
-    tie: int
+    class_id: int
     matrix: Term
     each: int
-    """How many of them each variable has."""
+    """How many such edges each variable has."""
 
 
 class Side(NamedTuple):
-    """Edges between two Ends, as seen from the first."""
+    """The edges between two EdgeEnds, as seen from the first."""
 
     end: int
     far: int
@@ -35,15 +38,15 @@ class Side(NamedTuple):
 
 
 class SymmetryClasses:
-    """Ties come of colour refinement, and are numbered in the order of the graph."""
+    """The classes of variables and of edges, numbered in the order of the graph."""
 
     def __init__(self, core: SeriesParallelReduction) -> None:
         self.variables = list(core.own)
-        """Here a variable goes by its place in this list."""
-        places = {variable: place for place, variable in enumerate(self.variables)}
+        """The core's variables. Here each goes by its index in this list."""
+        indices = {variable: index for index, variable in enumerate(self.variables)}
         halves = [
-            (place, places[other], matrix)
-            for variable, place in places.items()
+            (index, indices[other], matrix)
+            for variable, index in indices.items()
             for other, matrix in core.between[variable].items()
         ]
         self.near, self.far, matrices = np.array(halves, np.int64).reshape(-1, 3).T
@@ -52,38 +55,38 @@ class SymmetryClasses:
         colours = _numbered(own)
         for radius in range(1, len(own) + 2):
             kinds = _numbered(matrices, colours[self.far])
-            self.tie_of = _numbered(colours, _multisets(self.near, kinds, len(own)))
-            count = self.tie_of.max(initial=0)
+            self.class_of = _numbered(colours, _multisets(self.near, kinds, len(own)))
+            count = self.class_of.max(initial=0)
             if count == colours.max(initial=0) or (radius >= _LEAST_RADIUS and count > _FEW):
                 break
-            colours = self.tie_of
+            colours = self.class_of
 
-        ends = _numbered(self.tie_of[self.near], kinds)
+        ends = _numbered(self.class_of[self.near], kinds)
         # Listed by the far variable, the halves are in the order of their opposites listed by the near one.
         far_ends = np.empty_like(ends)
         far_ends[np.lexsort((self.far, self.near))] = ends[np.lexsort((self.near, self.far))]
         self.side_of = _numbered(ends, far_ends)
-        self.ties = [Tie(*row) for row in _tally(self.tie_of, own)]
+        self.classes = [SymmetryClass(*row) for row in _tally(self.class_of, own)]
         self.ends = [
-            End(tie, matrix, count // self.ties[tie].members)
-            for tie, matrix, count in _tally(ends, self.tie_of[self.near], matrices)
+            EdgeEnd(class_id, matrix, count // self.classes[class_id].members)
+            for class_id, matrix, count in _tally(ends, self.class_of[self.near], matrices)
         ]
         self.sides = [Side(*row) for row in _tally(self.side_of, ends, far_ends)]
 
 
 def _numbered(first: np.ndarray, second: np.ndarray | int = 0) -> np.ndarray:
-    """Equal pairs get one number, in the order of their first appearance. `second` is never negative."""
+    """A number for each pair, equal for equal pairs, in order of first appearance. `second` is never negative."""
     keys = first * (np.max(second, initial=0) + 1) + second
     _, firsts, numbers = np.unique(keys, return_index=True, return_inverse=True)
     return np.argsort(np.argsort(firsts))[numbers]
 
 
 def _multisets(owners: np.ndarray, items: np.ndarray, count: int) -> np.ndarray:
-    """One number for owners that have the same items."""
+    """A number for each owner, equal for owners that have the same items."""
     ordered = items[np.lexsort((items, owners))].tobytes()
-    reshard_points = (np.cumsum(np.bincount(owners, minlength=count)) * items.itemsize).tolist()
+    stops = (np.cumsum(np.bincount(owners, minlength=count)) * items.itemsize).tolist()
     known: dict[bytes, int] = {}
-    spans = itertools.pairwise([0, *reshard_points])
+    spans = itertools.pairwise([0, *stops])
     return np.array([known.setdefault(ordered[start:stop], len(known)) for start, stop in spans], np.int64)
 
 

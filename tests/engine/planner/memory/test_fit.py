@@ -11,7 +11,7 @@ from tests.engine.planner.search.test_search import PAIRS, mlp_step
 
 
 @pytest.mark.parametrize(("widths", "rows"), [([30, 7, 90, 11], 9), ([5, 300, 5], 200), ([64] * 4, 3)])
-def test_no_hand_made_plan_wins_under_any_limit(widths, rows):
+def test_no_preset_wins_under_any_limit(widths, rows):
     graph = mlp_step(widths, rows)
     problem = Problem(graph, 4, PAIRS, [batch_sharding(value.shape, 4) for value in graph.inputs])
     for share in (0.9, 0.7, 0.5, 0.4):

@@ -56,7 +56,7 @@ def test_the_bound_with_the_state_priced_meets_the_exact_optimum(price):
     search = Search(mlp_step([2048] * 3, 1 << 16, nn.SGD), 3, GPUS)
     tables = search.tables(*search.meshes)
     network = priced_network(
-        StateObjective(tables, price, None), list(map(tables.options, search.costs.choices))
+        StateObjective(tables, price, None), list(map(tables.options, search.costs.decisions))
     )
     choices, is_exact = minimize(network)
     best = total_cost(network, choices)

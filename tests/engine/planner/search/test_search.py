@@ -18,7 +18,7 @@ from autopar.engine.planner.search.coordinate_descent import priced_network
 from autopar.engine.planner.search.cost_tables import Objective
 from autopar.engine.planner.search.presets import STRATEGIES, StrategyError
 from autopar.engine.planner.search.search import Search, search
-from autopar.engine.planner.search.solve_mesh import Relaxed
+from autopar.engine.planner.search.solve_mesh import RelaxationSolver
 from autopar.engine.planner.solver import symmetry
 from autopar.engine.planner.solver.elimination import minimize, total_cost
 from autopar.engine.planner.solver.trws import MessageSchedule
@@ -42,7 +42,7 @@ def mlp_step(widths, rows, optimizer=nn.Adam):
 
 def networks(found, price):
     for tables in map(found.tables, found.meshes):
-        yield priced_network(Objective(tables, price, None), list(map(tables.options, found.costs.choices)))
+        yield priced_network(Objective(tables, price, None), list(map(tables.options, found.costs.decisions)))
 
 
 @pytest.mark.parametrize(
@@ -62,7 +62,7 @@ def test_the_bound_and_the_plan_meet_at_the_optimum_of_brute_force(rows, width, 
 
 @pytest.mark.parametrize("rows", [4, 256])
 @pytest.mark.parametrize("radius", [1, 5])
-def test_the_bound_of_tied_layers_holds_for_plans_that_treat_each_differently(monkeypatch, rows, radius):
+def test_the_bound_of_symmetric_layers_holds_for_plans_that_treat_each_differently(monkeypatch, rows, radius):
     """Equal layers do best when they take turns, one split by its outputs and the next by its inputs."""
     monkeypatch.setattr(symmetry, "_FEW", 0)
     monkeypatch.setattr(symmetry, "_LEAST_RADIUS", radius)
@@ -72,23 +72,23 @@ def test_the_bound_of_tied_layers_holds_for_plans_that_treat_each_differently(mo
     best, plan = total_cost(network, choices), found.solve()
     assert is_exact
     schedule = MessageSchedule(found.costs.reduction())
-    relaxed = Relaxed(Objective(found.tables(plan.mesh), 0, None), schedule, 0)
-    while relaxed.advance():
+    solver = RelaxationSolver(Objective(found.tables(plan.mesh), 0, None), schedule, 0)
+    while solver.advance():
         pass
-    assert len(schedule.tying.ties) < len(schedule.tying.variables)
-    assert 0.8 * best < relaxed.bound <= best * (1 + 1e-12)
+    assert len(schedule.symmetry.classes) < len(schedule.symmetry.variables)
+    assert 0.8 * best < solver.bound <= best * (1 + 1e-12)
     assert plan.is_exact and plan.seconds == pytest.approx(best, rel=1e-6)
 
 
 def sent(plan, least=64):
     """The bytes that a device sends, but for those of the loss."""
-    moves = [event for event in SpmdGraph(plan).events if isinstance(event, Reshard)]
-    sizes = [move.step.bytes_sent(move.source.value.type) for move in moves]
+    reshards = [event for event in SpmdGraph(plan).events if isinstance(event, Reshard)]
+    sizes = [reshard.step.bytes_sent(reshard.source.value.type) for reshard in reshards]
     return sum(size for size in sizes if size >= least)
 
 
 def slices(plan):
-    """Into how many parts the matrices are cut: the parameters, and the optimizer's."""
+    """Into how many parts the matrices are sharded: the parameters, and the optimizer's."""
     found = {"weight": set(), "moment": set()}
     for value, sharding in zip(plan.graph.state, plan.state_shardings, strict=True):
         if value.ndim == 2:
@@ -140,16 +140,16 @@ def test_a_hybrid_emerges_with_tensors_split_within_hosts():
 
 
 @pytest.mark.parametrize(("rows", "devices"), [(8, 6), (500, 12), (1 << 16, 16)])
-def test_no_hand_made_plan_is_better_and_the_report_agrees(rows, devices):
+def test_no_preset_is_better_and_the_report_agrees(rows, devices):
     found = Search(mlp_step([300, 4000, 300, 1000], rows), devices, PAIRS)
     for price in (0, 1e-8):
-        auto, *by_hand = (found.solve(price, name) for name in STRATEGIES)
+        auto, *presets = (found.solve(price, name) for name in STRATEGIES)
         assert (
             auto.lower_bound
             <= auto.priced_seconds
-            <= min(plan.priced_seconds for plan in by_hand) * (1 + 1e-6)
+            <= min(plan.priced_seconds for plan in presets) * (1 + 1e-6)
         )
-        assert [len(plan.mesh.shape) for plan in by_hand] == [1] * 5 + [2] * 4
+        assert [len(plan.mesh.shape) for plan in presets] == [1] * 5 + [2] * 4
         assert Report(auto).step_seconds == pytest.approx(auto.seconds, rel=0.01)
 
 

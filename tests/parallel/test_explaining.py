@@ -147,7 +147,7 @@ def test_the_page_in_a_browser(tmp_path):
 def test_axes_of_one_size_are_told_apart():
     whole = TensorType((8, 8), np.dtype(np.float32))
     texts = [
-        Placed("w", whole, Sharding.replicated(Mesh(shape), 2).split(whole.shape, 0, axis)).layout_text
+        Placed("w", whole, Sharding.replicated(Mesh(shape), 2).split(whole.shape, 0, axis)).sharding_text
         for shape, axis in [((2, 2), 0), ((2, 2), 1), ((4, 2), 1)]
     ]
     assert texts == ["dim 0 / 2 (axis 0)", "dim 0 / 2 (axis 1)", "dim 0 / 2"]

@@ -120,8 +120,8 @@ def test_a_small_mlp_with_a_large_batch_splits_the_batch(devices):
 def test_data_parallel_moves_each_weight_and_the_search_does_better():
     graph = compile_only(mlp_step(1024, 8192, 1024), [empty(8, 1024), empty(8, 1024)])[0].graph
     by_hand, searched = (Report(search(graph, 4, strategy=name)) for name in ("data_parallel", "auto"))
-    assert all(sharding.is_replicated for sharding in by_hand.stage_plan.state_shardings)
-    assert by_hand.stage_plan.input_shardings == (batch_sharding((8, 1024), 4),) * 2
+    assert all(sharding.is_replicated for sharding in by_hand.plan.state_shardings)
+    assert by_hand.plan.input_shardings == (batch_sharding((8, 1024), 4),) * 2
     assert by_hand.comm_bytes == all_reduced(2 * 1024 * 8192 * 4, 4) + all_reduced(4, 4)
     assert searched.step_seconds < by_hand.step_seconds / 3
 

@@ -37,7 +37,7 @@ def shown_twice(x):
         (lambda x: x + elementwise.exp(broadcast(reduce("sum", x, [0]), x.shape)), ["reduce", "exp", "add"]),
         (lambda x: elementwise.power(x, 3), ["multiply", "multiply"]),
         (lambda x: elementwise.power(x, 0.5), ["sqrt"]),
-        (lambda x: ShardingConstraint((3, 1, 1), 1)(x), ["pin"]),
+        (lambda x: ShardingConstraint((3, 1, 1), 1)(x), ["sharding_constraint"]),
         (shown_twice, ["callback", "callback"]),
     ],
 )

@@ -307,3 +307,13 @@ def test_work_outlasts_the_timeout():
         ops.all_reduce(ops.ones(1))
     """
     run_ranks(2, START + textwrap.dedent(script))
+
+
+def test_joining_and_failing_never_fork(failure):
+    messages = failure("""
+        os.register_at_fork(before=lambda: os.write(2, b"forked"))
+        if RANK == 1:
+            raise KeyError("early")
+        import time; time.sleep(2.5); init()
+    """)
+    assert messages.count("KeyError: 'early'") == 1 and "forked" not in messages

@@ -3,24 +3,19 @@
 import atexit
 import contextlib
 import functools
-import mmap
 import multiprocessing
 import os
-import signal
 import sys
 import time
 import traceback
-from collections.abc import Callable, Iterator
 from os import _exit  # as it is before `install_exit_barrier` replaces it
 from typing import Any, NoReturn
 
 from .launch import LAUNCH
+from .watchdog.failure_report import GRACE_SECONDS, FailureReport
 from .watchdog.hang_detection import say
 from .world import ReportedElsewhere, Tag, World, at_user_line, fingerprint_of, has_joined, join
 
-_PATIENCE_SECONDS = 5
-_SILENCE_SECONDS = 1.8
-"""Less than it takes to be ended for waiting on a rank that has exited."""
 _MOMENT_SECONDS = 0.5
 
 _process = os.getpid()
@@ -33,24 +28,18 @@ def fail(error: BaseException) -> NoReturn:
     with contextlib.suppress(OSError, ValueError):  # a closed stream may be the very error
         sys.stdout.flush()
     trace = "".join(traceback.format_exception(error))
-    reported = mmap.mmap(-1, 1)  # shared with the process that watches
-
-    def report() -> None:
-        if not reported[0]:
-            reported[0] = 1
-            say(f"rank {LAUNCH.rank} failed:\n{trace.rstrip()}")
-
+    report = FailureReport(f"rank {LAUNCH.rank} failed:\n{trace.rstrip()}")
     try:
         if LAUNCH.rank == 0:
-            report()
-        with contextlib.nullcontext() if has_joined() else _dying_if_slow(report):
+            report.print()
+        with contextlib.nullcontext() if has_joined() else report.dying_if_slow():
             world = join()
         if _is_repeated(world, fingerprint_of(trace)) or isinstance(error, ReportedElsewhere):
-            time.sleep(_PATIENCE_SECONDS)  # the rank that reports it ends the job
-        report()
+            time.sleep(GRACE_SECONDS)  # the rank that reports it ends the job
+        report.print()
         world.abort()
     finally:
-        report()
+        report.print()
         _exit(1)
 
 
@@ -64,25 +53,6 @@ def _is_repeated(world: World, token: int) -> bool:
             return world.receive(world.rank - 1, Tag.FAILURE) == token
         time.sleep(0.01)
     return False
-
-
-@contextlib.contextmanager
-def _dying_if_slow(last_words: Callable[[], None]) -> Iterator[None]:
-    """Peers may be waiting for this rank to load MPI, or may never load it, and loading can't be interrupted.
-
-    The launcher ends a job one of whose ranks died by a signal, though not one whose rank merely exited.
-    """
-    if (watcher := os.fork()) == 0:
-        start = time.monotonic()
-        while os.getppid() == _process:
-            if time.monotonic() > start + _SILENCE_SECONDS:
-                last_words()
-            if time.monotonic() > start + _PATIENCE_SECONDS:
-                os.kill(_process, signal.SIGKILL)
-            time.sleep(0.05)
-        _exit(0)
-    yield
-    os.kill(watcher, signal.SIGKILL)
 
 
 def _is_the_rank() -> bool:

@@ -15,6 +15,7 @@ from collections.abc import Iterator
 from ..launch import LAUNCH, LAUNCHER, MPICH, RANK_VARIABLES
 from ..processes import children, descendants, read, shared_memory, status, unlink
 from .hang_detection import TIMEOUT, name_ranks, say
+from .watcher import watcher
 
 _TICK_SECONDS = 0.02
 _LOADING_SECONDS = 20
@@ -30,28 +31,25 @@ Call autopar.communication.init() first, to see where it is held up, or raise th
 
 @contextlib.contextmanager
 def init_watchdog() -> Iterator[None]:
-    """A process watches, since loading MPI holds up all threads."""
+    """End the job if, during the block, a rank turns out to have exited or to be stuck."""
     if sys.platform != "linux":
         yield
         return
-    waiting = os.getpid()
-    if (watcher := os.fork()) == 0:
-        files: set[bytes] = set()
-        try:
-            os.setpgid(0, 0)  # the launcher kills the rank's group
-            if complaint := _watch(waiting, _seconds_of(waiting, files)):
-                say(complaint)
-                time.sleep(0.2)  # the launcher drops the output that it hasn't passed on yet
-                os.kill(waiting, signal.SIGKILL)  # which the launcher does notice
-        finally:
-            unlink(files)
-            os._exit(0)
-    try:
+    # In a process group of its own, since the launcher kills the rank's.
+    with watcher(watch, os.getpid(), TIMEOUT.chosen, process_group=0):
         yield
+
+
+def watch(rank_process: int, timeout: float | None) -> None:
+    TIMEOUT.chosen = timeout
+    files: set[bytes] = set()
+    try:
+        if complaint := _complaint(rank_process, _seconds_of(rank_process, files)):
+            say(complaint)
+            time.sleep(0.2)  # the launcher drops the output that it hasn't passed on yet
+            os.kill(rank_process, signal.SIGKILL)  # which the launcher does notice
     finally:
-        os.kill(watcher, signal.SIGKILL)
-        with contextlib.suppress(ChildProcessError):  # if the script ignores SIGCHLD
-            os.waitpid(watcher, 0)
+        unlink(files)
 
 
 def _seconds_of(parent: int, files: set[bytes]) -> Iterator[None]:
@@ -65,7 +63,7 @@ def _seconds_of(parent: int, files: set[bytes]) -> Iterator[None]:
             yield
 
 
-def _watch(waiting: int, each_second: Iterator[None]) -> str | None:
+def _complaint(waiting: int, each_second: Iterator[None]) -> str | None:
     launcher, before, work, seconds = _launcher(waiting), None, 0, 0
     for _ in each_second:
         # The same ones twice, or the launcher may still be starting the rest.

@@ -7,7 +7,8 @@ from autopar import context
 
 
 def pytest_configure(config):
-    """The tests' thousands of kernels stay out of the user's own cache."""
+    """The tests' thousands of kernels stay out of the user's own cache, and every pass is verified."""
+    os.environ.setdefault("AUTOPAR_CHECK_IR", "1")
     os.environ.setdefault("AUTOPAR_CACHE_DIR", str(config.rootpath / ".kernel_cache"))
 
 

@@ -11,6 +11,7 @@ from ..capture.state import Variable, peek
 from ..capture.tracing import Captured, capture, inputs_of, signature
 from ..capture.trees import map_leaves
 from ..distributed.world import require_launch
+from ..ir.check import checked
 from ..ir.graph import Graph
 from ..ir.origin import user_line
 from ..ir.primitives.pipeline import CannotLoop
@@ -44,7 +45,7 @@ def compile_function(
 ) -> CompiledStep:
     """Every stage but the run. The inputs have their global shapes, and no data is read."""
     captured, graph = _joint_graph(function, arguments, options)
-    graph = with_group_barriers(graph)
+    graph = checked(with_group_barriers(checked(graph)))
     given = state_constraints(graph, captured.variables, options.devices)
     if options.load_from:
         graph, given = options.load_from.apply(graph, captured.graph, given, options.devices)
@@ -65,7 +66,7 @@ def _joint_graph(
     micro_batches = options.micro_batches
     try:
         captured = capture(function, *arguments, types)
-        graph = phased(simplify(captured.graph))
+        graph = phased(checked(simplify(checked(captured.graph))))
     except CannotLoop as reason:
         _warn(f"the micro-batches are compiled one by one, and all are in memory at once, because {reason}")
         with unrolling():

@@ -1,8 +1,17 @@
-"""Whether a graph is well formed: for the tests of every stage that makes one."""
+"""The IR verifier. `AUTOPAR_CHECK_IR=1` runs it between the compiler's passes."""
+
+import os
 
 from .graph import Graph
 from .primitives.pipeline import Accumulate, MicroBatchIndex
 from .tags import Phase
+
+
+def checked(graph: Graph) -> Graph:
+    """The graph itself, verified first if the debug switch is on."""
+    if os.environ.get("AUTOPAR_CHECK_IR", "0") not in ("", "0"):
+        check(graph)
+    return graph
 
 
 def check(graph: Graph) -> None:
@@ -30,6 +39,8 @@ def _check_tags(graph: Graph) -> None:
     counts = [node.primitive.count for node in graph.nodes if isinstance(node.primitive, MicroBatchIndex)]
     for node in graph.nodes:
         tags, what = node.tags, f"{node.primitive.name} at {node.attribution}"
+        if tags.stage is not None and tags.stage < 0:
+            raise ValueError(f"{what} is in stage {tags.stage}")
         if tags.is_remat and not tags.backward:
             raise ValueError(f"{what} is rematerialized outside the backward pass")
         repeats = tags.phase is Phase.LOOP or (

@@ -13,7 +13,7 @@ import numpy as np
 import safetensors
 
 from ..engine.ir.graph import Source, Value
-from ..engine.ir.types import BFLOAT16, Region, TensorType, region_shape
+from ..engine.ir.types import BFLOAT16, Region, TensorType, index_within, overlap, region_shape
 from .dtype import Type, as_numpy
 from .tensor import Tensor, wrap
 
@@ -89,17 +89,11 @@ class _Blocks(Source):
     def read(self, region: Region) -> np.ndarray:
         array = np.empty(region_shape(region), self.dtype)
         for own, values in self.blocks:
-            common = [
-                range(max(a.start, b.start), min(a.stop, b.stop)) for a, b in zip(region, own, strict=True)
-            ]
+            common = tuple(map(overlap, region, own))
             if all(common):
-                array[_within(common, region)] = values[_within(common, own)]
+                array[index_within(common, region)] = values[index_within(common, own)]
                 release_pages(values)
         return array
-
-
-def _within(part: Sequence[range], whole: Region) -> tuple[slice, ...]:
-    return tuple(slice(a.start - b.start, a.stop - b.start) for a, b in zip(part, whole, strict=True))
 
 
 def from_blocks(type: TensorType, blocks: Sequence[Block]) -> Tensor:

@@ -11,6 +11,7 @@ from typing import Any
 import msgspec
 
 from ...engine.sharding.cluster import load_cluster
+from ...engine.util.atomic_write import write_atomically
 from ...engine.util.toml import SettingsError, read_toml
 from ..errors import CommandError
 from ..launch.hosts import add_host_arguments, chosen_hosts
@@ -35,13 +36,13 @@ def execute(arguments: argparse.Namespace) -> int:
     earlier = _earlier_table(out)
     target = out.resolve()
     target.parent.mkdir(parents=True, exist_ok=True)
-    # Beside its target, so that the file appears whole, and a folder that can't be written fails at once.
+    # Beside the target, so that a folder that can't be written fails at once.
     with tempfile.TemporaryDirectory(prefix=".autopar-", dir=target.parent) as folder:
-        draft = Path(folder, "cluster.toml")
+        results = Path(folder, "cluster.toml")
         print(f"Measuring on {ranks} rank{'s' * (ranks > 1)} for {arguments.seconds:g} s", flush=True)
         command = command_for(
             ranks,
-            ["-P", "-m", "autopar.cli.commands.calibrate_rank", str(arguments.seconds), str(draft)],
+            ["-P", "-m", "autopar.cli.commands.calibrate_rank", str(arguments.seconds), str(results)],
             hosts,
         )
         with Ranks(command, stdin=subprocess.DEVNULL) as job:
@@ -50,11 +51,10 @@ def execute(arguments: argparse.Namespace) -> int:
                     f"autopar calibrate: the measuring ended early, so {out} wasn't written", file=sys.stderr
                 )
                 return status
-        measured = read_toml(draft)
-        table = {**earlier, **measured, "device": {**earlier.get("device", {}), **measured["device"]}}
-        text = msgspec.toml.encode(table).decode()
-        draft.write_text(f"# Measured by `autopar calibrate -n {ranks}`.\n{text}", encoding="utf-8")
-        draft.replace(target)
+        measured = read_toml(results)
+    table = {**earlier, **measured, "device": {**earlier.get("device", {}), **measured["device"]}}
+    text = msgspec.toml.encode(table).decode()
+    write_atomically(target, [f"# Measured by `autopar calibrate -n {ranks}`.\n{text}".encode()])
     print(f"\n{text}\n{'Replaced the measured rates in' if earlier else 'Wrote'} {out}")
     if ranks == 1:
         print("One rank has no link to measure. For that, use -n 2 or more.")

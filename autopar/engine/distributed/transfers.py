@@ -1,13 +1,12 @@
 """Moving blocks of a tensor between ranks, outside any program: to read it, or to cut it another way."""
 
 import functools
-import math
 from collections.abc import Iterable
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from ..ir.types import Region, region_shape
+from ..ir.types import Region, index_within, overlap, region_shape
 from .world import join
 
 Regions = tuple[Region, ...]
@@ -84,15 +83,15 @@ def route(held: Regions, wanted: Regions, me: int) -> tuple[Routes, Routes]:
     sends = [
         (rank, index)
         for rank, region in enumerate(wanted)
-        if sender(held[me], rank) == me and (index := _overlap(held[me], region))
+        if sender(held[me], rank) == me and (index := _shared_index(held[me], region))
     ]
-    receives = [(sender(region, me), index) for region in holders if (index := _overlap(wanted[me], region))]
+    receives = [
+        (sender(region, me), index) for region in holders if (index := _shared_index(wanted[me], region))
+    ]
     return sends, receives
 
 
-def _overlap(own: Region, other: Region) -> tuple[Any, ...] | None:
-    """The part of the block `own` that `other` covers too, if any."""
-    common = [range(max(a.start, b.start), min(a.stop, b.stop)) for a, b in zip(own, other, strict=True)]
-    if not math.prod(map(len, common)):
-        return None
-    return (*(slice(c.start - a.start, c.stop - a.start) for a, c in zip(own, common, strict=True)), ...)
+def _shared_index(own: Region, other: Region) -> tuple[Any, ...] | None:
+    """The index into the block `own` of the part that `other` covers too, if any."""
+    common = tuple(map(overlap, own, other))
+    return index_within(common, own) if all(common) else None

@@ -88,3 +88,13 @@ def region_slices(region: Region) -> tuple[slice, ...]:
 def region_index(region: Region) -> Any:
     """The index of a block. Unlike its slices alone, it gives an array even of a scalar."""
     return (*region_slices(region), ...)
+
+
+def overlap(a: range, b: range) -> range:
+    """The indices that two spans share. Map it over two regions for the block that they share."""
+    return range(max(a.start, b.start), min(a.stop, b.stop))
+
+
+def index_within(part: Region, block: Region) -> Any:
+    """The index of `part` in an array that holds only `block`."""
+    return (*(slice(a.start - b.start, a.stop - b.start) for a, b in zip(part, block, strict=True)), ...)

@@ -55,10 +55,6 @@ class ReshardStep(NamedTuple):
         return self.kind.bytes_sent(self.ranks, self.source.most_bytes(whole), self.target.most_bytes(whole))
 
 
-def overlap(a: range, b: range) -> int:
-    return max(0, min(a.stop, b.stop) - max(a.start, b.start))
-
-
 @functools.lru_cache(maxsize=1 << 12)
 def reshard_steps(source: Sharding, target: Sharding) -> tuple[ReshardStep, ...]:
     """The steps from `source` to `target`, with those that shrink the shard first. A partial `target` is a sum.

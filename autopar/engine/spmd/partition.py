@@ -13,9 +13,9 @@ from ..ir.graph import Graph, Value
 from ..ir.primitives.collective import AllGather, AllReduce, AllToAll, Collective, ReduceScatter
 from ..ir.primitives.markers import ShardingConstraint
 from ..ir.primitives.shape import concat, pad, reshape, slice_axis, transpose, zeros_like
-from ..ir.types import Shape, region_shape
+from ..ir.types import Shape, overlap, region_shape
 from ..sharding.plan import ShardingPlan
-from ..sharding.reshard import ReshardKind, ReshardStep, overlap
+from ..sharding.reshard import ReshardKind, ReshardStep
 from ..sharding.sharding import Sharding
 from ..sharding.spmd_graph import Compute, Reshard, SpmdGraph
 
@@ -113,7 +113,9 @@ def _reshard(x: Value, step: ReshardStep, whole: Shape, order: Sequence[int], ra
     def shared(sharding: Sharding, dimension: int, span: range) -> list[int]:
         """How much of `span` each rank of the group holds in `sharding`."""
         axis = order[dimension]
-        return [overlap(span, sharding.dims[axis].span(whole[axis], sharding.mesh, other)) for other in group]
+        return [
+            len(overlap(span, sharding.dims[axis].span(whole[axis], sharding.mesh, other))) for other in group
+        ]
 
     if kind is ReshardKind.ALL_REDUCE:
         return LocalReshard(AllReduce(group, rank, source.combine), x)

@@ -4,9 +4,11 @@ import contextlib
 import functools
 import hashlib
 import os
-import tempfile
+import secrets
 from collections.abc import Callable
 from pathlib import Path
+
+from .atomic_write import write_atomically
 
 _DIGEST_BYTES = hashlib.sha256().digest_size
 _MOST_FILES = 20_000
@@ -32,12 +34,9 @@ def cached(name: str, compile: Callable[[], bytes], folder: str = "kernels") -> 
             return code
     code = compile()
     with contextlib.suppress(OSError):
-        path.parent.mkdir(parents=True, exist_ok=True)
         _prune(path.parent)
-        # Renamed into place, so that another rank sees all of it or nothing.
-        with tempfile.NamedTemporaryFile(prefix=PREFIX, dir=path.parent, delete=False) as file:
-            file.write(hashlib.sha256(code).digest() + code)
-        os.replace(file.name, path)
+        draft = path.with_name(PREFIX + secrets.token_hex(8))  # so that pruning finds a killed process's
+        write_atomically(path, [hashlib.sha256(code).digest(), code], draft=draft, mode=0o600)
     return code
 
 

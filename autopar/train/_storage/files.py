@@ -16,6 +16,7 @@ from ...common.stored import SAFETENSORS_DTYPES, release_pages
 from ...engine.distributed.launch import LAUNCH
 from ...engine.distributed.transfers import as_bytes
 from ...engine.ir.types import TensorType
+from ...engine.util.atomic_write import write_atomically
 
 Chunks = Iterable[bytes | memoryview]
 
@@ -52,12 +53,8 @@ def write_file(path: Path, chunks: Chunks) -> tuple[int, int]:
 
 
 def replace_file(path: Path, chunks: Chunks) -> None:
-    draft = new_draft(path, new_tag())
-    try:
-        write_file(draft, chunks)
-        move(draft, path)
-    finally:
-        discard(draft)
+    write_atomically(path, chunks, draft=new_draft(path, new_tag()), fsync=True)
+    sync_folder(path.parent)
 
 
 def move(draft: Path, path: Path) -> None:

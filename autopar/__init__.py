@@ -1,7 +1,7 @@
 """Write a model for one device; autopar finds how to shard it and trains it over MPI."""
 
 from . import amp, common, communication, context, dataset, nn, ops, parallel, train
-from ._namespace import publish
+from ._namespace import leave_out_names, publish
 from .common import *
 from .common import dtype
 from .context import *
@@ -23,3 +23,4 @@ publish(
     "parallel",
     "train",
 )
+leave_out_names(__name__, "RowTensor", "SparseTensor", "export", "load")

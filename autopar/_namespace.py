@@ -1,70 +1,46 @@
-"""The public namespaces: what they export, and what they say of a name or module that they lack."""
+"""The public namespaces: what they export, and what they say of a name that they lack."""
 
 import difflib
-import dis
+import functools
 import importlib
-import importlib.abc
 import sys
 from importlib.machinery import ModuleSpec
-from types import FrameType, ModuleType
+from types import ModuleType
 from typing import Any, NoReturn
-
-_PRIVATE = ("autopar.cli", "autopar.engine")
-_LEFT_OUT = tuple(
-    f"autopar.{path}"
-    for path in (
-        *(
-            "nn.probability",
-            "numpy",
-            "train.summary",
-            "ops.operations._inner_ops",
-            "ops.operations._quant_ops",
-        ),
-        *("_c_expression", "ops._grad", "nn.transformer", "parallel.nn"),
-        *(
-            f"ops.operations.comm_ops.{name}"
-            for name in ("NeighborExchange", "NeighborExchangeV2", "_MirrorOperator")
-        ),
-        "train.serialization.restore_group_info_list",
-        *("RowTensor", "SparseTensor", "export", "load", "train.serialization.load"),
-    )
-)
-"""Scripts often import these for a feature that they don't run, so only using them fails."""
-
-_OPTIMIZER_MODULES = ("ada_grad", "adafactor", "ftrl", "lamb", "lars", "lazyadam", "rmsprop", "sgd")
-_MERGED = (
-    *(f"autopar.nn.optim.{name}" for name in _OPTIMIZER_MODULES),
-    *(f"autopar.nn.layer.{name}" for name in ("math", "timedistributed")),
-)
-"""MindSpore's modules whose contents stand in other files here. Each has all the names of its package."""
 
 
 def publish(name: str, *submodules: str) -> None:
-    """Make the module's `__all__` the names that it has imported, and the given submodules.
+    """Set a module's `__all__` to the names that it has imported and the given submodules.
 
-    From then on it, and every module below it, explains a missing name.
+    The module and those submodules also get a `__getattr__` that explains a missing name.
     """
     members = vars(sys.modules[name])
     gathered = [
         key
         for key, member in members.items()
-        if not key.startswith("_") and not isinstance(member, ModuleType) and member is not publish
+        if not key.startswith("_")
+        and not isinstance(member, ModuleType | LeftOut)
+        and getattr(member, "__module__", None) != __name__
     ]
     members["__all__"] = sorted([*gathered, *submodules])
-    _adopt(name)
+    for module in (sys.modules[name], *(members[key] for key in submodules)):
+        vars(module)["__getattr__"] = functools.partial(_submodule, module.__name__)
 
 
-def _is_below(name: str, packages: tuple[str, ...]) -> bool:
-    return any(f"{name}.".startswith(f"{package}.") for package in packages)
+def _submodule(package: str, name: str) -> ModuleType:
+    """Import a submodule on first use: scripts write `mindspore.log` without importing it."""
+    path = f"{package}.{name}"
+    if name.startswith("__") or not name.isidentifier():
+        raise AttributeError(f"module '{package}' has no attribute '{name}'")
+    try:
+        return importlib.import_module(path)
+    except ModuleNotFoundError as error:
+        if error.name != path:
+            raise
+    raise AttributeError(missing_name_message(path))
 
 
-def _adopt(package: str) -> None:
-    for name, module in list(sys.modules.items()):
-        if type(module) is ModuleType and _is_below(name, (package,)) and not _is_below(name, _PRIVATE):
-            module.__class__ = _Namespace
-
-
-def _lacking(path: str) -> str:
+def missing_name_message(path: str) -> str:
     parent, _, name = path.rpartition(".")
     nearest = difflib.get_close_matches(name, dir(sys.modules[parent]), n=1, cutoff=0.8)
     hint = f" The nearest name is '{nearest[0]}'." if nearest else ""
@@ -73,65 +49,54 @@ def _lacking(path: str) -> str:
     )
 
 
-def _is_importing_from(frame: FrameType) -> bool:
-    return frame.f_code.co_code[frame.f_lasti] == dis.opmap["IMPORT_FROM"]
+class LeftOut:
+    """A name of MindSpore's that can be imported, and raises when used.
 
+    Scripts often import names for a feature that they never run.
+    """
 
-class _Namespace(ModuleType):
-    def __getattr__(self, name: str) -> Any:
-        path = f"{self.__name__}.{name}"
-        if name.startswith("__") or not name.isidentifier():
-            raise AttributeError(f"module '{self.__name__}' has no attribute '{name}'")
-        if path in _LEFT_OUT:
-            return _LeftOut(path)
-        try:
-            return importlib.import_module(path)  # `mindspore.dataset` needs no import of its own
-        except ModuleNotFoundError as error:
-            if error.name != path:
-                raise
-        # `from module import name` would replace an AttributeError's message with its own.
-        raise (ImportError if _is_importing_from(sys._getframe(1)) else AttributeError)(_lacking(path))
+    def __init__(self, path: str) -> None:
+        self._refusal = f"MindSpore has {path.partition('.')[2]}, but autopar does not implement it."
 
-    def __setattr__(self, name: str, value: Any) -> None:
-        super().__setattr__(name, value)
-        if isinstance(value, ModuleType):  # how a submodule that is imported later arrives
-            _adopt(f"{self.__name__}.{name}")
-
-
-class _LeftOut(ModuleType):
-    """Stands for a left-out module, and for each name that is imported from one."""
-
-    def _refusal(self) -> str:
-        return f"MindSpore has {self.__name__.partition('.')[2]}, but autopar does not implement it."
+    def __repr__(self) -> str:
+        return f"<{self._refusal}>"
 
     def __getattr__(self, name: str) -> NoReturn:
-        raise AttributeError(f"{self._refusal()} So there is no '{name}'.")
+        raise AttributeError(f"{vars(self).get('_refusal')} So there is no '{name}'.")
 
     def __call__(self, *args: Any, **kwargs: Any) -> NoReturn:
-        raise NotImplementedError(self._refusal())
+        raise NotImplementedError(self._refusal)
 
-    __mro_entries__ = __call__
-
-
-class _LastResort(importlib.abc.MetaPathFinder, importlib.abc.Loader):
-    """Is asked for a module when no other finder has it."""
-
-    def find_spec(self, name: str, path: Any = None, target: Any = None) -> ModuleSpec | None:
-        if _is_below(name, _LEFT_OUT) or name in _MERGED:
-            return ModuleSpec(name, self, is_package=True)
-        if name.startswith("autopar.") and not _is_below(name, _PRIVATE):
-            raise ModuleNotFoundError(_lacking(name), name=name)
-        return None
-
-    def create_module(self, spec: ModuleSpec) -> ModuleType:
-        if spec.name not in _MERGED:
-            return _LeftOut(spec.name)
-        module, package = _Namespace(spec.name), sys.modules[spec.name.rpartition(".")[0]]
-        vars(module).update({name: getattr(package, name) for name in ("__all__", *package.__all__)})
-        return module
-
-    def exec_module(self, module: ModuleType) -> None:
-        """It has no code."""
+    # As a base class, or as a constant such as `numpy.pi`.
+    __mro_entries__ = __float__ = __index__ = __neg__ = __pow__ = __rpow__ = __call__
+    __add__ = __radd__ = __sub__ = __rsub__ = __mul__ = __rmul__ = __truediv__ = __rtruediv__ = __call__
 
 
-sys.meta_path.append(_LastResort())
+def leave_out_names(module: str, *names: str) -> None:
+    """Give a module that autopar does implement a `LeftOut` for each of these names."""
+    vars(sys.modules[module]).update({name: LeftOut(f"{module}.{name}") for name in names})
+
+
+def leave_out_module(name: str, *submodules: str) -> None:
+    """Make every name in a module, and in the given submodules of it, a `LeftOut`."""
+
+    def member(key: str) -> LeftOut:
+        if key.startswith("__"):
+            raise AttributeError(f"module '{name}' has no attribute '{key}'")
+        return LeftOut(f"{name}.{key}")
+
+    vars(sys.modules[name]).update(__getattr__=member, __path__=[], __left_out__=True)
+    for key in submodules:
+        add_left_out_submodule(f"{name}.{key}")
+
+
+def add_left_out_submodule(path: str) -> None:
+    parent, _, name = path.rpartition(".")
+    module = sys.modules[path] = ModuleType(path)
+    module.__spec__ = ModuleSpec(path, None, is_package=True)
+    setattr(sys.modules[parent], name, module)
+    leave_out_module(path)
+
+
+def is_left_out(module: str) -> bool:
+    return hasattr(sys.modules.get(module), "__left_out__")

@@ -1,36 +1,30 @@
 import importlib
-import pkgutil
+import sys
+import types
 
 import pytest
 
 import autopar
 
-PUBLIC = [
-    "autopar",
-    *(
-        module.name
-        for module in pkgutil.walk_packages(autopar.__path__, "autopar.")
-        if module.name.split(".")[1] not in ("cli", "engine", "__main__")
-    ),
-]
+NAMESPACES = "amp common communication context dataset models nn nn.optim ops ops.functional parallel train"
 LACKING = "has no 'NoSuchName'. If MindSpore has it, it is a part that autopar does not implement"
 
 
-def test_every_public_module_explains_a_missing_name():
-    assert {"autopar.context", "autopar.nn.layer.basic", "autopar.models"} < set(PUBLIC)
-    for name in PUBLIC:
-        module = importlib.import_module(name)
-        with pytest.raises(AttributeError, match=LACKING):
-            _ = module.NoSuchName
-        with pytest.raises(ImportError, match=LACKING):
-            exec(f"from {name} import NoSuchName")
-        assert not hasattr(module, "NoSuchName")
+@pytest.mark.parametrize("name", ["autopar", *(f"autopar.{name}" for name in NAMESPACES.split())])
+def test_a_namespace_explains_a_missing_name(name):
+    module = importlib.import_module(name)
+    with pytest.raises(AttributeError, match=LACKING):
+        _ = module.NoSuchName
+    with pytest.raises(ImportError, match=f"'NoSuchName' from '{name}'"):
+        exec(f"from {name} import NoSuchName")
+    with pytest.raises(ModuleNotFoundError, match=f"{name}.NoSuchName"):
+        exec(f"import {name}.NoSuchName")
 
 
-@pytest.mark.parametrize("statement", ["import autopar.NoSuchName", "from autopar.nn.NoSuchName.x import y"])
-def test_a_missing_module_is_explained(statement):
-    with pytest.raises(ModuleNotFoundError, match=LACKING):
-        exec(statement)
+def test_importing_autopar_leaves_the_import_system_alone():
+    modules = [module for name, module in sys.modules.items() if name.partition(".")[0] == "autopar"]
+    assert {type(module) for module in modules} == {types.ModuleType}
+    assert not [finder for finder in sys.meta_path if finder.__module__.startswith("autopar")]
 
 
 def test_a_slip_gets_the_nearest_name():
@@ -41,18 +35,20 @@ def test_a_slip_gets_the_nearest_name():
 @pytest.mark.parametrize(
     ("statement", "use", "error"),
     [
-        ("import autopar.numpy as mnp", "mnp.ones(3)", AttributeError),
-        ("from autopar import numpy as mnp", "mnp.pi", AttributeError),
+        ("import autopar.numpy as mnp", "mnp.ones(3)", NotImplementedError),
+        ("from autopar import numpy as mnp", "2 * mnp.pi", NotImplementedError),
+        ("from autopar import SparseTensor", "SparseTensor.from_dense", AttributeError),
+        ("from autopar.ops.operations.comm_ops import NeighborExchange as N", "N()", NotImplementedError),
         (
             "from autopar.train.summary.summary_record import SummaryRecord as R",
             "R('x')",
             NotImplementedError,
         ),
-        ("from autopar.ops.operations import _inner_ops as inner", "inner.Range()", AttributeError),
+        ("from autopar.ops.operations import _inner_ops as inner", "inner.Range()", NotImplementedError),
         ("from autopar import export, load", "load('x')", NotImplementedError),
         ("from autopar.train.serialization import export, load", "load('x')", NotImplementedError),
         ("from autopar.numpy import ones", "ones(3)", NotImplementedError),
-        ("import autopar.nn.probability.distribution as msd", "msd.Normal()", AttributeError),
+        ("import autopar.nn.probability.distribution as msd", "msd.Normal()", NotImplementedError),
         ("from autopar.nn.probability.distribution import Beta", "class B(Beta): pass", NotImplementedError),
     ],
 )

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from .._keys import warn_of_no_effect
-from .._namespace import _LeftOut
+from .._namespace import LeftOut, leave_out_names
 from ..common.parameter import Parameter
 from ..common.tensor import Tensor
 from ..nn import Cell, Optimizer
@@ -26,7 +26,8 @@ __all__ = [
     "save_checkpoint",
 ]
 
-export = _LeftOut("autopar.train.export")
+export = LeftOut("autopar.train.export")
+leave_out_names(__name__, "load", "restore_group_info_list")
 
 Prefixes = str | Sequence[str] | None
 

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from ... import context
+from ..._namespace import leave_out_names
 from ...common.tensor import Tensor
 from ...communication.management import _members
 from .. import function as F
@@ -13,6 +14,7 @@ from ..function.communication import COMBINATIONS, WORLD, ReduceOp
 from ..legacy.parallel import _VirtualDataset  # noqa: F401
 
 __all__ = ["AllGather", "AllReduce", "AlltoAll", "Broadcast", "ReduceOp", "ReduceScatter"]
+leave_out_names(__name__, "NeighborExchange", "NeighborExchangeV2", "_MirrorOperator")
 
 
 @dataclass(eq=False, repr=False)

@@ -101,6 +101,7 @@ def test_the_alias_gives_the_same_modules_even_beside_mindspore(script, tmp_path
         import mindspore.nn.layer.basic as basic
         from mindspore.models.gpt import GPT
         from mindspore.common.initializer import initializer
+        from mindspore.nn.probability.distribution._utils.utils import check_prob
         import mindspore as ms, mindspore.numpy, autopar
 
         assert ms is autopar and basic is autopar.nn.layer.basic and GPT is autopar.models.GPT
@@ -109,15 +110,15 @@ def test_the_alias_gives_the_same_modules_even_beside_mindspore(script, tmp_path
         assert all(sys.modules[name] is sys.modules["autopar" + name[9:]] for name in aliases)
         assert "mpi4py.MPI" not in sys.modules
         subprocess.run([sys.executable, "-c", "from mindspore import Tensor"], check=True)
-        for lacking in ["from mindspore.ops import Nope", "import mindspore.nope", "ms.context.nope"]:
+        for lacking in ["check_prob(1)", "import mindspore.nope", "ms.context.nope", "from mindspore.ops import Nope"]:
             try:
                 exec(lacking)
-            except (ImportError, AttributeError) as error:
+            except (ImportError, AttributeError, NotImplementedError) as error:
                 print(error)
     """)
     path = os.pathsep.join([str(tmp_path / "installed"), str(ROOT)])
     out, _ = autopar("run", "--as-mindspore", user, env={"PYTHONPATH": path})
-    assert out.count("autopar does not implement") == 3
+    assert out.count("autopar does not implement") == 3 and "'Nope' from 'autopar.ops'" in out
 
 
 def test_a_module_runs_in_place_of_a_script(script, tmp_path):

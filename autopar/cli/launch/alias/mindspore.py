@@ -12,6 +12,8 @@ from importlib.machinery import ModuleSpec
 from types import ModuleType
 from typing import Any
 
+from autopar import _namespace
+
 
 def _real(alias: str) -> str:
     return "autopar" + alias.removeprefix("mindspore")
@@ -27,8 +29,14 @@ def _load(alias: str) -> None:
 
 class _Aliases(importlib.abc.MetaPathFinder, importlib.abc.Loader):
     def find_spec(self, name: str, path: Any = None, target: Any = None) -> ModuleSpec | None:
-        is_ours = name.startswith("mindspore.") and importlib.util.find_spec(_real(name))
-        return ModuleSpec(name, self) if is_ours else None
+        if not name.startswith("mindspore."):
+            return None
+        real = _real(name)
+        if not importlib.util.find_spec(real):
+            if not _namespace.is_left_out(real.rpartition(".")[0]):
+                raise ModuleNotFoundError(_namespace.missing_name_message(real), name=name)
+            _namespace.add_left_out_submodule(real)
+        return ModuleSpec(name, self)
 
     def exec_module(self, module: ModuleType) -> None:
         _load(module.__name__)

@@ -3,7 +3,6 @@
 import json
 import math
 import os
-import uuid
 import warnings
 from collections.abc import Sequence
 from pathlib import Path
@@ -20,6 +19,7 @@ from ..passes.simplify import canonicalize
 from ..planner.pipeline.plan import Plan, StateConstraints
 from ..planner.pipeline.stage_assignment import is_everywhere
 from ..sharding.sharding import Mesh, Sharding
+from ..util.atomic_write import write_atomically
 from ..util.toml import SettingsError, convert
 from .op_calls import can_be_constrained, numbered, op_calls, operand_slices, with_constraints
 
@@ -119,16 +119,9 @@ class PlanFile:
                     self._contents.ops[name] = _Op(
                         tuple(value.shape for value in call.operands), tuple(slices)
                     )
-        # Renamed into place, so that a reader sees the old file or the new one.
-        target = self.path.resolve()
-        draft = target.with_name(f".{uuid.uuid4().hex}.plan")
         try:
-            target.parent.mkdir(parents=True, exist_ok=True)
-            draft.write_text(_text(self._contents), encoding="utf-8")
-            draft.replace(target)
+            write_atomically(self.path.resolve(), [_text(self._contents).encode()])
         except OSError as error:
-            if os.path.exists(draft):
-                draft.unlink()
             raise SettingsError(f"{self.path}: the plan can't be saved: {error.strerror}") from None
 
     def apply(

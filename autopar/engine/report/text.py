@@ -1,4 +1,4 @@
-"""What a plan is predicted to cost, and the plan in the user's terms."""
+"""The report of a plan as text and data: its predicted cost, and its shardings under the user's names."""
 
 import functools
 from collections import Counter
@@ -203,12 +203,12 @@ class Report:
     def __str__(self) -> str:
         plan, graph = self.plan, self.plan.graph
         ends = [
-            Placed(f"{role} {place}", value.type, sharding)
+            Placed(f"{role} {index}", value.type, sharding)
             for role, values, shardings in (
                 ("input", graph.inputs, plan.input_shardings),
                 ("output", graph.outputs, plan.output_shardings),
             )
-            for place, (value, sharding) in enumerate(zip(values, shardings, strict=True))
+            for index, (value, sharding) in enumerate(zip(values, shardings, strict=True))
         ]
         shown, rest = self.costliest()
         collectives = [

@@ -46,7 +46,7 @@ class FittedPlan(ShardingPlan):
         return cls(**own | more)
 
     def annotated(self, **figures: Any) -> FittedPlan:
-        """The same shardings with other figures. Both plans share one estimate of peak memory."""
+        """A plan of these shardings with other figures. Both plans share one estimate of peak memory."""
         return replace(self, unannotated=self.unannotated or self, **figures)
 
     @property

@@ -29,7 +29,7 @@ from ..solver.series_parallel import SeriesParallelReduction
 from .presets import AxisRole, AxisRoles
 
 TIE_SHARE = 1e-8
-"""The most that the tie-break penalty, which every value pays for its bytes, adds to any plan's time, as a share."""
+"""The largest share of a plan's time that the tie-break penalty adds. Every value pays it for its bytes."""
 
 
 @dataclass(frozen=True, eq=False)

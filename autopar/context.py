@@ -6,11 +6,14 @@ import warnings
 from typing import Any
 
 from ._keys import Key, Settings, inert, warn_of_no_effect
+from .engine.backend.base import backend_for
 from .engine.distributed import shutdown
 from .engine.distributed.launch import LAUNCH
 from .engine.distributed.resources import share_cores
 from .engine.distributed.watchdog.hang_detection import TIMEOUT, timeout_of
-from .engine.options import Options
+from .engine.driver.devices import GPU, named_device, why_no_gpu
+from .engine.ir.origin import user_line
+from .engine.options import DeviceChoice, Options
 from .engine.plan_file.format import PlanFile
 from .engine.planner.search.presets import STRATEGY_NAMES
 from .engine.sharding.cluster import parse_bytes
@@ -24,6 +27,7 @@ __all__ = [
     "reset_auto_parallel_context",
     "set_auto_parallel_context",
     "set_context",
+    "set_device",
 ]
 
 GRAPH_MODE = 0
@@ -87,15 +91,22 @@ def _check_optimizer_config(config: dict[str, Any]) -> None:
     Settings("parallel_optimizer_config", keys).update(config)
 
 
+def _check_gpu_config(config: dict[str, Any]) -> None:
+    keys = {"matmul_allow_tf32": Key(False), "conv_allow_tf32": Key(False)}
+    keys |= inert(conv_fprop_algo="normal", conv_dgrad_algo="normal", conv_wgrad_algo="normal")
+    Settings("gpu_config", keys).update(config)
+
+
 _general = Settings(
     "set_context",
     {
         "mode": Key(GRAPH_MODE, (GRAPH_MODE, PYNATIVE_MODE)),
         "device_target": Key("CPU", ("CPU", "GPU", "Ascend")),
+        "device_id": Key(0, range(_MAX_DEVICES)),
+        "gpu_config": Key({}, check=_check_gpu_config),
         "precompile_only": Key(False),
         "check_bprop": Key(False),
         **inert(
-            device_id=0,
             enable_graph_kernel=False,
             enable_reduce_precision=True,
             enable_sparse=False,
@@ -155,13 +166,26 @@ _plan_files: dict[str, PlanFile | None] = {}
 
 
 def set_context(**settings: Any) -> None:
-    """Set `mode` (GRAPH_MODE or PYNATIVE_MODE), `device_target` or `precompile_only`."""
-    before = _general["device_target"]
+    """Set `mode` (GRAPH_MODE or PYNATIVE_MODE), `device_target`, `device_id`, `gpu_config` or `precompile_only`."""
+    target_before, id_before = _general["device_target"], _general["device_id"]
     _general.update(settings)
-    if (target := _general["device_target"]) not in ("CPU", before):
-        warnings.warn(
-            f"device_target='{target}' is accepted, but autopar runs the job on the CPU", stacklevel=2
+    _options.cache_clear()
+    target, is_new_id = _general["device_target"], _general["device_id"] != id_before
+    if _takes_gpu():
+        backend_for(_gpu())  # now, when all ranks are here, since they may have to share out the GPUs
+    elif target not in ("CPU", target_before):
+        reason = why_no_gpu() if target == "GPU" else "it has no back end for that"
+        message = (
+            f"device_target='{target}' is accepted, but autopar runs the job on the CPU, because {reason}"
         )
+        warnings.warn_explicit(message, UserWarning, *user_line())
+    if is_new_id and not (_takes_gpu() and LAUNCH.ranks == 1):
+        warn_of_no_effect(f"set_context(device_id={_general['device_id']})", " unless one rank runs on a GPU")
+
+
+def set_device(device_target: str, device_id: int | None = None) -> None:
+    """Run on the "CPU" or on a "GPU": that of the local rank, or in a job of one rank that of `device_id`."""
+    set_context(device_target=device_target, **{} if device_id is None else {"device_id": device_id})
 
 
 def get_context(attr_key: str) -> Any:
@@ -226,11 +250,29 @@ def _ranks_are_replicas() -> bool:
     return _parallel["parallel_mode"] in (ParallelMode.DATA_PARALLEL, ParallelMode.HYBRID_PARALLEL)
 
 
+def _takes_gpu() -> bool:
+    return _general["device_target"] == "GPU" and not why_no_gpu()
+
+
+def _gpu() -> DeviceChoice:
+    config = _general["gpu_config"]
+    return GPU._replace(
+        gpu_index=_general["device_id"] if LAUNCH.ranks == 1 else None,
+        tf32_matmuls=config.get("matmul_allow_tf32", False),
+        tf32_convolutions=config.get("conv_allow_tf32", False),
+    )
+
+
+def _device() -> DeviceChoice:
+    named = named_device() or DeviceChoice()
+    return _gpu() if named.is_gpu or _takes_gpu() else named
+
+
 @functools.cache
 def _options() -> Options:
     limit = _limit_in_bytes(_parallel["memory_limit"])
     job = Options(_parallel["device_num"], _parallel["global_rank"], memory_limit=limit)
-    job = job._replace(micro_batches=_parallel["grad_accumulation_step"])
+    job = job._replace(micro_batches=_parallel["grad_accumulation_step"], runs_on=_device())
     if _parallel["parallel_mode"] == ParallelMode.STAND_ALONE:
         return job
     job = job._replace(parameter_broadcast=_parallel["parameter_broadcast"])

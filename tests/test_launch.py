@@ -88,3 +88,12 @@ def test_slurm_gives_the_hosts_and_the_ranks(launch, checkout, tmp_path):
     arguments = parser.parse_args(result.stdout.splitlines()[5:])
     assert chosen_hosts(arguments, arguments.ranks) == {"n1": 8, "n2": 8}
     assert (arguments.config, str(arguments.out), arguments.resume) == ("my job.toml", "runs/slurm-7", True)
+
+
+@pytest.mark.parametrize(("status", "extra"), [(0, "[gpu]"), (9, "")])
+def test_training_installs_the_gpu_extra_on_a_host_with_a_gpu(launch, tmp_path, status, extra):
+    (tool := tmp_path / "tools/nvidia-smi").parent.mkdir()
+    tool.write_text(f"#!/bin/bash\nexit {status}\n")
+    tool.chmod(0o755)
+    _, installs = launch("train.sh", PATH=f"{tool.parent}:{os.environ['PATH']}")
+    assert installs == [f"pip --editable .{extra}"]

@@ -21,7 +21,7 @@ def test_the_wheel_holds_the_code_and_finds_its_configs(tmp_path):
     assert any(name.endswith("/LICENSE") for name in names)
 
     found = subprocess.check_output(
-        [sys.executable, "-c", "from autopar.cli.job import find_config; print(find_config('gpt-tiny'))"],
+        [sys.executable, "-c", "from autopar.cli.config import find_config; print(find_config('gpt-tiny'))"],
         cwd=tmp_path,
         env={**os.environ, "PYTHONPATH": str(tmp_path / "installed")},
         text=True,

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from .. import context
 from ..engine.capture.state import Variable, peek, read, write
 from ..engine.capture.trees import leaves, map_leaves
 from ..engine.ir.builder import is_tracing
@@ -16,13 +17,14 @@ from ..engine.ir.origin import user_line
 from ..engine.ir.primitives.elementwise import cast
 from ..engine.ir.primitives.shape import concat, reshape
 from ..engine.ir.types import FLOAT32, FLOAT64, Region, TensorType, is_float
+from ..engine.runtime import dlpack
 from .dtype import Type, as_numpy, float32, pytype_to_dtype
 from .tensor_methods import TensorMethods
 
 if TYPE_CHECKING:
     from .initializer import Initializer
 
-__all__ = ["Tensor"]
+__all__ = ["Tensor", "from_dlpack"]
 
 
 class Tensor(TensorMethods, Variable):
@@ -120,6 +122,14 @@ class Tensor(TensorMethods, Variable):
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> np.ndarray:
         return np.array(self.asnumpy(), dtype, copy=copy)
 
+    def __dlpack__(self, **options: Any) -> Any:
+        """Its memory, for `torch.from_dlpack` and the like. That of a Parameter changes as it is trained."""
+        value = peek(self)
+        return dlpack.exported(constant(self.asnumpy()) if is_tracing() else value).__dlpack__(**options)
+
+    def __dlpack_device__(self) -> tuple[int, int]:
+        return dlpack.HOST if is_tracing() else dlpack.dlpack_device(peek(self))
+
     def __array_function__(self, function: Any, types: Any, args: Any, kwargs: Any) -> Any:
         """NumPy's functions see an array. Left alone, they would call methods that take other arguments."""
         if function in (np.shape, np.ndim, np.size):  # these need no data
@@ -181,6 +191,17 @@ class Tensor(TensorMethods, Variable):
 
     def _has_data(self) -> bool:
         return peek(self).data is not None and not is_tracing()
+
+
+def from_dlpack(array: Any) -> Tensor:
+    """A tensor that shares the memory of another library's array, such as PyTorch's, on the host or a GPU."""
+    if not hasattr(array, "__dlpack__"):
+        raise TypeError(
+            f"For 'from_dlpack', give an array that has __dlpack__, but got {type(array).__name__}"
+        )
+    value = dlpack.imported(array, context._gpu())
+    pytype_to_dtype(value.dtype)
+    return wrap(value)
 
 
 def wrap(value: Value) -> Tensor:

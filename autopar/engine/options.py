@@ -11,7 +11,10 @@ class DeviceChoice(NamedTuple):
     backend: str = "cpu"
     """The name of a folder in `backend/`."""
     is_gpu: bool = False
-    allows_tf32: bool = False
+    gpu_index: int | None = None
+    """Among the visible GPUs. None stands for that of the local rank."""
+    tf32_matmuls: bool = False
+    tf32_convolutions: bool = False
 
 
 class Options(NamedTuple):

@@ -9,7 +9,7 @@ from pathlib import Path
 
 import pytest
 
-from tests.cli.helpers import wait_until
+from tests.cli.helpers import start, wait_until
 from tests.mpi import run_ranks
 
 START = """\
@@ -61,7 +61,7 @@ def failure(tmp_path):
 
 
 @pytest.mark.parametrize("mode", ["auto_parallel", "data_parallel"])
-def test_one_rank_has_an_extra_batch(failure, mode):
+def test_one_rank_has_an_extra_batch(failure, mode, backend):
     messages = failure(f"""
         init()
         step, x = start("{mode}")
@@ -73,7 +73,7 @@ def test_one_rank_has_an_extra_batch(failure, mode):
     assert "rank 1 finished" in messages
 
 
-def test_exception_on_one_rank(failure):
+def test_exception_on_one_rank(failure, backend):
     messages = failure("""
         step, x = start()
         for index in range(3):
@@ -146,7 +146,7 @@ def test_exit_while_the_others_step(failure):
     assert "rank 2 finished by sys.exit(0) at @exit" in messages
 
 
-def test_error_inside_a_step_cannot_be_swallowed(failure):
+def test_error_inside_a_step_cannot_be_swallowed(failure, backend):
     assert "rank 0 failed" in failure("""
         start()
         show = autopar.jit(lambda x: (ops.print_(x), x.sum())[1])
@@ -159,7 +159,7 @@ def test_error_inside_a_step_cannot_be_swallowed(failure):
     """)
 
 
-def test_one_rank_reads_a_sharded_parameter(failure):
+def test_one_rank_reads_a_sharded_parameter(failure, backend):
     messages = failure("""
         start()
         weight = Parameter(np.ones(4), "w")
@@ -230,7 +230,7 @@ def test_communication_ops_that_dont_match(failure, body, expected):
     assert expected in failure(f"{start}\n{body}  # here\n", ranks=3)
 
 
-def test_a_stuck_rank_and_a_stopped_one_are_named(failure):
+def test_a_stuck_rank_and_a_stopped_one_are_named(failure, backend):
     messages = failure(
         """
         import signal, time
@@ -264,6 +264,44 @@ def test_a_rank_that_is_stuck_under_a_call_of_autopar_or_at_exit(failure, stuck)
     messages = failure(f"{before}\ninit(); context.set_auto_parallel_context(timeout=1)\n{stuck}\n")
     assert "rank 1 kept the others waiting" in messages
     assert re.search("rank 1 (computing|idle) at @here", messages)  # A starved rank looks idle.
+
+
+MIDWAY = """
+    import signal, time
+    start("data_parallel")
+    class Hook(ops.PrimitiveWithInfer):
+        infer_shape = infer_dtype = lambda self, x: x
+        def kernel(self, x):
+            if RANK and x[0]:
+                {fault}  # fault
+            return x
+    step = autopar.jit(lambda x: ops.all_reduce(Hook("Hook")(x)))
+    step(np.zeros(2, np.float32)).asnumpy()
+    context.set_auto_parallel_context(timeout=2)
+    step(np.ones(2, np.float32)).asnumpy()  # step
+"""
+
+
+@pytest.mark.parametrize(
+    ("fault", "expected"),
+    [
+        ("os.kill(os.getpid(), signal.SIGSTOP)", "rank 1 silent: stopped"),
+        ("time.sleep(1000)", "rank 1 idle at @fault"),
+        ("1 / 0", "rank 1 failed"),
+    ],
+)
+def test_a_rank_that_fails_while_the_other_is_in_a_collective_is_named(failure, backend, fault, expected):
+    messages = failure(MIDWAY.format(fault=fault))
+    assert expected in messages and "rank 0 failed" not in messages
+
+
+def test_a_rank_that_is_killed_while_the_other_is_in_a_collective_is_named(tmp_path, backend):
+    fault = "os.kill(os.getpid(), signal.SIGKILL)"
+    (script := tmp_path / "job.py").write_text(START + textwrap.dedent(MIDWAY.format(fault=fault)))
+    job = start("run", "-n", 2, script)
+    _, messages = job.communicate(timeout=60)
+    assert job.returncode and re.search("rank 1 .* was killed by SIGKILL", messages)
+    assert "rank 0 failed" not in messages
 
 
 def test_groups_that_wait_for_each_other_need_no_timeout(failure):

@@ -7,6 +7,7 @@ from pathlib import Path
 
 import pytest
 
+from tests.backends import ENVIRONMENTS
 from tests.mpi import run_ranks
 
 JOBS = Path(__file__).with_name("jobs")
@@ -27,29 +28,39 @@ RANK_COUNTS = {
 }
 
 
+# Each rank takes seconds to import PyTorch, so that back end runs a job on one count of ranks.
+RUNS = [
+    (job, ranks, backend)
+    for job, counts in RANK_COUNTS.items()
+    for ranks, backend in [*((count, "cpu") for count in counts), (3 if 3 in counts else counts[0], "torch")]
+    if backend == "cpu" or ranks <= 4
+]
+
+
 @functools.cache
-def outcome(job, ranks):
+def outcome(job, ranks, backend):
     with tempfile.TemporaryDirectory() as folder:
-        return run_ranks(ranks, JOBS / f"{job}.py", folder, check=False, timeout=240)
+        return run_ranks(
+            ranks, JOBS / f"{job}.py", folder, check=False, timeout=400, env=ENVIRONMENTS[backend]
+        )
 
 
 @pytest.mark.parametrize(
-    ("job", "ranks", "check"),
+    ("job", "ranks", "kind", "check"),
     [
-        (job, ranks, check)
-        for job, counts in RANK_COUNTS.items()
-        for ranks in counts
+        (job, ranks, kind, check)
+        for job, ranks, kind in RUNS
         for check in re.findall(
             r"^(?:def| +) ?(check_\w+)[(,]", (JOBS / f"{job}.py").read_text(), re.MULTILINE
         )
     ],
 )
-def test_check_passes_on_every_rank(job, ranks, check):
-    result = outcome(job, ranks)
+def test_check_passes_on_every_rank(job, ranks, kind, check):
+    result = outcome(job, ranks, kind)
     assert result.stdout.splitlines().count(f"passed {check}") == ranks, result.stderr
 
 
-@pytest.mark.parametrize(("job", "ranks"), [(job, counts[0]) for job, counts in RANK_COUNTS.items()])
-def test_job_ends_well(job, ranks):
-    result = outcome(job, ranks)
+@pytest.mark.parametrize(("job", "ranks", "kind"), RUNS)
+def test_job_ends_well(job, ranks, kind):
+    result = outcome(job, ranks, kind)
     assert (result.returncode, result.stderr) == (0, "")

@@ -39,7 +39,7 @@ if communication.get_rank() == 0:
 """
 
 
-def test_the_losses_under_a_tight_limit_are_those_without():
+def test_the_losses_under_a_tight_limit_are_those_without(backend):
     free, tight, least = json.loads(run_ranks(2, JOB).stdout)
     assert least["peak"] < tight["peak"] <= free["peak"] * 4 // 5
     assert free["recomputed"] == 0 < least["recomputed"]

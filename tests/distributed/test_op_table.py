@@ -5,6 +5,7 @@ from pathlib import Path
 
 import pytest
 
+from tests.backends import BACKENDS, ENVIRONMENTS
 from tests.mpi import run_ranks
 from tests.ops.table import all_cases
 
@@ -16,12 +17,19 @@ link = { latency_microseconds = 0, gb_per_second = 1e6 }
 """
 
 
-@pytest.fixture(scope="module")
-def reports(tmp_path_factory):
+@pytest.fixture(scope="module", params=BACKENDS)
+def reports(request, tmp_path_factory):
     folder = tmp_path_factory.mktemp("op_table")
     cluster = folder / "cluster.toml"
     cluster.write_text(SLOW_DEVICES_AND_FREE_LINKS)
-    run_ranks(RANKS, Path(__file__).with_name("jobs") / "op_table.py", cluster, folder, timeout=600)
+    run_ranks(
+        RANKS,
+        Path(__file__).with_name("jobs") / "op_table.py",
+        cluster,
+        folder,
+        timeout=600,
+        env=ENVIRONMENTS[request.param],
+    )
     return [json.loads((folder / f"{rank}.json").read_text()) for rank in range(RANKS)]
 
 

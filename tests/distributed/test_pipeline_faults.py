@@ -28,6 +28,6 @@ step(ids, y)
         ("if get_rank(): net[1].weight.asnumpy()", "rank 1 began to read '1.weight'"),
     ],
 )
-def test_the_job_ends_and_says_why(fault, message):
+def test_the_job_ends_and_says_why(fault, message, backend):
     result = run_ranks(2, JOB.format(fault=fault), check=False, timeout=60)
     assert result.returncode != 0 and message in result.stderr, result.stderr

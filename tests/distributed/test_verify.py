@@ -3,6 +3,7 @@ import json
 import numpy as np
 import pytest
 
+from tests.backends import BACKENDS, ENVIRONMENTS
 from tests.mpi import run_ranks
 
 SCRIPT = """
@@ -74,7 +75,7 @@ def slightly_wrong(self, piece, a, b):
     return [product * (error if rank == 1 and 5 in b.shape else 1.0)]
 
 
-Contract.on_piece, error = slightly_wrong, 1.001
+Contract.partition_rule, error = slightly_wrong, 1.001
 checked = parallel.verify(Faulty(), data.random((7, 6), np.float32))
 found["wrong"] = [bool(checked), checked.first_op, checked.tensor]
 error = 2.0
@@ -83,11 +84,11 @@ open(f"{sys.argv[1]}/{rank}.json", "w").write(json.dumps(found))
 """
 
 
-@pytest.fixture(scope="module")
-def found(tmp_path_factory):
+@pytest.fixture(scope="module", params=BACKENDS)
+def found(request, tmp_path_factory):
     folder = tmp_path_factory.mktemp("verify")
     (script := folder / "script.py").write_text(SCRIPT)
-    run_ranks(3, script, folder)
+    run_ranks(3, script, folder, env=ENVIRONMENTS[request.param])
     first, *others = (json.loads((folder / f"{rank}.json").read_text()) for rank in range(3))
     assert others == [first, first]
     return first

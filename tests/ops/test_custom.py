@@ -38,7 +38,7 @@ class Halves(ops.PrimitiveWithInfer):
         return x[:cut], x[cut:]
 
 
-def test_value_and_two_derivatives(mode):
+def test_value_and_two_derivatives(mode, backend):
     x = Tensor([[3.0, 4.0]])
     value, gradient = autopar.value_and_grad(RowNorm(2.0))(x)
     second = autopar.grad(lambda x: autopar.grad(RowNorm(2.0))(x)[0, 0])(x)
@@ -47,7 +47,7 @@ def test_value_and_two_derivatives(mode):
     np.testing.assert_allclose(second.asnumpy(), [[2 * 16 / 125, -2 * 12 / 125]], rtol=1e-5)
 
 
-def test_several_results_and_an_argument_that_is_no_tensor(mode):
+def test_several_results_and_an_argument_that_is_no_tensor(mode, backend):
     halves = Halves()
     parts = autopar.jit(lambda x: (*halves(x, 1), *halves(x, 2)))(Tensor([1, 2, 3]))
     assert [part.tolist() for part in parts] == [[1], [2, 3], [1, 2], [3]]

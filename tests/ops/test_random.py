@@ -58,7 +58,7 @@ class Noise(nn.Cell):
         return ops.stack([self.own((4,)), self.own((4,)), ops.rand(4, seed=11), ops.rand(4, seed=11)])
 
 
-def test_a_seed_gives_one_sequence_that_goes_on_from_call_to_call(mode):
+def test_a_seed_gives_one_sequence_that_goes_on_from_call_to_call(mode, backend):
     def two_calls(global_seed):
         autopar.set_seed(global_seed)
         net = Noise()

@@ -90,6 +90,6 @@ def test_slice_bounds_may_be_known_tensors():
     assert autopar.jit(lambda x: x[start : start + 2])(Tensor([5, 6, 7, 8])).tolist() == [6, 7]
 
 
-def test_an_index_out_of_range_names_the_line(mode):
+def test_an_index_out_of_range_names_the_line(mode, backend):
     with pytest.raises(IndexError, match=r"test_subscript.py:\d+.*index 3 is out of range"):
-        autopar.jit(lambda x, i: x[i])(Tensor([1, 2, 3]), Tensor([0, 3]))
+        autopar.jit(lambda x, i: x[i])(Tensor([1, 2, 3]), Tensor([0, 3])).asnumpy()

@@ -36,6 +36,22 @@ def test_values(name):
         assert_same(case.run(function, case.tensors(dtype)), expected, case.tolerance)
 
 
+@pytest.mark.parametrize("backend", ["torch"], indirect=True)
+@pytest.mark.parametrize("name", CASES)
+def test_values_and_gradients_in_pytorch(name, backend):
+    case = CASES[name]
+    found = case.run(autopar.jit(lambda *inputs: case.function(*inputs)), case.tensors(np.float32))
+    expected = case.expected(np.float32) if case.oracle else case.run(case.function, case.tensors(np.float32))
+    assert_same(found, expected, case.tolerance)
+    if point := list(map(Tensor, case.point())):
+        gradients = autopar.grad(case.objective, tuple(range(len(point))))
+        assert_same(
+            case.run(autopar.jit(lambda *xs: gradients(*xs)), point),
+            case.run(gradients, point),
+            case.tolerance,
+        )
+
+
 def slope_along(function, directions):
     def slope(*point):
         gradients = flattened(autopar.grad(function, tuple(range(len(point))))(*point))

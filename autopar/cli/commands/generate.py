@@ -12,6 +12,7 @@ from ...models import from_pretrained
 from ...models.pretrained import locate
 from ..config import Sample, Train
 from ..data.tokenizer import Subwords, Tokenizer, continuation
+from ..devices import add_device_argument, use_device
 from ..errors import CommandError
 from ..training.build import language_model
 from ..training.load import trained_model
@@ -21,7 +22,7 @@ from ..training.run_folder import RunFolder
 
 def configure(parser: argparse.ArgumentParser) -> None:
     parser.usage = (
-        "%(prog)s DIR [--prompt TEXT] [--chat] [--length N] [--temperature T] [--top-k K] [--seed N]"
+        "%(prog)s DIR [--prompt TEXT] [--chat] [--length N] [--temperature T] [--top-k K] [OPTIONS]"
     )
     parser.add_argument("model", metavar="DIR", help="a run's folder, or a pretrained model's folder or name")
     parser.add_argument(
@@ -34,6 +35,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--temperature", type=float, metavar="T", help="0 always takes the likeliest token")
     parser.add_argument("--top-k", type=int, metavar="K", help="draw among the K likeliest; 0 is among all")
     parser.add_argument("--seed", type=int, metavar="N", help="default: the run's train.seed, or 0")
+    add_device_argument(parser)
 
 
 def execute(arguments: argparse.Namespace) -> int:
@@ -46,6 +48,7 @@ def execute(arguments: argparse.Namespace) -> int:
     if arguments.seed is not None:
         convert({"seed": arguments.seed}, Train, "the flags")
 
+    device = use_device(arguments.device)
     tokenizer: Tokenizer
     if (folder := RunFolder(Path(arguments.model))).config.exists():
         job, model, _ = trained_model(folder)
@@ -56,6 +59,7 @@ def execute(arguments: argparse.Namespace) -> int:
         tokenizer, sample, seed = Subwords(source), Sample(), 0
     sample = msgspec.structs.replace(sample, **given)
     tokenizer.encode_prompt(sample)  # if it is refused, nothing is printed
+    print(device, file=sys.stderr)
     written = continuation(model, tokenizer, sample, seed if arguments.seed is None else arguments.seed)
     for piece in itertools.chain([sample.prompt], written, "\n"):
         print(

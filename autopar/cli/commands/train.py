@@ -18,6 +18,7 @@ from ..config import Job, as_toml, load_without_devices, require_same_training
 from ..data.batches import TextData, token_bytes
 from ..data.corpus import is_json_lines, looks_like_json_lines
 from ..data.tokenizer import Bytes, Subwords
+from ..devices import add_device_argument, require_device, why_on_cpu
 from ..errors import CommandError
 from ..launch.hosts import Hosts, add_host_arguments, chosen_hosts
 from ..launch.launcher import HOPELESS, Ranks, add_restart_argument, command_for, rank_count
@@ -42,6 +43,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
         "--resume", action="store_true", help="go on with the run in --out, or in a folder given as CONFIG"
     )
     parser.add_argument("--verify", action="store_true", help="first check a step against one rank's")
+    add_device_argument(parser)
     add_host_arguments(parser)
     add_restart_argument(parser)
     add_profile_argument(parser)
@@ -57,7 +59,10 @@ def _pinned(job: Job) -> Job:
     return replace(job, model=replace(job.model, revision=folder.name))
 
 
-def _require_trainable(job: Job, hosts: Hosts) -> None:
+def _require_trainable(job: Job, hosts: Hosts, device: str) -> None:
+    reason = why_on_cpu(device)
+    if not hosts:  # Other hosts may have GPUs that this one lacks, and their ranks will say.
+        require_device(device, reason)
     if job.model.vocabulary < Bytes.size:
         raise CommandError(f"model.vocabulary: training reads bytes, so it should be at least {Bytes.size}")
     model, _, step = build(job)
@@ -69,7 +74,7 @@ def _require_trainable(job: Job, hosts: Hosts) -> None:
             )
     needed = sum(tensor.nbytes for tensor in step.get_parameters())
     available = own_memory() * max(1, len(hosts))
-    if needed > available:
+    if needed > available and reason and device != "gpu":  # On GPUs, the ranks' planner will say.
         raise CommandError(
             f"this model is too large to train here: its weights and optimizer state alone take {size_text(needed)}, "
             f"and there is {size_text(available)} of memory. `autopar plan` plans it without running it."
@@ -128,15 +133,15 @@ def execute(arguments: argparse.Namespace) -> int:
         if resumes:
             log = stack.enter_context(folder.locked_log())
             job, done = _to_resume(job, folder)
-            _require_trainable(job, hosts)
+            _require_trainable(job, hosts, arguments.device)
             data, doing = _prepare(job, folder), f"Resuming {folder.path} after step {done}"
             stack.enter_context(profiling(arguments.profile))
             folder.cut_metrics(done)
-            for outdated in (folder.plan, folder.verified):
+            for outdated in (folder.device, folder.plan, folder.verified):
                 outdated.unlink(missing_ok=True)
         else:
             job, done = _pinned(job), 0
-            _require_trainable(job, hosts)
+            _require_trainable(job, hosts, arguments.device)
             with RunFolder.create(arguments.out, config.stem) as folder:
                 log = stack.enter_context(folder.locked_log())
                 data, doing = _prepare(job, folder), f"Training {config.stem}"
@@ -154,7 +159,8 @@ def _follow(
     job: Job, folder: RunFolder, arguments: argparse.Namespace, hosts: Hosts, log: BinaryIO, display: Display
 ) -> int:
     # -P: a file in the working directory must not stand in for a module that the trainer imports.
-    trainer = ["-P", "-m", "autopar.cli.training.trainer", str(folder.path), *["--verify"] * arguments.verify]
+    trainer = ["-P", "-m", "autopar.cli.training.trainer", str(folder.path), arguments.device]
+    trainer += ["--verify"] * arguments.verify
     command, logged = command_for(job.parallel.ranks, trainer, hosts), log.tell()
     streams = {"stdin": subprocess.DEVNULL, "stdout": log, "stderr": log}
     with Ranks(command, True, arguments.max_restarts, display.say, **streams) as ranks, display:

@@ -47,7 +47,7 @@ class Display:
             transient=True,
         )
         self._task = self._bar.add_task("planning", total=job.train.steps, completed=done)
-        self._unshown = [folder.plan, folder.verified]
+        self._unshown = [folder.device, folder.plan, folder.verified]
         self._seconds: list[float] = []
         self._last_line_at = -math.inf
 
@@ -68,8 +68,11 @@ class Display:
         arrived = history[bisect.bisect(history, self._shown, key=lambda metrics: metrics.step) :]
         for file in [file for file in self._unshown if file.exists()]:
             report = file.read_text(encoding="utf-8")
-            self.say("\n{}\n".format(report.partition("\n\n")[0]) if file is self._folder.plan else report)
             self._unshown.remove(file)
+            if file is self._folder.device:
+                self.say(report.rstrip())
+                continue
+            self.say("\n{}\n".format(report.partition("\n\n")[0]) if file is self._folder.plan else report)
             self._bar.update(self._task, description="compiling")
         self._shown = history[-1].step if history else 0  # a restart goes back to a checkpoint
         self._seconds = [metrics.step_seconds for metrics in history[-20:]]

@@ -32,6 +32,7 @@ class RunFolder:
     def __init__(self, path: Path) -> None:
         self.path = path
         self.config = path / "config.toml"
+        self.device = path / "device.txt"
         self.plan = path / "plan.txt"
         self.verified = path / "verify.txt"
         self.metrics = path / "metrics.jsonl"

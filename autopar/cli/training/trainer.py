@@ -1,4 +1,4 @@
-"""What each rank of `autopar train` runs: `python -m autopar.cli.training.trainer FOLDER [--verify]`.
+"""What each rank of `autopar train` runs: `python -m autopar.cli.training.trainer FOLDER DEVICE [--verify]`.
 
 It always goes on from the folder's newest checkpoint, so starting it again is all that a restart takes.
 """
@@ -9,7 +9,7 @@ import time
 from pathlib import Path
 
 from ... import communication, context, nn, parallel
-from ...engine.distributed.resources import own_memory
+from ...engine.backend.base import backend_for
 from ...engine.distributed.signals import should_stop, stop_on_signals
 from ...engine.planner.memory.fitted_plan import DoesNotFit
 from ...engine.planner.search.presets import StrategyError
@@ -17,6 +17,7 @@ from ...engine.sharding.cluster import load_cluster
 from ..config import Job, load_job
 from ..data.batches import IGNORED, TextData
 from ..data.tokenizer import continuation
+from ..devices import use_device
 from ..errors import CommandError
 from ..launch.launcher import HOPELESS
 from .build import build, changed_by, use_devices
@@ -38,16 +39,18 @@ def _heed_real_memory(job: Job) -> None:
     """A cluster file may describe larger devices than the ones that the job runs on."""
     stated = load_cluster(job.parallel.cluster).device.memory_bytes if job.parallel.cluster else None
     if stated and not job.parallel.memory_limit:
-        context.set_auto_parallel_context(memory_limit=min(stated, own_memory()))
+        real = backend_for(context._options().runs_on).memory_limit()
+        context.set_auto_parallel_context(memory_limit=min(stated, real))
 
 
-def train(job: Job, folder: RunFolder, verifies: bool) -> None:
+def train(job: Job, folder: RunFolder, device: str, verifies: bool) -> None:
     is_writer = communication.get_rank() == 0
 
     def write(file: Path, text: str) -> None:
         if is_writer:
             folder.write(file, text)
 
+    write(folder.device, f"{use_device(device)}\n")
     use_devices(job.parallel, communication.get_group_size(), job.train.accumulate)
     _heed_real_memory(job)
     data = TextData(job, folder.tokens)
@@ -91,12 +94,12 @@ def train(job: Job, folder: RunFolder, verifies: bool) -> None:
     write(folder.sample, job.sample.prompt + "".join(written))
 
 
-def main(path: str, *flags: str) -> int:
+def main(path: str, device: str, *flags: str) -> int:
     stop_on_signals()
     communication.init()
     folder = RunFolder(Path(path))
     try:
-        train(load_job(folder.config), folder, "--verify" in flags)
+        train(load_job(folder.config), folder, device, "--verify" in flags)
     except (CommandError, CheckpointError) as error:  # every rank has raised it
         if communication.get_rank() == 0:
             print(error, file=sys.stderr)

@@ -10,6 +10,7 @@ from typing import Any, NamedTuple, Protocol
 import numpy as np
 
 from .. import registry
+from ..distributed.transfers import Regions, transfer
 from ..ir.types import TensorType
 from ..options import DeviceChoice
 from ..sharding.cluster import Cluster
@@ -105,6 +106,8 @@ class Executable(ABC):
 class Backend(ABC):
     """A device, and the compiler and the transport that go with it."""
 
+    name: str
+    """Of the device, for people."""
     is_host: bool
     """Whether its arrays are NumPy's."""
     prefetches: bool
@@ -137,6 +140,12 @@ class Backend(ABC):
     @abstractmethod
     def to_host(self, array: DeviceArray, dtype: np.dtype) -> np.ndarray:
         """The inverse of `from_host`. It waits for the device."""
+
+    def gather(self, block: DeviceArray, type: TensorType, regions: Regions) -> DeviceArray:
+        """A small tensor, whole, from each rank's block of it. All ranks must have agreed to call this."""
+        return self.from_host(
+            transfer(self.to_host(block, type.dtype), regions, (type.region,) * len(regions))
+        )
 
     def connect(self, links: Sequence[tuple[int, int]]) -> None:  # noqa: B027
         """Prepare for messages on each link, a sender and a receiver. Both of those ranks call this together."""

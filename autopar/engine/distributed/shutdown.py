@@ -21,6 +21,7 @@ _MOMENT_SECONDS = 0.5
 _process = os.getpid()
 _exited_at = ""
 _meets_at_exit = False
+_last_calls: list[Callable[[], None]] = []
 
 
 def fail(error: BaseException) -> NoReturn:
@@ -110,3 +111,10 @@ def _meet_at_exit() -> None:
     if _is_awaited():
         join().all_gather_object("finished", where=_exited_at)
         join().watchdog.stop()
+    while _last_calls:
+        _last_calls.pop()()
+
+
+def after_exit_barrier(call: Callable[[], None]) -> None:
+    """Make this call at exit, once no other rank can still need this one."""
+    _last_calls.append(call)

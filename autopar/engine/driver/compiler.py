@@ -151,14 +151,14 @@ class CompiledFunction:
         token = 0
         if step.collectives:
             require_launch(options.ranks, options.rank)
-            token = consistency.require_same_collectives(self._activity, step.collectives)
+            token = consistency.require_same_collectives(self._activity(options), step.collectives)
         return BoundCall(self.name, step, [None] * len(inputs), token)
 
     def _prepare_together(
         self, arguments: Arguments, inputs: Sequence[Variable], options: Options
     ) -> BoundCall:
         require_launch(options.ranks, options.rank)
-        activity, own = self._activity, list(map(peek, inputs))
+        activity, own = self._activity(options), list(map(peek, inputs))
         whole, arrivals = consistency.global_inputs(activity, own, options)
         shardings = input_shardings(whole, options)
         remaining = iter(whole)
@@ -177,9 +177,11 @@ class CompiledFunction:
         )
         return BoundCall(self.name, step, arrivals, consistency.new_token())
 
-    @property
-    def _activity(self) -> str:
-        return f"began a step of {self.name}"
+    def _activity(self, options: Options) -> str:
+        """What the ranks must agree that they do. Those on different back ends couldn't reach each other."""
+        device = options.runs_on
+        where = " on a GPU" if device.is_gpu else " in PyTorch" if device.backend == "torch" else ""
+        return f"began a step of {self.name}{where}"
 
     def _find(self, arguments: Arguments, shardings: Shardings, options: Options) -> CompiledStep | None:
         versions = self._steps.get((signature(arguments), shardings, options), [])

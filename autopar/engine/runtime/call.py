@@ -113,7 +113,8 @@ def _result(placement: Placement, backend: Backend, name: str) -> Callable[[Devi
     """How to make a result of the block that the program gives. One on a device stays there until it is read."""
     value = functools.partial(Value, placement.type, is_global=len(placement.regions) > 1)
     if placement.is_split and placement.type.nbytes <= GATHERED_BYTES:
-        return lambda array: value(placement.gathered(backend.to_host(array, placement.type.dtype)))
+        whole = _result(placement.replicated, backend, name)
+        return lambda array: whole(backend.gather(array, placement.type, placement.regions))
     if placement.is_split or not backend.is_host:
         return lambda array: value(Shard(placement, backend, array, name))
     return value

@@ -49,6 +49,13 @@ class Placement:
     def is_split(self) -> bool:
         return any(region != self.type.region for region in self.regions)
 
+    @functools.cached_property
+    def replicated(self) -> "Placement":
+        """The placement in which every rank has the whole tensor."""
+        return Placement(
+            self.type, Sharding.replicated(Mesh((len(self.regions),)), self.type.ndim), self.rank
+        )
+
     def gathered(self, block: np.ndarray) -> np.ndarray:
         """The whole tensor, from this rank's block. If it is split, all ranks must have agreed to call this."""
         if not self.is_split:

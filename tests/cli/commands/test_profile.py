@@ -16,7 +16,7 @@ for _ in range(60):
 """
 
 
-def test_the_trace_has_every_ranks_calls_inside_their_steps(tmp_path):
+def test_the_trace_has_every_ranks_calls_inside_their_steps(tmp_path, backend):
     (tmp_path / "script.py").write_text(SCRIPT)
     _, err = autopar("run", "-n", 2, "--profile", "trace.json", "script.py", cwd=tmp_path)
     assert re.search(r"^TrainOneStepCell +50( +[\d.]+ [um]?s){4}$", err, re.MULTILINE), err

@@ -20,6 +20,7 @@ from autopar.engine.ir.primitives.indexing import Gather, Scatter
 from autopar.engine.ir.primitives.reduction import CumulativeSum, reduce
 from autopar.engine.ir.primitives.shape import broadcast, concat, pad, reshape, slice_axis, transpose
 from autopar.engine.ir.types import BFLOAT16, TensorType
+from tests.backends import run_in_torch
 
 GRAPHS = int(os.environ.get("AUTOPAR_RANDOM_GRAPHS", 90))
 SIZES = [1, 1, 2, 2, 3, 3, 4, 5, 6, 7, 8, 16, 17, 32, 37]
@@ -217,3 +218,14 @@ def test_compiled_equals_reference(seed):
     outputs = executable.run(inputs, state)
     for found, wanted in zip([*outputs, *state], expected, strict=True):
         np.testing.assert_array_equal(found, wanted, f"{case.graph}\n{executable.program}", strict=True)
+
+
+@pytest.mark.parametrize(
+    ("seed", "kind"),
+    [*((seed, "torch") for seed in range(5 * GRAPHS)), *((seed, "inductor") for seed in range(GRAPHS // 15))],
+)
+def test_pytorch_equals_reference(seed, kind):
+    case = RandomGraph(seed)
+    expected = evaluate(case.graph, [*case.inputs, *case.state])
+    for found, wanted in zip(run_in_torch(case.graph, case.inputs, case.state, kind), expected, strict=True):
+        np.testing.assert_array_equal(found, wanted, str(case.graph), strict=True)

@@ -270,7 +270,7 @@ def inputs(x, n):
 
 @pytest.mark.parametrize("function", PROGRAMS, ids=lambda function: function.__name__)
 @pytest.mark.parametrize("order", [0, 1, 2])
-def test_compiled_equals_python(function, order):
+def test_compiled_equals_python(function, order, backend):
     for _ in range(order):
         function = autopar.grad(function)
     compiled = jit(function)
@@ -347,7 +347,7 @@ class Counter(nn.Cell):
         return before + x * self.weight
 
 
-def test_effects_in_loops_happen_once_and_in_order_under_a_gradient(mode, capsys):
+def test_effects_in_loops_happen_once_and_in_order_under_a_gradient(mode, backend, capsys):
     net = Counter()
     by_x, by_weight = autopar.grad(net, 0, net.weight)(Tensor(3.0), Tensor(4))
     assert (int(net.count), float(net.weight), float(by_x)) == (4, 4.0, 6.0)
@@ -441,7 +441,7 @@ def test_cells_chosen_by_an_index_get_their_own_gradients(mode):
         function(Tensor([[1.0, 2.0]]), Tensor(3))
 
 
-def test_raise_and_assert_wait_for_their_path(mode):
+def test_raise_and_assert_wait_for_their_path(mode, backend):
     class Root(nn.Cell):
         def construct(self, x):
             assert x != 7, "not seven"

@@ -64,7 +64,7 @@ def blank(*shape, dtype=autopar.float32):
         lambda net: nn.PipelineCell(nn.MicroBatchInterleaved(net), 3),
     ],
 )
-def test_losses_and_gradients_of_micro_batches_add_up(wrap, mode):
+def test_losses_and_gradients_of_micro_batches_add_up(wrap, mode, backend):
     context.set_context(mode=mode)
     net = Net(lambda y, x: (y * y).mean())
     loss, (d_x, (d_w,)) = autopar.value_and_grad(wrap(net), 0, net.trainable_params())(Tensor(X))
@@ -72,7 +72,7 @@ def test_losses_and_gradients_of_micro_batches_add_up(wrap, mode):
     assert_close((loss, d_x, d_w), tuple(map(Tensor, ((y * y).sum() / 8, y @ w.T / 4, X.T @ y / 4))))
 
 
-def test_each_micro_batch_reads_what_the_one_before_wrote():
+def test_each_micro_batch_reads_what_the_one_before_wrote(backend):
     class Smoothing(nn.Cell):
         def __init__(self):
             super().__init__()
@@ -113,7 +113,7 @@ LOSSES = {
 
 
 @pytest.mark.parametrize("loss", LOSSES.values(), ids=LOSSES)
-def test_accumulation_gives_the_numbers_of_the_whole_batch(loss):
+def test_accumulation_gives_the_numbers_of_the_whole_batch(loss, backend):
     expected = gradients(Net(loss))
     context.set_auto_parallel_context(grad_accumulation_step=4)
     with warnings.catch_warnings(action="error"):
@@ -139,7 +139,7 @@ def test_a_step_that_cannot_accumulate_runs_whole_and_says_why(loss, rows, reaso
         assert_close(gradients(Net(loss), X[:rows]), expected)
 
 
-def test_sixteen_bit_gradients_are_added_up_in_float32():
+def test_sixteen_bit_gradients_are_added_up_in_float32(backend):
     net = Net(lambda y, x: y.sum())
     net.w = Parameter(Tensor(np.zeros((4, 4)), autopar.bfloat16))
     gradient = autopar.grad(nn.PipelineCell(net, 512), None, net.w)(ops.ones((512, 4), autopar.bfloat16))

@@ -26,6 +26,7 @@ _PIPELINE_TAG = 1000
 
 
 class CpuBackend(Backend):
+    name = "the CPU"
     is_host = prefetches = True
     default_cluster = Cluster()
 

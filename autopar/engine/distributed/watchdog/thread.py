@@ -38,6 +38,8 @@ _SURE_TO_END = tuple(
         "engine/report",
         "engine/backend/cpu/lowering",
         "engine/backend/cpu/codegen",
+        "engine/backend/torch/fx_graph",
+        "engine/backend/torch/inductor",
         "train/_storage",
     )
 )

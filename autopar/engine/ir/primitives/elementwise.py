@@ -108,7 +108,9 @@ def _divide(a: np.ndarray, b: np.ndarray) -> np.ndarray:
 
 def _power(a: np.ndarray, b: np.ndarray) -> np.ndarray:
     # NumPy refuses negative powers of integers; here they round towards zero.
-    return a**b if is_float(a.dtype) else np.where(b < 0, a ** (b % 2) * (np.abs(a) == 1), a ** np.abs(b))
+    return (
+        a**b if is_float(a.dtype) else np.where(b < 0, a ** (b % 2) * (np.abs(a) == 1), a ** np.maximum(b, 0))
+    )
 
 
 def _power_by_exponent(d: Value, y: Value, a: Value, b: Value) -> Value:

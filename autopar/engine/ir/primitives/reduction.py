@@ -107,7 +107,8 @@ class Argsort(Primitive):
         return TensorType(x.shape, INT64)
 
     def evaluate(self, x: np.ndarray) -> np.ndarray:
-        return np.argsort(x, self.axis, kind="stable").astype(INT64, copy=False)
+        wide = x.astype(accumulator(x.dtype), copy=False)  # one NaN would derail a sort of bfloat16
+        return np.argsort(wide, self.axis, kind="stable").astype(INT64, copy=False)
 
     def factors(self, x: TensorType) -> FactorRule:
         rest = axis_factors(x.ndim, whole=[self.axis])

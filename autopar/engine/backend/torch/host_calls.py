@@ -1,0 +1,63 @@
+"""The nodes that run in Python between compiled segments: messages, control flow, callbacks and users' ops."""
+
+from collections.abc import Callable, Sequence
+
+import torch
+
+from ...ir.graph import Graph, Node
+from ...ir.primitive import Opaque
+from ...ir.primitives.collective import Collective
+from ...ir.primitives.control import ControlFlow
+from ...ir.primitives.pipeline import Receive, Send
+from ..base import Channels, Executable
+from .device import Device
+
+HostCall = Callable[..., Sequence[torch.Tensor]]
+
+
+def runs_on_host(node: Node) -> bool:
+    primitive = node.primitive
+    return isinstance(primitive, Send | Receive | Opaque) and not isinstance(primitive, Collective)
+
+
+def host_call(
+    node: Node, device: Device, channels: Channels | None, load: Callable[[Graph], Executable]
+) -> HostCall:
+    """The node as a function of tensors. Its results are contiguous, and have memory of their own."""
+    primitive = node.primitive
+
+    def send(block: torch.Tensor) -> Sequence[torch.Tensor]:
+        assert channels and isinstance(primitive, Send)
+        channels.send(primitive.channel, block)
+        return ()
+
+    def receive() -> Sequence[torch.Tensor]:
+        assert channels and isinstance(primitive, Receive)
+        channels.receive(primitive.channel, block := device.empty(primitive.type))
+        return (block,)
+
+    bodies = {body: load(body) for body in primitive.bodies.values()}
+
+    def run_body(body: Graph, operands: Sequence[torch.Tensor]) -> Sequence[torch.Tensor]:
+        results = bodies[body].run(operands, ())
+        device.synchronize()  # as reading the next condition would, but under the watchdog
+        return results
+
+    def steer(*operands: torch.Tensor) -> Sequence[torch.Tensor]:
+        assert isinstance(primitive, ControlFlow)
+        device.synchronize()
+        results = primitive.steer(run_body, *operands)
+        return [result.clone(memory_format=torch.contiguous_format) for result in results]
+
+    def reference_kernel(*operands: torch.Tensor) -> Sequence[torch.Tensor]:
+        arrays = [device.to_host(x, value.dtype) for x, value in zip(operands, node.inputs, strict=True)]
+        return [device.from_host(result.copy()) for result in primitive.results(*arrays)]
+
+    match primitive:
+        case Send():
+            return send
+        case Receive():
+            return receive
+        case ControlFlow():
+            return steer
+    return reference_kernel

@@ -1,0 +1,55 @@
+"""Compiling an FX graph with Inductor, without Dynamo or autograd. Its private entry points are used only here."""
+
+import os
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+
+from ...ir.types import TensorType
+from ...util import disk_cache
+from .dtypes import torch_dtype
+
+COMPILE_VARIABLE = "AUTOPAR_TORCH_COMPILE"
+
+_SETTINGS = {
+    # Every 16-bit result is rounded, fused or not, as on the CPU back end.
+    "emulate_precision_casts": True,
+    "eager_numerics.division_rounding": True,
+    # This folding takes x * 0 for 0, even if x is NaN.
+    "joint_graph_constant_folding": False,
+    # This one computes with an Iota as with an index, which may have only 32 bits.
+    "constant_and_index_propagation": False,
+    # The rules clamp every index.
+    "assert_indirect_indexing": False,
+    # Replicas must get the same bits, so no choice that changes the order of a sum may depend on a timing.
+    "deterministic": True,
+    # The planner's order of nodes is the one whose memory it predicted.
+    "reorder_for_locality": False,
+}
+
+# Inductor's default is under /tmp, where another user could leave code for it to load.
+os.environ.setdefault("TORCHINDUCTOR_CACHE_DIR", str(disk_cache.directory() / "inductor"))
+
+
+def compiles() -> bool:
+    """Whether to compile. If not, FX graphs run op by op, which starts at once."""
+    return os.environ.get(COMPILE_VARIABLE) != "0"
+
+
+def compile_graph(
+    module: torch.fx.GraphModule, types: Sequence[TensorType], device: torch.device
+) -> Callable[..., Any]:
+    """The module as a function of contiguous tensors of these types. Compiling allocates none of them."""
+    # These take seconds to import.
+    from torch._guards import TracingContext, tracing
+    from torch._inductor.compile_fx import compile_fx
+    from torch._subclasses import FakeTensorMode
+    from torch.fx.experimental.symbolic_shapes import ShapeEnv
+
+    # Without a ShapeEnv, Inductor would bypass its cache.
+    with FakeTensorMode(shape_env=ShapeEnv(), static_shapes=True) as mode:
+        examples = [torch.empty(type.shape, dtype=torch_dtype(type.dtype), device=device) for type in types]
+    with tracing(TracingContext(mode)):
+        compiled: Any = compile_fx(module, examples, config_patches=_SETTINGS)
+    return compiled

@@ -1,0 +1,320 @@
+"""Lowering rules: each primitive in ATen ops or functional collectives. `decompositions.py` has the others."""
+
+import functools
+import math
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple, Protocol
+
+import numpy as np
+import torch
+from torch.fx import Proxy
+
+from ...ir.factors import Combine
+from ...ir.graph import Value
+from ...ir.primitive import Primitive
+from ...ir.primitives.collective import AllGather, AllReduce, AllToAll, BroadcastFrom, ReduceScatter
+from ...ir.primitives.contraction import Contract
+from ...ir.primitives.creation import Constant, Iota
+from ...ir.primitives.elementwise import Cast, Elementwise
+from ...ir.primitives.indexing import CheckIndices, Gather, Scatter
+from ...ir.primitives.markers import Marker
+from ...ir.primitives.reduction import Argsort, CumulativeSum, Reduce, neutral
+from ...ir.primitives.shape import Broadcast, Concat, Pad, Reshape, Slice, Transpose
+from ...ir.primitives.windows import Convolution, Unfold
+from ...ir.types import INT64, TensorType
+from .dtypes import aten, cast, sort_key, wide_dtype
+from .elementwise import elementwise
+from .process_groups import group_name
+
+c10d: Any = torch.ops._c10d_functional
+
+
+class Emitter(Protocol):
+    """What rules need of the FX graph that they add to, besides their operands."""
+
+    def full(self, type: TensorType, number: Any) -> Proxy: ...
+
+    def arange(self, size: int) -> Proxy: ...
+
+    def constant(self, constant: Constant) -> Proxy: ...
+
+    def check(self, check: CheckIndices, indices: Proxy) -> None: ...
+
+
+class Context(NamedTuple):
+    emit: Emitter
+    operands: Sequence[TensorType]
+    result: TensorType
+
+
+@functools.singledispatch
+def rule(primitive: Primitive, context: Context, *operands: Proxy) -> Any:
+    """The node's result. It isn't empty, unless the node has effects, but its operands may be."""
+    raise NotImplementedError(f"the PyTorch back end has no rule for '{primitive.name}'")
+
+
+@rule.register
+def _(primitive: Elementwise, context: Context, *operands: Proxy) -> Proxy:
+    return elementwise(primitive, operands, context.operands[-1].dtype)
+
+
+@rule.register
+def _(primitive: Cast, context: Context, x: Proxy) -> Proxy:
+    return cast(x, context.operands[0].dtype, primitive.dtype)
+
+
+@rule.register
+def _(primitive: Marker, context: Context, *operands: Proxy) -> tuple[Proxy, ...]:
+    return primitive.passed(operands)
+
+
+@rule.register
+def _(primitive: Constant, context: Context) -> Proxy:
+    value: Value = primitive.value
+    is_number = value.type.size == 1 and isinstance(value.data, np.ndarray)
+    return context.emit.full(value.type, value.data) if is_number else context.emit.constant(primitive)
+
+
+@rule.register
+def _(primitive: Iota, context: Context) -> Proxy:
+    return cast(context.emit.arange(primitive.size), INT64, primitive.dtype)
+
+
+@rule.register
+def _(primitive: Broadcast, context: Context, x: Proxy) -> Proxy:
+    return aten.expand(x, primitive.shape)
+
+
+@rule.register
+def _(primitive: Reshape, context: Context, x: Proxy) -> Proxy:
+    return aten.reshape(x, primitive.shape)
+
+
+@rule.register
+def _(primitive: Transpose, context: Context, x: Proxy) -> Proxy:
+    return aten.permute(x, primitive.order)
+
+
+@rule.register
+def _(primitive: Slice, context: Context, x: Proxy) -> Proxy:
+    rising = _rising(primitive.indices)
+    part = aten.slice(x, primitive.axis, rising[0], rising[-1] + 1, rising.step)
+    return part if rising == primitive.indices else aten.flip(part, [primitive.axis])
+
+
+@rule.register
+def _(primitive: Pad, context: Context, x: Proxy) -> Proxy:
+    if not primitive.indices:
+        return context.emit.full(context.result, 0)
+    axis, rising = primitive.axis, _rising(primitive.indices)
+    x = x if rising == primitive.indices else aten.flip(x, [axis])
+    if rising.step > 1:
+        zeros = context.emit.full(context.result, 0)
+        return aten.slice_scatter(zeros, x, axis, rising[0], rising[-1] + 1, rising.step)
+    later_axes = [0, 0] * (context.result.ndim - 1 - axis)
+    return aten.constant_pad_nd(x, [*later_axes, rising[0], primitive.size - 1 - rising[-1]])
+
+
+def _rising(indices: range) -> range:
+    return range(min(indices[0], indices[-1]), max(indices[0], indices[-1]) + 1, abs(indices.step))
+
+
+@rule.register
+def _(primitive: Concat, context: Context, *parts: Proxy) -> Proxy:
+    return aten.cat(
+        [part for part, type in zip(parts, context.operands, strict=True) if type.size], primitive.axis
+    )
+
+
+@rule.register
+def _(primitive: Unfold, context: Context, x: Proxy) -> Proxy:
+    window = primitive.window
+    return aten.slice(
+        aten.unfold(x, primitive.axis, window.span, window.stride), -1, 0, None, window.dilation
+    )
+
+
+@rule.register
+def _(primitive: Reduce, context: Context, x: Proxy) -> Proxy:
+    (type,), axes = context.operands, primitive.axes
+    if not type.size:
+        return context.emit.full(context.result, neutral(primitive.combine, type.dtype))
+
+    def reduced(x: Proxy) -> Proxy:
+        if primitive.combine == "prod":  # which takes one axis at a time
+            return functools.reduce(lambda partial, axis: aten.prod(partial, axis, True), axes, x)
+        return {"sum": aten.sum, "max": aten.amax, "min": aten.amin}[primitive.combine](x, axes, True)
+
+    return _combined(reduced, primitive.combine, x, type.dtype) if axes else x
+
+
+def _combined(function: Callable[[Proxy], Proxy], combine: Combine, x: Proxy, dtype: np.dtype) -> Proxy:
+    """A function that combines many elements of `x`, applied in the wide dtype."""
+    wide = wide_dtype(dtype)
+    ordered = (lambda x: sort_key(x, wide)) if combine in ("max", "min") else lambda x: x
+    return cast(ordered(function(ordered(cast(x, dtype, wide)))), wide, dtype)
+
+
+@rule.register
+def _(primitive: CumulativeSum, context: Context, x: Proxy) -> Proxy:
+    return _combined(lambda x: aten.cumsum(x, primitive.axis), "sum", x, context.result.dtype)
+
+
+@rule.register
+def _(primitive: Argsort, context: Context, x: Proxy) -> Proxy:
+    dtype = context.operands[0].dtype
+    keys = sort_key(cast(x, dtype, wide_dtype(dtype)), wide_dtype(dtype))
+    return aten.sort(keys, stable=True, dim=primitive.axis)[1]
+
+
+@rule.register
+def _(primitive: Contract, context: Context, a: Proxy, b: Proxy) -> Proxy:
+    """One matmul, or a batch of them. Letters keep their operand's order, so that reshapes stay views."""
+    sizes, result = primitive.sizes(*(type.shape for type in context.operands)), primitive.result
+    if not all(sizes.values()):
+        return context.emit.full(context.result, 0)
+    left, right = primitive.left, primitive.right
+    batch = [letter for letter in result if letter in left and letter in right]
+    if next((letter in right for letter in result if letter not in batch), False):
+        a, b, left, right = b, a, right, left  # so that the result lies in memory in its own order
+    rows = [letter for letter in left if letter not in right]
+    columns = [letter for letter in right if letter not in left]
+    summed = [letter for letter in left if letter not in result]
+
+    def matrices(x: Proxy, letters: str, *groups: list[str]) -> Proxy:
+        groups = (batch, *groups) if batch else groups
+        ordered = aten.permute(x, [letters.index(letter) for group in groups for letter in group])
+        return aten.reshape(ordered, [math.prod(sizes[letter] for letter in group) for group in groups])
+
+    product = (aten.bmm if batch else aten.mm)(
+        matrices(a, left, rows, summed), matrices(b, right, summed, columns)
+    )
+    order = batch + rows + columns
+    unfolded = aten.reshape(product, [sizes[letter] for letter in order])
+    return aten.permute(unfolded, [order.index(letter) for letter in result])
+
+
+@rule.register
+def _(primitive: Convolution, context: Context, a: Proxy, b: Proxy) -> Proxy:
+    if not all(type.size for type in context.operands):
+        return context.emit.full(context.result, 0)
+    windows, inside, roles = primitive.windows, primitive.inside, (*primitive.operands, primitive.result)
+    types = dict(zip(roles, (*context.operands, context.result), strict=True))
+    groups, outs, *kernel_rest = types["kernel"].shape
+    kernel_type = context.result.with_shape((groups * outs, *kernel_rest))
+
+    def merged(x: Proxy, role: str) -> Proxy:
+        """ATen's tensors have the groups and the channels on one axis."""
+        return aten.flatten(x, 0, 1) if role == "kernel" else aten.flatten(x, 1, 2)
+
+    a, b = map(merged, (a, b), roles)
+    # ATen pads both sides alike, so any more on one side is an op of its own.
+    sides = [(span.start, window.length - span.stop) for window, span in zip(windows, inside, strict=True)]
+    both = list(map(min, sides))
+    extra = [side - min(pair) for pair in reversed(sides) for side in pair]
+    geometry = [window.stride for window in windows], both, [window.dilation for window in windows]
+    if primitive.result == "image":
+        unread = [(window.length - window.span) % window.stride for window in windows]
+        result = aten.convolution(b, a, None, *geometry, True, unread, groups)
+        result = aten.constant_pad_nd(result, [-side for side in extra]) if any(extra) else result
+    else:
+        image = aten.constant_pad_nd(a, extra) if any(extra) else a
+        settings = (*geometry, False, [0] * len(windows), groups)
+        if primitive.result == "features":
+            result = aten.convolution(image, b, None, *settings)
+        else:
+            shaped = context.emit.full(kernel_type, 0)  # only its shape is read
+            result = aten.convolution_backward(b, image, shaped, None, *settings, [False, True, False])[1]
+    return aten.reshape(result, context.result.shape)
+
+
+def _rows(context: Context, indices: Proxy, rows: int) -> tuple[Proxy, Proxy]:
+    """The indices as int64, and which of them are outside the table. On CUDA, one of those would be fatal."""
+    wide = cast(indices, context.operands[1].dtype, INT64)
+    return wide, aten.logical_or(wide < 0, wide >= rows)
+
+
+def _batch_indices(context: Context, batch: int) -> list[Proxy]:
+    """For each batch axis, its own index, to broadcast against the indices."""
+    shape = context.operands[1].shape
+    return [
+        aten.reshape(context.emit.arange(shape[axis]), [-1, *[1] * (len(shape) - 1 - axis)])
+        for axis in range(batch)
+    ]
+
+
+@rule.register
+def _(primitive: Gather, context: Context, table: Proxy, indices: Proxy) -> Proxy:
+    table_type, indices_type = context.operands
+    if not (rows := table_type.shape[primitive.batch]):
+        return context.emit.full(context.result, 0)
+    indices, is_outside = _rows(context, indices, rows)
+    picked = aten.index(table, [*_batch_indices(context, primitive.batch), aten.clamp(indices, 0, rows - 1)])
+    ones = [1] * (context.result.ndim - indices_type.ndim)
+    zero = context.emit.full(context.result.with_shape(()), 0)
+    return aten.where(aten.reshape(is_outside, [*indices_type.shape, *ones]), zero, picked)
+
+
+@rule.register
+def _(primitive: Scatter, context: Context, updates: Proxy, indices: Proxy) -> Proxy:
+    """On one flat table, with a last row that takes the updates from outside."""
+    combine, result, picks = primitive.combine, context.result, context.operands[1]
+    if not picks.size:
+        return context.emit.full(result, neutral(combine, result.dtype))
+    tables = math.prod(result.shape[: primitive.batch])
+    rows, width = tables * primitive.rows, math.prod(result.shape[primitive.batch + 1 :])
+    indices, is_outside = (aten.reshape(x, [tables, -1]) for x in _rows(context, indices, primitive.rows))
+    firsts = aten.reshape(context.emit.arange(tables) * primitive.rows, [tables, 1])
+    flat = aten.reshape(aten.masked_fill(indices + firsts, is_outside, rows), [-1])
+    wide = wide_dtype(result.dtype)
+    table = context.emit.full(TensorType((rows + 1, width), wide), neutral(combine, result.dtype))
+
+    def scattered(updates: Proxy) -> Proxy:
+        updates = aten.reshape(updates, [picks.size, width])
+        if combine == "sum":
+            return aten.index_put(table, [flat], updates, True)
+        each = aten.expand(aten.reshape(flat, [-1, 1]), [picks.size, width])
+        if combine == "prod":
+            return aten.scatter_reduce(table, 0, each, updates, "prod")
+        return aten.scatter_reduce(sort_key(table, wide), 0, each, updates, f"a{combine}")
+
+    return aten.reshape(
+        aten.slice(_combined(scattered, combine, updates, result.dtype), 0, 0, rows), result.shape
+    )
+
+
+@rule.register
+def _(primitive: CheckIndices, context: Context, indices: Proxy) -> Proxy:
+    context.emit.check(primitive, cast(indices, context.result.dtype, INT64))
+    return indices
+
+
+@rule.register
+def _(primitive: AllReduce, context: Context, x: Proxy) -> Proxy:
+    return _collective(c10d.all_reduce, primitive.group, x, "sum")
+
+
+@rule.register
+def _(primitive: AllGather, context: Context, x: Proxy) -> Proxy:
+    return _collective(c10d.all_gather_into_tensor, primitive.group, x, len(primitive.group))
+
+
+@rule.register
+def _(primitive: ReduceScatter, context: Context, x: Proxy) -> Proxy:
+    return _collective(c10d.reduce_scatter_tensor, primitive.group, x, "sum", len(primitive.group))
+
+
+@rule.register
+def _(primitive: AllToAll, context: Context, x: Proxy) -> Proxy:
+    return _collective(
+        c10d.all_to_all_single, primitive.group, x, list(primitive.receive), list(primitive.send)
+    )
+
+
+@rule.register
+def _(primitive: BroadcastFrom, context: Context, x: Proxy) -> Proxy:
+    return _collective(c10d.broadcast, primitive.group, x, primitive.group.index(primitive.root))
+
+
+def _collective(start: Any, group: tuple[int, ...], x: Proxy, *arguments: Any) -> Proxy:
+    return c10d.wait_tensor(start(aten.contiguous(x), *arguments, group_name(group)))

@@ -8,6 +8,7 @@ import os
 import sys
 import time
 import traceback
+from collections.abc import Callable
 from os import _exit  # as it is before `install_exit_barrier` replaces it
 from typing import Any, NoReturn
 

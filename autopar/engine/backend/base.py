@@ -23,7 +23,7 @@ DeviceArray = Any
 Wait = Callable[[], None]
 """Waits for a message. Until it returns, the message's array must be left alone."""
 
-_ONE_ACTION = (Action(Part.FORWARD),)
+ONE_ACTION = (Action(Part.FORWARD),)
 
 
 class Timing(NamedTuple):
@@ -68,7 +68,7 @@ class Executable(ABC):
         self,
         inputs: Sequence[DeviceArray],
         state: Sequence[DeviceArray],
-        actions: Sequence[Action] = _ONE_ACTION,
+        actions: Sequence[Action] = ONE_ACTION,
     ) -> list[DeviceArray]:
         """One step: updates `state` in place, and returns the outputs. The device may still be at work on both."""
         with self._lock:

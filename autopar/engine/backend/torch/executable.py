@@ -14,7 +14,7 @@ from ...ir.primitives.indexing import CheckIndices
 from ...ir.types import TensorType
 from ...spmd.outline import Outline, outline
 from ...spmd.schedule import Action, Part
-from ..base import Channels, Executable, Timing
+from ..base import ONE_ACTION, Channels, Executable, Timing
 from . import inductor, profiler
 from .device import Device
 from .dtypes import stored_number, torch_dtype
@@ -96,7 +96,15 @@ class TorchExecutable(Executable):
         self._saved: dict[int, list[torch.Tensor]] = {}
         """The activations of each micro-batch that awaits its backward part."""
         self._collectives_run: list[Node] = []
-        self._step = contextlib.ExitStack()
+
+    def run(
+        self,
+        inputs: Sequence[torch.Tensor],
+        state: Sequence[torch.Tensor],
+        actions: Sequence[Action] = ONE_ACTION,
+    ) -> list[torch.Tensor]:
+        with self._device.running():
+            return super().run(inputs, state, actions)
 
     @contextlib.contextmanager
     def timed(self) -> Iterator[list[Timing]]:
@@ -107,7 +115,6 @@ class TorchExecutable(Executable):
     def _begin(self, inputs: Sequence[torch.Tensor], state: Sequence[torch.Tensor]) -> None:
         device, outline, tensors = self._device, self._outline, self._tensors
         device.faults.raise_any()
-        self._step.enter_context(device.running())
         tensors.update(zip(outline.state, state, strict=True))
         state_memory = {tensor.untyped_storage().data_ptr() for tensor in state} if inputs else set()
         for index, (value, tensor) in enumerate(zip(outline.inputs, inputs, strict=True)):
@@ -141,7 +148,6 @@ class TorchExecutable(Executable):
     def _end(self) -> None:
         self._tensors.clear()
         self._saved.clear()
-        self._step.close()
 
     def _full(self, type: TensorType, number: Any) -> torch.Tensor:
         return self._device.empty(type).fill_(stored_number(number, type.dtype))

@@ -5,10 +5,11 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
+from torch._inductor.custom_graph_pass import CustomGraphPass, get_hash_for_files
 
 from ...ir.types import TensorType
 from ...util import disk_cache
-from .dtypes import torch_dtype
+from .dtypes import aten, torch_dtype
 
 COMPILE_VARIABLE = "AUTOPAR_TORCH_COMPILE"
 
@@ -32,6 +33,30 @@ _SETTINGS = {
 os.environ.setdefault("TORCHINDUCTOR_CACHE_DIR", str(disk_cache.directory() / "inductor"))
 
 
+class _CloneBeforeWrites(CustomGraphPass):
+    """A pass that restores the clone of an argument which is written to another.
+
+    Inductor removes it as a no-op, so that a swap of two Parameters would give both the same value.
+    """
+
+    def __call__(self, graph: torch.fx.Graph) -> None:
+        def storage(node: Any) -> Any:
+            return node.meta["val"].untyped_storage()
+
+        arguments = graph.find_nodes(op="placeholder")
+        writes = graph.find_nodes(op="call_function", target=aten.copy_.default)
+        written = {storage(write.args[0]) for write in writes}
+        for write in writes:
+            if storage(source := write.args[1]) in written:
+                with graph.inserting_after(source if source.op != "placeholder" else arguments[-1]):
+                    clone = graph.call_function(aten.clone.default, (source,))
+                clone.meta["val"] = source.meta["val"].clone()
+                write.update_arg(1, clone)
+
+    def uuid(self) -> bytes:
+        return get_hash_for_files((__file__,))
+
+
 def compiles() -> bool:
     """Whether to compile. If not, FX graphs run op by op, which starts at once."""
     return os.environ.get(COMPILE_VARIABLE) != "0"
@@ -47,9 +72,10 @@ def compile_graph(
     from torch._subclasses import FakeTensorMode
     from torch.fx.experimental.symbolic_shapes import ShapeEnv
 
+    settings = _SETTINGS | {"post_grad_custom_post_pass": _CloneBeforeWrites()}
     # Without a ShapeEnv, Inductor would bypass its cache.
     with FakeTensorMode(shape_env=ShapeEnv(), static_shapes=True) as mode:
         examples = [torch.empty(type.shape, dtype=torch_dtype(type.dtype), device=device) for type in types]
     with tracing(TracingContext(mode)):
-        compiled: Any = compile_fx(module, examples, config_patches=_SETTINGS)
+        compiled: Any = compile_fx(module, examples, config_patches=settings)
     return compiled

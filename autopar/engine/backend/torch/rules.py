@@ -22,7 +22,7 @@ from ...ir.primitives.reduction import Argsort, CumulativeSum, Reduce, neutral
 from ...ir.primitives.shape import Broadcast, Concat, Pad, Reshape, Slice, Transpose
 from ...ir.primitives.windows import Convolution, Unfold
 from ...ir.types import INT64, TensorType
-from .dtypes import aten, cast, sort_key, wide_dtype
+from .dtypes import aten, cast, is_integral, sort_key, wide_dtype
 from .elementwise import elementwise
 from .process_groups import group_name
 
@@ -72,7 +72,10 @@ def _(primitive: Marker, context: Context, *operands: Proxy) -> tuple[Proxy, ...
 def _(primitive: Constant, context: Context) -> Proxy:
     value: Value = primitive.value
     is_number = value.type.size == 1 and isinstance(value.data, np.ndarray)
-    return context.emit.full(value.type, value.data) if is_number else context.emit.constant(primitive)
+    # Products with a large integer, as in a hash, may wrap. C++ miscompiles a signed overflow that it can foresee.
+    if is_number and not (is_integral(value.dtype) and abs(value.read().item()) >= 2**15):
+        return context.emit.full(value.type, value.data)
+    return context.emit.constant(primitive)
 
 
 @rule.register

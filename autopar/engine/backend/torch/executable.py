@@ -49,18 +49,15 @@ class _Segment:
         self.has_checks, self.collectives = fx.has_checks, fx.collectives
         self._arguments = (*graph.inputs, *graph.state, *[_FAULT] * bool(checks))
         self._constants = list(map(upload, fx.constants))
-        self._function: Callable[..., Any] = fx.module.forward
+        groups = dict.fromkeys(collective.group for collective, _ in fx.collectives)
+        for ranks in groups:  # Inductor looks them up
+            process_group(ranks, device.torch)
+        self._run: Callable[..., Any] = fx.module.forward
         if not host_node and inductor.compiles():
-            self._function = inductor.compile_graph(fx.module, fx.argument_types, device.torch)
+            self._run = inductor.compile_graph(fx.module, fx.argument_types, device.torch)
+        if groups:
+            self._run = join().watched(sorted(set().union(*groups)), self._run)
         self.last_uses: list[Value] = []
-
-    @functools.cached_property
-    def _run(self) -> Callable[..., Any]:
-        """Its groups connect at the first run, when their members are sure to be at the same collectives."""
-        groups = dict.fromkeys(collective.group for collective, _ in self.collectives)
-        for ranks in groups:
-            process_group(ranks, self._device.torch)
-        return join().watched(sorted(set().union(*groups)), self._function) if groups else self._function
 
     def run(self, tensors: dict[Value, torch.Tensor]) -> None:
         results = self._run(*map(tensors.__getitem__, self._arguments), *self._constants)

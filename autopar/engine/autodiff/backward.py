@@ -1,4 +1,4 @@
-"""The backward pass over recorded nodes, whether they were traced or computed as they went."""
+"""The backward pass over a tape of recorded nodes, whether they were traced or ran eagerly."""
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, nullcontext
@@ -15,7 +15,7 @@ Tape = list[Node]
 
 @contextmanager
 def recording() -> Iterator[Tape]:
-    """Gives a tape, which holds the nodes applied inside the `with` once it has ended."""
+    """Yield a tape, which holds the nodes bound inside the block once it has ended."""
     tape: Tape = []
     outer = current_builder()
     with nullcontext(outer) if outer else Builder(eager=True) as builder:
@@ -25,14 +25,14 @@ def recording() -> Iterator[Tape]:
 
 
 def watch(value: Value) -> Value:
-    """The value under a new name, by which to differentiate. Call it while recording."""
+    """An alias of the value, with respect to which to differentiate. Call it while recording."""
     return Watch()(value)
 
 
 def pull_back(
     tape: Tape, results: Sequence[Value], cotangents: Cotangents, by: Sequence[Value]
 ) -> Cotangents:
-    """Apply the backward pass of `tape`: from the cotangents of `results` to those of the watched `by`."""
+    """The VJP of `tape`: from the cotangents of `results` to those of the watched values `by`."""
     active = _depending_on(by, tape)
     found: dict[Value, Value] = {}
 
@@ -68,7 +68,7 @@ def through(
 
 
 def _depending_on(sources: Sequence[Value], tape: Tape) -> set[Value]:
-    """The values that can carry a gradient to `sources`. Integers can, as in MindSpore; booleans can't."""
+    """Activity analysis: the values that carry a gradient to `sources`. Integers can, as in MindSpore; bools can't."""
     active = {value for value in sources if value.dtype != BOOL}
     for node in tape:
         if not active.isdisjoint(node.inputs):

@@ -1,4 +1,4 @@
-"""The seam between the runtime and a back end: device arrays, programs, executables and messages."""
+"""The back-end interface: device arrays, programs, executables and point-to-point messages."""
 
 import functools
 import threading
@@ -45,16 +45,16 @@ class Program(Protocol):
 
     @property
     def memory_bytes(self) -> int:
-        """The most that it holds on the device, with its state, inputs and outputs."""
+        """The peak memory on the device, including state, inputs and outputs."""
 
 
 class Channels(Protocol):
-    """What carries out a program's Send and Receive nodes."""
+    """The transport behind a program's Send and Receive nodes."""
 
-    def send(self, channel: int, block: DeviceArray) -> None: ...
+    def send(self, channel: int, shard: DeviceArray) -> None: ...
 
-    def receive(self, channel: int, block: DeviceArray) -> None:
-        """Fills `block`."""
+    def receive(self, channel: int, shard: DeviceArray) -> None:
+        """Fill `shard` with the channel's next message."""
 
 
 class Executable(ABC):
@@ -82,7 +82,7 @@ class Executable(ABC):
 
     @contextmanager
     def timed(self) -> Iterator[list[Timing]]:
-        """Gives a list that, after the `with`, has a Timing for each call that ran inside it."""
+        """Yield a list that, after the block, has a Timing for each call that ran inside it."""
         self._timings = timings = list[Timing]()
         try:
             yield timings
@@ -100,20 +100,20 @@ class Executable(ABC):
 
     @abstractmethod
     def _end(self) -> None:
-        """Let go of the step's arrays, whether or not it succeeded."""
+        """Release the step's arrays, whether or not it succeeded."""
 
 
 class Backend(ABC):
     """A device, and the compiler and the transport that go with it."""
 
     name: str
-    """Of the device, for people."""
+    """The device's name, for messages."""
     is_host: bool
     """Whether its arrays are NumPy's."""
     prefetches: bool
     """Whether a receive may be started long before its message is sent."""
     default_cluster: Cluster
-    """What to plan for, if the user names no cluster."""
+    """The cluster to plan for if the user names none."""
 
     @abstractmethod
     def memory_limit(self) -> int:
@@ -141,10 +141,10 @@ class Backend(ABC):
     def to_host(self, array: DeviceArray, dtype: np.dtype) -> np.ndarray:
         """The inverse of `from_host`. It waits for the device."""
 
-    def gather(self, block: DeviceArray, type: TensorType, regions: Regions) -> DeviceArray:
-        """A small tensor, whole, from each rank's block of it. All ranks must have agreed to call this."""
+    def gather(self, shard: DeviceArray, type: TensorType, regions: Regions) -> DeviceArray:
+        """All-gather a small tensor from each rank's shard of it. All ranks must have agreed to call this."""
         return self.from_host(
-            transfer(self.to_host(block, type.dtype), regions, (type.region,) * len(regions))
+            transfer(self.to_host(shard, type.dtype), regions, (type.region,) * len(regions))
         )
 
     def connect(self, links: Sequence[tuple[int, int]]) -> None:  # noqa: B027

@@ -1,1 +1,1 @@
-"""From a Python function to a graph: tracing, with a small rewrite of the source for control flow."""
+"""Graph capture: tracing a Python function, with a small source rewrite for control flow, as in AutoGraph."""

@@ -1,4 +1,4 @@
-"""`if`, `while` and `for`: run as Python where Python can decide them, and else recorded as a Branch or Loop."""
+"""`if`, `while` and `for`: run as Python where the condition is static, and else recorded as a Branch or Loop."""
 
 import functools
 from collections.abc import Callable, Iterable, Iterator, Sequence, Sized
@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from ..ir.attribution import attributed_to, new_call
-from ..ir.builder import NeedsData, current_builder, require_room
+from ..ir.builder import NeedsData, check_node_limit, current_builder
 from ..ir.graph import Value, constant
 from ..ir.origin import user_line
 from ..ir.primitives.control import branch, loop
@@ -16,17 +16,17 @@ from ..ir.primitives.shape import reshape
 from ..ir.types import BOOL
 from .errors import refusal
 from .join import UNUSED, JoinError, extract, fits, merge
+from .locations import UNBOUND, snapshot
 from .paths import Frame, Path, Templates, filled, install, joined, slot_types
-from .places import UNBOUND, snapshot
 from .state import Variable, as_number, peek, read
 from .trees import leaves
 
-_DEEPEST_RECURSION = 24
-_LONGEST_UNROLLED = 100
+_MAX_RECURSION = 24
+_MAX_UNROLLED = 100
 """A longer `range` that a tensor may break out of becomes a Loop."""
-_LONGEST_UNSIZED = 1000
-_TELLING_NODES = 20_000
-"""A loop that has made so many, in more than `_LONGEST_UNROLLED` trips, is taken to go on at that rate."""
+_MAX_UNSIZED = 1000
+_EXTRAPOLATION_NODES = 20_000
+"""Past this many nodes and `_MAX_UNROLLED` iterations, a loop's final size is extrapolated from its rate."""
 
 _open_conditions: ContextVar[tuple[tuple[str, int], ...]] = ContextVar("conditions", default=())
 
@@ -74,10 +74,10 @@ def branch_on(
             f"Join Failed: this expression is {conflict}. Make both tensors of one shape."
         ) from None
     templates = {
-        place: joined(place, first.content(place), second.content(place), may_choose=True)
-        for place in first.changes | second.changes
+        location: joined(location, first.content(location), second.content(location), may_choose=True)
+        for location in first.changes | second.changes
     }
-    # A closure's tensors leave the branch too. The path that didn't make it never calls it.
+    # A closure's tensors are results of the branch too. The path that didn't create it never calls it.
     enclosed = [path.enclosed_in([result, *templates.values()]) for path in paths]
     contents = (enclosed[0], UNUSED), (UNUSED, enclosed[1])
     leaving = merge(*contents)
@@ -99,7 +99,7 @@ def branch_on(
 
 def _trace(path: Path, function: Callable[[], Any]) -> Any:
     where = user_line()
-    if _open_conditions.get().count(where) >= _DEEPEST_RECURSION:
+    if _open_conditions.get().count(where) >= _MAX_RECURSION:
         raise NeedsData(
             f"{where[0]}:{where[1]}: recursion that ends on the value of a tensor can't be compiled. "
             "Write it as a while loop."
@@ -129,7 +129,7 @@ def while_(
     def goes_on() -> Any:
         return branch_on(stopped(), lambda: False, lambda: truth(test()), frame)
 
-    # Even a tensor that is known to be true starts a Loop: there may be very many trips.
+    # Even a tensor that is known to be true starts a Loop: the trip count may be huge.
     while (condition := goes_on()) is True:
         body()
     if is_traced(condition) or condition:
@@ -139,8 +139,8 @@ def while_(
 def _record_loop(condition: Variable, trip: Callable[[], Any], frame: Frame) -> None:
     """Record `while condition: condition = trip()`.
 
-    What the loop carries is what a trip changes, and that may depend on what it carries. So the trip is
-    traced again until it changes nothing new.
+    The loop-carried values are those that an iteration changes, which may depend on what is carried. So the body is
+    traced to a fixed point.
     """
     before = snapshot(frame, trip)
     start = Path(before, frame)
@@ -155,22 +155,26 @@ def _record_loop(condition: Variable, trip: Callable[[], Any], frame: Frame) -> 
         inputs = [path.builder.input(type) for type in slot_types(templates)]
         following = _trace(path, functools.partial(trip_from, inputs))
         widened = {
-            place: UNBOUND
-            if templates.get(place) is UNBOUND
+            location: UNBOUND
+            if templates.get(location) is UNBOUND
             else joined(
-                place, templates[place] if place in templates else start.content(place), path.content(place)
+                location,
+                templates[location] if location in templates else start.content(location),
+                path.content(location),
             )
-            for place in templates | path.changes
+            for location in templates | path.changes
         }
         if widened.keys() == templates.keys() and all(
-            fits(templates[place], widened[place]) for place in widened
+            fits(templates[location], widened[location]) for location in widened
         ):
             break
         templates = widened
     with path.entered():
         again = read(following) if isinstance(following, Variable) else constant(following is True)
     with attributed_to(new_call("while")):
-        initial = [value for place in templates for value in extract(templates[place], start.content(place))]
+        initial = [
+            value for location in templates for value in extract(templates[location], start.content(location))
+        ]
         carried = [path.builder.input(again.type), *inputs]
         _, *outputs = loop(
             path.builder, carried, [again, *path.values(templates)], [read(condition), *initial]
@@ -201,14 +205,16 @@ def for_(
     for done, item in enumerate(items, 1):
         branch_on(stopped(), lambda: None, functools.partial(body, item), frame)
         made = len(nodes) - earlier
-        if made > _TELLING_NODES and done > _LONGEST_UNROLLED and isinstance(items, Sized) and not may_jump:
-            require_room(earlier + made * len(items) // done)  # Tracing up to the limit takes half a minute.
+        if made > _EXTRAPOLATION_NODES and done > _MAX_UNROLLED and isinstance(items, Sized) and not may_jump:
+            check_node_limit(
+                earlier + made * len(items) // done
+            )  # Tracing up to the limit takes half a minute.
         if not is_traced(stopped()):
             if stopped():
                 break
-        elif isinstance(items, range) and len(items) > _LONGEST_UNROLLED:
+        elif isinstance(items, range) and len(items) > _MAX_UNROLLED:
             return _count(TensorRange(item + items.step, items.stop, items.step), body, stopped, frame)
-        elif not isinstance(items, Sized) and done > _LONGEST_UNSIZED:
+        elif not isinstance(items, Sized) and done > _MAX_UNSIZED:
             raise refusal("this loop would be unrolled without end, as only a tensor stops it. Use `while`.")
     return None
 

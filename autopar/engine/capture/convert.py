@@ -1,4 +1,4 @@
-"""The version of a callable that capture should call: the user's functions, with their source rewritten."""
+"""Converting a callable for capture: the user's functions are replaced by their rewritten versions."""
 
 import ast
 import builtins
@@ -11,7 +11,7 @@ from types import CellType, CodeType, FunctionType, MethodType, ModuleType
 from typing import Any
 
 from ..ir.builder import is_tracing
-from .places import Cell, Global, codes_in
+from .locations import Cell, Global, codes_in
 from .rewrite import OPERATORS, rewrite
 from .source import definition, is_users_file
 from .state import depend_on
@@ -21,7 +21,7 @@ _SUSPENDS = inspect.CO_GENERATOR | inspect.CO_COROUTINE | inspect.CO_ASYNC_GENER
 
 
 def convert(function: Callable[..., Any]) -> Callable[..., Any]:
-    """A callable that does the same, but whose control flow may depend on traced tensors.
+    """An equivalent callable whose control flow may depend on traced tensors.
 
     Outside tracing, and for generators and functions without source, that is the callable itself.
     """
@@ -56,15 +56,15 @@ def _convert_function(function: FunctionType) -> FunctionType:
     return converted
 
 
-def _depend_on(place: Cell | Global) -> None:
-    """A graph bakes in the outer variables that it reads, so it holds only while they stay the same."""
+def _depend_on(location: Cell | Global) -> None:
+    """Guard on an outer variable. A graph bakes in its value, so is valid only while that stays the same."""
 
-    def probe() -> Any:
-        value = place.get()
+    def guard() -> Any:
+        value = location.get()
         return repr(value) if isinstance(value, int | float | str) else Identity(value)
 
-    if not isinstance(place.get(), ModuleType):
-        depend_on(place, probe)
+    if not isinstance(location.get(), ModuleType):
+        depend_on(location, guard)
 
 
 @functools.lru_cache(maxsize=4096)
@@ -79,7 +79,7 @@ def _names_only_read(code: CodeType) -> list[str]:
 
 @functools.lru_cache(maxsize=4096)
 def _rewritten(code: CodeType, file: str) -> CodeType | None:
-    """`file` is part of the key, because code objects that differ only in it are equal."""
+    """The rewritten code object. `file` is in the cache key because code objects that differ only in it are equal."""
     found = None if code.co_flags & _SUSPENDS else definition(code)
     if found is None:
         return None

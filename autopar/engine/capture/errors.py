@@ -1,4 +1,4 @@
-"""Refusing what a graph can't express."""
+"""Errors for Python that a graph can't express."""
 
 import re
 import traceback
@@ -20,8 +20,10 @@ def refusal(reason: str) -> CaptureError:
 
 @contextmanager
 def explaining_lost_variables(scope: Scope) -> Iterator[None]:
-    """A variable whose values on two paths can't be joined is unbound, which matters only if it is used.
-    Python notices that use; this says why the variable has no value."""
+    """Explain the NameError of a variable whose values on two paths couldn't be joined.
+
+    Such a variable is left unbound, which matters only if it is used.
+    """
     try:
         yield
     except NameError as error:

@@ -1,7 +1,7 @@
-"""Joining what a variable holds on two paths into one value that is right on both.
+"""Joining a variable's values at a control-flow merge, as a phi node does in SSA form.
 
-`merge` gives a template: what the two have in common, with a Slot where they differ. The Slots become the
-results of a Branch, or what a Loop carries.
+`merge` gives a template: what the two values have in common, with a Slot where they differ. The Slots become the
+results of a Branch, or the loop-carried values of a Loop.
 """
 
 from collections.abc import Callable, Iterator
@@ -16,13 +16,13 @@ from ..ir.primitives.indexing import Gather
 from ..ir.primitives.shape import full, reshape
 from ..ir.types import BOOL, INT64, TensorType, is_float
 from .convert import convert
-from .places import UNBOUND
+from .locations import UNBOUND
 from .state import Variable, is_number, number_dtype, peek, read
 from .tracing import Identity
 from .trees import children, map_leaves, rebuild
 
 UNUSED: Any = object()
-"""On this path, nothing will look at the variable again."""
+"""The value of a variable that is dead on this path."""
 
 _NUMBERS = (bool, int, float, np.bool_, np.number)
 _INDEX = TensorType((), INT64)
@@ -33,9 +33,9 @@ class Slot:
     type: TensorType
     is_number: bool = False
     options: tuple[Any, ...] = ()
-    """For a choice of callables: they, of which the Slot holds the index."""
+    """For a choice of callables: the candidates, of which the Slot holds the index."""
     may_be: tuple[Identity, ...] = ()
-    """The Parameters that the variable is on some path. It stays a reference, so the Slot also holds which."""
+    """The Parameters that the variable aliases on some path. It stays a reference, so the Slot also holds which."""
 
     @property
     def types(self) -> tuple[TensorType, ...]:
@@ -51,13 +51,13 @@ class Slot:
 
 @dataclass(frozen=True, eq=False)
 class Chosen:
-    """One of several functions or Cells, by a tensor's choice: using it branches."""
+    """One of several functions or Cells, selected by a tensor. Using it records a Branch."""
 
     _index: Variable
     _options: tuple[Any, ...]
 
     def _use(self, action: Callable[[Any], Any]) -> Any:
-        from .control import switch  # which joins what the options give
+        from .control import switch  # imported late: it joins the options' results
 
         return switch(self._index, self._options, action)
 
@@ -90,7 +90,7 @@ class JoinError(Exception):
 
 
 def merge(a: Any, b: Any, may_choose: bool = False) -> Any:
-    """A template that both fit. With `may_choose`, they may be different callables."""
+    """A template that both values fit. With `may_choose`, they may be different callables."""
     if a is b:
         return a
     if a is UNUSED or b is UNUSED:
@@ -108,7 +108,7 @@ def merge(a: Any, b: Any, may_choose: bool = False) -> Any:
     if all(isinstance(item, (Slot, Value, Variable, *_NUMBERS)) for item in (a, b)):
         return Slot(_common_type(a, b), _is_number(a) and _is_number(b), may_be=_parameters(a, b))
     items, others = children(a), children(b)
-    if items is not None and others is not None and _outline(a) == _outline(b):
+    if items is not None and others is not None and _structure(a) == _structure(b):
         return rebuild(a, [merge(item, other, may_choose) for item, other in zip(items, others, strict=True)])
     if may_choose and callable(a) and callable(b):
         return Slot(_INDEX, options=tuple(dict.fromkeys((*_options(a), *_options(b)))))
@@ -148,7 +148,7 @@ def fits(template: Any, merged: Any) -> bool:
     return all(fits(part, other) for part, other in zip(parts, others, strict=True))
 
 
-def _outline(container: Any) -> Any:
+def _structure(container: Any) -> Any:
     return list(container) if isinstance(container, dict) else (isinstance(container, tuple), len(container))
 
 
@@ -169,7 +169,7 @@ def _common_type(a: Any, b: Any) -> TensorType:
         dtype = _type(item).dtype
         return 2 if is_float(dtype) else dtype != BOOL, not _is_number(item), dtype.itemsize
 
-    # Shapes () and (1,) hold the same, and the number 0 starts a sum of any shape.
+    # Shapes () and (1,) are interchangeable, and the number 0 starts a sum of any shape.
     shaped = [_type(item) for item in (a, b) if not (isinstance(item, _NUMBERS) and item == 0)] or [_type(a)]
     if shaped[0].shape != shaped[-1].shape and any(type.size != 1 for type in shaped):
         raise _conflict(a, b)
@@ -178,7 +178,7 @@ def _common_type(a: Any, b: Any) -> TensorType:
 
 def _conflict(a: Any, b: Any) -> JoinError:
     if callable(a) and callable(b):
-        return JoinError("a function that differs from trip to trip (index a list of them instead)")
+        return JoinError("a function that differs between iterations (index a list of them instead)")
     return JoinError(f"{_describe(a)} on one path and {_describe(b)} on another")
 
 

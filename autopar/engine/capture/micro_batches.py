@@ -30,7 +30,7 @@ _unrolls = ContextVar("unrolls", default=False)
 
 @contextmanager
 def unrolling() -> Iterator[None]:
-    """Inside, each micro-batch is traced by itself."""
+    """Unroll micro-batch loops inside the block, tracing each micro-batch by itself."""
     token = _unrolls.set(True)
     try:
         yield
@@ -43,7 +43,7 @@ def is_batch(leaf: Variable) -> bool:
 
 
 def summed(function: Callable[..., Any], args: Sequence[Any], count: int) -> Any:
-    """`count` must divide the first dimension of each argument that `is_batch`."""
+    """The sum of `function` over `count` micro-batches, which must divide the rows of each batch argument."""
     builder = current_builder()
     if count > 1 and is_tracing() and builder is current_scope().root.builder and not _unrolls.get():
         return _in_a_loop(function, args, count, builder)
@@ -79,13 +79,12 @@ def _in_a_loop(function: Callable[..., Any], args: Sequence[Any], count: int, bu
     inside = {index: index} | {value: value for node in body for value in node.outputs}
     for value in (value for node in body for value in node.inputs):
         if (value.builder is builder or value in carries) and value not in inside:
-            inside[value] = LoopInvariant()(
-                value
-            )  # ahead of the body, so that its gradient is totalled after that
+            # Ahead of the body, so that its gradient is accumulated after the body's.
+            inside[value] = LoopInvariant()(value)
     unread = dict(carries)
     for node in body:
         for value in filter(unread.__contains__, node.inputs):
-            with attributed_to(node.attribution):  # so that it is in the stage of its first reader
+            with attributed_to(node.attribution):  # so that it is in the stage of its first consumer
                 inside[value] = select(equal(index, 0), inside[value], unread.pop(value))
         builder.nodes.append(replace(node, inputs=tuple(inside.get(value, value) for value in node.inputs)))
     for slot, (variable, value) in enumerate(written.items()):

@@ -1,4 +1,4 @@
-"""All that rewritten code calls: Python's operators and builtins, for operands that may be traced."""
+"""The run-time support of rewritten code: Python's operators and builtins, for operands that may be traced."""
 
 import functools
 import operator
@@ -66,7 +66,7 @@ def item(container: Any, index: Any) -> Any:
 
 
 def deliberate(error: Any) -> Any:
-    """Marks the error of a `raise` statement: under a tensor condition, it is raised when the graph runs."""
+    """Mark the error of a `raise` statement: under a tensor condition, it is raised when the graph runs."""
     instance = error() if isinstance(error, type) else error
     setattr(instance, DELIBERATE, True)
     return instance

@@ -1,4 +1,4 @@
-"""Tracing one path, a branch's arm or a loop's body, apart from what surrounds it."""
+"""Tracing one control-flow path, a branch's arm or a loop's body, in isolation from its surroundings."""
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
@@ -10,7 +10,7 @@ from ..ir.origin import user_line
 from ..ir.primitives.host import Callback
 from .errors import refusal
 from .join import UNUSED, JoinError, Slot, extract, merge
-from .places import UNBOUND, Cell, Place, cells_of, tensors_held_by
+from .locations import UNBOUND, Cell, Location, cells_of, tensors_held_by
 from .rewrite import RESULT, RETURNED, is_flag
 from .state import Scope, Variable, current_scope, read, rebind
 from .trees import leaves, map_leaves
@@ -18,12 +18,12 @@ from .trees import leaves, map_leaves
 Frame = Callable[[], Any] | None
 """A closure over all the variables of the function that is being traced."""
 
-Templates = dict[Place, Any]
+Templates = dict[Location, Any]
 
 DELIBERATE = "_raised_by_a_statement"
 
 
-class Written(Place):
+class Written(Location):
     """A tensor or Parameter that is assigned to in place."""
 
     def get(self) -> Value:
@@ -34,16 +34,16 @@ class Written(Place):
 
 
 class Path:
-    """The nodes that a path records, and what it leaves in each place."""
+    """The nodes that a path records, and the value that it leaves in each Location."""
 
-    def __init__(self, before: dict[Place, Any], frame: Frame) -> None:
+    def __init__(self, before: dict[Location, Any], frame: Frame) -> None:
         self.before = before
         self.locals = set(cells_of(frame) if frame else ())
         self.builder = Builder()
         self.scope = Scope(self.builder)
-        self.changes: dict[Place, Any] = {}
+        self.changes: dict[Location, Any] = {}
         self.error: Exception | None = None
-        """What a `raise` statement ends it with, which is for when the graph runs."""
+        """The error of a `raise` statement that ends the path. It is raised when the graph runs."""
 
     @contextmanager
     def entered(self) -> Iterator[None]:
@@ -51,7 +51,7 @@ class Path:
             yield
 
     def trace(self, function: Callable[[], Any]) -> Any:
-        """Run the function, note what it changed, and put that back."""
+        """Run the function, record what it changed, and roll that back."""
         result = UNUSED
         with self.entered():
             try:
@@ -61,15 +61,15 @@ class Path:
                     raise
                 self.error = error
                 bind(Callback(self._raise), [])
-        for place, old in self.before.items():
-            if not place.same(old, new := place.get()):
-                if not place.can_join:
+        for location, old in self.before.items():
+            if not location.same(old, new := location.get()):
+                if not location.can_join:
                     raise refusal(
-                        f"'{place.name}' is changed under a condition that depends on a tensor, but Python's "
+                        f"'{location.name}' is changed under a condition that depends on a tensor, but Python's "
                         "objects can't change while a graph runs. Keep the value in a local variable or a Parameter."
                     )
-                self.changes[place] = new
-                place.set(old)
+                self.changes[location] = new
+                location.set(old)
         self.changes |= {
             Written(variable, "a tensor"): value for variable, value in self.scope.writes.items()
         }
@@ -79,52 +79,54 @@ class Path:
         assert self.error is not None
         raise self.error
 
-    def content(self, place: Place) -> Any:
-        """What the path leaves in the place, or UNUSED."""
+    def content(self, location: Location) -> Any:
+        """The value that the path leaves in the location, or UNUSED."""
         if self.error is not None:
             return UNUSED
-        if place in self.locals and not is_flag(place.name):
-            # Once a function has returned only its result counts, and until then all else does.
+        if location in self.locals and not is_flag(location.name):
+            # After a return only the result is live, and before it everything else is.
             returned = self._left_in(next(cell for cell in self.locals if cell.name == RETURNED))
-            if returned is (place.name != RESULT):
+            if returned is (location.name != RESULT):
                 return UNUSED
-        return self._left_in(place)
+        return self._left_in(location)
 
-    def _left_in(self, place: Place) -> Any:
-        return self.changes[place] if place in self.changes else place.get()
+    def _left_in(self, location: Location) -> Any:
+        return self.changes[location] if location in self.changes else location.get()
 
     def enclosed_in(self, templates: Any) -> list[Variable]:
-        """The tensors that it made, and that live on in the closures and partials among the templates."""
+        """The tensors that the path created, and that live on in the closures and partials among the templates."""
         options = [option for slot in leaves(templates, Slot) for option in slot.options]
         held = tensors_held_by(*options, *leaves(templates, Callable))  # type: ignore[arg-type]
         return [tensor for tensor in held if tensor._home is self.scope and not tensor._persistent]
 
     def values(self, templates: Templates) -> list[Value]:
         """What goes in the templates' Slots."""
-        contents = {place: self.content(place) for place in templates}
+        contents = {location: self.content(location) for location in templates}
         with self.entered():
-            return [value for place in templates for value in extract(templates[place], contents[place])]
+            return [
+                value for location in templates for value in extract(templates[location], contents[location])
+            ]
 
 
-def joined(place: Place, a: Any, b: Any, may_choose: bool = False) -> Any:
-    """The template for a place. A variable that has none loses its value; anything else is refused."""
+def joined(location: Location, a: Any, b: Any, may_choose: bool = False) -> Any:
+    """The template for a location. On a conflict a variable becomes unbound, and anything else is an error."""
     try:
         return merge(a, b, may_choose)
     except JoinError as conflict:
-        if not isinstance(place, Cell):
+        if not isinstance(location, Cell):
             raise refusal(
-                f"'{place.name}' is {conflict}, under a condition that depends on a tensor. A list or dict can't "
+                f"'{location.name}' is {conflict}, under a condition that depends on a tensor. A list or dict can't "
                 "grow there: make a tensor of the full size first, and assign to its rows."
             ) from None
         _, line = user_line()
-        subject = "the function's result" if place.name == RESULT else f"'{place.name}'"
+        subject = "the function's result" if location.name == RESULT else f"'{location.name}'"
         reason = (
             f"Join Failed: {subject} is {conflict}, and the choice at line {line} depends on a tensor. "
             "Give it a value of one shape on every path, and before a loop that assigns it."
         )
         lost = current_scope().root.lost
-        # If it was lost already, further in, that is the cause.
-        lost[place.name] = lost.get(place.name, reason) if a is UNBOUND or b is UNBOUND else reason
+        # If an inner conflict had already unbound it, that is the cause.
+        lost[location.name] = lost.get(location.name, reason) if a is UNBOUND or b is UNBOUND else reason
         return UNBOUND
 
 
@@ -133,11 +135,11 @@ def filled(template: Any, values: Iterator[Value], example: Variable) -> Any:
 
 
 def install(templates: Templates, values: Iterable[Value], example: Variable) -> None:
-    """Put each template in its place, with tensors like `example` in its Slots."""
+    """Store each template in its location, with tensors like `example` in its Slots."""
     remaining = iter(values)
-    for place, template in templates.items():
+    for location, template in templates.items():
         if template is not UNUSED:
-            place.set(filled(template, remaining, example))
+            location.set(filled(template, remaining, example))
 
 
 def slot_types(templates: Templates) -> Sequence[Any]:

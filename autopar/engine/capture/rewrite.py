@@ -166,9 +166,9 @@ class _Expressions(ast.NodeTransformer):
 @dataclass(frozen=True)
 class _LoopFlags:
     skip: str
-    """The rest of this trip is skipped."""
+    """The flag that skips the rest of this iteration."""
     stop: str
-    """There are no more trips."""
+    """The flag that ends the loop."""
 
 
 class _Statements:
@@ -201,8 +201,8 @@ BODY"""
 
     def block(self, statements: Sequence[ast.stmt]) -> list[ast.stmt]:
         result: list[ast.stmt] = []
-        for place, statement in enumerate(statements):
-            rest = statements[place + 1 :]
+        for index, statement in enumerate(statements):
+            rest = statements[index + 1 :]
             if isinstance(statement, _JUMPS) or not rest:
                 return [*result, *self.statement(statement)]
             if isinstance(statement, ast.If) and isinstance(statement.body[-1], _JUMPS):

@@ -1,4 +1,4 @@
-"""Whose code a function is, and its syntax tree."""
+"""Finding a function's syntax tree, and telling the user's code from libraries."""
 
 import ast
 import copy

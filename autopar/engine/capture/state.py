@@ -1,7 +1,7 @@
-"""Variables: the mutable boxes that the API's tensors and Parameters are.
+"""Functionalization of Variables, the mutable boxes behind the API's tensors and Parameters.
 
-While a graph is built, a write doesn't reach a box from outside: it is noted in the current scope, where
-later reads find it. That keeps a Parameter's reads and writes in program order in a pure graph.
+During tracing, a write doesn't reach a box from outside: it is recorded in the current scope, where later reads find
+it. That keeps a Parameter's reads and writes in program order in a pure graph.
 """
 
 from __future__ import annotations
@@ -25,19 +25,19 @@ _current: ContextVar[Scope | None] = ContextVar("scope", default=None)
 
 
 class Variable:
-    """Its members are private because Tensor inherits them. The engine uses the functions below."""
+    """A mutable reference to a Value. Tensor inherits its members, so they are private: use the functions below."""
 
     _persistent = False
-    """Whether graphs take it as state, and not as a constant, and their writes to it last."""
+    """Whether graphs take it as state instead of a constant, so that their writes to it persist."""
 
     _is_number = False
-    """Whether it is a Python number that a tensor decides. Like one, it takes the other operand's dtype."""
+    """Whether it is a traced Python number. It is then weakly typed, and takes the other operand's dtype."""
 
     _may_be: tuple[Variable, ...] = ()
-    """The persistent variables that it is on some paths through the branches and loops before it."""
+    """The persistent variables that it aliases on some paths through the branches and loops before it."""
 
     _which: Value
-    """With `_may_be`: which of them it is on the path taken, counting from 1, or 0 for none."""
+    """With `_may_be`: the one that it aliases on the path taken, counting from 1, or 0 for none."""
 
     def __init__(self, value: Value) -> None:
         self._value = value
@@ -48,12 +48,12 @@ class Variable:
         return Variable(value)
 
     def _printed(self) -> str:
-        """How a graph prints it."""
+        """The text that a graph prints for it."""
         return str(self._value.read())
 
 
 class Scope:
-    """What has been written while tracing one graph: a whole function, a branch or a loop's body."""
+    """The writes made while tracing one graph: a whole function, a branch or a loop's body."""
 
     def __init__(self, builder: Builder) -> None:
         self.builder = builder
@@ -62,10 +62,10 @@ class Scope:
         self.writes: dict[Variable, Value] = {}
         self.state: dict[Variable, Value] = {}
         """In the root: the graph's input for each persistent variable that it uses."""
-        self.probes: dict[Any, Callable[[], Any]] = {}
-        """In the root: how to observe each thing outside the graph that it depends on."""
+        self.guards: dict[Any, Callable[[], Any]] = {}
+        """In the root: the guards, each of which observes one thing outside the graph that the graph depends on."""
         self.lost: dict[str, str] = {}
-        """In the root: why each Python variable that tensor control flow left without a value has none."""
+        """In the root: the reason for each Python variable that tensor control flow left unbound."""
 
     def __enter__(self) -> Scope:
         self._token = _current.set(self)
@@ -85,7 +85,7 @@ def number_dtype(number: float) -> np.dtype:
 
 
 def as_number(like: Variable, value: Value) -> Any:
-    """A Python number that a tensor decides."""
+    """A traced Python number: a weakly typed scalar tensor."""
     number = like._like(value)
     number._is_number = True
     return number
@@ -98,7 +98,7 @@ def current_scope() -> Scope:
 
 
 def peek(variable: Variable) -> Value:
-    """The current Value, untouched: for its type, or to hand it on without reading its data."""
+    """The current Value, with no guard or load: for its type, or to pass it on without reading its data."""
     scope = _current.get()
     while scope is not None:
         if variable in scope.writes:
@@ -169,10 +169,10 @@ def substituted(variable: Variable, value: Value) -> Iterator[None]:
             rebind(variable, before)
 
 
-def depend_on(key: Any, probe: Callable[[], Any]) -> None:
-    """Have the graph that is being built, if any, built anew when `probe()` comes to give something else."""
+def depend_on(key: Any, guard: Callable[[], Any]) -> None:
+    """Add a guard: the graph being traced, if any, is retraced when `guard()` returns something else."""
     if (scope := _current.get()) is not None:
-        scope.root.probes[key] = probe
+        scope.root.guards[key] = guard
 
 
 def _is_local(variable: Variable, scope: Scope) -> bool:
@@ -180,7 +180,7 @@ def _is_local(variable: Variable, scope: Scope) -> bool:
 
 
 def rebind(variable: Variable, value: Value) -> None:
-    """`write`, but gradients pass."""
+    """Assign like `write`, but let gradients flow."""
     scope = _current.get()
     if scope is None or variable._home is scope:
         variable._value = value

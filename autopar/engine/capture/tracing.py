@@ -17,16 +17,16 @@ from .trees import children, leaves, map_leaves, with_leaves
 class Captured:
     graph: Graph
     variables: tuple[Variable, ...]
-    """Whose values `graph.state` are."""
+    """The variables behind `graph.state`."""
     template: Any
     """What the function returned, with blank tensors where the graph's outputs go."""
-    probes: tuple[Callable[[], Any], ...]
+    guards: tuple[Callable[[], Any], ...]
     seen: list[Any]
-    """What the probes gave when tracing ended."""
+    """The guards' values when tracing ended."""
 
     def is_current(self) -> bool:
-        """Whether everything that tracing took from outside the arguments is still as it was."""
-        return list(map(operator.call, self.probes)) == self.seen
+        """Whether all guards hold: everything that tracing read from outside the arguments is unchanged."""
+        return list(map(operator.call, self.guards)) == self.seen
 
     def results(self, outputs: Sequence[Value]) -> Any:
         """What the function returns when the graph gives `outputs`."""
@@ -42,7 +42,7 @@ def inputs_of(arguments: Any) -> list[Variable]:
 
 
 def signature(arguments: Any) -> Any:
-    """Equal for calls that can share a graph: tensors count by type, and anything else by value."""
+    """Cache key, equal for calls that can share a graph: tensors count by type, and anything else by value."""
     if isinstance(arguments, Variable):
         return Identity(arguments) if arguments._persistent else peek(arguments).type
     if (items := children(arguments)) is not None:
@@ -68,12 +68,12 @@ def capture(
         variables = tuple(scope.state)
         graph = builder.finish(inputs, outputs, list(scope.state.values()), list(map(read, variables)))
     blanks = (leaf._like(Value(value.type)) for leaf, value in zip(leaves(returned), outputs, strict=True))
-    probes = tuple(scope.probes.values())
-    return Captured(graph, variables, with_leaves(returned, blanks), probes, [probe() for probe in probes])
+    guards = tuple(scope.guards.values())
+    return Captured(graph, variables, with_leaves(returned, blanks), guards, [guard() for guard in guards])
 
 
 class Identity:
-    """Stands for an object in a key, and keeps its id from being reused."""
+    """A key that compares by an object's identity, and keeps its id from being reused."""
 
     def __init__(self, target: Any) -> None:
         self.target = target

@@ -1,4 +1,4 @@
-"""Tensors nested in tuples, lists and dicts, as arguments and results are."""
+"""Pytrees: tensors nested in tuples, lists and dicts, as arguments and results are."""
 
 from collections.abc import Callable, Iterable
 from typing import Any
@@ -31,7 +31,7 @@ def map_leaves(function: Callable[[Any], Any], tree: Any, kind: type = Variable)
 
 
 def leaves(tree: Any, kind: type = Variable) -> list[Any]:
-    """The leaves that are a `kind`, in the order in which `map_leaves` meets them."""
+    """The leaves that are a `kind`, in the order in which `map_leaves` visits them."""
     if isinstance(tree, kind):
         return [tree]
     return [leaf for item in children(tree) or () for leaf in leaves(item, kind)]

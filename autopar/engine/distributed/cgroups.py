@@ -1,4 +1,4 @@
-"""The limits of this process's cgroup, and of the ones above it. Only Linux has any.
+"""The memory and CPU limits of this process's cgroup and its ancestors, on Linux.
 
 It imports nothing of autopar, so that a rank can read it before it loads NumPy.
 """
@@ -11,7 +11,7 @@ _ROOT = Path("/")
 
 
 def memory_limits(root: Path = _ROOT) -> Iterator[int]:
-    """In bytes."""
+    """Each memory limit, in bytes."""
     for folder in _folders(root, "memory"):
         limit = _text(folder / "memory.max") or _text(folder / "memory.limit_in_bytes")
         if limit.isdigit():
@@ -19,7 +19,7 @@ def memory_limits(root: Path = _ROOT) -> Iterator[int]:
 
 
 def core_limits(root: Path = _ROOT) -> Iterator[int]:
-    """In whole cores: a thread more would have all of them throttled."""
+    """Each CPU quota, rounded down to whole cores: one more thread would have all of them throttled."""
     for folder in _folders(root, "cpu"):
         first_version = [_text(folder / f"cpu.cfs_{name}_us") for name in ("quota", "period")]
         quota, period = _text(folder / "cpu.max").split() or first_version
@@ -30,7 +30,7 @@ def core_limits(root: Path = _ROOT) -> Iterator[int]:
 def _folders(root: Path, controller: str) -> Iterator[Path]:
     for line in _text(root / "proc/self/cgroup").splitlines():
         _, controllers, path = line.split(":", 2)
-        if not controllers or controller in controllers.split(","):  # the second version names none
+        if not controllers or controller in controllers.split(","):  # cgroup v2 names none
             group = Path(path.lstrip("/"))
             yield from (root / "sys/fs/cgroup" / controllers / folder for folder in (group, *group.parents))
 

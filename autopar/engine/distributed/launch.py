@@ -1,4 +1,4 @@
-"""This process's place in its job, read from the launcher's environment variables without loading MPI.
+"""This process's rank and the job's size, read from the launcher's environment variables without loading MPI.
 
 This module imports nothing of autopar, so that `cli/launch/rank_entry.py` can load it before NumPy.
 """
@@ -28,7 +28,7 @@ _LAUNCHERS = (
     OPEN_MPI,
     Launcher("PMI_RANK", "PMI_SIZE", "SLURM_STEP_TASKS_PER_NODE", "SLURM_LOCALID"),  # srun --mpi=pmi2
     Launcher("PMIX_RANK", "SLURM_STEP_NUM_TASKS", "SLURM_STEP_TASKS_PER_NODE", "SLURM_LOCALID"),  # --mpi=pmix
-    # A launcher that says nothing of hosts is taken to use one.
+    # A launcher that says nothing of hosts is assumed to use one.
     *(Launcher(each.rank, each.ranks, each.ranks, each.rank) for each in (MPICH, OPEN_MPI)),
 )
 RANK_VARIABLES = {launcher.rank for launcher in _LAUNCHERS}
@@ -38,7 +38,7 @@ class Launch(NamedTuple):
     rank: int = 0
     ranks: int = 1
     on_this_host: int = 1
-    """The number of ranks on this host. Under srun, that of the fullest host."""
+    """The number of ranks on this host. Under srun, the largest number on any host."""
     local_rank: int = 0
     """This rank's index among those on its host."""
 

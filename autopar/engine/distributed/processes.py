@@ -18,12 +18,12 @@ def read(process: int, name: str) -> bytes:
 
 
 def status(process: int) -> list[bytes]:
-    """The fields of its `stat`, from its state on."""
+    """The fields of the process's `stat` file, from its state on."""
     return read(process, "stat").rpartition(b")")[2].split()
 
 
 def children() -> dict[int, list[int]]:
-    """The live ones of each process."""
+    """The live children of each process."""
     found: dict[int, list[int]] = {}
     with contextlib.suppress(OSError):
         for process in map(int, filter(str.isdecimal, os.listdir("/proc"))):
@@ -40,7 +40,7 @@ def descendants(process: int) -> list[int]:
 
 
 def shared_memory(process: int) -> set[bytes]:
-    """MPICH leaves these files behind after every abnormal end, and doesn't need them once all have mapped them."""
+    """The process's MPICH segments, which an abnormal exit leaks. They can be unlinked once all have mapped them."""
     return set(re.findall(rb"/dev/shm/mpich_\w+$", read(process, "maps"), re.MULTILINE))
 
 

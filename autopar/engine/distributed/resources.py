@@ -1,4 +1,4 @@
-"""The memory and the cores that this rank really has."""
+"""The memory and the cores available to this rank."""
 
 import functools
 import os
@@ -11,7 +11,7 @@ from .launch import LAUNCH
 
 @functools.cache
 def own_memory() -> int:
-    """In bytes: the host's memory or its cgroup's, shared evenly among the ranks on the host."""
+    """This rank's memory in bytes: an even share of the host's or the cgroup's."""
     host = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
     return min([host, *memory_limits()]) // LAUNCH.on_this_host
 
@@ -32,7 +32,7 @@ def own_cores() -> int:
 
 
 def share_cores() -> None:
-    """Leave BLAS only this rank's own cores, unless the user chose a number."""
+    """Limit BLAS's threads to this rank's cores, unless the user chose a number."""
     if not any(f"{library}_NUM_THREADS" in os.environ for library in ("OMP", "OPENBLAS", "MKL")):
         threadpoolctl.threadpool_limits(own_cores())
         os.environ["OMP_NUM_THREADS"] = str(own_cores())  # for libraries that are loaded later

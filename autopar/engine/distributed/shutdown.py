@@ -1,4 +1,4 @@
-"""How a rank ends: never so that it leaves the others waiting."""
+"""Shutdown: a rank that fails or exits ends the job, and never leaves the others waiting."""
 
 import atexit
 import contextlib
@@ -21,12 +21,12 @@ _MOMENT_SECONDS = 0.5
 
 _process = os.getpid()
 _exited_at = ""
-_meets_at_exit = False
-_last_calls: list[Callable[[], None]] = []
+_has_exit_barrier = False
+_exit_calls: list[Callable[[], None]] = []
 
 
 def fail(error: BaseException) -> NoReturn:
-    """End the whole job with this rank's traceback, unless the rank before it has the same to show."""
+    """Abort the job with this rank's traceback, which is printed unless the previous rank has the same one."""
     with contextlib.suppress(OSError, ValueError):  # a closed stream may be the very error
         sys.stdout.flush()
     trace = "".join(traceback.format_exception(error))
@@ -45,20 +45,20 @@ def fail(error: BaseException) -> NoReturn:
         _exit(1)
 
 
-def _is_repeated(world: World, token: int) -> bool:
-    """Whether the rank before this one has failed in the same way, or does in a moment."""
+def _is_repeated(world: World, fingerprint: int) -> bool:
+    """Whether the previous rank has failed in the same way, or does within a moment."""
     if world.rank + 1 < world.size:
-        world.send(token, world.rank + 1, Tag.FAILURE)
+        world.send(fingerprint, world.rank + 1, Tag.FAILURE)
     deadline = time.monotonic() + _MOMENT_SECONDS
     while world.rank > 0 and time.monotonic() < deadline:
         if world.everyone.Iprobe(world.rank - 1, Tag.FAILURE):
-            return world.receive(world.rank - 1, Tag.FAILURE) == token
+            return world.receive(world.rank - 1, Tag.FAILURE) == fingerprint
         time.sleep(0.01)
     return False
 
 
 def _is_the_rank() -> bool:
-    """A rank's worker processes inherit its environment and its hooks."""
+    """Whether this is the rank's own process. Its workers inherit its environment and its hooks."""
     return os.getpid() == _process and multiprocessing.parent_process() is None
 
 
@@ -71,15 +71,15 @@ def end_job_on_exception() -> None:
         usual(kind, error, trace)
 
     sys.excepthook = hook
-    # So early that the handlers which the script adds run first, while the watchdog still watches.
-    atexit.register(_meet_at_exit)
+    # Registered early, so that the script's own handlers run first, while the watchdog is still on.
+    atexit.register(_exit_barrier)
 
 
 @functools.cache
 def install_exit_barrier() -> None:
-    """From now on, exiting is one more thing that the ranks must agree on."""
-    global _meets_at_exit
-    _meets_at_exit, usual = True, sys.exit
+    """Make exit a checked barrier, so that a rank that leaves early is reported instead of hanging the others."""
+    global _has_exit_barrier
+    _has_exit_barrier, usual = True, sys.exit
 
     @functools.wraps(usual)
     def exit(status: Any = None, /) -> NoReturn:
@@ -104,18 +104,18 @@ def install_exit_barrier() -> None:
 
 
 def _is_awaited() -> bool:
-    """Whether the others expect this process when they exit."""
-    return _meets_at_exit and _is_the_rank() and not (has_joined() and join().mpi.Is_finalized())
+    """Whether the other ranks expect this process at the exit barrier."""
+    return _has_exit_barrier and _is_the_rank() and not (has_joined() and join().mpi.Is_finalized())
 
 
-def _meet_at_exit() -> None:
+def _exit_barrier() -> None:
     if _is_awaited():
         join().all_gather_object("finished", where=_exited_at)
         join().watchdog.stop()
-    while _last_calls:
-        _last_calls.pop()()
+    while _exit_calls:
+        _exit_calls.pop()()
 
 
 def after_exit_barrier(call: Callable[[], None]) -> None:
-    """Make this call at exit, once no other rank can still need this one."""
-    _last_calls.append(call)
+    """Register a call for after the exit barrier, when no other rank can still need this one."""
+    _exit_calls.append(call)

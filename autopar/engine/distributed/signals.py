@@ -1,26 +1,26 @@
-"""A request to stop, which a signal makes of one rank or more, and which all heed at the same step."""
+"""Graceful stop: a signal to any rank requests it, and all ranks stop at the same step."""
 
 import signal
 
 from .launch import LAUNCH
 
-is_asked = False
-"""Of this rank."""
+is_requested = False
+"""Whether this rank has received a signal."""
 is_agreed = False
-"""Whether it was asked of any rank before their latest meeting. Each step begins with one."""
+"""Whether any rank had received one before the latest barrier. Each step begins with a barrier."""
 
 
 def stop_on_signals() -> None:
-    """Have Ctrl-C, SIGTERM and SIGUSR1 only ask. The last is the one that every launcher passes on in peace."""
+    """Make SIGINT, SIGTERM and SIGUSR1 only request a stop. Every launcher forwards SIGUSR1 without killing ranks."""
 
     def ask(number: int, frame: object) -> None:
-        global is_asked
-        is_asked = True
+        global is_requested
+        is_requested = True
 
     for number in (signal.SIGINT, signal.SIGTERM, signal.SIGUSR1):
         signal.signal(number, ask)
 
 
 def should_stop() -> bool:
-    """The same on all ranks at the same place in a script. It doesn't communicate."""
-    return is_agreed if LAUNCH.ranks > 1 else is_asked
+    """Whether to stop. All ranks get the same answer at the same point of a script, without communicating."""
+    return is_agreed if LAUNCH.ranks > 1 else is_requested

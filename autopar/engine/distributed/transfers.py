@@ -1,4 +1,4 @@
-"""Moving blocks of a tensor between ranks, outside any program: to read it, or to cut it another way."""
+"""Point-to-point resharding on the host, outside any program: to read a tensor, or to change its sharding."""
 
 import functools
 from collections.abc import Iterable
@@ -10,13 +10,13 @@ from ..ir.types import Region, index_within, overlap, region_shape
 from .world import join
 
 Regions = tuple[Region, ...]
-"""A block of one tensor for each rank."""
+"""Each rank's region of one tensor."""
 
-MOST_BYTES = 1 << 28
-"""In one MPI call. Not every MPI can count to 2 GiB, and the watchdog sees only calls end."""
+MAX_MESSAGE_BYTES = 1 << 28
+"""The limit for one MPI call. Not every MPI can count to 2 GiB, and the watchdog sees progress only between calls."""
 
 Routes = list[tuple[int, tuple[Any, ...]]]
-"""Peers, each with an index into this rank's own block."""
+"""Peers, each with an index into this rank's shard."""
 
 
 def as_bytes(array: np.ndarray) -> np.ndarray:
@@ -25,25 +25,25 @@ def as_bytes(array: np.ndarray) -> np.ndarray:
     return array.reshape(-1).view(np.uint8)
 
 
-def in_pieces(flat: np.ndarray) -> list[np.ndarray]:
-    size = MOST_BYTES // flat.itemsize
+def in_chunks(flat: np.ndarray) -> list[np.ndarray]:
+    size = MAX_MESSAGE_BYTES // flat.itemsize
     return [flat[start : start + size] for start in range(0, len(flat), size)]
 
 
 class Message(NamedTuple):
-    """An array on its way, which must be left alone until `finish`."""
+    """A message in flight. Its array must not be touched until `finish`."""
 
     peer: int
     requests: list[Any]
 
 
 def start_sending(array: np.ndarray, peer: int, tag: int = 0) -> Message:
-    return Message(peer, [join().everyone.Isend(piece, peer, tag) for piece in in_pieces(as_bytes(array))])
+    return Message(peer, [join().everyone.Isend(chunk, peer, tag) for chunk in in_chunks(as_bytes(array))])
 
 
 def start_receiving(array: np.ndarray, peer: int, tag: int = 0) -> Message:
-    """Messages with one tag arrive in the order in which the peer sent them."""
-    return Message(peer, [join().everyone.Irecv(piece, peer, tag) for piece in in_pieces(as_bytes(array))])
+    """Post a receive. Messages with one tag arrive in the order in which the peer sent them."""
+    return Message(peer, [join().everyone.Irecv(chunk, peer, tag) for chunk in in_chunks(as_bytes(array))])
 
 
 def finish(messages: Iterable[Message]) -> None:
@@ -54,24 +54,26 @@ def finish(messages: Iterable[Message]) -> None:
 
 
 def transfer(array: np.ndarray, held: Regions, wanted: Regions) -> np.ndarray:
-    """This rank's wanted block, given the one that it holds. All ranks must have agreed to call this."""
+    """Reshard: this rank's wanted shard, given the one that it holds. All ranks must have agreed to call this."""
     world = join()
     sends, receives = route(held, wanted, world.rank)
     result = np.empty(region_shape(wanted[world.rank]), array.dtype)
-    places = [result[index] for _, index in receives]
-    buffers = [place if place.flags.c_contiguous else np.empty(place.shape, place.dtype) for place in places]
+    targets = [result[index] for _, index in receives]
+    buffers = [
+        target if target.flags.c_contiguous else np.empty(target.shape, target.dtype) for target in targets
+    ]
     messages = [start_receiving(buffer, peer) for (peer, _), buffer in zip(receives, buffers, strict=True)]
     messages += [start_sending(np.asarray(array[index], order="C"), peer) for peer, index in sends]
     finish(messages)
-    for place, buffer in zip(places, buffers, strict=True):
-        if buffer is not place:
-            place[...] = buffer
+    for target, buffer in zip(targets, buffers, strict=True):
+        if buffer is not target:
+            target[...] = buffer
     return result
 
 
 @functools.lru_cache(maxsize=1024)
 def route(held: Regions, wanted: Regions, me: int) -> tuple[Routes, Routes]:
-    """What this rank sends and receives."""
+    """This rank's sends and receives for resharding from `held` to `wanted`."""
     holders: dict[Region, list[int]] = {}
     for rank, region in enumerate(held):
         holders.setdefault(region, []).append(rank)
@@ -92,6 +94,6 @@ def route(held: Regions, wanted: Regions, me: int) -> tuple[Routes, Routes]:
 
 
 def _shared_index(own: Region, other: Region) -> tuple[Any, ...] | None:
-    """The index into the block `own` of the part that `other` covers too, if any."""
+    """The index into the shard `own` of its intersection with `other`, if any."""
     common = tuple(map(overlap, own, other))
     return index_within(common, own) if all(common) else None

@@ -1,12 +1,12 @@
-"""The ranks of a job, and how they agree on what to do next. This is the one place that loads MPI.
+"""The job's communicator and its checked barriers. This is the one place that loads MPI.
 
-Whatever communicates starts with `checked_barrier`, one tiny all-reduce. So ranks that have parted ways still meet in
-the same MPI call, find out, and can say where each of them is, where they would otherwise hang.
+All communication starts with `checked_barrier`, one tiny all-reduce of a fingerprint. So ranks that have diverged still
+arrive in the same MPI call, detect the mismatch, and report where each of them is instead of hanging.
 
-The members of a smaller group send each other tokens instead, since the other ranks may be anywhere. A rank
-that goes to the all-reduce tells its partners, so that one who waits for it in a group follows it there.
+The members of a subgroup send each other their fingerprints instead, since the other ranks may be anywhere. A rank that
+enters the world barrier tells its partners, so that one who waits for it in a subgroup follows it there.
 
-What no meeting can catch, such as a rank that is stuck, is left to the watchdog.
+What no barrier can catch, such as a hung rank, is left to the watchdog.
 """
 
 import array
@@ -30,7 +30,7 @@ from .launch import LAUNCH
 from .processes import shared_memory, unlink
 from .watchdog.hang_detection import by_rank, say
 from .watchdog.init_watchdog import init_watchdog
-from .watchdog.thread import Wait, Watchdog
+from .watchdog.thread import PendingWait, Watchdog
 
 _DISAGREEMENT = """the ranks are not doing the same thing, and would wait for each other for ever:
 {ranks}
@@ -40,11 +40,11 @@ _OTHER_MPI = """the launcher started {ranks} ranks, but the MPI library sees {se
 Start the job with `autopar run`, or with the mpirun of {vendor}."""
 
 partners: set[int] = set()
-"""The ranks that share a group of the user's with this one."""
+"""The ranks that share a user-created group with this one."""
 
 
 def fingerprint_of(*facts: Any) -> int:
-    """A positive number that is the same in every process that has the same facts."""
+    """A positive hash of the facts, stable across processes."""
     return 1 + int.from_bytes(hashlib.blake2b(repr(facts).encode(), digest_size=7).digest())
 
 
@@ -53,11 +53,11 @@ def at_user_line() -> str:
 
 
 class Tag(IntEnum):
-    """What a message between two ranks is for. Tensors travel under the first few numbers."""
+    """The MPI tags of control messages. Tensors use the first few numbers."""
 
     FAILURE = 100
-    GROUP_MEETING = 101
-    WORLD_MEETING = 102
+    GROUP_BARRIER = 101
+    WORLD_BARRIER = 102
 
 
 class ReportedElsewhere(RuntimeError):
@@ -75,24 +75,24 @@ class World:
             host = self.everyone.Split_type(MPI.COMM_TYPE_SHARED)
             (first,) = host.group.Translate_ranks([0], self.everyone.group)
             self.hosts = list(map(int, self._all_gather(str(first))))
-            """For each rank, the first on its host."""
+            """For each rank, the lowest rank on its host."""
             processes = self._all_gather(f"process {os.getpid()} on {socket.gethostname()}")
         unlink(shared_memory(os.getpid()))
         self.ranks = tuple(range(self.size))
         self.watchdog = Watchdog(MPI, self.everyone, [each.decode() for each in processes], self.abort)
-        self._meeting = Wait(self.ranks, is_barrier=True)
+        self._barrier_wait = PendingWait(self.ranks, is_barrier=True)
         self.barriers = 0
-        """How often the ranks have met: a name for this moment that all of them share."""
+        """The number of world barriers so far: a logical clock that all ranks share."""
         self._announced: dict[int, int] = {}
-        """The last of those meetings that each partner is known to have gone to."""
+        """The latest world barrier that each partner is known to have entered."""
         self._groups = {self.ranks: self.everyone}
         self._mine, self._greatest = array.array("q", [0] * 3), array.array("q", [0] * 3)
         sides = (self._mine, MPI.INT64_T), (self._greatest, MPI.INT64_T)
-        self._meet: Callable[[], None] = functools.partial(self.everyone.Allreduce, *sides, MPI.MAX)
+        self._all_reduce: Callable[[], None] = functools.partial(self.everyone.Allreduce, *sides, MPI.MAX)
 
     def use_all_reduce(self, bind: Callable[[np.ndarray, np.ndarray], Callable[[], None]]) -> None:
-        """From now on, barriers use a back end's quicker all-reduce of maxima. All ranks must call this together."""
-        self._meet = bind(np.asarray(self._mine), np.asarray(self._greatest))
+        """Run later barriers on a back end's faster max all-reduce. All ranks must call this together."""
+        self._all_reduce = bind(np.asarray(self._mine), np.asarray(self._greatest))
 
     def group(self, ranks: tuple[int, ...]) -> Any:
         """The communicator of these ranks, in this order. All of them must ask for it."""
@@ -104,22 +104,26 @@ class World:
 
     def wait(self, ranks: Sequence[int], call: Callable[..., Any], *arguments: Any) -> Any:
         """Make a call that waits for these ranks, under the watchdog."""
-        return self.watchdog.during(Wait(ranks), call, *arguments)
+        return self.watchdog.during(PendingWait(ranks), call, *arguments)
 
     def watched(self, ranks: Sequence[int], call: Callable[..., Any], *arguments: Any) -> Callable[[], Any]:
-        """The same, to be made later and often."""
-        return functools.partial(self.watchdog.during, Wait(ranks), call, *arguments)
+        """`wait` as a callable, for a call that is made later and often."""
+        return functools.partial(self.watchdog.during, PendingWait(ranks), call, *arguments)
 
-    def checked_barrier(self, token: int, activity: str = "") -> bool:
-        """Whether every rank gave this token. If not, each must go on to `all_gather_object`."""
+    def checked_barrier(self, fingerprint: int, activity: str = "") -> bool:
+        """A barrier that returns whether all ranks gave this fingerprint.
+
+        If not, each must call `all_gather_object`.
+        """
         self.barriers += 1
         for rank in partners:
-            self.send(self.barriers, rank, Tag.WORLD_MEETING)
-            while self.everyone.Iprobe(rank, Tag.WORLD_MEETING):
-                self._announced[rank] = self.receive(rank, Tag.WORLD_MEETING)
-        self._mine[0], self._mine[1], self._mine[2] = token, -token, signals.is_asked
+            self.send(self.barriers, rank, Tag.WORLD_BARRIER)
+            while self.everyone.Iprobe(rank, Tag.WORLD_BARRIER):
+                self._announced[rank] = self.receive(rank, Tag.WORLD_BARRIER)
+        self._mine[0], self._mine[1], self._mine[2] = fingerprint, -fingerprint, signals.is_requested
         self.watchdog.during(
-            self._meeting._replace(activity=activity) if activity else self._meeting, self._meet
+            self._barrier_wait._replace(activity=activity) if activity else self._barrier_wait,
+            self._all_reduce,
         )
         signals.is_agreed = bool(self._greatest[2])
         return self._greatest[0] == -self._greatest[1]
@@ -127,10 +131,9 @@ class World:
     def all_gather_object(
         self, activity: str, detail: Any = None, which: int = 0, where: str | None = None
     ) -> list[Any]:
-        """Every rank's `detail`, by way of JSON. It ends the job if they differ in `activity` or `which`."""
-        while not self.checked_barrier(
-            0, activity
-        ):  # those that hoped for a token give up, and come here too
+        """All-gather `detail` as JSON. Aborts the job if the ranks differ in `activity` or `which`."""
+        # Ranks that came with another fingerprint see the mismatch, and come here too.
+        while not self.checked_barrier(0, activity):
             pass
         said = self.wait(
             self.ranks,
@@ -142,35 +145,36 @@ class World:
             tasks = list(dict.fromkeys(tuple(report[:2]) for report in reports))
             alike = len({task for task, _ in tasks}) < len(tasks)
             lines = (
-                f"{task}{f' (#{tasks.index((task, number)) + 1})' * alike} {place}".rstrip()
-                for task, number, place, _ in reports
+                f"{task}{f' (#{tasks.index((task, number)) + 1})' * alike} {location}".rstrip()
+                for task, number, location, _ in reports
             )
             self.stop(_DISAGREEMENT.format(ranks=by_rank(lines)))
         return [report[3] for report in reports]
 
-    def group_barrier(self, ranks: tuple[int, ...], token: int, activity: str) -> None:
-        """End the job unless all of these ranks come here with this token."""
+    def group_barrier(self, ranks: tuple[int, ...], fingerprint: int, activity: str) -> None:
+        """A checked barrier of a subgroup. Aborts the job unless all of `ranks` arrive with this fingerprint."""
         others = [rank for rank in ranks if rank != self.rank]
         for rank in others:
-            self.send(token, rank, Tag.GROUP_MEETING)
-        tokens = (
-            self.watchdog.during(Wait([rank], True, activity), self._token_from, rank) for rank in others
+            self.send(fingerprint, rank, Tag.GROUP_BARRIER)
+        hashes = (
+            self.watchdog.during(PendingWait([rank], True, activity), self._fingerprint_from, rank)
+            for rank in others
         )
-        if not all(theirs == token for theirs in tokens):
-            self.all_gather_object(activity)  # if all were doing the same, they would have met
+        if not all(theirs == fingerprint for theirs in hashes):
+            self.all_gather_object(activity)  # reports the mismatch
 
-    def _token_from(self, rank: int) -> int | None:
-        """None if the rank has gone to a meeting of the world instead."""
+    def _fingerprint_from(self, rank: int) -> int | None:
+        """The rank's fingerprint, or None if it has entered a world barrier instead."""
         while self._announced.get(rank, 0) <= self.barriers:
-            if self.everyone.Iprobe(rank, Tag.GROUP_MEETING):
-                return self.receive(rank, Tag.GROUP_MEETING)
-            if self.everyone.Iprobe(rank, Tag.WORLD_MEETING):
-                self._announced[rank] = self.receive(rank, Tag.WORLD_MEETING)
+            if self.everyone.Iprobe(rank, Tag.GROUP_BARRIER):
+                return self.receive(rank, Tag.GROUP_BARRIER)
+            if self.everyone.Iprobe(rank, Tag.WORLD_BARRIER):
+                self._announced[rank] = self.receive(rank, Tag.WORLD_BARRIER)
             else:
                 os.sched_yield()
-        # Its token, if it sent one, came first, but perhaps between the two probes.
+        # Its fingerprint, if it sent one, came first, but perhaps between the two probes.
         return (
-            self.receive(rank, Tag.GROUP_MEETING) if self.everyone.Iprobe(rank, Tag.GROUP_MEETING) else None
+            self.receive(rank, Tag.GROUP_BARRIER) if self.everyone.Iprobe(rank, Tag.GROUP_BARRIER) else None
         )
 
     def send(self, number: int, rank: int, tag: Tag) -> None:
@@ -189,7 +193,7 @@ class World:
         return [part.tobytes() for part in np.split(joined, np.cumsum(lengths)[:-1])]
 
     def stop(self, message: str) -> NoReturn:
-        """End the job, for a reason that every rank has just found, and that one of them prints."""
+        """Abort the job for a reason that every rank has just found. Rank 0 prints it."""
         sys.stdout.flush()
         if self.rank == 0:
             say(message)
@@ -207,7 +211,7 @@ class World:
 def _load_mpi() -> Any:
     import mpi4py
 
-    if "mpi4py.MPI" not in sys.modules:  # Starting MPI waits until it is known not to abort.
+    if "mpi4py.MPI" not in sys.modules:  # MPI is initialized only once that is known not to abort.
         mpi4py.rc(initialize=False, finalize=True)
     from mpi4py import MPI
 
@@ -246,7 +250,7 @@ def join() -> World:
 
 
 def require_launch(ranks: int, rank: int) -> None:
-    """Refuse to run what was compiled for another place in another job."""
+    """Refuse to run a program that was compiled for another rank or job size."""
     if ranks != LAUNCH.ranks:
         raise RuntimeError(
             f"device_num is {ranks}, but this job has {LAUNCH.ranks} rank{'s' * (LAUNCH.ranks > 1)}. Start it with "

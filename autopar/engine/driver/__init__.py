@@ -1,1 +1,1 @@
-"""The compiler's stages in order, and their caches."""
+"""The compiler driver: runs the passes in order, and caches their results."""

@@ -1,4 +1,4 @@
-"""The stages in order, and the cache of what they made."""
+"""The compilation pipeline from a function to a CompiledStep, and the cache of its results."""
 
 import functools
 import warnings
@@ -43,7 +43,7 @@ def compile_function(
     options: Options,
     plan_and_lower: PlanAndLower,
 ) -> CompiledStep:
-    """Every stage but the run. The inputs have their global shapes, and no data is read."""
+    """Capture, simplify and plan a function. The inputs have their global shapes, and no data is read."""
     captured, graph = _joint_graph(function, arguments, options)
     graph = checked(with_group_barriers(checked(graph)))
     given = state_constraints(graph, captured.variables, options.devices)
@@ -61,7 +61,7 @@ def compile_function(
 def _joint_graph(
     function: Callable[..., Any], arguments: Arguments, options: Options
 ) -> tuple[Captured, Graph]:
-    """Simplified, and with its loop over micro-batches, if it has one or is to get one."""
+    """The simplified joint forward and backward graph, with its micro-batch loop if it has one or is to get one."""
     types = [peek(tensor).type for tensor in inputs_of(arguments)]
     micro_batches = options.micro_batches
     try:
@@ -81,7 +81,7 @@ def _joint_graph(
 
 
 def _with_stages(graph: Graph, given: StateConstraints, options: Options) -> tuple[Shardings, Options]:
-    """The shardings that the state must have, and the stages of this graph. Its Parameters come first in that."""
+    """The required state shardings, and the options with this graph's stages. Placed Parameters take precedence."""
     if given.stages > 1:
         return given.shardings, options._replace(stages=given.stages, owner_stages=given.owner_stages)
     is_open = graph.has_backward_pass and not given.holds_weights(graph)
@@ -100,7 +100,7 @@ def _warn(message: str) -> None:
 
 def _inputs_and_signature(arguments: Arguments) -> tuple[Sequence[Variable], Hashable]:
     args, kwargs = arguments
-    if not kwargs:  # The usual call, of plain tensors alone, needs no walk of a tree.
+    if not kwargs:  # The usual call, of plain tensors alone, needs no tree traversal.
         types = [peek(arg).type for arg in args if isinstance(arg, Variable) and not arg._persistent]
         if len(types) == len(args):
             return args, tuple(types)
@@ -108,17 +108,17 @@ def _inputs_and_signature(arguments: Arguments) -> tuple[Sequence[Variable], Has
 
 
 class CompiledFunction:
-    """A function with its programs: one for each signature, and for each state of what tracing looked at."""
+    """A function with its compiled steps: one for each signature and each state of its guards."""
 
     def __init__(self, function: Callable[..., Any], name: str) -> None:
         self.function, self.name = function, name
         self.needs_data = False
-        """Set by its caller, on finding that a shape in it depends on data, so that it has no program."""
+        """Set by the caller on finding a data-dependent shape, which means that the function can't be compiled."""
         self.latest: CompiledStep | None = None
         self._steps: dict[Hashable, list[CompiledStep]] = {}
-        """By the global signature."""
+        """The compiled steps, by global signature."""
         self._calls: dict[Hashable, BoundCall] = {}
-        """What was last run for each of this rank's own signatures."""
+        """The latest bound call for each of this rank's local signatures."""
 
     def compile(
         self, arguments: Arguments, options: Options, runs: bool = False
@@ -134,7 +134,7 @@ class CompiledFunction:
         return call.run(inputs)
 
     def prepared(self, arguments: Arguments, options: Options) -> tuple[BoundCall, Sequence[Variable]]:
-        """What to run, and on which tensors. On several ranks, all must then run it."""
+        """The bound call and its inputs. On several ranks, all must then run it."""
         inputs, own_signature = _inputs_and_signature(arguments)
         key = own_signature, options, options.devices > 1 and tuple(map(arrival_of, inputs))
         call = self._calls.get(key)
@@ -144,15 +144,15 @@ class CompiledFunction:
         return call, inputs
 
     def _prepare_alone(self, arguments: Arguments, inputs: Sequence[Variable], options: Options) -> BoundCall:
-        """For a graph that is this rank's own, though it may have collectives in it."""
+        """Prepare a call whose graph is this rank's own, though it may have explicit collectives."""
         step, _ = self.compile(arguments, options, runs=True)
         if options.parameter_broadcast:
             consistency.broadcast_once(step.captured.variables, options)
-        token = 0
+        fingerprint = 0
         if step.collectives:
             require_launch(options.ranks, options.rank)
-            token = consistency.require_same_collectives(self._activity(options), step.collectives)
-        return BoundCall(self.name, step, [None] * len(inputs), token)
+            fingerprint = consistency.require_same_collectives(self._activity(options), step.collectives)
+        return BoundCall(self.name, step, [None] * len(inputs), fingerprint)
 
     def _prepare_together(
         self, arguments: Arguments, inputs: Sequence[Variable], options: Options
@@ -167,7 +167,7 @@ class CompiledFunction:
         )
 
         step = self._find(arguments, shardings, options)
-        if not consistency.all_have(activity, step.token if step else None) or step is None:
+        if not consistency.all_have(activity, step.fingerprint if step else None) or step is None:
             step = self._add(arguments, shardings, options, functools.partial(plan_together, activity))
         # Hashing the inputs of every step would cost too much, and a script that errs here errs from the start.
         is_checked = [step.executable is None and arrival is None for arrival in arrivals]
@@ -175,10 +175,10 @@ class CompiledFunction:
         consistency.unify_state(
             activity, step.captured.variables, step.unplaced(), options.parameter_broadcast
         )
-        return BoundCall(self.name, step, arrivals, consistency.new_token())
+        return BoundCall(self.name, step, arrivals, consistency.new_fingerprint())
 
     def _activity(self, options: Options) -> str:
-        """What the ranks must agree that they do. Those on different back ends couldn't reach each other."""
+        """The description for the ranks' barrier. It names the back end, since different ones can't communicate."""
         device = options.runs_on
         where = " on a GPU" if device.is_gpu else " in PyTorch" if device.backend == "torch" else ""
         return f"began a step of {self.name}{where}"

@@ -95,7 +95,7 @@ class _Planning:
         self._lowered: list[tuple[Any, Program]] = []
 
     def find(self, measured_ranks: Sequence[int]) -> Plan:
-        """The fastest plan. The programs of `measured_ranks`, and of their like in other stages, are sure to fit."""
+        """The fastest plan. It is sure to fit on `measured_ranks`, and on their counterparts in other stages."""
         options, start = self._options, time.perf_counter()
         if options.stages == 1 or options.devices == 1:
             plan = Plan.unstaged(self._fit(self._whole, options.devices, measured_ranks))
@@ -162,18 +162,18 @@ class _Planning:
         return max(self._lower(plan, rank % plan.mesh.size).memory_bytes for rank in measured_ranks)
 
     def _fit(self, stage: Stage, devices: int, measured_ranks: Sequence[int]) -> FittedPlan:
-        """A stage's plan. With no rank to measure, the prediction of the memory has the last word."""
+        """A stage's plan. With no rank to measure, the memory estimate decides."""
         graph, options, cluster = stage.graph, self._options, self.cluster
         inputs = (self._inputs or None) if devices == options.devices else None
-        state = tuple(self._state[place] for place in stage.state)
+        state = tuple(self._state[index] for index in stage.state)
         sharded = set(options.sharded_state)
         measure = functools.partial(self._measure, measured_ranks=measured_ranks) if measured_ranks else None
 
         def by(strategy: str) -> FittedPlan:
             shardings = state
-            if places := [own for own, place in enumerate(stage.state) if place in sharded]:
+            if indices := [own for own, index in enumerate(stage.state) if index in sharded]:
                 shardings = fully_sharded(
-                    search(graph, devices, cluster, inputs, state, strategy), state, places
+                    search(graph, devices, cluster, inputs, state, strategy), state, indices
                 )
             problem = Problem(graph, devices, cluster, inputs, shardings)
             return fit(problem, strategy, options.memory_limit, measure)

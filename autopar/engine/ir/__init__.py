@@ -1,1 +1,1 @@
-"""The graph that every stage reads and writes, and the primitives that it is made of."""
+"""The intermediate representation: a pure dataflow graph, and the primitives that it is made of."""

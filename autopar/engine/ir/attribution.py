@@ -1,4 +1,4 @@
-"""The origin and the tags that new nodes get."""
+"""The source info and tags that new nodes get, held in a context variable during tracing."""
 
 import itertools
 from collections.abc import Iterator
@@ -12,7 +12,7 @@ from .tags import WITH_RESULTS, NodeTags
 
 
 class Attribution(NamedTuple):
-    """A node's origin and tags. It prints as errors, plans and profiles name the node."""
+    """A node's origin and tags. Its `str` is the node's name in errors, plans and profiles."""
 
     origin: Origin = Origin()
     tags: NodeTags = NodeTags()
@@ -56,7 +56,7 @@ def inside_cell(name: str, stage: int | None = None) -> AbstractContextManager[O
 
 
 def marked(recompute: bool | None, with_results: bool) -> AbstractContextManager[Origin | None]:
-    """Marks the nodes made inside as to be rematerialized, or as not. None leaves that to the enclosing Cell."""
+    """Mark the nodes created inside for rematerialization, or against it. None inherits the enclosing Cell's mark."""
     if recompute is None:
         return nullcontext()
     mark = recompute and (WITH_RESULTS if with_results else next(_calls))
@@ -64,6 +64,6 @@ def marked(recompute: bool | None, with_results: bool) -> AbstractContextManager
 
 
 def new_call(op: str) -> Attribution:
-    """The attribution of a call of the public op `op` that the user's code is making now."""
+    """The attribution for a new call of the public op `op`, at the user's current line."""
     origin, tags = _current.get()
     return Attribution(Origin(*user_line(), origin.cells, op), replace(tags, call=next(_calls)))

@@ -1,4 +1,4 @@
-"""Applying primitives: at once, onto a graph that is being built, or both."""
+"""Applying primitives (`bind`): eagerly, into a graph that is being traced, or both."""
 
 from __future__ import annotations
 
@@ -17,10 +17,10 @@ if TYPE_CHECKING:
     from .primitive import Primitive
 
 FOLD_LIMIT = 1024
-"""Results of up to this many elements are computed at compile time, when their operands are known."""
+"""Constant folding applies to results of up to this many elements."""
 
-MOST_NODES = 500_000
-"""In one graph, with its backward pass. Without a limit, unrolling a long loop would look like a hang."""
+MAX_NODES = 500_000
+"""The limit for one graph, backward pass included. Without it, unrolling a long loop would look like a hang."""
 
 _current: ContextVar[Builder | None] = ContextVar("builder", default=None)
 
@@ -45,7 +45,7 @@ class Builder:
     def __exit__(self, *error: Any) -> None:
         _current.reset(self._token)
         self.is_open = False
-        if self.eager:  # results point here, and must not keep every intermediate array alive
+        if self.eager:  # results point to the builder, and must not keep every intermediate alive
             self.nodes = []
 
     def input(self, type: TensorType, name: str = "") -> Value:
@@ -63,9 +63,9 @@ class Builder:
         state: Sequence[Value] = (),
         updates: Sequence[Value] = (),
     ) -> Graph:
-        """What was recorded, as a graph of its own.
+        """The recorded nodes as a closed graph.
 
-        `inputs` includes any `free_values`. Data from elsewhere becomes Constant nodes.
+        `inputs` must include the `free_values`. Any other captured data becomes Constant nodes.
         """
         from .primitives.creation import Constant
 
@@ -125,7 +125,7 @@ def can_fold(primitive: Primitive, operands: Sequence[Value], results: Sequence[
 
 
 def bind(primitive: Primitive, operands: Sequence[Value]) -> tuple[Value, ...]:
-    """Apply a primitive. Everything that computes, in either mode, goes through here."""
+    """Apply a primitive. Every computation, eager or traced, goes through here."""
     builder = _current.get()
     types = primitive.result_types(*(value.type for value in operands))
     for value in operands:
@@ -140,22 +140,22 @@ def bind(primitive: Primitive, operands: Sequence[Value]) -> tuple[Value, ...]:
     )
     if builder is not None:
         if not builder.eager:
-            require_room(len(builder.nodes) + 1)
+            check_node_limit(len(builder.nodes) + 1)
         builder.nodes.append(Node(primitive, tuple(operands), results, *current_attribution()))
     return results
 
 
-def require_room(nodes: int) -> None:
-    if nodes > MOST_NODES:
+def check_node_limit(nodes: int) -> None:
+    if nodes > MAX_NODES:
         file, line = user_line()
         raise RuntimeError(
-            f"{file}:{line}: a graph may have at most {MOST_NODES:,} operations. A loop over a Python range is "
+            f"{file}:{line}: a graph may have at most {MAX_NODES:,} operations. A loop over a Python range is "
             "unrolled: count with a tensor in a `while` loop, or move the loop out of the compiled function."
         )
 
 
 def _stays_global(primitive: Primitive, operands: Sequence[Value]) -> bool:
-    """Whether the result's rows are those of a whole tensor, and not this rank's part of a batch."""
+    """Whether the result's rows are those of a global tensor, and not this rank's part of a batch."""
     kinds = {value.is_global for value in operands if value.ndim}
     if len(kinds) < 2:
         return kinds == {True}
@@ -174,7 +174,7 @@ def trace(function: Callable[..., Sequence[Value]], types: Sequence[TensorType])
 
 
 def replay(graph: Graph, operands: Sequence[Value]) -> list[Value]:
-    """Apply a graph's nodes one by one: to its inputs and state, giving its outputs and updates."""
+    """Bind a graph's nodes one by one to `operands` (inputs, then state). Returns its outputs, then its updates."""
     values = dict(zip((*graph.inputs, *graph.state), operands, strict=True))
     backward = current_attribution().tags.backward
     for node in graph.nodes:
@@ -185,7 +185,7 @@ def replay(graph: Graph, operands: Sequence[Value]) -> list[Value]:
 
 
 def evaluate(graph: Graph, operands: Sequence[np.ndarray]) -> list[np.ndarray]:
-    """`replay` on arrays, by the reference kernels: the oracle for everything compiled."""
+    """Interpret a graph on arrays with the NumPy reference kernels: the oracle for everything compiled."""
     arrays = dict(zip((*graph.inputs, *graph.state), operands, strict=True))
     for node in graph.nodes:
         results = node.primitive.results(*(arrays[value] for value in node.inputs))

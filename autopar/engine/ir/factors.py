@@ -1,7 +1,7 @@
-"""Factor rules: the loops of a primitive, named as einsum names them.
+"""Factor rules: a primitive's iteration space in einsum notation, like the sharding rules of OpenXLA's Shardy.
 
-All that the planner knows of a primitive follows from its rule. To split a factor is to split every
-dimension that carries it; an output that lacks the factor is then a partial result.
+The planner derives every sharding strategy from the rule. Sharding a factor shards every dimension that carries it, and
+an output that lacks the factor is then partial.
 """
 
 import math
@@ -13,7 +13,7 @@ from .types import Region, Shape, TensorType
 
 Factor = int | str
 Dimensions = Sequence[Factor | None]
-"""The factor of each dimension of one operand; None where the primitive needs the dimension whole."""
+"""The factor of each dimension of one operand; None where the dimension must be replicated."""
 
 Combine = Literal["sum", "max", "min", "prod"]
 
@@ -23,15 +23,15 @@ class FactorRule:
     inputs: Sequence[Dimensions]
     outputs: Sequence[Dimensions]
     combine: Combine = "sum"
-    """How partial results make the whole one."""
+    """The reduce op that combines partial results."""
     linear: Sequence[Sequence[int]] = ()
-    """Sets of operands in which the primitive is linear: if just those are partial sums, so is the result."""
+    """Sets of operands in which the primitive is linear: if exactly those are partial sums, so is the result."""
 
     def sizes(self, inputs: Sequence[TensorType], outputs: Sequence[TensorType]) -> dict[Factor, int]:
-        """How many steps each factor's loop has, in order of first appearance.
+        """The size of each factor, in order of first appearance.
 
-        A dimension may be a multiple of its factor, as 25088 is of 512 in a reshape of (512, 7, 7). The
-        factor is then its major part, and the dimension is cut in granules of the remainder, here 49.
+        A dimension may be a multiple of its factor, as 25088 is of 512 in a reshape of (512, 7, 7). The factor is then
+        its major part, and the dimension is sharded with the remainder, here 49, as its block size.
         """
         sizes: dict[Factor, int] = {}
         for factors, operand in zip([*self.inputs, *self.outputs], [*inputs, *outputs], strict=True):
@@ -43,19 +43,19 @@ class FactorRule:
 
 @dataclass(frozen=True)
 class LocalShard:
-    """One rank's share of a node: the block of each operand that it has, and of each result that it makes."""
+    """One rank's share of a node: the region of its shard of each operand and of each result."""
 
     inputs: tuple[Region, ...]
     outputs: tuple[Region, ...]
 
 
-def axis_factors(ndim: int, whole: Collection[int] = ()) -> list[Factor | None]:
-    """A factor for each axis, named by its number, but for the axes in `whole`."""
-    return [None if axis in whole else axis for axis in range(ndim)]
+def axis_factors(ndim: int, replicated: Collection[int] = ()) -> list[Factor | None]:
+    """One factor per axis, named by the axis's number; None for the axes in `replicated`."""
+    return [None if axis in replicated else axis for axis in range(ndim)]
 
 
 def broadcast_factors(shape: Shape, result: Shape) -> list[Factor | None]:
-    """Those of `axis_factors(len(result))` along which an operand of `shape` varies."""
+    """The factors of an operand of `shape` that is broadcast to `result`; None where it is broadcast."""
     return [
         axis if size == result[axis] else None for axis, size in enumerate(shape, len(result) - len(shape))
     ]

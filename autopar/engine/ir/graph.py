@@ -22,14 +22,14 @@ if TYPE_CHECKING:
 
 
 class Source(ABC):
-    """Data that this process doesn't hold as one array: not drawn yet, or spread over ranks."""
+    """Lazy data that this process doesn't hold as one array: not initialized yet, or sharded over ranks."""
 
     mutable = False
-    """Whether running a program changes it in place, as it does a parameter's shard."""
+    """Whether a program updates it in place, as it does a parameter's shard."""
 
     @abstractmethod
     def read(self, region: Region) -> np.ndarray:
-        """A new array with that block of the tensor."""
+        """A new array with that region of the tensor."""
 
 
 @functools.cache
@@ -45,10 +45,10 @@ def _operator(name: str, swapped: bool = False) -> Callable[[Value, Value | floa
 
 
 class Value:
-    """An immutable tensor: data, a name for what a graph will compute, or both.
+    """An immutable tensor: concrete data, a symbolic value of a graph, or both.
 
-    Values compare by identity. Arithmetic on them applies primitives, which promote nothing: the
-    operands have one dtype, and a Python number takes it.
+    Values compare by identity. Arithmetic on them binds primitives, with no type promotion: the operands have one
+    dtype, and a Python number takes it.
     """
 
     __slots__ = ("builder", "data", "is_global", "name", "type")
@@ -64,10 +64,10 @@ class Value:
         self.type = type
         self.data = data
         self.builder = builder
-        """Who recorded it, while its graph is still being built."""
+        """The builder that recorded it, while its graph is still being traced."""
         self.name = name
         self.is_global = is_global
-        """Whether it comes of a graph that ranks share, and so is never one rank's rows of a batch."""
+        """Whether it comes from an SPMD graph, and so is never one rank's rows of a batch."""
 
     @property
     def shape(self) -> Shape:
@@ -107,7 +107,7 @@ class Value:
 
 
 def constant(data: Any, dtype: np.dtype | None = None) -> Value:
-    """A Value that holds `data`, which nobody may change afterwards."""
+    """A Value that holds `data`, which must not be mutated afterwards."""
     with np.errstate(over="ignore"):
         array = np.asarray(data) if dtype is None else np.asarray(data).astype(dtype, copy=False)
     return Value(TensorType(array.shape, array.dtype), array)

@@ -1,4 +1,4 @@
-"""Running each update as soon as it can, so that its gradient is freed."""
+"""List reordering that runs each optimizer update as early as possible, so that its gradient is freed."""
 
 from collections.abc import Callable, Hashable, Iterable, Sequence
 from typing import TypeVar
@@ -6,18 +6,16 @@ from typing import TypeVar
 T = TypeVar("T", bound=Hashable)
 
 
-def hastened(
-    items: Sequence[T], before: Callable[[T], Iterable[T]], may_move: Callable[[T], bool]
-) -> list[T]:
-    """The items, which are in a valid order, in another. `before` gives those that must precede one.
+def hoisted(items: Sequence[T], before: Callable[[T], Iterable[T]], may_move: Callable[[T], bool]) -> list[T]:
+    """Another topological order of `items`, with the movable ones hoisted. `before` gives an item's predecessors.
 
-    An item that may move, and that nothing awaits, follows the last of the fixed items that it awaits at any
-    remove. Any other comes just ahead of the first item that awaits it, so that no result lies waiting.
+    A movable item with no successor follows the last fixed item that it transitively depends on. Any other comes just
+    ahead of its first successor, which keeps its result's live range short.
     """
     moving = set(filter(may_move, items))
     ready: dict[T, int] = {}
-    for place, item in enumerate(items):
-        ready[item] = max(map(ready.__getitem__, before(item)), default=0) if item in moving else place
+    for index, item in enumerate(items):
+        ready[item] = max(map(ready.__getitem__, before(item)), default=0) if item in moving else index
     due: dict[T, int] = {}
     for item in reversed(items):
         time = due.setdefault(item, ready[item])

@@ -19,7 +19,7 @@ class Origin:
 
     @property
     def blame(self) -> str:
-        """How an error of the op begins."""
+        """The prefix of the op's error messages."""
         return f"{self.file}:{self.line}: For '{self.op}', "
 
     def __str__(self) -> str:
@@ -34,7 +34,7 @@ def is_library_file(path: str) -> bool:
 
 
 def _is_generated(frame: FrameType) -> bool:
-    """Whether `dataclasses` wrote the function."""
+    """Whether `dataclasses` generated the frame's function."""
     return frame.f_code.co_qualname.startswith("__create_fn__")
 
 

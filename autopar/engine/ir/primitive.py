@@ -1,4 +1,4 @@
-"""What every primitive defines, in one place: shape rule, kernel, gradient and factor rule."""
+"""The Primitive base class: shape rule, reference kernel, VJP rule, factor rule and partition rule."""
 
 from __future__ import annotations
 
@@ -32,26 +32,26 @@ class Differentiate(Protocol):
 
 @dataclass(frozen=True)
 class Backward:
-    """The backward pass, as it arrives at a node."""
+    """The arguments of a node's VJP rule."""
 
     inputs: Sequence[Value]
     outputs: Sequence[Value]
     cotangents: Cotangents
     wanted: Sequence[bool]
     through: Differentiate
-    """For primitives that have a body."""
+    """The VJP of a traced function, for primitives that have a body."""
 
 
 @dataclass(frozen=True)
 class Primitive:
     """An operation of the graph. Its fields are its attributes, and equal primitives compute the same.
 
-    A primitive with one result defines `infer`, `evaluate`, `gradient` and `factors`, each with one
-    parameter an operand. One with several returns tuples, and defines `pull_back` instead of `gradient`.
+    A primitive with one result defines `infer`, `evaluate`, `gradient` and `factors`, each with one parameter per
+    operand. One with several results returns tuples, and defines `pull_back` instead of `gradient`.
     """
 
     foldable: ClassVar[bool] = True
-    """Whether it may be computed at compile time, when its operands are known."""
+    """Whether constant folding may evaluate it at compile time."""
 
     infer: ClassVar[Callable[..., Any]]
     """`(*operand types)`: the result's type. Raises ShapeError for operands that don't fit."""
@@ -60,10 +60,10 @@ class Primitive:
     """`(*arrays)`: the NumPy reference kernel. It changes no operand, but may return a view of one."""
 
     gradient: ClassVar[Callable[..., Any]] = lambda self, *values: None
-    """`(d_out, out, *operands)`: the cotangent of each operand, or of the only one, written in primitives."""
+    """`(d_out, out, *operands)`: the VJP rule. Returns each operand's cotangent, or the only one, in primitives."""
 
     factors: ClassVar[Callable[..., FactorRule]]
-    """`(*operand types)`: its loops, from which the planner derives every way to shard it."""
+    """`(*operand types)`: the factor rule, from which the planner derives every sharding strategy."""
 
     def __call__(self, *operands: Value) -> Value:
         (result,) = bind(self, operands)
@@ -84,7 +84,7 @@ class Primitive:
 
     @property
     def has_effects(self) -> bool:
-        """Nodes with effects are never dropped or merged, and keep their order among themselves."""
+        """Whether it has side effects. DCE and CSE leave such nodes alone, and they keep their relative order."""
         return False
 
     def with_bodies(self, change: Callable[[Graph], Graph]) -> Primitive:
@@ -102,27 +102,27 @@ class Primitive:
         return tuple(map(np.asarray, arrays if isinstance(arrays, tuple) else (arrays,)))
 
     def pull_back(self, backward: Backward) -> Cotangents:
-        """The operands' cotangents. Called only if some result has one."""
+        """The VJP: the operands' cotangents. Called only if some result has one."""
         found = self.gradient(*backward.cotangents, *backward.outputs, *backward.inputs)
         if found is None:
             return [None] * len(backward.inputs)
         return [found] if isinstance(found, Value) else found
 
     def partition_rule(self, shard: LocalShard, *operands: Value) -> Sequence[Value]:
-        """Compute one rank's share from its blocks of the operands.
+        """Compute one rank's shards of the results from its shards of the operands.
 
         Only a primitive whose attributes hold a shape, or whose result depends on position, overrides this.
         """
         return bind(self, operands)
 
     def flops(self, *operands: TensorType) -> int:
-        """Arithmetic operations on the whole operands."""
+        """The number of arithmetic operations on unsharded operands."""
         return max((tensor.size for tensor in (*operands, *self.result_types(*operands))), default=0)
 
 
 @dataclass(frozen=True)
 class Opaque(Primitive):
-    """A primitive that can't be split: every rank computes all of it."""
+    """A primitive that can't be sharded: it is replicated on every rank."""
 
     def factors(self, *operands: TensorType) -> FactorRule:
         return FactorRule(

@@ -1,4 +1,4 @@
-"""A graph as text, one line a node."""
+"""The IR printer: a graph as text, one line per node."""
 
 import textwrap
 from collections.abc import Iterable

@@ -1,7 +1,8 @@
-"""Random numbers as a function of a key and an element's position in the whole tensor.
+"""Counter-based random numbers: a function of a key and an element's index in the global tensor.
 
-They are made of Iota and elementwise primitives, so they shard and fuse like anything else, and no plan
-changes them. The generator is SplitMix64, whose n-th output needs no earlier one.
+They are made of Iota and elementwise primitives, so they shard and fuse like anything else, and no plan changes them.
+The generator is SplitMix64 (Steele, Lea and Flood, "Fast Splittable Pseudorandom Number Generators", 2014), whose n-th
+output needs no earlier one.
 """
 
 import math

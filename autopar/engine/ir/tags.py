@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from enum import IntEnum
 
 WITH_RESULTS = -1
-"""As `recompute`: even the values that leave the marked Cell are rematerialized."""
+"""A value of `recompute`: even the outputs of the marked Cell are rematerialized."""
 
 
 class Phase(IntEnum):
@@ -18,14 +18,14 @@ class Phase(IntEnum):
 @dataclass(frozen=True, slots=True)
 class NodeTags:
     call: int = 0
-    """Tells the calls of public ops apart: the nodes of one call, and their gradients, share it."""
+    """The id of a public op's call, which that call's nodes and their gradients share."""
     backward: bool = False
     recompute: int = 0
-    """Not 0 if the user wants it rematerialized: a number for the call of the marked Cell, or WITH_RESULTS."""
+    """Nonzero if the user asked for rematerialization: the id of the marked Cell's call, or WITH_RESULTS."""
     is_remat: bool = False
     """Whether it is a node of the forward pass that the backward pass runs again."""
     stage: int | None = None
-    """The `pipeline_stage` of its Cell, if that or one around it has one."""
+    """The `pipeline_stage` of the innermost enclosing Cell that has one."""
     phase: Phase = Phase.BEFORE
     trip_count: int = 1
     """How often it runs in a step."""

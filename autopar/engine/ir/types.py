@@ -1,4 +1,4 @@
-"""What is known of a tensor before it has data."""
+"""Tensor types (shape and dtype), and regions of tensors."""
 
 import math
 from collections.abc import Sequence
@@ -10,7 +10,7 @@ import numpy as np
 
 Shape = tuple[int, ...]
 Region = tuple[range, ...]
-"""A block of a tensor: the indices that it covers along each dimension."""
+"""A rectangular slice of a tensor: its range of indices along each dimension."""
 
 BOOL = np.dtype(np.bool_)
 INT32 = np.dtype(np.int32)
@@ -61,12 +61,12 @@ def is_float(dtype: np.dtype) -> bool:
 
 
 def accumulator(dtype: np.dtype) -> np.dtype:
-    """The type in which to add up many `dtype` numbers: 16-bit floats lose too much."""
+    """The accumulation dtype for sums of `dtype`: 16-bit floats lose too much precision."""
     return FLOAT32 if is_float(dtype) and dtype.itemsize < 4 else dtype
 
 
 def broadcast_shapes(*shapes: Shape) -> Shape:
-    """NumPy's rule, for sizes of any magnitude."""
+    """The broadcast shape by NumPy's rule, for sizes of any magnitude."""
     result = [1] * max(map(len, shapes))
     for shape in shapes:
         for axis, size in enumerate(shape, len(result) - len(shape)):
@@ -86,12 +86,12 @@ def region_slices(region: Region) -> tuple[slice, ...]:
 
 
 def region_index(region: Region) -> Any:
-    """The index of a block. Unlike its slices alone, it gives an array even of a scalar."""
+    """The NumPy index of a region. Unlike the slices alone, it gives an array even of a scalar."""
     return (*region_slices(region), ...)
 
 
 def overlap(a: range, b: range) -> range:
-    """The indices that two spans share. Map it over two regions for the block that they share."""
+    """The intersection of two spans. Map it over two regions for theirs."""
     return range(max(a.start, b.start), min(a.stop, b.stop))
 
 

@@ -1,4 +1,4 @@
-"""Who reads each value, and in which pass."""
+"""Def-use analysis: the consumers of each value, and the pass that each is in."""
 
 import functools
 import weakref
@@ -16,7 +16,7 @@ class Pass(IntEnum):
     FORWARD = 0
     BACKWARD = 1
     UPDATE = 2
-    """Whatever follows a backward pass, and the handing back of results."""
+    """Whatever follows a backward pass, and the return of the results."""
 
 
 class Use(NamedTuple):
@@ -50,7 +50,7 @@ def passes(graph: Graph) -> dict[Node, Pass]:
 
 @cached_per_graph
 def uses(graph: Graph) -> dict[Value, list[Use]]:
-    """In program order. State that stays as it is doesn't count as read by its update."""
+    """Each value's uses, in program order. State that is unchanged doesn't count as used by its update."""
     found: dict[Value, list[Use]] = defaultdict(list)
     for node, in_pass in passes(graph).items():
         for place, value in enumerate(node.inputs):

@@ -1,4 +1,4 @@
-"""Views: values that share another's memory."""
+"""Alias analysis: views, which share another value's memory."""
 
 from .graph import Graph, Value
 from .primitives.markers import Marker

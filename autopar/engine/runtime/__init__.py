@@ -1,1 +1,1 @@
-"""Runs a Program: its buffers, its kernels and its collectives."""
+"""The runtime: binds a compiled step to its inputs and Parameters, and runs it on a back end."""

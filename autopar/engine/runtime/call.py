@@ -1,4 +1,4 @@
-"""Calling a CompiledStep: from the caller's tensors to this rank's blocks, and from its results back to tensors."""
+"""Calling a CompiledStep: from the caller's tensors to this rank's shards, and from its results back to tensors."""
 
 import functools
 import operator
@@ -22,7 +22,7 @@ from .placements import Placement
 from .shards import Shard, split_shard
 
 GATHERED_BYTES = 1 << 20
-"""Results up to this size are made whole at once, so that one rank can print them alone."""
+"""Results up to this size are all-gathered eagerly, so that one rank can print them alone."""
 
 
 def is_rows(value: Value, options: Options) -> bool:
@@ -31,7 +31,7 @@ def is_rows(value: Value, options: Options) -> bool:
 
 
 def sharding_of(value: Value, options: Options) -> Sharding | None:
-    """The sharding in which an input of this global shape arrives. None, if every rank has it all, is any."""
+    """The sharding in which an input of this global shape arrives. None if every rank has it all, so any will do."""
     if options.devices == 1:
         return None
     if shard := split_shard(value):
@@ -40,22 +40,24 @@ def sharding_of(value: Value, options: Options) -> Sharding | None:
 
 
 def arrival_of(tensor: Variable) -> Hashable:
-    """What `sharding_of` and `is_rows` depend on, besides the type and the options."""
+    """Cache key: what `sharding_of` and `is_rows` depend on, besides the type and the options."""
     value = peek(tensor)
     return shard.placement if (shard := split_shard(value)) else value.is_global
 
 
 class BoundCall:
-    """A Step, for inputs that arrive in one particular way. It is all that runs when nothing has changed."""
+    """A CompiledStep bound to one sharding of its inputs: the fast path, when nothing has changed."""
 
-    def __init__(self, name: str, step: CompiledStep, arrivals: Sequence[Regions | None], token: int) -> None:
-        """`arrivals` are the blocks of each input that the ranks are given; None if each has the whole.
+    def __init__(
+        self, name: str, step: CompiledStep, arrivals: Sequence[Regions | None], fingerprint: int
+    ) -> None:
+        """`arrivals` has each input's region on each rank, or None if every rank has all of it.
 
-        `token` is what the ranks agree on before each run; 0 if this one runs alone.
+        `fingerprint` is for the checked barrier before each run, and 0 if this rank runs alone.
         """
         step.bind()
-        self.step, self._token, self._run = step, token, profiler.runner(step, name)
-        self._world = join() if token else None
+        self.step, self._token, self._run = step, fingerprint, profiler.runner(step, name)
+        self._world = join() if fingerprint else None
         self._feeds = [_feed(*pair, step.backend) for pair in zip(arrivals, step.inputs, strict=True)]
         self._results = [
             _result(placement, step.backend, f"result {index} of {name}")
@@ -72,7 +74,7 @@ class BoundCall:
         )
 
     def blocks(self, inputs: Sequence[Variable]) -> list[DeviceArray]:
-        """What the program takes of each."""
+        """This rank's shard of each input, as the program takes it."""
         return list(map(operator.call, self._feeds, inputs))
 
     def run(self, inputs: Sequence[Variable]) -> Any:
@@ -80,7 +82,7 @@ class BoundCall:
             arrays = self._run(self.blocks(inputs))
             results = list(map(operator.call, self._results, arrays))
         except BaseException as error:
-            if self._world:  # The others are in the middle of the step, where no agreement can reach them.
+            if self._world:  # The others are in the middle of the step, where no barrier can reach them.
                 shutdown.fail(error)
             raise
         return self.step.captured.results(results)
@@ -94,7 +96,7 @@ def _given(tensor: Variable) -> np.ndarray:
 def _feed(
     arrival: Regions | None, placement: Placement, backend: Backend
 ) -> Callable[[Variable], DeviceArray]:
-    """How to get the block that the program takes from the tensor that the caller passes."""
+    """A function from the caller's tensor to the shard that the program takes."""
     if arrival is not None and arrival != placement.regions:
         return lambda tensor: backend.from_host(transfer(_given(tensor), arrival, placement.regions))
     index = region_index(placement.mine) if arrival is None and placement.is_split else None
@@ -110,7 +112,7 @@ def _feed(
 
 
 def _result(placement: Placement, backend: Backend, name: str) -> Callable[[DeviceArray], Value]:
-    """How to make a result of the block that the program gives. One on a device stays there until it is read."""
+    """A function from the program's output shard to a result. One on a device stays there until it is read."""
     value = functools.partial(Value, placement.type, is_global=len(placement.regions) > 1)
     if placement.is_split and placement.type.nbytes <= GATHERED_BYTES:
         whole = _result(placement.replicated, backend, name)

@@ -14,65 +14,66 @@ from ..spmd.outline import parts_of
 
 
 class _Route(NamedTuple):
-    """The part of this rank's block of a channel's tensor that goes to a peer, or comes from it."""
+    """The slice of this rank's shard of a channel's tensor that goes to a peer, or comes from it."""
 
     peer: int
     slices: tuple[Any, ...]
     type: TensorType
 
 
-class _Outbox:
-    """One channel's sends. Each leaves from a copy, so the sender goes on at once.
+class _SendQueue:
+    """One channel's asynchronous sends. Each leaves from a send buffer, so the sender continues at once.
 
-    The oldest is awaited only when more are under way than can be in flight, and by then the schedule has had it
-    received.
+    The oldest is awaited only when all buffers are in flight, and by then the schedule has had it received.
     """
 
     def __init__(self, backend: Backend, routes: list[_Route], copies: int) -> None:
         self._backend, self._routes, self._copies = backend, routes, copies
-        self._parts = {str(each.slices): each for each in routes}  # Peers that want one part share its copy.
-        self._under_way: collections.deque[tuple[dict[str, DeviceArray], list[Wait]]] = collections.deque()
+        self._parts = {
+            str(each.slices): each for each in routes
+        }  # Peers that want the same slice share its buffer.
+        self._in_flight: collections.deque[tuple[dict[str, DeviceArray], list[Wait]]] = collections.deque()
 
-    def send(self, block: DeviceArray) -> None:
-        if len(self._under_way) < self._copies:
+    def send(self, shard: DeviceArray) -> None:
+        if len(self._in_flight) < self._copies:
             buffers = {key: self._backend.empty(each.type) for key, each in self._parts.items()}
         else:
-            buffers, waits = self._under_way.popleft()
+            buffers, waits = self._in_flight.popleft()
             _finish(waits)
         for key, each in self._parts.items():
-            buffers[key][...] = block[each.slices]
+            buffers[key][...] = shard[each.slices]
         waits = [self._backend.send(buffers[str(each.slices)], each.peer) for each in self._routes]
-        self._under_way.append((buffers, waits))
+        self._in_flight.append((buffers, waits))
 
     def flush(self) -> None:
-        for _, waits in self._under_way:
+        for _, waits in self._in_flight:
             _finish(waits)
 
 
-class _Inbox:
+class _ReceiveQueue:
     """The messages from one peer. NCCL has no tags, so they are received in the order in which the peer sends."""
 
     def __init__(self, backend: Backend, routes: dict[int, _Route], order: list[int]) -> None:
         """`order` has the channel of each message of a step."""
         self._backend, self._routes, self._order = backend, routes, order
-        self._to_come: collections.deque[int] = collections.deque()
+        self._expected: collections.deque[int] = collections.deque()
         self._started = {channel: collections.deque[tuple[DeviceArray, Wait]]() for channel in routes}
         self._spare: dict[int, list[DeviceArray]] = {channel: [] for channel in routes}
 
-    def receive(self, channel: int, block: DeviceArray) -> None:
+    def receive(self, channel: int, shard: DeviceArray) -> None:
         while not self._started[channel]:
             self._start_next()
         buffer, wait = self._started[channel].popleft()
         wait()
-        block[self._routes[channel].slices] = buffer
+        shard[self._routes[channel].slices] = buffer
         self._spare[channel].append(buffer)
-        # The next messages then travel while both ranks compute.
-        while self._backend.prefetches and self._to_come and not self._started[self._to_come[0]]:
+        # Prefetch, so that the next messages travel while both ranks compute.
+        while self._backend.prefetches and self._expected and not self._started[self._expected[0]]:
             self._start_next()
 
     def _start_next(self) -> None:
-        self._to_come = self._to_come or collections.deque(self._order)
-        channel = self._to_come.popleft()
+        self._expected = self._expected or collections.deque(self._order)
+        channel = self._expected.popleft()
         spare, source = self._spare[channel], self._routes[channel]
         buffer = spare.pop() if spare else self._backend.empty(source.type)
         self._started[channel].append((buffer, self._backend.receive(buffer, source.peer)))
@@ -91,37 +92,37 @@ class PipelineChannels:
         }
         stages = {end for each in own.values() for end in (each.sender, each.receiver)}
         self._ends = {each: _channel_ends(plan, each) for each in stages}
-        self._outboxes: dict[int, _Outbox] = {}
+        self._send_queues: dict[int, _SendQueue] = {}
         incoming: dict[int, dict[int, _Route]] = collections.defaultdict(dict)
         links: set[tuple[int, int]] = set()
         for channel in own:
             end, routes = self._ends[stage][channel][0], self._routes(channel)
             if isinstance(end, Send):
-                self._outboxes[channel] = _Outbox(backend, routes, end.copies)
+                self._send_queues[channel] = _SendQueue(backend, routes, end.copies)
                 links.update((rank, each.peer) for each in routes)
             else:
                 for each in routes:
                     incoming[each.peer][channel] = each
                     links.add((each.peer, rank))
-        self._inboxes: dict[int, list[_Inbox]] = collections.defaultdict(list)
+        self._receive_queues: dict[int, list[_ReceiveQueue]] = collections.defaultdict(list)
         for peer, sources in incoming.items():
             order = [channel for channel in _sending_order(plan, plan.stage_of(peer)) if channel in sources]
-            inbox = _Inbox(backend, sources, order)
+            queue = _ReceiveQueue(backend, sources, order)
             for channel in sources:
-                self._inboxes[channel].append(inbox)
+                self._receive_queues[channel].append(queue)
         backend.connect(sorted(links))
 
-    def send(self, channel: int, block: DeviceArray) -> None:
-        self._outboxes[channel].send(block)
+    def send(self, channel: int, shard: DeviceArray) -> None:
+        self._send_queues[channel].send(shard)
 
-    def receive(self, channel: int, block: DeviceArray) -> None:
-        for inbox in self._inboxes[channel]:
-            inbox.receive(channel, block)
+    def receive(self, channel: int, shard: DeviceArray) -> None:
+        for queue in self._receive_queues[channel]:
+            queue.receive(channel, shard)
 
     def flush(self) -> None:
-        """Ends a step. The script may not communicate again for a long time."""
-        for outbox in self._outboxes.values():
-            outbox.flush()
+        """Wait for all sends at the end of a step, since the script may not communicate again for a long time."""
+        for queue in self._send_queues.values():
+            queue.flush()
 
     def _routes(self, channel: int) -> list[_Route]:
         plan, (value, sender, receiver) = self._plan, self._plan.split.channels[channel]

@@ -1,4 +1,4 @@
-"""A compiled function on this rank: what each stage made of it, and its ties to memory and Parameters."""
+"""A compiled function on this rank: its graph, plan and program, and their binding to memory and Parameters."""
 
 import functools
 import operator
@@ -95,8 +95,8 @@ class CompiledStep:
         return [action for action in actions if action.part in self.program.parts]
 
     @functools.cached_property
-    def token(self) -> int:
-        """The same on ranks that have the same graph and plan."""
+    def fingerprint(self) -> int:
+        """A hash of the graph and the plan, for ranks to compare."""
         return fingerprint_of(
             fingerprints.of_nodes(self.graph), self.plan.to_choices() | {"search_seconds": 0}
         )
@@ -107,7 +107,7 @@ class CompiledStep:
 
     @functools.cached_property
     def collectives(self) -> list[Node]:
-        """Those that the graph had before it was partitioned."""
+        """The user's explicit collectives: those that the graph had before partitioning."""
         return list(_collectives(self.graph))
 
     def fits_state(self) -> bool:
@@ -131,7 +131,7 @@ class CompiledStep:
         ]
 
     def bind(self) -> None:
-        """Put each Parameter where the program expects it, and make ready to run."""
+        """Shard each Parameter as the program expects it, and load the executable."""
         variables = self.captured.variables
         shards = [place(*pair, self.backend) for pair in zip(variables, self.state, strict=True)]
         if self.executable is None:
@@ -148,13 +148,13 @@ class CompiledStep:
         self._held, self._arrays = list(map(_value_of, variables)), [shard.array for shard in shards]
 
     def is_bound(self) -> bool:
-        """Whether its Parameters are as `bind` left them, but for what programs have done to them since."""
+        """Whether the Parameters are as `bind` left them, apart from programs' in-place updates."""
         return list(map(_value_of, self.captured.variables)) == self._held
 
     def run(
         self, inputs: Sequence[DeviceArray], state: Sequence[DeviceArray] | None = None
     ) -> list[DeviceArray]:
-        """One step, on this rank's blocks. It updates `state`, which by default is the Parameters' shards."""
+        """Run one step on this rank's shards. Updates `state`, which by default is the Parameters' shards."""
         assert self.executable is not None
         state, stage = self._arrays if state is None else state, self._stage
         if self.plan.stage_count == 1:

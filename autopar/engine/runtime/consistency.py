@@ -1,4 +1,4 @@
-"""What ranks settle before a program first runs: its inputs' shapes, its graph, its plan, its Parameters."""
+"""Cross-rank consistency checks before a program first runs: input shapes, graph, plan and Parameters."""
 
 import itertools
 from collections.abc import Callable, Iterable, Sequence
@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from ..capture.state import Variable, peek, write
-from ..distributed.transfers import Regions, as_bytes, in_pieces
+from ..distributed.transfers import Regions, as_bytes, in_chunks
 from ..distributed.watchdog.hang_detection import by_rank
 from ..distributed.world import ReportedElsewhere, at_user_line, fingerprint_of, join, require_launch
 from ..ir.graph import Graph, Node, Value, constant
@@ -30,10 +30,10 @@ _SEED = "Call autopar.set_seed with one seed on every rank, which seeds numpy.ra
 def global_inputs(
     activity: str, inputs: Sequence[Value], options: Options
 ) -> tuple[list[Value], list[Regions | None]]:
-    """Each input as a whole, and the block of it that each rank has, unless all have all of it."""
+    """Each input with its global shape, and its region on each rank (None if it is replicated)."""
     world = join()
     shards, slices = list(map(split_shard, inputs)), slices_of(inputs, options)
-    are_rows = [is_rows(value, options) and not cut for value, cut in zip(inputs, slices, strict=True)]
+    are_rows = [is_rows(value, options) and not counts for value, counts in zip(inputs, slices, strict=True)]
     alike = [
         (str(value.dtype), value.shape[rows:], rows, shard and str(shard.placement.sharding))
         for value, rows, shard in zip(inputs, are_rows, shards, strict=True)
@@ -52,22 +52,22 @@ def global_inputs(
         own = inputs[index].type
         whole[index] = Value(own.resized(0, edges[-1]))
         arrivals[index] = tuple((range(*pair), *own.region[1:]) for pair in itertools.pairwise(edges))
-    for index, cut in enumerate(slices):
-        if cut:
-            whole[index] = Value(type := whole_type(inputs[index].type, cut))
-            arrivals[index] = Placement(type, sliced_sharding(type, cut, world.size), world.rank).regions
+    for index, counts in enumerate(slices):
+        if counts:
+            whole[index] = Value(type := whole_type(inputs[index].type, counts))
+            arrivals[index] = Placement(type, sliced_sharding(type, counts, world.size), world.rank).regions
     return whole, arrivals
 
 
-def new_token() -> int:
-    """A token that the ranks share, having just agreed, and that they never had before."""
+def new_fingerprint() -> int:
+    """A fresh fingerprint that all ranks share, having just passed a barrier together."""
     return join().barriers
 
 
 def require_same_collectives(activity: str, nodes: Sequence[Node]) -> int:
-    """For ranks that have a graph each. Gives a token for them to agree on before each step.
+    """Check that ranks with a graph each have the same collectives, and return the fingerprint for their steps.
 
-    That is 0 if no collective takes in all ranks: the members of a smaller group meet at each of its own.
+    It is 0 if no collective spans all ranks: the members of a subgroup have a barrier before each of theirs.
     """
     world = join()
     collectives = [
@@ -82,8 +82,8 @@ def require_same_collectives(activity: str, nodes: Sequence[Node]) -> int:
     return fingerprint_of(activity, collectives)
 
 
-def all_have(activity: str, token: int | None) -> bool:
-    return _all_equal(join().all_gather_object(activity, token)) and token is not None
+def all_have(activity: str, fingerprint: int | None) -> bool:
+    return _all_equal(join().all_gather_object(activity, fingerprint)) and fingerprint is not None
 
 
 def require_same_graph(activity: str, graph: Graph) -> None:
@@ -92,19 +92,19 @@ def require_same_graph(activity: str, graph: Graph) -> None:
     if all_have(activity, fingerprint_of(mine)):
         return
     columns = itertools.zip_longest(*world.all_gather_object(activity, mine))
-    first, tokens = next((index, column) for index, column in enumerate(columns) if not _all_equal(column))
+    first, hashes = next((index, column) for index, column in enumerate(columns) if not _all_equal(column))
     node = graph.nodes[first] if first < len(graph.nodes) else None
     there = f"{node.primitive.name} in {node.attribution}" if node else "its end"
-    versions = _numbered(tokens)
-    places = world.all_gather_object(activity, f"has {there} (version {versions[world.rank]})")
+    versions = _numbered(hashes)
+    descriptions = world.all_gather_object(activity, f"has {there} (version {versions[world.rank]})")
     world.stop(
-        f"the ranks built different graphs {at_user_line()}. Where they first differ:\n{by_rank(places)}\n"
+        f"the ranks built different graphs {at_user_line()}. Where they first differ:\n{by_rank(descriptions)}\n"
         f"In the automatic modes nothing in a graph may depend on the rank. If a constant is random: {_SEED}."
     )
 
 
 def from_first_rank(activity: str, make: Callable[[], Any]) -> Any:
-    """What `make` gives on rank 0, by way of JSON. If it raises there, this raises everywhere."""
+    """Run `make` on rank 0 and broadcast its result as JSON. If it raises there, this raises everywhere."""
     world = join()
     try:
         made = make() if world.rank == 0 else None
@@ -119,28 +119,28 @@ def from_first_rank(activity: str, make: Callable[[], Any]) -> Any:
 
 def require_same_inputs(activity: str, inputs: Sequence[Value], chosen: Sequence[bool]) -> None:
     remedy = f"{_SEED}. If each rank should pass its own rows, set full_batch=False."
-    for index, tokens in _differences(activity, inputs, chosen):
-        _refuse(f"input {index}", tokens, remedy)
+    for index, hashes in _differences(activity, inputs, chosen):
+        _refuse(f"input {index}", hashes, remedy)
 
 
 def unify_state(
     activity: str, variables: Sequence[Variable], changed: Sequence[bool], broadcast: bool
 ) -> None:
-    """See that the changed variables are alike on all ranks: by taking rank 0's, or by ending the job."""
+    """Make sure that the changed variables are equal on all ranks: broadcast rank 0's, or abort on a difference."""
     world = join()
-    for index, tokens in _differences(activity, list(map(peek, variables)), changed):
+    for index, hashes in _differences(activity, list(map(peek, variables)), changed):
         if not broadcast:
-            _refuse(describe(variables[index]), tokens, f"{_SEED}, or set parameter_broadcast=True.")
+            _refuse(describe(variables[index]), hashes, f"{_SEED}, or set parameter_broadcast=True.")
         value = peek(variables[index])
         array = np.array(value.read(), order="C") if world.rank == 0 else np.empty(value.shape, value.dtype)
         world.all_gather_object(f"began to broadcast {describe(variables[index])}, a {value.type},")
-        for piece in in_pieces(as_bytes(array)):
-            world.wait(world.ranks, world.everyone.Bcast, piece)
+        for chunk in in_chunks(as_bytes(array)):
+            world.wait(world.ranks, world.everyone.Bcast, chunk)
         write(variables[index], constant(array))
 
 
 def broadcast_once(variables: Iterable[Variable], options: Options) -> None:
-    """For ranks that have a graph each: give them rank 0's value of each Parameter that they haven't yet."""
+    """Broadcast rank 0's value of each Parameter that hasn't been yet, for ranks that have a graph each."""
     new = [variable for variable in variables if getattr(variable, "_awaits_broadcast", False)]
     if new and options.ranks > 1:
         require_launch(options.ranks, options.rank)
@@ -156,20 +156,20 @@ def _differences(
         fingerprints.of_value(value) if take else None for value, take in zip(values, chosen, strict=True)
     ]
     columns = zip(*join().all_gather_object(activity, mine, which=len(mine)), strict=True)
-    return [(index, tokens) for index, tokens in enumerate(columns) if not _all_equal(tokens)]
+    return [(index, hashes) for index, hashes in enumerate(columns) if not _all_equal(hashes)]
 
 
-def _refuse(name: str, tokens: Sequence[int | None], remedy: str) -> None:
+def _refuse(name: str, hashes: Sequence[int | None], remedy: str) -> None:
     ranks = by_rank(
-        "left it as it was" if token is None else f"made version {number}"
-        for token, number in zip(tokens, _numbered(tokens), strict=True)
+        "left it as it was" if fingerprint is None else f"made version {number}"
+        for fingerprint, number in zip(hashes, _numbered(hashes), strict=True)
     )
     join().stop(_DIFFERENT_VALUES.format(name=name, where=at_user_line(), ranks=ranks, remedy=remedy))
 
 
-def _numbered(tokens: Sequence[Any]) -> list[int]:
-    numbers = {token: number for number, token in enumerate(dict.fromkeys(tokens), 1)}
-    return [numbers[token] for token in tokens]
+def _numbered(hashes: Sequence[Any]) -> list[int]:
+    numbers = {fingerprint: number for number, fingerprint in enumerate(dict.fromkeys(hashes), 1)}
+    return [numbers[fingerprint] for fingerprint in hashes]
 
 
 def _all_equal(items: Sequence[Any]) -> bool:

@@ -1,4 +1,4 @@
-"""The collectives that a script asks for itself: among all ranks or a group, in a program or op by op."""
+"""The explicit collectives of a script: over all ranks or a subgroup, in a program or in eager mode."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
@@ -27,9 +27,9 @@ def is_worldwide(primitive: Primitive) -> bool:
 
 
 def with_group_barriers(graph: Graph) -> Graph:
-    """The graph with a checked barrier before each collective of only some ranks.
+    """The graph with a checked barrier before each collective of a subgroup.
 
-    All ranks have agreed on the other collectives before a step begins.
+    The collectives over all ranks are checked before a step begins.
     """
     nodes: list[Node] = []
     for node in graph.nodes:
@@ -47,7 +47,7 @@ def with_group_barriers(graph: Graph) -> Graph:
 
 
 def _barrier(collective: Collective, operands: Sequence[TensorType]) -> Callable[[], None]:
-    """A call that ends the job unless all of the group have come to this collective."""
+    """A call that aborts the job unless the whole group has arrived at this collective."""
     activity = f"began {described(collective, operands)}"
     fingerprint = fingerprint_of(activity)
 
@@ -62,7 +62,7 @@ def _barrier(collective: Collective, operands: Sequence[TensorType]) -> Callable
 
 @dataclass(frozen=True)
 class Immediate(Opaque):
-    """A collective outside any program. It has a kernel, which communicates."""
+    """A collective in eager mode, whose reference kernel communicates."""
 
     collective: Collective
 

@@ -1,4 +1,4 @@
-"""Short stand-ins for tensors and graphs, for ranks to compare."""
+"""Fingerprints: short hashes of tensors and graphs, for ranks to compare."""
 
 import re
 import zlib
@@ -17,9 +17,9 @@ _SAMPLE = 64
 def of_value(value: Value) -> int:
     data = value.data
     if shard := split_shard(value):
-        return shard.token
+        return shard.fingerprint
     if isinstance(data, Source) and not isinstance(data, Shard):
-        # Not drawn yet, and never to be drawn whole. Another seed shows in any few of its numbers.
+        # A lazy initializer is never materialized whole, and a different seed shows in any few of its numbers.
         corner = [span[:1] for span in value.type.region[:-1]] + [
             span[:_SAMPLE] for span in value.type.region[-1:]
         ]
@@ -30,7 +30,7 @@ def of_value(value: Value) -> int:
 
 
 def of_nodes(graph: Graph) -> list[int]:
-    """One for each node, and a last one for what the graph takes and gives. Origins don't count."""
+    """A fingerprint for each node, and a last one for the graph's signature. Source info doesn't count."""
     numbers = {value: number for number, value in enumerate((*graph.inputs, *graph.state))}
     found = []
     for node in graph.nodes:

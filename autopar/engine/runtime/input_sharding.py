@@ -1,6 +1,6 @@
-"""Inputs of which each rank hands in a block, cut as `dataset_strategy` says.
+"""Inputs of which each rank passes one shard, as `dataset_strategy` says.
 
-The blocks are numbered in row-major order, and rank `r` has block `r` modulo their number.
+The shards are numbered in row-major order, and rank `r` has shard `r` modulo their number.
 """
 
 import math
@@ -17,27 +17,27 @@ SliceCounts = tuple[int, ...]
 
 
 def slices_of(inputs: Sequence[Value], options: Options) -> list[SliceCounts | None]:
-    """None for an input that isn't cut, or only into the ranks' rows, whose numbers may then differ."""
+    """Each input's slice counts. None if it isn't sharded, or only by rows, whose counts may then differ by rank."""
     found: list[SliceCounts | None] = [None] * len(inputs)
-    for place, value in enumerate(inputs) if options.input_slices and options.devices > 1 else ():
+    for index, value in enumerate(inputs) if options.input_slices and options.devices > 1 else ():
         if is_rows(value, options):
-            slices = options.input_slices[place] if place < len(options.input_slices) else ()
+            slices = options.input_slices[index] if index < len(options.input_slices) else ()
             if len(slices) != value.ndim or options.devices % math.prod(slices):
                 raise RuntimeError(
                     "{}:{}: ".format(*user_line())
-                    + f"dataset_strategy={options.input_slices} doesn't fit input {place}, of shape {value.shape}: "
+                    + f"dataset_strategy={options.input_slices} doesn't fit input {index}, of shape {value.shape}: "
                     f"give it a slice count for each dimension, with a product that divides {options.devices}"
                 )
-            found[place] = None if slices[0] == options.devices else slices
+            found[index] = None if slices[0] == options.devices else slices
     return found
 
 
-def whole_type(block: TensorType, slices: SliceCounts) -> TensorType:
-    return block.with_shape(tuple(size * count for size, count in zip(block.shape, slices, strict=True)))
+def whole_type(shard: TensorType, slices: SliceCounts) -> TensorType:
+    return shard.with_shape(tuple(size * count for size, count in zip(shard.shape, slices, strict=True)))
 
 
 def whole_types(inputs: Sequence[Value], options: Options) -> list[TensorType]:
-    """What the inputs would come to if every rank handed in the like of them."""
+    """The inputs' global types, if every rank passed inputs of these shapes."""
     return [
         whole_type(value.type, slices or (options.devices, *[1] * (value.ndim - 1)))
         if is_rows(value, options)
@@ -57,7 +57,7 @@ def sliced_sharding(whole: TensorType, slices: SliceCounts, devices: int) -> Sha
 
 
 def input_shardings(whole: Sequence[Value], options: Options) -> tuple[Sharding | None, ...]:
-    """`sharding_of` each input, with `dataset_strategy` heeded."""
+    """The sharding of each input: by `dataset_strategy`, or else by `sharding_of`."""
     return tuple(
         sliced_sharding(value.type, slices, options.devices) if slices else sharding_of(value, options)
         for value, slices in zip(whole, slices_of(whole, options), strict=True)

@@ -1,4 +1,4 @@
-"""Which block of a tensor each rank of the job has."""
+"""Placements: which shard of a tensor each rank of the job holds, across all pipeline stages."""
 
 import functools
 from collections.abc import Sequence
@@ -16,13 +16,13 @@ from ..sharding.sharding import Mesh, Sharding
 
 @dataclass(frozen=True)
 class Placement:
-    """A tensor's blocks. In a pipeline, `sharding` is that on the first stage that has the tensor."""
+    """A tensor's shards on all ranks. In a pipeline, `sharding` is that on the first stage that has the tensor."""
 
     type: TensorType
     sharding: Sharding
     rank: int
     by_stage: tuple[Sharding | None, ...] = ()
-    """In a pipeline, its sharding on each stage. The ranks of a stage without one have empty blocks."""
+    """In a pipeline, its sharding on each stage. The ranks of a stage without one have empty shards."""
 
     @functools.cached_property
     def regions(self) -> Regions:
@@ -56,15 +56,15 @@ class Placement:
             self.type, Sharding.replicated(Mesh((len(self.regions),)), self.type.ndim), self.rank
         )
 
-    def gathered(self, block: np.ndarray) -> np.ndarray:
-        """The whole tensor, from this rank's block. If it is split, all ranks must have agreed to call this."""
+    def gathered(self, shard: np.ndarray) -> np.ndarray:
+        """The global tensor, from this rank's shard. If it is sharded, all ranks must have agreed to call this."""
         if not self.is_split:
-            return block
-        return transfer(block, self.regions, (self.type.region,) * len(self.regions))
+            return shard
+        return transfer(shard, self.regions, (self.type.region,) * len(self.regions))
 
 
 def placements(plan: Plan, end: str, rank: int) -> list[Placement]:
-    """The placements of the tensors at one of the whole graph's ENDS."""
+    """The placements of the whole graph's inputs, state or outputs, as `end` (one of ENDS) says."""
 
     def placement(value: Value, shardings: Sequence[Sharding | None]) -> Placement:
         first = next(filter(None, shardings), None)

@@ -1,4 +1,4 @@
-"""Timing the calls of a job's first steps, for `--profile`. Each rank adds lines to a file of its own."""
+"""The profiler behind `--profile`: times the calls of a job's first steps, into one file per rank."""
 
 import functools
 import os
@@ -14,9 +14,9 @@ from .compiled_step import CompiledStep
 
 FOLDER_VARIABLE = "AUTOPAR_PROFILE_FOLDER"
 STEPS_RECORDED = 50
-"""Of each program."""
+"""The number of steps recorded for each program."""
 
-Run = Callable[[Sequence[DeviceArray]], list[DeviceArray]]
+StepRunner = Callable[[Sequence[DeviceArray]], list[DeviceArray]]
 
 
 class TraceEvent(msgspec.Struct, array_like=True):
@@ -24,21 +24,21 @@ class TraceEvent(msgspec.Struct, array_like=True):
     origins: list[str]
     communicates: bool
     start: float
-    """Seconds since 1970, so that ranks compare."""
+    """Seconds since the epoch, so that ranks' times are comparable."""
     seconds: float
 
 
 class RecordedStep(msgspec.Struct):
     rank: int
     program: int
-    """Counts the programs of its rank, in the order in which they first ran."""
+    """The program's index on its rank, in order of first run."""
     whole: TraceEvent
     calls: list[TraceEvent]
     predicted_seconds: float
     predicted_comm_seconds: float
 
 
-def runner(step: CompiledStep, name: str) -> Run:
+def runner(step: CompiledStep, name: str) -> StepRunner:
     """`step.run`, recorded if the job is profiled."""
     folder = os.environ.get(FOLDER_VARIABLE)
     return _recorder(step, name, Path(folder)) if folder else step.run

@@ -1,4 +1,4 @@
-"""What a rank holds of a tensor that lasts: a Parameter, or a large result. It lies outside every arena."""
+"""This rank's shards of the tensors that outlive a step: Parameters and large results. They are in no arena."""
 
 import weakref
 from collections.abc import Callable
@@ -13,36 +13,38 @@ from ..ir.graph import Source, Value
 from ..ir.types import Region, region_index
 from .placements import Placement
 
-_DRAWN_BYTES = 1 << 20
+_CHUNK_BYTES = 1 << 20
 
 
 class Shard(Source):
-    """This rank's block of a tensor. If the tensor is split, all ranks must read it together."""
+    """This rank's shard of a tensor. If the tensor is sharded, all ranks must read it together."""
 
     def __init__(self, placement: Placement, backend: Backend, array: DeviceArray, name: str) -> None:
         self.placement, self.backend, self.array, self.name = placement, backend, array, name
         self._made_at = join().barriers if placement.is_split else 0
 
     @property
-    def token(self) -> int:
-        """The same on all ranks for the shards of one tensor."""
+    def fingerprint(self) -> int:
+        """An id of the tensor, which its shards on all ranks have in common."""
         return fingerprint_of(self.name, self._made_at)
 
     def to_host(self) -> np.ndarray:
-        """This rank's block, which may share its memory."""
+        """The shard as a NumPy array, which may share its memory."""
         return self.backend.to_host(self.array, self.placement.type.dtype)
 
     def read(self, region: Region) -> np.ndarray:
         if not self.placement.is_split:
             return np.array(self.backend.to_host(self.array[region_index(region)], self.placement.type.dtype))
         spans = [(span.start, span.stop) for span in region]
-        asked = join().all_gather_object(f"began to read {self.name}, which is sharded,", spans, self.token)
+        asked = join().all_gather_object(
+            f"began to read {self.name}, which is sharded,", spans, self.fingerprint
+        )
         wanted = tuple(tuple(range(*span) for span in spans) for spans in asked)
         return transfer(self.to_host(), self.placement.regions, wanted)
 
 
 class StateShard(Shard):
-    """A Parameter's. Programs update it in place, so whoever reads it gets a copy."""
+    """A Parameter's shard. Programs update it in place, so a read returns a copy."""
 
     mutable = True
 
@@ -51,7 +53,7 @@ class StateShard(Shard):
         self.is_settled = False
         """Whether a training graph has chosen its sharding, which every other graph must then take."""
         self.releases: list[weakref.WeakMethod[Callable[[], None]]] = []
-        """How to make each of its users let go of it."""
+        """Callbacks that make each CompiledStep that uses the shard drop it."""
 
 
 # By the variable's id. It outlasts a write to the variable, so that the sharding and the memory do too.
@@ -80,7 +82,7 @@ def is_placed(variable: Variable, placement: Placement, backend: Backend) -> boo
 
 
 def place(variable: Variable, placement: Placement, backend: Backend) -> StateShard:
-    """Have the variable hold this rank's block of its value, and nothing else of it."""
+    """Make the variable hold only this rank's shard of its value."""
     old = state_shard(variable)
     if old and is_placed(variable, placement, backend):
         return old
@@ -105,10 +107,10 @@ def _fill(shard: Shard, value: Value) -> None:
         array[...] = from_host(value.read()[region_index(region)])
     elif isinstance(data, Shard) and data.backend is shard.backend and not data.placement.is_split:
         array[...] = data.array[region_index(region)]
-    elif isinstance(data, Shard) or nbytes <= _DRAWN_BYTES:
+    elif isinstance(data, Shard) or nbytes <= _CHUNK_BYTES:
         array[...] = from_host(data.read(region))
-    else:  # a few rows at a time, so that even the block doesn't exist twice
-        count = max(1, _DRAWN_BYTES * len(array) // nbytes)
+    else:  # a few rows at a time, so that not even the shard exists twice
+        count = max(1, _CHUNK_BYTES * len(array) // nbytes)
         for start in range(0, len(array), count):
             array[start : start + count] = from_host(
                 data.read((region[0][start : start + count], *region[1:]))

@@ -1,9 +1,9 @@
-"""Checking a sharded step against the whole graph, which each rank computes alone with the reference kernels.
+"""Checking a sharded step against the unsharded graph, which each rank computes with the reference kernels.
 
-Sharding changes the order of sums, and a step can magnify that: Adam makes a whole step of a gradient that is
-only rounding. So the reference runs twice, the second time with its sums in float64, and with each result that
-may be rounded differently disturbed a little more than that would. A tensor may differ by a multiple of what
-that does to it.
+Sharding changes the order of sums, and a step can magnify that: Adam turns a gradient that is only rounding error into
+a full step. So the reference runs twice, the second time with its sums in float64, and with a perturbation, a little
+above the rounding error, of each result that may round differently. A tensor's tolerance is a multiple of the effect
+that this has on it.
 """
 
 from collections.abc import Iterator, Sequence
@@ -25,21 +25,21 @@ from .compiled_step import CompiledStep
 from .placements import Placement
 from .shards import place
 
-_DISTURBANCE = 8
-"""In units of the last place."""
+_PERTURBATION = 8
+"""In units in the last place (ULPs)."""
 
-_ALLOWANCE = 16
-"""Times the effect of the disturbance."""
+_TOLERANCE = 16
+"""The tolerance, as a multiple of the perturbation's effect."""
 
 _EXACT = {
     *("add", "subtract", "multiply", "divide", "floor_divide", "remainder", "sqrt"),
     *("maximum", "minimum", "select", "negative", "absolute", "sign", "floor", "rint"),
 }
-"""For any other function of floats, a generated kernel may have another series than NumPy."""
+"""The exactly rounded functions. For any other, a generated kernel may use another approximation than NumPy."""
 
 
 class Difference(NamedTuple):
-    """Of one tensor, as shares of its largest element."""
+    """One tensor's error and tolerance, relative to its largest element."""
 
     found: float
     allowed: float
@@ -51,13 +51,13 @@ class Difference(NamedTuple):
 
 class Findings(NamedTuple):
     results: list[Difference]
-    """For the outputs, and then for the updates."""
+    """One for each output, and then for each update."""
     parting: tuple[Node, Difference] | None
-    """If some result differs by more than rounding, the first node that does. Micro-batches hide it."""
+    """The first node that diverges, if some result differs by more than rounding. Unknown with micro-batches."""
 
 
 def verify(step: CompiledStep, inputs: Sequence[DeviceArray]) -> Findings:
-    """`inputs` are this rank's blocks. The state stays as it is, and every rank gets the same findings."""
+    """Verify one step on this rank's input shards. The state is unchanged, and all ranks get the same findings."""
     backend, is_staged = step.backend, step.plan.stage_count > 1
     graph = unrolled(step.graph if is_staged else step.stage_plan.graph)
     state = [place(*pair, backend).array for pair in zip(step.captured.variables, step.state, strict=True)]
@@ -74,16 +74,16 @@ def verify(step: CompiledStep, inputs: Sequence[DeviceArray]) -> Findings:
     updated = state_copy()
     arrays = on_host([*step.run(inputs, updated), *updated], (*graph.outputs, *graph.updates))
     ends, placements = (*graph.outputs, *graph.updates), (*step.outputs, *step.state)
-    blocks = [
+    shards = [
         (value, region_slices(own.mine), array)
         for value, own, array in zip(ends, placements, arrays, strict=True)
     ]
-    results = _compare(graph, whole, blocks, ranks)
+    results = _compare(graph, whole, shards, ranks)
     if all(difference.is_rounding for difference in results) or graph is not step.stage_plan.graph:
         return Findings(results, None)
 
     values = tuple(graph.producers)
-    arrays = on_host(_showing(step, values).run(inputs, state_copy()), values)
+    arrays = on_host(_with_outputs(step, values).run(inputs, state_copy()), values)
     differences = _compare(
         graph, whole, [(value, (), array) for value, array in zip(values, arrays, strict=True)], ranks
     )
@@ -93,8 +93,8 @@ def verify(step: CompiledStep, inputs: Sequence[DeviceArray]) -> Findings:
     return Findings(results, next(parted, None))
 
 
-def _showing(step: CompiledStep, values: tuple[Value, ...]) -> Executable:
-    """The same plan, but that its outputs are these values, whole."""
+def _with_outputs(step: CompiledStep, values: tuple[Value, ...]) -> Executable:
+    """An executable of the step's plan whose outputs are `values`, replicated."""
     plan = step.stage_plan.as_fed
     shardings = tuple(Sharding.replicated(plan.mesh, value.ndim) for value in values)
     plan = replace(plan, graph=replace(plan.graph, outputs=values), output_shardings=shardings)
@@ -104,19 +104,19 @@ def _showing(step: CompiledStep, values: tuple[Value, ...]) -> Executable:
 def _compare(
     graph: Graph,
     operands: Sequence[np.ndarray],
-    blocks: Sequence[tuple[Value, tuple[slice, ...], np.ndarray]],
+    shards: Sequence[tuple[Value, tuple[slice, ...], np.ndarray]],
     ranks: int,
 ) -> list[Difference]:
-    """For each value, the largest difference of any rank's block of it."""
-    places: dict[Value, list[int]] = {}
-    for index, (value, *_) in enumerate(blocks):
-        places.setdefault(value, []).append(index)
-    own = [(0.0, 0.0)] * len(blocks)
-    for value, exact, disturbed in _references(graph, operands):
-        for index in places.get(value, ()):
-            _, region, array = blocks[index]
+    """For each value, the largest difference of any rank's shard of it."""
+    indices: dict[Value, list[int]] = {}
+    for index, (value, *_) in enumerate(shards):
+        indices.setdefault(value, []).append(index)
+    own = [(0.0, 0.0)] * len(shards)
+    for value, exact, perturbed in _references(graph, operands):
+        for index in indices.get(value, ()):
+            _, region, array = shards[index]
             size = _distance(np.where(np.isfinite(exact), exact, 0), np.zeros(())) or 1.0
-            allowed = _ALLOWANCE * (_distance(exact, disturbed) / size + _epsilon(value.dtype) / 2)
+            allowed = _TOLERANCE * (_distance(exact, perturbed) / size + _epsilon(value.dtype) / 2)
             own[index] = _distance(array, exact[region]) / size, allowed
     everyones = join().all_gather_object("began to verify a step", own) if ranks > 1 else [own]
     return [Difference(*max(pairs)) for pairs in zip(*everyones, strict=True)]
@@ -125,9 +125,9 @@ def _compare(
 def _references(
     graph: Graph, operands: Sequence[np.ndarray]
 ) -> Iterator[tuple[Value, np.ndarray, np.ndarray]]:
-    """Each value as it is and as disturbed. None is kept longer than it is needed."""
+    """Each value with its reference and its perturbed reference. Each is freed after its last use."""
     noise = np.random.default_rng(0)
-    last_reader = {value: node for node in graph.nodes for value in node.inputs}
+    last_use = {value: node for node in graph.nodes for value in node.inputs}
     known = {
         value: (array, array) for value, array in zip((*graph.inputs, *graph.state), operands, strict=True)
     }
@@ -137,34 +137,34 @@ def _references(
         if _sums(node):  # NumPy's own error grows with the number of terms, and with how they cancel.
             moved = [array.astype(np.float64) if array.dtype == FLOAT32 else array for array in moved]
         both = node.primitive.results(*plain), node.primitive.results(*moved)
-        for value, exact, disturbed in zip(node.outputs, *both, strict=True):
-            if is_float(value.dtype) and (most := _disturbance(node, value.dtype)):
+        for value, exact, perturbed in zip(node.outputs, *both, strict=True):
+            if is_float(value.dtype) and (most := _perturbation(node, value.dtype)):
                 share = noise.uniform(-most, most, value.shape)
-                share = (share + np.copysign(most, share)) / 2  # never next to nothing, even for a scalar
-                disturbed = np.asarray(disturbed * (1 + share), value.dtype)
-            known[value] = exact, disturbed
-            yield value, exact, disturbed
+                share = (share + np.copysign(most, share)) / 2  # never near zero, even for a scalar
+                perturbed = np.asarray(perturbed * (1 + share), value.dtype)
+            known[value] = exact, perturbed
+            yield value, exact, perturbed
         for value in (*node.inputs, *node.outputs):
-            if last_reader.get(value, node) is node:
+            if last_use.get(value, node) is node:
                 known.pop(value, None)
 
 
-def _disturbance(node: Node, dtype: np.dtype) -> float:
-    """As a share of a result. Those that every kernel rounds alike stay exact, since they may be compared."""
+def _perturbation(node: Node, dtype: np.dtype) -> float:
+    """The relative perturbation of a result. Those that every kernel rounds alike get none: they may be compared."""
     primitive = node.primitive
     if isinstance(primitive, Cast):
-        # The last place of a 16-bit number is in doubt, but a change of less is lost until it is widened.
+        # The last place of a 16-bit number is uncertain, but a smaller change is lost until it is upcast.
         source = node.inputs[0].dtype
         return _epsilon(source) / 2 if source.itemsize == 2 < dtype.itemsize else 0.0
     is_series = isinstance(primitive, Elementwise) and primitive.function not in _EXACT
     if is_series or primitive.bodies or isinstance(primitive, Composite) or _sums(node):
         # Sums of 16-bit numbers are made in float32, so their order changes a result by one unit at most.
-        return _epsilon(dtype) * (_DISTURBANCE if dtype.itemsize > 2 else 1 / 2)
+        return _epsilon(dtype) * (_PERTURBATION if dtype.itemsize > 2 else 1 / 2)
     return 0.0
 
 
 def _sums(node: Node) -> bool:
-    """Whether it only adds or multiplies, in an order that may vary."""
+    """Whether the node is a sum or product over some factor, whose order may vary."""
     if node.primitive.bodies or isinstance(node.primitive, Composite):
         return False
     rule = node.primitive.factors(*node.input_types)
@@ -177,7 +177,7 @@ def _epsilon(dtype: np.dtype) -> float:
 
 
 def _distance(a: np.ndarray, b: np.ndarray) -> float:
-    """The largest difference. Like NaNs and infinities have none, and unlike ones an infinite one."""
+    """The largest absolute difference. Matching NaNs and infinities count as 0, and mismatched ones as infinite."""
     with np.errstate(invalid="ignore"):
         gaps = np.abs(a.astype(np.float64) - b.astype(np.float64))
     is_alike = (a == b) | ((a != a) & (b != b))

@@ -31,7 +31,7 @@ class Outline:
     parts: Mapping[Part, Graph]
     """In order. The forward part holds the backward pass too, unless other micro-batches run between the two."""
     accumulators: Mapping[Value, Any]
-    """What lasts from one micro-batch to the next, each with the number that fills it before the first."""
+    """The loop-carried values, each with the number that fills it before the first micro-batch."""
     in_flight: int = 1
 
     @property
@@ -40,7 +40,7 @@ class Outline:
 
     @property
     def message_bytes(self) -> int:
-        """The memory of the buffers that messages between stages leave from and arrive in."""
+        """The memory of the send and receive buffers between stages."""
         nodes = [node for part in self.parts.values() for node in part.nodes]
         sent = sum(
             x.primitive.copies * x.inputs[0].type.nbytes for x in nodes if isinstance(x.primitive, Send)
@@ -103,7 +103,7 @@ class _LoopRewrite:
         self._carried = {
             x.primitive.slot: x.outputs[0] for x in graph.nodes if isinstance(x.primitive, Carried)
         }
-        # A gradient is added as soon as it is made, so that it can fuse with its producer, and is freed early.
+        # A gradient is accumulated right after its producer, so that the two can fuse and it is freed early.
         following: dict[Node, list[Node]] = defaultdict(list)
         for node in graph.nodes:
             producer = graph.producers.get(node.inputs[0]) if isinstance(node.primitive, Accumulate) else None

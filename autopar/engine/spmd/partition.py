@@ -20,7 +20,7 @@ from ..sharding.sharding import Sharding
 from ..sharding.spmd_graph import Compute, Reshard, SpmdGraph
 
 AxisOrders = Mapping[Value, Sequence[int]]
-"""The order in memory of the axes of some values, the outermost first. Ranks exchange those in that order."""
+"""The memory layout of some values: their axes from major to minor. Collectives move them in that order."""
 
 
 class LocalReshard(NamedTuple):
@@ -49,7 +49,7 @@ def partition(plan: ShardingPlan, rank: int, first_rank: int = 0, orders: AxisOr
 
 
 class Partitioner:
-    """Records one rank's share of each event of an SPMD graph."""
+    """The SPMD partitioner: records one rank's share of each event of an SPMD graph."""
 
     def __init__(
         self, builder: Builder, plan: ShardingPlan, rank: int, first_rank: int, orders: AxisOrders | None
@@ -72,15 +72,15 @@ class Partitioner:
 
     def begin(self, reshard: Reshard) -> LocalReshard:
         """Record what comes before the reshard's collective."""
-        whole = reshard.source.value
-        order = self._orders.get(whole, range(whole.ndim))
+        value = reshard.source.value
+        order = self._orders.get(value, range(value.ndim))
         with attributed_to(reshard.attribution):
             leaving = transpose(self.shards[reshard.source], order)
-            collective, operand, end = _reshard(leaving, reshard.step, whole.shape, order, self._rank)
+            collective, operand, end = _reshard(leaving, reshard.step, value.shape, order, self._rank)
         if collective and (first := self._first_rank):
             group = tuple(first + rank for rank in collective.group)
             collective = replace(collective, group=group, rank=first + self._rank)
-        back = [order.index(axis) for axis in range(whole.ndim)]
+        back = [order.index(axis) for axis in range(value.ndim)]
         return LocalReshard(collective, operand, lambda arrived: transpose(end(arrived), back))
 
     def finish(self) -> Graph:
@@ -99,22 +99,27 @@ class Partitioner:
         return primitive.partition_rule(LocalShard(*regions), *operands)
 
 
-def _reshard(x: Value, step: ReshardStep, whole: Shape, order: Sequence[int], rank: int) -> LocalReshard:
-    """The way to this rank's block in the step's target sharding, from `x`, its block in the source sharding.
+def _reshard(
+    x: Value, step: ReshardStep, global_shape: Shape, order: Sequence[int], rank: int
+) -> LocalReshard:
+    """Lower a reshard step on this rank, from `x`, its shard in the source sharding, to that in the target.
 
-    Both blocks have the whole's axes in `order`, which is that of their memory.
+    Both shards have the global tensor's axes in `order`, which is their memory layout.
     """
     kind, source, target, axes = step
     group = source.mesh.group(rank, *axes)
-    had, has = (tuple(sharding.region(whole, rank)[axis] for axis in order) for sharding in (source, target))
+    had, has = (
+        tuple(sharding.region(global_shape, rank)[axis] for axis in order) for sharding in (source, target)
+    )
     dimensions = source.dimension(axes[0]), target.dimension(axes[0])
-    joined, cut = (None if axis is None else order.index(axis) for axis in dimensions)
+    joined, split = (None if axis is None else order.index(axis) for axis in dimensions)
 
     def shared(sharding: Sharding, dimension: int, span: range) -> list[int]:
         """How much of `span` each rank of the group holds in `sharding`."""
         axis = order[dimension]
         return [
-            len(overlap(span, sharding.dims[axis].span(whole[axis], sharding.mesh, other))) for other in group
+            len(overlap(span, sharding.dims[axis].span(global_shape[axis], sharding.mesh, other)))
+            for other in group
         ]
 
     if kind is ReshardKind.ALL_REDUCE:
@@ -124,20 +129,20 @@ def _reshard(x: Value, step: ReshardStep, whole: Shape, order: Sequence[int], ra
             return LocalReshard(None, x if rank == group[0] else zeros_like(x))
         return LocalReshard(None, pad(x, joined, _within(had[joined], has[joined]), len(has[joined])))
     shape = region_shape(has)
-    if cut is None:
+    if split is None:
         flat = reshape(x, [x.type.size])
     elif kind is ReshardKind.SLICE:
-        return LocalReshard(None, slice_axis(x, cut, _within(has[cut], had[cut])))
+        return LocalReshard(None, slice_axis(x, split, _within(has[split], had[split])))
     else:
-        leaving = shared(target, cut, had[cut])
-        flat, send = _pack(x, cut, leaving), _counts(x.shape, cut, leaving)
+        leaving = shared(target, split, had[split])
+        flat, send = _pack(x, split, leaving), _counts(x.shape, split, leaving)
     if joined is None:
         return LocalReshard(
             ReduceScatter(group, rank, send, source.combine), flat, lambda own: reshape(own, shape)
         )
     arriving = shared(source, joined, has[joined])
     receive = _counts(shape, joined, arriving)
-    collective = AllGather(group, rank, receive) if cut is None else AllToAll(group, rank, send, receive)
+    collective = AllGather(group, rank, receive) if split is None else AllToAll(group, rank, send, receive)
     return LocalReshard(collective, flat, lambda arrived: _unpack(arrived, shape, joined, arriving))
 
 
@@ -146,15 +151,15 @@ def _within(span: range, outer: range) -> range:
 
 
 def _counts(shape: Shape, dimension: int, sizes: Sequence[int]) -> tuple[int, ...]:
-    """The elements in each block, when `dimension` is cut into `sizes`."""
+    """The element count of each block, when `dimension` is split into `sizes`."""
     others = math.prod(shape[:dimension]) * math.prod(shape[dimension + 1 :])
     return tuple(size * others for size in sizes)
 
 
 def _runs(sizes: Sequence[int]) -> Iterator[tuple[range, int, int]]:
-    """Neighbouring blocks of one size: their span, their number and that size.
+    """The runs of adjacent blocks of equal size: each run's span, block count and block size.
 
-    There are few runs however many ranks there are, and each is moved by one transposition.
+    There are few runs however many ranks there are, and each is moved by one transpose.
     """
     start = 0
     for size, equals in itertools.groupby(filter(None, sizes)):
@@ -164,7 +169,7 @@ def _runs(sizes: Sequence[int]) -> Iterator[tuple[range, int, int]]:
 
 
 def _pack(x: Value, dimension: int, sizes: Sequence[int]) -> Value:
-    """The blocks of `sizes` along `dimension`, flat and one after the other."""
+    """Pack the blocks of `sizes` along `dimension` into one flat send buffer."""
     before, after = x.shape[:dimension], x.shape[dimension + 1 :]
     if math.prod(before) == 1 or not x.type.size:
         return reshape(x, [x.type.size])

@@ -1,4 +1,4 @@
-"""Cutting a list of nodes into graphs that run one after another, and share their Values."""
+"""Splitting a list of nodes into graphs that run one after another, and share their Values."""
 
 from collections.abc import Collection, Sequence
 

@@ -1,1 +1,1 @@
-"""Helpers that know nothing of tensors."""
+"""Helpers that know nothing of tensors: files, caches, settings and formatting."""

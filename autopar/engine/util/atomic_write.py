@@ -16,9 +16,9 @@ def write_atomically(
     fsync: bool = False,
     mode: int = 0o666,
 ) -> None:
-    """Replace `path` by a file of these chunks, making its folder if need be. A failure leaves no draft.
+    """Replace `path` by a file of these chunks, creating its folder if needed. A failure leaves no temporary file.
 
-    `draft` names the temporary file, for callers that clear away those of killed processes.
+    `draft` names the temporary file, for callers that clean up after killed processes.
     """
     path.parent.mkdir(parents=True, exist_ok=True)
     draft = draft or path.with_name(f".autopar-{secrets.token_hex(8)}.part")

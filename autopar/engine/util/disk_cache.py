@@ -1,4 +1,4 @@
-"""Object files on disk, so that a kernel is compiled once on a machine."""
+"""The disk cache of compiled kernels and plans, so that each is built once on a machine."""
 
 import contextlib
 import functools
@@ -11,9 +11,9 @@ from pathlib import Path
 from .atomic_write import write_atomically
 
 _DIGEST_BYTES = hashlib.sha256().digest_size
-_MOST_FILES = 20_000
+_MAX_FILES = 20_000
 PREFIX = "autopar_"
-"""Only files that begin so are ever deleted: the folder may be one that the user has other things in."""
+"""Only files with this prefix are ever evicted, since the folder may hold the user's own files too."""
 
 
 def directory() -> Path:
@@ -23,7 +23,7 @@ def directory() -> Path:
 
 
 def cached(name: str, compile: Callable[[], bytes], folder: str = "kernels") -> bytes:
-    """The file of that name, or else what `compile` makes. A cache that can't be used only costs time."""
+    """The cached bytes under `name`, or else the result of `compile`. An unusable cache only costs time."""
     path = directory() / folder / name
     with contextlib.suppress(OSError):
         stored = path.read_bytes()
@@ -34,17 +34,17 @@ def cached(name: str, compile: Callable[[], bytes], folder: str = "kernels") -> 
             return code
     code = compile()
     with contextlib.suppress(OSError):
-        _prune(path.parent)
-        draft = path.with_name(PREFIX + secrets.token_hex(8))  # so that pruning finds a killed process's
+        _evict(path.parent)
+        draft = path.with_name(PREFIX + secrets.token_hex(8))  # prefixed, so that eviction finds leftovers
         write_atomically(path, [hashlib.sha256(code).digest(), code], draft=draft, mode=0o600)
     return code
 
 
 @functools.cache
-def _prune(folder: Path) -> None:
-    """Once in a process: if the folder is full, delete the half that was used longest ago."""
+def _evict(folder: Path) -> None:
+    """Evict the least recently used half of a full folder. Runs once per process."""
     files = list(folder.glob(f"{PREFIX}*"))
-    if len(files) >= _MOST_FILES:
+    if len(files) >= _MAX_FILES:
         with contextlib.suppress(OSError):  # another rank got there first
-            for file in sorted(files, key=os.path.getmtime)[: -_MOST_FILES // 2]:
+            for file in sorted(files, key=os.path.getmtime)[: -_MAX_FILES // 2]:
                 file.unlink(missing_ok=True)

@@ -1,4 +1,4 @@
-"""Figures and tables, as people read them."""
+"""Human-readable sizes, durations, counts and tables."""
 
 from collections.abc import Sequence
 

@@ -1,4 +1,4 @@
-"""Python's collector of cycles, kept out of the stages that build large graphs."""
+"""Pausing Python's cyclic garbage collector in the passes that build large graphs."""
 
 import functools
 import gc
@@ -10,9 +10,9 @@ R = TypeVar("R")
 
 
 def collector_paused(function: Callable[P, R]) -> Callable[P, R]:
-    """It would walk every graph again and again, which takes as long as planning does."""
+    """Decorator that disables the collector, whose repeated walks of every graph would double the planning time."""
 
-    # Not contextlib's decorator, whose frame would pass for the user's line.
+    # Not contextlib's decorator, whose frame would be mistaken for the user's line.
     @functools.wraps(function)
     def paused(*args: P.args, **kwargs: P.kwargs) -> R:
         was_enabled = gc.isenabled()

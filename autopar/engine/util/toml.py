@@ -25,7 +25,7 @@ class SettingsError(ValueError):
 
 
 def find_config(name: str, group: str = "", base: Path = Path()) -> Path:
-    """The file of this name from `base`, or else the bundled one: `gpt-tiny`, or `configs/gpt-tiny.toml`."""
+    """The config file `name` relative to `base`, or else the bundled one: `gpt-tiny` or `configs/gpt-tiny.toml`."""
     path = base / os.path.expanduser(name)
     if path.exists() and not path.is_dir():
         return path

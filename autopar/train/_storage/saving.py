@@ -78,7 +78,7 @@ def _outline(named: tuple[str, Tensor | str]) -> object:
     if isinstance(item, str) or sharded.is_per_rank(item):
         return name
     shard = split_shard(peek(item))
-    return name, str(peek(item).type), shard and shard.token
+    return name, str(peek(item).type), shard and shard.fingerprint
 
 
 def _write_whole(path: Path | None, format: str, items: Items, with_crc: bool) -> None:

@@ -210,7 +210,7 @@ def test_compiled_equals_reference(seed):
     case = RandomGraph(seed)
     target = case.random.choice([AVX512, AVX2, NEON])
     target = replace(target, block_bytes=case.random.choice([512, 1 << 18]))
-    executable = CpuExecutable(lower(case.graph), None, target, threads=[1, 2, 3, 6][seed % 4], piece_cost=0)
+    executable = CpuExecutable(lower(case.graph), None, target, threads=[1, 2, 3, 6][seed % 4], task_cost=0)
     inputs = [np.asarray(array, order=case.random.choice("CF")) for array in case.inputs]
     state = [array.copy() for array in case.state]
     expected = evaluate(case.graph, [*case.inputs, *case.state])

@@ -1,7 +1,7 @@
 import pytest
 
 from autopar import context
-from autopar.engine.distributed.watchdog.hang_detection import TIMEOUT, Status, deadlocked, holding_up
+from autopar.engine.distributed.watchdog.hang_detection import TIMEOUT, Status, blocking_ranks, deadlocked
 
 ALL = range(3)
 
@@ -30,7 +30,7 @@ def waits(seconds, awaited, is_barrier=False):
 )
 def test_verdict_after_a_minute(statuses, culprits, is_deadlock):
     statuses = dict(enumerate(statuses))
-    assert (holding_up(statuses, 60), deadlocked(statuses, 60)) == (culprits, is_deadlock)
+    assert (blocking_ranks(statuses, 60), deadlocked(statuses, 60)) == (culprits, is_deadlock)
 
 
 def test_the_key_overrules_the_environment_until_it_is_reset(monkeypatch):

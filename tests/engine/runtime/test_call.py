@@ -18,4 +18,4 @@ def test_a_block_of_an_input_is_read_where_it_lies(rows, width, cut, taken):
     (buffer,) = step.program.inputs
     assert buffer.type.shape == taken
     (reader,) = (call for call in step.program.calls if buffer in call.buffers)
-    assert reader.kernel.product
+    assert reader.kernel.matmul

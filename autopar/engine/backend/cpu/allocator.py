@@ -1,4 +1,4 @@
-"""Memory for tensors."""
+"""Aligned host memory for tensors, on huge pages where possible."""
 
 import contextlib
 import ctypes
@@ -13,8 +13,8 @@ from .lowering.arena import CACHE_LINE
 _HUGE_PAGE = 2 << 20
 _NO_BYTES = ctypes.c_char * 0
 
-# Arrays that start alike within a page compete for the same few places in the cache, and an optimizer walks
-# a parameter and its moments side by side.
+# Cache colouring: arrays with the same offset in a page compete for the same cache sets, and an optimizer walks a
+# parameter and its moments side by side.
 _staggers = itertools.cycle(range(0, 64 << 10, 69 * CACHE_LINE))
 
 
@@ -33,7 +33,7 @@ def allocate(type: TensorType) -> np.ndarray:
 
 
 def address(array: np.ndarray) -> int:
-    try:  # in a quarter of the time of the general way
+    try:  # four times as fast as `array.ctypes`
         return ctypes.addressof(_NO_BYTES.from_buffer(array))  # type: ignore[arg-type]
     except (TypeError, ValueError):  # it is read-only or strided, or of a dtype that Python's buffers lack
         return array.ctypes.data

@@ -1,4 +1,4 @@
-"""The CPU back end, as the runtime sees it."""
+"""The CPU implementation of the Backend interface."""
 
 import functools
 
@@ -35,9 +35,8 @@ class CpuBackend(Backend):
 
     def lower(self, plan: ShardingPlan, rank: int, first_rank: int = 0, spare_bytes: int = 0) -> Program:
         orders = image_orders(plan.graph)
-        if (
-            spare_bytes and _SPANS_HOSTS
-        ):  # On one host the cores move the data, so there is nothing to overlap.
+        # On one host the cores move the data, so there is nothing to overlap.
+        if spare_bytes and _SPANS_HOSTS:
             return lower(partition_in_buckets(plan, rank, spare_bytes, orders))
         return lower(partition(plan, rank, first_rank, orders))
 
@@ -61,7 +60,7 @@ class CpuBackend(Backend):
 
 
 def _progressing(message: Message) -> Wait:
-    """Between hosts, MPI moves a message only during its own calls, so the progress thread has to make some."""
+    """A wait for the message. Between hosts MPI progresses only in its own calls, so the progress thread polls."""
     if not _SPANS_HOSTS:
         return functools.partial(finish, [message])
     for request in message.requests:

@@ -1,4 +1,4 @@
-"""Measuring the rates of the cost model, with small programs that all ranks run at once."""
+"""Calibration: microbenchmarks, run by all ranks at once, that measure the rates of the cost model."""
 
 import functools
 import math
@@ -23,24 +23,24 @@ from .lowering import lower
 
 _SIDE = 768
 _STREAMED = 8 << 20
-"""Elements of each array that goes through memory. Together they outgrow a rank's share of the cache."""
+"""The elements of each array of the bandwidth probe. Together they exceed a rank's share of the cache."""
 _CACHED = 1 << 15
 _SENT = 2 << 20
 _TERMS = 8
-_MEETINGS = 16
+_LATENCY_SAMPLES = 16
 _NEVER = 1e9
 """The latency that a rank reports if it is alone on its host."""
 _REPEATS = 50
-"""Of the probes that take microseconds."""
+"""The repeats of each probe that takes microseconds."""
 
 
 def _filled(shape: Shape) -> np.ndarray:
-    """Pages that were never written would all be one page, and zeros may multiply faster."""
+    """A random array. Unwritten pages would all map to one page, and zeros may multiply faster."""
     return np.random.default_rng(0).random(dtype=FLOAT32, out=allocate(TensorType(shape, FLOAT32)))
 
 
 def _program(function: Callable[..., Value], *shapes: Shape) -> Callable[[], object]:
-    """It overwrites an array of the last shape with `function` of arrays of the others."""
+    """A compiled call that overwrites an array of the last shape with `function` of arrays of the others."""
     with Builder() as builder:
         state = [builder.input(TensorType(shape, FLOAT32)) for shape in shapes]
         graph = builder.finish([], [], state, [*state[:-1], function(*state[:-1])])
@@ -52,7 +52,7 @@ def _polynomial(x: Value) -> Value:
 
 
 def _in_numpy(x: Value) -> Value:
-    """Three ops, of one operand each."""
+    """Three unary ops that fall back to NumPy."""
     return cast(cast(CumulativeSum(0)(x), BFLOAT16), FLOAT32)
 
 
@@ -79,15 +79,15 @@ def _collectives(ranks: tuple[int, ...]) -> tuple[Bound, list[Bound]]:
 
 
 class Probes:
-    """Every rank makes one, and takes each `round` with the others.
+    """The microbenchmarks. Every rank builds them, and runs each `round` with the others.
 
-    The probes take turns, so a slow spell of the machine touches all alike, and medians ignore a short one.
+    The probes are interleaved, so a slow spell of the machine affects all alike, and medians ignore a short one.
     """
 
     def __init__(self) -> None:
         square = (_SIDE, _SIDE)
-        # A dense layer's three products, which read their operands in different orders.
-        self._products = [
+        # A dense layer's three matmuls, which read their operands in different orders.
+        self._matmuls = [
             _program(functools.partial(contract, loops), square, square, square)
             for loops in ("ik,jk->ij", "ik,kj->ij", "ki,kj->ij")
         ]
@@ -102,45 +102,45 @@ class Probes:
 
     def round(self) -> list[float]:
         """The seconds of each probe, as the slowest rank sees them."""
-        seconds = [_timed(self._products), _timed([self._stream])]
+        seconds = [_timed(self._matmuls), _timed([self._stream])]
         seconds += [
             _timed([probe] * _REPEATS) / _REPEATS
             for probe in (self._arithmetic, self._nothing, self._numpy, self._numpy_calls)
         ]
         for small, large in self._links:  # within a host, and then among all
-            seconds += [_timed(large), -_greatest([-self._latency(small) if large else -_NEVER])[0]]
-        return _greatest(seconds)
+            seconds += [_timed(large), -_all_reduce_max([-self._latency(small) if large else -_NEVER])[0]]
+        return _all_reduce_max(seconds)
 
     def _latency(self, small: Bound) -> float:
-        """In a step, a collective follows a kernel, which cools its caches and never ends on all ranks at once.
+        """The latency of a small collective after a kernel, as in a step: with cold caches and skewed ranks.
 
         The slowest rank is the one that waits least.
         """
         waited = 0.0
-        for _ in range(_MEETINGS):
+        for _ in range(_LATENCY_SAMPLES):
             self._interlude()
             start = time.perf_counter()
             small()
             waited += time.perf_counter() - start
-        return waited / _MEETINGS
+        return waited / _LATENCY_SAMPLES
 
     def rounds(self, seconds: float) -> list[list[float]]:
-        """As many as fit in the time, and at least one."""
+        """Run as many rounds as fit in the time, and at least one."""
         end, found = time.monotonic() + seconds, [self.round()]
-        while _greatest([time.monotonic() - end])[0] < 0:
+        while _all_reduce_max([time.monotonic() - end])[0] < 0:
             found.append(self.round())
         return found
 
 
 def cluster_of(rounds: Sequence[Sequence[float]], ranks: int, per_host: int | None = None) -> Cluster:
-    """What the rounds of so many ranks measured. One rank has no link to measure."""
-    products, stream, arithmetic, nothing, numpy, numpy_calls, *links = np.median(rounds, axis=0)
+    """The Cluster that the rounds of `ranks` ranks measured. One rank has no link to measure."""
+    matmuls, stream, arithmetic, nothing, numpy, numpy_calls, *links = np.median(rounds, axis=0)
 
     def beyond(whole: float, overhead: float) -> float:
         return max(whole - overhead, whole / 10)  # On a crowded machine, noise can exceed the difference.
 
     device = Device(
-        gflops=_rounded(3 * 2 * _SIDE**3 / products / 1e9),
+        gflops=_rounded(3 * 2 * _SIDE**3 / matmuls / 1e9),
         memory_gb_per_second=_rounded(3 * _STREAMED * FLOAT32.itemsize / stream / 1e9),
         vector_gflops=_rounded(2 * _TERMS * _CACHED / beyond(arithmetic, nothing) / 1e9),
         numpy=NumPy(
@@ -168,15 +168,15 @@ def cluster_of(rounds: Sequence[Sequence[float]], ranks: int, per_host: int | No
 
 
 def _timed(calls: Sequence[Callable[[], object]]) -> float:
-    _greatest([0])  # The ranks start together.
+    _all_reduce_max([0])  # The ranks start together.
     start = time.perf_counter()
     for call in calls:
         call()
     return time.perf_counter() - start
 
 
-def _greatest(numbers: Sequence[float]) -> list[float]:
-    """Over the ranks."""
+def _all_reduce_max(numbers: Sequence[float]) -> list[float]:
+    """The elementwise maximum over the ranks."""
     array = np.array(numbers, float)
     if LAUNCH.ranks > 1:
         world = join()

@@ -21,7 +21,7 @@ from .codegen import Target, compile_kernel, host
 from .lowering import lower
 from .lowering.program import Call, KernelCall, Program
 from .lowering.statements import PrimitiveCall
-from .lowering.threads import PIECE_COST, share_out, with_scratch
+from .lowering.threads import TASK_COST, parallelize, with_scratch
 from .lowering.views import Buffer, View
 from .thread_pool import bind_kernels
 
@@ -33,9 +33,9 @@ _COMMUNICATING = (Collective, Receive, Send)
 
 
 class CpuExecutable(Executable):
-    """Everything lies in one of a few blocks of memory: scratch, the arena, a constant, or a caller's array.
+    """A loaded CPU program, whose data lies in a few blocks: scratch, the arena, constants and callers' arrays.
 
-    Kernels find these through a table of addresses, which is all that a step has to bring up to date.
+    Kernels find these through a table of base addresses, which is all that a step has to update.
     """
 
     def __init__(
@@ -44,21 +44,21 @@ class CpuExecutable(Executable):
         bind_collective: BindCollective,
         target: Target | None = None,
         threads: int | None = None,
-        piece_cost: int = PIECE_COST,
+        task_cost: int = TASK_COST,
         channels: Channels | None = None,
     ) -> None:
         super().__init__()
         self._target, threads = target or host(), threads or own_cores()
-        self._phases = {
-            call: share_out(call, threads, piece_cost)
+        self._regions = {
+            call: parallelize(call, threads, task_cost)
             for call in program.calls
             if isinstance(call, KernelCall)
         }
-        self.program = program = with_scratch(program, self._phases.values())
-        pieces = [piece for phases in self._phases.values() for phase in phases for piece in phase]
-        self._code = {piece.kernel: compile_kernel(piece.kernel, self._target) for piece in pieces}
+        self.program = program = with_scratch(program, self._regions.values())
+        tasks = [task for regions in self._regions.values() for region in regions for task in region]
+        self._code = {task.kernel: compile_kernel(task.kernel, self._target) for task in tasks}
 
-        used = dict.fromkeys(buffer for call in (*program.calls, *pieces) for buffer in call.buffers)
+        used = dict.fromkeys(buffer for call in (*program.calls, *tasks) for buffer in call.buffers)
         constants = {buffer: _in_c_order(buffer.constant.read()) for buffer in used if buffer.constant}
         scratch_bytes = max((each.scratch_bytes for each in self._code.values()), default=0)
         self._scratches = [_bytes(scratch_bytes) for _ in range(threads)]
@@ -74,7 +74,7 @@ class CpuExecutable(Executable):
         self._first_input = self._first_state + len(program.state)
         self._state: list[np.ndarray] = []
         self._state_edges: list[int] = []
-        self._stages: dict[int, np.ndarray] = {}
+        self._staging: dict[int, np.ndarray] = {}
 
         self._bind_collective, self._channels = bind_collective, channels
         self._sending_state: dict[PrimitiveCall, Run] = {}
@@ -134,12 +134,12 @@ class CpuExecutable(Executable):
         return {part: list(map(steps_of, slots)) for part, slots in self.program.parts.items()}
 
     def _joined_steps(self, calls: Sequence[Call]) -> list[Run]:
-        """Successive kernels are one step, so Python is left once for all of them."""
+        """The calls, with successive kernels joined so that one call from Python runs them all."""
         runs = itertools.groupby(calls, lambda call: isinstance(call, KernelCall) or call)
         return [self._step(*run) for _, run in runs]
 
     def _take(self, array: np.ndarray, type: TensorType) -> None:
-        """Makes an input the next block."""
+        """Append an input to the blocks."""
         block = len(self._blocks)
         if array.shape != type.shape or array.dtype != type.dtype:
             raise _mismatch(f"input {block - self._first_input}", array, type)
@@ -151,11 +151,11 @@ class CpuExecutable(Executable):
         self._blocks.append(array)
 
     def _staged(self, block: int, array: np.ndarray) -> np.ndarray:
-        """A copy of an input, in memory that is kept, since fresh pages cost more than the copying."""
-        if block not in self._stages:
-            self._stages[block] = allocate(TensorType(array.shape, array.dtype))
-        self._stages[block][...] = array
-        return self._stages[block]
+        """A staging copy of an input. The buffer is reused, since fresh pages cost more than the copy."""
+        if block not in self._staging:
+            self._staging[block] = allocate(TensorType(array.shape, array.dtype))
+        self._staging[block][...] = array
+        return self._staging[block]
 
     def _adopt(self, state: Sequence[np.ndarray]) -> None:
         for index, (array, buffer) in enumerate(zip(state, self.program.state, strict=True)):
@@ -172,7 +172,7 @@ class CpuExecutable(Executable):
         self._sending_state.update({call: self._bound(call) for call in self._sending_state})
 
     def _locate(self, buffer: Buffer, offset: int) -> tuple[int, int]:
-        """An element's block, and its distance in bytes from the start of that."""
+        """An element's block, and its byte offset in it."""
         distance = self.program.offsets.get(buffer, 0) + offset * buffer.type.dtype.itemsize
         return self._block_of.get(buffer, _ARENA), distance
 
@@ -187,15 +187,15 @@ class CpuExecutable(Executable):
         if isinstance(calls[0], PrimitiveCall):
             return self._primitives[calls[0]]
 
-        def bound(piece: KernelCall) -> tuple[int, np.ndarray]:
-            arguments = np.array([self._locate(*argument) for argument in piece.arguments], np.int64)
-            return self._code[piece.kernel].address, arguments
+        def bound(task: KernelCall) -> tuple[int, np.ndarray]:
+            arguments = np.array([self._locate(*argument) for argument in task.arguments], np.int64)
+            return self._code[task.kernel].address, arguments
 
-        phases = [phase for call in calls if isinstance(call, KernelCall) for phase in self._phases[call]]
-        return bind_kernels([list(map(bound, phase)) for phase in phases], self._bases)
+        regions = [region for call in calls if isinstance(call, KernelCall) for region in self._regions[call]]
+        return bind_kernels([list(map(bound, region)) for region in regions], self._bases)
 
     def _collective(self, call: PrimitiveCall) -> Run:
-        """The ranks bind it together, since the first time may communicate."""
+        """Bind a collective. The ranks do so together, since the first binding may communicate."""
         if all(view.buffer.home == "arena" for view in call.operands):
             return self._bound(call)
         current = self._sending_state
@@ -203,7 +203,7 @@ class CpuExecutable(Executable):
         return lambda: current[call]()
 
     def _bound(self, call: PrimitiveCall) -> Run:
-        """Until there is state, untouched memory stands in for it."""
+        """Bind a call to its arrays. Until there is state, untouched memory stands in for it."""
         operands = [
             self._array(view) if self._state or view.buffer.home == "arena" else allocate(view.type)
             for view in call.operands
@@ -257,5 +257,5 @@ def _in_c_order(array: np.ndarray) -> np.ndarray:
 
 
 def _mismatch(what: str, array: np.ndarray, type: TensorType) -> ValueError:
-    """Machine code would read past the end of an array that is too small."""
+    """The error for an array of the wrong type, past whose end machine code might read."""
     return ValueError(f"{what} is {TensorType(array.shape, array.dtype)}, not {type}")

@@ -170,7 +170,7 @@ def _attention_arithmetic(attention: Attention, operands: tuple[TensorType, ...]
     nodes = body_graph(attention, operands).nodes
     matmuls = [node for node in nodes if isinstance(node.primitive, Contract)]
     flops = sum(node.primitive.flops(*node.input_types) for node in matmuls)
-    scores = math.prod(attention.loops(*(operand.shape for operand in operands)).values())
+    scores = math.prod(attention.score_sizes(*(operand.shape for operand in operands)).values())
     width = _width(matmuls[0].outputs[0].type)
     return Arithmetic(flops * width, scores * width * (_SOFTMAX + len(nodes)))
 

@@ -1,4 +1,4 @@
-"""Whether a job has stalled, and on whom, from what its ranks say of themselves."""
+"""Hang and deadlock detection, on the wait-for graph of the ranks' statuses."""
 
 import itertools
 import os
@@ -10,17 +10,17 @@ DEFAULT_TIMEOUT = 1800
 TIMEOUT_VARIABLE = "AUTOPAR_TIMEOUT"
 
 _CYCLE_SECONDS = 5
-"""A meeting takes no time once all have come, so ranks that wait at different ones needn't be given long."""
+"""A barrier takes no time once all have arrived, so ranks at different barriers get only this long."""
 
 
 @dataclass
 class Timeout:
     chosen: float | None = None
-    """By the script, which overrules the environment."""
+    """The timeout that the script set, which overrides the environment."""
 
     @property
     def is_chosen(self) -> bool:
-        """If not, a rank that computes is never taken to be stuck, even in the user's code."""
+        """Whether the user set a timeout. If not, a rank that computes never counts as hung, even in user code."""
         return bool(self.chosen or os.environ.get(TIMEOUT_VARIABLE))
 
     @property
@@ -44,15 +44,15 @@ def timeout_of(given: float | str, name: str) -> float:
 
 class Status(NamedTuple):
     seconds: float
-    """For which the rank has been in one wait, or has got nowhere, or hasn't answered."""
-    saying: str
+    """How long the rank has been in one wait, or has made no progress, or hasn't answered."""
+    description: str
     awaited: Sequence[int] = ()
     is_barrier: bool = False
-    """Whether the wait is for the others to come, with next to no data."""
+    """Whether the wait is a barrier, with next to no data."""
 
 
-def holding_up(statuses: Mapping[int, Status], seconds: float) -> list[int]:
-    """The ranks that wait for nobody, and have for so long held up one that does."""
+def blocking_ranks(statuses: Mapping[int, Status], seconds: float) -> list[int]:
+    """The ranks that wait for nobody, and have blocked another rank for `seconds`."""
     awaited = set().union(*_waits(statuses, seconds))
     return sorted(
         rank
@@ -63,12 +63,12 @@ def holding_up(statuses: Mapping[int, Status], seconds: float) -> list[int]:
 
 def deadlocked(statuses: Mapping[int, Status], seconds: float) -> bool:
     """Whether some ranks wait only for each other."""
-    at_meetings = {rank: status for rank, status in statuses.items() if status.is_barrier}
-    return bool(_closed(statuses, seconds)) or len(_closed(at_meetings, min(seconds, _CYCLE_SECONDS))) > 1
+    at_barriers = {rank: status for rank, status in statuses.items() if status.is_barrier}
+    return bool(_closed(statuses, seconds)) or len(_closed(at_barriers, min(seconds, _CYCLE_SECONDS))) > 1
 
 
 def _waits(statuses: Mapping[int, Status], seconds: float) -> dict[frozenset[int], set[int]]:
-    """Each set of ranks that has been awaited for so long, and by whom."""
+    """The wait-for graph: each set of ranks that has been awaited for `seconds`, and by whom."""
     waits: dict[frozenset[int], set[int]] = {}
     for rank, status in statuses.items():
         if status.awaited and status.seconds >= seconds:
@@ -77,7 +77,7 @@ def _waits(statuses: Mapping[int, Status], seconds: float) -> dict[frozenset[int
 
 
 def _closed(statuses: Mapping[int, Status], seconds: float) -> list[frozenset[int]]:
-    """The waits that no rank is free to end, now or after a wait of its own."""
+    """The waits that remain after removing, repeatedly, each that a running rank could end."""
     waits = _waits(statuses, seconds)
     while True:
         waiting = set().union(*waits.values())
@@ -88,12 +88,12 @@ def _closed(statuses: Mapping[int, Status], seconds: float) -> list[frozenset[in
 
 
 def say(message: str) -> None:
-    """In one write, so that it doesn't mix with another rank's, and past the stream, whose lock may be stuck."""
+    """Print to stderr in one write, so that ranks don't interleave, bypassing the stream, whose lock may be held."""
     os.write(2, f"autopar: {message}\n".encode(errors="replace"))
 
 
 def name_ranks(ranks: Sequence[int]) -> str:
-    """Such as "rank 2" and "ranks 0-3, 6"."""
+    """Ranks as text, such as "rank 2" or "ranks 0-3, 6"."""
     runs = [
         [rank for _, rank in run] for _, run in itertools.groupby(enumerate(ranks), lambda p: p[1] - p[0])
     ]
@@ -101,9 +101,9 @@ def name_ranks(ranks: Sequence[int]) -> str:
     return f"rank{'s' * (len(ranks) > 1)} {listed}"
 
 
-def by_rank(sayings: Iterable[str]) -> str:
-    """A line for each different thing that the ranks say."""
+def by_rank(descriptions: Iterable[str]) -> str:
+    """One line for each distinct description, with the ranks that gave it."""
     groups: dict[str, list[int]] = {}
-    for rank, saying in enumerate(sayings):
-        groups.setdefault(saying, []).append(rank)
-    return "\n".join(f"  {name_ranks(ranks)} {saying}" for saying, ranks in groups.items())
+    for rank, description in enumerate(descriptions):
+        groups.setdefault(description, []).append(rank)
+    return "\n".join(f"  {name_ranks(ranks)} {description}" for description, ranks in groups.items())

@@ -1,7 +1,7 @@
-"""Watching over the one wait that the watchdog can't: that for all ranks to load MPI.
+"""The init watchdog, for the one wait that the watchdog thread can't cover: that for all ranks to load MPI.
 
-A rank may have exited, which MPICH's launcher doesn't notice, or be stuck or stopped. Only the ranks of this
-host can be seen, through /proc. The watcher outlives a rank that is killed here, to tidy up after it.
+A rank may have exited, which MPICH's launcher doesn't notice, or be hung or stopped. Only the ranks of this host are
+visible, through /proc. The watcher outlives a rank that is killed here, to remove its shared memory.
 """
 
 import contextlib
@@ -19,7 +19,7 @@ from .watcher import watcher
 
 _TICK_SECONDS = 0.02
 _LOADING_SECONDS = 20
-"""What loading is given once this host's ranks have all begun it, however short the timeout."""
+"""The time allowed for loading MPI once all of this host's ranks have begun, however short the timeout."""
 
 _EXITED = """{absent} of the {ranks} ranks on this host exited before joining the job, and rank {rank} \
 would wait for ever.
@@ -44,8 +44,8 @@ def watch(rank_process: int, timeout: float | None) -> None:
     TIMEOUT.chosen = timeout
     files: set[bytes] = set()
     try:
-        if complaint := _complaint(rank_process, _seconds_of(rank_process, files)):
-            say(complaint)
+        if diagnosis := _diagnose(rank_process, _seconds_of(rank_process, files)):
+            say(diagnosis)
             time.sleep(0.2)  # the launcher drops the output that it hasn't passed on yet
             os.kill(rank_process, signal.SIGKILL)  # which the launcher does notice
     finally:
@@ -53,7 +53,7 @@ def watch(rank_process: int, timeout: float | None) -> None:
 
 
 def _seconds_of(parent: int, files: set[bytes]) -> Iterator[None]:
-    """Gives a turn each second while the parent lives, and notes its shared memory in between."""
+    """Yield once a second while the parent lives, and collect its shared-memory files in between."""
     for tick in itertools.count(1):
         files |= shared_memory(parent)
         time.sleep(_TICK_SECONDS)
@@ -63,10 +63,10 @@ def _seconds_of(parent: int, files: set[bytes]) -> Iterator[None]:
             yield
 
 
-def _complaint(waiting: int, each_second: Iterator[None]) -> str | None:
+def _diagnose(waiting: int, each_second: Iterator[None]) -> str | None:
     launcher, before, work, seconds = _launcher(waiting), None, 0, 0
     for _ in each_second:
-        # The same ones twice, or the launcher may still be starting the rest.
+        # Require the same children twice, since the launcher may still be starting the rest.
         started = children().get(launcher, []) if launcher and LAUNCHER == MPICH else []
         if started == before and 0 < len(started) < LAUNCH.on_this_host:
             absent = LAUNCH.on_this_host - len(started)
@@ -86,7 +86,7 @@ def _complaint(waiting: int, each_second: Iterator[None]) -> str | None:
 
 
 def _launcher(process: int) -> int:
-    """The process that started this host's ranks. 0 if it is out of sight."""
+    """The process that started this host's ranks, or 0 if it isn't visible."""
     while process and _rank_of(process) is not None:
         process = int(status(process)[1])
     return process
@@ -104,5 +104,5 @@ def _rank_of(process: int) -> int | None:
 
 
 def _ticks(process: int) -> int:
-    """Of CPU time."""
+    """The process's CPU time, in clock ticks."""
     return sum(map(int, status(process)[11:13]))

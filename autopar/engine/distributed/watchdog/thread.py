@@ -1,7 +1,7 @@
-"""A thread on each rank, which ends the job if ranks wait for one that will never come.
+"""The watchdog: a thread on each rank, which aborts the job if ranks wait for one that will never arrive.
 
-A wait only notes whom it is for. The thread looks a few times a second, and once one wait has lasted, it asks
-the other ranks' threads where they are. So a healthy job sends nothing, and a stopped rank shows by its silence.
+A wait only records the ranks that it is for. The thread polls a few times a second, and once one wait has lasted, it
+queries the other ranks' threads. So a healthy job sends nothing, and a stopped rank shows by its silence.
 """
 
 import json
@@ -16,20 +16,20 @@ from pathlib import Path
 from typing import Any, NamedTuple, NoReturn
 
 from ...ir.origin import is_library_file
-from .hang_detection import TIMEOUT, Status, by_rank, deadlocked, holding_up, name_ranks, say
+from .hang_detection import TIMEOUT, Status, blocking_ranks, by_rank, deadlocked, name_ranks, say
 
 _TICK_SECONDS = 0.25
-_ASKING_SECONDS = 2
-"""How long a wait lasts before the ranks are asked, and again."""
+_QUERY_SECONDS = 2
+"""How long a wait lasts before the ranks are queried, and the interval between queries."""
 _ANSWERING_SECONDS = 3
-"""What a rank on a crowded host is given to answer in, however short the timeout."""
+"""The time that a rank on a crowded host gets to answer, however short the timeout."""
 _NOTICE_SECONDS = 300
 _QUESTION, _ANSWER = 110, 111
 
 _INSTALLED = ("<frozen", *(sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib")))
 
 _PACKAGE = Path(__file__).parents[3]
-_SURE_TO_END = tuple(
+_TERMINATING = tuple(
     str(_PACKAGE / part)
     for part in (
         "engine/driver/planning",
@@ -43,7 +43,7 @@ _SURE_TO_END = tuple(
         "train/_storage",
     )
 )
-"""How the paths begin of planning, compiling, saving and loading. Tracing and steps run the user's loops."""
+"""Path prefixes of code that terminates: planning, compiling, saving, loading. Tracing and steps run user loops."""
 
 _TIMED_OUT = """{culprits} kept the others waiting for more than the timeout of {seconds:g} s:
 {ranks}
@@ -54,7 +54,7 @@ _DEADLOCK = """the ranks wait for each other, and none can go on:
 All members of a group must create it, and must use their groups in the same order. If they do, check the network."""
 
 
-class Wait(NamedTuple):
+class PendingWait(NamedTuple):
     awaited: Sequence[int]
     is_barrier: bool = False
     activity: str = ""
@@ -64,9 +64,9 @@ class Watchdog:
     def __init__(
         self, mpi: Any, everyone: Any, processes: Sequence[str], abort: Callable[[], NoReturn]
     ) -> None:
-        """`processes` says of each rank where to find it."""
+        """`processes` has each rank's process id and host, for messages."""
         self._mpi, self._everyone, self._processes, self._abort = mpi, everyone, processes, abort
-        self._wait: Wait | None = None
+        self._wait: PendingWait | None = None
         self._passed = 0
         """How many waits have ended."""
         self._watched = threading.get_ident()
@@ -95,8 +95,8 @@ class Watchdog:
         if self._thread.is_alive():
             self._thread.join()
 
-    def during(self, wait: Wait, call: Callable[..., Any], *arguments: Any) -> Any:
-        """Make a call that waits for other ranks. Every one must go through here."""
+    def during(self, wait: PendingWait, call: Callable[..., Any], *arguments: Any) -> Any:
+        """Make a call that blocks on other ranks. Every such call must go through here."""
         outer = self._wait
         self._wait = outer or wait
         try:
@@ -115,42 +115,44 @@ class Watchdog:
             if has_passed or bool(wait) != bool(self._status.awaited):
                 self._status, self._has_noticed, elapsed = Status(0, ""), False, 0
                 self._answers.clear()
-            self._status = self._look(wait, elapsed, computes)
+            self._status = self._observe(wait, elapsed, computes)
             self._read_messages()
-            if wait and self._is_in_charge():
+            if wait and self._is_leader():
                 self._judge()
                 self._ask()
 
-    def _look(self, wait: Wait | None, elapsed: float, computes: bool) -> Status:
-        place, will_end = _place_of(self._watched)
+    def _observe(self, wait: PendingWait | None, elapsed: float, computes: bool) -> Status:
+        location, will_end = _location_of(self._watched)
         seconds = self._status.seconds
         if wait:
             whom = (
                 "all ranks" if len(wait.awaited) == len(self._processes) else name_ranks(sorted(wait.awaited))
             )
-            saying = (
-                f"{wait.activity}{place}, waiting for {whom}"
+            description = (
+                f"{wait.activity}{location}, waiting for {whom}"
                 if wait.activity
-                else f"waiting for {whom}{place}"
+                else f"waiting for {whom}{location}"
             )
-            return Status(seconds + elapsed, saying, wait.awaited, wait.is_barrier)
+            return Status(seconds + elapsed, description, wait.awaited, wait.is_barrier)
         if computes and not TIMEOUT.is_chosen:
-            return Status(0, f"computing{place}")
-        if self._now > self._questioned_at + 2 * _ASKING_SECONDS:  # Nobody waits, so this time doesn't count.
+            return Status(0, f"computing{location}")
+        if self._now > self._questioned_at + 2 * _QUERY_SECONDS:  # Nobody waits, so this time doesn't count.
             seconds = 0
-        saying = f"{'computing' if computes else 'idle'}{place} ({self._processes[self._everyone.rank]})"
-        return Status(seconds if computes and will_end else seconds + elapsed, saying)
+        description = (
+            f"{'computing' if computes else 'idle'}{location} ({self._processes[self._everyone.rank]})"
+        )
+        return Status(seconds if computes and will_end else seconds + elapsed, description)
 
-    def _is_in_charge(self) -> bool:
-        """The first of the ranks that wait asks and judges for all. The others leave it a head start."""
+    def _is_leader(self) -> bool:
+        """Whether this rank queries and judges for all. The lowest waiting rank does, since it gets a head start."""
         head_start = 1 + self._everyone.rank / self._everyone.size
         return (
-            self._status.seconds >= min(_ASKING_SECONDS, TIMEOUT.seconds / 2) * head_start
-            and self._now > self._led_at + 3 * _ASKING_SECONDS
+            self._status.seconds >= min(_QUERY_SECONDS, TIMEOUT.seconds / 2) * head_start
+            and self._now > self._led_at + 3 * _QUERY_SECONDS
         )
 
     def _ask(self) -> None:
-        if self._now >= self._asked_at + min(_ASKING_SECONDS, TIMEOUT.seconds / 4):
+        if self._now >= self._asked_at + min(_QUERY_SECONDS, TIMEOUT.seconds / 4):
             self._asked_at = self._now
             for rank in range(self._everyone.size):
                 if rank != self._everyone.rank and rank not in self._unanswered:
@@ -160,7 +162,7 @@ class Watchdog:
     def _read_messages(self) -> None:
         envelope = self._mpi.Status()
         for tag in (_QUESTION, _ANSWER):
-            # A probe may only fetch a message, for the next to find.
+            # A probe may only make progress on a message, which the next probe then finds.
             while any(self._everyone.Iprobe(tag=tag, status=envelope) for _ in range(2)):
                 rank, message = envelope.source, bytearray(envelope.count)
                 self._everyone.Recv(message, rank, tag)
@@ -175,7 +177,7 @@ class Watchdog:
         self._sending = [request for request in self._sending if not request.Test()]
 
     def _encoded(self) -> bytes:
-        """All ranks aren't listed, which keeps the message small enough to be sent at once."""
+        """This rank's status as a message. "All ranks" is a flag, which keeps it small enough for an eager send."""
         is_all = len(self._status.awaited) == self._everyone.size
         return json.dumps(
             [is_all, *self._status._replace(awaited=[] if is_all else [*self._status.awaited])]
@@ -193,8 +195,8 @@ class Watchdog:
                 statuses[rank] = Status(self._now - since, silent)
         if len(statuses) < self._everyone.size:
             return
-        ranks = by_rank(statuses[rank].saying for rank in range(self._everyone.size))
-        if culprits := holding_up(statuses, TIMEOUT.seconds):
+        ranks = by_rank(statuses[rank].description for rank in range(self._everyone.size))
+        if culprits := blocking_ranks(statuses, TIMEOUT.seconds):
             self._end(_TIMED_OUT.format(culprits=name_ranks(culprits), seconds=TIMEOUT.seconds, ranks=ranks))
         if deadlocked(statuses, TIMEOUT.seconds):
             self._end(_DEADLOCK.format(ranks=ranks))
@@ -212,13 +214,13 @@ def _work_of_others() -> float:
     return time.process_time() - time.thread_time()
 
 
-def _place_of(thread: int) -> tuple[str, bool]:
-    """The user's line that a thread is at, and whether what it has called there is sure to end."""
+def _location_of(thread: int) -> tuple[str, bool]:
+    """The user's line that a thread is at, and whether the code that it has called there is sure to terminate."""
     will_end = False
     if top := sys._current_frames().get(thread):
         for frame, line in traceback.walk_stack(top):
             file = frame.f_code.co_filename
-            will_end |= file.startswith(_SURE_TO_END)
+            will_end |= file.startswith(_TERMINATING)
             if not is_library_file(file) and not file.startswith(_INSTALLED):
                 return f" at {file}:{line}", will_end
     return "", will_end

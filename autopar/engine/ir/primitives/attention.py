@@ -1,4 +1,4 @@
-"""Attention: products that make scores, work on each row of those, and products that sum them away."""
+"""The fused attention primitive: matmuls into the scores, row-wise work on them, and matmuls that reduce them."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
@@ -12,10 +12,10 @@ from ..types import Shape, TensorType
 from .composite import Composite
 
 Axes = tuple[int | None, ...]
-"""For each dimension of a tensor: the axis of the scores that it is, WIDTH, or None if it is broadcast."""
+"""For each dimension of a tensor: its axis of the scores, WIDTH, or None if it is broadcast."""
 
 WIDTH = -1
-"""The dimension along which a query, a key or a value lies."""
+"""The head dimension, along which one query, key or value lies."""
 
 
 class Line(NamedTuple):
@@ -27,9 +27,9 @@ class Line(NamedTuple):
 
 @dataclass(frozen=True)
 class Attention(Composite):
-    """The nodes that `ir/attention.py` has gathered: a forward pass, or a gradient that makes the scores again.
+    """The nodes that `passes/match_attention.py` fused: a forward pass, or a backward pass that recomputes scores.
 
-    No line holds a shape, so the body also serves any block of the batch and the queries.
+    No line holds a shape, so the body also serves any shard of the batch and the queries.
     """
 
     lines: tuple[Line, ...]
@@ -43,7 +43,7 @@ class Attention(Composite):
     def attributes(self) -> dict[str, Any]:
         return {"of": " ".join(line.primitive.name for line in self.lines if line.operands)}
 
-    def opened(self, *operands: Value) -> Sequence[Value]:
+    def decompose(self, *operands: Value) -> Sequence[Value]:
         values = list(operands)
         for line in self.lines:
             values += bind(line.primitive, [values[number] for number in line.operands])
@@ -55,8 +55,8 @@ class Attention(Composite):
 
         return FactorRule(splittable(self.operand_axes), splittable(self.result_axes))
 
-    def loops(self, *shapes: Shape) -> dict[int, int]:
-        """The size of each axis of the scores, for operands of those shapes: the batch, queries, keys."""
+    def score_sizes(self, *shapes: Shape) -> dict[int, int]:
+        """The size of each axis of the scores for operands of these shapes, in the order batch, queries, keys."""
         sizes = {
             axis: size
             for shape, axes in zip(shapes, self.operand_axes, strict=True)

@@ -1,7 +1,7 @@
-"""Communication between ranks.
+"""The collective primitives: all-reduce, all-gather, reduce-scatter, all-to-all and broadcast.
 
-Each primitive acts on this rank's own C-contiguous value, and cuts or joins only along the leading axis, so
-that what goes to or comes from another rank is one run of bytes. Any size may be 0.
+Each acts on this rank's own C-contiguous value, and splits or concatenates only along the leading axis, so that every
+message is one contiguous range of bytes. Any size may be 0.
 """
 
 from dataclasses import dataclass, field
@@ -21,7 +21,7 @@ class Collective(Opaque):
     group: tuple[int, ...]
     """The ranks that take part. Every list of sizes is in this order."""
     rank: int = field(repr=False)
-    """The one of them whose graph this is."""
+    """The rank whose graph this is."""
 
     foldable = False
 
@@ -42,7 +42,7 @@ class Collective(Opaque):
 
 @dataclass(frozen=True)
 class AllReduce(Collective):
-    """Every rank gets the ranks' operands, combined element by element."""
+    """Every rank gets the elementwise reduction of all operands."""
 
     combine: Combine = "sum"
 
@@ -55,7 +55,7 @@ class AllReduce(Collective):
 
 @dataclass(frozen=True)
 class AllGather(Collective):
-    """Every rank gets the ranks' operands, of `sizes` rows, one after the other."""
+    """Every rank gets the concatenation of the operands, which have `sizes` rows."""
 
     sizes: tuple[int, ...]
 
@@ -68,7 +68,7 @@ class AllGather(Collective):
 
 @dataclass(frozen=True)
 class ReduceScatter(Collective):
-    """The ranks' operands are combined element by element, and cut into one part of `sizes` rows a rank."""
+    """Each rank gets its `sizes` rows of the elementwise reduction of all operands."""
 
     sizes: tuple[int, ...]
     combine: Combine = "sum"
@@ -83,7 +83,7 @@ class ReduceScatter(Collective):
 
 @dataclass(frozen=True)
 class AllToAll(Collective):
-    """The operand's rows go to the ranks in runs of `send`; the result's come from them in runs of `receive`."""
+    """Sends `send[i]` rows of the operand to the group's rank `i`, and receives `receive[i]` rows from it."""
 
     send: tuple[int, ...]
     receive: tuple[int, ...]
@@ -110,7 +110,7 @@ class BroadcastFrom(Collective):
 
 
 def _share(combine: Combine, d_out: Value, out: Value, x: Value) -> Value:
-    """The cotangent of one rank's `x`, from that of the combined `out`. Ranks that tie each get all of it."""
+    """The cotangent of one rank's `x`, given that of the reduced `out`. Ranks that tie each get all of it."""
     if combine == "sum":
         return d_out
     return d_out * (out / x if combine == "prod" else cast(equal(x, out), x.dtype))

@@ -1,4 +1,4 @@
-"""Composites: one node to autodiff and the planner, opened into its body only in lowering."""
+"""Composite primitives: one node to autodiff and the planner, decomposed into their bodies only in lowering."""
 
 import functools
 import math
@@ -19,13 +19,13 @@ from .reduction import reduce
 
 @dataclass(frozen=True)
 class Composite(Primitive):
-    """A primitive defined by a body of others. Unless it has a simpler gradient, it takes its body's."""
+    """A primitive defined by a decomposition. Unless it has a simpler gradient, autodiff differentiates that."""
 
     body: ClassVar[Callable[..., Sequence[Value]]]
     """`(*operands)`: the results."""
 
-    def opened(self, *operands: Value) -> Sequence[Value]:
-        """Apply the body, to 16-bit floats in float32."""
+    def decompose(self, *operands: Value) -> Sequence[Value]:
+        """Bind the body, upcasting 16-bit floats to float32."""
         results = self.body(*(cast(operand, accumulator(operand.dtype)) for operand in operands))
         return [cast(result, operands[0].dtype) for result in results]
 
@@ -39,7 +39,7 @@ class Composite(Primitive):
     def pull_back(self, backward: Backward) -> Cotangents:
         if type(self).gradient is not Primitive.gradient:
             return super().pull_back(backward)
-        return backward.through(self.opened, backward.inputs, backward.cotangents, backward.wanted)
+        return backward.through(self.decompose, backward.inputs, backward.cotangents, backward.wanted)
 
     def flops(self, *operands: TensorType) -> int:
         return sum(node.primitive.flops(*node.input_types) for node in body_graph(self, operands).nodes)
@@ -47,17 +47,17 @@ class Composite(Primitive):
 
 @functools.lru_cache(maxsize=4096)
 def body_graph(composite: Composite, operands: tuple[TensorType, ...]) -> Graph:
-    return trace(composite.opened, operands)
+    return trace(composite.decompose, operands)
 
 
 @dataclass(frozen=True)
 class AlongAxes(Composite):
-    """A composite of one operand that treats each slice along `axes` alone."""
+    """A unary composite that treats each slice along `axes` independently."""
 
     axes: tuple[int, ...]
 
     def factors(self, x: TensorType) -> FactorRule:
-        rest = axis_factors(x.ndim, whole=self.axes)
+        rest = axis_factors(x.ndim, replicated=self.axes)
         return FactorRule(inputs=[rest], outputs=[rest] * len(self.infer(x)))
 
     def total(self, x: Value) -> Value:
@@ -92,11 +92,11 @@ class LogSoftmax(AlongAxes):
 
 @dataclass(frozen=True)
 class LayerNorm(AlongAxes):
-    """The operand with mean 0 and variance 1, and the reciprocal of the deviation that it had."""
+    """Layer or RMS norm without the affine part. Returns the normalized operand and the reciprocal deviation."""
 
     epsilon: float
     centres: bool = True
-    """If not, the mean is taken to be 0 already, as in an RMS norm."""
+    """Whether the mean is subtracted. False gives an RMS norm."""
 
     def centred(self, x: Value) -> Value:
         return x - self.mean(x) if self.centres else x
@@ -168,7 +168,7 @@ class Gelu(_Gaussian):
 
 @dataclass(frozen=True)
 class GeluGrad(_Gaussian):
-    """Gelu's derivative, computed afresh from its operand so that the forward pass saves nothing else."""
+    """GELU's derivative, recomputed from its operand so that the forward pass saves nothing else."""
 
     def body(self, x: Value) -> Sequence[Value]:
         below = self.cumulative(x)

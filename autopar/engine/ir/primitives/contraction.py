@@ -1,4 +1,4 @@
-"""The two-operand einsum, which every matrix product is."""
+"""The two-operand einsum, which expresses every matmul (JAX's `dot_general`)."""
 
 import math
 from dataclasses import dataclass
@@ -14,7 +14,7 @@ from ..types import Shape, ShapeError, TensorType, accumulator
 
 @dataclass(frozen=True)
 class Contract(Primitive):
-    """`einsum("left,right->result")`. Each letter stands in two or three of them, and once in each."""
+    """`einsum("left,right->result")`. Each letter appears in two or three of the terms, and once in each."""
 
     left: str
     right: str
@@ -53,11 +53,9 @@ class Contract(Primitive):
             shape = [math.prod(sizes[letter] for letter in group) for group in groups]
             return ordered.reshape(shape).astype(accumulator(x.dtype), copy=False)
 
-        product = matrices(a, self.left, batch, rows, summed) @ matrices(
-            b, self.right, batch, summed, columns
-        )
+        result = matrices(a, self.left, batch, rows, summed) @ matrices(b, self.right, batch, summed, columns)
         order = batch + rows + columns
-        unfolded = product.astype(a.dtype, copy=False).reshape([sizes[letter] for letter in order])
+        unfolded = result.astype(a.dtype, copy=False).reshape([sizes[letter] for letter in order])
         return unfolded.transpose([order.index(letter) for letter in self.result])
 
     def pull_back(self, backward: Backward) -> Cotangents:
@@ -75,6 +73,6 @@ class Contract(Primitive):
         return 2 * math.prod(self.sizes(*(operand.shape for operand in operands)).values())
 
 
-def contract(loops: str, a: Value, b: Value) -> Value:
-    """For example `contract("ij,jk->ik", a, b)`."""
-    return Contract(*loops.replace("->", ",").split(","))(a, b)
+def contract(equation: str, a: Value, b: Value) -> Value:
+    """Bind a Contract, as in `contract("ij,jk->ik", a, b)`."""
+    return Contract(*equation.replace("->", ",").split(","))(a, b)

@@ -1,4 +1,4 @@
-"""Branches and loops on the values of tensors. Every rank runs the whole of one, so all take the same path."""
+"""Control flow on tensor values (JAX's `cond` and `while_loop`). It is replicated, so all ranks take one path."""
 
 import itertools
 from collections.abc import Callable, Sequence
@@ -19,11 +19,11 @@ RunGraph = Callable[[Graph, Sequence[Any]], Sequence[Any]]
 """Applies a graph to arrays: NumPy's, or a back end's."""
 
 Arm = tuple[Builder, Sequence[Value]]
-"""What a path recorded, and its results."""
+"""A branch's recorded nodes, and its results."""
 
 
 def without_effects(graph: Graph) -> Graph:
-    """The graph for computing again what has been computed once, and has printed."""
+    """The graph without its side effects, for a recomputation that must not print again."""
     nodes = (
         replace(node, primitive=node.primitive.with_bodies(without_effects))
         for node in graph.nodes
@@ -39,7 +39,7 @@ class ControlFlow(Opaque):
     foldable = False
 
     steer: ClassVar[Callable[..., Sequence[Any]]]
-    """`(run: RunGraph, *arrays)`: the results."""
+    """`(run: RunGraph, *arrays)`: runs the bodies through `run`, and returns the results."""
 
     def evaluate(self, *operands: np.ndarray) -> tuple[np.ndarray, ...]:
         return tuple(self.steer(evaluate, *operands))
@@ -49,7 +49,7 @@ class ControlFlow(Opaque):
         return any(body.has_effects for body in self.bodies.values())
 
     def flops(self, *operands: TensorType) -> int:
-        """As if each body ran once."""
+        """The FLOPs of running each body once."""
         return sum(
             node.primitive.flops(*node.input_types) for body in self.bodies.values() for node in body.nodes
         )
@@ -73,9 +73,9 @@ class Branch(ControlFlow):
         builders, found = [Builder(), Builder()], []
         for builder, body in zip(builders, (self.then, self.otherwise), strict=True):
             with builder:
-                found.append(backward.through(_again(body), operands, backward.cotangents, wanted))
+                found.append(backward.through(_recomputed(body), operands, backward.cotangents, wanted))
         reached = [
-            place for place in range(len(operands)) if any(terms[place] is not None for terms in found)
+            index for index in range(len(operands)) if any(terms[index] is not None for terms in found)
         ]
         arms = []
         for builder, terms in zip(builders, found, strict=True):
@@ -83,28 +83,28 @@ class Branch(ControlFlow):
                 arms.append(
                     (
                         builder,
-                        or_zeros([terms[place] for place in reached], [operands[place] for place in reached]),
+                        or_zeros([terms[index] for index in reached], [operands[index] for index in reached]),
                     )
                 )
         joined = dict(zip(reached, branch(condition, *arms), strict=True))
         return [None, *map(joined.get, range(len(operands)))]
 
 
-def _again(body: Graph) -> Callable[..., Sequence[Value]]:
+def _recomputed(body: Graph) -> Callable[..., Sequence[Value]]:
     return lambda *operands: replay(without_effects(body), operands)
 
 
 def branch(condition: Value, *arms: Arm) -> Sequence[Value]:
-    """Apply a Branch between two paths, which may use the values of enclosing graphs."""
+    """Bind a Branch between two arms, which may use the values of enclosing graphs."""
     free = list(dict.fromkeys(value for builder, results in arms for value in builder.free_values(results)))
     return bind(Branch(*(builder.finish(free, results) for builder, results in arms)), [condition, *free])
 
 
 @dataclass(frozen=True)
 class Loop(ControlFlow):
-    """Applies `body` for as long as its first operand is true.
+    """A while loop: applies `body` as long as its first operand is true.
 
-    The body's results replace the leading operands, the carried ones, and the others stay as they are.
+    The body's results replace the leading, loop-carried operands. The others are loop-invariant.
     """
 
     body: Graph
@@ -123,29 +123,29 @@ class Loop(ControlFlow):
         initial, fixed = backward.inputs[:count], backward.inputs[count:]
         wanted = [*(value.dtype != BOOL for value in initial), *backward.wanted[count:]]
         arriving = [*backward.cotangents, *[None] * len(fixed)]
-        # A cotangent may reach one more operand with each trip, so trace until it reaches no new one.
-        reached = [place for place, term in enumerate(arriving) if term is not None]
+        # Each iteration may carry a cotangent to one more operand, so trace to a fixed point.
+        reached = [index for index, term in enumerate(arriving) if term is not None]
         while True:
             with Builder() as builder:
                 operands = [builder.input(value.type) for value in backward.inputs]
-                later = {place: builder.input(operands[place].type) for place in reached}
+                later = {index: builder.input(operands[index].type) for index in reached}
                 found = backward.through(
-                    _again(self.body), operands, list(map(later.get, range(count))), wanted
+                    _recomputed(self.body), operands, list(map(later.get, range(count))), wanted
                 )
-                earlier = or_zeros([found[place] for place in reached], list(later.values()))
+                earlier = or_zeros([found[index] for index in reached], list(later.values()))
                 sums = [
-                    term + later[place] if place >= count else term
-                    for place, term in zip(reached, earlier, strict=True)
+                    term + later[index] if index >= count else term
+                    for index, term in zip(reached, earlier, strict=True)
                 ]
             if not (
-                more := [place for place, term in enumerate(found) if term is not None and place not in later]
+                more := [index for index, term in enumerate(found) if term is not None and index not in later]
             ):
                 break
             reached += more
         free = builder.free_values(sums)
         step = builder.finish([*operands, *free, *later.values()], sums)
         start = or_zeros(
-            [arriving[place] for place in reached], [backward.inputs[place] for place in reached]
+            [arriving[index] for index in reached], [backward.inputs[index] for index in reached]
         )
         results = bind(LoopGradient(without_effects(self.body), step), [*backward.inputs, *free, *start])
         return list(map(dict(zip(reached, results, strict=True)).get, range(len(backward.inputs))))
@@ -154,7 +154,7 @@ class Loop(ControlFlow):
 def loop(
     builder: Builder, inputs: Sequence[Value], results: Sequence[Value], initial: Sequence[Value]
 ) -> Sequence[Value]:
-    """Apply a Loop whose body `builder` recorded, from `inputs` and the values of enclosing graphs."""
+    """Bind a Loop whose body `builder` recorded, from `inputs` and the values of enclosing graphs."""
     free = builder.free_values(results)
     return bind(Loop(builder.finish([*inputs, *free], results)), [*initial, *free])
 
@@ -168,17 +168,17 @@ def _repeat(body: Callable[..., Sequence[Value]], *initial: Value) -> Sequence[V
 
 @dataclass(frozen=True)
 class LoopGradient(ControlFlow):
-    """A Loop's backward pass, in time linear in its trips.
+    """A Loop's backward pass, in time linear in the trip count.
 
-    It takes the Loop's operands, whatever else `step` uses, and last the cotangents. It runs the loop again
-    and saves each trip's state, then applies `step`, the gradient of one trip, to those in reverse.
+    Its operands are the Loop's, whatever else `step` uses, and last the cotangents. It reruns the loop and saves each
+    iteration's state, then applies `step`, the VJP of one iteration, to those states in reverse.
     """
 
     body: Graph
     step: Graph
 
     def _groups(self, operands: Sequence[T]) -> tuple[list[T], list[T], list[T], list[T]]:
-        """Carried, fixed, those only for `step`, and cotangents."""
+        """The operands in four groups: loop-carried, loop-invariant, those only for `step`, and cotangents."""
         edges = 0, len(self.body.outputs), len(self.body.inputs), len(operands) - len(self.step.outputs), None
         carried, fixed, extra, cotangents = (list(operands[a:b]) for a, b in itertools.pairwise(edges))
         return carried, fixed, extra, cotangents
@@ -200,7 +200,7 @@ class LoopGradient(ControlFlow):
         return backward.through(self._by_recomputing, backward.inputs, backward.cotangents, backward.wanted)
 
     def _by_recomputing(self, *operands: Value) -> Sequence[Value]:
-        """The same result from plain Loops, which can be differentiated, in time quadratic in the trips."""
+        """An equivalent made of plain Loops, which is differentiable but quadratic in the trip count."""
         initial, fixed, extra, cotangents = self._groups(operands)
 
         def count(trips: Value, *carried: Value) -> Sequence[Value]:
@@ -212,7 +212,7 @@ class LoopGradient(ControlFlow):
 
         def retreat(left: Value, *later: Value) -> Sequence[Value]:
             _, *carried = _repeat(advance, left > 1, left - 1, *initial)
-            return [left > 1, left - 1, *_again(self.step)(*carried, *fixed, *extra, *later)]
+            return [left > 1, left - 1, *_recomputed(self.step)(*carried, *fixed, *extra, *later)]
 
         trips, *_ = _repeat(count, initial[0], constant(0, INT64), *initial)
         return _repeat(retreat, trips > 0, trips, *cotangents)[1:]

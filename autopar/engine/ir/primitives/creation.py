@@ -1,4 +1,4 @@
-"""Tensors made from nothing."""
+"""Primitives without operands: constants and iota."""
 
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, field
@@ -58,7 +58,7 @@ class Constant(Primitive):
 
 @dataclass(frozen=True)
 class _SourceRegion(Source):
-    """Part of a Source, still unread: compiling touches no data."""
+    """A lazy slice of a Source, so that compiling touches no data."""
 
     whole: Source
     region: tuple[range, ...]
@@ -70,7 +70,7 @@ class _SourceRegion(Source):
 
 @dataclass(frozen=True)
 class Iota(Primitive):
-    """0, 1, 2 and so on."""
+    """The vector 0, 1, ..., `size` - 1."""
 
     size: int
     dtype: np.dtype = INT64

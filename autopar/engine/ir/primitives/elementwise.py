@@ -1,4 +1,4 @@
-"""Functions of one element of each operand. Operands broadcast as in NumPy."""
+"""The elementwise primitives and their derivatives. Operands broadcast as in NumPy."""
 
 import importlib
 import math
@@ -87,7 +87,7 @@ class Cast(Primitive):
 
 @dataclass(frozen=True)
 class CastSummands(Cast):
-    """A cast that may be applied to each part of a partial sum, though that changes the rounding."""
+    """A cast that may be applied to each term of a partial sum, though that changes the rounding."""
 
     def factors(self, x: TensorType) -> FactorRule:
         return FactorRule(inputs=[axis_factors(x.ndim)], outputs=[axis_factors(x.ndim)], linear=[(0,)])
@@ -98,7 +98,7 @@ def cast(x: Value, dtype: np.dtype) -> Value:
 
 
 def _special(name: str) -> Callable[[np.ndarray], np.ndarray]:
-    """A function of SciPy's, imported at first use because that takes longer than the rest of start-up."""
+    """A `scipy.special` function, imported lazily because the import takes longer than the rest of start-up."""
     return lambda x: getattr(importlib.import_module("scipy.special"), name)(x)
 
 
@@ -124,13 +124,13 @@ def _splitmix64(bits: np.ndarray) -> np.ndarray:
     return bits
 
 
-def _bessel_i1e_slope(d: Value, y: Value, x: Value) -> Value:
+def _bessel_i1e_grad(d: Value, y: Value, x: Value) -> Value:
     at_zero = equal(x, 0)
     return d * select(at_zero, 0.5, bessel_i0e(x) - y * (sign(x) + 1 / select(at_zero, 1, x)))
 
 
-def _flat(d: Value, *values: Value) -> Value:
-    """A step function's cotangent: real zeros, so that a user's own gradient further back still runs."""
+def _zero_grad(d: Value, *values: Value) -> Value:
+    """A step function's cotangent: materialized zeros, so that a custom VJP further back still runs."""
     return zeros_like(d)
 
 
@@ -148,12 +148,12 @@ multiply = Elementwise(
 divide = Elementwise(
     "divide", _divide, [lambda d, y, a, b: d / b, lambda d, y, a, b: -(d / b) * y], linear=[(0,)]
 )
-"""Of integers, it rounds towards zero."""
-floor_divide: Elementwise = Elementwise("floor_divide", np.floor_divide, [_flat, _flat])
+"""Integer division rounds towards zero."""
+floor_divide: Elementwise = Elementwise("floor_divide", np.floor_divide, [_zero_grad, _zero_grad])
 remainder = Elementwise(
     "remainder", np.mod, [lambda d, y, a, b: d, lambda d, y, a, b: -d * floor_divide(a, b)]
 )
-"""It has the divisor's sign."""
+"""The result has the divisor's sign."""
 power: Elementwise = Elementwise(
     "power", _power, [lambda d, y, a, b: d * b * power(a, select(equal(b, 0), 1, b - 1)), _power_by_exponent]
 )
@@ -179,9 +179,9 @@ select: Elementwise = Elementwise(
 
 negative = Elementwise("negative", np.negative, [lambda d, y, x: -d], linear=[(0,)])
 absolute: Elementwise = Elementwise("absolute", np.abs, [lambda d, y, x: d * sign(x)])
-sign: Elementwise = Elementwise("sign", np.sign, [_flat])
-floor = Elementwise("floor", np.floor, [_flat])
-rint = Elementwise("rint", np.rint, [_flat])
+sign: Elementwise = Elementwise("sign", np.sign, [_zero_grad])
+floor = Elementwise("floor", np.floor, [_zero_grad])
+rint = Elementwise("rint", np.rint, [_zero_grad])
 sqrt = Elementwise("sqrt", np.sqrt, [lambda d, y, x: 0.5 * d / y])
 exp = Elementwise("exp", np.exp, [lambda d, y, x: d * y])
 expm1 = Elementwise("expm1", np.expm1, [lambda d, y, x: d * (y + 1)])
@@ -210,14 +210,14 @@ atanh = Elementwise("atanh", np.arctanh, [lambda d, y, x: d / (1 - x * x)])
 bessel_i0e: Elementwise = Elementwise(
     "bessel_i0e", _special("i0e"), [lambda d, y, x: d * (bessel_i1e(x) - sign(x) * y)]
 )
-bessel_i1e: Elementwise = Elementwise("bessel_i1e", _special("i1e"), [_bessel_i1e_slope])
+bessel_i1e: Elementwise = Elementwise("bessel_i1e", _special("i1e"), [_bessel_i1e_grad])
 
 equal: Elementwise = Elementwise("equal", np.equal, result=BOOL)
 not_equal = Elementwise("not_equal", np.not_equal, result=BOOL)
 less = Elementwise("less", np.less, result=BOOL)
 less_equal = Elementwise("less_equal", np.less_equal, result=BOOL)
 
-# Of booleans, these four are the logical operations.
+# On booleans, these four are the logical operations.
 bitwise_and = Elementwise("bitwise_and", np.bitwise_and)
 bitwise_or = Elementwise("bitwise_or", np.bitwise_or)
 bitwise_xor = Elementwise("bitwise_xor", np.bitwise_xor)
@@ -227,5 +227,5 @@ splitmix64 = Elementwise("splitmix64", _splitmix64)
 
 
 def _first_wins(greater: Value, a: Value, b: Value) -> Value:
-    """The result tells as well as `b` does. So a ReLU keeps only that, which the next layer keeps anyway."""
+    """Where `a` is the maximum. Comparing with the result lets a ReLU save only that, which the next layer saves."""
     return a >= (greater if a.type.size < b.type.size else b)

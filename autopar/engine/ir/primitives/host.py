@@ -1,4 +1,4 @@
-"""Calls out of the graph into Python."""
+"""Host callbacks: calls out of the graph into Python."""
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
@@ -11,7 +11,7 @@ from ..types import TensorType
 
 @dataclass(frozen=True)
 class Callback(Opaque):
-    """Shows its operands, whole, to a Python function, in program order. It has no results."""
+    """Calls a Python function on its replicated operands, in program order. It has no results."""
 
     function: Callable[..., None] = field(repr=False)
 

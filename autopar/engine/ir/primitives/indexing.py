@@ -1,8 +1,8 @@
-"""Reading and writing at positions that are data.
+"""Gather and scatter, and the bounds check of their indices.
 
-A table is `[*batch, rows, *features]`, its indices are `[*batch, *picks]`, and what they pick is
-`[*batch, *picks, *features]`. An index outside the table picks zeros and writes nothing, which is how a
-rank that holds some of the rows ignores the others.
+A table is `[*batch, rows, *features]`, its indices are `[*batch, *picks]`, and the gathered rows are `[*batch, *picks,
+*features]`. An index out of bounds gathers zeros and scatters nothing, which is how a rank that holds a shard of the
+rows ignores the others.
 """
 
 import math
@@ -20,7 +20,7 @@ from .reduction import COMBINERS, neutral
 
 
 def _dimensions(batch: int, picks: int, features: int) -> tuple[Dimensions, Dimensions, Dimensions]:
-    """The factors of the table, the indices and what is picked."""
+    """The factors of the table, the indices and the gathered rows."""
     picked = axis_factors(batch + picks + features)
     return [*picked[:batch], "rows", *picked[batch + picks :]], picked[: batch + picks], picked
 
@@ -35,7 +35,7 @@ def _check_indices(indices: TensorType, other: TensorType, shared: int) -> None:
 
 
 def _flat_rows(indices: np.ndarray, batch: int, rows: int) -> tuple[np.ndarray, np.ndarray]:
-    """Which indices are inside the table, and their rows once its batch and row axes are one."""
+    """The in-bounds mask of the indices, and their rows in a table whose batch and row axes are flattened."""
     tables = math.prod(indices.shape[:batch])
     by_table = indices.reshape(tables, math.prod(indices.shape[batch:])).astype(INT64)
     inside = (by_table >= 0) & (by_table < rows)
@@ -80,7 +80,7 @@ class Gather(Primitive):
 
 @dataclass(frozen=True)
 class Scatter(Primitive):
-    """A table in which each row combines the updates that name it; a row that none names is `neutral`."""
+    """A table in which each row reduces the updates that index it. A row without updates is `neutral`."""
 
     rows: int
     batch: int = 0
@@ -126,13 +126,13 @@ class Scatter(Primitive):
 
 @dataclass(frozen=True)
 class CheckIndices(Primitive):
-    """Its operand, or an IndexError if any element is outside `allowed`."""
+    """The identity on indices, which raises IndexError if any is outside `allowed`."""
 
     allowed: range
     where: str
     """The op and the user's line, for the message."""
 
-    foldable = False  # it may stand in a branch that is never taken
+    foldable = False  # it may be in a branch that is never taken
 
     def infer(self, indices: TensorType) -> TensorType:
         return indices

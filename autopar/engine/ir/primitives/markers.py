@@ -1,4 +1,4 @@
-"""Primitives that compute nothing, and say something to autodiff or the planner."""
+"""Markers: identity primitives that annotate a value for autodiff or the planner."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
@@ -17,7 +17,7 @@ T = TypeVar("T")
 
 @dataclass(frozen=True)
 class Marker(Primitive):
-    """Its results are its last operands."""
+    """A primitive that returns its last operands unchanged."""
 
     def passed(self, operands: Sequence[T]) -> tuple[T, ...]:
         return tuple(operands)
@@ -37,7 +37,7 @@ class Marker(Primitive):
 
 @dataclass(frozen=True)
 class Watch(Marker):
-    """A new name for a value, so that a gradient by it counts only the uses made through that name."""
+    """An alias of a value, so that the gradient with respect to it counts only the uses of the alias."""
 
 
 @dataclass(frozen=True)
@@ -48,7 +48,7 @@ class StopGradient(Marker):
 
 @dataclass(frozen=True)
 class OwnGradient(Marker):
-    """Takes a call's arguments and then its results, and makes `rule` the call's gradient."""
+    """A custom VJP: takes a call's arguments and then its results, and makes `rule` the call's gradient."""
 
     arguments: int
     rule: Callable[[Sequence[Value], Sequence[Value], Sequence[Value]], Cotangents] = field(repr=False)
@@ -65,16 +65,16 @@ class OwnGradient(Marker):
 
 @dataclass(frozen=True)
 class ShardingConstraint(Marker):
-    """The user's choice of sharding: the one marker that the simplifier keeps.
+    """The user's sharding constraint: the one marker that the simplifier keeps.
 
-    The value is cut into `slices[axis]` parts along each axis, and the forward nodes of the op call `call`
-    read it just so.
+    The value has `slices[axis]` shards along each axis, and the forward nodes of the op call `call` must read it in
+    that sharding.
     """
 
     slices: tuple[int, ...]
     call: int = field(repr=False)
     binds_work: bool = field(default=True, repr=False)
-    """Whether it also holds past the nodes that only prepare the value, such as a reshape before a product."""
+    """Whether it also holds past the nodes that only prepare the value, such as a reshape before a matmul."""
 
     foldable = False
 

@@ -1,7 +1,7 @@
-"""The loop over micro-batches, and what passes between the stages of a pipeline.
+"""The primitives of the micro-batch loop, and the sends and receives between pipeline stages.
 
-The loop has no body of its own. Whatever depends on its MicroBatchIndex is computed for each micro-batch, up to a
-Total. So autodiff, the search and fusion see one micro-batch, as a plain graph, however many there are.
+The loop has no body of its own. Whatever depends on its MicroBatchIndex is computed for each micro-batch, up to an
+Accumulate. So autodiff, the search and fusion see one micro-batch, as a plain graph, whatever the trip count.
 """
 
 from collections.abc import Sequence
@@ -20,12 +20,12 @@ COMBINING = {"sum": add, "max": maximum, "min": minimum, "prod": multiply}
 
 
 class CannotLoop(Exception):
-    """Why one loop can't run this graph's micro-batches."""
+    """The graph's micro-batches can't run as one loop. The message says why."""
 
 
 @dataclass(frozen=True)
 class _InOrder(Primitive):
-    """Its result depends on when it runs, so it is never folded, merged, dropped or repeated."""
+    """A primitive whose result depends on when it runs, so it is never folded, merged, dropped or rematerialized."""
 
     foldable = False
 
@@ -36,11 +36,11 @@ class _InOrder(Primitive):
 
 @dataclass(frozen=True)
 class MicroBatchIndex(_InOrder, Opaque):
-    """Which of `count` micro-batches this is."""
+    """The loop's induction variable, from 0 to `count` - 1."""
 
     count: int
     in_flight: int = field(default=1, repr=False, compare=False)
-    """How many of them have had their forward pass at most, and still await their backward pass."""
+    """The most micro-batches that have had their forward pass and still await their backward pass."""
 
     def infer(self) -> TensorType:
         return TensorType((), INT64)
@@ -58,7 +58,7 @@ class LoopInvariant(Marker):
 
 @dataclass(frozen=True)
 class Accumulate(Primitive):
-    """Combines its operand over the micro-batches. A partial sum passes through, so ranks add theirs up once."""
+    """Reduces its operand over the micro-batches. A partial sum passes through, so ranks all-reduce only once."""
 
     combine: Combine = "sum"
 
@@ -78,7 +78,7 @@ class Accumulate(Primitive):
 
 @dataclass(frozen=True)
 class Carry(_InOrder, Opaque):
-    """What the micro-batch before gave to the Carried of its slot. In the first, it is anything."""
+    """Reads a loop-carried value: what the previous micro-batch gave to this slot's Carried. Undefined at first."""
 
     slot: int = field(repr=False, compare=False)
     variable: str = field(repr=False, compare=False)
@@ -90,7 +90,7 @@ class Carry(_InOrder, Opaque):
 
 @dataclass(frozen=True)
 class Carried(_InOrder, Opaque):
-    """Takes the result of a Carry, and its next value. After the loop, it is the last of those."""
+    """Writes a loop-carried value, given its Carry's result and the next value. After the loop it is the last one."""
 
     slot: int = field(repr=False, compare=False)
 
@@ -100,11 +100,11 @@ class Carried(_InOrder, Opaque):
 
 @dataclass(frozen=True)
 class Send(_InOrder):
-    """Hands its operand to the Receive of the same channel, in another stage."""
+    """Sends its operand to the Receive of the same channel, in another stage."""
 
     channel: int = field(repr=False, compare=False)
     copies: int = field(repr=False, compare=False)
-    """How many of its messages may be under way at once. Each leaves from a copy."""
+    """How many of its messages may be in flight at once, each in a send buffer of its own."""
 
     def infer(self, x: TensorType) -> tuple[TensorType, ...]:
         return ()
@@ -115,12 +115,12 @@ class Send(_InOrder):
 
 @dataclass(frozen=True)
 class Receive(_InOrder):
-    """What another stage sends. Stages that differ only in their channels can share a plan."""
+    """Receives what another stage sends. Stages that differ only in their channels can share a plan."""
 
     channel: int = field(repr=False, compare=False)
     type: TensorType
     batch: tuple[int, ...]
-    """Its dimensions that run over the micro-batch."""
+    """The dimensions that run over the micro-batch."""
     crosses_hosts: bool
     returns: bool
     """Whether it comes back from a later stage, for the backward pass of a micro-batch."""

@@ -22,7 +22,7 @@ COMBINERS: dict[Combine, np.ufunc] = {
 
 
 def neutral(combine: Combine, dtype: np.dtype) -> Any:
-    """The result of combining no elements, which is what an empty shard contributes."""
+    """The identity element of a reduce op, which is what an empty shard contributes."""
     if combine in ("sum", "prod"):
         return int(combine == "prod")
     if dtype == BOOL:
@@ -50,7 +50,7 @@ class Reduce(Primitive):
         return COMBINERS[self.combine].reduce(wide, self.axes, keepdims=True, initial=start).astype(x.dtype)
 
     def gradient(self, d_out: Value, out: Value, x: Value) -> Value:
-        from .elementwise import cast, equal  # whose gradients sum
+        from .elementwise import cast, equal  # imported late: its gradients use reductions
 
         if self.combine == "sum":
             return broadcast(d_out, x.shape)
@@ -60,7 +60,7 @@ class Reduce(Primitive):
     def factors(self, x: TensorType) -> FactorRule:
         linear = [(0,)] if self.combine == "sum" else []
         return FactorRule(
-            [axis_factors(x.ndim)], [axis_factors(x.ndim, whole=self.axes)], self.combine, linear
+            [axis_factors(x.ndim)], [axis_factors(x.ndim, replicated=self.axes)], self.combine, linear
         )
 
 
@@ -73,7 +73,7 @@ def reduce(combine: Combine, x: Value, axes: Iterable[int], keep_dims: bool = Tr
 
 
 def sum_to(x: Value, shape: Shape) -> Value:
-    """Sum away what broadcasting from `shape` added."""
+    """Sum `x` down to `shape`: the transpose of broadcasting from it."""
     padded = (1,) * (x.ndim - len(shape)) + shape
     return reshape(reduce("sum", x, [axis for axis in range(x.ndim) if padded[axis] != x.shape[axis]]), shape)
 
@@ -93,13 +93,13 @@ class CumulativeSum(Primitive):
         return slice_axis(self(slice_axis(d_out, self.axis, backwards)), self.axis, backwards)
 
     def factors(self, x: TensorType) -> FactorRule:
-        rest = axis_factors(x.ndim, whole=[self.axis])
+        rest = axis_factors(x.ndim, replicated=[self.axis])
         return FactorRule(inputs=[rest], outputs=[rest], linear=[(0,)])
 
 
 @dataclass(frozen=True)
 class Argsort(Primitive):
-    """The positions that put one axis in rising order. Equal elements keep theirs, and NaN comes last."""
+    """The indices of a stable ascending sort along one axis. NaN sorts last."""
 
     axis: int
 
@@ -111,5 +111,5 @@ class Argsort(Primitive):
         return np.argsort(wide, self.axis, kind="stable").astype(INT64, copy=False)
 
     def factors(self, x: TensorType) -> FactorRule:
-        rest = axis_factors(x.ndim, whole=[self.axis])
+        rest = axis_factors(x.ndim, replicated=[self.axis])
         return FactorRule(inputs=[rest], outputs=[rest])

@@ -1,4 +1,4 @@
-"""Primitives that move elements and compute nothing."""
+"""The data-movement primitives: broadcast, reshape, transpose, slice, pad and concat."""
 
 import itertools
 import math
@@ -25,8 +25,8 @@ def along(axis: int, part: slice) -> tuple[slice, ...]:
 
 
 def _all_but(axis: int, *operands: TensorType) -> FactorRule:
-    """The rule of a linear primitive that needs one axis whole."""
-    rest = axis_factors(operands[0].ndim, whole=[axis])
+    """The factor rule of a linear primitive that can't shard `axis`."""
+    rest = axis_factors(operands[0].ndim, replicated=[axis])
     return FactorRule(inputs=[rest] * len(operands), outputs=[rest], linear=[range(len(operands))])
 
 
@@ -69,7 +69,7 @@ def zeros_like(x: Value) -> Value:
 
 
 def or_zeros(cotangents: Cotangents, values: Sequence[Value]) -> list[Value]:
-    """The cotangents of `values`, with real zeros where they are None."""
+    """The cotangents of `values`, with materialized zeros in place of None."""
     return [
         zeros_like(value) if term is None else term for term, value in zip(cotangents, values, strict=True)
     ]
@@ -91,7 +91,7 @@ class Reshape(Rearrangement):
         return reshape(d_out, x.shape)
 
     def factors(self, x: TensorType) -> FactorRule:
-        # Two dimensions share their major factor if as many elements lie outside the one as the other.
+        # Two dimensions share their major factor if the dimensions before each have the same number of elements.
         def outside(shape: Shape) -> list[Factor | None]:
             return [
                 math.prod(shape[:axis]) if size > 1 and x.size else None for axis, size in enumerate(shape)

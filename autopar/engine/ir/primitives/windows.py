@@ -1,4 +1,4 @@
-"""Sliding windows, and convolution."""
+"""Sliding windows (im2col and col2im), and convolution."""
 
 import math
 from dataclasses import dataclass, replace
@@ -17,7 +17,7 @@ from .shape import Rearrangement, along, as_slice
 
 @dataclass(frozen=True)
 class Window:
-    """How a window slides along an axis of `length` elements, which has no padding but what is in it."""
+    """A window that slides along an axis of `length` elements, padding included."""
 
     length: int
     size: int
@@ -36,14 +36,14 @@ class Window:
 
     @property
     def taps(self) -> list[range]:
-        """For each place in the window, the elements that the windows find there."""
+        """For each offset in the window, the indices that the successive windows read at it."""
         starts = range(0, self.span, self.dilation)
         return [range(start, start + (self.count - 1) * self.stride + 1, self.stride) for start in starts]
 
 
 @dataclass(frozen=True)
 class Unfold(Rearrangement):
-    """Each window along `axis`: that axis comes to count the windows, and a new last one runs within each."""
+    """The windows along `axis` (im2col): that axis counts the windows, and a new last axis runs within each."""
 
     axis: int
     window: Window
@@ -59,13 +59,13 @@ class Unfold(Rearrangement):
         return Fold(self.axis, self.window)(d_out)
 
     def factors(self, x: TensorType) -> FactorRule:
-        rest = axis_factors(x.ndim, whole=[self.axis])
+        rest = axis_factors(x.ndim, replicated=[self.axis])
         return FactorRule(inputs=[rest], outputs=[[*rest, None]], linear=[(0,)])
 
 
 @dataclass(frozen=True)
 class Fold(Primitive):
-    """Windows added back where they came from: the transpose of Unfold."""
+    """Overlap-add of windows (col2im): the transpose of Unfold."""
 
     axis: int
     window: Window
@@ -75,15 +75,15 @@ class Fold(Primitive):
 
     def evaluate(self, x: np.ndarray) -> np.ndarray:
         total = np.zeros(self.infer(TensorType(x.shape, x.dtype)).shape, accumulator(x.dtype))
-        for offset, places in enumerate(self.window.taps):
-            total[along(self.axis, as_slice(places))] += x[..., offset]
+        for offset, indices in enumerate(self.window.taps):
+            total[along(self.axis, as_slice(indices))] += x[..., offset]
         return total.astype(x.dtype, copy=False)
 
     def gradient(self, d_out: Value, out: Value, x: Value) -> Value:
         return Unfold(self.axis, self.window)(d_out)
 
     def factors(self, x: TensorType) -> FactorRule:
-        rest = axis_factors(x.ndim - 1, whole=[self.axis])
+        rest = axis_factors(x.ndim - 1, replicated=[self.axis])
         return FactorRule(inputs=[[*rest, None]], outputs=[rest], linear=[(0,)])
 
 
@@ -138,23 +138,23 @@ class Convolution(Primitive):
         )
 
     def as_contraction(self) -> Contract:
-        """The same sum, over an image that has been unfolded along each of its spatial axes in turn."""
+        """The equivalent matmul, over an image that has been unfolded along each of its spatial axes in turn."""
         counts, sizes = "XYZ"[: len(self.windows)], "xyz"[: len(self.windows)]
         spatial: dict[ConvTensor, str] = {"image": counts + sizes, "kernel": sizes, "features": counts}
         return Contract(*(_CHANNELS[role] + spatial[role] for role in (*self.operands, self.result)))
 
     def evaluate(self, a: np.ndarray, b: np.ndarray) -> np.ndarray:
-        # Each product is arranged so that what is copied in or out of the image moves in whole rows.
-        product = self.as_contraction()
+        # Each matmul is arranged so that copies into or out of the image move whole rows.
+        matmul = self.as_contraction()
         if self.result == "image":
-            return self._folded(product.evaluate(a, b))
+            return self._folded(matmul.evaluate(a, b))
         if any(map(any, self.padding)):
             a = np.pad(a, [(0, 0)] * 3 + list(self.padding))
         for axis, window in enumerate(self.windows, 3):
             a = Unfold(axis, window).evaluate(a)
         if self.result == "features":
-            return Contract(product.right, product.left, product.result).evaluate(b, a)
-        return product.evaluate(a, b)
+            return Contract(matmul.right, matmul.left, matmul.result).evaluate(b, a)
+        return matmul.evaluate(a, b)
 
     def _folded(self, patches: np.ndarray) -> np.ndarray:
         """Fold along every axis at once."""
@@ -163,8 +163,8 @@ class Convolution(Primitive):
         )
         taps = [list(map(as_slice, window.taps)) for window in self.windows]
         for offsets in np.ndindex(self._extent("kernel")):
-            places = (slices[offset] for slices, offset in zip(taps, offsets, strict=True))
-            image[(..., *places)] += patches[(..., *offsets)]
+            indices = (slices[offset] for slices, offset in zip(taps, offsets, strict=True))
+            image[(..., *indices)] += patches[(..., *offsets)]
         return image[(slice(None),) * 3 + tuple(map(as_slice, self.inside))].astype(patches.dtype, copy=False)
 
     def pull_back(self, backward: Backward) -> Cotangents:

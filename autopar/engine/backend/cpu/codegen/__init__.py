@@ -1,6 +1,6 @@
-"""From a Kernel to machine code, by way of LLVM IR with explicit vectors."""
+"""Code generation: from a Kernel to machine code, through LLVM IR with explicit vectors."""
 
-from .jit import MachineCode, compile_kernel, compile_runner, compile_team_runner
+from .jit import MachineCode, compile_kernel, compile_pool_runner, compile_runner
 from .runner import COUNTERS
 from .target import Target, host
 
@@ -9,7 +9,7 @@ __all__ = [
     "MachineCode",
     "Target",
     "compile_kernel",
+    "compile_pool_runner",
     "compile_runner",
-    "compile_team_runner",
     "host",
 ]

@@ -1,4 +1,4 @@
-"""A kernel's steps at one point of its loops, whichever generator has made those."""
+"""The body of a kernel: its steps at one point of the loop nest, shared by all the generators."""
 
 from __future__ import annotations
 
@@ -20,17 +20,17 @@ from .vectors import Vector
 
 
 class LoopSpan(NamedTuple):
-    """Part of a row, known only at run time. It starts at a whole vector, and stops at one or at the row's end."""
+    """A run-time range of a row. It starts at a vector boundary, and stops at one or at the row's end."""
 
     start: Index
     stop: Index
 
 
 class KernelFrame:
-    """A kernel's function, `(arguments, bases)`.
+    """A kernel's LLVM function, `(arguments, bases)`, with its pointers and scratch memory.
 
-    Each argument is a pair of integers: which of the `bases` its buffer lies in, and how many bytes into
-    it. So when an input or a parameter moves, one address changes. Base 0 is scratch memory.
+    Each argument is a pair of integers: the index of its buffer's base address in `bases`, and a byte offset. So when
+    an input or a parameter moves, only one address changes. Base 0 is scratch memory.
     """
 
     def __init__(self, kernel: Kernel) -> None:
@@ -66,7 +66,7 @@ class KernelFrame:
     def vectors(
         self, count: int, lanes: int, span: LoopSpan | None = None
     ) -> Iterator[tuple[Index, Vector | None]]:
-        """Inside a loop over `count` elements, or `span` of them: where each vector starts, and its mask if short."""
+        """Emit a vector loop over `count` elements, or `span` of them. Yields each vector's start and tail mask."""
         function, whole = self.function, count - count % lanes
         if whole:
             first, stop = (span.start, span.stop.at_most(whole)) if span else (0, whole)
@@ -85,11 +85,11 @@ class KernelFrame:
 
 @dataclass
 class Point:
-    """`lanes` successive points along one loop. A value that is the same at all of them has a single lane."""
+    """`lanes` successive points along one loop. A value that is uniform across them has a single lane."""
 
     frame: KernelFrame
     offset: Callable[[Access], Index]
-    """Of the first point's element."""
+    """The offset of the first point's element."""
     loop: int
     lanes: int
     mask: Vector | None = None
@@ -102,10 +102,10 @@ class Point:
                 self.values[number] = self._compute(self.frame.kernel.steps[number])
 
     def wide(self, number: int) -> Vector:
-        return self.values[number].spread(self.lanes)
+        return self.values[number].splat(self.lanes)
 
     def masked(self, step: Instruction) -> Vector:
-        """The operand of a reduction, with nothing to add in the lanes that lie outside the loop."""
+        """The operand of a reduction, with the identity element in the lanes that lie outside the loop."""
         terms = self.wide(step.operands[0])
         return (
             self.frame.neutral(step, terms.dtype, self.lanes).replaced(self.mask, terms)
@@ -114,7 +114,7 @@ class Point:
         )
 
     def write(self, step: Instruction) -> None:
-        pointer, stride, mask = self._place(step)
+        pointer, stride, mask = self._address(step)
         value = self.wide(step.operands[0])
         if step.combine:
             if stride == 0 and not step.table:
@@ -132,17 +132,17 @@ class Point:
                 steps = Vector.counting(self.frame.function, self.lanes, access.strides[self.loop])
                 return Vector.of_index(self.offset(access), self.lanes) + steps
             case "load":
-                pointer, stride, mask = self._place(step)
+                pointer, stride, mask = self._address(step)
                 if stride == 0 and not step.table:
                     return pointer.load(1)
                 return pointer.load(self.lanes, stride, mask)
             case "convert":
                 return operands[0].to(step.dtype)
         lanes = max(operand.lanes for operand in operands)
-        return apply(step.operation, *(operand.spread(lanes) for operand in operands))
+        return apply(step.operation, *(operand.splat(lanes) for operand in operands))
 
-    def _place(self, step: Instruction) -> tuple[Pointer, Vector | int, Vector | None]:
-        """The first lane's address, how the others lie from it, and which of them to touch."""
+    def _address(self, step: Instruction) -> tuple[Pointer, Vector | int, Vector | None]:
+        """The first lane's address, the stride or offsets of the others, and the mask."""
         (access,) = step.accesses
         function = self.frame.function
         pointer = self.frame.pointer(access, step.dtype) + self.offset(access)
@@ -150,7 +150,7 @@ class Point:
         if not step.table:
             return pointer, stride, self.mask
         row = self.values[step.operands[-1]]
-        inside = ((row >= 0) & (row < step.table.rows)).spread(self.lanes)
+        inside = ((row >= 0) & (row < step.table.rows)).splat(self.lanes)
         mask = inside & self.mask if self.mask else inside
         if row.lanes == 1:
             return pointer + Index(function, (row * step.table.stride).lane(0)), stride, mask

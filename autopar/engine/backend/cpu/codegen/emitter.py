@@ -1,4 +1,4 @@
-"""Writing a function in LLVM IR: its loops and branches, and arithmetic on its indices."""
+"""A small LLVM IR emitter: functions, loops, branches and index arithmetic."""
 
 from __future__ import annotations
 
@@ -8,7 +8,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 
 NAME = "@this"
-"""Stands for a function's name until it has one: the hash of its text."""
+"""The placeholder for a function's name, which is the hash of its text."""
 
 
 @dataclass(frozen=True)
@@ -32,7 +32,7 @@ class LLVMFunction:
         self._lines.append(f"  {instruction}")
 
     def let(self, instruction: str) -> str:
-        """Append an instruction, and give its result's name."""
+        """Append an instruction, and return its result's name."""
         name = f"%v{next(self._numbers)}"
         self.do(f"{name} = {instruction}")
         return name
@@ -58,7 +58,7 @@ class LLVMFunction:
         return number if isinstance(number, Index) else Index(self, str(number))
 
     def dot(self, indices: Sequence[Index], strides: Sequence[int]) -> Index:
-        """Loops beyond the given indices count as at their start."""
+        """The offset of `indices` under `strides`. Missing indices count as 0."""
         return sum((index * stride for index, stride in zip(indices, strides, strict=False)), self.index(0))
 
     @contextmanager
@@ -156,7 +156,7 @@ class Index:
         return self.replaced(self >= other, other)
 
     def digits(self, sizes: Sequence[int]) -> list[Index]:
-        """The indices of a nest of loops of those sizes, in the turn with this number."""
+        """Delinearize: the indices of a loop nest of those sizes, in the iteration with this number."""
         digits, rest = [], self
         for size in sizes[:0:-1]:
             digits.append(rest % size)

@@ -1,4 +1,4 @@
-"""What the generators of products share: running a kernel's other steps on a finished tile."""
+"""The fused epilogue of every GEMM generator: a kernel's other steps, run on each finished output tile."""
 
 import functools
 from collections.abc import Container, Iterator
@@ -21,8 +21,8 @@ class Epilogue:
         self.left, self.right = tiling.left.side, tiling.right.side
         self.rows, self.width = tiling.left.tile, tiling.right.tile
 
-    def finish(self, tile: Pointer, batch: list[Index], row: Index, column: Index) -> None:
-        """Run the kernel's other steps on a tile, in vectors that lie along its rows or down its columns."""
+    def run_epilogue(self, tile: Pointer, batch: list[Index], row: Index, column: Index) -> None:
+        """Run the epilogue on a tile, in vectors that lie along its rows or down its columns."""
         function, tiling = self.function, self.tiling
         rows = (self.left.size - row).at_most(self.rows)
 
@@ -31,7 +31,7 @@ class Epilogue:
             # A side without loops is a single lane, which no loop has to tell from the next.
             return Point(self.frame, offset, *((side.loops[-1], lanes, mask) if side.loops else (0, 1)))
 
-        if tiling.finishes_by_columns:
+        if tiling.epilogue_by_columns:
             lanes = 1 << (self.rows - 1).bit_length()
             inside = Vector.first_lanes(function, rows, lanes)
             with function.loop((self.right.size - column).at_most(self.width)) as j:
@@ -41,7 +41,7 @@ class Epilogue:
 
         def run(i: Index, j: Index, mask: Vector | None) -> Point:
             point = point_at(i, j, self.right, tiling.lanes, mask)
-            self.run_steps(point, (tile + i * self.width + j).load(point.lanes), put_off=sums)
+            self.run_steps(point, (tile + i * self.width + j).load(point.lanes), deferred=sums)
             return point
 
         sums = self._column_sums()
@@ -65,7 +65,7 @@ class Epilogue:
                 top.write(step)
 
     def _each_vector(self, column: Index) -> Iterator[tuple[Index, Vector | None]]:
-        """Inside a loop across the tile: where each vector starts, and the mask of a short one."""
+        """Emit a vector loop across the tile. Yields each vector's start and tail mask."""
         function, lanes = self.function, self.tiling.lanes
         spare = self.right.size % lanes
         whole = (self.right.size - spare) - column
@@ -75,17 +75,17 @@ class Epilogue:
             with function.when(whole < self.width):
                 yield whole, Vector.first_lanes(function, spare, lanes)
 
-    def run_steps(self, point: Point, product: Vector, put_off: Container[Instruction] = ()) -> None:
-        point.values[next(number for number, step in enumerate(self.steps) if step.depth)] = product
+    def run_steps(self, point: Point, matmul: Vector, deferred: Container[Instruction] = ()) -> None:
+        point.values[next(number for number, step in enumerate(self.steps) if step.depth)] = matmul
         point.compute(number for number, step in enumerate(self.steps) if not step.writes)
         for step in self.steps:
-            if step.writes and step not in put_off:
+            if step.writes and step not in deferred:
                 point.write(step)
 
     def _column_sums(self) -> dict[Instruction, int]:
-        """The accumulations that add all of a column into one element, and the step that makes their terms.
+        """The accumulations that sum a whole column into one element, each with the step that computes its terms.
 
-        A tile's few rows are added in registers first, and before any widening that is only for the sum's sake.
+        A tile's few rows are added in registers first, and before any upcast that only the sum needs.
         """
         found = {}
         for step in self.steps:
@@ -98,13 +98,13 @@ class Epilogue:
         return found
 
     def streams(self) -> list[tuple[Access, Pointer]]:
-        """The memory that the other steps walk."""
+        """The distinct loads and stores of the epilogue."""
         steps = [step for step in self.steps if step.operation in ("load", "store") and not step.table]
         distinct = dict.fromkeys((step.accesses[0], step.dtype) for step in steps)
         return [(access, self.frame.pointer(access, dtype)) for access, dtype in distinct]
 
     def each_height(self, row: Index) -> Iterator[int]:
-        """Inside a branch for each: the heights that the tile in this row may have."""
+        """Emit a branch for each height that the tile in this row may have, and yield the height inside it."""
         spare = self.left.size % self.rows
         whole = self.left.size - spare
         for rows, condition in ((self.rows, row < whole), (spare, row >= whole)):
@@ -112,15 +112,15 @@ class Epilogue:
                 with self.function.when(condition):
                     yield rows
 
-    def wish_for_tile(self, wishes: PrefetchList, batch: list[Index], row: Index, column: Index) -> None:
-        """For what the other steps will touch of a tile."""
+    def prefetch_tile(self, prefetches: PrefetchList, batch: list[Index], row: Index, column: Index) -> None:
+        """Add the lines that the epilogue will touch for a tile to the prefetch list."""
         if not (self.left.loops and self.right.loops):
             return
         for access, data in self.streams():
             strides = access.strides[self.left.loops[-1]], access.strides[self.right.loops[-1]]
             if all(strides):
                 start = data + self.offset_of(batch, row, column, access)
-                wishes.share(Rectangle.of(start, (self.rows, self.width), strides))
+                prefetches.share(Rectangle.of(start, (self.rows, self.width), strides))
 
     def offset_of(self, batch: list[Index], row: Index, column: Index, access: Access) -> Index:
         offset = self.function.dot(batch, [access.strides[loop] for loop in self.tiling.batch])

@@ -1,4 +1,4 @@
-"""Each elementwise function on vectors, with NumPy's results in the corners."""
+"""The elementwise functions on vectors, with NumPy's results in the corner cases."""
 
 import operator
 from collections.abc import Callable
@@ -60,7 +60,7 @@ def _splitmix64(bits: Vector) -> Vector:
 
 
 def _from_c_library(name: str, *operands: Vector) -> Vector:
-    """Lane by lane: slow, but rarely more than a scalar such as an optimizer's `beta ** step`."""
+    """Call libm lane by lane. That is slow, but is rarely for more than a scalar, like Adam's `beta ** step`."""
     result = operands[0]
     function, type = result.function, element_type(result.dtype)
     symbol = {"power": "pow"}.get(name, name) + ("f" if result.dtype == FLOAT32 else "")
@@ -133,7 +133,7 @@ def apply(name: str, *operands: Vector) -> Vector:
 
 
 def across_lanes(combine: Combine, vector: Vector) -> Vector:
-    """The lanes combined into one, half with half."""
+    """Horizontal reduction of the lanes, by repeated halving."""
     while (half := vector.lanes // 2) > 0:
         vector = COMBINE[combine](vector.shuffled(range(half)), vector.shuffled(range(half, 2 * half)))
     return vector

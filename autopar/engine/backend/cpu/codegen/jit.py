@@ -1,4 +1,4 @@
-"""Compiling generated functions, and loading them into this process."""
+"""The JIT: compiles generated functions with LLVM, caches them on disk, and loads them into this process."""
 
 import ctypes
 import functools
@@ -19,7 +19,7 @@ from .flash_attention import AttentionGenerator
 from .loops import LoopGenerator
 from .matmul import MatmulGenerator
 from .nesting import choose_nesting
-from .runner import runner_source, team_runner_source
+from .runner import pool_runner_source, runner_source
 from .target import Target
 
 _RUNNER_ARGUMENTS = ctypes.c_void_p, ctypes.c_int64, ctypes.c_void_p
@@ -35,11 +35,11 @@ def generate(kernel: Kernel, target: Target) -> tuple[LLVMSource, int]:
     frame = KernelFrame(kernel)
     if kernel.is_attention:
         AttentionGenerator(frame, target).generate()
-    elif not (depth := kernel.product and kernel.product.depth):
+    elif not (depth := kernel.matmul and kernel.matmul.depth):
         LoopGenerator(frame, target).generate()
     elif not depth.outer:
         MatmulGenerator(frame, target).generate()
-    else:  # A convolution has many rows and a short sum. The gradient of its kernel has few and a long one.
+    else:  # A convolution has many rows and a short K loop. Its weight gradient has few and a long one.
         nesting = choose_nesting(kernel, target)
         (ConvGenerator if nesting.gathers_rows else ConvWeightGradGenerator)(
             frame, target, nesting
@@ -59,17 +59,17 @@ def compile_runner() -> Callable[..., None]:
 
 
 @functools.cache
-def compile_team_runner() -> Callable[..., None]:
-    return ctypes.CFUNCTYPE(None, *_RUNNER_ARGUMENTS, ctypes.c_void_p)(load(team_runner_source()))
+def compile_pool_runner() -> Callable[..., None]:
+    return ctypes.CFUNCTYPE(None, *_RUNNER_ARGUMENTS, ctypes.c_void_p)(load(pool_runner_source()))
 
 
 def load(source: LLVMSource) -> int:
-    """The address of its machine code."""
+    """Compile and load a function, and return the address of its machine code."""
     return _loader().address(source)
 
 
 def object_code(text: str, machine: llvm.TargetMachine) -> bytes:
-    """The generators have done the optimizing, so all that is left is to put variables in registers."""
+    """Compile LLVM IR to an object file. The generators have optimized it, so only SROA and CFG cleanup run."""
     with llvm.parse_assembly(text) as module:
         module.triple, module.data_layout = machine.triple, str(machine.target_data)
         module.verify()

@@ -1,4 +1,4 @@
-"""The generator of kernels without a product: plain loops, the innermost in vectors.
+"""The generator of kernels without a matmul: plain loops, the innermost vectorized.
 
 A row is walked once for each round of reductions, and once more to store. For a softmax:
 
@@ -27,7 +27,7 @@ from .vectors import Vector, VectorVariable
 
 _COSTS = {"load": 2} | dict.fromkeys(["position", "add", "subtract", "multiply", "equal", "convert"], 1)
 _WORTH_KEEPING = 4
-"""A step that costs no more is repeated, which leaves more of the cache to a long row."""
+"""A step that costs no more than this is recomputed in later passes, which leaves more cache to a long row."""
 
 
 class LoopGenerator:
@@ -74,8 +74,8 @@ class LoopGenerator:
             for done in range(max(self.ready))
         ]
         passes.append([number for number, step in steps if step.writes and self.varies[number]])
-        self.computed, self.recalled = self._share_out(passes)
-        # Room for whole vectors, so that they need no masks.
+        self.computed, self.recalled = self._assign_to_passes(passes)
+        # Padded to whole vectors, so that they need no masks.
         self.padded_row = (*self.row[:-1], self.row[-1] + -self.row[-1] % self.lanes)
         self.kept = {
             number: self.frame.scratch(math.prod(self.padded_row), self.steps[number].dtype)
@@ -88,7 +88,7 @@ class LoopGenerator:
             self.one_row(indices)
 
     def one_row(self, indices: list[Index], span: LoopSpan | None = None) -> dict[int, Vector]:
-        """Gives the results of the steps that are the same all along it."""
+        """Emit one row. Returns the results of the steps that are uniform along it."""
         steps = list(enumerate(self.steps))
         per_row = Point(self.frame, functools.partial(self._offset, indices), loop=-1, lanes=1)
         uniform = [number for number, step in steps if not self.varies[number] and not step.writes]
@@ -101,7 +101,7 @@ class LoopGenerator:
                 per_row.write(step)
         return per_row.values
 
-    def _share_out(self, passes: Sequence[Sequence[int]]) -> tuple[list[list[int]], list[list[int]]]:
+    def _assign_to_passes(self, passes: Sequence[Sequence[int]]) -> tuple[list[list[int]], list[list[int]]]:
         """For each pass, the steps that it computes, and those whose results an earlier pass keeps for it."""
         computed, recalled = [], []
         earlier: set[int] = set()
@@ -113,11 +113,11 @@ class LoopGenerator:
             varying = sorted(number for number in needed if self.varies[number])
             computed.append([number for number in varying if number not in earlier])
             recalled.append([number for number in varying if number in earlier])
-            earlier.update(number for number in varying if self._repeating(number) > _WORTH_KEEPING)
+            earlier.update(number for number in varying if self._recompute_cost(number) > _WORTH_KEEPING)
         return computed, recalled
 
-    def _repeating(self, number: int) -> int:
-        """Roughly what it costs to compute a step afresh, in a later pass."""
+    def _recompute_cost(self, number: int) -> int:
+        """The rough cost of recomputing a step in a later pass."""
         cost, pending = 0, [number]
         while pending and cost <= _WORTH_KEEPING:
             if self.varies[number := pending.pop()]:
@@ -161,7 +161,7 @@ class LoopGenerator:
             uniform[goal] = across_lanes(step.combine, variable.get()).to(step.dtype)
 
     def _pass_that_prefetches(self) -> int | None:
-        """The CPU fetches nothing while a row is gone over again, so the busiest pass asks for the next."""
+        """The pass that prefetches the next row: the busiest. The hardware doesn't while a row is being reread."""
 
         def effort(done: int) -> int:
             return sum(20 if self.steps[number].operation == "exp" else 1 for number in self.computed[done])

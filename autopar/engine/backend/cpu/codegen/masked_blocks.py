@@ -1,7 +1,7 @@
-"""Which keys a block of queries may skip without changing any result.
+"""Masked-block skipping: the keys that a block of queries may skip without changing any result.
 
 A mask is whatever the steps before the softmax do, so they are tried on the largest and the smallest score
-that the operands allow. A key is hidden if both come out far below zero for every query of the block. Its
+that the operands allow. A key is masked if both come out far below zero for every query of the block. Its
 weights are then exactly 0, and so is all that it adds to any result, provided that
 
 - each row has some score far above that, which a fully masked row has not;
@@ -21,17 +21,17 @@ from .emitter import Index
 from .loops import LoopGenerator
 from .vectors import IndexVariable, Vector
 
-_HIDDEN, _SEEN = -2000.0, -1000.0
+_MASKED, _SEEN = -2000.0, -1000.0
 """The `exp` of their difference is 0 in every dtype."""
 
-TAME = 1e9
-"""Sums of products of a few numbers below this don't overflow."""
+SAFE_MAGNITUDE = 1e9
+"""Sums of products of a few numbers below this bound don't overflow."""
 
 _MONOTONIC = ("add", "subtract", "multiply", "divide", "negative", "tanh", "convert", "select")
 
 
 class MaskedBlocks:
-    """`rows` generates the steps of an attention kernel, in which loads and stores stand for the products."""
+    """The mask analysis of one attention kernel. `rows` generates its steps, with loads and stores for matmuls."""
 
     def __init__(self, steps: Sequence[Instruction], rows: LoopGenerator) -> None:
         self.steps, self.rows = steps, rows
@@ -40,7 +40,7 @@ class MaskedBlocks:
         self.before = sorted(self._ancestors(self.score))
         """The steps that make the softmax's operand."""
         self.factors: set[int] = set()
-        """Numbers that are the same along a row, and have to be tame."""
+        """The steps that are uniform along a row, and must stay below SAFE_MAGNITUDE."""
         self._is_zero, self._is_finite = functools.cache(self._zero), functools.cache(self._finite)
         self.may_exist = (
             any(steps[number].operation in ("add", "subtract", "select") for number in self.before)
@@ -56,17 +56,17 @@ class MaskedBlocks:
         return found
 
     def _is_monotonic(self) -> bool:
-        """Whether the softmax's operand rises or falls with the product, at each element."""
+        """Whether each element of the softmax's operand is monotonic in its Q·Kᵀ score."""
         moving: set[int] = set()
         for number in self.before:
             step = self.steps[number]
-            places = [place for place, operand in enumerate(step.operands) if operand in moving]
+            positions = [position for position, operand in enumerate(step.operands) if operand in moving]
             allowed = {"select": ([1], [2], [1, 2]), "divide": ([0],)}.get(step.operation, ([0], [1]))
-            if places and (
-                step.operation not in _MONOTONIC or places not in allowed or step.dtype.kind in "biu"
+            if positions and (
+                step.operation not in _MONOTONIC or positions not in allowed or step.dtype.kind in "biu"
             ):
                 return False
-            if places or step.operation == "product":
+            if positions or step.operation == "matmul":
                 moving.add(number)
         return True
 
@@ -75,7 +75,7 @@ class MaskedBlocks:
         return float(np.frombuffer(step.literal, step.dtype)[0]) if step.operation == "literal" else None
 
     def _zero(self, number: int) -> bool:
-        """Whether the step gives 0 at a hidden key."""
+        """Whether the step gives 0 at a masked key."""
         step = self.steps[number]
         match step.operation, step.operands:
             case "exp", [shifted]:
@@ -91,14 +91,17 @@ class MaskedBlocks:
 
     def _finite(self, number: int) -> bool:
         step = self.steps[number]
-        if step.dtype.kind in "biu" or step.operation == "product" or self._is_zero(number):
+        if step.dtype.kind in "biu" or step.operation == "matmul" or self._is_zero(number):
             return True
         if not self.rows.varies[number]:
             self.factors.add(number)
             return True
         if step.operation == "divide":
-            return self._is_finite(step.operands[0]) and abs(self._literal(step.operands[1]) or 0) > 1 / TAME
-        # In float16 the product of tame numbers may well overflow.
+            return (
+                self._is_finite(step.operands[0])
+                and abs(self._literal(step.operands[1]) or 0) > 1 / SAFE_MAGNITUDE
+            )
+        # In float16 even a product of such bounded numbers may overflow.
         return (
             step.operation in _MONOTONIC
             and step.dtype != np.float16
@@ -106,16 +109,16 @@ class MaskedBlocks:
         )
 
     def seen(self, block: list[Index], count: Index, bounds: Mapping[int, Vector]) -> LoopSpan:
-        """The keys between the first and the last that some query of the block may see, in whole vectors.
+        """The span of keys, in whole vectors, that some query of the block may see.
 
-        `bounds` has the largest magnitude that each product may reach.
+        `bounds` has the largest magnitude that each matmul may reach.
         """
         frame, lanes, keys = self.rows.frame, self.rows.lanes, self.rows.row[0]
         function = frame.function
         start, stop = (IndexVariable(function.index(first)) for first in (keys, 0))
         # From the last query back, since under a causal mask it sees the most, and leaves the least to try.
-        with function.loop(count) as turn, function.loop(2) as side:
-            is_late, row = side >= 1, count - 1 - turn
+        with function.loop(count) as iteration, function.loop(2) as side:
+            is_late, row = side >= 1, count - 1 - iteration
             rest = LoopSpan(
                 function.index(0).replaced(is_late, stop.get()), start.get().replaced(is_late, keys)
             )
@@ -136,13 +139,13 @@ class MaskedBlocks:
                 frame, lambda access: frame.function.dot(indices, access.strides), -1, lanes, mask, extremes
             )
             point.compute(self.before)
-            hidden.append(point.wide(self.score) < _HIDDEN)
+            hidden.append(point.wide(self.score) < _MASKED)
         seen = (hidden[0] & hidden[1]) ^ 1
         return (seen & mask if mask else seen).any()
 
     def is_in_doubt(self, per_row: Mapping[int, Vector]) -> str:
-        """Given what a row's steps came to without the hidden keys, whether those might have changed it."""
+        """Whether the skipped keys might have changed a row's result, given its steps' results without them."""
         is_safe = per_row[self.largest] > _SEEN
         for number in sorted(self.factors):
-            is_safe &= abs(per_row[number].to(per_row[self.largest].dtype)) < TAME
+            is_safe &= abs(per_row[number].to(per_row[self.largest].dtype)) < SAFE_MAGNITUDE
         return (is_safe ^ 1).any()

@@ -1,12 +1,12 @@
-"""The generator of kernels with a matrix product, whose other steps run on each tile as it is finished.
+"""The GEMM generator: kernels with a matmul, whose other steps run as an epilogue on each finished tile.
 
-Its loops are:
+It blocks and packs after Goto and van de Geijn, "Anatomy of High-Performance Matrix Multiplication", 2008:
 
-    for each block of the right operand:        it stays in the second-level cache, mostly as panels
+    for each block of the right operand:        it stays in the L2 cache, mostly as packed panels
         for each band of rows of the left:      read in place, or packed if it is transposed
             for each tile:
-                multiply, and meanwhile fetch a share of the next band and the next block
-                after the last block of the depth, run the other steps on it
+                run the micro-kernel, which also prefetches a share of the next band and the next block
+                after the last block of the K loop, run the epilogue on the tile
 """
 
 import math
@@ -20,16 +20,16 @@ from .operands import Operand, Panel
 from .pointers import Pointer
 from .prefetch import PrefetchList
 from .target import Target
-from .tiles import TERMS_A_TURN, PanelStrides, multiply_tile
+from .tiles import K_UNROLL, PanelStrides, multiply_tile
 from .tiling import Tiling, choose_tiling
 from .vectors import Vector
 
 _NEGLIGIBLE = 100
-"""One row in so many may be computed in vain."""
+"""Padding may waste one row in this many."""
 
 
 class CacheBlock(NamedTuple):
-    """Where a block of the right operand starts, and how deep it is."""
+    """Where a block of the right operand starts, and its extent along K."""
 
     batch: list[Index]
     column: Index
@@ -53,7 +53,7 @@ class MatmulGenerator(Epilogue):
         self.block_tiles = math.ceil(self.left.size / self.rows) * self.tiles_across
         self.is_deep = tiling.depth > tiling.block_depth
         self.fills_last_tile = -self.left.size % self.rows * _NEGLIGIBLE < self.left.size
-        """Whether the last rows get a whole tile, which saves compiling a routine for a lower one."""
+        """Whether the last rows get a whole tile, which saves compiling a micro-kernel for a shorter one."""
         self.zeros = frame.scratch(self.rows * self.width, tiling.dtype)
         self.sums = frame.scratch(
             self.rows * self.width * (self.block_tiles if self.is_deep else 1), tiling.dtype
@@ -86,21 +86,27 @@ class MatmulGenerator(Epilogue):
                         x // self.rows * self.tiles_across + j // self.width for x in (i, row)
                     )
                     tile = self.sums + in_block * (self.rows * self.width * self.is_deep)
-                    wishes = PrefetchList(self.frame)
-                    self.wish_for_tile(wishes, block.batch, row, column)
-                    wishes.only_if(is_last)
+                    prefetches = PrefetchList(self.frame)
+                    self.prefetch_tile(prefetches, block.batch, row, column)
+                    prefetches.only_if(is_last)
                     if not tiling.keeps_left or tiling.batch:
-                        wishes.share(a.lines(next_band), in_band, self.band_tiles)
+                        prefetches.share(a.lines(next_band), in_band, self.band_tiles)
                     if tiling.fetches_blocks:
-                        wishes.share(b.lines(next_block), in_block, self.block_tiles)
-                    # A panel is padded. Rows that lie in place end with the operand, so the tile moves up.
+                        prefetches.share(b.lines(next_block), in_block, self.block_tiles)
+                    # A packed panel is padded. Unpacked rows end with the operand, so the tile moves up.
                     moves = self.fills_last_tile and not tiling.left.is_packed
                     up = row - row.at_most(self.left.size - self.rows) if moves else function.index(0)
                     self._multiply(
-                        block, row, column, a.panel(this_band, i - up), b.panel(this_block, j), tile, wishes
+                        block,
+                        row,
+                        column,
+                        a.panel(this_band, i - up),
+                        b.panel(this_block, j),
+                        tile,
+                        prefetches,
                     )
                     with function.when(is_last):
-                        self.finish(tile + up * self.width, block.batch, row, column)
+                        self.run_epilogue(tile + up * self.width, block.batch, row, column)
 
     def _block(self, number: Index) -> CacheBlock:
         *batch, across, down = number.digits(self.block_counts)
@@ -116,25 +122,25 @@ class MatmulGenerator(Epilogue):
         a: Panel,
         b: Panel,
         tile: Pointer,
-        wishes: PrefetchList,
+        prefetches: PrefetchList,
     ) -> None:
         function, tiling = self.function, self.tiling
-        first_wish, wish_count = wishes.finish()
-        pointers = a.start, b.start, tile.replaced(block.k < 1, self.zeros), tile, first_wish
+        first_prefetch, prefetch_count = prefetches.finish()
+        pointers = a.start, b.start, tile.replaced(block.k < 1, self.zeros), tile, first_prefetch
         strides = a.stride, a.depth_stride, b.depth_stride
-        # Only short strides are built in, since few of those occur and each takes a routine to be compiled.
+        # Only short strides are specialized, since few of those occur and each needs its own micro-kernel.
         known = PanelStrides(*(stride if abs(stride) <= self.width else None for stride in strides))
-        fetches = wishes.each_turn(tiling.block_depth // TERMS_A_TURN)
+        fetches = prefetches.per_iteration(tiling.block_depth // K_UNROLL)
         for rows in [self.rows] if self.fills_last_tile else self.each_height(row):
             for vectors in self._each_width(column):
                 routine = multiply_tile(tiling.dtype, rows, vectors, tiling.lanes, self.width, known, fetches)
-                numbers = block.depth, wish_count, *strides
+                numbers = block.depth, prefetch_count, *strides
                 function.call(
                     routine, "void", *(("ptr", x) for x in pointers), *(("i64", x) for x in numbers)
                 )
 
     def _each_width(self, column: Index) -> Iterator[int]:
-        """Inside a branch for each: how many vectors the tile in this column may have."""
+        """Emit a branch for each width that the tile in this column may have, and yield it in vectors."""
         vectors, last = self.width // self.tiling.lanes, self.tiling.last_vectors
         if last == vectors:
             yield vectors

@@ -1,4 +1,4 @@
-"""Small matrices in scratch memory, whose sizes are known only at run time: copying and multiplying them."""
+"""Attention's small GEMMs: on matrices in scratch memory, whose sizes are known only at run time."""
 
 import functools
 from collections.abc import Sequence
@@ -28,7 +28,7 @@ class Matrix(NamedTuple):
 
 
 class Tile(NamedTuple):
-    """The part of a product that stays in registers."""
+    """The register tile of a matmul."""
 
     rows: int
     vectors: int
@@ -40,23 +40,23 @@ class Tile(NamedTuple):
 
 
 class Multiplier:
-    """Its products work through a list of addresses to prefetch, each going on where the last left off."""
+    """Emits matmuls that work through one prefetch list, each continuing where the last left off."""
 
     def __init__(self, frame: KernelFrame, tile: Tile) -> None:
         self._function, self._tile = frame.function, tile
         self._queue = frame.scratch(2, INT64)
-        """The next wish, and the end of the list."""
+        """The next entry of the prefetch list, and the list's end."""
 
-    def prefetch(self, wishes: Pointer, count: Index) -> None:
-        for place, pointer in enumerate((wishes, wishes + count)):
+    def prefetch(self, prefetches: Pointer, count: Index) -> None:
+        for place, pointer in enumerate((prefetches, prefetches + count)):
             self._function.do(f"store ptr {pointer}, ptr {self._queue + place}")
 
     def __call__(
         self, c: Matrix, a: Matrix, b: Matrix, sizes: Sequence[Index | int], adds: bool = False
     ) -> None:
-        """`c = a @ b`, or `c += a @ b`, for `sizes` of rows, columns and depth.
+        """`c = a @ b`, or `c += a @ b`, where `sizes` are M, N and K.
 
-        All three have room for whole tiles. `b` and `c` are dense within each tile's width of columns.
+        All three are padded to whole tiles. `b` and `c` are dense within each tile's width of columns.
         """
         numbers = [("i64", number) for number in (*sizes, c.row_stride, b.column_stride)]
         pointers = [("ptr", pointer) for pointer in (c.start, a.start, b.start, self._queue)]
@@ -66,7 +66,7 @@ class Multiplier:
 
 @functools.cache
 def _multiply(dtype: np.dtype, tile: Tile, a_row: int, a_column: int, b_row: int, adds: bool) -> LLVMSource:
-    """The strides of the inner loop are constants, or it would run out of registers for addresses."""
+    """The matmul routine. Its inner loop's strides are constants, or it would run out of address registers."""
     numbers = ("rows", "columns", "depth", "c_row", "b_column")
     function = LLVMFunction(**dict.fromkeys(["c", "a", "b", "queue"], "ptr"), **dict.fromkeys(numbers, "i64"))
     c, a, b = (Pointer(function, f"%{name}", dtype) for name in "cab")
@@ -83,13 +83,13 @@ def _multiply(dtype: np.dtype, tile: Tile, a_row: int, a_column: int, b_row: int
             for term in range(count):
                 vectors = [(right + (term * b_row + start)).load(lanes) for start in starts]
                 for i, row in enumerate(sums):
-                    factor = (left + (i * a_row + term * a_column)).load(1).spread(lanes)
+                    factor = (left + (i * a_row + term * a_column)).load(1).splat(lanes)
                     for total, vector in zip(row, vectors, strict=True):
-                        total.set(factor.times_plus(vector, total.get()))
+                        total.set(factor.fma(vector, total.get()))
 
-        wishes, pace = _take(Pointer(function, "%queue", INT64), depth // 2)
+        prefetches, pace = _take(Pointer(function, "%queue", INT64), depth // 2)
         with function.loop(depth // 2) as pair:
-            (wishes + pair * pace).read_pointer(dtype).prefetch()
+            (prefetches + pair * pace).read_pointer(dtype).prefetch()
             add_terms(pair * 2, 2)
         with function.when(depth % 2 >= 1):
             add_terms(depth - 1, 1)
@@ -104,9 +104,9 @@ def _multiply(dtype: np.dtype, tile: Tile, a_row: int, a_column: int, b_row: int
 
 
 def _take(queue: Pointer, count: Index) -> tuple[Pointer, Index]:
-    """The next `count` wishes and their stride, which is 0 if there aren't so many left."""
-    function, wishes = queue.function, queue.read_pointer(INT64)
-    is_spent = (wishes + count).address >= (queue + 1).read_index()
+    """Dequeue `count` prefetch addresses. Returns them and their stride, which is 0 if too few are left."""
+    function, prefetches = queue.function, queue.read_pointer(INT64)
+    is_spent = (prefetches + count).address >= (queue + 1).read_index()
     pace = function.index(1).replaced(is_spent, 0)
-    function.do(f"store ptr {wishes + count * pace}, ptr {queue}")
-    return wishes.replaced(is_spent, queue), pace
+    function.do(f"store ptr {prefetches + count * pace}, ptr {queue}")
+    return prefetches.replaced(is_spent, queue), pace

@@ -1,6 +1,6 @@
-"""How to cut a product that sums over a nest of loops, as a convolution and its gradients do.
+"""Tile selection for a matmul whose K is a loop nest, as in a convolution and its gradients.
 
-Windows overlap, so packing them would copy each element many times: the left operand is read where it lies.
+Windows overlap, so packing them (im2col) would copy each element many times: the left operand is read in place.
 """
 
 import itertools
@@ -13,33 +13,35 @@ from .target import Target
 from .tiling import Blocking, MatmulSide, Tiles, even_part, most_rows, side_along, tile_cycles
 
 _MOST_RUNS = 384
-"""For a table with the start of each."""
+"""The limit for an indirection table, which has the start of each run."""
 
 
 @dataclass(frozen=True)
 class Nesting(Tiles):
-    """The first operand is the left one, and is read where it lies. The second is packed into panels."""
+    """The tiling of a nested matmul. The first operand is the left one, read in place. The second is packed."""
 
     groups: int
-    """The first so many loops of the batch have panels of their own. The others share them."""
+    """How many leading batch loops have panels of their own. The others share them."""
     summed: tuple[KLoop, ...]
     bounds: dict[int, Access]
-    """For some of the summed loops."""
+    """The bounds of those K loops that have any."""
     gathers_rows: bool
     """Whether each row of a tile has its own address and bounds. Otherwise they lie a stride apart."""
     is_depthwise: bool
     """Whether the left operand too is read in vectors, since each column has its own."""
-    abreast: int
-    """How many neighbouring elements of the left operand one load broadcasts, each column having a lane for
-    each. So few columns still fill a tile. They are terms if the rows are gathered, and otherwise rows."""
+    interleave: int
+    """How many adjacent elements of the left operand one load broadcasts, with a lane for each in every column.
+
+    That lets few columns still fill a tile. They are terms if the rows are gathered, and otherwise rows.
+    """
     register_lanes: int
 
 
 def choose_nesting(kernel: Kernel, target: Target) -> Nesting:
-    product = kernel.product
-    assert product and product.depth
-    (a, b, *bounds), depth, everywhere = product.accesses, product.depth, range(len(kernel.loops))
-    lanes = target.vector_bytes // product.dtype.itemsize
+    matmul = kernel.matmul
+    assert matmul and matmul.depth
+    (a, b, *bounds), depth, everywhere = matmul.accesses, matmul.depth, range(len(kernel.loops))
+    lanes = target.vector_bytes // matmul.dtype.itemsize
     right = side_along(
         kernel, 1, [loop for loop in everywhere if b.strides[loop] and not a.strides[loop]], lanes
     )
@@ -58,39 +60,39 @@ def choose_nesting(kernel: Kernel, target: Target) -> Nesting:
     else:
         left = side_along(kernel, 0, [loop for loop in own if not any(x.strides[loop] for x in bounds)], 1)
 
-    def shape(vectors: int, abreast: int) -> tuple[int, int]:
-        in_a_column = 1 if gathers_rows else abreast
+    def shape(vectors: int, interleave: int) -> tuple[int, int]:
+        in_a_column = 1 if gathers_rows else interleave
         rows = even_part(left.size, most_rows(target, vectors) * in_a_column, in_a_column)
-        return rows, vectors * lanes // abreast
+        return rows, vectors * lanes // interleave
 
-    def cycles(vectors: int, abreast: int) -> float:
-        rows, width = shape(vectors, abreast)
-        overflows = gathers_rows and depth.terms * width * product.dtype.itemsize > target.block_bytes
-        each = tile_cycles(rows if gathers_rows else rows // abreast, vectors) + overflows / rows
-        untangling = 2 * (abreast - 1) / min(depth.terms, 256)
-        return math.ceil(right.size / width) * width * (each + untangling)
+    def cycles(vectors: int, interleave: int) -> float:
+        rows, width = shape(vectors, interleave)
+        overflows = gathers_rows and depth.terms * width * matmul.dtype.itemsize > target.block_bytes
+        each = tile_cycles(rows if gathers_rows else rows // interleave, vectors) + overflows / rows
+        deinterleaving = 2 * (interleave - 1) / min(depth.terms, 256)
+        return math.ceil(right.size / width) * width * (each + deinterleaving)
 
     neighbours = depth.size if gathers_rows else left.size * (left.stride == 1) or 1
     choices = [(vectors, 1) for vectors in (4, 3, 2, 1)] + [
-        (vectors, abreast)
-        for abreast, vectors in itertools.product((2, 4), (4, 2, 1))
-        if neighbours % abreast == 0 and abreast < lanes and not is_depthwise
+        (vectors, interleave)
+        for interleave, vectors in itertools.product((2, 4), (4, 2, 1))
+        if neighbours % interleave == 0 and interleave < lanes and not is_depthwise
     ]
-    vectors, abreast = min(choices, key=lambda choice: cycles(*choice))
-    rows, width = shape(vectors, abreast)
+    vectors, interleave = min(choices, key=lambda choice: cycles(*choice))
+    rows, width = shape(vectors, interleave)
     groups = [loop for loop in everywhere if loop not in own and loop not in right.loops]
     return Nesting(
-        product.dtype,
+        matmul.dtype,
         min(lanes, width),
         batch=(*groups, *(loop for loop in own if loop not in left.loops)),
         left=Blocking(left, rows, rows, is_packed=False),
         right=Blocking(right, width, width, is_packed=True),
-        finishes_by_columns=False,
+        epilogue_by_columns=False,
         groups=len(groups),
         summed=tuple(depth.loops),
         bounds=dict(zip(depth.bounded, bounds, strict=True)),
         gathers_rows=gathers_rows,
         is_depthwise=is_depthwise,
-        abreast=abreast,
+        interleave=interleave,
         register_lanes=lanes,
     )

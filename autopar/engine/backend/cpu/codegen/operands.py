@@ -1,4 +1,4 @@
-"""How a product's operands reach its tiles: part by part, packed into panels or read where they lie."""
+"""How a matmul's operands reach the micro-kernel: block by block, packed into panels or read in place."""
 
 from typing import NamedTuple
 
@@ -19,12 +19,17 @@ class Panel(NamedTuple):
 
 
 class Operand:
-    def __init__(self, frame: KernelFrame, tiling: Tiling, cut: Blocking) -> None:
-        self._function, self._tiling, self._cut, self._side = frame.function, tiling, cut, cut.side
-        self._data = frame.pointer(cut.side.access, tiling.dtype)
-        # A little longer than need be, or all panels would start in the same set of the cache.
+    def __init__(self, frame: KernelFrame, tiling: Tiling, blocking: Blocking) -> None:
+        self._function, self._tiling, self._blocking, self._side = (
+            frame.function,
+            tiling,
+            blocking,
+            blocking.side,
+        )
+        self._data = frame.pointer(blocking.side.access, tiling.dtype)
+        # Padded, or all panels would start in the same cache set.
         self._panel_depth = tiling.block_depth + tiling.lanes
-        self._panels = frame.scratch(self._panel_depth * cut.part * cut.is_packed, tiling.dtype)
+        self._panels = frame.scratch(self._panel_depth * blocking.part * blocking.is_packed, tiling.dtype)
 
     def at(self, batch: list[Index], position: Index, k: Index) -> Pointer:
         side = self._side
@@ -35,17 +40,17 @@ class Operand:
 
     def count(self, position: Index) -> Index:
         """How many rows or columns the part that starts there has."""
-        return (self._side.size - position).at_most(self._cut.part)
+        return (self._side.size - position).at_most(self._blocking.part)
 
     def lines(self, start: Pointer) -> Rectangle:
         """The memory of the part that starts there."""
         side, tiling = self._side, self._tiling
-        sizes = min(self._cut.part, side.size), min(tiling.block_depth, tiling.depth)
+        sizes = min(self._blocking.part, side.size), min(tiling.block_depth, tiling.depth)
         return Rectangle.of(start, sizes, (side.stride, side.depth_stride))
 
     def prepare(self, start: Pointer, count: Index, depth: Index) -> None:
-        side, width, lanes = self._side, self._cut.tile, self._tiling.lanes
-        if not self._cut.is_packed:
+        side, width, lanes = self._side, self._blocking.tile, self._tiling.lanes
+        if not self._blocking.is_packed:
             return
         if side.depth_stride == 1 and side.stride != 1:
             routine = pack_by_transposing(start.dtype, width, lanes)
@@ -57,7 +62,7 @@ class Operand:
         )
 
     def panel(self, start: Pointer, position: Index) -> Panel:
-        """Of the part last prepared, which has that start."""
-        if self._cut.is_packed:
-            return Panel(self._panels + position * self._panel_depth, 1, self._cut.tile)
+        """The panel at `position` of the block last prepared, which begins at `start`."""
+        if self._blocking.is_packed:
+            return Panel(self._panels + position * self._panel_depth, 1, self._blocking.tile)
         return Panel(start + position * self._side.stride, self._side.stride, self._side.depth_stride)

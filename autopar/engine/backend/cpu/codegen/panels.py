@@ -1,12 +1,10 @@
-"""What the two generators of nested products share."""
+"""The base of the two convolution generators: packing panels and calling micro-kernels."""
 
 import contextlib
 import math
 from collections.abc import Sequence
 
-import numpy as np
-
-from ....ir.types import INT64
+from ....ir.types import INT32, INT64
 from ..lowering.views import contiguous_strides
 from .body import KernelFrame
 from .emitter import Index, LLVMSource
@@ -17,11 +15,9 @@ from .pointers import Pointer
 from .prefetch import PrefetchList, numbers
 from .vectors import Vector
 
-_INT32 = np.dtype(np.int32)
-
 
 class PanelGenerator(Epilogue):
-    """Panels are numbered through the groups, and across the columns of each."""
+    """A generator of nested matmuls. Panels are numbered through the groups, and across the columns of each."""
 
     tiling: Nesting
 
@@ -32,7 +28,7 @@ class PanelGenerator(Epilogue):
         self.groups = nesting.batch[: nesting.groups]
         self.panel_counts = [*self.sizes(self.groups), math.ceil(self.right.size / self.width)]
         self.panels = math.prod(self.panel_counts)
-        self.repeats = 1 if nesting.gathers_rows else nesting.abreast
+        self.repeats = 1 if nesting.gathers_rows else nesting.interleave
         """How often a panel holds each element."""
         # From one panel to the next, in each operand.
         self.in_a, self.in_b = (
@@ -51,19 +47,19 @@ class PanelGenerator(Epilogue):
         return zeros
 
     def bounds(self, summed: int, loops: Sequence[int], indices: Sequence[Index]) -> tuple[Index, Index]:
-        """Of a summed loop, at those indices of the kernel's loops."""
+        """The start and stop of a K loop, at those indices of the kernel's loops."""
         function, access = self.function, self.tiling.bounds.get(summed)
         if not access:
             return function.index(0), function.index(self.summed[summed].size)
-        pair = self.frame.pointer(access, _INT32) + function.dot(indices, [access.strides[x] for x in loops])
+        pair = self.frame.pointer(access, INT32) + function.dot(indices, [access.strides[x] for x in loops])
         first, stop = (Index(function, (pair + half).load(1).to(INT64).lane(0)) for half in (0, 1))
         return first, stop
 
     def pack(self, source: Pointer, panel: Pointer, column: Index, sizes: Sequence[Index | int]) -> None:
-        """`sizes` are those of the innermost summed loops. The source is walked in the order of its memory."""
+        """Pack a panel, walking the source in memory order. `sizes` are those of the innermost K loops."""
         function, tiling, stride = self.function, self.tiling, self.right.stride or 1
         loops, lanes = self.summed[len(self.summed) - len(sizes) :], tiling.register_lanes
-        columns, terms = lanes // tiling.abreast, tiling.abreast // self.repeats
+        columns, terms = lanes // tiling.interleave, tiling.interleave // self.repeats
         in_source = [*(loop.strides[1] for loop in loops), stride]
         in_panel = contiguous_strides((*(loop.size for loop in loops), self.width, self.repeats))[:-2]
         stops, steps = [*sizes, self.width], [*[1] * (len(loops) - 1), terms, columns]
@@ -72,37 +68,37 @@ class PanelGenerator(Epilogue):
                 loop: nest.enter_context(function.loop(stops[loop], steps[loop]))
                 for loop in sorted(range(len(stops)), key=lambda loop: -abs(in_source[loop] * steps[loop]))
             }
-            place = [indices[loop] for loop in range(len(stops))]
-            count, left = columns * terms, (self.right.size - column - place[-1]) * terms
+            coordinates = [indices[loop] for loop in range(len(stops))]
+            count, left = columns * terms, (self.right.size - column - coordinates[-1]) * terms
             mask = Vector.first_lanes(function, left, count) if self.right.size % self.width else None
             offsets = [lane // terms * stride + lane % terms * in_source[-2] for lane in range(count)]
             spacing = numbers(function, offsets, count) if terms > 1 else stride
-            vector = (source + function.dot(place, in_source)).load(count, spacing, mask)
+            vector = (source + function.dot(coordinates, in_source)).load(count, spacing, mask)
             vector = vector.shuffled(lane // self.repeats for lane in range(lanes))
-            (panel + function.dot(place, [*in_panel, tiling.abreast])).store(vector)
+            (panel + function.dot(coordinates, [*in_panel, tiling.interleave])).store(vector)
 
-    def shape(self, rows: int, wishes: PrefetchList, turns: int) -> TileShape:
+    def shape(self, rows: int, prefetches: PrefetchList, iterations: int) -> TileShape:
         tiling, lanes = self.tiling, self.tiling.register_lanes
         return TileShape(
             self.dtype,
             rows // self.repeats,
-            self.width * tiling.abreast // lanes,
+            self.width * tiling.interleave // lanes,
             lanes,
-            tiling.abreast,
+            tiling.interleave,
             tiling.is_depthwise,
             is_ragged=tiling.is_depthwise and self.right.size % self.width > 0,
-            fetches=wishes.each_turn(turns),
+            fetches=prefetches.per_iteration(iterations),
         )
 
     def multiply(
         self,
         routine: LLVMSource,
         pointers: Sequence[Pointer],
-        wishes: PrefetchList,
+        prefetches: PrefetchList,
         column: Index,
         *others: Index,
     ) -> None:
-        listed, count = wishes.finish()
+        listed, count = prefetches.finish()
         indices = count, self.right.size - column, *others
         self.function.call(
             routine, "void", *(("ptr", x) for x in (*pointers, listed)), *(("i64", x) for x in indices)

@@ -15,7 +15,7 @@ BYTE = np.dtype(np.uint8)
 
 @dataclass(frozen=True, eq=False)
 class Pointer:
-    """Adding to it counts in elements. Lanes lie `stride` elements apart, or else at a vector of offsets."""
+    """A typed pointer, offset in elements. Lanes lie `stride` elements apart, or else at a vector of offsets."""
 
     function: LLVMFunction
     name: str
@@ -45,7 +45,7 @@ class Pointer:
         return self.function.let(f"getelementptr [{self.dtype.itemsize} x i8], ptr {self}, {offset}")
 
     def load(self, lanes: int, stride: Vector | int = 1, mask: Vector | None = None) -> Vector:
-        """Lanes outside the mask touch no memory, and are 0."""
+        """Load a vector. Lanes outside the mask touch no memory, and are 0."""
         if self.dtype == BOOL:
             return self.to(BYTE).load(lanes, stride, mask).to(BOOL)
         zeros = Vector.filled(self.function, bytes(self.dtype.itemsize), self.dtype, lanes)
@@ -65,7 +65,7 @@ class Pointer:
                 # For AVX-512, LLVM 22 merges a truncation into a masked store and then, if the mask has one
                 # lane, stores the untruncated element. A zero that it can't see through keeps the two apart.
                 zero = Vector.of_index(self.address, 1).equals(0).changed("zext", value.dtype)
-                value ^= zero.spread(value.lanes)
+                value ^= zero.splat(value.lanes)
             name, where = self._masked(value, stride, mask, "store", "scatter")
             self.function.call(name, "void", (value.type, value.name), *where)
 
@@ -88,5 +88,5 @@ class Pointer:
         return Pointer(self.function, self.function.let(f"load ptr, ptr {self}"), dtype)
 
     def prefetch(self) -> None:
-        """Start to fetch its line into the second-level cache. Any address will do."""
+        """Prefetch its line into the L2 cache. Any address is safe."""
         self.function.call("llvm.prefetch.p0", "void", ("ptr", self), ("i32", 0), ("i32", 2), ("i32", 1))

@@ -1,7 +1,7 @@
-"""Lists of the cache lines that a product will soon need, to be fetched while it multiplies a tile.
+"""Software prefetching: lists of the cache lines that a matmul will soon need, issued by its micro-kernel.
 
-The CPU's own prefetcher doesn't follow a block of short rows, and a burst of prefetches stalls like a burst
-of loads. Spread over a tile's arithmetic, they cost little.
+The hardware prefetcher doesn't follow a block of short rows, and a burst of prefetches stalls like a burst of loads.
+Spread over a tile's arithmetic, they cost little.
 """
 
 import math
@@ -19,10 +19,10 @@ from .vectors import Vector
 
 _UINT32 = np.dtype(np.uint32)
 _LANES = 8
-_MOST_WISHES = 4096
+_MAX_PREFETCHES = 4096
 _MOST_SPELLED_OUT = 128
 _AT_ONCE = (1, 3, 6)
-"""Few choices, since each takes a routine to be compiled."""
+"""The choices of prefetches per iteration. There are few, since each needs its own micro-kernel."""
 _FRACTION = 1 << 12
 
 
@@ -47,24 +47,24 @@ class Rectangle(NamedTuple):
 class PrefetchList:
     def __init__(self, frame: KernelFrame) -> None:
         self._function = frame.function
-        self._addresses = frame.scratch(_MOST_WISHES + _LANES, INT64)
+        self._addresses = frame.scratch(_MAX_PREFETCHES + _LANES, INT64)
         self._first = frame.function.index(0)
         self.most = 0
         """The length of the list, if no condition shortens it."""
 
-    def share(self, rectangle: Rectangle, turn: Index | int = 0, turns: int = 1) -> None:
-        """Add this turn's part of a rectangle."""
+    def share(self, rectangle: Rectangle, iteration: Index | int = 0, iterations: int = 1) -> None:
+        """Add this iteration's share of a rectangle."""
         function, total = self._function, rectangle.rows * rectangle.lines
-        count = min(math.ceil(total / turns), _MOST_WISHES - self.most)
+        count = min(math.ceil(total / iterations), _MAX_PREFETCHES - self.most)
         if not count:
             return
-        if turns == 1 and total <= _MOST_SPELLED_OUT:
+        if iterations == 1 and total <= _MOST_SPELLED_OUT:
             rows, lines = range(rectangle.rows), range(rectangle.lines)
             offsets = [row * rectangle.stride + line * CACHE_LINE for row in rows for line in lines]
             self.around(rectangle.start, offsets)
             return
         with function.loop(count, _LANES) as done:
-            first = Vector.of_index(done + turn * count, _LANES)
+            first = Vector.of_index(done + iteration * count, _LANES)
             line = first.to(_UINT32) + Vector.counting(function, _LANES).to(_UINT32)
             line = line.replaced(line >= total, total - 1)
             row = line.let(f"udiv {line}, {line.like(rectangle.lines).name}")
@@ -73,46 +73,48 @@ class PrefetchList:
             (self._addresses + self.most + done).store(start + row.to(INT64) * rectangle.stride + within)
         self.most += count
 
-    def around(self, start: Pointer, offsets: Sequence[int], turn: Index | int = 0, turns: int = 1) -> None:
-        """Add the lines that lie so many bytes from `start`, in each of the turns of a loop."""
-        offsets = offsets[: min(_MOST_SPELLED_OUT, (_MOST_WISHES - self.most) // turns)]
+    def around(
+        self, start: Pointer, offsets: Sequence[int], iteration: Index | int = 0, iterations: int = 1
+    ) -> None:
+        """Add the lines at these byte offsets from `start`, in each iteration of a loop."""
+        offsets = offsets[: min(_MOST_SPELLED_OUT, (_MAX_PREFETCHES - self.most) // iterations)]
         place, base = (
-            self._addresses + self.most + turn * len(offsets),
+            self._addresses + self.most + iteration * len(offsets),
             Vector.of_index(start.address, _LANES),
         )
         for done in range(0, len(offsets), _LANES):
             (place + done).store(base + numbers(self._function, offsets[done:], _LANES))
-        self.most += turns * len(offsets)
+        self.most += iterations * len(offsets)
 
     def only_if(self, condition: str) -> None:
-        """Makes the wishes so far depend on the condition."""
+        """Make the entries so far depend on the condition."""
         self._first = self._function.index(self.most).replaced(condition, 0)
 
-    def each_turn(self, turns: int) -> int:
-        """How many to fetch at once, to get through the list in so many turns."""
-        return next((count for count in _AT_ONCE if count * turns >= self.most), _AT_ONCE[-1])
+    def per_iteration(self, iterations: int) -> int:
+        """How many lines to prefetch per iteration, to get through the list in `iterations`."""
+        return next((count for count in _AT_ONCE if count * iterations >= self.most), _AT_ONCE[-1])
 
     def finish(self) -> tuple[Pointer, Index]:
         """The list, and its length."""
         return self._addresses + self._first, self.most - self._first
 
 
-class Fetcher:
-    """Works through a list of wishes at an even pace, in `turns` turns of a loop."""
+class Prefetcher:
+    """Works through a prefetch list at an even pace, over `iterations` of a loop."""
 
-    def __init__(self, wishes: Pointer, count: Index, turns: Index, at_once: int) -> None:
-        self._function, self._at_once = wishes.function, at_once
-        self._pace = count * _FRACTION // turns.replaced(turns < 1, 1)
-        # The address of the next wish, in fixed point, takes just one register.
+    def __init__(self, prefetches: Pointer, count: Index, iterations: Index, at_once: int) -> None:
+        self._function, self._at_once = prefetches.function, at_once
+        self._pace = count * _FRACTION // iterations.replaced(iterations < 1, 1)
+        # The address of the next entry, in fixed point, takes just one register.
         self._place = self._function.variable("i64")
-        self._move_to(wishes.address // INT64.itemsize * _FRACTION)
+        self._move_to(prefetches.address // INT64.itemsize * _FRACTION)
 
-    def turn(self) -> None:
+    def advance(self) -> None:
         function, place = self._function, Pointer(self._function, self._place, INT64).read_index()
         address = place // _FRACTION * INT64.itemsize
-        wishes = Pointer(function, function.let(f"inttoptr i64 {address} to ptr"), INT64)
-        for wish in range(self._at_once):
-            (wishes + wish).read_pointer(INT64).prefetch()
+        prefetches = Pointer(function, function.let(f"inttoptr i64 {address} to ptr"), INT64)
+        for entry in range(self._at_once):
+            (prefetches + entry).read_pointer(INT64).prefetch()
         self._move_to(place + self._pace)
 
     def _move_to(self, place: Index) -> None:
@@ -120,6 +122,6 @@ class Fetcher:
 
 
 def numbers(function: LLVMFunction, values: Sequence[int], lanes: int) -> Vector:
-    """The first of the values, a lane for each. The last fills any lanes that are left."""
+    """A constant vector of the first `lanes` values. The last value fills any lanes that are left."""
     chosen = (values[min(lane, len(values) - 1)] for lane in range(lanes))
     return Vector(function, f"<{', '.join(f'i64 {value}' for value in chosen)}>", INT64, lanes)

@@ -1,4 +1,4 @@
-"""The generated functions that run a list of kernels, so that Python is left once for all of them."""
+"""The generated functions that run a list of kernels, so that one call from Python covers them all."""
 
 import ctypes
 
@@ -11,24 +11,24 @@ _ROW = 3
 
 _ENDED = 16
 COUNTERS = ctypes.c_int64 * (2 * _ENDED)
-"""Holds the number of calls that have been taken and, a cache line or two on, of those that have ended."""
+"""The counts of calls claimed and of calls finished, on separate cache lines."""
 
 _SPINS = 2000
-"""How often a waiting thread looks before it offers its core to another."""
+"""How often a waiting thread spins before it yields its core."""
 
 
 def runner_source() -> LLVMSource:
-    """`(calls, count, bases)`, for a thread that works alone."""
+    """The serial runner, `(calls, count, bases)`."""
     function = LLVMFunction(calls="ptr", count="i64", bases="ptr")
     with function.loop(Index(function, "%count")) as call:
         _call(function, call)
     return function.finish()
 
 
-def team_runner_source() -> LLVMSource:
-    """`(calls, count, bases, counters)`, for each of several threads. It returns when all calls have ended.
+def pool_runner_source() -> LLVMSource:
+    """The runner of each pool thread, `(calls, count, bases, counters)`. It returns when all calls have ended.
 
-    A thread takes whichever call is next, so one that comes late or loses its core holds up nobody.
+    Scheduling is dynamic: a thread claims whichever call is next, so one that is late or preempted blocks nobody.
     """
     function = LLVMFunction(calls="ptr", count="i64", bases="ptr", counters="ptr")
     count, taken = Index(function, "%count"), Pointer(function, "%counters", INT64)

@@ -1,4 +1,4 @@
-"""The generated function that carries out a collective in shared memory, so that Python is left once for it."""
+"""The generated interpreter of shared-memory collectives, so that each takes one call from Python."""
 
 import ctypes
 import functools
@@ -13,12 +13,12 @@ from .jit import load
 
 _LANES = 16
 _SPINS = 1 << 15
-"""How often a rank looks for another before it offers its core to others, at each look from then on."""
-_LOOKS = _SPINS + 1024
+"""How often a rank spins on another before it starts to yield its core at each poll."""
+_MAX_POLLS = _SPINS + 1024
 
 
-class Act(IntEnum):
-    """The first number of a row, which goes on with a target, two sources and a count."""
+class Opcode(IntEnum):
+    """The first field of a command. A target, two sources and a byte count follow."""
 
     END = 0
     COPY = 1
@@ -26,7 +26,7 @@ class Act(IntEnum):
     ARRIVE = 3
     """Add 1 to the counter that is the target."""
     AWAIT = 4
-    """Until the first source, another rank's counter, has reached the target."""
+    """Wait until the first source, another rank's counter, has reached the target."""
 
 
 _INTERPRETER = f"""declare i32 @sched_yield()
@@ -43,8 +43,8 @@ decode:
   %left = extractvalue {{i64, ptr, ptr, ptr, i64}} %fields, 2
   %right = extractvalue {{i64, ptr, ptr, ptr, i64}} %fields, 3
   %bytes = extractvalue {{i64, ptr, ptr, ptr, i64}} %fields, 4
-  switch i64 %act, label %end [i64 {Act.COPY}, label %copy  i64 {Act.COMBINE}, label %combine
-                               i64 {Act.ARRIVE}, label %arrive  i64 {Act.AWAIT}, label %await]
+  switch i64 %act, label %end [i64 {Opcode.COPY}, label %copy  i64 {Opcode.COMBINE}, label %combine
+                               i64 {Opcode.ARRIVE}, label %arrive  i64 {Opcode.AWAIT}, label %await]
 copy:
   call void @llvm.memcpy.p0.p0.i64(ptr %target, ptr %left, i64 %bytes, i1 false)
   br label %next
@@ -68,7 +68,7 @@ absent:
   br i1 %spins, label %look, label %yield
 yield:
   call i32 @sched_yield()
-  %goes_on = icmp slt i64 %looks, {_LOOKS}
+  %goes_on = icmp slt i64 %looks, {_MAX_POLLS}
   br i1 %goes_on, label %look, label %stalled
 next:
   %following = getelementptr i64, ptr %row, i64 5
@@ -82,7 +82,7 @@ end:
 
 @functools.cache
 def compile_exchange(combine: Combine, dtype: np.dtype) -> Callable[[int], int | None]:
-    """It takes the address of a row, and gives that of one where it has tired of waiting, or None at the end."""
+    """Compile the interpreter. It takes a command's address, and returns that of a stalled wait, or None when done."""
     address = load(LLVMSource(_INTERPRETER, (_combining(combine, dtype),)))
     return ctypes.CFUNCTYPE(ctypes.c_void_p, ctypes.c_void_p)(address)
 

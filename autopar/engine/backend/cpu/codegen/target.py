@@ -1,4 +1,4 @@
-"""What the generators need to know of a CPU."""
+"""The target CPU, as the generators see it: vector width, registers and cache size."""
 
 import functools
 from dataclasses import dataclass, replace
@@ -6,17 +6,17 @@ from pathlib import Path
 
 import llvmlite.binding as llvm
 
-_SECOND_LEVEL = Path("/sys/devices/system/cpu/cpu0/cache/index2/size")
+_L2_SIZE_FILE = Path("/sys/devices/system/cpu/cpu0/cache/index2/size")
 
 
 @dataclass(frozen=True)
 class Target:
-    """Code for any Target runs on any CPU, since LLVM splits or widens vectors. It is fastest on its own."""
+    """A CPU to tune for. Code for any Target runs on any CPU, since LLVM splits or widens vectors."""
 
     vector_bytes: int
     registers: int
     block_bytes: int
-    """How much of a product's operand to keep in the second-level cache."""
+    """How much of a matmul's operand to keep in the L2 cache."""
 
 
 AVX512 = Target(vector_bytes=64, registers=32, block_bytes=512 << 10)
@@ -29,7 +29,7 @@ SSE = Target(vector_bytes=16, registers=16, block_bytes=128 << 10)
 def host() -> Target:
     target = _by_instructions()
     try:
-        cache_bytes = int(_SECOND_LEVEL.read_text().rstrip("K\n")) << 10
+        cache_bytes = int(_L2_SIZE_FILE.read_text().rstrip("K\n")) << 10
     except (OSError, ValueError):  # Only Linux tells.
         return target
     half = 1 << max(cache_bytes.bit_length() - 2, 0)

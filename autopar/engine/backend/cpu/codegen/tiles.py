@@ -1,7 +1,7 @@
-"""The inner routines of every product: they pack an operand into panels, and multiply two of those.
+"""The GEMM micro-kernel, and the routines that pack an operand into panels for it.
 
-Sizes and strides are their arguments, so a few of them, compiled once, serve products of all shapes.
-A panel is `depth` short rows of `width` elements, one after another.
+Sizes and strides are their arguments, so a few of them, compiled once, serve matmuls of all shapes. A panel is `depth`
+short rows of `width` elements, one after another.
 """
 
 import functools
@@ -11,17 +11,17 @@ import numpy as np
 
 from .emitter import Index, LLVMFunction, LLVMSource
 from .pointers import Pointer
-from .prefetch import Fetcher
+from .prefetch import Prefetcher
 from .vectors import Vector, VectorVariable
 
-TERMS_A_TURN = 4
+K_UNROLL = 4
 
 _COPIED_TOGETHER = 16
-"""So many rows of one panel are written before the next panel's, to fill whole cache lines."""
+"""How many rows of one panel are written before the next panel's, to fill whole cache lines."""
 
 
 class PanelStrides(NamedTuple):
-    """Those that are known make the routine faster. The others are left to its arguments."""
+    """The strides that a micro-kernel is specialized on. Those that are None are left to its arguments."""
 
     row: int | None
     depth: int | None
@@ -32,14 +32,14 @@ class PanelStrides(NamedTuple):
 def multiply_tile(
     dtype: np.dtype, rows: int, vectors: int, lanes: int, width: int, known: PanelStrides, fetches: int
 ) -> LLVMSource:
-    """`tile = start + a @ panel`, with the sums of `rows` by `vectors` in registers throughout.
+    """The micro-kernel `tile = start + a @ panel`, with `rows` by `vectors` accumulators in registers.
 
-    Meanwhile it prefetches the `count` addresses listed at `wishes`, `fetches` for each turn of its loop.
+    Meanwhile it prefetches the `count` addresses listed at `prefetches`, `fetches` in each iteration of its loop.
     """
-    pointers = ("a", "panel", "start", "tile", "wishes")
+    pointers = ("a", "panel", "start", "tile", "prefetches")
     numbers = ("depth", "count", "row_stride", "depth_stride", "panel_stride")
     function = LLVMFunction(**dict.fromkeys(pointers, "ptr"), **dict.fromkeys(numbers, "i64"))
-    a, panel, start, tile, wishes = (Pointer(function, f"%{name}", dtype) for name in pointers)
+    a, panel, start, tile, prefetches = (Pointer(function, f"%{name}", dtype) for name in pointers)
     depth, count, *given = (Index(function, f"%{name}") for name in numbers)
     row_stride, depth_stride, panel_stride = (
         argument if stride is None else function.index(stride)
@@ -53,14 +53,14 @@ def multiply_tile(
         b = [(panel + k * panel_stride + vector * lanes).load(lanes) for vector in range(vectors)]
         along = k * depth_stride
         for row, a_row in enumerate(a_rows):
-            factor = (a_row + along).load(1).spread(lanes)
+            factor = (a_row + along).load(1).splat(lanes)
             for total, other in zip(sums[row * vectors :], b, strict=False):
-                total.set(factor.times_plus(other, total.get()))
+                total.set(factor.fma(other, total.get()))
 
-    fetcher, whole = Fetcher(wishes, count, depth // TERMS_A_TURN, fetches), depth - depth % TERMS_A_TURN
-    with function.loop(whole, TERMS_A_TURN) as k:
-        fetcher.turn()
-        for term in range(TERMS_A_TURN):
+    prefetcher, whole = Prefetcher(prefetches, count, depth // K_UNROLL, fetches), depth - depth % K_UNROLL
+    with function.loop(whole, K_UNROLL) as k:
+        prefetcher.advance()
+        for term in range(K_UNROLL):
             add_term(k + term)
     with function.loop(depth, start=whole) as k:
         add_term(k)
@@ -84,7 +84,7 @@ class _Packer:
 
 @functools.cache
 def pack_by_copying(dtype: np.dtype, width: int, lanes: int, is_dense: bool) -> LLVMSource:
-    """For a source whose `stride` is 1 if it `is_dense`, and anything otherwise."""
+    """The packing routine for a source whose `stride` is 1 if it `is_dense`, and anything otherwise."""
     packer = _Packer(dtype)
     function = packer.function
     lanes = min(lanes, 1 << (width - 1).bit_length())
@@ -114,7 +114,7 @@ def pack_by_copying(dtype: np.dtype, width: int, lanes: int, is_dense: bool) -> 
 
 @functools.cache
 def pack_by_transposing(dtype: np.dtype, width: int, lanes: int) -> LLVMSource:
-    """For a source whose `depth_stride` is 1. It fills whole squares, so panels need room for those."""
+    """The packing routine for a source whose `depth_stride` is 1. Panels must be padded to whole squares."""
     packer = _Packer(dtype)
     function = packer.function
     whole = packer.depth - packer.depth % lanes
@@ -137,7 +137,7 @@ def pack_by_transposing(dtype: np.dtype, width: int, lanes: int) -> LLVMSource:
 
 
 def _transposed(rows: list[Vector]) -> list[Vector]:
-    """Interleaving the upper rows with the lower, once for each bit of a row's number, transposes them."""
+    """In-register transpose: interleaves the upper rows with the lower, once for each bit of a row's number."""
     size, half = len(rows), len(rows) // 2
     halves = [
         [lane + side for lane in range(start, start + half) for side in (0, size)] for start in (0, half)

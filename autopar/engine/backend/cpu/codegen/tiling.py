@@ -1,4 +1,4 @@
-"""How to cut a product into blocks that fit the cache and tiles that fit the registers."""
+"""Tile selection for a GEMM: cache blocks and register tiles, chosen by a small analytical cost model."""
 
 import itertools
 import math
@@ -11,33 +11,33 @@ from ..lowering.views import Strides
 from .target import Target
 
 _PACKED_DEPTHS = (256, 512, 1024)
-"""The choices for a block, unless the right operand is so narrow that more of it fits the cache."""
+"""The choices for a block's K extent, unless the right operand is so narrow that more of it fits the cache."""
 
 _UNPACKED_DEPTH = 32
 """Rows that lie a large power of two apart share a few sets of the cache, which hold little more."""
 
 _WAY_BYTES = 64 << 10
-"""Addresses so far apart share a set of the second-level cache."""
+"""Addresses this far apart share a set of the L2 cache."""
 
 _STREAMING = 0.1
-"""The cycles that are lost to each element that is fetched from beyond the second-level cache."""
+"""The cycles lost to each element that is prefetched from beyond the L2 cache."""
 
 _WAITING = 0.7
-"""The same, if it isn't fetched ahead."""
+"""The cycles lost to each such element that isn't prefetched."""
 
 _BAND_TILES = 16
-"""A transposed left operand is taken so many tiles at a time, to use whole cache lines of it."""
+"""How many tiles of a transposed left operand are taken at a time, to use whole cache lines of it."""
 
 _LONG_STRIDE = 128
-"""Along the depth, a longer one crowds a tile's rows into a few sets of the cache."""
+"""A longer stride along K makes a tile's rows conflict in a few cache sets."""
 
 _FEW_ROWS = 256
-"""With so few, reading a block takes a good part of the time that it is in use. With fewer, so would packing."""
+"""With this few rows, reading a block takes much of the time that it is in use. With fewer, so would packing."""
 
 
 @dataclass(frozen=True)
 class MatmulSide:
-    """An operand as a matrix: the kernel's loops along which only it varies, by the summed loop."""
+    """An operand as a matrix: the kernel's loops along which only it varies, by the K loop."""
 
     access: Access
     loops: tuple[int, ...]
@@ -48,7 +48,7 @@ class MatmulSide:
 
 @dataclass(frozen=True)
 class Blocking:
-    """An operand is taken `part` rows or columns at a time, and each tile uses `tile` of those."""
+    """An operand's blocking: `part` rows or columns in a cache block, and `tile` in a register tile."""
 
     side: MatmulSide
     tile: int
@@ -58,38 +58,38 @@ class Blocking:
 
 @dataclass(frozen=True)
 class Tiles:
-    """Elements of `left` are broadcast against vectors of `right`."""
+    """What all tilings have in common. Elements of `left` are broadcast against vectors of `right`."""
 
     dtype: np.dtype
     lanes: int
     batch: tuple[int, ...]
     left: Blocking
     right: Blocking
-    finishes_by_columns: bool
-    """Whether the result lies transposed in memory, so that the other steps had better go down a tile."""
+    epilogue_by_columns: bool
+    """Whether the result is transposed in memory, so that the epilogue should go down a tile's columns."""
 
 
 @dataclass(frozen=True)
 class Tiling(Tiles):
-    """Of a product with one summed loop. Either operand may play either part."""
+    """The tiling of a matmul with a single K loop. Either operand may be the left one."""
 
     depth: int
     block_depth: int
     fetches_blocks: bool
     keeps_left: bool
-    """Whether all of it is packed once, and serves every block."""
+    """Whether the whole left operand is packed once, and serves every block."""
 
     @property
     def last_vectors(self) -> int:
-        """Of the last tile across. A narrower one takes a routine more, which has to be worth its compiling."""
+        """The vectors of the last tile across. A narrower one needs another micro-kernel, which must be worth it."""
         size, width = self.right.side.size, self.right.tile
         idle = -size % width // self.lanes
         return width // self.lanes - (idle if 32 * idle * self.lanes > size else 0)
 
 
 def choose_tiling(kernel: Kernel, target: Target) -> Tiling:
-    assert kernel.product and kernel.product.depth
-    depths = [_PACKED_DEPTHS[0], *(x for x in _PACKED_DEPTHS[1:] if x < 2 * kernel.product.depth.size)]
+    assert kernel.matmul and kernel.matmul.depth
+    depths = [_PACKED_DEPTHS[0], *(x for x in _PACKED_DEPTHS[1:] if x < 2 * kernel.matmul.depth.size)]
     choices = itertools.product((0, 1), (4, 3, 2, 1), depths)
     return min(
         (_tiling(kernel, target, *choice) for choice in choices), key=lambda tiling: _cycles(kernel, tiling)
@@ -97,9 +97,9 @@ def choose_tiling(kernel: Kernel, target: Target) -> Tiling:
 
 
 def _tiling(kernel: Kernel, target: Target, left_operand: int, vectors: int, deepest: int) -> Tiling:
-    product = kernel.product
-    assert product and product.depth
-    itemsize, depth = product.dtype.itemsize, product.depth.size
+    matmul = kernel.matmul
+    assert matmul and matmul.depth
+    itemsize, depth = matmul.dtype.itemsize, matmul.depth.size
     lanes = target.vector_bytes // itemsize
     left, right = _side(kernel, left_operand, 1), _side(kernel, 1 - left_operand, lanes)
     rows, width = min(most_rows(target, vectors), left.size), vectors * lanes
@@ -110,7 +110,7 @@ def _tiling(kernel: Kernel, target: Target, left_operand: int, vectors: int, dee
     keeps_left = packs_left and depth <= deepest and left.size * depth * itemsize <= target.block_bytes
 
     def deepest_across(side: MatmulSide, least: int) -> int:
-        """A block that is fetched across its depth needs long rows, which mustn't crowd each other out."""
+        """The K extent of a block that is read across K. It needs long rows, which mustn't evict each other."""
         crowding = math.gcd(side.depth_stride * itemsize, _WAY_BYTES)
         return min(deepest, _PACKED_DEPTHS[0], max(least, target.block_bytes // crowding))
 
@@ -120,47 +120,47 @@ def _tiling(kernel: Kernel, target: Target, left_operand: int, vectors: int, dee
         deepest = deepest_across(right, 64 if left.size <= _FEW_ROWS // 2 else 256)
     # Fetching the next block halves their size, and a left operand is packed once for each.
     fetches_blocks = left.size <= _FEW_ROWS and not (packs_left and depth > deepest)
-    room = target.block_bytes // itemsize // (2 if fetches_blocks else 1)
+    capacity = target.block_bytes // itemsize // (2 if fetches_blocks else 1)
     if not packs_left:
-        deepest = max(deepest if packs_right else _UNPACKED_DEPTH, room // max(right.size, width))
+        deepest = max(deepest if packs_right else _UNPACKED_DEPTH, capacity // max(right.size, width))
     block_depth = even_part(depth, deepest, lanes)
     if keeps_left:
         band = math.ceil(left.size / rows) * rows
     return Tiling(
-        product.dtype,
+        matmul.dtype,
         lanes,
         batch=tuple(loop for loop in range(len(kernel.loops)) if loop not in left.loops + right.loops),
         left=Blocking(left, rows, band, packs_left),
-        right=Blocking(right, width, even_part(right.size, room // block_depth, width), packs_right),
+        right=Blocking(right, width, even_part(right.size, capacity // block_depth, width), packs_right),
         depth=depth,
         block_depth=block_depth,
         fetches_blocks=fetches_blocks,
         keeps_left=keeps_left,
-        finishes_by_columns=len(left.loops) == 1 and _scattered(kernel, left) < _scattered(kernel, right),
+        epilogue_by_columns=len(left.loops) == 1 and _scattered(kernel, left) < _scattered(kernel, right),
     )
 
 
 def most_rows(target: Target, vectors: int) -> int:
-    """Of a tile. Besides its sums, registers hold a row of the right operand and an element of the left."""
+    """The most rows of a tile. Besides accumulators, registers hold a row of the right operand and one broadcast."""
     return min((target.registers - vectors - 2) // vectors, 12)
 
 
 def tile_cycles(rows: int, vectors: int) -> float:
-    """For each vector of sums and each term: two multiply-adds a cycle, each 4 cycles long, and the loads."""
+    """The cycles per accumulator and term, at two FMAs a cycle with a latency of 4, plus the loads."""
     return (max(rows * vectors / 2, 4) + (rows + vectors) / 4) / (rows * vectors)
 
 
 def even_part(size: int, most: int, unit: int) -> int:
-    """A multiple of `unit` that cuts `size` into the fewest parts of up to `most`, as equal as can be."""
+    """A multiple of `unit` that splits `size` into the fewest parts of up to `most`, as equal as can be."""
     units = -(-size // unit)
     return -(-units // -(-units // max(1, most // unit))) * unit
 
 
 def _side(kernel: Kernel, operand: int, lanes: int) -> MatmulSide:
-    """Along the loops in which only this operand varies. Those that it leaves out count as a batch."""
-    product = kernel.product
-    assert product and product.depth
-    access, other = product.accesses[operand], product.accesses[1 - operand]
+    """The operand as a matrix, along the loops in which only it varies. Loops that it leaves out are batch loops."""
+    matmul = kernel.matmul
+    assert matmul and matmul.depth
+    access, other = matmul.accesses[operand], matmul.accesses[1 - operand]
     # A loop along which both are broadcast counts as the first operand's.
     own = [
         loop
@@ -172,14 +172,14 @@ def _side(kernel: Kernel, operand: int, lanes: int) -> MatmulSide:
 
 def side_along(kernel: Kernel, operand: int, own: list[int], lanes: int) -> MatmulSide:
     """The longest run of those loops that one stride walks in the operand."""
-    product = kernel.product
-    assert product and product.depth
-    access = product.accesses[operand]
+    matmul = kernel.matmul
+    assert matmul and matmul.depth
+    access = matmul.accesses[operand]
     runs = [_run(kernel, access.strides, own, innermost, lanes) for innermost in reversed(own)]
     loops = max(runs, key=lambda run: math.prod(kernel.loops[loop] for loop in run), default=())
     size = math.prod(kernel.loops[loop] for loop in loops)
     return MatmulSide(
-        access, loops, size, access.strides[loops[-1]] if loops else 0, product.depth.strides[operand]
+        access, loops, size, access.strides[loops[-1]] if loops else 0, matmul.depth.strides[operand]
     )
 
 
@@ -205,21 +205,25 @@ def _cycles(kernel: Kernel, tiling: Tiling) -> float:
         right.size if tiling.keeps_left else min(right.size, tiling.right.part)
     )
     cycles += 3 * _STREAMING * (math.ceil(tiling.depth / tiling.block_depth) - 1) / tiling.depth
-    if tiling.finishes_by_columns:
+    if tiling.epilogue_by_columns:
         return cycles + (2 + 3 * _scattered(kernel, left) + len(kernel.steps) / rows) / tiling.depth
     return cycles + (3 * _scattered(kernel, right) + len(kernel.steps) / tiling.lanes) / tiling.depth
 
 
 def _scattered(kernel: Kernel, side: MatmulSide) -> int:
-    """How many accesses of the other steps would touch a cache line for each lane of a vector along `side`."""
+    """How many accesses of the epilogue would touch a cache line for each lane of a vector along `side`."""
     accesses = [access for step in kernel.steps if not step.depth for access in step.accesses]
     return sum(access.strides[loop] not in (0, 1) for access in accesses for loop in side.loops[-1:])
 
 
-def _packing_cycles(cut: Blocking) -> float:
-    """For each element."""
-    if not cut.is_packed:
+def _packing_cycles(blocking: Blocking) -> float:
+    """The cycles to pack one element."""
+    if not blocking.is_packed:
         return 0
     return (
-        (0.4 if cut.tile >= 16 else 1) if cut.side.stride == 1 else 0.6 if cut.side.depth_stride == 1 else 2
+        (0.4 if blocking.tile >= 16 else 1)
+        if blocking.side.stride == 1
+        else 0.6
+        if blocking.side.depth_stride == 1
+        else 2
     )

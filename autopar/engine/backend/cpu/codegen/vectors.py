@@ -15,7 +15,7 @@ _UINT32 = np.dtype(np.uint32)
 
 
 def element_type(dtype: np.dtype) -> str:
-    """A dtype that kernels only copy or convert is an integer of its width."""
+    """The LLVM type of a dtype. One that kernels only copy or convert is an integer of its width."""
     return {BOOL: "i1", FLOAT32: "float", FLOAT64: "double"}.get(dtype) or f"i{8 * dtype.itemsize}"
 
 
@@ -56,7 +56,7 @@ class Vector:
     @classmethod
     def of_index(cls, index: Index, lanes: int) -> Vector:
         one = index.function.let(f"bitcast i64 {index} to <1 x i64>")
-        return cls(index.function, one, INT64, 1).spread(lanes)
+        return cls(index.function, one, INT64, 1).splat(lanes)
 
     @classmethod
     def counting(cls, function: LLVMFunction, lanes: int, step: int = 1) -> Vector:
@@ -130,14 +130,14 @@ class Vector:
         result = self.function.call(f"llvm.{name}.{self.suffix}", self.type, *arguments)
         return Vector(self.function, result, self.dtype, self.lanes)
 
-    def times_plus(self, factor: Vector | float, term: Vector | float) -> Vector:
+    def fma(self, factor: Vector | float, term: Vector | float) -> Vector:
         return self.intrinsic("fmuladd", factor, term)
 
     def changed(self, opcode: str, dtype: np.dtype) -> Vector:
         return self.let(f"{opcode} {self} to <{self.lanes} x {element_type(dtype)}>", dtype)
 
     def to(self, dtype: np.dtype) -> Vector:
-        """As NumPy's `astype`."""
+        """Convert, as NumPy's `astype` does."""
         if dtype == self.dtype:
             return self
         if accumulator(self.dtype) != self.dtype:
@@ -171,7 +171,7 @@ class Vector:
         return self.let(f"fpext {halves} {name} to <{self.lanes} x float>", FLOAT32)
 
     def _narrowed(self, dtype: np.dtype) -> Vector:
-        """Float32 as the nearest 16-bit float, or of two the even one."""
+        """Round float32 to a 16-bit float: to nearest, ties to even."""
         if dtype == BFLOAT16:
             bits = self.changed("bitcast", _UINT32)
             rounded = (bits + 0x7FFF + ((bits >> 16) & 1)).replaced(self.differs(self), bits | 0x400000)
@@ -186,15 +186,15 @@ class Vector:
         return self.function.let(f"icmp ne i{self.lanes} {bits}, 0")
 
     def shuffled(self, lanes: Iterable[int], other: Vector | None = None) -> Vector:
-        """Those lanes of this vector followed by the other."""
+        """A shuffle: those lanes of this vector followed by `other`."""
         picks = [f"i32 {lane}" for lane in lanes]
         name = self.function.let(
             f"shufflevector {self}, {other or self}, <{len(picks)} x i32> <{', '.join(picks)}>"
         )
         return Vector(self.function, name, self.dtype, len(picks))
 
-    def spread(self, lanes: int) -> Vector:
-        """A single number in every lane."""
+    def splat(self, lanes: int) -> Vector:
+        """Splat a single-lane vector to `lanes`."""
         if self.lanes == lanes:
             return self
         if self.name.startswith("splat"):
@@ -206,7 +206,7 @@ class Vector:
 
 
 class VectorVariable:
-    """A vector that changes from one turn of a loop to the next."""
+    """A vector that changes from one iteration of a loop to the next."""
 
     def __init__(self, first: Vector) -> None:
         self._first, self._address = first, first.function.variable(first.type)

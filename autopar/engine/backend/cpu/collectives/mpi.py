@@ -1,4 +1,4 @@
-"""The collective primitives as calls of MPI or of a host's mailboxes, with their arguments bound once."""
+"""The collective primitives as calls into MPI or shared memory, with their arguments bound once."""
 
 import functools
 import math
@@ -8,7 +8,14 @@ from typing import Any
 
 import numpy as np
 
-from ....distributed.transfers import MOST_BYTES, as_bytes, finish, in_pieces, start_receiving, start_sending
+from ....distributed.transfers import (
+    MAX_MESSAGE_BYTES,
+    as_bytes,
+    finish,
+    in_chunks,
+    start_receiving,
+    start_sending,
+)
 from ....distributed.world import join
 from ....ir.factors import Combine
 from ....ir.primitives.collective import (
@@ -19,6 +26,7 @@ from ....ir.primitives.collective import (
     Collective,
     ReduceScatter,
 )
+from ....ir.primitives.reduction import COMBINERS
 from ....ir.types import BOOL, accumulator, is_float
 from ..lowering.bucket_primitives import FinishBucket, Joinable, StartBucket
 from .progress_thread import progress_thread
@@ -27,13 +35,11 @@ from .shared_memory import SharedMemoryCollectives, shared_memory_of
 Bound = Callable[[], None]
 
 _HALVED_BYTES = 16 << 10
-"""From this size, 16-bit floats are worth a second message to send them as they are."""
-
-_UFUNCS: dict[Combine, np.ufunc] = {"sum": np.add, "prod": np.multiply, "max": np.maximum, "min": np.minimum}
+"""From this size, sending 16-bit floats without upcasting them is worth a second message."""
 
 
 def bind_in_graph(primitive: Collective, operands: list[np.ndarray], results: list[np.ndarray]) -> Bound:
-    """`bind_collective`, but that a group of some ranks binds at its first call, since the others may be anywhere."""
+    """Like `bind_collective`, but a subgroup binds at its first call, since the other ranks may be anywhere."""
     if len(primitive.group) == join().size:
         return bind_collective(primitive, operands, results)
     bound = functools.cache(lambda: bind_collective(primitive, operands, results))
@@ -45,9 +51,9 @@ def bind_collective(primitive: Collective, operands: list[np.ndarray], results: 
     if isinstance(primitive, StartBucket):
         return _starting(primitive, operands, *results)
     if isinstance(primitive, FinishBucket):
-        (room,) = operands
-        arrived = room[room.size - sum(result.size for result in results) :]
-        return _in_turn(
+        (buffer,) = operands
+        arrived = buffer[buffer.size - sum(result.size for result in results) :]
+        return _in_sequence(
             functools.partial(progress_thread().finish, primitive.number, primitive.group),
             *(
                 functools.partial(np.copyto, *pair)
@@ -59,7 +65,7 @@ def bind_collective(primitive: Collective, operands: list[np.ndarray], results: 
         if sent.nbytes >= _HALVED_BYTES:
             return _in_half_precision(primitive, sent, received)
         wide_sent, wide_received = np.empty(sent.shape, wide), np.empty(received.shape, wide)
-        return _in_turn(
+        return _in_sequence(
             functools.partial(np.copyto, wide_sent, sent),
             bind_collective(primitive, [wide_sent], [wide_received]),
             functools.partial(np.errstate(over="ignore")(np.copyto), received, wide_received, "unsafe"),
@@ -67,14 +73,14 @@ def bind_collective(primitive: Collective, operands: list[np.ndarray], results: 
     if (
         isinstance(primitive, AllReduce | ReduceScatter | AllGather)
         and sent.dtype.kind != "c"
-        and (boxes := shared_memory_of(primitive.group))
+        and (shared := shared_memory_of(primitive.group))
     ):
-        return _through_shared_memory(boxes, primitive, sent, received)
-    return _in_turn(*_through_mpi(primitive, sent, received))
+        return _through_shared_memory(shared, primitive, sent, received)
+    return _in_sequence(*_through_mpi(primitive, sent, received))
 
 
 def _in_half_precision(primitive: AllReduce | ReduceScatter, sent: np.ndarray, received: np.ndarray) -> Bound:
-    """Each rank collects a share of everyone's 16-bit floats, and combines them in float32."""
+    """Reduce 16-bit floats: an all-to-all, a local reduction in float32, and for an all-reduce an all-gather."""
     group, rank, ranks = primitive.group, primitive.rank, len(primitive.group)
     if isinstance(primitive, ReduceScatter):
         counts = tuple(_elements(sent, primitive.sizes))
@@ -86,24 +92,24 @@ def _in_half_precision(primitive: AllReduce | ReduceScatter, sent: np.ndarray, r
     quiet = np.errstate(all="ignore")
     calls: list[Callable[[], Any]] = [
         bind_collective(AllToAll(group, rank, counts, (own,) * ranks), [_flat(sent)], [_flat(parts)]),
-        functools.partial(quiet(_UFUNCS[primitive.combine].reduce), parts, 0, wide.dtype, wide),
+        functools.partial(quiet(COMBINERS[primitive.combine].reduce), parts, 0, wide.dtype, wide),
         functools.partial(quiet(np.copyto), total, wide, "unsafe"),
     ]
     if isinstance(primitive, AllReduce):
         calls.append(bind_collective(AllGather(group, rank, counts), [total], [_flat(received)]))
-    return _in_turn(*calls)
+    return _in_sequence(*calls)
 
 
-def _starting(bucket: StartBucket, operands: Sequence[np.ndarray], room: np.ndarray) -> Bound:
+def _starting(bucket: StartBucket, operands: Sequence[np.ndarray], buffer: np.ndarray) -> Bound:
     world, first = join(), bucket.parts[0]
-    sent, received = np.split(room, [sum(operand.size for operand in operands)])
+    sent, received = np.split(buffer, [sum(operand.size for operand in operands)])
     packing = [
-        functools.partial(np.copyto, place, piece)
-        for piece, place in _packed(bucket.parts, operands, sent, ReduceScatter)
+        functools.partial(np.copyto, target, chunk)
+        for chunk, target in _packed(bucket.parts, operands, sent, ReduceScatter)
     ]
     group = world.group(bucket.group)
     if isinstance(first, AllReduce):
-        start = functools.partial(group.Iallreduce, sent, received, _operation(first.combine, room.dtype))
+        start = functools.partial(group.Iallreduce, sent, received, _operation(first.combine, buffer.dtype))
     else:
         first = replace(
             first,
@@ -111,17 +117,17 @@ def _starting(bucket: StartBucket, operands: Sequence[np.ndarray], room: np.ndar
         )
         if isinstance(first, ReduceScatter):
             start = functools.partial(
-                group.Ireduce_scatter, sent, received, first.sizes, _operation(first.combine, room.dtype)
+                group.Ireduce_scatter, sent, received, first.sizes, _operation(first.combine, buffer.dtype)
             )
         else:
-            counts = [size * room.itemsize for size in first.sizes]
+            counts = [size * buffer.itemsize for size in first.sizes]
             start = functools.partial(
                 group.Iallgatherv, as_bytes(sent), (as_bytes(received), counts, world.mpi.BYTE)
             )
     size = max(sent.nbytes, received.nbytes)
-    if shared_memory_of(bucket.group) or size > MOST_BYTES:
-        return _in_turn(*packing, bind_collective(first, [sent], [received]))
-    return _in_turn(
+    if shared_memory_of(bucket.group) or size > MAX_MESSAGE_BYTES:
+        return _in_sequence(*packing, bind_collective(first, [sent], [received]))
+    return _in_sequence(
         *packing, lambda: progress_thread().add_bucket(bucket.number, start(), bucket.group, size)
     )
 
@@ -130,56 +136,56 @@ def _packed(
     parts: Sequence[Joinable],
     arrays: Sequence[np.ndarray],
     whole: np.ndarray,
-    cutting: type[AllGather | ReduceScatter],
+    splitting: type[AllGather | ReduceScatter],
 ) -> list[tuple[np.ndarray, np.ndarray]]:
-    """The pieces of a bucket's arrays, each with its place in `whole`. What belongs to one rank lies together."""
-    cut = [
-        _parts(array, part.sizes) if isinstance(part, cutting) else [_flat(array)]
+    """The chunks of a bucket's arrays, each with its slice of `whole`. Those of one rank are adjacent."""
+    split = [
+        _parts(array, part.sizes) if isinstance(part, splitting) else [_flat(array)]
         for part, array in zip(parts, arrays, strict=True)
     ]
-    pieces = [piece for of_rank in zip(*cut, strict=True) for piece in of_rank]
-    return list(zip(pieces, np.split(whole, np.cumsum(list(map(len, pieces)))[:-1]), strict=True))
+    chunks = [chunk for of_rank in zip(*split, strict=True) for chunk in of_rank]
+    return list(zip(chunks, np.split(whole, np.cumsum(list(map(len, chunks)))[:-1]), strict=True))
 
 
 def _through_shared_memory(
-    boxes: SharedMemoryCollectives,
+    shared: SharedMemoryCollectives,
     primitive: AllReduce | ReduceScatter | AllGather,
     sent: np.ndarray,
     received: np.ndarray,
 ) -> Bound:
     if isinstance(primitive, AllReduce):
-        return boxes.all_reduce(primitive.combine, sent, received)
+        return shared.all_reduce(primitive.combine, sent, received)
     if isinstance(primitive, ReduceScatter):
-        return boxes.reduce_scatter(primitive.combine, sent, received, _elements(sent, primitive.sizes))
-    return boxes.all_gather(sent, received, _elements(received, primitive.sizes))
+        return shared.reduce_scatter(primitive.combine, sent, received, _elements(sent, primitive.sizes))
+    return shared.all_gather(sent, received, _elements(received, primitive.sizes))
 
 
 def _through_mpi(primitive: Collective, sent: np.ndarray, received: np.ndarray) -> list[Bound]:
-    """What is too large for one call goes in pieces."""
+    """The collective as MPI calls. What is too large for one call goes in chunks."""
     world = join()
     group, watched = world.group(primitive.group), functools.partial(world.watched, primitive.group)
     # Where this is used, all ranks have the same size, and so make the same choice.
-    fits = max(sent.nbytes, received.nbytes) <= MOST_BYTES
+    fits = max(sent.nbytes, received.nbytes) <= MAX_MESSAGE_BYTES
 
     match primitive:
         case AllReduce(combine=combine):
-            pairs = zip(in_pieces(_flat(sent)), in_pieces(_flat(received)), strict=True)
+            pairs = zip(in_chunks(_flat(sent)), in_chunks(_flat(received)), strict=True)
             return [watched(group.Allreduce, *pair, _operation(combine, sent.dtype)) for pair in pairs]
         case ReduceScatter(sizes=sizes, combine=combine) if fits:
             arguments = _flat(sent), _flat(received), _elements(sent, sizes), _operation(combine, sent.dtype)
             return [watched(group.Reduce_scatter, *arguments)]
         case ReduceScatter(sizes=sizes, combine=combine):
-            totals = iter(in_pieces(_flat(received)))
+            totals = iter(in_chunks(_flat(received)))
             return [
                 watched(
                     group.Reduce,
-                    piece,
+                    chunk,
                     next(totals) if root == group.rank else None,
                     _operation(combine, sent.dtype),
                     root,
                 )
                 for root, part in enumerate(_parts(sent, sizes))
-                for piece in in_pieces(part)
+                for chunk in in_chunks(part)
             ]
         case AllGather(sizes=sizes) if fits:
             counts = [count * sent.itemsize for count in _elements(received, sizes)]
@@ -190,15 +196,15 @@ def _through_mpi(primitive: Collective, sent: np.ndarray, received: np.ndarray) 
             return _in_pairs(primitive, _parts(sent, send), _parts(received, receive))
         case BroadcastFrom(root=root):
             copy = [functools.partial(np.copyto, received, sent)] if root == primitive.rank else []
-            place = primitive.group.index(root)
-            return [*copy, *(watched(group.Bcast, piece, place) for piece in in_pieces(as_bytes(received)))]
+            target = primitive.group.index(root)
+            return [*copy, *(watched(group.Bcast, chunk, target) for chunk in in_chunks(as_bytes(received)))]
     raise TypeError(f"the runtime can't carry out the collective {primitive.name}")
 
 
 def _in_pairs(
     primitive: Collective, sent: Sequence[np.ndarray], received: Sequence[np.ndarray]
 ) -> list[Bound]:
-    """A part to each rank, and one from each."""
+    """Pairwise exchange: send a part to each rank, and receive one from each."""
     me = primitive.position
     others = [(me + step) % len(sent) for step in range(1, len(sent))]
     starts = [
@@ -235,12 +241,12 @@ def _operation(combine: Combine, dtype: np.dtype) -> Any:
     # MPI's own would keep a NaN on some ranks and drop it on others.
     def apply(operand: Any, result: Any, datatype: Any) -> None:
         target = np.frombuffer(result, dtype)
-        _UFUNCS[combine](np.frombuffer(operand, dtype), target, out=target)
+        COMBINERS[combine](np.frombuffer(operand, dtype), target, out=target)
 
     return mpi.Op.Create(apply, commute=True)
 
 
-def _in_turn(*calls: Callable[[], Any]) -> Bound:
+def _in_sequence(*calls: Callable[[], Any]) -> Bound:
     if len(calls) == 1:
         return calls[0]
 

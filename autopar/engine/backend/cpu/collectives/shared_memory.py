@@ -1,7 +1,8 @@
 """Collectives among the ranks of one host, through shared memory.
 
-They go in rounds: each rank writes a piece into its mailbox, all meet, and each reads the others'. Pieces stay
-in cache and nothing is allocated. Binding one spells its rounds out as a table, which machine code runs.
+They go in rounds: each rank writes a chunk into its shared buffer, all pass a barrier, and each reads the others'.
+Chunks stay in cache and nothing is allocated. Binding a collective unrolls its rounds into a table of commands, which
+machine code interprets.
 """
 
 import functools
@@ -17,31 +18,31 @@ from ....distributed.world import join
 from ....ir.factors import Combine
 from ....ir.types import INT64
 from ..allocator import address
-from ..codegen.shared_memory import Act, compile_exchange
+from ..codegen.shared_memory import Opcode, compile_exchange
 
-_BOX_BYTES = 512 << 10
+_BUFFER_BYTES = 512 << 10
 _COUNTER_BYTES = 256
 """A rank's count of rounds has cache lines of its own."""
-_OWN_BYTES = _COUNTER_BYTES + 2 * _BOX_BYTES
-_AT_ONCE_BYTES = 64 << 10
-"""Up to this much, reading all that the others have costs less than a second round."""
+_OWN_BYTES = _COUNTER_BYTES + 2 * _BUFFER_BYTES
+_ONE_SHOT_BYTES = 64 << 10
+"""Up to this size a one-shot all-reduce, in which each rank reads everything, beats a second round."""
 _SHARED_FOLDER = "/dev/shm"
 
-_Row = tuple[int, int, int, int, int]
-_Round = Callable[[Sequence[int]], Iterator[_Row]]
-"""From the addresses of the ranks' mailboxes to what this rank does with them."""
+_Command = tuple[int, int, int, int, int]
+_Round = Callable[[Sequence[int]], Iterator[_Command]]
+"""A function from the addresses of the ranks' shared buffers to this rank's commands for one round."""
 
 
 class _Chunk(NamedTuple):
     address: int
     size: int
 
-    def piece(self, start: int, size: int) -> "_Chunk":
+    def sliced(self, start: int, size: int) -> "_Chunk":
         return _Chunk(self.address + start, max(0, min(size, self.size - start)))
 
 
-def has_room(ranks: int) -> bool:
-    """For so many ranks' mailboxes, and MPI's own. Touching more than a container allows kills the process."""
+def has_space(ranks: int) -> bool:
+    """Whether /dev/shm fits these ranks' buffers and MPI's own. Exceeding a container's limit kills the process."""
     return (
         not os.path.isdir(_SHARED_FOLDER) or shutil.disk_usage(_SHARED_FOLDER).free > 4 * _OWN_BYTES * ranks
     )
@@ -53,7 +54,7 @@ def shared_memory_of(ranks: tuple[int, ...]) -> "SharedMemoryCollectives | None"
     world = join()
     if len(ranks) == 1 or len({world.hosts[rank] for rank in ranks}) > 1:
         return None
-    group, is_possible = world.group(ranks), np.array([has_room(world.hosts.count(world.hosts[world.rank]))])
+    group, is_possible = world.group(ranks), np.array([has_space(world.hosts.count(world.hosts[world.rank]))])
     world.wait(ranks, group.Allreduce, world.mpi.IN_PLACE, is_possible, world.mpi.LAND)
     if not is_possible[0]:
         return None
@@ -65,7 +66,7 @@ def shared_memory_of(ranks: tuple[int, ...]) -> "SharedMemoryCollectives | None"
 
 class SharedMemoryCollectives:
     def __init__(self, mpi: Any, group: Any, wait: Callable[..., Any]) -> None:
-        """All of the group's ranks make it together. `wait` makes a call that waits for them."""
+        """All of the group's ranks construct it together. `wait` makes a call that waits for them."""
         self._group, self._wait, self._me, self._size = group, wait, group.rank, group.size
         self._others = [(group.rank + step) % group.size for step in range(1, group.size)]
         self._window = wait(
@@ -73,20 +74,22 @@ class SharedMemoryCollectives:
         )
         memories = [np.frombuffer(self._window.Shared_query(rank)[0], np.uint8) for rank in range(group.size)]
         memories = [memory[-address(memory) % _COUNTER_BYTES :] for memory in memories]
-        memories[self._me][...] = 0  # which also claims the pages, so that `has_room` counts them
+        memories[self._me][...] = 0  # which also claims the pages, so that `has_space` counts them
         wait(group.Barrier)
         self._rounds_done = memories[self._me][: INT64.itemsize].view(INT64).data
         self._counters = list(map(address, memories))
-        # Two sets, used in turn, so that a rank can write the next round while another still reads this one.
-        self._sets = [[each + _COUNTER_BYTES + start for each in self._counters] for start in (0, _BOX_BYTES)]
+        # Double buffering, so that a rank can write the next round while another still reads this one.
+        self._sets = [
+            [each + _COUNTER_BYTES + start for each in self._counters] for start in (0, _BUFFER_BYTES)
+        ]
 
     def all_reduce(self, combine: Combine, sent: np.ndarray, received: np.ndarray) -> Callable[[], None]:
-        if sent.nbytes * len(self._others) <= _AT_ONCE_BYTES:
+        if sent.nbytes * len(self._others) <= _ONE_SHOT_BYTES:
             rounds = [functools.partial(self._reducing_whole, _span(sent), _span(received))]
         else:
             sizes = [(sent.size + rank) // self._size for rank in range(self._size)]
             rounds = []
-            for parts, totals in zip(self._pieces(sent, sizes), self._pieces(received, sizes), strict=True):
+            for parts, totals in zip(self._chunks(sent, sizes), self._chunks(received, sizes), strict=True):
                 rounds.append(functools.partial(self._reducing, parts, totals[self._me]))
                 rounds.append(functools.partial(self._gathering, totals[self._me], totals))
         return self._bind(rounds, compile_exchange(combine, sent.dtype), sent, received)
@@ -94,59 +97,65 @@ class SharedMemoryCollectives:
     def reduce_scatter(
         self, combine: Combine, sent: np.ndarray, received: np.ndarray, sizes: Sequence[int]
     ) -> Callable[[], None]:
-        """`sizes` count elements."""
+        """Bind a reduce-scatter. `sizes` count elements."""
         rounds = [
-            functools.partial(self._reducing, parts, self._piece(_span(received), index))
-            for index, parts in enumerate(self._pieces(sent, sizes))
+            functools.partial(self._reducing, parts, self._chunk(_span(received), index))
+            for index, parts in enumerate(self._chunks(sent, sizes))
         ]
         return self._bind(rounds, compile_exchange(combine, sent.dtype), sent, received)
 
     def all_gather(self, sent: np.ndarray, received: np.ndarray, sizes: Sequence[int]) -> Callable[[], None]:
         rounds = [
-            functools.partial(self._gathering, self._piece(_span(sent), index), parts)
-            for index, parts in enumerate(self._pieces(received, sizes))
+            functools.partial(self._gathering, self._chunk(_span(sent), index), parts)
+            for index, parts in enumerate(self._chunks(received, sizes))
         ]
         return self._bind(rounds, compile_exchange("max", INT64), sent, received)  # any would do
 
     @functools.cached_property
     def _slot_bytes(self) -> int:
-        """A mailbox has a slot for each rank, of whole cache lines."""
-        return _BOX_BYTES // self._size // 64 * 64
+        """The size of a slot. A shared buffer has one for each rank, of whole cache lines."""
+        return _BUFFER_BYTES // self._size // 64 * 64
 
-    def _piece(self, part: _Chunk, index: int) -> _Chunk:
-        return part.piece(index * self._slot_bytes, self._slot_bytes)
+    def _chunk(self, part: _Chunk, index: int) -> _Chunk:
+        return part.sliced(index * self._slot_bytes, self._slot_bytes)
 
-    def _pieces(self, array: np.ndarray, sizes: Sequence[int]) -> list[list[_Chunk]]:
-        """For each round, a piece of every rank's part."""
+    def _chunks(self, array: np.ndarray, sizes: Sequence[int]) -> list[list[_Chunk]]:
+        """For each round, a chunk of every rank's part."""
         parts, count = _parts(array, sizes), -(-max(sizes) * array.itemsize // self._slot_bytes)
-        return [[self._piece(part, index) for part in parts] for index in range(count)]
+        return [[self._chunk(part, index) for part in parts] for index in range(count)]
 
-    def _meeting(self) -> Iterator[_Row]:
+    def _barrier(self) -> Iterator[_Command]:
         own = self._counters[self._me]
-        yield Act.ARRIVE, own, 0, 0, 0
-        yield from ((Act.AWAIT, own, self._counters[rank], 0, 0) for rank in self._others)
+        yield Opcode.ARRIVE, own, 0, 0, 0
+        yield from ((Opcode.AWAIT, own, self._counters[rank], 0, 0) for rank in self._others)
 
-    def _reducing_whole(self, sent: _Chunk, result: _Chunk, boxes: Sequence[int]) -> Iterator[_Row]:
-        yield Act.COPY, boxes[self._me], sent.address, 0, sent.size
-        yield from self._meeting()
-        yield from _combining(result, boxes)  # in one order, so that all ranks round alike
+    def _reducing_whole(self, sent: _Chunk, result: _Chunk, buffers: Sequence[int]) -> Iterator[_Command]:
+        yield Opcode.COPY, buffers[self._me], sent.address, 0, sent.size
+        yield from self._barrier()
+        yield from _combining(result, buffers)  # in one order, so that all ranks round alike
 
-    def _reducing(self, sent: Sequence[_Chunk], result: _Chunk, boxes: Sequence[int]) -> Iterator[_Row]:
+    def _reducing(self, sent: Sequence[_Chunk], result: _Chunk, buffers: Sequence[int]) -> Iterator[_Command]:
         """Each rank's `sent[r]` goes to rank r, where they are combined."""
         for rank in self._others:
-            yield Act.COPY, boxes[self._me] + rank * self._slot_bytes, sent[rank].address, 0, sent[rank].size
-        yield from self._meeting()
-        arrived = [boxes[rank] + self._me * self._slot_bytes for rank in self._others]
+            yield (
+                Opcode.COPY,
+                buffers[self._me] + rank * self._slot_bytes,
+                sent[rank].address,
+                0,
+                sent[rank].size,
+            )
+        yield from self._barrier()
+        arrived = [buffers[rank] + self._me * self._slot_bytes for rank in self._others]
         yield from _combining(result, [sent[self._me].address, *arrived])
 
-    def _gathering(self, own: _Chunk, pieces: Sequence[_Chunk], boxes: Sequence[int]) -> Iterator[_Row]:
-        """Rank r's `own` becomes `pieces[r]` on every rank."""
-        yield Act.COPY, boxes[self._me], own.address, 0, own.size
-        if own != pieces[self._me]:
-            yield Act.COPY, pieces[self._me].address, own.address, 0, own.size
-        yield from self._meeting()
+    def _gathering(self, own: _Chunk, chunks: Sequence[_Chunk], buffers: Sequence[int]) -> Iterator[_Command]:
+        """Rank r's `own` becomes `chunks[r]` on every rank."""
+        yield Opcode.COPY, buffers[self._me], own.address, 0, own.size
+        if own != chunks[self._me]:
+            yield Opcode.COPY, chunks[self._me].address, own.address, 0, own.size
+        yield from self._barrier()
         yield from (
-            (Act.COPY, pieces[rank].address, boxes[rank], 0, pieces[rank].size) for rank in self._others
+            (Opcode.COPY, chunks[rank].address, buffers[rank], 0, chunks[rank].size) for rank in self._others
         )
 
     def _bind(
@@ -154,18 +163,18 @@ class SharedMemoryCollectives:
     ) -> Callable[[], None]:
         def table(first: int) -> np.ndarray:
             rows = [row for turn, round in enumerate(rounds, first) for row in round(self._sets[turn % 2])]
-            return np.array([*rows, (Act.END, 0, 0, 0, 0)], INT64)
+            return np.array([*rows, (Opcode.END, 0, 0, 0, 0)], INT64)
 
         tables, done = [table(0), table(1)], self._rounds_done
         starts = list(map(address, tables))
 
         def run(kept: object = (tables, arrays)) -> None:
             if row := run_from(starts[done[0] & 1]):
-                self._wait(self._go_on, run_from, row)
+                self._wait(self._resume, run_from, row)
 
         return run
 
-    def _go_on(self, run_from: Callable[[int], int | None], row: int | None) -> None:
+    def _resume(self, run_from: Callable[[int], int | None], row: int | None) -> None:
         while row := row and run_from(row):
             self._group.Iprobe()  # The rank that is late may be waiting for MPI to move a message of ours.
 
@@ -181,8 +190,8 @@ def _parts(array: np.ndarray, sizes: Sequence[int]) -> list[_Chunk]:
     ]
 
 
-def _combining(result: _Chunk, operands: Sequence[int]) -> Iterator[_Row]:
+def _combining(result: _Chunk, operands: Sequence[int]) -> Iterator[_Command]:
     total = operands[0]
     for operand in operands[1:]:
-        yield Act.COMBINE, result.address, total, operand, result.size
+        yield Opcode.COMBINE, result.address, total, operand, result.size
         total = result.address

@@ -1,4 +1,4 @@
-"""From a graph to one rank's Program: partition, fusion, schedule and arena."""
+"""Lowering of one rank's graph to a Program: translation to loops, fusion, scheduling and buffer assignment."""
 
 from .lower import lower
 from .program import Program

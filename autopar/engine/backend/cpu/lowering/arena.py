@@ -1,4 +1,4 @@
-"""The arena: one block of memory, in which buffers that are never alive together take turns."""
+"""Buffer assignment by liveness: buffers whose live ranges don't overlap share memory in one arena."""
 
 import bisect
 from collections import defaultdict
@@ -16,9 +16,9 @@ _TOLERATED_WASTE = 0.02
 
 @dataclass(eq=False, slots=True)
 class _Allocation:
-    """Room for a buffer, and for those that overwrite it in turn, from its first call to its last."""
+    """The memory of a buffer, and of those that overwrite it in turn, with the live range of them all."""
 
-    room: int
+    nbytes: int
     first: int
     last: int
 
@@ -27,9 +27,9 @@ def lay_out(calls: Sequence[Call]) -> tuple[dict[Buffer, int], int]:
     """Where each of the arena's buffers starts, and the arena's size, in bytes."""
     slot_of = _slots(calls)
     slots = list(dict.fromkeys(slot_of.values()))
-    starts, size, most_alive = _in_turn(slots)
-    if size > most_alive * (1 + _TOLERATED_WASTE):
-        starts, size = min((starts, size), _largest_first(slots), key=lambda found: found[1])
+    starts, size, peak = _best_fit(slots)
+    if size > peak * (1 + _TOLERATED_WASTE):
+        starts, size = min((starts, size), _greedy_by_size(slots), key=lambda found: found[1])
     return {buffer: starts[slot] for buffer, slot in slot_of.items()}, size
 
 
@@ -46,40 +46,40 @@ def _slots(calls: Sequence[Call]) -> dict[Buffer, _Allocation]:
                 slots[new].last = last_use[new]
         for buffer in call.buffers:
             if buffer.home == "arena" and buffer not in slots:
-                slots[buffer] = _Allocation(room(buffer), time, last_use[buffer])
+                slots[buffer] = _Allocation(padded_bytes(buffer), time, last_use[buffer])
     return slots
 
 
-def _in_turn(slots: Sequence[_Allocation]) -> tuple[dict[_Allocation, int], int, int]:
-    """Each takes a hole when its time comes, which is quick. Also gives the most bytes that are alive at once."""
+def _best_fit(slots: Sequence[_Allocation]) -> tuple[dict[_Allocation, int], int, int]:
+    """Best-fit allocation in program order, which is quick. Also returns the peak of live bytes."""
     changes = [(slot.first, False, slot) for slot in slots] + [(slot.last, True, slot) for slot in slots]
-    space, starts, alive, most_alive = _Space(), dict[_Allocation, int](), 0, 0
+    space, starts, alive, peak = _FreeList(), dict[_Allocation, int](), 0, 0
     for _, is_end, slot in sorted(changes, key=lambda change: change[:2]):
         if is_end:
-            space.release(starts[slot], slot.room)
+            space.release(starts[slot], slot.nbytes)
         else:
-            starts[slot] = space.take(slot.room)
-        alive += -slot.room if is_end else slot.room
-        most_alive = max(most_alive, alive)
-    return starts, space.size, most_alive
+            starts[slot] = space.take(slot.nbytes)
+        alive += -slot.nbytes if is_end else slot.nbytes
+        peak = max(peak, alive)
+    return starts, space.size, peak
 
 
-def _largest_first(slots: Sequence[_Allocation]) -> tuple[dict[_Allocation, int], int]:
-    """Each takes the lowest place that the larger ones leave free for all its life, which wastes little."""
-    slots = sorted(slots, key=lambda slot: (-slot.room, slot.first - slot.last))
+def _greedy_by_size(slots: Sequence[_Allocation]) -> tuple[dict[_Allocation, int], int]:
+    """Greedy by size: each takes the lowest offset that the larger ones leave free for its live range."""
+    slots = sorted(slots, key=lambda slot: (-slot.nbytes, slot.first - slot.last))
     # As floats, since the tensors of a graph that is only compiled may have any size.
-    rooms, firsts, lasts = np.array([(slot.room, slot.first, slot.last) for slot in slots], float).T.copy()
+    sizes, firsts, lasts = np.array([(slot.nbytes, slot.first, slot.last) for slot in slots], float).T.copy()
     starts = np.zeros(len(slots))
     for count, slot in enumerate(slots):
         (others,) = np.nonzero((firsts[:count] <= slot.last) & (lasts[:count] >= slot.first))
         others = others[np.argsort(starts[others])]
-        free_from = np.concatenate([[0], np.maximum.accumulate(starts[others] + rooms[others])])
-        is_roomy = np.append(starts[others] - free_from[:-1] >= slot.room, True)
-        starts[count] = free_from[is_roomy.argmax()]
-    return dict(zip(slots, map(int, starts), strict=True)), int((starts + rooms).max())
+        free_from = np.concatenate([[0], np.maximum.accumulate(starts[others] + sizes[others])])
+        fits = np.append(starts[others] - free_from[:-1] >= slot.nbytes, True)
+        starts[count] = free_from[fits.argmax()]
+    return dict(zip(slots, map(int, starts), strict=True)), int((starts + sizes).max())
 
 
-def room(buffer: Buffer) -> int:
+def padded_bytes(buffer: Buffer) -> int:
     return -(-buffer.type.nbytes // CACHE_LINE) * CACHE_LINE
 
 
@@ -97,31 +97,31 @@ def _can_overwrite(call: KernelCall) -> Iterator[tuple[Buffer, Buffer]]:
             yield from ((old, new) for old, reading, read in once if (reading, read) == ("load", written))
 
 
-class _Space:
-    """Hands out the smallest hole that fits, and grows when there is none."""
+class _FreeList:
+    """A best-fit free list, which grows when no hole fits."""
 
     def __init__(self) -> None:
         self.size = 0
         self.holes: list[tuple[int, int]] = []
         """Starts and ends, in order."""
 
-    def take(self, room: int) -> int:
-        if not room:
+    def take(self, nbytes: int) -> int:
+        if not nbytes:
             return 0
-        fitting = [(end - start, start, end) for start, end in self.holes if end - start >= room]
+        fitting = [(end - start, start, end) for start, end in self.holes if end - start >= nbytes]
         if not fitting:
             start = self.holes.pop()[0] if self.holes and self.holes[-1][1] == self.size else self.size
-            self.size = start + room
+            self.size = start + nbytes
             return start
         length, start, end = min(fitting)
         index = bisect.bisect_left(self.holes, (start, end))
-        self.holes[index : index + 1] = [(start + room, end)] if length > room else []
+        self.holes[index : index + 1] = [(start + nbytes, end)] if length > nbytes else []
         return start
 
-    def release(self, start: int, room: int) -> None:
-        if not room:
+    def release(self, start: int, nbytes: int) -> None:
+        if not nbytes:
             return
-        end = start + room
+        end = start + nbytes
         index = bisect.bisect_left(self.holes, (start, end))
         if index < len(self.holes) and self.holes[index][0] == end:
             end = self.holes.pop(index)[1]

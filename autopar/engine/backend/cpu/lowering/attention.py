@@ -19,7 +19,7 @@ from .views import View
 
 
 def has_kernel(node: Node) -> bool:
-    """If not, it is opened like any composite."""
+    """Whether the flash kernel can run the node. If not, it is decomposed like any composite."""
     assert isinstance(node.primitive, Attention)
     body = body_graph(node.primitive, node.input_types)
     sums = {accumulator(x.outputs[0].dtype) for x in body.nodes if isinstance(x.primitive, Contract)}
@@ -34,13 +34,13 @@ def _is_step(node: Node) -> bool:
 
 
 def result_order(axes: Axes, wanted: Sequence[int]) -> list[int]:
-    """The order in memory that a result's reader wants, but with its rows in one piece."""
+    """The layout that a result's consumer wants, but with each row contiguous."""
     return sorted(wanted, key=lambda axis: axes[axis] == WIDTH)
 
 
 def attention_kernel(call: PrimitiveCall) -> tuple[Kernel, tuple[Argument, ...]]:
     builder = _AttentionBuilder(call)
-    return Kernel(tuple(builder.loops.values()), 1, tuple(builder.steps)), tuple(builder.arguments)
+    return Kernel(tuple(builder.score_sizes.values()), 1, tuple(builder.steps)), tuple(builder.arguments)
 
 
 class _AttentionBuilder(Instructions):
@@ -49,13 +49,13 @@ class _AttentionBuilder(Instructions):
         attention = call.primitive
         assert isinstance(attention, Attention)
         self.queries = attention.queries
-        self.loops = attention.loops(*(view.shape for view in call.operands))
+        self.score_sizes = attention.score_sizes(*(view.shape for view in call.operands))
         body = body_graph(attention, tuple(view.type for view in call.operands))
-        places = zip(
+        views = zip(
             (*call.operands, *call.targets), (*attention.operand_axes, *attention.result_axes), strict=True
         )
-        self.places: dict[Value, tuple[View, Axes]] = dict(
-            zip((*body.inputs, *body.outputs), places, strict=True)
+        self.views: dict[Value, tuple[View, Axes]] = dict(
+            zip((*body.inputs, *body.outputs), views, strict=True)
         )
         self.computed: dict[Value, int] = {}
         self.add_all(body)
@@ -66,14 +66,14 @@ class _AttentionBuilder(Instructions):
 
     def add(self, node: Node, dtype: np.dtype) -> int:
         match node.primitive:
-            case Contract() if node.outputs[0] in self.places:
-                scores, other = sorted(node.inputs, key=self.places.__contains__)
+            case Contract() if node.outputs[0] in self.views:
+                scores, other = sorted(node.inputs, key=self.views.__contains__)
                 weights = self.converted(self.computed[scores], dtype, accumulator(dtype))
-                return self.step("weigh", dtype, weights, **self.rows(node.outputs[0], other))
+                return self.step("pv_matmul", dtype, weights, **self.rows(node.outputs[0], other))
             case Contract():
-                factors = sorted(node.inputs, key=lambda value: self.queries not in self.places[value][1])
-                product = self.step("product", dtype, **self.rows(*factors))
-                return self.converted(product, accumulator(dtype), dtype)
+                factors = sorted(node.inputs, key=lambda value: self.queries not in self.views[value][1])
+                matmul = self.step("matmul", dtype, **self.rows(*factors))
+                return self.converted(matmul, accumulator(dtype), dtype)
             case Constant(value):
                 return self.step("literal", dtype, literal=value.read().tobytes())
         operands = list(map(self.read, node.inputs))
@@ -95,14 +95,14 @@ class _AttentionBuilder(Instructions):
         return self.step("load", value.dtype, accesses=(self.access(value),))
 
     def access(self, value: Value) -> Access:
-        view, axes = self.places[value]
+        view, axes = self.views[value]
         strides = {axis: stride for axis, size, stride in zip(axes, *view[2:], strict=True) if size > 1}
-        return Access(self.argument(view), tuple(strides.get(axis, 0) for axis in self.loops))
+        return Access(self.argument(view), tuple(strides.get(axis, 0) for axis in self.score_sizes))
 
     def rows(self, *values: Value) -> dict[str, Any]:
         """The details of a step that walks along the rows of two tensors."""
-        places: Sequence[tuple[View, Axes]] = [self.places[value] for value in values]
+        views: Sequence[tuple[View, Axes]] = [self.views[value] for value in values]
         (width, first), (_, second) = (
-            (view.shape[axes.index(WIDTH)], view.strides[axes.index(WIDTH)]) for view, axes in places
+            (view.shape[axes.index(WIDTH)], view.strides[axes.index(WIDTH)]) for view, axes in views
         )
         return {"accesses": tuple(map(self.access, values)), "depth": KLoop(width, (first, second))}

@@ -1,4 +1,4 @@
-"""Several collectives of one kind as one, in two halves, between which the rank computes."""
+"""Bucketed asynchronous collectives: several of one kind as a start and a finish, with compute in between."""
 
 from dataclasses import dataclass
 
@@ -10,10 +10,10 @@ Joinable = AllGather | AllReduce | ReduceScatter
 
 @dataclass(frozen=True)
 class StartBucket(Collective):
-    """It takes an operand for each part, and gives the room that holds what is sent and what will arrive."""
+    """Starts a bucket: takes an operand for each part, and returns the bucket's send and receive buffer."""
 
     number: int
-    """Tells a graph's buckets apart."""
+    """The bucket's id in its graph."""
     parts: tuple[Joinable, ...]
 
     def infer(self, *operands: TensorType) -> TensorType:
@@ -23,11 +23,11 @@ class StartBucket(Collective):
 
 @dataclass(frozen=True)
 class FinishBucket(Collective):
-    """It takes the room, and gives the result of each part."""
+    """Waits for a bucket: takes its buffer, and returns the result of each part."""
 
     number: int
     parts: tuple[Joinable, ...]
     types: tuple[TensorType, ...]
 
-    def infer(self, room: TensorType) -> tuple[TensorType, ...]:
+    def infer(self, buffer: TensorType) -> tuple[TensorType, ...]:
         return self.types

@@ -1,7 +1,7 @@
-"""Convolution and its gradients as products of overlapping views, with the channels last in memory.
+"""Convolution and its gradients as implicit GEMMs over overlapping views, in a channels-last layout.
 
-No window is copied out, and no padding is stored: the views reach past the image, and bounds on the summed
-loops leave out the terms that lie there.
+No window is copied out (im2col), and no padding is stored: the views reach past the image, and bounds on the K loops
+leave out the terms that lie there.
 """
 
 from __future__ import annotations
@@ -27,7 +27,7 @@ if TYPE_CHECKING:
     from .translation import Translator
 
 # The other loops are n for the batch, g for groups, and c and o for the channels in and out.
-_PLACES, _TAPS = "XYZ", "xyz"
+_PIXELS, _TAPS = "XYZ", "xyz"
 
 
 @dataclass(frozen=True)
@@ -45,7 +45,7 @@ class _WindowLoop:
         return self.start + (self.count - 1) * self.stride + (self.size - 1) * self.dilation + 1
 
     def swapped(self) -> _WindowLoop:
-        """With the windows in the part of the taps."""
+        """The same walk, with the roles of windows and taps exchanged."""
         return _WindowLoop(self.start, self.size, self.dilation, self.count, self.stride)
 
     def bounds(self, length: int) -> View:
@@ -69,16 +69,16 @@ def convolve(translator: Translator, convolution: Convolution, a: View, b: View,
 
 
 def _features(translator: Translator, walks: Sequence[_WindowLoop], image: View, kernel: View) -> View:
-    places, taps = _PLACES[: len(walks)], _TAPS[: len(walks)]
+    pixels, taps = _PIXELS[: len(walks)], _TAPS[: len(walks)]
     unfolded, bounds = _unfolded(translator, image, walks)
-    factors = (unfolded, f"ngc{places}{taps}"), (kernel, f"goc{taps}")
-    limits = {taps[axis]: (table, places[axis]) for axis, table in bounds.items()}
-    return _product(translator, factors, limits, f"n{places}go", f"{taps}c", f"ngo{places}")
+    factors = (unfolded, f"ngc{pixels}{taps}"), (kernel, f"goc{taps}")
+    limits = {taps[axis]: (table, pixels[axis]) for axis, table in bounds.items()}
+    return _matmul(translator, factors, limits, f"n{pixels}go", f"{taps}c", f"ngo{pixels}")
 
 
 def _kernel(translator: Translator, walks: Sequence[_WindowLoop], image: View, features: View) -> View:
-    """The features slide over the image as a kernel would, with a window for each tap."""
-    places, taps = _PLACES[: len(walks)], _TAPS[: len(walks)]
+    """The weight gradient: the features slide over the image as a kernel would, with a window for each tap."""
+    pixels, taps = _PIXELS[: len(walks)], _TAPS[: len(walks)]
     unfolded, bounds = _unfolded(translator, image, [walk.swapped() for walk in walks])
     if not bounds and all(walk.size == 1 for walk in walks):
         # The pixels that a stride picks are few, and side by side they make a plain matrix.
@@ -87,27 +87,32 @@ def _kernel(translator: Translator, walks: Sequence[_WindowLoop], image: View, f
             translator.assign(picked := Buffer.in_order(unfolded.type, order), unfolded)
             unfolded = picked
     features = translator.laid_out(features, _channels_last(features))
-    factors = (unfolded, f"ngc{taps}{places}"), (features, f"ngo{places}")
-    limits = {places[axis]: (table, taps[axis]) for axis, table in bounds.items()}
-    return _product(translator, factors, limits, f"goc{taps}", f"n{places}", f"goc{taps}")
+    factors = (unfolded, f"ngc{taps}{pixels}"), (features, f"ngo{pixels}")
+    limits = {pixels[axis]: (table, taps[axis]) for axis, table in bounds.items()}
+    return _matmul(translator, factors, limits, f"goc{taps}", f"n{pixels}", f"goc{taps}")
 
 
 def _image(
     translator: Translator, walks: Sequence[_WindowLoop], kernel: View, features: View, result: TensorType
 ) -> View:
-    """Pixels a stride apart are reached by the same taps, so each such phase is a convolution of stride 1:
-    of the features with those taps, reversed."""
+    """The input gradient, by polyphase decomposition.
+
+    Pixels a stride apart are reached by the same taps, so each such phase is a convolution of stride 1: of the features
+    with those taps, reversed.
+    """
     image = Buffer.in_order(result, _channels_last(features))
     kernel = kernel.transposed([0, 2, 1, *range(3, len(kernel.shape))])
     for phases in itertools.product(*(range(walk.stride) for walk in walks)):
         pixels, taps, back = image, kernel, []
         for axis, (walk, phase) in enumerate(zip(walks, phases, strict=True), 3):
-            place, common = phase - walk.start, math.gcd(walk.stride, walk.dilation)
-            reaching = [tap for tap in range(walk.size) if (place - tap * walk.dilation) % walk.stride == 0]
+            position, common = phase - walk.start, math.gcd(walk.stride, walk.dilation)
+            reaching = [
+                tap for tap in range(walk.size) if (position - tap * walk.dilation) % walk.stride == 0
+            ]
             last = max(reaching, default=0)
             pixels = pixels.sliced(axis, range(phase, image.shape[axis], walk.stride))
             taps = taps.sliced(axis, range(last, -1, -walk.stride // common)[: len(reaching)])
-            first = (place - last * walk.dilation) // walk.stride
+            first = (position - last * walk.dilation) // walk.stride
             back.append(_WindowLoop(first, pixels.shape[axis], 1, len(reaching), walk.dilation // common))
         if not (pixels.size and taps.size):
             translator.assign(pixels, View.filled(pixels.type, 0))
@@ -159,7 +164,7 @@ def _padded(translator: Translator, image: View, walks: Sequence[_WindowLoop]) -
     return padded
 
 
-def _product(
+def _matmul(
     translator: Translator,
     factors: Sequence[tuple[View, str]],
     bounds: dict[str, tuple[View, str]],
@@ -167,13 +172,13 @@ def _product(
     summed: str,
     result: str,
 ) -> View:
-    """As `Translator.product`, with bounds for some of the summed loops."""
+    """Like `Translator.matmul`, with bounds for some of the K loops."""
     sizes = {letter: size for x, letters in factors for letter, size in zip(letters, x.shape, strict=True)}
     a, b = (x.along(letters, summed, sizes) for x, letters in factors)
     windows = factors[0][0].along(factors[0][1], [loop for loop in loops if loop not in "go"], sizes)
     if not bounds and not KLoop.over(a, b).outer and len(windows.flattened().shape) == sizes["g"] == 1:
-        return translator.product(factors, loops, summed, result)  # It is a plain one, of matrices.
+        return translator.matmul(factors, loops, summed, result)  # a plain GEMM
     *outer, inner = zip(a.shape, zip(a.strides, b.strides, strict=True), strict=True)
     depth = KLoop(*inner, tuple(outer), tuple(map(summed.index, bounds)))
     wide = [x.along(letters, loops, sizes) for x, letters in (*factors, *bounds.values())]
-    return translator.apply("product", wide[0].type, *wide, depth=depth).along(loops, result, sizes)
+    return translator.apply("matmul", wide[0].type, *wide, depth=depth).along(loops, result, sizes)

@@ -1,4 +1,4 @@
-"""Results that are written straight to where they would otherwise be copied or added."""
+"""Copy elision: results that are written straight to where they would otherwise be copied or added."""
 
 from collections import defaultdict
 from collections.abc import Sequence
@@ -9,17 +9,17 @@ from .statements import Operation, PrimitiveCall, Statement
 from .views import Buffer, View
 
 
-def written_in_place(actions: Sequence[Operation]) -> Sequence[Operation]:
-    attending = [x for x in actions if isinstance(x, PrimitiveCall) and isinstance(x.primitive, Attention)]
-    scatters = [x for x in actions if isinstance(x, Statement) and x.table and x.operation == "combine"]
+def written_in_place(operations: Sequence[Operation]) -> Sequence[Operation]:
+    attending = [x for x in operations if isinstance(x, PrimitiveCall) and isinstance(x.primitive, Attention)]
+    scatters = [x for x in operations if isinstance(x, Statement) and x.table and x.operation == "combine"]
     if not attending and not scatters:
-        return actions
-    rewrite = _InPlaceRewrite(actions)
+        return operations
+    rewrite = _InPlaceRewrite(operations)
     for call in attending:
         rewrite.changed[call] = replace(call, targets=tuple(map(rewrite.destination, call.targets)))
     for scatter in scatters:
         rewrite.scatter_onto_addend(scatter)
-    return list(filter(None, (rewrite.changed.get(action, action) for action in actions)))
+    return list(filter(None, (rewrite.changed.get(operation, operation) for operation in operations)))
 
 
 def _is_whole(view: View) -> bool:
@@ -27,20 +27,20 @@ def _is_whole(view: View) -> bool:
 
 
 class _InPlaceRewrite:
-    def __init__(self, actions: Sequence[Operation]) -> None:
-        self.place = {action: place for place, action in enumerate(actions)}
+    def __init__(self, operations: Sequence[Operation]) -> None:
+        self.position = {operation: position for position, operation in enumerate(operations)}
         self.changed: dict[Operation, Operation | None] = {}
-        self.readers: dict[Buffer, list[Operation]] = defaultdict(list)
-        self.writers: dict[Buffer, list[Operation]] = defaultdict(list)
-        for action in actions:
-            for view in action.operands:
-                self.readers[view.buffer].append(action)
-            for view in action.targets:
-                self.writers[view.buffer].append(action)
+        self.consumers: dict[Buffer, list[Operation]] = defaultdict(list)
+        self.producers: dict[Buffer, list[Operation]] = defaultdict(list)
+        for operation in operations:
+            for view in operation.operands:
+                self.consumers[view.buffer].append(operation)
+            for view in operation.targets:
+                self.producers[view.buffer].append(operation)
 
     def destination(self, result: View) -> View:
-        """Where a result of attention is copied to, such as its part of the gradient of a joint projection."""
-        match self.readers[result.buffer]:
+        """The view that a result of attention is copied to, such as its slice of a fused QKV projection's gradient."""
+        match self.consumers[result.buffer]:
             case [Statement("convert", target, (source,)) as copy] if (
                 _is_whole(source)
                 and (target.dtype, target.buffer.home) == (source.dtype, "arena")
@@ -52,18 +52,18 @@ class _InPlaceRewrite:
         return result
 
     def scatter_onto_addend(self, scatter: Statement) -> None:
-        """A tied embedding's gradient is a dense tensor plus a few rows, which need no table of their own."""
-        match self.readers[scatter.target.buffer]:
+        """Scatter straight into the dense tensor that the result is added to, as in a tied embedding's gradient."""
+        match self.consumers[scatter.target.buffer]:
             case [Statement("add", total, terms) as addition] if all(map(_is_whole, (total, *terms))):
                 dense = terms[terms[0].buffer is scatter.target.buffer].buffer
             case _:
                 return
-        match self.writers[dense]:
+        match self.producers[dense]:
             case [Statement() as first] if (
                 scatter.combine == "sum"
-                and self.readers[dense] == [addition]
+                and self.consumers[dense] == [addition]
                 and not first.accumulates
-                and self.place[first] < self.place[scatter]
+                and self.position[first] < self.position[scatter]
                 and self.changed.keys().isdisjoint((first, addition))
             ):
                 self.changed[addition] = None

@@ -30,7 +30,7 @@ def scatter(
         return untouched
     batch, features = primitive.batch, updates.shape[len(indices.shape) :]
     if math.prod(indices.shape[batch:]) == 1:
-        # One update a table, as in the gradient of a cross-entropy: a choice, which fuses with its users.
+        # One update per table, as in the gradient of a cross-entropy: a select, which fuses with its consumers.
         column = (*indices.shape[:batch], 1) + (1,) * len(features)
         index = translator.apply("convert", TensorType(indices.shape, INT64), indices).reshaped(column)
         update = updates.reshaped((*indices.shape[:batch], 1, *features))

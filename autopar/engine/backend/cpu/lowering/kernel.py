@@ -1,4 +1,4 @@
-"""Kernels: a fused group with its buffers left open, so that equal layers share one."""
+"""The kernel IR: a fusion group with its buffers as parameters, so that equal layers share one kernel."""
 
 import math
 from collections.abc import Callable
@@ -26,10 +26,10 @@ class Instruction(NamedTuple):
 
     Besides the elementwise functions and "convert", there are
 
-    - "literal", "position", "load" and "product", which make a value. A load with an operand is a gather;
+    - "literal", "position", "load" and "matmul", which produce a value. A load with an operand is a gather;
     - "reduce", which combines the values along a row;
     - "store" and "accumulate", which write one. An accumulation with a second operand is a scatter;
-    - "weigh", in attention: each row of the first access becomes the sum of the rows of the second, weighted
+    - "pv_matmul", attention's P·V: each row of the first access becomes the sum of the second's rows, weighted
       by the value. Rows lie along `depth`, and the sum is over the loops along which the first stays put.
       The sums of 16-bit floats are stored in float32.
     """
@@ -43,28 +43,28 @@ class Instruction(NamedTuple):
     depth: KLoop | None = None
     table: IndexedRows | None = None
     extent: int = 0
-    """How many elements an accumulation has to start at the neutral value."""
+    """How many elements an accumulation must first fill with the identity element."""
 
     @property
     def writes(self) -> bool:
-        return self.operation in ("store", "accumulate", "weigh")
+        return self.operation in ("store", "accumulate", "pv_matmul")
 
 
 @dataclass(frozen=True)
 class Kernel:
-    """The steps, for each point of a nest of loops. The last `row_loops` of them walk a row."""
+    """A loop nest and the steps of its body. The last `row_loops` loops walk a row."""
 
     loops: Shape
     row_loops: int
     steps: tuple[Instruction, ...]
 
     @property
-    def product(self) -> Instruction | None:
-        return next((step for step in self.steps if step.operation == "product"), None)
+    def matmul(self) -> Instruction | None:
+        return next((step for step in self.steps if step.operation == "matmul"), None)
 
     @property
     def is_attention(self) -> bool:
-        return any(step.operation == "weigh" for step in self.steps)
+        return any(step.operation == "pv_matmul" for step in self.steps)
 
     @property
     def argument_count(self) -> int:
@@ -97,7 +97,7 @@ def build_kernel(group: Group, is_needed: Callable[[Buffer], bool]) -> tuple[Ker
 
 
 class Instructions:
-    """A kernel's steps and arguments, each numbered when it first comes up."""
+    """A kernel's steps and arguments under construction. Value numbering merges equal ones (CSE)."""
 
     def __init__(self) -> None:
         self.steps: dict[Instruction, int] = {}
@@ -122,7 +122,7 @@ class _KernelBuilder(Instructions):
     def __init__(self, group: Group) -> None:
         super().__init__()
         self.size = group.size
-        self.loops = common_loops(group.size, group.cuts) or (1,)
+        self.loops = common_loops(group.size, group.splits) or (1,)
         self.computed: dict[View, int] = {}
 
     def strides(self, view: View) -> Strides:
@@ -153,8 +153,8 @@ class _KernelBuilder(Instructions):
                 counting = target._replace(strides=contiguous_strides(target.shape))
                 position = self.step("position", INT64, accesses=(Access(-1, self.strides(counting)),))
                 value = self.converted(position, INT64, dtype)
-            case "product":
-                value = self.step("product", dtype, accesses=self.accesses(*views), depth=statement.depth)
+            case "matmul":
+                value = self.step("matmul", dtype, accesses=self.accesses(*views), depth=statement.depth)
             case "gather":
                 table = self.accesses(views[0])
                 value = self.step("load", dtype, *operands, accesses=table, table=statement.table)

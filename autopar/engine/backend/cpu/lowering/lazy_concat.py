@@ -1,4 +1,4 @@
-"""Padded and joined tensors, kept in parts for as long as possible."""
+"""Lazy concat and pad: tensors that are kept in parts for as long as possible."""
 
 from __future__ import annotations
 
@@ -16,8 +16,8 @@ _LONGEST_STEP = 8
 class LazyConcat:
     """Zeros, with views laid on them along one axis.
 
-    The gradient of a split is a sum of pads. As a patchwork it needs no addition, and each part is
-    written straight to its place by the kernel that computes it.
+    The gradient of a split is a sum of pads. In this form it needs no addition, and each part is written straight to
+    its slice by the kernel that computes it.
     """
 
     type: TensorType
@@ -36,15 +36,15 @@ class LazyConcat:
         return LazyConcat(type, order.index(self.axis), patches)
 
     def joined(self, other: LazyConcat) -> LazyConcat | None:
-        """The sum of the two, if their patches keep apart."""
+        """The sum of the two, if their patches are disjoint."""
         if (self.type, self.axis) != (other.type, other.axis):
             return None
         both = LazyConcat(self.type, self.axis, self.patches + other.patches)
-        return both if both._in_turn() or both._interleaved() else None
+        return both if both._consecutive() or both._interleaved() else None
 
     def gaps(self, whole: View) -> Iterator[View]:
         """The parts of `whole` that no patch covers."""
-        if not self._in_turn():
+        if not self._consecutive():
             yield from self._interleaved_gaps(whole)
             return
         end = 0
@@ -57,7 +57,7 @@ class LazyConcat:
                 yield View(after.buffer, after.offset, shape, strides)
         yield whole.sliced(self.axis, range(end, whole.shape[self.axis]))
 
-    def _in_turn(self) -> bool:
+    def _consecutive(self) -> bool:
         return all(before[-1] < after[0] for before, after in itertools.pairwise(self._spans()))
 
     def _interleaved(self) -> bool:

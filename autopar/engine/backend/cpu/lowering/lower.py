@@ -1,4 +1,4 @@
-"""The stages from one rank's graph to its Program, in order."""
+"""The lowering passes from one rank's graph to its Program, in order."""
 
 import itertools
 from collections import defaultdict
@@ -19,7 +19,7 @@ from .views import Buffer
 
 
 def lower(graph: Graph) -> Program:
-    """It touches no tensor's data and makes no machine code, so the graph may be of any size."""
+    """Lower a graph. This reads no tensor's data and generates no machine code, so the graph may be of any size."""
     parts = outline(graph)
     (operations, inputs, state, outputs), accumulators = translate_parts(parts)
     groups = list(map(fuse, split_at_boundaries(written_in_place(without_dead(operations)))))
@@ -33,19 +33,19 @@ def lower(graph: Graph) -> Program:
 
 
 def calls_of(groups: list[Group]) -> tuple[Call, ...]:
-    readers: dict[Buffer, set[Group]] = defaultdict(set)
+    consumers: dict[Buffer, set[Group]] = defaultdict(set)
     for group in groups:
-        for action in group.actions:
-            for operand in action.operands:
-                readers[operand.buffer].add(group)
+        for operation in group.operations:
+            for operand in operation.operands:
+                consumers[operand.buffer].add(group)
 
     def call(group: Group) -> Call:
-        if isinstance(first := group.actions[0], PrimitiveCall):
+        if isinstance(first := group.operations[0], PrimitiveCall):
             is_attention = isinstance(first.primitive, Attention)
             return KernelCall(*attention_kernel(first), first.attributions) if is_attention else first
-        kernel, arguments = build_kernel(group, lambda x: x.home != "arena" or readers[x] != {group})
+        kernel, arguments = build_kernel(group, lambda x: x.home != "arena" or consumers[x] != {group})
         return KernelCall(
-            kernel, arguments, tuple(dict.fromkeys(action.attribution for action in group.actions))
+            kernel, arguments, tuple(dict.fromkeys(operation.attribution for operation in group.operations))
         )
 
     return tuple(map(call, groups))

@@ -1,4 +1,4 @@
-"""The parts of a step, in one arena.
+"""Lowering the parts of a step with a micro-batch loop into one arena.
 
 One micro-batch is lowered, and fused only within each part. The forward and the backward part then get a copy
 of their calls for each micro-batch that may be in flight, with its own slot for the saved activations.
@@ -61,8 +61,8 @@ def translate_parts(outline: Outline) -> tuple[Translation, list[Buffer]]:
             translator.write(targets, results[len(graph.outputs) :])
         for value, first in outline.accumulators.items() if part is Part.PROLOGUE else ():
             translator.assign(homes[value].view, View.filled(value.type, first))
-        translator.actions.append(_boundary())
-    return Translation(translator.actions, inputs, state, outputs), accumulators
+        translator.operations.append(_boundary())
+    return Translation(translator.operations, inputs, state, outputs), accumulators
 
 
 def split_at_boundaries(operations: Sequence[Operation]) -> list[list[Operation]]:

@@ -1,4 +1,4 @@
-"""The order in which a tensor's axes lie in memory, the outermost first."""
+"""Memory layouts: the order of a tensor's axes from major to minor, and its propagation."""
 
 from collections.abc import Iterator, Sequence
 
@@ -16,9 +16,9 @@ def memory_order(view: View) -> list[int]:
 
 
 def shared_order(tensors: Sequence[View | LazyConcat]) -> list[int]:
-    """That of those that aren't broadcast, if they agree, or else C's order.
+    """The layout of the tensors that aren't broadcast, if they agree, or else row-major.
 
-    A result that takes it is walked in step with them, so channels that a convolution put last stay last.
+    A result that takes it is walked in step with them, so a convolution's channels-last layout propagates.
     """
     views = [view for tensor in tensors for view in _whole_views(tensor)]
     long = {axis for axis in range(tensors[0].type.ndim) if all(view.shape[axis] > 1 for view in views)}
@@ -28,10 +28,10 @@ def shared_order(tensors: Sequence[View | LazyConcat]) -> list[int]:
     return [next(turns) if axis in moved else axis for axis in range(tensors[0].type.ndim)]
 
 
-def assembly_order(patchwork: LazyConcat) -> list[int]:
-    """A padded tensor keeps its order. Joined parts go into C's order, unless that would transpose them."""
-    order, plain = shared_order([patchwork]), list(range(patchwork.type.ndim))
-    return order if len(patchwork.patches) == 1 or order[-1] != plain[-1] else plain
+def assembly_order(lazy: LazyConcat) -> list[int]:
+    """The layout to materialize a lazy concat in. A pad keeps its own; a concat is row-major unless that transposes."""
+    order, plain = shared_order([lazy]), list(range(lazy.type.ndim))
+    return order if len(lazy.patches) == 1 or order[-1] != plain[-1] else plain
 
 
 def _whole_views(tensor: View | LazyConcat) -> Iterator[View]:
@@ -42,25 +42,25 @@ def _whole_views(tensor: View | LazyConcat) -> Iterator[View]:
         yield tensor
 
 
-def channels_last(ndim: int, places: int) -> list[int]:
-    """For `[batch, *channels, *lengths]`, with so many lengths."""
-    return [0, *range(ndim - places, ndim), *range(1, ndim - places)]
+def channels_last(ndim: int, spatial: int) -> list[int]:
+    """The channels-last layout of `[batch, *channels, *lengths]`, with `spatial` lengths."""
+    return [0, *range(ndim - spatial, ndim), *range(1, ndim - spatial)]
 
 
 def image_orders(graph: Graph) -> dict[Value, list[int]]:
-    """A forecast for the values that convolutions make and those that follow from them.
+    """The predicted layouts of convolutions' results and of the values that follow from them.
 
-    Ranks exchange these in this order. It depends on the whole graph alone, so they all agree on it.
+    Collectives move those in this layout. It depends only on the unsharded graph, so all ranks agree on it.
     """
-    places: dict[Value, int] = {}
+    spatial: dict[Value, int] = {}
     for node in graph.nodes:
         match node.primitive:
             case Convolution(windows, "image" | "features"):
-                places[node.outputs[0]] = len(windows)
+                spatial[node.outputs[0]] = len(windows)
             case Elementwise() | Cast() | Marker() | Reshape() | Slice() | Pad() | Concat():
-                for x in filter(places.__contains__, node.inputs):
-                    y, count = node.outputs[0], places[x]
+                for x in filter(spatial.__contains__, node.inputs):
+                    y, count = node.outputs[0], spatial[x]
                     keeps_axes = y.ndim == x.ndim and not isinstance(node.primitive, Reshape)
                     if keeps_axes or (y.ndim > count + 1 and y.shape[-count:] == x.shape[-count:]):
-                        places[y] = count
-    return {value: channels_last(value.ndim, count) for value, count in places.items()}
+                        spatial[y] = count
+    return {value: channels_last(value.ndim, count) for value, count in spatial.items()}

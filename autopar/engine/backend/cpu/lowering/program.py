@@ -1,4 +1,4 @@
-"""A rank's step as a flat list of calls."""
+"""The lowered program: a rank's step as flat lists of calls."""
 
 import functools
 from collections.abc import Mapping, Sequence
@@ -32,7 +32,7 @@ Call = KernelCall | PrimitiveCall
 @dataclass(frozen=True, eq=False, repr=False)
 class Program:
     parts: Mapping[Part, Sequence[Sequence[Call]]]
-    """The calls of each part, for each slot. A micro-batch has the slot of its number, modulo theirs."""
+    """The calls of each part, for each activation slot. Micro-batch `i` uses slot `i` modulo their number."""
     inputs: tuple[Buffer, ...]
     state: tuple[Buffer, ...]
     outputs: tuple[Buffer, ...]

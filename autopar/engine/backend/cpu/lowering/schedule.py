@@ -1,4 +1,4 @@
-"""What has to come before what, and a first order that respects it."""
+"""Dependence analysis of operations, dead code elimination, and an initial schedule."""
 
 from collections import defaultdict
 from collections.abc import Sequence
@@ -8,60 +8,64 @@ from .statements import Operation, PrimitiveCall, Statement
 from .views import Buffer
 
 Dependencies = dict[Operation, list[Operation]]
-"""For each action, in a valid order, those that must precede it."""
+"""The predecessors of each operation, in topological order."""
 
 MOMENT = 2.0**-20
-"""The time between an action and one that follows it at once. Nodes of the graph are 1 apart."""
+"""The time between an operation and one that follows it at once. Nodes of the graph are 1 apart."""
 
 
-def _is_ordered(action: Operation) -> bool:
-    return isinstance(action, PrimitiveCall) and action.primitive.has_effects
+def _is_ordered(operation: Operation) -> bool:
+    return isinstance(operation, PrimitiveCall) and operation.primitive.has_effects
 
 
-def _writes_result(action: Operation) -> bool:
-    return any(target.buffer.home != "arena" for target in action.targets)
+def _writes_result(operation: Operation) -> bool:
+    return any(target.buffer.home != "arena" for target in operation.targets)
 
 
-def without_dead(actions: Sequence[Operation]) -> list[Operation]:
+def without_dead(operations: Sequence[Operation]) -> list[Operation]:
     needed: set[Buffer] = set()
     kept = []
-    for action in reversed(actions):
-        if _writes_result(action) or _is_ordered(action) or any(x.buffer in needed for x in action.targets):
-            kept.append(action)
-            needed.update(operand.buffer for operand in action.operands)
+    for operation in reversed(operations):
+        if (
+            _writes_result(operation)
+            or _is_ordered(operation)
+            or any(x.buffer in needed for x in operation.targets)
+        ):
+            kept.append(operation)
+            needed.update(operand.buffer for operand in operation.operands)
     return kept[::-1]
 
 
-def find_dependencies(actions: Sequence[Operation]) -> Dependencies:
+def find_dependencies(operations: Sequence[Operation]) -> Dependencies:
     writers: dict[Buffer, list[Operation]] = defaultdict(list)
     readers: dict[Buffer, list[Operation]] = defaultdict(list)
     last_ordered: list[Operation] = []
     last_check: list[Operation] = []
     dependencies: Dependencies = {}
-    for action in actions:
-        before = [writer for operand in action.operands for writer in writers[operand.buffer]]
-        for target in action.targets:
+    for operation in operations:
+        before = [writer for operand in operation.operands for writer in writers[operand.buffer]]
+        for target in operation.targets:
             if target.buffer.home == "state":  # A step that refuses its input leaves the state as it was.
                 before += readers[target.buffer] + last_check
-            elif isinstance(action, Statement) and action.continues:
+            elif isinstance(operation, Statement) and operation.continues:
                 before += writers[target.buffer]
-            writers[target.buffer].append(action)
-        for operand in action.operands:
-            readers[operand.buffer].append(action)
-        if _is_ordered(action):
-            before, last_ordered = before + last_ordered, [action]
-        if isinstance(action, PrimitiveCall) and isinstance(action.primitive, CheckIndices):
-            before, last_check = before + last_check, [action]
-        dependencies[action] = list(dict.fromkeys(before))
+            writers[target.buffer].append(operation)
+        for operand in operation.operands:
+            readers[operand.buffer].append(operation)
+        if _is_ordered(operation):
+            before, last_ordered = before + last_ordered, [operation]
+        if isinstance(operation, PrimitiveCall) and isinstance(operation.primitive, CheckIndices):
+            before, last_check = before + last_check, [operation]
+        dependencies[operation] = list(dict.fromkeys(before))
     return dependencies
 
 
-def update_pass(actions: Sequence[Operation]) -> set[Operation]:
-    """What follows the last backward pass and is free to run earlier."""
-    computing = [action for action in actions if not _writes_result(action)]
-    last = next((action for action in reversed(computing) if action.attribution.tags.backward), None)
-    following = actions[actions.index(last) + 1 :] if last else ()
-    return {action for action in following if not _is_ordered(action)}
+def update_pass(operations: Sequence[Operation]) -> set[Operation]:
+    """The operations after the last backward pass that are free to run earlier."""
+    computing = [operation for operation in operations if not _writes_result(operation)]
+    last = next((operation for operation in reversed(computing) if operation.attribution.tags.backward), None)
+    following = operations[operations.index(last) + 1 :] if last else ()
+    return {operation for operation in following if not _is_ordered(operation)}
 
 
 def first_times(dependencies: Dependencies) -> dict[Operation, float]:
@@ -70,9 +74,9 @@ def first_times(dependencies: Dependencies) -> dict[Operation, float]:
     An optimizer's step size is then ready when the first gradient is, which lets the two fuse.
     """
     times: dict[Operation, float] = {}
-    for position, (action, before) in enumerate(dependencies.items(), 1):
-        if _writes_result(action) or (isinstance(action, Statement) and action.target.size == 1):
-            times[action] = max((times[earlier] for earlier in before), default=0) + MOMENT
+    for position, (operation, before) in enumerate(dependencies.items(), 1):
+        if _writes_result(operation) or (isinstance(operation, Statement) and operation.target.size == 1):
+            times[operation] = max((times[earlier] for earlier in before), default=0) + MOMENT
         else:
-            times[action] = position
+            times[operation] = position
     return times

@@ -1,4 +1,4 @@
-"""Statements: what a graph does, said as loops over views of buffers."""
+"""Statements, the loop-level IR: a graph's work as loops over views of buffers."""
 
 import math
 from dataclasses import dataclass
@@ -15,15 +15,17 @@ from .views import Buffer, View
 
 
 class KLoop(NamedTuple):
-    """The loop that a product sums over, and each operand's stride along it."""
+    """The K loop, which a matmul sums over, and each operand's stride along it."""
 
     size: int
     strides: tuple[int, int]
     outer: tuple[tuple[int, tuple[int, int]], ...] = ()
-    """The same for further loops around it, where no one stride walks all that is summed."""
+    """The sizes and strides of outer K loops, where no one stride walks all that is summed."""
     bounded: tuple[int, ...] = ()
-    """Which of the `loops` run only in part. For each, the product has one more operand: an int32 view of
-    the first index, which the index to stop at follows in memory."""
+    """The indices of the `loops` that have bounds.
+
+    For each, the matmul has one more operand: an int32 view of the first index, which the stop index follows in memory.
+    """
 
     @classmethod
     def over(cls, a: View, b: View) -> "KLoop":
@@ -61,7 +63,7 @@ class Statement:
 
     - "convert": a copy, to the target's dtype;
     - "position": `i` itself;
-    - "product": the sum over `depth` of the operands' products;
+    - "matmul": the sum over `depth` of the operands' products;
     - "gather": the first operand, moved along `table` by the second;
     - "combine": a reduction. The target's stride is 0 along what is reduced. In a scatter, it is moved
       along `table` by a second operand.
@@ -94,13 +96,13 @@ class Statement:
 
     @property
     def elementwise_operands(self) -> tuple[View, ...]:
-        """Those of which step `i` needs element `i` alone."""
-        return {"product": (), "gather": self.operands[1:]}.get(self.operation, self.operands)
+        """The operands of which iteration `i` needs only element `i`."""
+        return {"matmul": (), "gather": self.operands[1:]}.get(self.operation, self.operands)
 
 
 @dataclass(frozen=True, eq=False, slots=True)
 class PrimitiveCall:
-    """A primitive that no statement says: a collective, attention, or one that runs its reference kernel."""
+    """A primitive that isn't a statement: a collective, attention, or one that runs its reference kernel."""
 
     primitive: Primitive
     targets: tuple[View, ...]
@@ -137,7 +139,7 @@ GENERATED_FUNCTIONS = {
 
 
 def is_native(dtype: np.dtype) -> bool:
-    """Whether kernels compute with it, 16-bit floats by way of float32. They can copy any dtype."""
+    """Whether kernels compute in the dtype, 16-bit floats by way of float32. They can copy any dtype."""
     return dtype.kind in "biu" or (is_float(dtype) and dtype.itemsize <= 8)
 
 

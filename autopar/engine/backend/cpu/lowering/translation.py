@@ -1,4 +1,4 @@
-"""From a graph's nodes to statements: composites are opened, and rearrangements become views."""
+"""Translation of a graph's nodes to statements: composites are decomposed, and rearrangements become views."""
 
 import math
 from collections import defaultdict
@@ -37,7 +37,7 @@ Tensor = View | LazyConcat
 
 
 class Translation(NamedTuple):
-    actions: list[Operation]
+    operations: list[Operation]
     inputs: tuple[Buffer, ...]
     state: tuple[Buffer, ...]
     outputs: tuple[Buffer, ...]
@@ -45,9 +45,9 @@ class Translation(NamedTuple):
 
 class Translator:
     def __init__(self) -> None:
-        self.actions: list[Operation] = []
+        self.operations: list[Operation] = []
         self.attribution = Attribution()
-        self.users: dict[Value, list[Primitive]] = defaultdict(list)
+        self.consumers: dict[Value, list[Primitive]] = defaultdict(list)
         self.assembled: dict[LazyConcat, View] = {}
         self.relaid: dict[tuple[View, tuple[int, ...]], View] = {}
 
@@ -57,7 +57,7 @@ class Translator:
         tensors = dict(zip((*graph.inputs, *graph.state), operands, strict=True))
         for node in graph.nodes:
             for value in node.inputs:
-                self.users[value].append(node.primitive)
+                self.consumers[value].append(node.primitive)
         for node in graph.nodes:
             self.attribution = attribution or node.attribution
             results = self.node(node, [tensors[value] for value in node.inputs])
@@ -65,7 +65,7 @@ class Translator:
         return [tensors[value] for value in (*graph.outputs, *graph.updates)]
 
     def write(self, targets: Sequence[Buffer], results: Sequence[Tensor]) -> None:
-        """Every element of a buffer is written once at most, and the state only after its last reader."""
+        """Store the results. Each element is written once at most, and state only after its last consumer."""
         writes = []
         for buffer, result in zip(targets, map(self.view, results), strict=True):
             if result != buffer.view:
@@ -96,7 +96,7 @@ class Translator:
             homes = ("arena", "state")
             views = [x if x.is_contiguous and x.buffer.home in homes else self.copy(x) for x in views]
         targets = tuple(Buffer(value.type).view for value in node.outputs)
-        self.actions.append(PrimitiveCall(node.primitive, targets, tuple(views), self.attribution))
+        self.operations.append(PrimitiveCall(node.primitive, targets, tuple(views), self.attribution))
         return targets
 
     def rearrange(self, primitive: Primitive, operands: list[View]) -> Tensor | None:
@@ -148,8 +148,8 @@ class Translator:
                 return (
                     convolve(self, convolution, a, b, result) if a.size and b.size else View.filled(result, 0)
                 )
-            case Contract() as product, [a, b] if result.dtype.kind == "f":
-                return self.contract(product, a, b, node.outputs[0])
+            case Contract() as matmul, [a, b] if result.dtype.kind == "f":
+                return self.contract(matmul, a, b, node.outputs[0])
             case Gather(batch), [table, indices]:
                 return gather(self, batch, table, indices, result)
             case Scatter() as primitive, [updates, indices]:
@@ -159,7 +159,9 @@ class Translator:
     def emit(self, operation: str, target: View, *operands: View, **details: Any) -> None:
         if target.size:
             flat = tuple(operand.flattened() for operand in operands)
-            self.actions.append(Statement(operation, target.flattened(), flat, self.attribution, **details))
+            self.operations.append(
+                Statement(operation, target.flattened(), flat, self.attribution, **details)
+            )
 
     def apply(self, operation: str, result: TensorType, *operands: View, **details: Any) -> View:
         target = Buffer(result).view
@@ -223,33 +225,33 @@ class Translator:
         self.emit("combine", totals.broadcast(x.shape), x, combine=combine)
         return self.apply("convert", result, totals) if widen else totals
 
-    def contract(self, product: Contract, a: View, b: View, result: Value) -> View:
-        sizes = product.sizes(a.shape, b.shape)
+    def contract(self, matmul: Contract, a: View, b: View, result: Value) -> View:
+        sizes = matmul.sizes(a.shape, b.shape)
         if 0 in sizes.values():
             return View.filled(a.type.with_shape(result.shape), 0)
-        summed = [letter for letter in product.left if letter not in product.result]
-        factors = [(a, product.left), (b, product.right)]
-        wanted = "".join(product.result[axis] for axis in self.wanted_order(result))
+        summed = [letter for letter in matmul.left if letter not in matmul.result]
+        factors = [(a, matmul.left), (b, matmul.right)]
+        wanted = "".join(matmul.result[axis] for axis in self.wanted_order(result))
 
         if math.prod(sizes.values()) == max(a.size, b.size, result.type.size):
             # No element of the largest tensor is used twice, so there is nothing to gain from tiles.
-            tensors = (wanted, product.left, product.right)
+            tensors = (wanted, matmul.left, matmul.right)
             largest = max(tensors, key=lambda letters: math.prod(sizes[letter] for letter in letters))
             loops = list(dict.fromkeys([*largest, *sizes]))
             wide = [x.along(letters, loops, sizes) for x, letters in factors]
             terms = self.apply("multiply", wide[0].type, *wide)
             totals = self.reduce("sum", terms, tuple(1 if loop in summed else sizes[loop] for loop in loops))
-            return totals.along("".join(loops), product.result, sizes)
+            return totals.along("".join(loops), matmul.result, sizes)
 
         for side, (x, letters) in enumerate(factors):
             if len(x.along(letters, summed, sizes).flattened().shape) > 1:
                 order = [letter for letter in letters if letter not in summed] + summed
                 factors[side] = self.copy(x.along(letters, order, sizes)), "".join(order)
 
-        return self.product(factors, wanted, "".join(summed), product.result)
+        return self.matmul(factors, wanted, "".join(summed), matmul.result)
 
     def wanted_order(self, result: Value) -> Sequence[int]:
-        match self.users[result]:
+        match self.consumers[result]:
             case [Transpose(order)]:
                 return order
         return range(result.ndim)
@@ -259,19 +261,19 @@ class Translator:
             Buffer.in_order(_for_sums(value.type), result_order(axes, self.wanted_order(value)))
             for value, axes in zip(results, attention.result_axes, strict=True)
         ]
-        self.actions.append(PrimitiveCall(attention, tuple(targets), tuple(operands), self.attribution))
+        self.operations.append(PrimitiveCall(attention, tuple(targets), tuple(operands), self.attribution))
         return [self.converted(sums, value.dtype) for sums, value in zip(targets, results, strict=True)]
 
-    def product(self, factors: Sequence[tuple[View, str]], loops: str, summed: str, result: str) -> View:
-        """The factors' axes are named by letters. The result's are `result`, and lie in the order `loops`."""
+    def matmul(self, factors: Sequence[tuple[View, str]], loops: str, summed: str, result: str) -> View:
+        """Emit a matmul in einsum notation. The result's axes are `result`, and lie in memory in the order `loops`."""
         sizes = {
             letter: size for x, letters in factors for letter, size in zip(letters, x.shape, strict=True)
         }
         depth = KLoop.over(*(x.along(letters, summed, sizes) for x, letters in factors))
         wide = [x.along(letters, loops, sizes) for x, letters in factors]
-        return self.apply("product", wide[0].type, *wide, depth=depth).along(loops, result, sizes)
+        return self.apply("matmul", wide[0].type, *wide, depth=depth).along(loops, result, sizes)
 
 
 def _for_sums(result: TensorType) -> TensorType:
-    """16-bit floats are added up in float32, and rounded once."""
+    """The type in which a result is accumulated: 16-bit floats are summed in float32, and rounded once."""
     return TensorType(result.shape, accumulator(result.dtype))

@@ -39,7 +39,7 @@ class Buffer:
 
 
 class View(NamedTuple):
-    """Element `i` is the buffer's element `offset + sum(i * strides)`."""
+    """A strided view: element `i` is the buffer's element `offset + sum(i * strides)`."""
 
     buffer: Buffer
     offset: int
@@ -83,7 +83,7 @@ class View(NamedTuple):
         return View(self.buffer, self.offset, (*starts.shape, window.size), (*starts.strides, within))
 
     def along(self, letters: Sequence[str], loops: Sequence[str], sizes: Mapping[str, int]) -> View:
-        """Its axes being named `letters`, the view as the nest of `loops` sees it."""
+        """The view as the loop nest `loops` sees it, given that its axes are named `letters`."""
         strides = dict(zip(letters, self.strides, strict=True))
         shape = tuple(sizes[loop] for loop in loops)
         return View(self.buffer, self.offset, shape, tuple(strides.get(loop, 0) for loop in loops))
@@ -95,21 +95,21 @@ class View(NamedTuple):
         return View(self.buffer, self.offset, shape, (0,) * (len(shape) - len(own)) + tuple(own))
 
     def with_axes(self, axis: int, sizes: Shape) -> View:
-        """With new axes before `axis`, along which it doesn't vary."""
+        """The view with new broadcast axes before `axis`."""
         shape = self.shape[:axis] + sizes + self.shape[axis:]
         strides = self.strides[:axis] + (0,) * len(sizes) + self.strides[axis:]
         return View(self.buffer, self.offset, shape, strides)
 
     def flattened(self) -> View:
-        """The same elements in the same order, on the fewest axes. Equal walks give equal views."""
+        """The view with its axes coalesced as far as possible. Equal walks give equal views."""
         return View(self.buffer, self.offset, *merge_axes(self.shape, self.strides))
 
-    def cuts(self) -> set[int]:
-        """How many elements lie inside each axis: where a walk over the view changes its stride."""
+    def splits(self) -> set[int]:
+        """The number of elements inside each axis: the points at which a walk over the view changes its stride."""
         return {math.prod(self.shape[axis:]) for axis in range(1, len(self.shape))}
 
     def reshaped(self, shape: Shape) -> View | None:
-        """None if no strides can say it."""
+        """The reshaped view, or None if no strides can express it."""
         if 0 in shape:
             return View(self.buffer, 0, shape, (0,) * len(shape))
         axes = list(zip(*merge_axes(self.shape, self.strides), strict=True))
@@ -143,9 +143,9 @@ def merge_axes(shape: Sequence[int], strides: Sequence[int]) -> tuple[Shape, Str
     return tuple(sizes), tuple(steps)
 
 
-def common_loops(size: int, cuts: Iterable[int]) -> Shape | None:
-    """The nest of loops over `size` elements that has all these cuts, if there is one."""
-    edges = list(itertools.pairwise(sorted({1, size, *cuts}, reverse=True)))
+def common_loops(size: int, splits: Iterable[int]) -> Shape | None:
+    """The loop nest over `size` elements that has all these split points, if there is one."""
+    edges = list(itertools.pairwise(sorted({1, size, *splits}, reverse=True)))
     if any(outer % inner for outer, inner in edges):
         return None
     return tuple(outer // inner for outer, inner in edges)

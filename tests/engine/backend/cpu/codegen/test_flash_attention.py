@@ -97,14 +97,14 @@ def compiled(function, inputs):
 
 
 def attention_kernels(step):
-    return [call for call in step.program.calls if "weigh" in call.name]
+    return [call for call in step.program.calls if "pv_matmul" in call.name]
 
 
 def check(step, inputs, target=None, threads=1, tolerance=1e-4):
     graph = step.captured.graph
     state = [np.full(value.shape, 7, value.dtype) for value in graph.state]
     expected = evaluate(graph, [*inputs, *state])
-    found = CpuExecutable(step.program, None, target, threads=threads, piece_cost=0).run(inputs, state)
+    found = CpuExecutable(step.program, None, target, threads=threads, task_cost=0).run(inputs, state)
     for result, wanted in zip(found, expected, strict=False):
         np.testing.assert_allclose(result.astype(float), wanted.astype(float), tolerance, tolerance)
 
@@ -270,7 +270,7 @@ def test_a_pin_within_is_honoured():
     autopar.set_auto_parallel_context(parallel_mode="semi_auto_parallel", device_num=2, full_batch=True)
     mix = ops.BatchMatMul().shard(((1, 1, 1, 2), (1, 1, 2, 1)))
     step = compiled(lambda q, k, v: mix(ops.softmax(SCORES["divide"](q, k)), v), inputs_for()[:3])
-    assert any("product over 50" in call.name for call in step.program.calls)
+    assert any("matmul over 50" in call.name for call in step.program.calls)
 
 
 def test_raw_scores_may_have_a_product_of_their_own():

@@ -60,7 +60,7 @@ def check(convolution, arrays, target, threads=1, shapes=None):
     graph = trace(function, [TensorType(array.shape, array.dtype) for array in arrays])
     program = lower(graph)
     assert all(isinstance(call, KernelCall) for call in program.calls)
-    results = CpuExecutable(program, None, target, threads, piece_cost=0).run(arrays, [])
+    results = CpuExecutable(program, None, target, threads, task_cost=0).run(arrays, [])
     for result, expected in zip(results, evaluate(graph, arrays), strict=True):
         np.testing.assert_array_equal(result, expected)
 

@@ -104,7 +104,7 @@ def test_no_data_is_touched():
     huge = TensorType((1 << 24, 1 << 24), FLOAT32)
     program = lower(trace(lambda x: [contract("ik,kj->ij", tanh(x), Value(huge, Unreadable()))], [huge]))
     assert program.arena_bytes == huge.nbytes
-    assert f"product over {1 << 24}" in str(program)
+    assert f"matmul over {1 << 24}" in str(program)
 
 
 def test_a_tied_vocabulary_needs_one_buffer_of_logits_and_one_of_gradients():

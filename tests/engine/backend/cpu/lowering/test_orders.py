@@ -28,7 +28,7 @@ GRAPH = trace(joined_branches, [TensorType(shape, np.dtype(np.float32)) for shap
 
 def test_nothing_is_copied_to_pad_join_or_transpose():
     large = [call.kernel for call in lower(GRAPH).calls if math.prod(call.kernel.loops) > 16]
-    assert [bool(kernel.product) for kernel in large] == [True, True]
+    assert [bool(kernel.matmul) for kernel in large] == [True, True]
 
 
 def test_the_forecast_follows_reshapes_and_joins():

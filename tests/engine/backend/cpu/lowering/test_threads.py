@@ -5,7 +5,7 @@ import pytest
 
 from autopar.engine.backend.cpu.executable import CpuExecutable
 from autopar.engine.backend.cpu.lowering import lower
-from autopar.engine.backend.cpu.lowering.threads import share_out
+from autopar.engine.backend.cpu.lowering.threads import parallelize
 from autopar.engine.ir.builder import evaluate, trace
 from autopar.engine.ir.primitives.contraction import Contract
 from autopar.engine.ir.primitives.indexing import Scatter
@@ -24,7 +24,7 @@ def shared_out(function, shapes, threads):
     executable, expected = CpuExecutable(program, None, threads=threads), evaluate(graph, arrays)
     for _ in range(20):
         np.testing.assert_array_equal(executable.run(arrays, []), expected)
-    return [[piece.kernel.loops for piece in phase] for phase in share_out(program.calls[0], threads)]
+    return [[task.kernel.loops for task in region] for region in parallelize(program.calls[0], threads)]
 
 
 def test_small_kernels_stay_whole():
@@ -32,8 +32,8 @@ def test_small_kernels_stay_whole():
 
 
 @pytest.mark.parametrize(("rows", "columns", "piece"), [(1024, 16, (512, 16)), (16, 1024, (16, 512))])
-def test_a_product_is_cut_along_its_larger_operand(rows, columns, piece):
-    assert shared_out(Contract("ik", "kj", "ij"), [(rows, 256), (256, columns)], 2) == [[piece] * 2]
+def test_a_product_is_cut_along_its_larger_operand(rows, columns, task):
+    assert shared_out(Contract("ik", "kj", "ij"), [(rows, 256), (256, columns)], 2) == [[task] * 2]
 
 
 def test_many_threads_cut_two_loops():
@@ -53,5 +53,5 @@ def test_pieces_that_add_into_the_same_elements_get_copies():
 
 
 def test_a_scatter_into_a_large_table_is_cut_by_columns():
-    *_, pieces = shared_out(Scatter(5000, 0, "sum"), [(1000, 256), (1000,)], 2)
-    assert pieces == [(1000, 128)] * 2
+    *_, tasks = shared_out(Scatter(5000, 0, "sum"), [(1000, 256), (1000,)], 2)
+    assert tasks == [(1000, 128)] * 2

@@ -1,7 +1,7 @@
-"""The Python state that a path under a tensor condition can change, and finding out what it did change.
+"""Side-effect tracking: the mutable Python state that a path under a tensor condition can reach and change.
 
-Both paths of a branch are traced, though only one will run. So what the first changed must be put back
-before the second, and afterwards be joined, or else refused: a list that grew would be silently wrong.
+Both paths of a branch are traced, though only one will run. So the first one's changes must be rolled back before the
+second, and afterwards be joined or rejected: a list that grew would be silently wrong.
 """
 
 import functools
@@ -22,11 +22,11 @@ UNBOUND: Any = type("Unbound", (), {"__repr__": lambda self: "no value"})()
 _ENGINE = __name__.rsplit(".", 2)[0]
 _PACKAGE = __name__.partition(".")[0] + "."
 _LARGEST_ARRAY = 1 << 20
-"""Bytes. Larger NumPy arrays would take too long to watch at every branch."""
+"""In bytes. Larger NumPy arrays would take too long to hash at every branch."""
 
 
-class Place:
-    """Somewhere that holds something. `name` is how the user's code reached it."""
+class Location:
+    """A mutable location in Python's state. `name` is how the user's code reached it."""
 
     can_join = True
 
@@ -52,8 +52,8 @@ class Place:
         return type(other) is type(self) and other.holder is self.holder
 
 
-class Cell(Place):
-    """A variable of a function."""
+class Cell(Location):
+    """A function's variable, held in a closure cell."""
 
     def get(self) -> Any:
         try:
@@ -67,7 +67,7 @@ class Cell(Place):
             del self.holder.cell_contents
 
 
-class Global(Place):
+class Global(Location):
     can_join = False
 
     def get(self) -> Any:
@@ -80,7 +80,7 @@ class Global(Place):
         return super().__eq__(other) and other.name == self.name
 
 
-class _List(Place):
+class _List(Location):
     def get(self) -> list[Any]:
         return list(self.holder)
 
@@ -99,7 +99,7 @@ class _Set(_List):
     can_join = False
 
 
-class _Dict(Place):
+class _Dict(Location):
     def get(self) -> dict[Any, Any]:
         return dict(self.holder)
 
@@ -115,7 +115,7 @@ class _Dict(Place):
 
 
 class _Attributes(_Dict):
-    """Of an object or a class, which outlives the graph, and so can't be left holding a traced value."""
+    """The attributes of an object or a class. It outlives the graph, so it can't be left holding a traced value."""
 
     can_join = False
 
@@ -128,7 +128,7 @@ class _Attributes(_Dict):
         yield from ((f"{self.name}.{key}", item) for key, item in self.get().items() if key != "__builtins__")
 
 
-class _Array(Place):
+class _Array(Location):
     can_join = False
 
     def get(self) -> int:
@@ -153,17 +153,17 @@ def cells_of(function: Any) -> list[Cell]:
     return list(map(Cell, cells, function.__code__.co_freevars))
 
 
-def snapshot(*roots: Any) -> dict[Place, Any]:
-    """What is now in each place that can be reached from `roots`."""
-    return {place: place.get() for place in _reachable(roots) if isinstance(place, Place)}
+def snapshot(*roots: Any) -> dict[Location, Any]:
+    """The current content of each location that is reachable from `roots`."""
+    return {location: location.get() for location in _reachable(roots) if isinstance(location, Location)}
 
 
 def tensors_held_by(*roots: Any) -> list[Variable]:
     return [found for found in _reachable(roots) if isinstance(found, Variable)]
 
 
-def _reachable(roots: Iterable[Any]) -> Iterator[Place | Variable]:
-    places: set[Place] = set()
+def _reachable(roots: Iterable[Any]) -> Iterator[Location | Variable]:
+    locations: set[Location] = set()
     seen: dict[int, Any] = {}
     pending = deque(("", root) for root in roots)
     while pending:
@@ -175,11 +175,11 @@ def _reachable(roots: Iterable[Any]) -> Iterator[Place | Variable]:
             yield item
             continue
         pending += ((name, part) for part in _fixed_parts(item))
-        for place in _places_in(item, name):
-            if place not in places:
-                places.add(place)
-                yield place
-                pending += place.inside()
+        for location in _locations_in(item, name):
+            if location not in locations:
+                locations.add(location)
+                yield location
+                pending += location.inside()
 
 
 def _fixed_parts(item: Any) -> Iterable[Any]:
@@ -196,23 +196,23 @@ def _fixed_parts(item: Any) -> Iterable[Any]:
     return item if isinstance(item, tuple) else ()
 
 
-def _places_in(item: Any, name: str) -> Iterable[Place]:
+def _locations_in(item: Any, name: str) -> Iterable[Location]:
     if isinstance(item, FunctionType):
         codes = codes_in(item.__code__) if is_users_file(item.__code__.co_filename) else ()
         return [
             *cells_of(item),
             *(Global(item.__globals__, used) for code in codes for used in code.co_names),
         ]
-    for kind, place in ((list | deque, _List), (dict, _Dict), (set, _Set)):
+    for kind, location in ((list | deque, _List), (dict, _Dict), (set, _Set)):
         if isinstance(item, kind):
-            return [place(item, name)]
+            return [location(item, name)]
     if isinstance(item, np.ndarray):
         return [_Array(item, name)] if item.nbytes <= _LARGEST_ARRAY else []
     return [_Attributes(item, name)] if _has_users_state(item) else []
 
 
 def _has_users_state(item: Any) -> bool:
-    """Other libraries' objects, loggers for one, change in ways that don't matter."""
+    """Whether to track the object. Those of other libraries, such as loggers, change in ways that don't matter."""
     if isinstance(item, ModuleType):
         return _is_users_module(item.__name__)
     if isinstance(item, type):

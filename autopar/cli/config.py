@@ -20,7 +20,7 @@ from .launch.launcher import MAX_RANKS
 
 VERSION = 1
 FIELD = re.compile(r"\{(\w[\w .-]*)\}")
-"""In `data.text`, `data.prompt` and `data.answer`: the place for what a line of JSON has under a key."""
+"""A placeholder in `data.text`, `data.prompt` or `data.answer`, for a record's value under a key."""
 
 _CHOICES = {
     "model.family": ("gpt", "llama"),
@@ -86,7 +86,7 @@ class Train(msgspec.Struct, frozen=True):
     batch: Size = 16
     accumulate: Size = 1
     learning_rate: Rate | None = None
-    """`load_job` fills in one that suits the kind of job."""
+    """If None, `load_job` fills in a rate that suits the kind of job."""
     warmup: Share = 0.1
     decay: str = "linear"
     clip_norm: Rate = 0.0
@@ -117,7 +117,7 @@ class Parallel(msgspec.Struct, frozen=True):
     gradient_compression: str = "none"
 
 
-class Job(msgspec.Struct, frozen=True):
+class JobConfig(msgspec.Struct, frozen=True):
     version: Annotated[int, Meta(ge=1)] = 1
     model: Model = Model()
     lora: Lora = Lora()
@@ -128,7 +128,7 @@ class Job(msgspec.Struct, frozen=True):
     parallel: Parallel = Parallel()
 
 
-def load_job(path: Path, changes: Sequence[str] = ()) -> Job:
+def load_job(path: Path, changes: Sequence[str] = ()) -> JobConfig:
     """The job in this file, with each KEY=VALUE of `changes` applied."""
     job = _checked(read_toml(path), str(path), path.parent)
     for change in changes:
@@ -148,21 +148,21 @@ def load_job(path: Path, changes: Sequence[str] = ()) -> Job:
     return job
 
 
-def load_without_devices(path: Path) -> Job:
-    """A run's job but for [parallel], whose cluster file may be gone by now."""
+def load_without_devices(path: Path) -> JobConfig:
+    """A run's job without [parallel], whose cluster file may be gone by now."""
     return _checked(read_toml(path) | {"parallel": {}}, str(path), path.parent)
 
 
-def as_toml(job: Job) -> str:
+def as_toml(job: JobConfig) -> str:
     table = msgspec.to_builtins(job)
     for key in _SIZES if job.model.pretrained else ():
         del table["model"][key]
     return msgspec.toml.encode(table).decode()
 
 
-def require_same_training(job: Job, earlier: Job, where: Path) -> None:
-    """A run goes on only as the job that it was."""
-    for section in Job.__struct_fields__[1:]:
+def require_same_training(job: JobConfig, earlier: JobConfig, where: Path) -> None:
+    """Refuse to resume a run with a config that would change its training."""
+    for section in JobConfig.__struct_fields__[1:]:
         for name, was in msgspec.structs.asdict(getattr(earlier, section)).items():
             key, now = f"{section}.{name}", getattr(getattr(job, section), name)
             if now != was and not key.startswith(_FREE_ON_RESUMING):
@@ -172,7 +172,7 @@ def require_same_training(job: Job, earlier: Job, where: Path) -> None:
                 )
 
 
-def _check_model(job: Job) -> None:
+def _check_model(job: JobConfig) -> None:
     if not job.model.pretrained:
         if job.lora.rank or job.model.revision:
             key = "lora.rank" if job.lora.rank else "model.revision"
@@ -211,11 +211,11 @@ def _check_sizes(model: Model) -> None:
         raise SettingsError("model.kv_heads: the 'gpt' family has as many as model.heads. Set it to 0.")
 
 
-def _checked(table: dict[str, Any], where: str, base: Path) -> Job:
+def _checked(table: dict[str, Any], where: str, base: Path) -> JobConfig:
     """The job, with its paths made absolute from `base`."""
     if isinstance(version := table.get("version"), int) and version > VERSION:
         raise SettingsError(f"{where}: version {version} is newer than this release reads. Upgrade autopar.")
-    job = convert(table, Job, where)
+    job = convert(table, JobConfig, where)
     for key, choices in _CHOICES.items():
         if (chosen := operator.attrgetter(key)(job)) not in choices:
             raise SettingsError(f"{where}: {key}: expected one of {', '.join(choices)}; got {chosen!r}")
@@ -236,7 +236,7 @@ def _checked(table: dict[str, Any], where: str, base: Path) -> Job:
     return replace(job, model=model, lora=lora, data=data, parallel=parallel)
 
 
-def _changed(job: Job, change: str) -> dict[str, Any]:
+def _changed(job: JobConfig, change: str) -> dict[str, Any]:
     try:
         change.encode()
     except UnicodeEncodeError:

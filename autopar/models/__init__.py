@@ -1,4 +1,4 @@
-"""Models, written for one device like any user's."""
+"""The bundled models, written for one device like any user's."""
 
 from .._namespace import publish
 from .decoding import *

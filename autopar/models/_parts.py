@@ -1,4 +1,4 @@
-"""What the language models share."""
+"""The layers, initializers and checks that the language models share."""
 
 import functools
 import math
@@ -47,12 +47,12 @@ def activation_named(name: str) -> nn.Cell:
 
 
 def output_gain(layers: int) -> float:
-    """For the last matrix of a residual branch, so that each block starts close to the identity."""
+    """The initializer's gain for the last matrix of a residual branch, so that each block starts near the identity."""
     return 0.1 / math.sqrt(layers)
 
 
 def logits(x: Tensor, head: nn.Dense | None, tokens: nn.Embedding) -> Tensor:
-    """A model without a head of its own scores each token by its embedding."""
+    """The output projection: the model's head, or without one the tied embedding."""
     return ops.dense(x, tokens.embedding_table) if head is None else head(x)
 
 

@@ -1,4 +1,4 @@
-"""Sampling from a language model, a token at a time, with the keys and values of earlier tokens kept."""
+"""Autoregressive decoding with a KV cache, and sampling."""
 
 import contextvars
 from collections.abc import Iterator, Sequence
@@ -13,12 +13,12 @@ from ..common.tensor import Tensor
 
 __all__ = ["generate"]
 
-_PROMPT_CHUNK = 32
-"""A step's time goes on reading the weights, so a long prompt is read this many tokens at a time."""
+_PREFILL_CHUNK = 32
+"""The chunk size of the prefill. A step's time goes on reading the weights, so one step takes many tokens."""
 
 
-class Cache:
-    """One step's view of the kept keys and values. Their shape never changes, so neither does the graph."""
+class KVCache:
+    """One step's view of the KV cache. Its shape is static, so the graph never changes."""
 
     def __init__(self, kept: dict[nn.Cell, list[Parameter]], capacity: int, positions: Tensor) -> None:
         self._kept, self.positions = kept, positions
@@ -27,10 +27,10 @@ class Cache:
         self._is_slot_of = slots[:, None] == positions
 
     def extended(self, layer: nn.Cell, key: Tensor, value: Tensor) -> list[Parameter]:
-        """Put this step's, `[..., tokens, width]`, at their positions, and give all that the layer has."""
+        """Store this step's keys and values, `[..., tokens, width]`, and return the layer's whole cache."""
         if layer not in self._kept:
             shape = (*key.shape[:-2], len(self._is_slot_of), key.shape[-1])
-            # Made outside the graph that is being built, they last from one step to the next.
+            # Created outside the graph that is being traced, so that they persist from one step to the next.
             self._kept[layer] = [contextvars.Context().run(_zeros, shape, key) for _ in range(2)]
         is_new = self._is_slot_of.any(1)[:, None]
         for kept, new in zip(self._kept[layer], (key, value), strict=True):
@@ -43,7 +43,7 @@ def _zeros(shape: tuple[int, ...], like: Tensor) -> Parameter:
 
 
 class Decoder(nn.Cell):
-    """Tokens `[1, count]` and the position of the first, to the logits of the token that follows them."""
+    """A decode step: from tokens `[1, count]` and the position of the first, to the logits of the next token."""
 
     _takes_rows = False
 
@@ -53,18 +53,18 @@ class Decoder(nn.Cell):
         self.kept: dict[nn.Cell, list[Parameter]] = {}
 
     def construct(self, ids: Tensor, start: Tensor) -> Tensor:
-        cache = Cache(self.kept, self.capacity, start + ops.arange(ids.shape[1]))
+        cache = KVCache(self.kept, self.capacity, start + ops.arange(ids.shape[1]))
         return self.model(ids, cache)[0, -1].astype(float32)
 
     def read(self, tokens: Sequence[int], start: int) -> np.ndarray:
         while tokens:
-            count = _PROMPT_CHUNK if len(tokens) >= _PROMPT_CHUNK else 1
+            count = _PREFILL_CHUNK if len(tokens) >= _PREFILL_CHUNK else 1
             logits = self(Tensor(np.array([tokens[:count]], np.int32)), Tensor(np.int64(start)))
             tokens, start = tokens[count:], start + count
         return logits.asnumpy()
 
 
-def _drawn(logits: np.ndarray, temperature: float, top_k: int, random: np.random.Generator) -> int:
+def _sample(logits: np.ndarray, temperature: float, top_k: int, random: np.random.Generator) -> int:
     if 0 < top_k < len(logits):
         logits = np.where(logits >= np.partition(logits, -top_k)[-top_k], logits, -np.inf)
     return int(np.argmax(logits + temperature * random.gumbel(size=len(logits))))
@@ -99,7 +99,7 @@ def generate(
             if len(tokens) > capacity:
                 tokens, known = tokens[capacity // 2 + 1 :], 0
             logits, known = decoder.read(tokens[known:], known), len(tokens)
-            tokens.append(_drawn(logits[:vocabulary], temperature, top_k, random))
+            tokens.append(_sample(logits[:vocabulary], temperature, top_k, random))
             yield tokens[-1]
     finally:
         model.set_train(was_training)

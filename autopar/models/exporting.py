@@ -18,7 +18,7 @@ Named = tuple[str, np.ndarray]
 
 
 def config_of(model: GPT | Llama) -> dict[str, Any]:
-    """For a model that was made from its sizes alone, with the usual activation and without biases or scaling."""
+    """The config.json of a model built from its sizes alone: with the usual activation, and no biases or scaling."""
     block, (vocabulary, width) = model.blocks[0], model.tokens.embedding_table.shape
     shared = {"vocab_size": vocabulary, "tie_word_embeddings": model.head is None}
     if isinstance(model, GPT):
@@ -77,7 +77,7 @@ def _parts(weights: Iterable[Named], most_bytes: int) -> Iterator[dict[str, np.n
 
 
 def write_weights(folder: Path, weights: Iterable[Named], file_bytes: int = 2**31) -> None:
-    """Beside the folder's config.json. Only one file's worth is in memory at a time."""
+    """Write safetensors shards beside the folder's config.json. Only one file's worth is in memory at a time."""
     names, total = [], 0
     for index, part in enumerate(_parts(weights, file_bytes)):
         try:
@@ -87,12 +87,12 @@ def write_weights(folder: Path, weights: Iterable[Named], file_bytes: int = 2**3
         shutil.copymode(folder / "config.json", folder / f"{index}.part")  # the library's are private
         names.append(list(part))
         total += sum(array.nbytes for array in part.values())
-    places: dict[str, str] = {}
+    weight_map: dict[str, str] = {}
     for index, held in enumerate(names):
         file = f"model-{index + 1:05}-of-{len(names):05}.safetensors" if names[1:] else WEIGHTS
         (folder / f"{index}.part").rename(folder / file)
-        places |= dict.fromkeys(held, file)
+        weight_map |= dict.fromkeys(held, file)
     if names[1:]:
         (folder / INDEX).write_text(
-            json.dumps({"metadata": {"total_size": total}, "weight_map": places}, indent=2)
+            json.dumps({"metadata": {"total_size": total}, "weight_map": weight_map}, indent=2)
         )

@@ -14,7 +14,7 @@ from msgspec import Meta
 from .. import nn
 from ..common.dtype import Type
 from .gpt import GPT
-from .llama import Llama, rotary_rates
+from .llama import Llama, rope_frequencies
 from .resnet import ResNet
 
 Size = Annotated[int, Meta(ge=1, le=2**24)]
@@ -37,11 +37,11 @@ _LEAVES = {
 
 class Family(msgspec.Struct, kw_only=True):
     renamings: ClassVar[dict[str, Any]]
-    """From a Parameter's path in our Cell to its name in the files: substitutions, made in turn."""
+    """Substitutions, applied in order, from a Parameter's path in our Cell to its name in the files."""
     buffers: ClassVar[str] = r".*\.num_batches_tracked"
-    """Tensors in the files that are no weights."""
+    """A pattern for the tensors in the files that aren't weights."""
     prefix: ClassVar[str] = ""
-    """What a file leaves off its names if the model was saved without its output layer."""
+    """The prefix that a file's names lack if the model was saved without its output layer."""
     only: ClassVar[dict[str, Any]] = {"quantization_config": None, "pruned_heads": {}, "auto_map": {}}
     """Switches that may have this one value, or null."""
 
@@ -108,7 +108,7 @@ class GPT2(Family):
         )
 
 
-class Rotary(msgspec.Struct):
+class RopeConfig(msgspec.Struct):
     rope_type: Literal["default", "linear", "llama3"] | None = None
     type: Literal["default", "linear", "llama3"] = "default"
     """The older name of `rope_type`."""
@@ -119,11 +119,12 @@ class Rotary(msgspec.Struct):
     original_max_position_embeddings: Size | None = None
     partial_rotary_factor: Annotated[float, Meta(ge=1, le=1)] = 1.0
 
-    def slowing(self, rate: float, context: int) -> float:
+    def scaling(self, rate: float, context: int) -> float:
         kind = self.rope_type or self.type
         if kind != "llama3":
             return self.factor if kind == "linear" else 1.0
-        # Pairs that turn often within the original context keep their rate, and slow ones take the whole factor.
+        # Llama 3's RoPE scaling: high frequencies are kept, low ones take the whole factor, and the rest are
+        # interpolated.
         turns = (self.original_max_position_embeddings or context) * rate / math.tau
         low, high = self.low_freq_factor, self.high_freq_factor
         kept = 1.0 if turns >= high else 0.0 if turns <= low else (turns - low) / (high - low)
@@ -143,8 +144,8 @@ class LlamaFamily(Family):
     hidden_act: Activation = "silu"
     rms_norm_eps: Positive = 1e-6
     rope_theta: Positive = 10000.0
-    rope_scaling: Rotary | None = None
-    rope_parameters: Rotary | None = None
+    rope_scaling: RopeConfig | None = None
+    rope_parameters: RopeConfig | None = None
     attention_bias: bool = False
     mlp_bias: bool = False
     attention_dropout: Share = 0.0
@@ -164,7 +165,10 @@ class LlamaFamily(Family):
     }
 
     def build(self, dtype: Type, dropout: float | None) -> nn.Cell:
-        rotary, context = self.rope_scaling or self.rope_parameters or Rotary(), self.max_position_embeddings
+        rotary, context = (
+            self.rope_scaling or self.rope_parameters or RopeConfig(),
+            self.max_position_embeddings,
+        )
         base = rotary.rope_theta or self.rope_theta
         head_width = self.head_dim or self.hidden_size // self.num_attention_heads
         return Llama(
@@ -177,7 +181,7 @@ class LlamaFamily(Family):
             head_width=head_width,
             mlp_width=self.intermediate_size,
             rotary_base=base,
-            rotary_slowing=[rotary.slowing(rate, context) for rate in rotary_rates(base, head_width)],
+            rotary_slowing=[rotary.scaling(rate, context) for rate in rope_frequencies(base, head_width)],
             epsilon=self.rms_norm_eps,
             activation=_OUR_ACTIVATIONS.get(self.hidden_act, self.hidden_act),
             biases=["query", "key", "value", "output"] * self.attention_bias

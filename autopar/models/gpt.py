@@ -16,7 +16,7 @@ from ._parts import (
     output_gain,
     require_multiple,
 )
-from .decoding import Cache
+from .decoding import KVCache
 from .naming import Renamable
 
 __all__ = ["GPT"]
@@ -39,7 +39,7 @@ class CausalAttention(nn.Cell):
         batch, length, width = x.shape
         return x.reshape(batch, length, self.heads, width // self.heads).swapaxes(1, 2)
 
-    def construct(self, x: Tensor, cache: Cache | None = None) -> Tensor:
+    def construct(self, x: Tensor, cache: KVCache | None = None) -> Tensor:
         if self.is_fused:
             query, key, value = [self.by_head(part) for part in ops.chunk(self.query_key_value(x), 3, -1)]
         else:
@@ -78,7 +78,7 @@ class Block(nn.Cell):
         self.project = matrix(mlp_width, width, dtype, gain)
         self.dropout = nn.Dropout(p=dropout)
 
-    def construct(self, x: Tensor, cache: Cache | None = None) -> Tensor:
+    def construct(self, x: Tensor, cache: KVCache | None = None) -> Tensor:
         x = x + self.dropout(self.attention(self.attention_norm(x), cache))
         return x + self.dropout(self.project(self.activation(self.expand(self.mlp_norm(x)))))
 
@@ -122,7 +122,7 @@ class GPT(Renamable):
         self.norm = nn.LayerNorm((width,), epsilon=epsilon, dtype=dtype)
         self.head = None if tie_embeddings else dense(width, vocabulary, dtype, 0.2, has_bias=False)
 
-    def construct(self, ids: Tensor, cache: Cache | None = None) -> Tensor:
+    def construct(self, ids: Tensor, cache: KVCache | None = None) -> Tensor:
         length = checked_length(ids, self.context)
         x = self.tokens(ids) + self.positions(ops.arange(length) if cache is None else cache.positions)
         x = self.dropout(x)

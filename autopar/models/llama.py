@@ -7,7 +7,7 @@ from .. import nn, ops
 from ..common.dtype import Type, float32
 from ..common.tensor import Tensor
 from ._parts import activation_named, checked_length, dense, embedding, logits, output_gain, require_multiple
-from .decoding import Cache
+from .decoding import KVCache
 from .naming import Renamable
 
 __all__ = ["Llama"]
@@ -15,20 +15,20 @@ __all__ = ["Llama"]
 _MATRICES = ("query", "key", "value", "output", "gate", "up", "down")
 
 
-def rotary_rates(base: float, head_width: int) -> list[float]:
-    """How far each pair of a head's elements turns from one position to the next, in radians."""
+def rope_frequencies(base: float, head_width: int) -> list[float]:
+    """The RoPE frequencies (Su et al., "RoFormer", 2021), in radians per position, for each pair in a head."""
     return [base ** (-index / head_width) for index in range(0, head_width, 2)]
 
 
-def rotated(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
-    """Element i of a head and element i of its second half turn together, as a point in the plane."""
+def apply_rope(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
+    """Apply RoPE: element i of a head and element i of its second half rotate together, as a point in the plane."""
     half = x.shape[-1] // 2
     first, second = x[..., :half], x[..., half:]
     return ops.concat([first * cos - second * sin, second * cos + first * sin], -1)
 
 
-class GroupedAttention(nn.Cell):
-    """Neighbouring query heads share a head of keys and values."""
+class GroupedQueryAttention(nn.Cell):
+    """Grouped-query attention (GQA): neighbouring query heads share a head of keys and values."""
 
     def __init__(
         self,
@@ -49,14 +49,14 @@ class GroupedAttention(nn.Cell):
         self.output = dense(heads * head_width, width, dtype, gain, has_bias="output" in biases)
 
     def by_head(self, x: Tensor) -> Tensor:
-        """As `[batch, kv_heads, heads of the group, length, head_width]`."""
+        """Reshape to `[batch, kv_heads, heads of the group, length, head_width]`."""
         batch, length, width = x.shape
         group = width // (self.kv_heads * self.head_width)
         return x.reshape(batch, length, self.kv_heads, group, self.head_width).transpose(0, 2, 3, 1, 4)
 
-    def construct(self, x: Tensor, cos: Tensor, sin: Tensor, cache: Cache | None = None) -> Tensor:
-        query = rotated(self.by_head(self.query(x)), cos, sin)
-        key = rotated(self.by_head(self.key(x)), cos, sin)
+    def construct(self, x: Tensor, cos: Tensor, sin: Tensor, cache: KVCache | None = None) -> Tensor:
+        query = apply_rope(self.by_head(self.query(x)), cos, sin)
+        key = apply_rope(self.by_head(self.key(x)), cos, sin)
         value = self.by_head(self.value(x))
         if cache is None:
             dropout = self.dropout if self.training else 0.0
@@ -83,7 +83,7 @@ class GatedMLP(nn.Cell):
 
 class Block(nn.Cell):
     def __init__(
-        self, width: int, attention: GroupedAttention, mlp: GatedMLP, epsilon: float, dtype: Type
+        self, width: int, attention: GroupedQueryAttention, mlp: GatedMLP, epsilon: float, dtype: Type
     ) -> None:
         super().__init__()
         self.attention_norm = nn.RMSNorm(width, epsilon, dtype=dtype)
@@ -91,7 +91,7 @@ class Block(nn.Cell):
         self.mlp_norm = nn.RMSNorm(width, epsilon, dtype=dtype)
         self.mlp = mlp
 
-    def construct(self, x: Tensor, cos: Tensor, sin: Tensor, cache: Cache | None = None) -> Tensor:
+    def construct(self, x: Tensor, cos: Tensor, sin: Tensor, cache: KVCache | None = None) -> Tensor:
         x = x + self.attention(self.attention_norm(x), cos, sin, cache)
         return x + self.mlp(self.mlp_norm(x))
 
@@ -143,21 +143,21 @@ class Llama(Renamable):
         shared = biases, output_gain(layers), dtype
 
         def block() -> Block:
-            attention = GroupedAttention(width, heads, kv_heads, head_width, attention_dropout, *shared)
+            attention = GroupedQueryAttention(width, heads, kv_heads, head_width, attention_dropout, *shared)
             return Block(width, attention, GatedMLP(width, mlp_width, activation, *shared), epsilon, dtype)
 
         self.blocks = nn.CellList([block() for _ in range(layers)])
         self.norm = nn.RMSNorm(width, epsilon, dtype=dtype)
         self.head = None if tie_embeddings else dense(width, vocabulary, dtype, 0.2, has_bias=False)
 
-    def angles(self, length: int, cache: Cache | None = None) -> Tensor:
-        """How far each pair of a head's elements is turned at each position."""
-        usual = rotary_rates(self.rotary_base, self.head_width)
+    def angles(self, length: int, cache: KVCache | None = None) -> Tensor:
+        """The RoPE angle of each pair of a head's elements at each position."""
+        usual = rope_frequencies(self.rotary_base, self.head_width)
         rates = [rate / slowing for rate, slowing in zip(usual, self.rotary_slowing, strict=True)]
         positions = ops.arange(length) if cache is None else cache.positions
         return positions.astype(float32)[:, None] * Tensor(rates, float32)
 
-    def construct(self, ids: Tensor, cache: Cache | None = None) -> Tensor:
+    def construct(self, ids: Tensor, cache: KVCache | None = None) -> Tensor:
         angles = self.angles(checked_length(ids, self.context), cache)
         x = self.tokens(ids)
         cos, sin = ops.cos(angles).astype(x.dtype), ops.sin(angles).astype(x.dtype)

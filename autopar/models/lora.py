@@ -18,8 +18,8 @@ __all__ = ["add_lora"]
 Matrix = nn.Dense | TransposedDense
 
 
-class Adapted(nn.Cell):
-    """`layer(x) + scale * x @ down.T @ up.T`. `up` starts at zero, so at first it changes nothing."""
+class LoraLayer(nn.Cell):
+    """A LoRA layer: `layer(x) + scale * x @ down.T @ up.T`. `up` starts at zero, so at first it changes nothing."""
 
     def __init__(self, layer: Matrix, rank: int, scale: float) -> None:
         super().__init__()
@@ -41,10 +41,10 @@ class Adapted(nn.Cell):
 
 
 def _matrices(model: nn.Cell) -> Iterator[tuple[nn.Cell, str, Matrix]]:
-    """Each with its parent and its attribute there. The output layer is left out, as is the custom."""
+    """The linear layers, each with its parent and its attribute there. As is customary, the head is left out."""
     for _, parent in model.cells_and_names():
         for attribute, cell in parent.name_cells().items():
-            if isinstance(parent, Adapted):
+            if isinstance(parent, LoraLayer):
                 raise ValueError("the model has LoRA adapters already")
             is_linear = isinstance(cell, Matrix) and getattr(cell, "activation", None) is None
             if is_linear and cell is not getattr(model, "head", None):
@@ -72,15 +72,15 @@ def add_lora(model: nn.Cell, rank: int = 8, alpha: float = 16.0, targets: Collec
         parameter.requires_grad = False
     for name, (parent, attribute, layer) in matrices.items():
         if name in chosen:
-            setattr(parent, attribute, adapted := Adapted(layer, rank, alpha / rank))
+            setattr(parent, attribute, adapted := LoraLayer(layer, rank, alpha / rank))
             names |= {adapted.down: f"{name}.lora_A.weight", adapted.up: f"{name}.lora_B.weight"}
     give_names(model, names)
     return model
 
 
 def merged_weights(model: nn.Cell) -> Iterator[tuple[str, np.ndarray]]:
-    """By name, one at a time, the weights of a model without adapters that computes the same."""
-    adapters = {cell.layer.weight: cell for _, cell in model.cells_and_names() if isinstance(cell, Adapted)}
+    """The named weights, one at a time, of the equivalent model with its adapters merged."""
+    adapters = {cell.layer.weight: cell for _, cell in model.cells_and_names() if isinstance(cell, LoraLayer)}
     added = {parameter for adapter in adapters.values() for parameter in (adapter.down, adapter.up)}
     for name, parameter in model.parameters_and_names():
         if parameter not in added:

@@ -8,7 +8,7 @@ from ..common.parameter import Parameter, ParameterTuple
 
 
 def give_names(model: nn.Cell, names: Mapping[Parameter, str]) -> None:
-    """They hold wherever the Parameters are in the model, and take a prefix as any do if it is nested."""
+    """Rename Parameters. The names hold anywhere in the model, and take a prefix like any other if it is nested."""
     model._named = ParameterTuple([])
     paths = {parameter: path for path, parameter in model.parameters_and_names()}
     for parameter, name in names.items():

@@ -103,8 +103,8 @@ def _stored_tensors(folder: Path) -> dict[str, np.ndarray]:
     if (folder / WEIGHTS).exists():
         files = [WEIGHTS]
     elif (folder / INDEX).exists():
-        places = read_json(folder / INDEX).get("weight_map")
-        files = sorted(set(map(str, places.values()))) if isinstance(places, dict) else []
+        weight_map = read_json(folder / INDEX).get("weight_map")
+        files = sorted(set(map(str, weight_map.values()))) if isinstance(weight_map, dict) else []
         if not files or any(Path(file).name != file for file in files):
             raise PretrainedError(f"{folder / INDEX}: weight_map should name files in the same folder")
     else:

@@ -4,7 +4,7 @@ import argparse
 from collections.abc import Mapping
 from pathlib import Path
 
-from ..config import Job, find_config, load_job
+from ..config import JobConfig, find_config, load_job
 from ..errors import CommandError
 
 _CONFIG = "a TOML file, or a bundled one's name, such as gpt-tiny"
@@ -24,7 +24,7 @@ def add_job_arguments(parser: argparse.ArgumentParser) -> None:
 
 def chosen_job(
     arguments: argparse.Namespace, flags: Mapping[str, object], default: Path | None = None
-) -> tuple[Path, Job]:
+) -> tuple[Path, JobConfig]:
     """The config's file, and its job. `flags` has the keys that have a flag of their own, None if not given.
 
     With --resume, a run's folder may stand for its config, and `default` is the one to take if none is named.

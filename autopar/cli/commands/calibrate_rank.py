@@ -1,4 +1,4 @@
-"""What each rank of `autopar calibrate` runs. Its arguments are the seconds to spend, and the file to write."""
+"""The program of each rank of `autopar calibrate`. Its arguments are the seconds to spend and the file to write."""
 
 import sys
 from collections import Counter

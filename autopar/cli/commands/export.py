@@ -28,7 +28,7 @@ def _write_json(file: Path, table: dict[str, Any]) -> None:
 
 
 def _write_byte_tokenizer(folder: Path) -> None:
-    """One in which each byte is the token of its own number. The format spells a byte as a visible character."""
+    """Write a tokenizer whose token ids are the bytes. The format spells each byte as a visible character."""
     hidden = [byte for byte in range(256) if not chr(byte).isprintable() or chr(byte) == " "]
     spellings = {chr(256 + hidden.index(byte) if byte in hidden else byte): byte for byte in range(256)}
     by_byte = {"type": "ByteLevel", "add_prefix_space": False, "trim_offsets": False, "use_regex": False}

@@ -61,9 +61,9 @@ def execute(arguments: argparse.Namespace) -> int:
     tokenizer.encode_prompt(sample)  # if it is refused, nothing is printed
     print(device, file=sys.stderr)
     written = continuation(model, tokenizer, sample, seed if arguments.seed is None else arguments.seed)
-    for piece in itertools.chain([sample.prompt], written, "\n"):
+    for chunk in itertools.chain([sample.prompt], written, "\n"):
         print(
-            encodable(printable(piece) if sys.stdout.isatty() else piece, sys.stdout.encoding),
+            encodable(printable(chunk) if sys.stdout.isatty() else chunk, sys.stdout.encoding),
             end="",
             flush=True,
         )

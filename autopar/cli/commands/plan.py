@@ -15,7 +15,7 @@ from ...engine.report.comparison import scaling
 from ...engine.report.html import page
 from ...engine.util.formatting import table
 from ...engine.util.gc import collector_paused
-from ..config import Job
+from ..config import JobConfig
 from ..errors import CommandError
 from ..launch.launcher import rank_count
 from ..training.build import build, description_of, use_devices
@@ -63,8 +63,8 @@ def _check_page(file: Path, sources: list[Path]) -> None:
         raise CommandError(f"--html {file}: the page would overwrite a file that the plan is made from")
 
 
-def _plans(job: Job, counts: list[int]) -> list[parallel.Plan]:
-    """For a count on which none fits, the plan of the least memory. If that is so of all, raises DoesNotFit."""
+def _plans(job: JobConfig, counts: list[int]) -> list[parallel.Plan]:
+    """A plan for each count: the minimum-memory one where none fits. Raises DoesNotFit if none fits at any count."""
     _, _, step = build(job, description_of(job))
     ids = Tensor(shape=(job.train.batch, job.model.context), dtype=int32)
     plans, failures = [], {}

@@ -25,7 +25,7 @@ def add_profile_argument(parser: argparse.ArgumentParser) -> None:
 
 @contextmanager
 def profiling(path: Path | None) -> Iterator[None]:
-    """Jobs that start inside it, with this process's environment, are recorded."""
+    """Record the jobs that start inside the block with this process's environment, and write their trace."""
     if path is None:
         yield
         return
@@ -81,17 +81,17 @@ def _summary(steps: Sequence[RecordedStep]) -> str:
         by_program[step.program, step.whole.name][step.rank].append(step)
     header, rows = ["graph", "steps", "predicted", "measured", "collectives: predicted", "measured"], []
     for (_, name), by_rank in sorted(by_program.items()):
-        whole, talking = zip(*map(_medians, by_rank.values()), strict=True)
+        whole, communication = zip(*map(_medians, by_rank.values()), strict=True)
         first = next(itertools.chain(*by_rank.values()))
         # The rank that waits least is the one that the others wait for, so its time is the collectives' own.
-        times = first.predicted_seconds, max(whole), first.predicted_comm_seconds, min(talking)
+        times = first.predicted_seconds, max(whole), first.predicted_comm_seconds, min(communication)
         rows.append([name, str(len(by_rank[first.rank])), *map(time_text, times)])
     advice = "Predictions are for the job's cluster file. `autopar calibrate` makes one for this machine."
     return f"{table(header, rows)}\n{advice}"
 
 
 def _medians(steps: Sequence[RecordedStep]) -> tuple[float, float]:
-    """Of one rank: the time of a step, and of its collectives. The first step also touches new memory."""
+    """One rank's median times of a step and of its collectives, without the first step, which touches new memory."""
     warm = steps[1:] or steps
-    talking = (sum(call.seconds for call in step.calls if call.communicates) for step in warm)
-    return statistics.median(step.whole.seconds for step in warm), statistics.median(talking)
+    communication = (sum(call.seconds for call in step.calls if call.communicates) for step in warm)
+    return statistics.median(step.whole.seconds for step in warm), statistics.median(communication)

@@ -14,14 +14,14 @@ from msgspec.structs import replace
 from ...engine.distributed.resources import own_memory
 from ...engine.util.formatting import size_text
 from ...models.pretrained import COMPANIONS, locate
-from ..config import Job, as_toml, load_without_devices, require_same_training
+from ..config import JobConfig, as_toml, load_without_devices, require_same_training
 from ..data.batches import TextData, token_bytes
 from ..data.corpus import is_json_lines, looks_like_json_lines
 from ..data.tokenizer import Bytes, Subwords
 from ..devices import add_device_argument, require_device, why_on_cpu
 from ..errors import CommandError
 from ..launch.hosts import Hosts, add_host_arguments, chosen_hosts
-from ..launch.launcher import HOPELESS, Ranks, add_restart_argument, command_for, rank_count
+from ..launch.launcher import EXIT_FATAL, Ranks, add_restart_argument, command_for, rank_count
 from ..training.build import build
 from ..training.checkpointer import newest
 from ..training.loss_curve import loss_curve
@@ -30,7 +30,7 @@ from ..training.run_folder import RunFolder
 from .arguments import add_job_arguments, chosen_job
 from .profile import add_profile_argument, profiling
 
-_SECONDS_BETWEEN_LOOKS = 0.25
+_POLL_SECONDS = 0.25
 _SLOW_TO_TOKENIZE = 2**23
 
 
@@ -49,8 +49,8 @@ def configure(parser: argparse.ArgumentParser) -> None:
     add_profile_argument(parser)
 
 
-def _pinned(job: Job) -> Job:
-    """The job with the very folder or commit that its pretrained model is now, so that it stays the same."""
+def _pinned(job: JobConfig) -> JobConfig:
+    """The job with its pretrained model pinned to the present folder or commit, so that it stays the same."""
     if not (name := job.model.pretrained):
         return job
     folder = locate(name, job.model.revision or None)
@@ -59,7 +59,7 @@ def _pinned(job: Job) -> Job:
     return replace(job, model=replace(job.model, revision=folder.name))
 
 
-def _require_trainable(job: Job, hosts: Hosts, device: str) -> None:
+def _require_trainable(job: JobConfig, hosts: Hosts, device: str) -> None:
     reason = why_on_cpu(device)
     if not hosts:  # Other hosts may have GPUs that this one lacks, and their ranks will say.
         require_device(device, reason)
@@ -81,7 +81,7 @@ def _require_trainable(job: Job, hosts: Hosts, device: str) -> None:
         )
 
 
-def _prepare(job: Job, folder: RunFolder) -> str:
+def _prepare(job: JobConfig, folder: RunFolder) -> str:
     """Write what the ranks need, and describe the data. The tokens of a run that was stopped are kept."""
     if job.model.pretrained and not folder.config.exists():
         source = locate(job.model.pretrained, job.model.revision or None)
@@ -100,8 +100,8 @@ def _prepare(job: Job, folder: RunFolder) -> str:
     return described
 
 
-def _to_resume(job: Job, folder: RunFolder) -> tuple[Job, int]:
-    """The job, if it is the one that the folder's run has, and the steps that are done."""
+def _to_resume(job: JobConfig, folder: RunFolder) -> tuple[JobConfig, int]:
+    """The job, checked against that of the folder's run, and the number of steps that are done."""
     done, _ = newest(folder.path) or (0, None)
     if not done and folder.history() and not folder.tokens.exists():
         raise CommandError(
@@ -134,9 +134,9 @@ def execute(arguments: argparse.Namespace) -> int:
             log = stack.enter_context(folder.locked_log())
             job, done = _to_resume(job, folder)
             _require_trainable(job, hosts, arguments.device)
-            data, doing = _prepare(job, folder), f"Resuming {folder.path} after step {done}"
+            data, activity = _prepare(job, folder), f"Resuming {folder.path} after step {done}"
             stack.enter_context(profiling(arguments.profile))
-            folder.cut_metrics(done)
+            folder.truncate_metrics(done)
             for outdated in (folder.device, folder.plan, folder.verified):
                 outdated.unlink(missing_ok=True)
         else:
@@ -144,10 +144,10 @@ def execute(arguments: argparse.Namespace) -> int:
             _require_trainable(job, hosts, arguments.device)
             with RunFolder.create(arguments.out, config.stem) as folder:
                 log = stack.enter_context(folder.locked_log())
-                data, doing = _prepare(job, folder), f"Training {config.stem}"
+                data, activity = _prepare(job, folder), f"Training {config.stem}"
                 stack.enter_context(profiling(arguments.profile))
         display = Display(job, folder, done)
-        display.say(f"{doing} on {job.parallel.ranks} rank{'s' * (job.parallel.ranks > 1)}")
+        display.say(f"{activity} on {job.parallel.ranks} rank{'s' * (job.parallel.ranks > 1)}")
         display.say(f"Text: {data}")
         if looks_like_json_lines(job) and not is_json_lines(job):
             display.say("The file is read as plain text. To read its examples, set data.format=jsonl.")
@@ -156,7 +156,12 @@ def execute(arguments: argparse.Namespace) -> int:
 
 
 def _follow(
-    job: Job, folder: RunFolder, arguments: argparse.Namespace, hosts: Hosts, log: BinaryIO, display: Display
+    job: JobConfig,
+    folder: RunFolder,
+    arguments: argparse.Namespace,
+    hosts: Hosts,
+    log: BinaryIO,
+    display: Display,
 ) -> int:
     # -P: a file in the working directory must not stand in for a module that the trainer imports.
     trainer = ["-P", "-m", "autopar.cli.training.trainer", str(folder.path), arguments.device]
@@ -164,7 +169,7 @@ def _follow(
     command, logged = command_for(job.parallel.ranks, trainer, hosts), log.tell()
     streams = {"stdin": subprocess.DEVNULL, "stdout": log, "stderr": log}
     with Ranks(command, True, arguments.max_restarts, display.say, **streams) as ranks, display:
-        while (status := ranks.wait(_SECONDS_BETWEEN_LOOKS)) is None:
+        while (status := ranks.wait(_POLL_SECONDS)) is None:
             display.catch_up()
         display.catch_up()
 
@@ -180,9 +185,9 @@ def _follow(
         print(f"autopar train: the job {ending} {when}. Its files are in {folder.path}", file=sys.stderr)
         if is_full := shutil.disk_usage(folder.path).free < 2**20:
             print(f"The disk of {folder.path} is full. Its checkpoints are unharmed.", file=sys.stderr)
-        if (is_full or status != HOPELESS) and (saved := newest(folder.path)):
+        if (is_full or status != EXIT_FATAL) and (saved := newest(folder.path)):
             print(f"To go on after step {saved[0]}: autopar train --resume {folder.path}", file=sys.stderr)
-        return 1 if status in (0, HOPELESS) else status
+        return 1 if status in (0, EXIT_FATAL) else status
     folder.tokens.unlink()
     if isinstance(history[-1].eval_loss, float):
         display.say(f"\nHeld-out loss: {history[-1].eval_loss:.3f} nats a {unit}")

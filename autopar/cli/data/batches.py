@@ -1,4 +1,4 @@
-"""A run's file of tokens as batches of one shape: a part to train on, and a part that training never sees."""
+"""The data loader: a run's token file as fixed-shape batches, split into training and held-out parts."""
 
 import hashlib
 import math
@@ -7,7 +7,7 @@ from pathlib import Path
 
 import numpy as np
 
-from ..config import Job
+from ..config import JobConfig
 from ..errors import CommandError
 from .corpus import PADDING, has_examples, token_arrays
 from .tokenizer import Tokenizer
@@ -18,28 +18,28 @@ IGNORED = -100
 Batch = tuple[np.ndarray, np.ndarray]
 
 
-def _stored_type(job: Job) -> np.dtype:
+def _stored_type(job: JobConfig) -> np.dtype:
     return np.dtype("<i4" if job.model.pretrained else "<i2")
 
 
-def token_bytes(job: Job, tokenizer: Tokenizer) -> Iterator[bytes]:
+def token_bytes(job: JobConfig, tokenizer: Tokenizer) -> Iterator[bytes]:
     return (tokens.astype(_stored_type(job)).tobytes() for tokens in token_arrays(job, tokenizer))
 
 
 def shuffled(index: int, count: int, *seeds: int) -> int:
-    """Where a random order of `range(count)` sends the index. It is a Feistel cipher, so it needs no table."""
+    """The image of `index` under a random permutation of `range(count)`: a Feistel network with cycle walking."""
     bits = (count.bit_length() + 1) // 2
     while True:
         left, right = divmod(index, 1 << bits)
-        for turn in range(6):
-            digest = hashlib.blake2b(repr((*seeds, turn, right)).encode(), digest_size=8).digest()
+        for round_number in range(6):
+            digest = hashlib.blake2b(repr((*seeds, round_number, right)).encode(), digest_size=8).digest()
             left, right = right, left ^ int.from_bytes(digest) % (1 << bits)
         if (index := left << bits | right) < count:
             return index
 
 
 class TextData:
-    def __init__(self, job: Job, file: Path) -> None:
+    def __init__(self, job: JobConfig, file: Path) -> None:
         self._job, self._file, self._type = job, file, _stored_type(job)
         context, data = job.model.context, job.data
         total = file.stat().st_size // self._type.itemsize
@@ -88,19 +88,22 @@ class TextData:
         return np.where(inputs < 0, ~inputs, inputs), np.where(labels < 0, IGNORED, labels)
 
     def training_batch(self, step: int) -> Batch:
-        """Inputs and labels. They depend on the seed and the step alone, so any ranks can go on from any step."""
+        """A step's inputs and labels.
+
+        They depend only on the seed and the step, so any ranks can resume at any step.
+        """
         job, count = self._job, len(self._starts)
         rows, seed = job.train.batch, job.train.seed
-        if job.model.pretrained or has_examples(job):  # each row once, before any comes again
-            places = (divmod(drawn, count) for drawn in range((step - 1) * rows, step * rows))
-            starts = [self._starts[shuffled(index, count, seed, epoch)] for epoch, index in places]
-        else:  # a new model takes many passes, and learns more if the rows start anywhere
+        if job.model.pretrained or has_examples(job):  # epochs: sampling without replacement
+            positions = (divmod(drawn, count) for drawn in range((step - 1) * rows, step * rows))
+            starts = [self._starts[shuffled(index, count, seed, epoch)] for epoch, index in positions]
+        else:  # a new model takes many epochs, and learns more if the rows start anywhere
             random = np.random.default_rng([seed, step])
             starts = random.integers(len(self.training) - job.model.context, size=rows).tolist()
         return self._batch(starts, rows, self.training.stop)
 
     def held_out_batches(self) -> Iterator[Batch]:
-        """Of one micro-batch's shape. Each held-out token that counts, but for the first, is a label once."""
+        """The held-out micro-batches. Each held-out token that counts, except the first, is a label once."""
         starts, rows = self.held_out[: -1 : self._stride], self._job.train.batch // self._job.train.accumulate
         for first in range(0, len(starts), rows):
             yield self._batch(starts[first : first + rows], rows, self.held_out.stop)

@@ -1,4 +1,4 @@
-"""A chat as the text that a model was trained on, by the Jinja template that comes with its tokenizer."""
+"""Rendering a chat as the text that a model was trained on, with the Jinja template of its tokenizer."""
 
 import time
 from collections.abc import Iterator
@@ -50,7 +50,7 @@ class ChatTemplate:
             raise BadExample(f"doesn't suit the model's chat template: {error}") from None
 
     def answers(self, chat: Chat, text: str) -> Iterator[range]:
-        """Where in the chat's text the assistant writes, with the marker that ends each of its turns."""
+        """The spans of the chat's text that the assistant writes, each with its end-of-turn marker."""
         for turn, message in enumerate(chat):
             if message["role"] == "assistant":
                 before, after = self.text(chat[:turn], True).rstrip(" "), self.text(chat[: turn + 1]).rstrip()

@@ -1,4 +1,4 @@
-"""From the user's text or JSON Lines file to a file of tokens, a piece at a time, so it may be of any size.
+"""Tokenizing and packing a text or JSON Lines file into a token file, streamed so that it may be of any size.
 
 A token that the loss doesn't count, being part of a prompt or padding, is stored as its complement, `~token`.
 """
@@ -15,7 +15,7 @@ from typing import TextIO
 import numpy as np
 import rich.progress
 
-from ..config import Data, Job
+from ..config import Data, JobConfig
 from ..errors import CommandError
 from .records import BadExample, Pair, parsed
 from .tokenizer import Tokenizer
@@ -25,28 +25,33 @@ PADDING = ~0
 _CHUNK = 2**16
 _LONGEST_LINE = 2**24
 _CHUNKS_AT_ONCE, _EXAMPLES_AT_ONCE = 8, 64
-"""A tokenizer shares them out among the cores."""
+"""The batch sizes for the tokenizer, which spreads a batch over the cores."""
 _NOT_UTF8 = re.compile("[\udc80-\udcff]")
 _UP_TO_LAST_WORD = re.compile(r".*\w(?= \w)", re.DOTALL)
 
 
-def looks_like_json_lines(job: Job) -> bool:
+def looks_like_json_lines(job: JobConfig) -> bool:
     return job.data.format == "auto" and Path(job.data.path).suffix.lower() in (".jsonl", ".ndjson", ".json")
 
 
-def is_json_lines(job: Job) -> bool:
-    """A model that starts from nothing learns the bytes of any file, unless `data.format` says otherwise."""
+def is_json_lines(job: JobConfig) -> bool:
+    """Whether to parse JSON Lines.
+
+    A model trained from scratch reads any file as bytes, unless `data.format` is set.
+    """
     return job.data.format == "jsonl" or (looks_like_json_lines(job) and bool(job.model.pretrained))
 
 
-def has_examples(job: Job) -> bool:
-    """If so, the token file holds rows of `model.context + 1`. If not, it is one running text."""
+def has_examples(job: JobConfig) -> bool:
+    """Whether the token file holds rows of `model.context + 1`, and not one running text."""
     return is_json_lines(job) or not job.data.pack
 
 
 def python_manual() -> str:
-    """CPython's help topics. They quote each other, so each paragraph is kept once, or it could be held out
-    and trained on too."""
+    """The built-in text: CPython's help topics.
+
+    They quote each other, so paragraphs are deduplicated, or one could be both held out and trained on.
+    """
     from pydoc_data.topics import topics
 
     paragraphs = (paragraph for topic in topics.values() for paragraph in topic.split("\n\n"))
@@ -72,43 +77,45 @@ def _opened(data: Data) -> AbstractContextManager[TextIO]:
     )
 
 
-def _mistake(data: Data, line: int, what: str) -> CommandError:
+def _line_error(data: Data, line: int, what: str) -> CommandError:
     return CommandError(f"data.path: {data.path}, line {line}, {what}")
 
 
 def _require_utf8(text: str, data: Data, first_line: int) -> None:
     if found := _NOT_UTF8.search(text):
         line = first_line + text.count("\n", 0, found.start())
-        raise _mistake(data, line, "is not UTF-8 text. Save it as UTF-8, uncompressed.")
+        raise _line_error(data, line, "is not UTF-8 text. Save it as UTF-8, uncompressed.")
 
 
 def _chunks(file: TextIO, data: Data) -> Iterator[str]:
-    """Cut before a word's space, where a tokenizer cuts anyway."""
+    """The text in chunks, split before a word's space, where a tokenizer splits anyway."""
     rest, line = "", 1
     while more := file.read(_CHUNK):
         _require_utf8(more, data, line)
         text, line = rest + more, line + more.count("\n")
-        cut = found.end() if (found := _UP_TO_LAST_WORD.match(text)) else len(text)
-        rest = text[cut:]
-        yield text[:cut]
+        split = found.end() if (found := _UP_TO_LAST_WORD.match(text)) else len(text)
+        rest = text[split:]
+        yield text[:split]
     yield rest
 
 
 def _lines(file: TextIO, data: Data) -> Iterator[tuple[int, str]]:
-    """Those that aren't blank, with their numbers."""
+    """The non-blank lines, with their numbers."""
     for number, line in enumerate(iter(lambda: file.readline(_LONGEST_LINE + 1), ""), 1):
         _require_utf8(line, data, number)
         if len(line) > _LONGEST_LINE:
-            raise _mistake(
+            raise _line_error(
                 data, number, f"is over {_LONGEST_LINE:,} characters. Put one example on each line."
             )
-        line = line.removeprefix("\ufeff").removesuffix("\n")  # files that were joined keep their marks
+        line = line.removeprefix("\ufeff").removesuffix(
+            "\n"
+        )  # concatenated files keep their byte order marks
         if line.strip():
             yield number, line
 
 
-def _examples(file: TextIO, job: Job, tokenizer: Tokenizer) -> Iterator[str | Pair | np.ndarray]:
-    """Those that aren't empty. A chat comes as tokens, since only encoding it shows whether its line is good."""
+def _examples(file: TextIO, job: JobConfig, tokenizer: Tokenizer) -> Iterator[str | Pair | np.ndarray]:
+    """The non-empty examples. A chat comes as tokens, since only encoding it shows whether its line is valid."""
     is_json = is_json_lines(job)
     for number, line in _lines(file, job.data):
         try:
@@ -118,7 +125,7 @@ def _examples(file: TextIO, job: Job, tokenizer: Tokenizer) -> Iterator[str | Pa
                 case example if "".join(example).strip():
                     yield example
         except BadExample as error:
-            raise _mistake(job.data, number, str(error)) from None
+            raise _line_error(job.data, number, str(error)) from None
 
 
 def _encoded(examples: Iterator[str | Pair | np.ndarray], tokenizer: Tokenizer) -> Iterator[np.ndarray]:
@@ -141,27 +148,29 @@ def _encoded(examples: Iterator[str | Pair | np.ndarray], tokenizer: Tokenizer) 
 
 
 def _rows(examples: Iterable[np.ndarray], context: int, pack: bool) -> Iterator[np.ndarray]:
-    """Of up to `context + 1` tokens. Each token that counts is in one row, anywhere but in its first place."""
+    """Pack examples into rows of up to `context + 1` tokens. Each token that counts is a label in exactly one row."""
     row = empty = np.empty(0, np.int32)
-    cut_up = 0
+    split_count = 0
     for tokens in examples:
         is_pair = tokens[0] < 0  # or a chat
-        cut_up += is_pair and len(tokens) > context + 1
+        split_count += is_pair and len(tokens) > context + 1
         if not pack or (is_pair and len(row) + len(tokens) > context + 1):
             yield row
             row = empty
         row = np.concatenate([row, tokens])
         while len(row) > context + 1:
-            # The short piece of a long pair is its first, so that the answer has as much of the prompt as fits.
-            cut = (len(row) - 2) % context + 1 if is_pair else context
-            yield row[: cut + 1]
-            row = row[cut:]
+            # A long pair's short row is its first, so that the answer has as much of the prompt as fits.
+            split = (len(row) - 2) % context + 1 if is_pair else context
+            yield row[: split + 1]
+            row = row[split:]
     yield row
-    if cut_up:
-        print(f"Examples longer than model.context = {context}, whose answers miss some prompt: {cut_up:,}")
+    if split_count:
+        print(
+            f"Examples longer than model.context = {context}, whose answers miss some prompt: {split_count:,}"
+        )
 
 
-def token_arrays(job: Job, tokenizer: Tokenizer) -> Iterator[np.ndarray]:
+def token_arrays(job: JobConfig, tokenizer: Tokenizer) -> Iterator[np.ndarray]:
     """The contents of the job's token file."""
     data, context = job.data, job.model.context
     with _opened(data) as file:

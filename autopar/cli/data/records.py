@@ -1,4 +1,4 @@
-"""What a line of JSON Lines means: a text, a prompt with its answer, or a chat."""
+"""Parsing a JSON Lines record: a text, a prompt with its answer, or a chat."""
 
 import itertools
 import re
@@ -17,7 +17,7 @@ _ONE_A_LINE = "JSON Lines has one whole object on each line. `jq -c '.[]'` makes
 
 
 class BadExample(Exception):
-    """Its message goes on from "line 3, "."""
+    """An invalid record. Its message continues a sentence that begins "line 3, "."""
 
 
 class Pair(NamedTuple):
@@ -56,7 +56,7 @@ def _chat(messages: Any) -> Chat:
 
 
 def _part(part: str, record: dict[str, Any], data: Data) -> str:
-    """By the config's template, or else from the one usual key that the line has."""
+    """A record's text, prompt or answer: by the config's template, or else from the one usual key that it has."""
 
     def lacking(what: str) -> BadExample:
         keys = ", ".join(repr(key[:40]) for key in itertools.islice(record, 10)) or "none"

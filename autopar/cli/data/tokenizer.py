@@ -1,4 +1,4 @@
-"""Text to tokens and back: bytes for a model that starts from nothing, and its own for a pretrained one."""
+"""Tokenizers: bytes for a model trained from scratch, and its own subwords for a pretrained one."""
 
 import functools
 import itertools
@@ -18,7 +18,7 @@ from .records import BadExample, Chat
 class Bytes:
     size, unit = 256, "byte"
     end = 0
-    """What follows each example."""
+    """The end-of-text token, which follows each example."""
 
     def __init__(self, knows_examples: bool) -> None:
         self.stops = {self.end} if knows_examples else set()
@@ -59,7 +59,7 @@ class Subwords:
         self._folder, self.size = folder, self._tokenizer.get_vocab_size()
         marked = self._tokenizer.encode("a")
         self._first = marked.ids[: sum(itertools.takewhile(bool, marked.special_tokens_mask))]
-        # Llama 2's kind puts a space before any text. So the rest of one is encoded after a line end.
+        # Tokenizers like Llama 2's put a space before any text, so a continuation is encoded after a line end.
         self._lead = "" if self.decode(self._ids("a") * 2) == "aa" else "\n"
         configs = [
             read_json(file)
@@ -83,14 +83,14 @@ class Subwords:
         return self._tokenizer.encode(text, add_special_tokens=False).ids
 
     def encode(self, texts: Sequence[str], begins: bool) -> list[np.ndarray]:
-        """A text that `begins` gets the token that this tokenizer puts first, if any. Others go on from one."""
+        """Encode texts. One that `begins` gets the tokenizer's BOS token, if any; others are continuations."""
         first, lead = (self._first, "") if begins else ([], self._lead)
         encoded = self._tokenizer.encode_batch_fast([lead + text for text in texts], add_special_tokens=False)
         skipped = len(self._ids(lead))
         return [np.array(first + each.ids[skipped:], np.int32) for each in encoded]
 
     def encode_chat(self, chat: Chat) -> np.ndarray:
-        """Up to the end of the last answer. A token that isn't the assistant's is given as `~token`."""
+        """The chat's tokens up to the end of the last answer. One that isn't the assistant's is given as `~token`."""
         text = self._template.text(chat)
         answers = list(self._template.answers(chat, text))
         encoded = self._tokenizer.encode(text[: answers[-1].stop], add_special_tokens=False)
@@ -113,7 +113,7 @@ Tokenizer = Bytes | Subwords
 
 
 def continuation(model: GPT | Llama, tokenizer: Tokenizer, sample: Sample, seed: int) -> Iterator[str]:
-    """What the model writes after the prompt, piece by piece, until it ends the text or has written enough."""
+    """Stream the text that the model generates after the prompt, up to a stop token or the length limit."""
     tokens = tokenizer.encode_prompt(sample)
     yield "\n" if sample.chat else ""
     shown = len(text := tokenizer.decode(tokens))

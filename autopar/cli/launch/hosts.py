@@ -1,4 +1,4 @@
-"""The hosts of a job: as users list them, and how many ranks each gets."""
+"""Parsing host lists and host files, and distributing a job's ranks over the hosts."""
 
 import argparse
 import re
@@ -8,7 +8,7 @@ from pathlib import Path
 from ..errors import CommandError
 
 Hosts = dict[str, int]
-"""The ranks on each host, in order."""
+"""The number of ranks on each host, in order."""
 
 _MOST_BYTES = 1 << 20
 
@@ -27,16 +27,18 @@ _HINTS = {
 
 def add_host_arguments(parser: argparse.ArgumentParser) -> None:
     either = parser.add_mutually_exclusive_group()
-    either.add_argument("--hosts", metavar="A,B", help="where to start the ranks; A:4 has room for four")
+    either.add_argument("--hosts", metavar="A,B", help="where to start the ranks; A:4 has four slots")
     either.add_argument("--hostfile", type=Path, metavar="FILE", help="the same, with a host on each line")
 
 
 def chosen_hosts(arguments: argparse.Namespace, ranks: int | None) -> Hosts:
-    """None of them stands for this host, or the scheduler's. Without a number of ranks, each slot gets one."""
+    """The hosts that the flags name; empty for this host or the scheduler's. Without `ranks`, each slot gets one."""
     if arguments.hostfile is not None:
         lines = enumerate(_read(arguments.hostfile).splitlines(), 1)
-        return _place([(f"{arguments.hostfile}:{n}", line) for n, line in lines], ranks, arguments.hostfile)
-    return {} if arguments.hosts is None else _place([("--hosts", arguments.hosts)], ranks, "--hosts")
+        return _distribute(
+            [(f"{arguments.hostfile}:{n}", line) for n, line in lines], ranks, arguments.hostfile
+        )
+    return {} if arguments.hosts is None else _distribute([("--hosts", arguments.hosts)], ranks, "--hosts")
 
 
 def _read(path: Path) -> str:
@@ -60,21 +62,21 @@ def _entries(lines: Iterable[tuple[str, str]]) -> Iterable[tuple[str, str | None
                 yield found["name"].lower(), found["slots"]
 
 
-def _place(lines: Iterable[tuple[str, str]], ranks: int | None, source: object) -> Hosts:
-    """Neighbouring ranks share a host, as the planner assumes."""
+def _distribute(lines: Iterable[tuple[str, str]], ranks: int | None, source: object) -> Hosts:
+    """Distribute the ranks in blocks: neighbouring ranks share a host, as the planner assumes."""
     entries = list(_entries(lines))
     slots: Hosts = {}
     for name, count in entries:  # Schedulers write a host once for each slot.
         slots[name] = slots.get(name, 0) + int(count or 1)
-    room = sum(slots.values())
-    if not room:
+    capacity = sum(slots.values())
+    if not capacity:
         raise CommandError(f"{source} names no host")
-    ranks = ranks or room
-    if ranks > room and any(count for _, count in entries):
-        raise CommandError(f"{source} has {room} slots, too few for {ranks} ranks")
+    ranks = ranks or capacity
+    if ranks > capacity and any(count for _, count in entries):
+        raise CommandError(f"{source} has {capacity} slots, too few for {ranks} ranks")
     hosts, reached, placed = {}, 0, 0
     for name, its_slots in slots.items():  # in proportion to the slots
         reached += its_slots
-        if share := -(-ranks * reached // room) - placed:
+        if share := -(-ranks * reached // capacity) - placed:
             hosts[name], placed = share, placed + share
     return hosts

@@ -1,4 +1,4 @@
-"""Starting a Python program on several ranks, and seeing that none of them outlives the command."""
+"""The launcher: starts a Python program on several ranks, restarts it, and lets no rank outlive the command."""
 
 import argparse
 import functools
@@ -15,8 +15,8 @@ from .mpiexec import launcher_for
 from .rank_entry import die_with_parent
 
 MAX_RANKS = 4096
-HOPELESS = 3
-"""The exit status of a failure that starting again would not mend."""
+EXIT_FATAL = 3
+"""The exit status of a failure that a restart would not fix."""
 
 _STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
 
@@ -58,7 +58,7 @@ def _say(text: str) -> None:
 
 
 class Ranks:
-    """A running job, as a context manager. A signal to stop is passed on to it, and a second one kills it."""
+    """A running job, as a context manager. A stop signal is forwarded to it, and a second one kills it."""
 
     def __init__(
         self,
@@ -68,10 +68,10 @@ class Ranks:
         say: Callable[[str], None] = _say,
         **popen_options: Any,
     ) -> None:
-        """A job that `saves_on_stop` heeds SIGUSR1, since after SIGTERM Open MPI would give it no time."""
+        """A job that `saves_on_stop` is sent SIGUSR1, since after SIGTERM Open MPI would give it no time to save."""
         self.stopped_by: int | None = None
         self._saves_on_stop, self._restarts, self._restarted, self._say = saves_on_stop, restarts, 0, say
-        # In a session of its own, the job hears of Ctrl-C once: from us.
+        # In a session of its own, the job gets Ctrl-C only once: from us.
         self._start = functools.partial(
             subprocess.Popen, command, start_new_session=True, preexec_fn=die_with_parent, **popen_options
         )
@@ -79,8 +79,8 @@ class Ranks:
 
     def __enter__(self) -> Self:
         numbers = [*_STOP_SIGNALS, *([signal.SIGUSR1] if self._saves_on_stop else [])]
-        heeded = [number for number in numbers if signal.getsignal(number) != signal.SIG_IGN]  # nohup
-        self._handlers = {number: signal.signal(number, self._stop) for number in heeded}
+        handled = [number for number in numbers if signal.getsignal(number) != signal.SIG_IGN]  # nohup
+        self._handlers = {number: signal.signal(number, self._stop) for number in handled}
         return self
 
     def __exit__(self, *exception: object) -> None:
@@ -90,9 +90,9 @@ class Ranks:
             signal.signal(number, handler)
 
     def _stop(self, number: int, frame: object) -> None:
-        passed_on = signal.SIGINT if number == signal.SIGINT else signal.SIGTERM
+        forwarded = signal.SIGINT if number == signal.SIGINT else signal.SIGTERM
         self._process.send_signal(
-            signal.SIGKILL if self.stopped_by else signal.SIGUSR1 if self._saves_on_stop else passed_on
+            signal.SIGKILL if self.stopped_by else signal.SIGUSR1 if self._saves_on_stop else forwarded
         )
         self.stopped_by = self.stopped_by or number
 
@@ -106,7 +106,7 @@ class Ranks:
             if self.stopped_by:
                 return 128 + self.stopped_by
             status = status if status >= 0 else 128 - status
-            if status in (0, HOPELESS) or self._restarted == self._restarts:
+            if status in (0, EXIT_FATAL) or self._restarted == self._restarts:
                 return status
             self._restarted += 1
             self._say(f"The job failed with status {status}. Restart {self._restarted} of {self._restarts}.")

@@ -1,4 +1,4 @@
-"""Which MPI's launcher belongs to the library that mpi4py will load, and how to call it."""
+"""Finding the mpiexec that matches the library which mpi4py will load, and building its command line."""
 
 import importlib.metadata
 import os
@@ -10,24 +10,24 @@ from pathlib import Path
 from ..errors import CommandError
 from .hosts import Hosts
 
-_PASSED_ON = ("AUTOPAR_", "HF_", "LD_LIBRARY_PATH", "MKL_", "MPI4PY_", "OMP_", "OPENBLAS_", "PATH", "PYTHON")
-"""How the variables begin that Open MPI is told to give other hosts. MPICH gives them all."""
+_FORWARDED = ("AUTOPAR_", "HF_", "LD_LIBRARY_PATH", "MKL_", "MPI4PY_", "OMP_", "OPENBLAS_", "PATH", "PYTHON")
+"""Prefixes of the environment variables that Open MPI is told to forward. MPICH forwards them all."""
 
 
 def launcher_for(ranks: int, hosts: Hosts) -> list[str]:
-    """The words that start what follows them on each rank."""
+    """The mpiexec command line, to be followed by the program that each rank runs."""
     mpiexec = _find_mpiexec()
     listed = ",".join(f"{name}:{count}" for name, count in hosts.items())
     if not _is_open_mpi(mpiexec):
         return [mpiexec, "-n", str(ranks), *(["-hosts", listed] if hosts else [])]
-    passed_on = [word for name in os.environ if name.startswith(_PASSED_ON) for word in ("-x", name)]
+    forwarded = [word for name in os.environ if name.startswith(_FORWARDED) for word in ("-x", name)]
     # As MPICH does: each rank takes its own cores, there may be more ranks than cores, and root is a user.
-    manners = ["--bind-to", "none", "--oversubscribe", "--allow-run-as-root"]
-    return [mpiexec, "-n", str(ranks), *manners, *passed_on, *(["--host", listed] if hosts else [])]
+    options = ["--bind-to", "none", "--oversubscribe", "--allow-run-as-root"]
+    return [mpiexec, "-n", str(ranks), *options, *forwarded, *(["--host", listed] if hosts else [])]
 
 
 def _find_mpiexec() -> str:
-    """mpi4py loads the library that its variable names, or else one in Python's environment, or the site's."""
+    """The mpiexec beside the library that mpi4py loads: MPI4PY_LIBMPI's, the Python environment's, or the site's."""
     library = os.environ.get("MPI4PY_LIBMPI")
     prefix = Path(library).parent.parent if library else Path(sys.prefix)
     if prefix.is_absolute() and (beside := shutil.which("mpiexec", path=prefix / "bin")):
@@ -42,5 +42,5 @@ def _find_mpiexec() -> str:
 
 
 def _is_open_mpi(mpiexec: str) -> bool:
-    said = subprocess.run([mpiexec, "--version"], stdin=subprocess.DEVNULL, capture_output=True).stdout
-    return b"Open MPI" in said or b"OpenRTE" in said
+    output = subprocess.run([mpiexec, "--version"], stdin=subprocess.DEVNULL, capture_output=True).stdout
+    return b"Open MPI" in output or b"OpenRTE" in output

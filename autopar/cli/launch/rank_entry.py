@@ -1,8 +1,7 @@
-"""What mpiexec starts on each rank: it takes its share of the host's cores, runs the real program, and says
-so if that is killed, which no launcher does by its rank.
+"""The entry point of each rank under mpiexec: pins it to its cores, and runs and supervises the real program.
 
-It doesn't import autopar, since BLAS sizes its thread pool when it is loaded. Each argument comes with a
-"+" in front, or mpiexec would read a lone ":" as its own.
+If the program is killed, it reports the rank, which no launcher does. It doesn't import autopar, since BLAS sizes its
+thread pool when it is loaded. Each argument comes with a "+" in front, or mpiexec would read a lone ":" as its own.
 """
 
 import contextlib
@@ -16,7 +15,7 @@ import time
 from collections.abc import Iterable, Sequence
 from typing import Any
 
-_PASSED_ON = (signal.SIGHUP, signal.SIGINT, signal.SIGTERM, signal.SIGUSR1, signal.SIGUSR2)
+_FORWARDED = (signal.SIGHUP, signal.SIGINT, signal.SIGTERM, signal.SIGUSR1, signal.SIGUSR2)
 _CAUSES: dict[int, str] = {
     signal.SIGKILL: ". If no other message says why, memory may have run out",
     signal.SIGBUS: ". /dev/shm may be full",
@@ -25,22 +24,22 @@ _PR_SET_PDEATHSIG = 1
 
 
 def share(cores: Sequence[int], rank: int, ranks: int) -> tuple[Sequence[int], int]:
-    """A rank's cores and thread count. Ranks wait for the slowest, so all get as many, or else all share."""
+    """A rank's cores and thread count. Ranks wait for the slowest, so all get equally many, or else all share."""
     each = len(cores) // ranks
     return (cores[rank * each : (rank + 1) * each], each) if each else (cores, 1)
 
 
 def in_hardware_order(cores: Iterable[int], folder: str = "/sys/devices/system/cpu") -> list[int]:
-    """By socket and physical core. Linux numbers a core's two threads far apart, and they belong to one rank."""
+    """The cores by socket and physical core. Linux numbers SMT siblings far apart, and they belong to one rank."""
 
-    def place(core: int) -> list[int]:
+    def topology(core: int) -> list[int]:
         numbers = []
         for name in ("physical_package_id", "core_id"):
             with contextlib.suppress(OSError), open(f"{folder}/cpu{core}/topology/{name}") as file:
                 numbers.append(int(file.read()))
         return [*numbers, core]
 
-    return sorted(cores, key=place)
+    return sorted(cores, key=topology)
 
 
 def die_with_parent() -> None:
@@ -60,12 +59,12 @@ def _take_share(rank: int, ranks: int) -> None:
     else:
         _, threads = share(range(os.cpu_count() or 1), rank, ranks)
     threads = min([threads, *(max(1, limit // ranks) for limit in _load("cgroups")["core_limits"]())])
-    os.environ.setdefault("OMP_NUM_THREADS", str(threads))  # OpenBLAS and MKL heed it too
+    os.environ.setdefault("OMP_NUM_THREADS", str(threads))  # OpenBLAS and MKL read it too
 
 
 def _supervise(rank: int, command: list[str], is_mpich_on_several_hosts: bool) -> None:
-    """Run the rank, and end as it does. Launchers signal the whole process group, so it misses nothing."""
-    usual = signal.pthread_sigmask(signal.SIG_BLOCK, _PASSED_ON)
+    """Run the rank, and exit as it does. Launchers signal the whole process group, so it misses no signal."""
+    usual = signal.pthread_sigmask(signal.SIG_BLOCK, _FORWARDED)
     if (child := os.fork()) == 0:
         die_with_parent()
         signal.pthread_sigmask(signal.SIG_SETMASK, usual)
@@ -76,10 +75,10 @@ def _supervise(rank: int, command: list[str], is_mpich_on_several_hosts: bool) -
         name = next((known.name for known in signal.Signals if known == -status), f"signal {-status}")
         _say(f"{who} was killed by {name}{_CAUSES.get(-status, '')}")
     if os.getpgrp() == os.getpid():
-        # What the rank has left running, for whose output the launcher would wait.
+        # Stop what the rank left running, since the launcher would wait for its output.
         os.killpg(0, signal.SIGTERM)
     if status < 0:
-        processes = _load("processes")  # A script that loads MPI by itself doesn't tidy up.
+        processes = _load("processes")  # A script that loads MPI by itself doesn't clean up.
         for process in processes["descendants"](os.getppid()):
             processes["unlink"](processes["shared_memory"](process))
         _die_of(-status)
@@ -89,7 +88,7 @@ def _supervise(rank: int, command: list[str], is_mpich_on_several_hosts: bool) -
 
 
 def _end_other_hosts(who: str, status: int) -> None:
-    """MPICH's launcher overlooks a rank that fails before it starts MPI, and other hosts can't see it."""
+    """Abort the job over PMI. MPICH's launcher misses a rank that fails before MPI_Init, and so do other hosts."""
     time.sleep(2)  # for ranks that fail alike to say why
     with contextlib.suppress(OSError, KeyError):
         launcher = int(os.environ["PMI_FD"])
@@ -104,7 +103,7 @@ def _say(message: str) -> None:
 
 
 def _die_of(number: int) -> None:
-    """Only a death makes every launcher end the other ranks."""
+    """Die of the signal, since only that makes every launcher end the other ranks."""
     resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
     if number != signal.SIGKILL:
         signal.signal(number, signal.SIG_DFL)

@@ -1,4 +1,4 @@
-"""From a job's config to its model and its step of training, which `train` runs and `plan` only compiles."""
+"""The model builder: from a job's config to its model and training step, which `plan` only compiles."""
 
 import math
 from pathlib import Path
@@ -11,13 +11,13 @@ from ...common.seed import set_seed
 from ...common.tensor import Tensor
 from ...models import GPT, Llama, add_lora, from_pretrained
 from ...models.pretrained import described_in, locate
-from ..config import Job, Model, Parallel, Train
+from ..config import JobConfig, Model, Parallel, Train
 from ..data.batches import IGNORED
 from ..errors import CommandError
 
 
 class NextTokenLoss(nn.Cell):
-    """In nats, averaged over the labels that count."""
+    """Cross-entropy in nats, averaged over the labels that count."""
 
     def construct(self, logits: Tensor, labels: Tensor) -> Tensor:
         return ops.cross_entropy(
@@ -26,7 +26,7 @@ class NextTokenLoss(nn.Cell):
 
 
 class WarmUpAndDecay(nn.Cell):
-    """A learning rate that climbs in a straight line to its peak, and then falls towards zero."""
+    """A learning-rate schedule: linear warm-up to the peak, then decay towards zero."""
 
     def __init__(self, train: Train) -> None:
         super().__init__()
@@ -76,14 +76,14 @@ def language_model(model: nn.Cell, name: str) -> GPT | Llama:
     return model
 
 
-def description_of(job: Job) -> Path | None:
+def description_of(job: JobConfig) -> Path | None:
     """The folder of a pretrained model's config.json. Its weights aren't downloaded."""
     chosen = job.model
     return locate(chosen.pretrained, chosen.revision or None, weights=False) if chosen.pretrained else None
 
 
-def model_of(job: Job, description: Path | None = None) -> GPT | Llama:
-    """As training starts from it. Given the folder of its config.json, a pretrained one lacks its weights."""
+def model_of(job: JobConfig, description: Path | None = None) -> GPT | Llama:
+    """The model as training starts from it. Given the folder of its config.json, a pretrained one lacks weights."""
     chosen, lora = job.model, job.lora
     if not chosen.pretrained:
         return _new_model(chosen)
@@ -107,8 +107,8 @@ def model_of(job: Job, description: Path | None = None) -> GPT | Llama:
     return model
 
 
-def build(job: Job, description: Path | None = None) -> tuple[GPT | Llama, nn.Cell, ClippedStep]:
-    """The model, its loss, and a step of training. No weight is drawn or read until something runs."""
+def build(job: JobConfig, description: Path | None = None) -> tuple[GPT | Llama, nn.Cell, ClippedStep]:
+    """The model, its loss, and a training step. No weight is initialized or read until something runs."""
     set_seed(job.train.seed)
     model = model_of(job, description)
     loss = nn.WithLossCell(model, NextTokenLoss())
@@ -137,6 +137,6 @@ def use_devices(parallel: Parallel, devices: int, accumulate: int = 1) -> None:
 
 
 def changed_by(step: nn.TrainOneStepCell) -> list[Parameter]:
-    """What a checkpoint has to hold. The frozen weights stay in the pretrained model's files."""
+    """The Parameters that a checkpoint must hold. The frozen weights stay in the pretrained model's files."""
     frozen = set(step.network.untrainable_params())
     return [parameter for parameter in step.get_parameters() if parameter not in frozen]

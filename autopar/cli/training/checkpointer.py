@@ -1,6 +1,6 @@
-"""A run's checkpoints, in FOLDER/checkpoints/step-N: all that it takes to go on as if it had never stopped.
+"""A run's checkpoints, in FOLDER/checkpoints/step-N: all that it takes to resume exactly.
 
-The schedule follows from the optimizer's count of steps, and the place in the data from N.
+The schedule follows from the optimizer's step count, and the position in the data from N.
 """
 
 import re
@@ -15,11 +15,11 @@ from ...train.serialization import _named
 
 
 class CheckpointError(Exception):
-    """Raised on every rank alike, with a message for the user."""
+    """A failed save or restore, raised on every rank alike, with a message for the user."""
 
 
 def saved_steps(run: Path) -> dict[int, Path]:
-    """The run's checkpoints, oldest first. Each is whole, or it wouldn't have its name."""
+    """The run's checkpoints, oldest first. Each is complete, since it gets its name last."""
     matches = {
         path: re.fullmatch(r"step-([1-9][0-9]*)", path.name) for path in (run / "checkpoints").glob("step-*")
     }
@@ -30,18 +30,18 @@ def newest(run: Path) -> tuple[int, Path] | None:
     return max(saved_steps(run).items(), default=None)
 
 
-class Checkpoints:
-    """Every rank makes one, and makes the same calls."""
+class Checkpointer:
+    """Saves and restores a run's checkpoints. Every rank has one, and makes the same calls."""
 
     def __init__(self, run: Path, parameters: Iterable[Parameter], keep: int) -> None:
-        """It keeps the `keep` newest, or with 0 all."""
+        """`keep` is the number of newest checkpoints to keep, or 0 for all."""
         self._run, self._parameters, self._keep = run, _named(list(parameters)), keep
         self._team = saving.team_for("looked through the run's checkpoints", {})
         self.step = 0
-        """The last one that was saved or restored."""
+        """The last step that was saved or restored."""
 
     def restore(self) -> int:
-        """Load the newest checkpoint, if there is one. Gives the number of steps that are done."""
+        """Load the newest checkpoint, if there is one. Returns the number of steps that are done."""
         if steps := self._team.first(lambda: list(saved_steps(self._run))):
             try:
                 self._load(self._path(steps[-1]))
@@ -67,14 +67,14 @@ class Checkpoints:
         restore_random_state([], saved)
 
     def save(self, step: int) -> None:
-        """Older checkpoints go only once this one is on the disk, and it is refused if a value isn't finite."""
+        """Save a checkpoint, unless a value isn't finite. Older ones are removed only once it is on the disk."""
         if step == self.step:
             return
         try:
             items = self._parameters | random_state([], self._team)
             saving.save(self._path(step), items, must_be_finite=True)
             self.step = step
-            self._team.first(self._tidy)
+            self._team.first(self._prune)
         except (OSError, ValueError) as error:
             last = f" The last good one is {self._path(self.step)}." if self.step else ""
             raise CheckpointError(f"At step {step}, {error}.{last}") from None
@@ -82,7 +82,7 @@ class Checkpoints:
     def _path(self, step: int) -> Path:
         return self._run / "checkpoints" / f"step-{step}"
 
-    def _tidy(self) -> None:
+    def _prune(self) -> None:
         for path in list(saved_steps(self._run).values())[: -self._keep]:
             files.remove(path)
         for leftover in (self._run / "checkpoints").glob(".step-*.part"):  # of saves that were killed

@@ -1,15 +1,15 @@
-"""The model that a run has made, for the commands that use one."""
+"""Loading a run's trained model, for `generate` and `export`."""
 
 from ...models import GPT, Llama
 from ...train.serialization import load_checkpoint
-from ..config import Job, load_without_devices
+from ..config import JobConfig, load_without_devices
 from ..errors import CommandError
 from .build import model_of
 from .checkpointer import newest
 from .run_folder import RunFolder
 
 
-def trained_model(folder: RunFolder) -> tuple[Job, GPT | Llama, int]:
+def trained_model(folder: RunFolder) -> tuple[JobConfig, GPT | Llama, int]:
     """The run's job, its model as the newest checkpoint has it, and that checkpoint's step."""
     if not folder.config.exists():
         raise CommandError(f"{folder.path} is no folder of `autopar train`: it has no {folder.config.name}")

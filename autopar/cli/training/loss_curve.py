@@ -24,7 +24,7 @@ def _ticks(low: float, high: float, least_gap: float) -> list[float]:
 
 
 def loss_curve(history: Sequence[Metrics], unit: str) -> str:
-    """The history must have a finite loss. In a long one, each point is the mean of several steps."""
+    """The SVG of a history that has a finite loss. In a long one, each point is the mean of several steps."""
     each = np.array([(metrics.step, metrics.loss) for metrics in history if metrics.loss is not None])
     training = [tuple(part.mean(0)) for part in np.array_split(each, min(len(each), _MOST_POINTS))]
     measured = [(0, history[0].eval_loss_before), *((metrics.step, metrics.eval_loss) for metrics in history)]

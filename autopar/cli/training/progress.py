@@ -1,4 +1,4 @@
-"""What `autopar train` shows while the ranks work. They have no terminal, so it is read from their folder."""
+"""The progress display of `autopar train`. The ranks have no terminal, so it is read from their folder."""
 
 import bisect
 import math
@@ -10,14 +10,14 @@ from typing import Self
 from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeRemainingColumn
 
-from ..config import Job
+from ..config import JobConfig
 from .run_folder import Metrics, RunFolder
 
 _SECONDS_BETWEEN_LINES = 5
 
 
 def printable(text: str) -> str:
-    """The text with its control characters spelt out, so that it can't steer a terminal."""
+    """The text with its control characters escaped, so that it can't control a terminal."""
     return "".join(
         ascii(character)[1:-1]
         if unicodedata.category(character)[0] == "C" and character not in "\n\t"
@@ -31,9 +31,9 @@ def encodable(text: str, encoding: str) -> str:
 
 
 class Display:
-    """A bar on a terminal, and a line now and then anywhere else."""
+    """A progress bar on a terminal, and an occasional line anywhere else."""
 
-    def __init__(self, job: Job, folder: RunFolder, done: int) -> None:
+    def __init__(self, job: JobConfig, folder: RunFolder, done: int) -> None:
         """`done` steps were taken before this command."""
         self._job, self._folder, self._shown = job, folder, done
         self._console = Console(markup=False, emoji=False, highlight=False, soft_wrap=True)

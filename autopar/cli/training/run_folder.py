@@ -1,4 +1,4 @@
-"""The folder of a training run. The ranks learn their job from it, and the command follows them through it."""
+"""The folder of a training run. The ranks read their job from it, and the command reads their progress."""
 
 import contextlib
 import fcntl
@@ -12,7 +12,8 @@ from typing import BinaryIO
 
 import msgspec
 
-from ..config import Job
+from ...engine.util.atomic_write import write_atomically
+from ..config import JobConfig
 from ..data.corpus import has_examples
 from ..data.tokenizer import Bytes, Subwords, Tokenizer
 from ..errors import CommandError
@@ -79,7 +80,7 @@ class RunFolder:
             raise
 
     def locked_log(self) -> BinaryIO:
-        """The log, open for appending. While it is, no other command can go on with this run."""
+        """The log, open for appending. While it is open, no other command can resume this run."""
         log = self.log.open("ab")
         # Some clusters' file systems have no locks.
         with contextlib.suppress(OSError):
@@ -90,24 +91,20 @@ class RunFolder:
                 raise CommandError(f"the run in {self.path} is still going. Stop it first.") from None
         return log
 
-    def tokenizer(self, job: Job) -> Tokenizer:
+    def tokenizer(self, job: JobConfig) -> Tokenizer:
         return Subwords(self.pretrained) if job.model.pretrained else Bytes(has_examples(job))
 
     def write(self, file: Path, content: str | Iterable[bytes]) -> None:
-        """The file appears whole, or not at all."""
-        unfinished = file.with_name(f".{file.name}.part")
-        try:
-            with unfinished.open("wb") as opened:
-                opened.writelines([content.encode()] if isinstance(content, str) else content)
-            unfinished.replace(file)
-        finally:
-            unfinished.unlink(missing_ok=True)
+        """Write a file atomically."""
+        draft = file.with_name(f".{file.name}.part")
+        draft.unlink(missing_ok=True)  # left by a killed process
+        write_atomically(file, [content.encode()] if isinstance(content, str) else content, draft=draft)
 
     def append_metrics(self, metrics: Metrics) -> None:
         with self.metrics.open("ab") as file:
             file.write(msgspec.json.encode(metrics) + b"\n")
 
-    def cut_metrics(self, steps: int) -> None:
+    def truncate_metrics(self, steps: int) -> None:
         """Drop the lines of the steps after these, which are about to be taken again."""
         kept = [metrics for metrics in self.history() if metrics.step <= steps]
         self.write(self.metrics, (msgspec.json.encode(metrics) + b"\n" for metrics in kept))
@@ -115,7 +112,7 @@ class RunFolder:
     def history(self) -> list[Metrics]:
         """The complete lines of metrics.jsonl. Only the new ones are read."""
         with self.metrics.open("rb") as file:
-            if (inode := os.fstat(file.fileno()).st_ino) != self._inode:  # it was cut
+            if (inode := os.fstat(file.fileno()).st_ino) != self._inode:  # it was rewritten
                 self._history, self._inode, self._metrics_read = [], inode, 0
             file.seek(self._metrics_read)
             lines = [line for line in file if line.endswith(b"\n")]

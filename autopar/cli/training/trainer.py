@@ -1,6 +1,6 @@
-"""What each rank of `autopar train` runs: `python -m autopar.cli.training.trainer FOLDER DEVICE [--verify]`.
+"""The training loop of each rank: `python -m autopar.cli.training.trainer FOLDER DEVICE [--verify]`.
 
-It always goes on from the folder's newest checkpoint, so starting it again is all that a restart takes.
+It always resumes from the folder's newest checkpoint, so starting it again is all that a restart takes.
 """
 
 import math
@@ -14,14 +14,14 @@ from ...engine.distributed.signals import should_stop, stop_on_signals
 from ...engine.planner.memory.fitted_plan import DoesNotFit
 from ...engine.planner.search.presets import StrategyError
 from ...engine.sharding.cluster import load_cluster
-from ..config import Job, load_job
+from ..config import JobConfig, load_job
 from ..data.batches import IGNORED, TextData
 from ..data.tokenizer import continuation
 from ..devices import use_device
 from ..errors import CommandError
-from ..launch.launcher import HOPELESS
+from ..launch.launcher import EXIT_FATAL
 from .build import build, changed_by, use_devices
-from .checkpointer import CheckpointError, Checkpoints
+from .checkpointer import Checkpointer, CheckpointError
 from .run_folder import Metrics, RunFolder
 
 
@@ -35,15 +35,15 @@ def held_out_loss(loss: nn.Cell, data: TextData) -> float:
     return total / counted
 
 
-def _heed_real_memory(job: Job) -> None:
-    """A cluster file may describe larger devices than the ones that the job runs on."""
+def _cap_memory_limit(job: JobConfig) -> None:
+    """Cap the memory limit at the real device's, since a cluster file may describe larger ones."""
     stated = load_cluster(job.parallel.cluster).device.memory_bytes if job.parallel.cluster else None
     if stated and not job.parallel.memory_limit:
         real = backend_for(context._options().runs_on).memory_limit()
         context.set_auto_parallel_context(memory_limit=min(stated, real))
 
 
-def train(job: Job, folder: RunFolder, device: str, verifies: bool) -> None:
+def train(job: JobConfig, folder: RunFolder, device: str, verifies: bool) -> None:
     is_writer = communication.get_rank() == 0
 
     def write(file: Path, text: str) -> None:
@@ -52,13 +52,13 @@ def train(job: Job, folder: RunFolder, device: str, verifies: bool) -> None:
 
     write(folder.device, f"{use_device(device)}\n")
     use_devices(job.parallel, communication.get_group_size(), job.train.accumulate)
-    _heed_real_memory(job)
+    _cap_memory_limit(job)
     data = TextData(job, folder.tokens)
     model, loss, take_step = build(job)
-    checkpoints = Checkpoints(folder.path, changed_by(take_step), job.checkpoint.keep)
-    done = checkpoints.restore()
+    checkpointer = Checkpointer(folder.path, changed_by(take_step), job.checkpoint.keep)
+    done = checkpointer.restore()
     if is_writer:
-        folder.cut_metrics(done)
+        folder.truncate_metrics(done)
     try:
         plan = parallel.plan(take_step, *data.training_batch(1))
     except (DoesNotFit, StrategyError) as error:
@@ -87,7 +87,7 @@ def train(job: Job, folder: RunFolder, device: str, verifies: bool) -> None:
             )
         stops = should_stop()
         if stops or step % job.checkpoint.every == 0 or step == job.train.steps:
-            checkpoints.save(step)
+            checkpointer.save(step)
         if stops:
             raise CommandError(f"The job was asked to stop, and saved step {step}.")
     written = continuation(model, folder.tokenizer(job), job.sample, job.train.seed)
@@ -103,7 +103,7 @@ def main(path: str, device: str, *flags: str) -> int:
     except (CommandError, CheckpointError) as error:  # every rank has raised it
         if communication.get_rank() == 0:
             print(error, file=sys.stderr)
-        return HOPELESS
+        return EXIT_FATAL
     return 0
 
 

@@ -4,7 +4,7 @@ import tracemalloc
 import numpy as np
 import pytest
 
-from autopar.cli.config import Data, Job, Model, Train
+from autopar.cli.config import Data, JobConfig, Model, Train
 from autopar.cli.data.batches import IGNORED, TextData, shuffled, token_bytes
 from autopar.cli.data.corpus import PADDING, has_examples, token_arrays
 from autopar.cli.data.tokenizer import Bytes
@@ -25,7 +25,7 @@ def job_for(tmp_path):
     def job_for(content, context=4, **keys):
         (tmp_path / "text").write_bytes(content)
         data = Data(path=str(tmp_path / "text"), held_out=0.25, **keys)
-        return Job(model=Model(context=context), data=data, train=Train(batch=3))
+        return JobConfig(model=Model(context=context), data=data, train=Train(batch=3))
 
     return job_for
 
@@ -63,7 +63,7 @@ def test_each_held_out_byte_is_predicted_once(load):
 
 
 def test_the_built_in_held_out_text_is_not_a_copy_of_training_text(tmp_path):
-    text, cut = text_of(Job()), prepared(Job(), tmp_path).held_out.start
+    text, cut = text_of(JobConfig()), prepared(JobConfig(), tmp_path).held_out.start
     training, held_out = text[:cut], text[cut:]
     pieces = [held_out[start : start + 128] for start in range(0, len(held_out) - 128, 128)]
     assert np.mean([piece in training for piece in pieces]) < 0.05

@@ -5,7 +5,7 @@ import json
 import numpy as np
 import pytest
 
-from autopar.cli.config import Data, Job, Model, Sample
+from autopar.cli.config import Data, JobConfig, Model, Sample
 from autopar.cli.data.corpus import PADDING, token_arrays
 from autopar.cli.data.tokenizer import Subwords
 from autopar.cli.errors import CommandError
@@ -41,7 +41,7 @@ def folder(tmp_path):
 def spelt(folder, record):
     """The example's row, with what the loss counts in brackets."""
     (folder / "data.jsonl").write_text(json.dumps(record))
-    job = Job(model=Model(pretrained="base"), data=Data(path=str(folder / "data.jsonl")))
+    job = JobConfig(model=Model(pretrained="base"), data=Data(path=str(folder / "data.jsonl")))
     (row,) = token_arrays(job, tokenizer := Subwords(folder))
     pieces = [
         tokenizer.decode([~token]) if token < 0 else f"[{tokenizer.decode([token])}]"

@@ -12,12 +12,12 @@ from scipy.special import log_softmax
 
 from autopar import Parameter, Tensor, nn
 from autopar.cli import main
-from autopar.cli.config import Data, Job, Model, Train, as_toml, find_config, load_job
+from autopar.cli.config import Data, JobConfig, Model, Train, as_toml, find_config, load_job
 from autopar.cli.data.batches import IGNORED, TextData, token_bytes
 from autopar.cli.data.corpus import token_arrays
 from autopar.cli.data.tokenizer import Subwords
 from autopar.cli.training.build import ClippedStep, WarmUpAndDecay, model_of
-from autopar.cli.training.checkpointer import Checkpoints
+from autopar.cli.training.checkpointer import Checkpointer
 from autopar.cli.training.load import trained_model
 from autopar.cli.training.run_folder import RunFolder
 from tests.cli.helpers import autopar
@@ -159,7 +159,7 @@ def test_a_model_trained_from_nothing_exports_with_a_tokenizer_of_bytes(tmp_path
     model, random = model_of(job), np.random.default_rng(0)
     for weight in model.trainable_params():
         weight.set_data(random.normal(0, 0.3, weight.shape))
-    Checkpoints(run.path, model.trainable_params(), keep=1).save(1)
+    Checkpointer(run.path, model.trainable_params(), keep=1).save(1)
     command(capsys, "export", tmp_path / "run", tmp_path / "out")
     (ids,) = Subwords(tmp_path / "out").encode(["naïve\n\xad \x7f"], begins=True)
     assert bytes(ids.tolist()).decode() == "naïve\n\xad \x7f"
@@ -169,7 +169,7 @@ def test_a_model_trained_from_nothing_exports_with_a_tokenizer_of_bytes(tmp_path
 def test_a_long_text_has_the_tokens_that_it_would_have_whole(config, tmp_path):
     ids = np.random.default_rng(0).integers(1, len(WORDS), 40_000)
     (tmp_path / "text").write_text(" ".join(WORDS[token] for token in ids))
-    job = Job(model=Model(pretrained="base"), data=Data(path=str(tmp_path / "text")))
+    job = JobConfig(model=Model(pretrained="base"), data=Data(path=str(tmp_path / "text")))
     assert np.concatenate(list(token_arrays(job, Subwords(config.parent / "base")))).tolist() == ids.tolist()
 
 

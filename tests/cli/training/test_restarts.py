@@ -8,7 +8,7 @@ from pathlib import Path
 
 import pytest
 
-from autopar.cli.launch.launcher import HOPELESS, Ranks
+from autopar.cli.launch.launcher import EXIT_FATAL, Ranks
 from tests.cli.commands.test_train import SMALL, losses_of, metrics_of
 from tests.cli.helpers import autopar, finish, processes_naming, start, wait_until
 
@@ -60,7 +60,7 @@ def test_killed_ranks_lose_no_work(tmp_path):
     assert not processes_naming(stormy) and not list(stormy.glob("checkpoints/.*"))
 
 
-@pytest.mark.parametrize(("status", "runs"), [(1, 3), (0, 1), (HOPELESS, 1)])
+@pytest.mark.parametrize(("status", "runs"), [(1, 3), (0, 1), (EXIT_FATAL, 1)])
 def test_only_a_failure_that_may_pass_is_restarted(status, runs, capfd):
     with Ranks(["sh", "-c", f"echo ran; exit {status}"], restarts=2) as job:
         assert job.wait() == status

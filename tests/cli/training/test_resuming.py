@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 
 from autopar import load_checkpoint
-from autopar.cli.training.checkpointer import CheckpointError, Checkpoints, newest, saved_steps
+from autopar.cli.training.checkpointer import Checkpointer, CheckpointError, newest, saved_steps
 from tests.cli.helpers import autopar, finish, start, wait_until
 
 SMALL = Path(__file__).parents[1] / "fixtures/job-v1.toml"
@@ -63,7 +63,7 @@ def test_a_damaged_shard_is_named_with_the_way_out(undisturbed, tmp_path):
     run = shutil.copytree(undisturbed, tmp_path / "run")
     os.truncate(shard := max((run / "checkpoints/step-7").glob("*.safetensors")), 10)
     with pytest.raises(CheckpointError, match=f"{shard} is cut short.*To go on from step 6, remove"):
-        Checkpoints(run, [], keep=1).restore()
+        Checkpointer(run, [], keep=1).restore()
 
 
 def test_a_signal_saves_the_last_step_taken(tmp_path):

@@ -1,4 +1,4 @@
-"""Importing this makes `mindspore`, and every module below it, a second name of autopar's.
+"""Importing this makes `mindspore`, and every module below it, an alias of autopar's.
 
 `autopar run --as-mindspore` puts this folder first on PYTHONPATH, so that the name also holds in the
 processes that a script starts.

@@ -17,7 +17,7 @@ from .allocator import allocate
 from .collectives.mpi import bind_in_graph
 from .collectives.progress_thread import progress_thread
 from .executable import CpuExecutable
-from .lowering import Program, lower
+from .lowering import CpuProgram, lower
 from .lowering.buckets import partition_in_buckets
 from .lowering.orders import image_orders
 
@@ -33,14 +33,14 @@ class CpuBackend(Backend):
     def memory_limit(self) -> int:
         return own_memory()
 
-    def lower(self, plan: ShardingPlan, rank: int, first_rank: int = 0, spare_bytes: int = 0) -> Program:
+    def lower(self, plan: ShardingPlan, rank: int, first_rank: int = 0, spare_bytes: int = 0) -> CpuProgram:
         orders = image_orders(plan.graph)
         # On one host the cores move the data, so there is nothing to overlap.
         if spare_bytes and _SPANS_HOSTS:
             return lower(partition_in_buckets(plan, rank, spare_bytes, orders))
         return lower(partition(plan, rank, first_rank, orders))
 
-    def load(self, program: Program, channels: Channels | None = None) -> CpuExecutable:
+    def load(self, program: CpuProgram, channels: Channels | None = None) -> CpuExecutable:
         return CpuExecutable(program, bind_in_graph, channels=channels)
 
     def empty(self, type: TensorType) -> np.ndarray:

@@ -19,7 +19,7 @@ from ..base import Channels, Executable, Timing
 from .allocator import address, allocate
 from .codegen import Target, compile_kernel, host
 from .lowering import lower
-from .lowering.program import Call, KernelCall, Program
+from .lowering.program import Call, CpuProgram, KernelCall
 from .lowering.statements import PrimitiveCall
 from .lowering.threads import TASK_COST, parallelize, with_scratch
 from .lowering.views import Buffer, View
@@ -40,7 +40,7 @@ class CpuExecutable(Executable):
 
     def __init__(
         self,
-        program: Program,
+        program: CpuProgram,
         bind_collective: BindCollective,
         target: Target | None = None,
         threads: int | None = None,

@@ -148,8 +148,8 @@ class ConvWeightGradGenerator(PanelGenerator):
 
     def _corner(self, chunk: Index) -> list[Index]:
         """The chunk's first index in each K loop."""
-        *outer, cut = chunk.digits(self.chunk_counts)
-        return [*outer, cut * self.part, *[self.function.index(0)] * (len(self.summed) - self.level - 1)]
+        *outer, part = chunk.digits(self.chunk_counts)
+        return [*outer, part * self.part, *[self.function.index(0)] * (len(self.summed) - self.level - 1)]
 
     def _in_bounds(
         self, band: Sequence[Index], corner: Sequence[Index], sizes: Sequence[Index | int]

@@ -45,7 +45,7 @@ class _WindowLoop:
         return self.start + (self.count - 1) * self.stride + (self.size - 1) * self.dilation + 1
 
     def swapped(self) -> _WindowLoop:
-        """The same walk, with the roles of windows and taps exchanged."""
+        """The walk with the roles of windows and taps exchanged."""
         return _WindowLoop(self.start, self.size, self.dilation, self.count, self.stride)
 
     def bounds(self, length: int) -> View:

@@ -38,7 +38,7 @@ class Group:
     def __init__(self, operation: Operation, time: float) -> None:
         self.operations = [operation]
         self.time = time
-        """Its position in the schedule: never less than that of a group which must precede it."""
+        """The position in the schedule: never less than that of a group which must precede it."""
         self.before: set[Group] = set()
         self.after: set[Group] = set()
         self.size, self.row = 0, 1

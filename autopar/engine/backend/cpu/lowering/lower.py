@@ -12,13 +12,13 @@ from .fusion import Group, fuse
 from .in_place import written_in_place
 from .kernel import build_kernel
 from .micro_batches import lay_out_parts, split_at_boundaries, translate_parts
-from .program import Call, KernelCall, Program
+from .program import Call, CpuProgram, KernelCall
 from .schedule import without_dead
 from .statements import PrimitiveCall
 from .views import Buffer
 
 
-def lower(graph: Graph) -> Program:
+def lower(graph: Graph) -> CpuProgram:
     """Lower a graph. This reads no tensor's data and generates no machine code, so the graph may be of any size."""
     parts = outline(graph)
     (operations, inputs, state, outputs), accumulators = translate_parts(parts)
@@ -29,7 +29,9 @@ def lower(graph: Graph) -> Program:
         for part, own in zip(parts.parts, groups, strict=True)
     }
     slots, offsets, arena_bytes = lay_out_parts(calls, accumulators, parts.in_flight)
-    return Program(slots, inputs, state, outputs, MappingProxyType(offsets), arena_bytes, parts.message_bytes)
+    return CpuProgram(
+        slots, inputs, state, outputs, MappingProxyType(offsets), arena_bytes, parts.message_bytes
+    )
 
 
 def calls_of(groups: list[Group]) -> tuple[Call, ...]:

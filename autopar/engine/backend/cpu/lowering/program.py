@@ -30,7 +30,7 @@ Call = KernelCall | PrimitiveCall
 
 
 @dataclass(frozen=True, eq=False, repr=False)
-class Program:
+class CpuProgram:
     parts: Mapping[Part, Sequence[Sequence[Call]]]
     """The calls of each part, for each activation slot. Micro-batch `i` uses slot `i` modulo their number."""
     inputs: tuple[Buffer, ...]

@@ -17,7 +17,7 @@ from ....ir.primitives.reduction import neutral
 from ....ir.types import INT64, TensorType
 from .arena import padded_bytes
 from .kernel import Access, Argument, Instruction, Kernel
-from .program import KernelCall, Program
+from .program import CpuProgram, KernelCall
 from .views import Buffer
 
 ParallelRegion = list[KernelCall]
@@ -59,7 +59,7 @@ def parallelize(call: KernelCall, threads: int, task_cost: int = TASK_COST) -> l
     return [*before, tasks, after] if after else [*before, tasks]
 
 
-def with_scratch(program: Program, parallelized: Iterable[list[ParallelRegion]]) -> Program:
+def with_scratch(program: CpuProgram, parallelized: Iterable[list[ParallelRegion]]) -> CpuProgram:
     """The program with its arena extended by the private copies of whichever call is running."""
     offsets, size = dict(program.offsets), program.arena_bytes
     for regions in parallelized:

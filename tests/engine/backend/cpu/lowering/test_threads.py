@@ -31,7 +31,7 @@ def test_small_kernels_stay_whole():
     assert shared_out(lambda x: x + x, [(32, 32)], 8) == [[(1024,)]]
 
 
-@pytest.mark.parametrize(("rows", "columns", "piece"), [(1024, 16, (512, 16)), (16, 1024, (16, 512))])
+@pytest.mark.parametrize(("rows", "columns", "task"), [(1024, 16, (512, 16)), (16, 1024, (16, 512))])
 def test_a_product_is_cut_along_its_larger_operand(rows, columns, task):
     assert shared_out(Contract("ik", "kj", "ij"), [(rows, 256), (256, columns)], 2) == [[task] * 2]
 

@@ -27,7 +27,7 @@ def make_step(workload: Workload, contender: Contender, folder: Path) -> Callabl
     x, sums = factor.load(lanes), [VectorVariable(place.load(lanes)) for place in places]
     with function.loop(Index(function, "%turns")):
         for total in sums:
-            total.set(x.times_plus(x, total.get()))
+            total.set(x.fma(x, total.get()))
     for place, total in zip(places, sums, strict=True):
         place.store(total.get())
     run = ctypes.CFUNCTYPE(None, ctypes.c_void_p, ctypes.c_int64)(load(function.finish()))

@@ -22,14 +22,14 @@ bind_collective(AllReduce((0, 1), get_rank()), [x], [x])()  # in place, to halve
 assert x.min() == x.max() == 2
 """
 
-# The pieces are made small, so that small tensors take the ways of those over 2 GiB.
+# The chunks are made small, so that small tensors take the ways of those over 2 GiB.
 IN_PIECES = """
 import numpy as np
 from autopar.engine.ir.primitives.collective import *
 from autopar.engine.backend.cpu.collectives import mpi
 from autopar.engine.backend.cpu.collectives.shared_memory import shared_memory_of
 from autopar.engine.distributed import transfers, world
-mpi.MOST_BYTES = transfers.MOST_BYTES = 24
+mpi.MAX_MESSAGE_BYTES = transfers.MAX_MESSAGE_BYTES = 24
 ranks, rank = (0, 1), world.join().rank
 assert shared_memory_of(ranks) is None
 both = np.arange(40.0).reshape(2, 20)
@@ -75,7 +75,7 @@ def test_memory_is_flat_over_10_000_steps():
     run_ranks(2, LONG_JOB)
 
 
-def test_collectives_go_through_mpi_in_pieces_where_shared_memory_is_short():
+def test_collectives_go_through_mpi_in_chunks_where_shared_memory_is_short():
     mount = "mount -t tmpfs -o size=6m tmpfs /dev/shm"
     if subprocess.run(f"unshare --mount {mount}", shell=True, capture_output=True).returncode:
         pytest.skip("can't make a mount namespace")
@@ -91,7 +91,7 @@ def test_a_thousand_layers_are_planned_and_lowered():
 
 
 def test_a_long_loop_is_refused_from_its_first_trips_unless_it_may_break(monkeypatch):
-    monkeypatch.setattr("autopar.engine.capture.control._TELLING_NODES", 10)
+    monkeypatch.setattr("autopar.engine.capture.control._EXTRAPOLATION_NODES", 10)
     trips = itertools.count()
 
     @autopar.jit
@@ -115,7 +115,7 @@ def test_a_long_loop_is_refused_from_its_first_trips_unless_it_may_break(monkeyp
 
 
 def test_a_loop_that_unrolls_past_the_limit_is_refused_at_its_line(monkeypatch):
-    monkeypatch.setattr("autopar.engine.ir.builder.MOST_NODES", 100)
+    monkeypatch.setattr("autopar.engine.ir.builder.MAX_NODES", 100)
 
     @autopar.jit
     def doubled(x):

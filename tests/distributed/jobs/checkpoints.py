@@ -11,7 +11,7 @@ from harness import RANK, RANKS, alone, ar, close, held, noise, raises, run_chec
 
 import autopar
 from autopar import Parameter, Tensor, nn, ops
-from autopar.cli.training.checkpointer import CheckpointError, Checkpoints, saved_steps
+from autopar.cli.training.checkpointer import Checkpointer, CheckpointError, saved_steps
 from autopar.common.stored import map_safetensors
 from autopar.train._storage.team import Team
 
@@ -191,7 +191,7 @@ def check_model_checkpoint():
 
 def check_a_run_goes_on_bit_for_bit_and_keeps_no_infinite_state():
     run, step = HERE / "run", trained(0)
-    checkpoints = Checkpoints(run, step.get_parameters(), keep=2)
+    checkpoints = Checkpointer(run, step.get_parameters(), keep=2)
     assert checkpoints.restore() == 0
     for number in range(1, 4):
         step(X, Y)
@@ -206,11 +206,11 @@ def check_a_run_goes_on_bit_for_bit_and_keeps_no_infinite_state():
 
     set_mode(full_batch=True)
     step = trained(0)
-    assert Checkpoints(run, step.get_parameters(), keep=2).restore() == 3
+    assert Checkpointer(run, step.get_parameters(), keep=2).restore() == 3
     step(X, Y)
     same(state(step), undisturbed)
     with raises(CheckpointError, "another model"):
-        Checkpoints(run, nn.Dense(2, 3).get_parameters(), keep=2).restore()
+        Checkpointer(run, nn.Dense(2, 3).get_parameters(), keep=2).restore()
 
 
 run_checks({name: globals()[name] for name in sys.argv[2:]} or globals())

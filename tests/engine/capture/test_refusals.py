@@ -144,7 +144,7 @@ def value_read(x):
         (shape_grows, r"'y' is a tensor of shape \(2,\) on one path and a tensor of shape \(4,\)"),
         (assigned_on_one_path, "'y' is a tensor .* and no value"),
         (returns_on_one_path, "the function's result is a tensor .* and None"),
-        (function_changes, "'function' is a function that differs from trip to trip"),
+        (function_changes, "'function' is a function that differs between iterations"),
         (many_elements, "ambiguous"),
         (endless, "without end"),
         (comprehension_over_tensor_range, "directly in a `for`"),

@@ -34,7 +34,7 @@ def test_an_interrupted_step_leaves_no_work_to_its_helpers(monkeypatch):
             raise KeyboardInterrupt
 
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
-        patch.setattr(thread_pool, "_helpers", lambda count: Interrupted())
+        patch.setattr(thread_pool, "_workers", lambda count: Interrupted())
         executable.run([ONES], [])
     taken, *_ = handed_out[0]
     assert taken >= 3

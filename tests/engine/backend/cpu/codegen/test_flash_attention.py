@@ -127,7 +127,7 @@ def test_results_and_gradients_at_random_sizes(seed):
     kernels = [AttentionGenerator(KernelFrame(call.kernel), AVX2) for call in attention_kernels(step)]
     assert len(kernels) == 2
     if dtype != np.float16:
-        assert [kernel.hidden.may_exist for kernel in kernels] == [mask != "none"] * 2
+        assert [kernel.masked.may_exist for kernel in kernels] == [mask != "none"] * 2
     tolerance = {np.float16: 3e-2, np.float32: 1e-4, np.float64: 1e-11}[dtype]
     check(step, inputs, [AVX512, AVX2, NEON][seed % 3], draw.choice([1, 3]), tolerance)
 

@@ -50,12 +50,12 @@ def test_writers_that_race_leave_one_whole_file(cache_folder):
 
 
 def test_a_full_cache_drops_what_was_used_longest_ago(cache_folder, monkeypatch):
-    monkeypatch.setattr(disk_cache, "_MOST_FILES", 4)
+    monkeypatch.setattr(disk_cache, "_MAX_FILES", 4)
     folder, names = cache_folder / "kernels", [f"{disk_cache.PREFIX}{number}" for number in range(5)]
     for time, name in enumerate(["the user's own", *names[:4]]):
         disk_cache.cached(name, lambda: b"code")
         os.utime(folder / name, (time, time))
-    disk_cache._prune.cache_clear()  # as in a later run
+    disk_cache._evict.cache_clear()  # as in a later run
     disk_cache.cached(names[0], pytest.fail)
     disk_cache.cached(names[4], lambda: b"code")
     assert sorted(os.listdir(folder)) == [names[0], names[3], names[4], "the user's own"]

@@ -13,7 +13,7 @@ from autopar.engine.ir.primitives.reduction import reduce
 from autopar.engine.ir.types import TensorType
 
 
-def shared_out(function, shapes, threads):
+def task_shapes(function, shapes, threads):
     """The loops of each piece of each phase of the first kernel. Also checks the result, many times over."""
     random = np.random.default_rng(0)
     arrays = [
@@ -28,24 +28,24 @@ def shared_out(function, shapes, threads):
 
 
 def test_small_kernels_stay_whole():
-    assert shared_out(lambda x: x + x, [(32, 32)], 8) == [[(1024,)]]
+    assert task_shapes(lambda x: x + x, [(32, 32)], 8) == [[(1024,)]]
 
 
 @pytest.mark.parametrize(("rows", "columns", "task"), [(1024, 16, (512, 16)), (16, 1024, (16, 512))])
 def test_a_product_is_cut_along_its_larger_operand(rows, columns, task):
-    assert shared_out(Contract("ik", "kj", "ij"), [(rows, 256), (256, columns)], 2) == [[task] * 2]
+    assert task_shapes(Contract("ik", "kj", "ij"), [(rows, 256), (256, columns)], 2) == [[task] * 2]
 
 
 def test_many_threads_cut_two_loops():
-    assert shared_out(Contract("ik", "kj", "ij"), [(512, 512)] * 2, 16) == [[(128, 128)] * 16]
+    assert task_shapes(Contract("ik", "kj", "ij"), [(512, 512)] * 2, 16) == [[(128, 128)] * 16]
 
 
 def test_rows_that_are_reduced_stay_whole():
-    assert shared_out(lambda x: reduce("max", x, [1]), [(3, 200_000)], 8) == [[(1, 200_000)] * 3]
+    assert task_shapes(lambda x: reduce("max", x, [1]), [(3, 200_000)], 8) == [[(1, 200_000)] * 3]
 
 
 def test_pieces_that_add_into_the_same_elements_get_copies():
-    assert shared_out(lambda x: reduce("sum", x, [0]), [(60_000, 8)], 3) == [
+    assert task_shapes(lambda x: reduce("sum", x, [0]), [(60_000, 8)], 3) == [
         [(24,)],
         [(20_000, 8)] * 3,
         [(3, 8)],
@@ -53,5 +53,5 @@ def test_pieces_that_add_into_the_same_elements_get_copies():
 
 
 def test_a_scatter_into_a_large_table_is_cut_by_columns():
-    *_, tasks = shared_out(Scatter(5000, 0, "sum"), [(1000, 256), (1000,)], 2)
+    *_, tasks = task_shapes(Scatter(5000, 0, "sum"), [(1000, 256), (1000,)], 2)
     assert tasks == [(1000, 128)] * 2

@@ -16,7 +16,7 @@ from ...options import DeviceChoice
 from ...sharding.cluster import Cluster, load_cluster
 from ...sharding.plan import ShardingPlan
 from ..base import Backend, Channels, Wait
-from .device import Device
+from .device import TorchDevice
 from .executable import TorchExecutable
 from .process_groups import process_group
 from .profiler import MESSAGE
@@ -32,7 +32,7 @@ class TorchBackend(Backend):
     prefetches = False
 
     def __init__(self, choice: DeviceChoice) -> None:
-        self.device = Device(choice)
+        self.device = TorchDevice(choice)
         self.name = self.device.name
         if choice.is_gpu:
             major, _ = torch.cuda.get_device_capability()

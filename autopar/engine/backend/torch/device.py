@@ -45,7 +45,7 @@ def why_no_gpu() -> str | None:
     return str(caught[0].message) if caught else f"PyTorch finds no GPU{hint}"
 
 
-class Device:
+class TorchDevice:
     def __init__(self, choice: DeviceChoice) -> None:
         self.torch = _own_gpu(choice.gpu_index) if choice.is_gpu else torch.device("cpu")
         self.is_gpu, self._choice = choice.is_gpu, choice

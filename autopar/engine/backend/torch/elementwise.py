@@ -9,7 +9,7 @@ from ...ir.primitives.elementwise import SPLITMIX64_ROUNDS, Elementwise
 from ...ir.types import BOOL, FLOAT64, UINT64
 from .dtypes import aten, cast, is_integral, logical_shift, sort_key, stored_number, wide_dtype
 
-Table = dict[str, Callable[..., Proxy]]
+Functions = dict[str, Callable[..., Proxy]]
 
 
 def elementwise(primitive: Elementwise, operands: Sequence[Proxy], dtype: np.dtype) -> Proxy:
@@ -86,13 +86,13 @@ def _splitmix64(bits: Proxy) -> Proxy:
     return bits
 
 
-def _same_names(names: str) -> Table:
+def _same_names(names: str) -> Functions:
     return {name: getattr(aten, name) for name in names.split()}
 
 
-_ARITHMETIC: Table = {"add": aten.add, "subtract": aten.sub, "multiply": aten.mul, "negative": aten.neg}
+_ARITHMETIC: Functions = {"add": aten.add, "subtract": aten.sub, "multiply": aten.mul, "negative": aten.neg}
 
-_ANY_DTYPE: Table = {
+_ANY_DTYPE: Functions = {
     **_ARITHMETIC,
     **_same_names("bitwise_and bitwise_or bitwise_xor"),
     "invert": aten.bitwise_not,
@@ -102,7 +102,7 @@ _ANY_DTYPE: Table = {
 }
 """The functions that are right on the stored bits. The tables below take operands of a wide dtype."""
 
-_SIGNED: Table = {
+_SIGNED: Functions = {
     **_same_names("maximum minimum"),
     "less": aten.lt,
     "less_equal": aten.le,
@@ -110,7 +110,7 @@ _SIGNED: Table = {
     "power": aten.pow,
 }
 
-_FLOAT: Table = {
+_FLOAT: Functions = {
     **_SIGNED,
     **_same_names("floor sqrt exp expm1 log log1p sigmoid erf erfc"),
     **_same_names("sin cos tan asin acos atan2 sinh cosh tanh asinh acosh atanh"),
@@ -123,7 +123,7 @@ _FLOAT: Table = {
     "remainder": lambda a, b: _floored(aten.fmod(a, b), b),
 }
 
-_INT64: Table = {
+_INT64: Functions = {
     **_SIGNED,
     "floor": aten.clone,
     "rint": aten.clone,
@@ -134,7 +134,7 @@ _INT64: Table = {
     "shift_right": _int_shift,
 }
 
-_UINT64: Table = {
+_UINT64: Functions = {
     **_INT64,
     "less": _unsigned(aten.lt),
     "less_equal": _unsigned(aten.le),

@@ -16,7 +16,7 @@ from ...spmd.outline import Outline, outline
 from ...spmd.schedule import Action, Part
 from ..base import ONE_ACTION, Channels, Executable, Timing
 from . import inductor, profiler
-from .device import Device
+from .device import TorchDevice
 from .dtypes import stored_number, torch_dtype
 from .fx_graph import FxGraph
 from .host_calls import host_call, runs_on_host
@@ -33,7 +33,7 @@ class _Segment:
     def __init__(
         self,
         graph: Graph,
-        device: Device,
+        device: TorchDevice,
         checks: IndexChecks,
         channels: Channels | None,
         upload: Callable[[Constant], torch.Tensor],
@@ -69,7 +69,7 @@ class _Segment:
 class TorchExecutable(Executable):
     """A step's tensors are in a table by their Values. PyTorch's allocator frees each as it leaves the table."""
 
-    def __init__(self, outline: Outline, device: Device, channels: Channels | None = None) -> None:
+    def __init__(self, outline: Outline, device: TorchDevice, channels: Channels | None = None) -> None:
         super().__init__()
         self._outline, self._device = outline, device
         nodes = [node for part in outline.parts.values() for node in part.nodes]

@@ -10,7 +10,7 @@ from ...ir.primitives.collective import Collective
 from ...ir.primitives.control import ControlFlow
 from ...ir.primitives.pipeline import Receive, Send
 from ..base import Channels, Executable
-from .device import Device
+from .device import TorchDevice
 
 HostCall = Callable[..., Sequence[torch.Tensor]]
 
@@ -21,7 +21,7 @@ def runs_on_host(node: Node) -> bool:
 
 
 def host_call(
-    node: Node, device: Device, channels: Channels | None, load: Callable[[Graph], Executable]
+    node: Node, device: TorchDevice, channels: Channels | None, load: Callable[[Graph], Executable]
 ) -> HostCall:
     """The node as a function of tensors. Its results are contiguous, and have memory of their own."""
     primitive = node.primitive

@@ -11,7 +11,7 @@ from torch.profiler import ProfilerActivity, profile, record_function
 
 from ...ir.graph import Node
 from ..base import Timing
-from .device import Device
+from .device import TorchDevice
 
 MESSAGE = "pipeline message"
 """What a wait for a send or a receive is recorded as."""
@@ -21,7 +21,7 @@ _COLLECTIVE, _WAIT = "_c10d_functional::", "_c10d_functional::wait_tensor"
 
 
 @contextlib.contextmanager
-def recording(device: Device, timings: list[Timing], collectives: Sequence[Node]) -> Iterator[None]:
+def recording(device: TorchDevice, timings: list[Timing], collectives: Sequence[Node]) -> Iterator[None]:
     """Fills `timings` when it ends. By then `collectives` must have the node of each one that ran, in order."""
     activities = [ProfilerActivity.CPU, *[ProfilerActivity.CUDA] * device.is_gpu]
     with warnings.catch_warnings():
@@ -39,17 +39,17 @@ def recording(device: Device, timings: list[Timing], collectives: Sequence[Node]
         timings.append(Timing(name, lines, communicates, start + offset, 1e-6 * (last - first)))
 
 
-_Span = tuple[str, list[str], bool, float, float]
+_Event = tuple[str, list[str], bool, float, float]
 """A Timing's name, origins and kind, with its start and its end in the profiler's microseconds."""
 
 
-def _on_gpu(events: Sequence[Any]) -> Iterator[_Span]:
+def _on_gpu(events: Sequence[Any]) -> Iterator[_Event]:
     for event in events:
         if event.device_type == DeviceType.CUDA and not event.is_user_annotation:
             yield event.name, [], event.name.startswith("nccl"), event.time_range.start, event.time_range.end
 
 
-def _on_cpu(step: Any, origins: Iterator[str]) -> Iterator[_Span]:
+def _on_cpu(step: Any, origins: Iterator[str]) -> Iterator[_Event]:
     """The profiler doesn't see Inductor's own kernels, which run between the ops that it does see."""
     done, lines = step.time_range.start, list[str]()
     for event in _ops(step):

@@ -40,9 +40,9 @@ RUNS = [
 @functools.cache
 def outcome(job, ranks, backend):
     with tempfile.TemporaryDirectory() as folder:
-        return run_ranks(
-            ranks, JOBS / f"{job}.py", folder, check=False, timeout=400, env=ENVIRONMENTS[backend]
-        )
+        # With this threshold malloc keeps no large block that is freed, so resident memory is live memory.
+        env = ENVIRONMENTS[backend] | {"MALLOC_MMAP_THRESHOLD_": str(2**20)}
+        return run_ranks(ranks, JOBS / f"{job}.py", folder, check=False, timeout=400, env=env)
 
 
 @pytest.mark.parametrize(

@@ -32,7 +32,7 @@ def fail(error: BaseException) -> NoReturn:
     trace = "".join(traceback.format_exception(error))
     report = FailureReport(f"rank {LAUNCH.rank} failed:\n{trace.rstrip()}")
     try:
-        if LAUNCH.rank == 0:
+        if LAUNCH.rank == 0 and not isinstance(error, ReportedElsewhere):
             report.print()
         with contextlib.nullcontext() if has_joined() else report.dying_if_slow():
             world = join()

@@ -62,17 +62,39 @@ def check_a_dynamic_scale_comes_down_as_on_one_rank():
     close(session(), expected, 3e-3)
 
 
-def gradient_and_traffic(rows):
-    """With a rate of 1, the step from zero weights is the gradient."""
-    net = nn.Dense(96, 128, "zeros", has_bias=False)
+def sent_by_mpi(step):
     with ExitStack() as stack:
         ways = [
             stack.enter_context(mock.patch.object(mpi, name, wraps=getattr(mpi, name)))
             for name in ("_through_mpi", "_through_shared_memory")
         ]
-        trainer(net, nn.SGD, 1.0)(X[rows], Y[rows])
-    sent = [call.args[-2] for way in ways for call in way.call_args_list]
-    return -net.weight.asnumpy(), {array.dtype.name for array in sent if array.size > 2 * X.size}
+        step()
+    return [call.args[-2] for way in ways for call in way.call_args_list]
+
+
+def sent_by_pytorch(step):
+    from torch.utils._python_dispatch import TorchDispatchMode
+
+    sent = []
+
+    class Spy(TorchDispatchMode):
+        def __torch_dispatch__(self, op, types, args=(), kwargs=None):
+            if op.namespace == "_c10d_functional":
+                sent.append(args[0])
+            return op(*args, **kwargs or {})
+
+    with Spy():
+        step()
+    return sent
+
+
+def gradient_and_traffic(rows):
+    """With a rate of 1, the step from zero weights is the gradient."""
+    net = nn.Dense(96, 128, "zeros", has_bias=False)
+    spy = sent_by_mpi if autopar.context._options().runs_on.backend == "cpu" else sent_by_pytorch
+    sent = spy(lambda: trainer(net, nn.SGD, 1.0)(X[rows], Y[rows]))
+    large = [array for array in sent if np.prod(array.shape) > 2 * X.size]
+    return -net.weight.asnumpy(), {str(array.dtype).removeprefix("torch.") for array in large}
 
 
 def check_gradients_travel_in_bfloat16_if_asked():

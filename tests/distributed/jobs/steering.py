@@ -11,7 +11,7 @@ from harness import RANK, RANKS, alone, close, held, noise, run_checks, set_mode
 
 import autopar
 from autopar import nn, ops
-from autopar.engine.backend.cpu.backend import CpuBackend
+from autopar.engine.backend.base import backend_for
 from autopar.engine.planner.search.search import Search
 
 FOLDER = Path(sys.argv[1])
@@ -100,12 +100,14 @@ def check_a_rank_with_a_larger_program_than_the_first_is_heeded():
         if rank < RANKS - 1:
             return program
         lasts.append(program)
-        return replace(program, message_bytes=256)
+        size = "message_bytes" if backend.is_host else "memory_bytes"
+        return replace(program, **{size: getattr(program, size) + 256})
 
     expected, _ = alone(session)
-    roomy, lasts, lower = peak(), [], CpuBackend.lower
+    kind = type(backend_for(autopar.context._options().runs_on))
+    roomy, lasts, lower = peak(), [], kind.lower
     with (
-        mock.patch.object(CpuBackend, "lower", inflated),
+        mock.patch.object(kind, "lower", inflated),
         mock.patch.dict(os.environ, AUTOPAR_CACHE_DIR=str(FOLDER / "cache")),
     ):
         assert peak(memory_limit=roomy) <= roomy

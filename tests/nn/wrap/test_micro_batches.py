@@ -13,6 +13,7 @@ from autopar import Parameter, Tensor, context, nn, ops, parallel
 from autopar.common.api import compile_only
 from autopar.engine.capture.trees import leaves
 from autopar.engine.ir.builder import evaluate
+from autopar.engine.passes.loop_phases import unrolled
 from autopar.engine.planner.pipeline.simulate import StageTimes, simulate
 from autopar.engine.spmd.schedule import Part, in_flight, one_forward_one_backward
 from autopar.models import GPT
@@ -158,7 +159,7 @@ def test_the_unrolled_graph_computes_what_the_loop_does():
     step, x = step_of(nn.SequentialCell(nn.Dense(4, 4), nn.BatchNorm1d(4)), 3), Tensor(X)
     compiled, _ = compile_only(step, [x, x])
     variables = compiled.captured.variables
-    expected = evaluate(compiled.plain_graph, [X, X, *(variable.asnumpy() for variable in variables)])
+    expected = evaluate(unrolled(compiled.graph), [X, X, *(variable.asnumpy() for variable in variables)])
     assert_close([step(x, x), *variables], list(map(Tensor, expected)))
 
 

@@ -2,6 +2,7 @@
 
 import atexit
 import functools
+import os
 from collections.abc import Sequence
 from typing import Any
 
@@ -15,6 +16,7 @@ from ...ir.types import INT64, TensorType, region_index
 from ...options import DeviceChoice
 from ...sharding.cluster import Cluster, load_cluster
 from ...sharding.plan import ShardingPlan
+from ...util import disk_cache
 from ..base import Backend, Channels, Wait
 from .device import TorchDevice
 from .executable import TorchExecutable
@@ -32,6 +34,8 @@ class TorchBackend(Backend):
     prefetches = False
 
     def __init__(self, choice: DeviceChoice) -> None:
+        # Inductor's default is under /tmp, where another user could leave code for it to load.
+        os.environ.setdefault("TORCHINDUCTOR_CACHE_DIR", str(disk_cache.directory() / "inductor"))
         self.device = TorchDevice(choice)
         self.name = self.device.name
         if choice.is_gpu:

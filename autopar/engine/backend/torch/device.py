@@ -92,17 +92,14 @@ class TorchDevice:
         torch.backends.cuda.matmul.allow_bf16_reduced_precision_reduction = False
         torch.backends.cuda.matmul.allow_fp16_reduced_precision_reduction = False
         # Atomic additions, whose order varies, would let the replicas of a weight drift apart.
-        before = (
-            torch.are_deterministic_algorithms_enabled(),
-            torch.is_deterministic_algorithms_warn_only_enabled(),
-        )
+        mode = torch.get_deterministic_debug_mode()
         fills, torch.utils.deterministic.fill_uninitialized_memory = _fills(), False
-        torch.use_deterministic_algorithms(True, warn_only=True)
+        torch.set_deterministic_debug_mode("warn")
         try:
             with self.plain_errors():
                 yield
         finally:
-            torch.use_deterministic_algorithms(before[0], warn_only=before[1])
+            torch.set_deterministic_debug_mode(mode)
             torch.utils.deterministic.fill_uninitialized_memory = fills
 
     @contextlib.contextmanager

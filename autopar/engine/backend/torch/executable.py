@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import os
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
@@ -15,7 +16,7 @@ from ...ir.types import TensorType
 from ...spmd.outline import Outline, outline
 from ...spmd.schedule import Action, Part
 from ..base import ONE_ACTION, Channels, Executable, Timing
-from . import inductor, profiler
+from . import profiler
 from .device import TorchDevice
 from .dtypes import stored_number, torch_dtype
 from .fx_graph import FxGraph
@@ -23,6 +24,9 @@ from .host_calls import host_call, runs_on_host
 from .index_errors import IndexChecks
 from .process_groups import process_group
 from .segments import segments
+
+COMPILE_VARIABLE = "AUTOPAR_TORCH_COMPILE"
+"""If it is 0, FX graphs run op by op, which starts at once."""
 
 _FAULT = Value(IndexChecks.FAULT)
 
@@ -53,8 +57,10 @@ class _Segment:
         for ranks in groups:  # Inductor looks them up
             process_group(ranks, device.torch)
         self._run: Callable[..., Any] = fx.module.forward
-        if not host_node and inductor.compiles():
-            self._run = inductor.compile_graph(fx.module, fx.argument_types, device.torch)
+        if not host_node and os.environ.get(COMPILE_VARIABLE) != "0":
+            from .inductor import compile_graph  # which takes seconds to import
+
+            self._run = compile_graph(fx.module, fx.argument_types, device.torch)
         if groups:
             self._run = join().watched(sorted(set().union(*groups)), self._run)
         self.last_uses: list[Value] = []
@@ -93,6 +99,7 @@ class TorchExecutable(Executable):
         self._saved: dict[int, list[torch.Tensor]] = {}
         """The activations of each micro-batch that awaits its backward part."""
         self._collectives_run: list[Node] = []
+        self._profiled_step: contextlib.AbstractContextManager[None] = contextlib.nullcontext()
 
     def run(
         self,
@@ -100,13 +107,18 @@ class TorchExecutable(Executable):
         state: Sequence[torch.Tensor],
         actions: Sequence[Action] = ONE_ACTION,
     ) -> list[torch.Tensor]:
-        with self._device.running():
+        profiled, self._profiled_step = self._profiled_step, contextlib.nullcontext()
+        with self._device.running(), profiled:
             return super().run(inputs, state, actions)
 
     @contextlib.contextmanager
     def timed(self) -> Iterator[list[Timing]]:
         self._collectives_run.clear()
-        with super().timed() as timings, profiler.recording(self._device, timings, self._collectives_run):
+        with (
+            super().timed() as timings,
+            profiler.recording(self._device, timings, self._collectives_run) as step,
+        ):
+            self._profiled_step = step
             yield timings
 
     def _begin(self, inputs: Sequence[torch.Tensor], state: Sequence[torch.Tensor]) -> None:

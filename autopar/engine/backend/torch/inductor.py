@@ -1,17 +1,17 @@
 """Compiling an FX graph with Inductor, without Dynamo or autograd. Its private entry points are used only here."""
 
-import os
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
+from torch._guards import TracingContext, tracing
+from torch._inductor.compile_fx import compile_fx
 from torch._inductor.custom_graph_pass import CustomGraphPass, get_hash_for_files
+from torch._subclasses import FakeTensorMode
+from torch.fx.experimental.symbolic_shapes import ShapeEnv
 
 from ...ir.types import TensorType
-from ...util import disk_cache
 from .dtypes import aten, torch_dtype
-
-COMPILE_VARIABLE = "AUTOPAR_TORCH_COMPILE"
 
 _SETTINGS = {
     # Every 16-bit result is rounded, fused or not, as on the CPU back end.
@@ -28,9 +28,6 @@ _SETTINGS = {
     # The planner's order of nodes is the one whose memory it predicted.
     "reorder_for_locality": False,
 }
-
-# Inductor's default is under /tmp, where another user could leave code for it to load.
-os.environ.setdefault("TORCHINDUCTOR_CACHE_DIR", str(disk_cache.directory() / "inductor"))
 
 
 class _CloneBeforeWrites(CustomGraphPass):
@@ -57,21 +54,10 @@ class _CloneBeforeWrites(CustomGraphPass):
         return get_hash_for_files((__file__,))
 
 
-def compiles() -> bool:
-    """Whether to compile. If not, FX graphs run op by op, which starts at once."""
-    return os.environ.get(COMPILE_VARIABLE) != "0"
-
-
 def compile_graph(
     module: torch.fx.GraphModule, types: Sequence[TensorType], device: torch.device
 ) -> Callable[..., Any]:
     """The module as a function of contiguous tensors of these types. Compiling allocates none of them."""
-    # These take seconds to import.
-    from torch._guards import TracingContext, tracing
-    from torch._inductor.compile_fx import compile_fx
-    from torch._subclasses import FakeTensorMode
-    from torch.fx.experimental.symbolic_shapes import ShapeEnv
-
     settings = _SETTINGS | {"post_grad_custom_post_pass": _CloneBeforeWrites()}
     # Without a ShapeEnv, Inductor would bypass its cache.
     with FakeTensorMode(shape_env=ShapeEnv(), static_shapes=True) as mode:

@@ -4,6 +4,7 @@ import contextlib
 import time
 import warnings
 from collections.abc import Iterator, Sequence
+from contextlib import AbstractContextManager
 from typing import Any
 
 from torch.autograd import DeviceType
@@ -21,14 +22,27 @@ _COLLECTIVE, _WAIT = "_c10d_functional::", "_c10d_functional::wait_tensor"
 
 
 @contextlib.contextmanager
-def recording(device: TorchDevice, timings: list[Timing], collectives: Sequence[Node]) -> Iterator[None]:
-    """Fills `timings` when it ends. By then `collectives` must have the node of each one that ran, in order."""
+def recording(
+    device: TorchDevice, timings: list[Timing], collectives: Sequence[Node]
+) -> Iterator[AbstractContextManager[None]]:
+    """Gives a context for the step to run in, and fills `timings` when it ends.
+
+    By then `collectives` must have the node of each one that ran, in order.
+    """
+    start = 0.0
+
+    @contextlib.contextmanager
+    def marked_step() -> Iterator[None]:
+        nonlocal start
+        start = time.perf_counter()
+        with record_function(_STEP):
+            yield
+
     activities = [ProfilerActivity.CPU, *[ProfilerActivity.CUDA] * device.is_gpu]
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", ".*Profiler clears events")
-        with profile(activities=activities) as profiler, record_function(_STEP):
-            start = time.perf_counter()
-            yield
+        with profile(activities=activities) as profiler:
+            yield marked_step()
     events = profiler.events()
     step = next(event for event in events if event.name == _STEP and event.device_type == DeviceType.CPU)
     origins = (str(node.attribution) for node in collectives)

@@ -69,7 +69,7 @@ def test_one_rank_has_an_extra_batch(failure, mode, backend):
         for _ in range(3 - RANK):
             step(x, x)  # loop
     """)
-    assert re.search("rank 0 began a step of TrainOneStepCell (on .* )?at @loop", messages)
+    assert re.search("rank 0 began a step of TrainOneStepCell (in PyTorch |on a GPU )?at @loop", messages)
     assert "rank 1 finished" in messages
 
 

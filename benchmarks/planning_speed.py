@@ -67,7 +67,7 @@ def measure(step: nn.Cell, inputs: list[Tensor], cluster: Cluster, devices: int)
     search = Search(graph, devices, cluster)
     plan = timed(search.solve)
     timed(search.solve, plan.seconds / plan.held_bytes)
-    timed(lower, timed(partition, graph, plan, 0))
+    timed(lower, timed(partition, plan, 0))
     mesh = "x".join(map(str, plan.mesh.shape))
     times = [f"{each:.2f}" for each in (*seconds, sum(seconds) - seconds[3])]
     return [devices, len(graph.nodes), *times, mesh, f"{plan.seconds / plan.lower_bound - 1:.2%}"]

@@ -6,6 +6,7 @@ import pkgutil
 import pytest
 
 import benchmarks
+from benchmarks import planning_speed
 from benchmarks.contenders import AUTOPAR, PEAK, Case, compare
 from benchmarks.workloads import FIRST_LOSSES
 
@@ -23,3 +24,8 @@ def test_every_module_imports():
 def test_the_contenders_take_turns():
     reports = compare(Case("fc"), [AUTOPAR, PEAK], duration=0)  # which checks the first losses
     assert reports[AUTOPAR].loss == pytest.approx(FIRST_LOSSES["fc"][-1], rel=0.05)
+
+
+def test_planning_is_timed_in_every_stage():
+    step, inputs, cluster, _ = planning_speed.case("fc")
+    assert len(planning_speed.measure(step, inputs, cluster, 2)) == len(planning_speed.COLUMNS)

@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 import torch
 
+from ...distributed import shutdown
 from ...distributed.launch import LAUNCH
 from ...distributed.transfers import Regions
 from ...distributed.world import join
@@ -17,12 +18,14 @@ from ...options import DeviceChoice
 from ...sharding.cluster import Cluster, load_cluster
 from ...sharding.plan import ShardingPlan
 from ...util import disk_cache
-from ..base import Backend, Channels, Wait
+from ..base import Backend, Channels, Wait, backend_for
 from .device import TorchDevice
 from .executable import TorchExecutable
 from .process_groups import process_group
 from .profiler import MESSAGE
 from .program import TorchProgram, lower, with_inductor_kernels
+
+_BYTE = np.dtype(np.uint8)
 
 _CLUSTERS = {9: "h100-80gb", 8: "a100-80gb", 0: "v100-32gb"}
 """The bundled cluster for the GPUs of each compute capability and above."""
@@ -43,9 +46,16 @@ class TorchBackend(Backend):
             self.default_cluster = load_cluster(
                 next(name for least, name in _CLUSTERS.items() if major >= least)
             )
-            atexit.register(self.device.synchronize)  # for an index error in a step that nobody read
+            atexit.register(self._finish)
         else:
             self.default_cluster = with_inductor_kernels(Cluster())
+
+    def _finish(self) -> None:
+        """Fail the job for an index error in a step that nobody read. Python ignores an exit handler's errors."""
+        try:
+            self.device.synchronize()
+        except IndexError as error:
+            shutdown.fail(error)
 
     def memory_limit(self) -> int:
         return self.device.memory_limit
@@ -79,13 +89,30 @@ class TorchBackend(Backend):
         """NCCL connects at a link's first message, and blocks until the peer comes. So each carries one now."""
         for sender, receiver in links:
             word = self.empty(TensorType((1,), INT64))
-            (self.send(word, receiver) if sender == LAUNCH.rank else self.receive(word, sender))()
+            link = self._link(sender, receiver)
+            end = (link.send, word, 1, receiver) if sender == LAUNCH.rank else (link.recv, word, 0, sender)
+            self._message(*end)()
 
     def send(self, array: torch.Tensor, peer: int) -> Wait:
+        """A first step's messages go through the host.
+
+        Loading and tuning a kernel waits for the whole GPU, and so would wait for an NCCL send, whose receiver
+        may in turn be waiting for that kernel.
+        """
+        if self.device.is_first_step:
+            return backend_for(DeviceChoice()).send(self.to_host(_bytes(array), _BYTE), peer)
         return self._message(self._link(LAUNCH.rank, peer).send, array, 1, peer)
 
     def receive(self, array: torch.Tensor, peer: int) -> Wait:
-        return self._message(self._link(peer, LAUNCH.rank).recv, array, 0, peer)
+        if not self.device.is_first_step:
+            return self._message(self._link(peer, LAUNCH.rank).recv, array, 0, peer)
+        arrived = backend_for(DeviceChoice()).receive(staged := np.empty(array.nbytes, _BYTE), peer)
+
+        def wait() -> None:
+            arrived()
+            _bytes(array).copy_(self.from_host(staged))
+
+        return wait
 
     def _link(self, sender: int, receiver: int) -> Any:
         """A group for each direction, since NCCL runs a group's messages in turn, and two ranks may both send."""

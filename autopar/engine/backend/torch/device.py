@@ -2,10 +2,15 @@
 
 import contextlib
 import functools
+import importlib.util
 import os
+import re
+import shutil
 import socket
+import sysconfig
 import warnings
 from collections.abc import Iterator
+from pathlib import Path
 
 import numpy as np
 import torch
@@ -19,6 +24,8 @@ from ...util.formatting import size_text
 from .dtypes import from_numpy, to_numpy, torch_dtype
 from .index_errors import PendingFaults
 
+_TRITON_CAPABILITY = 70
+"""The least compute capability that Triton compiles for."""
 _HEADROOM_SHARE = 0.08
 """Of a GPU's free memory, for the allocator's fragmentation and for the error of the prediction."""
 _HEADROOM_BYTES = 1 << 30
@@ -39,10 +46,30 @@ def why_no_gpu() -> str | None:
     with warnings.catch_warnings(record=True) as caught:  # such as of a driver that is too old
         warnings.simplefilter("always")
         if torch.cuda.is_available():
-            return None
+            return _why_no_kernels()
     visible = os.environ.get("CUDA_VISIBLE_DEVICES")
     hint = "" if visible is None else f" with CUDA_VISIBLE_DEVICES={visible!r}"
     return str(caught[0].message) if caught else f"PyTorch finds no GPU{hint}"
+
+
+def _why_no_kernels() -> str | None:
+    """None if this PyTorch has kernels for the GPU, and Triton has what it needs to compile more."""
+    capability = int("".join(map(str, torch.cuda.get_device_capability(0))))
+    built_for = [int(number) for number in re.findall(r"\d+", " ".join(torch.cuda.get_arch_list()))]
+    if capability < max(_TRITON_CAPABILITY, min(built_for, default=0)):
+        return f"the {torch.cuda.get_device_name(0)} is too old for PyTorch {torch.__version__}"
+    needs = {
+        "Triton": importlib.util.find_spec("triton"),
+        "a C compiler": os.environ.get("CC") or shutil.which("gcc") or shutil.which("clang"),
+        "Python's headers (python3-dev)": Path(sysconfig.get_path("include"), "Python.h").exists(),
+    }
+    missing = [name for name, found in needs.items() if not found]
+    return f"compiling for it needs {' and '.join(missing)}" if missing and compiles() else None
+
+
+def compiles() -> bool:
+    """Whether Inductor compiles the FX graphs. If not, they run op by op, which starts at once."""
+    return os.environ.get("AUTOPAR_TORCH_COMPILE") != "0"
 
 
 class TorchDevice:
@@ -50,6 +77,8 @@ class TorchDevice:
         self.torch = _own_gpu(choice.gpu_index) if choice.is_gpu else torch.device("cpu")
         self.is_gpu, self._choice = choice.is_gpu, choice
         self.faults = PendingFaults()
+        self.is_first_step = False
+        """Whether the step that is running is its executable's first."""
         if not choice.is_gpu:
             torch.set_num_threads(own_cores())
 
@@ -62,14 +91,16 @@ class TorchDevice:
         return _gpu_memory_limit(self.torch) if self.is_gpu else own_memory()
 
     def empty(self, type: TensorType) -> torch.Tensor:
-        with self.plain_errors():
+        with self.plain_errors(), torch.inference_mode(False):
             return torch.empty(type.shape, dtype=torch_dtype(type.dtype), device=self.torch)
 
     def from_host(self, array: np.ndarray) -> torch.Tensor:
         if not self.is_gpu:
             return from_numpy(array)
-        with self.plain_errors():  # A copy from pinned memory doesn't wait for the steps that are queued.
-            return from_numpy(array).pin_memory().to(self.torch, non_blocking=True)
+        # A transfer from pinned memory doesn't wait for the queued steps. The caller may refill its array meanwhile.
+        given = from_numpy(array)
+        with self.plain_errors():
+            return torch.empty_like(given, pin_memory=True).copy_(given).to(self.torch, non_blocking=True)
 
     def to_host(self, tensor: torch.Tensor, dtype: np.dtype) -> np.ndarray:
         self.synchronize()
@@ -84,23 +115,24 @@ class TorchDevice:
 
     @contextlib.contextmanager
     def running(self) -> Iterator[None]:
-        """PyTorch's switches for compiling and running a step."""
+        """PyTorch's switches for compiling and running a step, whatever the script has set for its own tensors."""
         if self.is_gpu:
             torch.cuda.set_device(self.torch)
-        torch.backends.cuda.matmul.allow_tf32 = self._choice.tf32_matmuls
-        torch.backends.cudnn.allow_tf32 = self._choice.tf32_convolutions
-        torch.backends.cuda.matmul.allow_bf16_reduced_precision_reduction = False
-        torch.backends.cuda.matmul.allow_fp16_reduced_precision_reduction = False
+        _set_precision(self._choice)
         # Atomic additions, whose order varies, would let the replicas of a weight drift apart.
-        mode = torch.get_deterministic_debug_mode()
-        fills, torch.utils.deterministic.fill_uninitialized_memory = _fills(), False
+        mode, deterministic = torch.get_deterministic_debug_mode(), torch.utils.deterministic
+        fills, deterministic.fill_uninitialized_memory = deterministic.fill_uninitialized_memory, False
         torch.set_deterministic_debug_mode("warn")
         try:
-            with self.plain_errors():
+            with (
+                self.plain_errors(),
+                torch.autocast(self.torch.type, enabled=False),
+                torch.inference_mode(False),
+            ):
                 yield
         finally:
             torch.set_deterministic_debug_mode(mode)
-            torch.utils.deterministic.fill_uninitialized_memory = fills
+            deterministic.fill_uninitialized_memory = fills
 
     @contextlib.contextmanager
     def plain_errors(self) -> Iterator[None]:
@@ -108,8 +140,8 @@ class TorchDevice:
         try:
             yield
         except RuntimeError as error:
-            # The CPU's allocator and Gloo raise no classes of their own.
-            if isinstance(error, torch.OutOfMemoryError) or "DefaultCPUAllocator" in str(error):
+            # The CPU's allocator, NCCL's and Gloo raise no classes of their own.
+            if re.search("out of memory|DefaultCPUAllocator", str(error)):
                 kind, limit = "GPU" if self.is_gpu else "host", size_text(self.memory_limit)
                 raise MemoryError(_OUT_OF_MEMORY.format(rank=LAUNCH.rank, kind=kind, limit=limit)) from error
             if isinstance(error, torch.distributed.DistError) or "gloo/transport" in str(error):
@@ -117,8 +149,15 @@ class TorchDevice:
             raise
 
 
-def _fills() -> bool:
-    return torch.utils.deterministic.fill_uninitialized_memory
+def _set_precision(choice: DeviceChoice) -> None:
+    """Sets both generations of PyTorch's switches, since it reads either and refuses them if they disagree."""
+    backends, convolutions = torch.backends, "tf32" if choice.tf32_convolutions else "ieee"
+    torch.set_float32_matmul_precision("high" if choice.tf32_matmuls else "highest")
+    backends.cudnn.allow_tf32 = choice.tf32_convolutions
+    backends.cudnn.conv.fp32_precision = backends.cudnn.rnn.fp32_precision = convolutions
+    backends.mkldnn.conv.fp32_precision = "ieee"
+    backends.cuda.matmul.allow_bf16_reduced_precision_reduction = False
+    backends.cuda.matmul.allow_fp16_reduced_precision_reduction = False
 
 
 @functools.cache
@@ -131,26 +170,24 @@ def _own_gpu(index: int | None) -> torch.device:
         )
     gpu = torch.device("cuda", LAUNCH.local_rank % count if index is None else index)
     torch.cuda.set_device(gpu)
-    if _sharers() > 1:
+    if len(sharers := _sharers(gpu)) > 1:
         # NCCL refuses two ranks of a host on one GPU. Ranks that claim hosts of their own use its sockets.
         os.environ.setdefault("NCCL_HOSTID", f"{socket.gethostname()}-{LAUNCH.rank}")
-        if LAUNCH.local_rank == 0:
-            warnings.warn(_SHARED.format(ranks=_sharers()), stacklevel=1)
+        if sharers[0] == LAUNCH.rank:
+            warnings.warn(_SHARED.format(ranks=len(sharers)), stacklevel=1)
     return gpu
 
 
 @functools.cache
-def _sharers() -> int:
-    """The most ranks on one GPU. A launcher may show each rank only its own, so too few means that they must ask."""
-    if torch.cuda.device_count() >= LAUNCH.on_this_host:
-        return 1
-    identity = str(torch.cuda.get_device_properties(torch.cuda.current_device()).uuid)
-    everyones = join().all_gather_object("chose a GPU", identity)
-    return max(map(everyones.count, everyones))
+def _sharers(gpu: torch.device) -> list[int]:
+    """The ranks on this GPU. They must ask each other, since a launcher may show each rank only its own."""
+    identity = str(torch.cuda.get_device_properties(gpu).uuid)
+    everyones = join().all_gather_object("chose a GPU", identity) if LAUNCH.ranks > 1 else [identity]
+    return [rank for rank, other in enumerate(everyones) if other == identity]
 
 
 @functools.cache
 def _gpu_memory_limit(gpu: torch.device) -> int:
     free = torch.cuda.mem_get_info(gpu)[0] + torch.cuda.memory_reserved(gpu)
-    share = free // _sharers()
+    share = free // len(_sharers(gpu))
     return max(share // 2, int(share * (1 - _HEADROOM_SHARE)) - _HEADROOM_BYTES)

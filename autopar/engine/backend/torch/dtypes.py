@@ -39,7 +39,8 @@ def stored_number(number: Any, dtype: np.dtype) -> Any:
 
 def from_numpy(array: np.ndarray) -> torch.Tensor:
     """A CPU tensor with the array's values, in its memory if that is contiguous."""
-    if not (array.flags.c_contiguous and array.flags.aligned):
+    # NumPy ignores the stride of an axis of size 1, and PyTorch refuses a negative one.
+    if not (array.flags.c_contiguous and array.flags.aligned) or min(array.strides, default=0) < 0:
         array = np.array(array, order="C")
     if array.dtype == BFLOAT16 or is_stored_signed(array.dtype):
         bits = array.view(f"i{array.itemsize}")

@@ -2,7 +2,6 @@
 
 import contextlib
 import functools
-import os
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
@@ -17,16 +16,13 @@ from ...spmd.outline import Outline, outline
 from ...spmd.schedule import Action, Part
 from ..base import ONE_ACTION, Channels, Executable, Timing
 from . import profiler
-from .device import TorchDevice
+from .device import TorchDevice, compiles
 from .dtypes import stored_number, torch_dtype
 from .fx_graph import FxGraph
 from .host_calls import host_call, runs_on_host
 from .index_errors import IndexChecks
 from .process_groups import process_group
 from .segments import segments
-
-COMPILE_VARIABLE = "AUTOPAR_TORCH_COMPILE"
-"""If it is 0, FX graphs run op by op, which starts at once."""
 
 _FAULT = Value(IndexChecks.FAULT)
 
@@ -57,7 +53,7 @@ class _Segment:
         for ranks in groups:  # Inductor looks them up
             process_group(ranks, device.torch)
         self._run: Callable[..., Any] = fx.module.forward
-        if not host_node and os.environ.get(COMPILE_VARIABLE) != "0":
+        if not host_node and compiles():
             from .inductor import compile_graph  # which takes seconds to import
 
             self._run = compile_graph(fx.module, fx.argument_types, device.torch)
@@ -94,6 +90,9 @@ class TorchExecutable(Executable):
         self._saved_values = outline.parts[Part.FORWARD].outputs if Part.BACKWARD in outline.parts else ()
         for part, own in self._parts.items():
             _note_last_uses(own, outline.parts[part].outputs, self._saved_values * (part is Part.BACKWARD))
+        self._has_channels, self._has_run = bool(channels), False
+        self._fault = self._full(IndexChecks.FAULT, 0) if self._checks else None
+        """It outlasts a step, so that the steps queued behind a bad index update no state either."""
         self._communicates = bool(channels) or any(x.collectives for own in self._parts.values() for x in own)
         self._tensors: dict[Value, torch.Tensor] = {}
         self._saved: dict[int, list[torch.Tensor]] = {}
@@ -108,6 +107,8 @@ class TorchExecutable(Executable):
         actions: Sequence[Action] = ONE_ACTION,
     ) -> list[torch.Tensor]:
         profiled, self._profiled_step = self._profiled_step, contextlib.nullcontext()
+        if self._has_channels:
+            self._device.is_first_step, self._has_run = not self._has_run, True
         with self._device.running(), profiled:
             return super().run(inputs, state, actions)
 
@@ -133,8 +134,10 @@ class TorchExecutable(Executable):
             if not tensor.is_contiguous() or tensor.untyped_storage().data_ptr() in state_memory:
                 tensor = tensor.clone(memory_format=torch.contiguous_format)
             tensors[value] = tensor
-        for value, number in (*outline.accumulators.items(), *[(_FAULT, 0)] * bool(self._checks)):
+        for value, number in outline.accumulators.items():
             tensors[value] = self._full(value.type, number)
+        if self._fault is not None:
+            tensors[_FAULT] = self._fault
 
     def _execute(self, action: Action) -> None:
         tensors = self._tensors

@@ -1,6 +1,6 @@
 """Index errors without waiting for the device.
 
-A step keeps a fault on the device: the number of the first check that failed, and its index. Once there is one,
+An executable keeps a fault on the device: the number of the first check that failed, and its index. Once there is one,
 no state is updated. The host raises the error when the fault reaches it, and before it reads any result.
 """
 
@@ -33,15 +33,18 @@ class IndexChecks(dict[CheckIndices, int]):
     def unless(self, fault: Proxy, new: Proxy, old: Proxy) -> Proxy:
         return aten.where(fault[0] == 0, new, old)
 
-    def raise_any(self, fault: torch.Tensor) -> None:
+    def raise_any(self, fault: torch.Tensor, on_device: torch.Tensor) -> None:
+        """Raise the error in this copy of the fault, if any, and clear the fault for the steps to come."""
         number, index = fault.tolist()
         if number:
+            on_device.zero_()
             list(self)[number - 1].evaluate(np.array(index))
 
 
 class _Arriving(NamedTuple):
     checks: IndexChecks
     fault: torch.Tensor
+    on_device: torch.Tensor
     copied: torch.cuda.Event
     ends_job: bool
 
@@ -55,19 +58,20 @@ class PendingFaults:
     def add(self, checks: IndexChecks, fault: torch.Tensor, ends_job: bool) -> None:
         """`ends_job` if other ranks have taken the step with this one, and can't be told to take it back."""
         if not fault.is_cuda:
-            return checks.raise_any(fault)
+            return checks.raise_any(fault, fault)
         copy, copied = fault.to("cpu", non_blocking=True), torch.cuda.Event()
         copied.record()
-        self._arriving.append(_Arriving(checks, copy, copied, ends_job))
+        self._arriving.append(_Arriving(checks, copy, fault, copied, ends_job))
 
     def raise_any(self) -> None:
         """Raise the first error among the faults that have arrived."""
         while self._arriving and self._arriving[0].copied.query():
-            checks, fault, _, ends_job = self._arriving.popleft()
+            checks, fault, on_device, _, ends_job = self._arriving.popleft()
             try:
-                checks.raise_any(fault)
+                checks.raise_any(fault, on_device)
             except IndexError as error:
-                self._arriving.clear()  # the step's later segments repeat it
+                # Later segments and steps repeat it.
+                self._arriving = collections.deque(x for x in self._arriving if x.checks is not checks)
                 if ends_job:
                     shutdown.fail(error)
                 raise

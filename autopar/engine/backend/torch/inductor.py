@@ -4,6 +4,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
+from torch._dynamo.exc import SkipFrame
 from torch._guards import TracingContext, tracing
 from torch._inductor.compile_fx import compile_fx
 from torch._inductor.custom_graph_pass import CustomGraphPass, get_hash_for_files
@@ -12,6 +13,7 @@ from torch.fx.experimental.symbolic_shapes import ShapeEnv
 
 from ...ir.types import TensorType
 from .dtypes import aten, torch_dtype
+from .rules import c10d
 
 _SETTINGS = {
     # Every 16-bit result is rounded, fused or not, as on the CPU back end.
@@ -30,25 +32,29 @@ _SETTINGS = {
 }
 
 
-class _CloneBeforeWrites(CustomGraphPass):
-    """A pass that restores the clone of an argument which is written to another.
+class _CloneWrittenState(CustomGraphPass):
+    """A pass that clones state which the graph writes, where Inductor would use its memory as if it didn't.
 
-    Inductor removes it as a no-op, so that a swap of two Parameters would give both the same value.
+    Inductor removes clones as no-ops. Then a swap gives two Parameters the same value, and the all-reduce of a
+    Parameter happens in place, so that the Parameter's update overwrites the sum.
     """
 
     def __call__(self, graph: torch.fx.Graph) -> None:
         def storage(node: Any) -> Any:
             return node.meta["val"].untyped_storage()
 
+        def calls(target: Any) -> list[torch.fx.Node]:
+            return graph.find_nodes(op="call_function", target=target)
+
         arguments = graph.find_nodes(op="placeholder")
-        writes = graph.find_nodes(op="call_function", target=aten.copy_.default)
-        written = {storage(write.args[0]) for write in writes}
-        for write in writes:
-            if storage(source := write.args[1]) in written:
-                with graph.inserting_after(source if source.op != "placeholder" else arguments[-1]):
-                    clone = graph.call_function(aten.clone.default, (source,))
-                clone.meta["val"] = source.meta["val"].clone()
-                write.update_arg(1, clone)
+        written = {storage(write.args[0]) for write in calls(aten.copy_.default)}
+        for target, position in ((aten.copy_.default, 1), (c10d.all_reduce.default, 0)):
+            for call in calls(target):
+                if storage(source := call.args[position]) in written:
+                    with graph.inserting_after(arguments[-1] if source.op == "placeholder" else source):
+                        clone = graph.call_function(aten.clone.default, (source,))
+                    clone.meta["val"] = source.meta["val"].clone()
+                    call.update_arg(position, clone)
 
     def uuid(self) -> bytes:
         return get_hash_for_files((__file__,))
@@ -58,10 +64,13 @@ def compile_graph(
     module: torch.fx.GraphModule, types: Sequence[TensorType], device: torch.device
 ) -> Callable[..., Any]:
     """The module as a function of contiguous tensors of these types. Compiling allocates none of them."""
-    settings = _SETTINGS | {"post_grad_custom_post_pass": _CloneBeforeWrites()}
+    settings = _SETTINGS | {"post_grad_custom_post_pass": _CloneWrittenState()}
     # Without a ShapeEnv, Inductor would bypass its cache.
     with FakeTensorMode(shape_env=ShapeEnv(), static_shapes=True) as mode:
         examples = [torch.empty(type.shape, dtype=torch_dtype(type.dtype), device=device) for type in types]
-    with tracing(TracingContext(mode)):
-        compiled: Any = compile_fx(module, examples, config_patches=settings)
+    try:
+        with tracing(TracingContext(mode)):
+            compiled: Any = compile_fx(module, examples, config_patches=settings)
+    except SkipFrame as error:  # such as for bfloat16 on a GPU that lacks it
+        raise TypeError(f"PyTorch can't compile this step for {device}: {error}. Try float16.") from None
     return compiled

@@ -1,6 +1,7 @@
 """The Timings of a step, from PyTorch's profiler."""
 
 import contextlib
+import os
 import time
 import warnings
 from collections.abc import Iterator, Sequence
@@ -29,6 +30,7 @@ def recording(
 
     By then `collectives` must have the node of each one that ran, in order.
     """
+    os.environ.setdefault("KINETO_LOG_LEVEL", "6")  # or it prints two lines for each step
     start = 0.0
 
     @contextlib.contextmanager

@@ -15,6 +15,7 @@ from autopar.engine.ir.types import FLOAT32, TensorType
 from autopar.engine.runtime.shards import state_shard
 from autopar.models import GPT
 from tests.backends import ON_GPU, run_in_torch
+from tests.mpi import run_ranks
 
 compiled_or_not = pytest.mark.parametrize("backend", ["torch", "inductor"], indirect=True)
 uncompiled = pytest.mark.parametrize("backend", ["torch"], indirect=True)
@@ -90,6 +91,43 @@ def test_a_step_leaves_pytorchs_determinism_as_it_was(backend):
     autopar.jit(lambda x: x + 1)(Tensor(A))
     assert not torch.are_deterministic_algorithms_enabled()
     assert torch.utils.deterministic.fill_uninitialized_memory
+
+
+@uncompiled
+def test_pytorchs_ambient_settings_change_nothing(backend):
+    net = nn.Dense(3, 3)
+    step = nn.TrainOneStepCell(nn.WithLossCell(net, nn.MSELoss()), nn.SGD(net.trainable_params(), 0.001))
+    expected = A @ net.weight.asnumpy().T + net.bias.asnumpy()
+    torch.backends.cudnn.conv.fp32_precision = "tf32"
+    with torch.inference_mode(), torch.autocast("cuda" if ON_GPU else "cpu"):
+        np.testing.assert_allclose(net(Tensor(A)).asnumpy(), expected, atol=1e-5)
+    assert float(step(A, B)) > float(step(A, B))
+    assert torch.backends.cudnn.conv.fp32_precision == "ieee"
+
+
+@uncompiled
+def test_a_reversed_axis_of_size_one(backend):
+    assert autopar.jit(lambda x: x + 1)(A[:1][::-1]).tolist() == [[1, 2, 3]]
+
+
+@pytest.mark.parametrize("backend", ["inductor"], indirect=True)
+def test_the_all_reduce_of_a_parameter_outlasts_its_update(backend):
+    script = """
+import autopar
+from autopar import Parameter, Tensor, communication, ops
+
+communication.init()
+count = Parameter(Tensor([3.0, 4.0]))
+
+@autopar.jit
+def read_and_reset():
+    total = ops.AllReduce()(count)
+    ops.assign(count, ops.zeros_like(count))
+    return total
+
+assert read_and_reset().tolist() == [6, 8] and count.tolist() == [0, 0]
+"""
+    run_ranks(2, script, timeout=200)
 
 
 def gpt_step(length=16, dropout=0.1):

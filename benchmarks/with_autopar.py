@@ -12,7 +12,7 @@ from .workloads import CONTEXT, HEADS, STAGES, VOCABULARY, Workload
 
 
 def dense(weight: np.ndarray, has_bias: bool = True) -> nn.Dense:
-    return nn.Dense(weight.shape[1], weight.shape[0], Tensor(weight), has_bias=has_bias)
+    return nn.Dense(weight.shape[1], weight.shape[0], Tensor(weight), "zeros", has_bias)
 
 
 class Block(nn.Cell):

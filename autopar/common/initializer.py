@@ -139,7 +139,7 @@ class Normal(Initializer):
 
 @dataclass
 class TruncatedNormal(Initializer):
-    """Normal, but only from `a` to `b` standard deviations."""
+    """Normal, but only between the values `a` and `b`."""
 
     sigma: float = 0.01
     mean: float = 0.0
@@ -147,10 +147,23 @@ class TruncatedNormal(Initializer):
     b: float = 2.0
 
     def _source(self, type: TensorType) -> Source:
-        from scipy.special import ndtr, ndtri  # slow to import
+        from scipy.special import log_ndtr, ndtri_exp  # slow to import
 
-        sigma, mean, low, high = self.sigma, self.mean, ndtr(self.a), ndtr(self.b)
-        return _random(type, random.uniform, lambda unit: ndtri(low + unit * (high - low)) * sigma + mean)
+        mean, a, b = self.mean, self.a, self.b
+        if a > b:
+            raise ValueError(f"For 'TruncatedNormal', 'a' should be at most 'b', but got {a} and {b}")
+        if not self.sigma:
+            return Constant(min(max(mean, a), b))._source(type)
+        # Only the lower tail's probabilities are exact, so an interval above the mean is mirrored.
+        sigma = -self.sigma if a + b > 2 * mean else self.sigma
+        low, high = log_ndtr((a - mean) / sigma), log_ndtr((b - mean) / sigma)
+
+        def quantile(unit: np.ndarray) -> np.ndarray:
+            unit = np.maximum(unit, 2.0**-54)
+            standard = ndtri_exp(np.logaddexp(low + np.log1p(-unit), high + np.log(unit)))
+            return np.clip(standard * sigma + mean, a, b)
+
+        return _random(type, lambda bits, _: random.uniform(bits, np.dtype(np.float64)), quantile)
 
 
 def _fans(shape: Shape) -> dict[str, int]:
@@ -188,7 +201,8 @@ class HeNormal(Initializer):
             "relu": math.sqrt(2),
             "tanh": 5 / 3,
         }
-        gains |= dict.fromkeys(["linear", "sigmoid", "conv1d", "conv2d", "conv3d"], 1.0)
+        convolutions = [f"{kind}{rank}d" for kind in ("conv", "conv_transpose") for rank in (1, 2, 3)]
+        gains |= dict.fromkeys(["linear", "sigmoid", *convolutions], 1.0)
         fans = _fans(shape)
         for name, choices in {"mode": list(fans), "nonlinearity": list(gains)}.items():
             if getattr(self, name) not in choices:

@@ -58,7 +58,7 @@ class MultiheadAttention(Cell):
         self.bias_k, self.bias_v = (
             weight_of("xavier_normal", (1, 1, embed_dim), dtype) if add_bias_kv else None for _ in range(2)
         )
-        self.out_proj = Dense(embed_dim, embed_dim, "xavier_uniform", has_bias=has_bias, dtype=dtype)
+        self.out_proj = Dense(embed_dim, embed_dim, has_bias=has_bias, dtype=dtype)
 
     def _heads(self, x: Tensor, role: int) -> Tensor:
         """Queries, keys or values, by `role`, as `[batch, heads, length, head_dim]`."""

@@ -10,7 +10,7 @@ from ...ops._settings import at_least, choice, fraction, typed
 from ...ops.function._operands import like
 from ...ops.function.padding import check_pairs
 from ..cell import Cell
-from ._weights import bias_of, weight_of
+from ._weights import weight_and_bias
 from .activation import get_activation
 from .legacy import ClipByNorm, MatMul, Norm, Range
 
@@ -40,14 +40,17 @@ class _RowsTimesWeight(ops.Primitive):
 
 
 class Dense(Cell):
-    """`activation(x @ weight.T + bias)`, on the last axis. `activation` is a name, a Cell or an op."""
+    """`activation(x @ weight.T + bias)`, on the last axis. `activation` is a name, a Cell or an op.
+
+    By default the weight and the bias start uniform within `in_channels ** -0.5`.
+    """
 
     def __init__(
         self,
         in_channels: int,
         out_channels: int,
-        weight_init: Any = "normal",
-        bias_init: Any = "zeros",
+        weight_init: Any = None,
+        bias_init: Any = None,
         has_bias: bool = True,
         activation: Any = None,
         dtype: Type = float32,
@@ -56,8 +59,9 @@ class Dense(Cell):
         self.in_channels = at_least("in_channels", in_channels)
         self.out_channels = at_least("out_channels", out_channels)
         self.has_bias = has_bias
-        self.weight = weight_of(weight_init, (out_channels, in_channels), dtype)
-        self.bias = bias_of(has_bias, bias_init, out_channels, dtype)
+        self.weight, self.bias = weight_and_bias(
+            (out_channels, in_channels), out_channels, weight_init, bias_init, has_bias, dtype
+        )
         self.matmul, self.bias_add = _RowsTimesWeight("MatMul"), ops.BiasAdd("NHWC")
         if not isinstance(activation, str | Cell | ops.Primitive | None):
             raise TypeError(
@@ -80,14 +84,14 @@ class Dense(Cell):
 class Dropout(Cell):
     """`Dropout(0.8)` keeps 80% of the elements in training, and `Dropout(p=0.8)` drops 80%."""
 
-    def __init__(self, keep_prob: float = 0.5, dtype: Type = float32, p: float | None = None) -> None:
+    def __init__(self, keep_prob: float = 0.5, p: float | None = None, dtype: Type = float32) -> None:
         super().__init__()
         self.keep_prob = keep_prob if p is None else 1 - fraction("p", p)
         self.dropout = ops.Dropout(self.keep_prob)
         self.p = 1 - self.keep_prob
 
     def construct(self, x: Tensor) -> Tensor:
-        return self.dropout(x)[0] if self.training and self.p else x
+        return self.dropout(x)[0] if self.training and self.p and self.keep_prob != 1 else x
 
     def extend_repr(self) -> str:
         return f"keep_prob={self.keep_prob}"
@@ -126,6 +130,11 @@ class Flatten(Cell):
 
 
 class Identity(Cell):
+    """Gives its input. It takes and ignores any settings, so that it can stand in for another layer."""
+
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        super().__init__()
+
     def construct(self, x: Any) -> Any:
         return x
 

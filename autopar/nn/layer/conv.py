@@ -1,4 +1,7 @@
-"""Convolution layers. They default to `pad_mode="same"` and no bias; `padding` needs `pad_mode="pad"`."""
+"""Convolution layers. They default to `pad_mode="same"` and no bias; `padding` needs `pad_mode="pad"`.
+
+By default weights and biases start uniform within `fan_in ** -0.5`.
+"""
 
 from typing import Any, ClassVar
 
@@ -11,7 +14,7 @@ from ...ops._settings import at_least, choice, per_axis
 from ...ops.function._operands import like, require_ndim
 from ...ops.function._spatial import FORMATS, PAD_MODES, margins
 from ..cell import Cell
-from ._weights import bias_of, weight_of
+from ._weights import weight_and_bias
 
 __all__ = ["Conv1d", "Conv1dTranspose", "Conv2d", "Conv2dTranspose", "Conv3d", "Conv3dTranspose"]
 
@@ -33,10 +36,11 @@ class _Conv(Cell):
         dilation: Any = 1,
         group: int = 1,
         has_bias: bool = False,
-        weight_init: Any = "normal",
-        bias_init: Any = "zeros",
+        weight_init: Any = None,
+        bias_init: Any = None,
         data_format: str | None = None,
         dtype: Type = float32,
+        *,
         output_padding: Any = 0,
     ) -> None:
         super().__init__()
@@ -50,8 +54,7 @@ class _Conv(Cell):
         if self._rank == 1 and isinstance(weight_init, Tensor) and weight_init.ndim == 3:
             weight_init = ops.expand_dims(weight_init, 2)
         shape = (whole, *rest[1:], rest[0]) if self.data_format.endswith("C") else (whole, *rest)
-        self.weight = weight_of(weight_init, shape, dtype)
-        self.bias = bias_of(has_bias, bias_init, out_channels, dtype)
+        self.weight, self.bias = weight_and_bias(shape, out_channels, weight_init, bias_init, has_bias, dtype)
         self.bias_add = ops.BiasAdd(self.data_format)
         shared = ("kernel_size", "stride", "pad_mode", "dilation", "group", "data_format")
         self._make_op(pad=self.padding, **{name: getattr(self, name) for name in shared})
@@ -102,6 +105,27 @@ class _Conv(Cell):
 class Conv1d(_Conv):
     _rank = 1
 
+    def __init__(
+        self,
+        in_channels: int,
+        out_channels: int,
+        kernel_size: Any,
+        stride: Any = 1,
+        pad_mode: str = "same",
+        padding: Any = 0,
+        dilation: Any = 1,
+        group: int = 1,
+        has_bias: bool = False,
+        weight_init: Any = None,
+        bias_init: Any = None,
+        dtype: Type = float32,
+        *,
+        data_format: str = "NCHW",
+    ) -> None:
+        window = kernel_size, stride, pad_mode, padding, dilation
+        weights = has_bias, weight_init, bias_init, data_format, dtype
+        super().__init__(in_channels, out_channels, *window, group, *weights)
+
 
 class Conv2d(_Conv):
     pass
@@ -117,9 +141,7 @@ class Conv3d(_Conv):
         return self.conv3d(x, weight)
 
 
-class Conv2dTranspose(_Conv):
-    """The weight is `[in, out // group, height, width]`. With "same", the output is `stride` times the input."""
-
+class _Transposed(_Conv):
     _transposed = True
 
     def _make_op(self, **settings: Any) -> None:
@@ -127,19 +149,74 @@ class Conv2dTranspose(_Conv):
 
     def _convolve(self, x: Tensor, weight: Tensor) -> Tensor:
         op = self.conv2d_transpose
-        lengths = op.sweep.image_lengths(op.lengths(x.shape), self.kernel_size, self.output_padding)
+        lengths = op.sweep.image_lengths(op.lengths(x.shape), self.kernel_size, (0, 0))
         rest = (
             (*lengths, self.out_channels) if self.data_format.endswith("C") else (self.out_channels, *lengths)
         )
         return op(x, weight, (len(x), *rest))
 
 
-class Conv1dTranspose(Conv2dTranspose):
-    _rank = 1
+class Conv1dTranspose(_Transposed, Conv1d):
+    pass
+
+
+class Conv2dTranspose(_Transposed):
+    """The weight is `[in, out // group, height, width]`. With "same", the output is `stride` times the input.
+
+    As in MindSpore, `output_padding` appends rows and columns of zeros to the result, where PyTorch computes them.
+    """
+
+    def __init__(
+        self,
+        in_channels: int,
+        out_channels: int,
+        kernel_size: Any,
+        stride: Any = 1,
+        pad_mode: str = "same",
+        padding: Any = 0,
+        output_padding: Any = 0,
+        dilation: Any = 1,
+        group: int = 1,
+        has_bias: bool = False,
+        weight_init: Any = None,
+        bias_init: Any = None,
+        dtype: Type = float32,
+        *,
+        data_format: str = "NCHW",
+    ) -> None:
+        window = kernel_size, stride, pad_mode, padding, dilation
+        weights = has_bias, weight_init, bias_init, data_format, dtype
+        super().__init__(in_channels, out_channels, *window, group, *weights, output_padding=output_padding)
+
+    def construct(self, x: Tensor) -> Tensor:
+        y, (rows, columns) = super().construct(x), self.output_padding
+        channels = (0, 0) if self.data_format.endswith("C") else ()
+        return ops.pad(y, (*channels, 0, columns, 0, rows)) if rows or columns else y
 
 
 class Conv3dTranspose(_Conv):
     _rank, _transposed = 3, True
+
+    def __init__(
+        self,
+        in_channels: int,
+        out_channels: int,
+        kernel_size: Any,
+        stride: Any = 1,
+        pad_mode: str = "same",
+        padding: Any = 0,
+        dilation: Any = 1,
+        group: int = 1,
+        output_padding: Any = 0,
+        has_bias: bool = False,
+        weight_init: Any = None,
+        bias_init: Any = None,
+        data_format: str = "NCDHW",
+        dtype: Type = float32,
+    ) -> None:
+        window = kernel_size, stride, pad_mode, padding, dilation
+        weights = has_bias, weight_init, bias_init, data_format, dtype
+        super().__init__(in_channels, out_channels, *window, group, *weights, output_padding=output_padding)
 
     def _make_op(self, **settings: Any) -> None:
         self.conv3d_transpose = ops.Conv3DTranspose(

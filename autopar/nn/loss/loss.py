@@ -106,9 +106,9 @@ class KLDivLoss(LossBase):
 
 
 class BCELoss(LossBase):
-    """Of probabilities. As in MindSpore 1.6, it reduces nothing by default."""
+    """Binary cross entropy of probabilities."""
 
-    def __init__(self, weight: Tensor | None = None, reduction: str = "none") -> None:
+    def __init__(self, weight: Tensor | None = None, reduction: str = "mean") -> None:
         super().__init__(reduction)
         self.weight = weight
         self.binary_cross_entropy = ops.BinaryCrossEntropy(self.reduction)

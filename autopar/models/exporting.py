@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 import safetensors.numpy
 
+from ..common.stored import UNSEALED, seal
 from .families import GPT2, LlamaFamily
 from .gpt import GPT
 from .llama import Llama
@@ -81,10 +82,11 @@ def write_weights(folder: Path, weights: Iterable[Named], file_bytes: int = 2**3
     names, total = [], 0
     for index, part in enumerate(_parts(weights, file_bytes)):
         try:
-            safetensors.numpy.save_file(part, folder / f"{index}.part", {"format": "pt"})
+            safetensors.numpy.save_file(part, folder / f"{index}.part", UNSEALED)
         except safetensors.SafetensorError as error:
             raise OSError(f"the weights can't be written: {error}") from None
         shutil.copymode(folder / "config.json", folder / f"{index}.part")  # the library's are private
+        seal(folder / f"{index}.part")
         names.append(list(part))
         total += sum(array.nbytes for array in part.values())
     weight_map: dict[str, str] = {}

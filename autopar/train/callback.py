@@ -18,6 +18,7 @@ from ..nn import Cell
 from ..ops._settings import at_least
 from ..ops.function._operands import widened
 from ._storage import files, saving
+from ._storage.finiteness import not_finite
 from .serialization import _check_options, _path_in, save_checkpoint
 
 __all__ = ["Callback", "CheckpointConfig", "LossMonitor", "ModelCheckpoint", "RunContext", "TimeMonitor"]
@@ -157,7 +158,10 @@ class CheckpointConfig:
             _path_in(self.format, Path("any")), self.integrated_save, self.async_save, self.enc_key
         )
         if self.exception_save:
-            warn_of_no_effect("exception_save", ": an error may leave a step half done")
+            raise NotImplementedError(
+                "autopar saves nothing after an error, which may leave a step half done. "
+                "Leave out 'exception_save', and set 'save_checkpoint_steps'."
+            )
         if self.remove_redundancy:
             warn_of_no_effect("remove_redundancy", ": a checkpoint holds each value once")
 
@@ -166,6 +170,7 @@ class ModelCheckpoint(Callback):
     """Saves the network and its optimizer as PREFIX-EPOCH_STEP, as `config` says and after the last step.
 
     If the directory has checkpoints of this prefix already, they stay, and the new ones take PREFIX_1.
+    Values that are no longer finite end the run, and aren't saved.
     """
 
     def __init__(
@@ -182,6 +187,8 @@ class ModelCheckpoint(Callback):
         self._directory = Path(directory or "").expanduser().absolute()
         self._kept: dict[Path, float] = {}
         """With the time at which each was saved."""
+        self._were_not_finite: set[str] | None = None
+        """In the last checkpoint, as a mask of -inf is."""
         self.latest_ckpt_file_name = ""
 
     def begin(self, run_context: RunContext) -> None:
@@ -227,13 +234,27 @@ class ModelCheckpoint(Callback):
         notes |= {name: notes[name] + count for name, count in counts.items() if name in notes}
         name = f"{self._prefix}-{run.cur_epoch_num}_{_step_in_epoch(run)}"
         path = self._directory / (name + saving.SUFFIXES[config.format])
-        save_checkpoint(self._network, path, append_dict=notes, crc_check=config.crc_check)
+        self._require_finite(path)
+        save_checkpoint(self._network, path, append_dict=notes)
         self._saved_step, self._saved_at = run.cur_step_num, time.monotonic()
         self._kept.pop(path, None)
         self._kept[path], self.latest_ckpt_file_name = self._saved_at, str(path)
         for place in self._team.first(self._outdated)[::-1]:
             del self._kept[outdated := list(self._kept)[place]]
             files.remove(outdated)
+
+    def _require_finite(self, path: Path) -> None:
+        parameters = self._network.parameters_dict()
+        names, excused = not_finite(parameters, self._team), self._were_not_finite
+        if excused is None:
+            excused = {name for name in names if not parameters[name].requires_grad}
+        if spoiled := names - excused:
+            last = f" The last good checkpoint is {self.latest_ckpt_file_name}." * bool(self._kept)
+            raise ValueError(
+                f"'{min(spoiled)}' is no longer finite, so {path} was not saved, and the run ends.{last} "
+                "Check the data, or try a lower learning rate."
+            )
+        self._were_not_finite = names
 
     def _outdated(self) -> list[int]:
         """Places among the kept ones."""

@@ -49,7 +49,8 @@ def save_checkpoint(
     The checkpoint is a folder to which each rank writes its shards. A name that ends in ".ckpt" or
     ".safetensors" gives one file instead, which rank 0 gathers a tensor at a time. In the automatic modes every
     rank must call this. `append_dict` adds numbers, strings and tensors; its key "random_op" stands for the
-    state of the random numbers.
+    state of the random numbers. Checksums are always written, whatever `crc_check` says. Values that are no
+    longer finite don't replace a checkpoint in which they were.
     """
     path = _path_in(format, _as_path(ckpt_file_name))
     _check_options(path, integrated_save, async_save, enc_key)
@@ -58,7 +59,7 @@ def save_checkpoint(
         for optimizer in _optimizers(save_obj):
             items = optimizer._as_mindspore_state(items)
     items = {name: item for name, item in items.items() if choice_func is None or choice_func(name)}
-    appended = dict(append_dict or {})
+    weights, appended = dict(items), dict(append_dict or {})
     if "random_op" in appended:
         del appended["random_op"]
         appended |= random_state(_cells(save_obj), saving.team_for(saving.SAVING, items))
@@ -66,7 +67,7 @@ def save_checkpoint(
         _add(items, name, value)
     if not items:
         raise ValueError("For 'save_checkpoint', there is nothing to save")
-    saving.save(path, items, crc_check)
+    saving.save(path, items, weights)
     if saving.format_of(path) == "sharded" and os.path.exists(f"{path}.ckpt"):
         warnings.warn(
             f"the checkpoint is the folder {path}. Unlike MindSpore, autopar adds no suffix to a name, "
@@ -164,7 +165,7 @@ def load_checkpoint(
 ) -> dict[str, Any]:
     """A checkpoint's Parameters and strings by name; with `net`, they are also put into it.
 
-    The values stay in their files until they are needed, and then each rank reads its shard. Only the names
+    The values stay on the disk until they are needed, and then each rank reads its shard. Only the names
     are taken that begin with `specify_prefix`, don't with `filter_prefix`, and that `choice_func` accepts.
     """
     _refuse_key(dec_key)

@@ -37,9 +37,10 @@ def test_a_mapped_file_takes_no_descriptor_and_is_unmapped_with_its_last_array(f
     descriptors = os.listdir("/proc/self/fd")
     row = map_safetensors(file)["matrix"][1]
     assert os.listdir("/proc/self/fd") == descriptors and not row.flags.writeable
-    assert str(file) in Path("/proc/self/maps").read_text()
+    span = f"{row.base.ctypes.data:x}-"
+    assert span in Path("/proc/self/maps").read_text()
     del row
-    assert str(file) not in Path("/proc/self/maps").read_text()
+    assert span not in Path("/proc/self/maps").read_text()
 
 
 def test_a_parameter_leaves_a_view_of_another_dtype_unread(file):

@@ -6,6 +6,7 @@ import random
 import shutil
 import sys
 import tracemalloc
+import zlib
 from pathlib import Path
 
 import ml_dtypes
@@ -14,7 +15,7 @@ import pytest
 import safetensors.numpy
 
 import autopar
-from autopar import Tensor, load_checkpoint, nn, save_checkpoint
+from autopar import load_checkpoint, nn, save_checkpoint
 from autopar.engine.plan_file import format as plan_file
 from autopar.engine.util.toml import SettingsError
 from autopar.train._storage import ckpt, manifest
@@ -48,9 +49,10 @@ def test_stored_files_open(name):
     assert_holds(FIXTURES / name, VALUES)
 
 
-def test_a_ckpt_file_is_byte_for_byte_mindspores(tmp_path):
-    save_checkpoint(VALUES, tmp_path / "net.ckpt", crc_check=True)
-    assert (tmp_path / "net.ckpt").read_bytes() == CKPT.read_bytes()
+def test_a_ckpt_file_has_byte_for_byte_mindspores_entries(tmp_path):
+    save_checkpoint(VALUES, tmp_path / "net.ckpt")
+    body = b"z\x0eautopar ckpt 1" + CKPT.read_bytes()[:-17]
+    assert (tmp_path / "net.ckpt").read_bytes() == body + b"crc_num" + zlib.crc32(body).to_bytes(10)
 
 
 def test_training_goes_on_from_mindspores_adam(tmp_path):
@@ -159,8 +161,8 @@ def test_no_path_in_a_manifest_leaves_its_folder(folder, form):
 
 
 def test_a_newer_or_oversized_manifest_is_refused(folder):
-    edit_manifest(folder, lambda table: table.update(version=2, files=None))
-    with pytest.raises(ValueError, match="version 2 is newer"):
+    edit_manifest(folder, lambda table: table.update(version=3, files=None))
+    with pytest.raises(ValueError, match="version 3 is newer"):
         load_checkpoint(folder)
     os.truncate(folder / manifest.NAME, manifest.SIZE_LIMIT + 1)
     with pytest.raises(ValueError, match="at most 67,108,864 bytes"):
@@ -227,7 +229,7 @@ def fuzz(file, changes, load, error):
 
 
 def test_fuzzed_ckpt_files(tmp_path):
-    save_checkpoint(VALUES, file := tmp_path / "net.ckpt")
+    (file := tmp_path / "net.ckpt").write_bytes(CKPT.read_bytes()[:-17])  # without a checksum to stop at
     fuzz(
         file, [with_bytes_changed], lambda: list(map(np.asarray, load_checkpoint(file).values())), ValueError
     )
@@ -252,6 +254,6 @@ def test_a_ckpt_checksum_is_tested(tmp_path):
     (tmp_path / "net.ckpt").write_bytes(CKPT.read_bytes().replace(b"\x00\x00\x80?", b"\x00\x00\x81?"))
     with pytest.raises(ValueError, match="checksum is wrong"):
         load_checkpoint(tmp_path / "net.ckpt")
-    save_checkpoint({"a": Tensor(1)}, tmp_path / "net.ckpt")
+    (tmp_path / "net.ckpt").write_bytes(CKPT.read_bytes()[:-17])
     with pytest.raises(ValueError, match="has no checksum"):
         load_checkpoint(tmp_path / "net.ckpt", crc_check=True)

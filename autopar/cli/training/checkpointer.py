@@ -11,6 +11,7 @@ from ...common.parameter import Parameter
 from ...common.tensor import Tensor
 from ...train._random_state import random_state, restore_random_state
 from ...train._storage import files, saving
+from ...train._storage.finiteness import not_finite
 from ...train.serialization import _named
 
 
@@ -71,8 +72,9 @@ class Checkpointer:
         if step == self.step:
             return
         try:
-            items = self._parameters | random_state([], self._team)
-            saving.save(self._path(step), items, must_be_finite=True)
+            if names := not_finite(self._parameters, self._team):
+                raise ValueError(f"'{min(names)}' is no longer finite, so no checkpoint was saved")
+            saving.save(self._path(step), self._parameters | random_state([], self._team))
             self.step = step
             self._team.first(self._prune)
         except (OSError, ValueError) as error:

@@ -4,11 +4,16 @@
                             2: tensor      1: size of a dimension, repeated
                                            2: type, such as "Float32"
                                            3: bytes
+    15: autopar's heading
+
+The heading comes first, and says that a checksum must follow: without it, a file that is cut between two entries
+would be a valid one. MindSpore skips it, as protobuf does every field that it doesn't know.
 
 A large tensor comes as several entries of one name. It is parsed here, since a protobuf library would copy
 every tensor into memory, on every rank.
 """
 
+import itertools
 import math
 import zlib
 from collections.abc import Iterable, Iterator
@@ -17,13 +22,14 @@ from pathlib import Path
 import numpy as np
 
 from ...common.dtype import bool_, number_type, pytype_to_dtype
-from ...common.stored import lazy_tensor, map_file, release_pages
+from ...common.stored import checksum, lazy_tensor, map_file, release_pages
 from ...common.tensor import Tensor
-from .files import bytes_of, checksum
+from .files import bytes_of
 
 _ENTRY_BYTES = 512 << 20
 _MAX_DIMENSIONS = 64
 _CRC_MARK, _CRC_BYTES = b"crc_num", 10
+_HEADING_FIELD, _HEADING = 15, b"autopar ckpt 1"
 _DTYPES = {str(type): type.dtype for type in (bool_, *number_type)}
 _NUMBER, _BYTES = 0, 2
 _FIXED_SIZES = {1: 8, 5: 4}
@@ -55,14 +61,13 @@ def _entries(name: str, value: np.ndarray | str) -> Iterator[bytes | memoryview]
         yield part
 
 
-def chunks(values: Iterable[tuple[str, np.ndarray | str]], with_crc: bool) -> Iterator[bytes | memoryview]:
-    crc = 0
-    for name, value in values:
-        for chunk in _entries(name, value):
-            crc = zlib.crc32(chunk, crc) if with_crc else 0
-            yield chunk
-    if with_crc:
-        yield _CRC_MARK + crc.to_bytes(_CRC_BYTES)
+def chunks(values: Iterable[tuple[str, np.ndarray | str]]) -> Iterator[bytes | memoryview]:
+    yield (heading := _field(_HEADING_FIELD, _HEADING))
+    crc = zlib.crc32(heading)
+    for chunk in itertools.chain.from_iterable(itertools.starmap(_entries, values)):
+        crc = zlib.crc32(chunk, crc)
+        yield chunk
+    yield _CRC_MARK + crc.to_bytes(_CRC_BYTES)
 
 
 def _take_varint(data: memoryview) -> tuple[int, memoryview]:
@@ -129,6 +134,8 @@ def _value(name: str, tensors: list[memoryview]) -> Tensor | str:
 def _without_crc(content: np.ndarray, needs_crc: bool) -> np.ndarray:
     end = len(content) - len(_CRC_MARK) - _CRC_BYTES
     if end < 0 or content[end:-_CRC_BYTES].tobytes() != _CRC_MARK:
+        if content[:1].tobytes() == _field(_HEADING_FIELD, b"")[:1]:
+            raise ValueError("the checksum at its end is missing")
         if needs_crc:
             raise ValueError("it has no checksum, which crc_check=True asks for")
         return content
@@ -142,6 +149,10 @@ def read(path: Path, needs_crc: bool) -> dict[str, Tensor | str]:
     tensors: dict[str, list[memoryview]] = {}
     try:
         for number, entry in _fields(_without_crc(content, needs_crc).data):
+            if number == _HEADING_FIELD and entry != _HEADING:
+                raise ValueError("it is newer than this release reads. Upgrade autopar")
+            if number == _HEADING_FIELD:
+                continue
             if number != 1 or isinstance(entry, int):
                 raise ValueError("it holds something other than tensors")
             name = str(_required(entry, 1, "name"), "utf-8")

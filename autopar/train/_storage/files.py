@@ -12,7 +12,7 @@ from pathlib import Path
 
 import numpy as np
 
-from ...common.stored import SAFETENSORS_DTYPES, release_pages
+from ...common.stored import SAFETENSORS_DTYPES, UNSEALED, seal
 from ...engine.distributed.launch import LAUNCH
 from ...engine.distributed.transfers import as_bytes
 from ...engine.ir.types import TensorType
@@ -20,7 +20,6 @@ from ...engine.util.atomic_write import write_atomically
 
 Chunks = Iterable[bytes | memoryview]
 
-_CHECKED_BYTES = 4 << 20
 _CODES = {dtype: code for code, dtype in SAFETENSORS_DTYPES.items()}
 
 OWN_TAG = f"r{LAUNCH.rank}-"
@@ -57,6 +56,20 @@ def replace_file(path: Path, chunks: Chunks) -> None:
     sync_folder(path.parent)
 
 
+def replace_safetensors(
+    path: Path, types: Mapping[str, TensorType], read: Callable[[str], np.ndarray]
+) -> None:
+    """`replace_file` for a safetensors file that holds its own checksum."""
+    draft = new_draft(path, new_tag())
+    try:
+        with draft.open("xb") as file:
+            file.writelines(safetensors_chunks(types, read, UNSEALED))
+        seal(draft)
+        move(draft, path)
+    finally:
+        discard(draft)
+
+
 def move(draft: Path, path: Path) -> None:
     draft.replace(path)
     sync_folder(path.parent)
@@ -83,15 +96,6 @@ def remove(path: Path) -> None:
         discard(path.rename(new_draft(path, new_tag())))
 
 
-def checksum(content: np.ndarray) -> int:
-    """The CRC-32 of a mapped file's bytes, which don't stay in memory."""
-    crc = 0
-    for start in range(0, len(content), _CHECKED_BYTES):
-        crc = zlib.crc32(content[start : start + _CHECKED_BYTES].data, crc)
-        release_pages(content)
-    return crc
-
-
 def bytes_of(array: np.ndarray) -> memoryview:
     return as_bytes(np.asarray(array, order="C")).data
 
@@ -102,7 +106,9 @@ def aligned_order(types: Mapping[str, TensorType]) -> list[str]:
 
 
 def safetensors_chunks(
-    types: Mapping[str, TensorType], read: Callable[[str], np.ndarray]
+    types: Mapping[str, TensorType],
+    read: Callable[[str], np.ndarray],
+    metadata: Mapping[str, str] | None = None,
 ) -> Iterator[bytes | memoryview]:
     """A safetensors file, a tensor at a time: the library's writer needs them all in memory at once."""
     header, end = {}, 0
@@ -116,7 +122,9 @@ def safetensors_chunks(
             "data_offsets": [end, end + type.nbytes],
         }
         end += type.nbytes
-    text = json.dumps(header, separators=(",", ":")).encode()
+    text = json.dumps(
+        ({"__metadata__": metadata} if metadata else {}) | header, separators=(",", ":")
+    ).encode()
     text += b" " * (-len(text) % 8)
     yield len(text).to_bytes(8, "little") + text
     for name in header:

@@ -2,6 +2,7 @@
 
 import itertools
 import math
+import zlib
 from pathlib import Path
 from typing import Annotated
 
@@ -10,7 +11,7 @@ import msgspec
 from ...engine.ir.types import Region
 
 NAME = "checkpoint.manifest.json"
-FORMAT, VERSION = "autopar checkpoint", 1
+FORMAT, VERSION = "autopar checkpoint", 2
 SIZE_LIMIT = 64 << 20
 TEXT = "text"
 """The dtype of a string, which is stored as its bytes in UTF-8."""
@@ -62,6 +63,8 @@ class Manifest(_Heading):
     ranks: Index
     files: list[File]
     tensors: dict[str, Entry]
+    crc32: Index | None = None
+    """That of the manifest itself, encoded with null here. Version 1 has none."""
 
     def __post_init__(self) -> None:
         if len({file.name for file in self.files}) < len(self.files):
@@ -69,8 +72,11 @@ class Manifest(_Heading):
         if any(max(entry.files) >= len(self.files) for entry in self.tensors.values()):
             raise ValueError("a tensor is in a file that isn't listed")
 
+    def checksum(self) -> int:
+        return zlib.crc32(msgspec.json.encode(msgspec.structs.replace(self, crc32=None)))
+
     def encode(self) -> bytes:
-        text = msgspec.json.encode(self) + b"\n"
+        text = msgspec.json.encode(msgspec.structs.replace(self, crc32=self.checksum())) + b"\n"
         if len(text) > SIZE_LIMIT:
             raise ValueError(
                 f"its manifest would have more than {SIZE_LIMIT:,} bytes. Save it in several parts."
@@ -87,8 +93,11 @@ def read(folder: Path) -> Manifest:
     text = path.read_bytes()
     try:
         heading = msgspec.json.decode(text, type=_Heading)
-        if (heading.format, heading.version) == (FORMAT, VERSION):
-            return msgspec.json.decode(text, type=Manifest)
+        if heading.format == FORMAT and 1 <= heading.version <= VERSION:
+            contents = msgspec.json.decode(text, type=Manifest)
+            if contents.crc32 != (contents.checksum() if contents.version > 1 else None):
+                raise ValueError("its checksum is wrong")
+            return contents
     except (msgspec.DecodeError, ValueError, RecursionError) as error:
         raise ValueError(f"{path} is damaged: {error}") from None
     if heading.format == FORMAT and heading.version > VERSION:

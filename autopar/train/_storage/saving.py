@@ -14,6 +14,7 @@ from ...engine.distributed.watchdog.hang_detection import by_rank
 from ...engine.distributed.world import fingerprint_of
 from ...engine.runtime.shards import split_shard
 from . import ckpt, files, manifest, sharded
+from .finiteness import not_finite
 from .team import Team
 
 Items = Mapping[str, Tensor | str]
@@ -37,8 +38,8 @@ def team_for(doing: str, items: Items) -> Team:
     return Team(doing, LAUNCH.ranks if is_joint else 1)
 
 
-def save(path: Path, items: Items, with_crc: bool = False, must_be_finite: bool = False) -> None:
-    """The first option is for a `.ckpt` file, and the second for a folder."""
+def save(path: Path, items: Items, weights: Items | None = None) -> None:
+    """`weights` are those of the items that must be finite to replace a checkpoint in which they were."""
     team, format = team_for(SAVING, items), format_of(path)
     reports = team.all_gather_object(
         [str(path.resolve()), fingerprint_of(format, list(map(_outline, items.items())))]
@@ -57,20 +58,40 @@ def save(path: Path, items: Items, with_crc: bool = False, must_be_finite: bool 
                 raise ValueError(
                     "each rank has its own layerwise_parallel Parameters. Give a folder, or a file each"
                 )
+        if weights and any(team.each(path.exists)):
+            _refuse_to_displace(path, weights, team)
         if format != "sharded":
             is_writer = paths.index(paths[team.rank]) == team.rank
-            team.each(lambda: _write_whole(path.resolve() if is_writer else None, format, items, with_crc))
+            team.each(lambda: _write_whole(path.resolve() if is_writer else None, format, items))
         elif len(set(paths)) > 1:
             named = by_rank(f"gave {own}" for own in paths)
             raise ValueError(
                 f"the ranks write their shards to one folder, so each must name the same:\n{named}"
             )
         else:
-            sharded.write(path.resolve(), items, team, must_be_finite)
+            sharded.write(path.resolve(), items, team)
     except (OSError, ValueError) as error:
         where = path if len(set(paths)) == 1 else paths[0]
         kind = OSError if isinstance(error, OSError) else ValueError
         raise kind(f"the checkpoint {where} was not saved, and no earlier one is harmed: {error}") from None
+
+
+def _refuse_to_displace(path: Path, weights: Items, team: Team) -> None:
+    if not (names := not_finite(weights, team)):
+        return
+
+    def were_finite() -> list[str]:
+        try:
+            earlier = load(path, team=Team(team.doing)) if path.exists() else None
+        except ValueError:  # it is no good checkpoint
+            earlier = None
+        if earlier is None:
+            return []
+        own = {name: earlier.get(name, earlier.get(f"{name}@{LAUNCH.rank}", "")) for name in names}
+        return sorted(names - not_finite(own, Team(team.doing)))
+
+    if spoiled := [name for theirs in team.each(were_finite) for name in theirs]:
+        raise ValueError(f"'{spoiled[0]}' is no longer finite. To keep such values, give a new name")
 
 
 def _outline(named: tuple[str, Tensor | str]) -> object:
@@ -81,7 +102,7 @@ def _outline(named: tuple[str, Tensor | str]) -> object:
     return name, str(peek(item).type), shard and shard.fingerprint
 
 
-def _write_whole(path: Path | None, format: str, items: Items, with_crc: bool) -> None:
+def _write_whole(path: Path | None, format: str, items: Items) -> None:
     """One file, gathered a tensor at a time. A rank without a path only hands over its blocks."""
     tensors = {name: peek(item) for name, item in items.items() if isinstance(item, Tensor)}
     if format == "safetensors" and len(tensors) < len(items):
@@ -98,17 +119,17 @@ def _write_whole(path: Path | None, format: str, items: Items, with_crc: bool) -
 
     try:
         if path and format == "safetensors":
-            files.replace_file(path, files.safetensors_chunks(types, whole))
+            files.replace_safetensors(path, types, whole)
         elif path:
             values = ((name, item if isinstance(item, str) else whole(name)) for name, item in items.items())
-            files.replace_file(path, ckpt.chunks(values, with_crc))
+            files.replace_file(path, ckpt.chunks(values))
     finally:  # also after a failure, since the other ranks are waiting
         for name in unread:
             if shard := split_shard(tensors[name]):
                 shard.read((range(0),) * tensors[name].ndim)
 
 
-def load(path: Path, needs_crc: bool = False) -> dict[str, Tensor | str]:
+def load(path: Path, needs_crc: bool = False, team: Team | None = None) -> dict[str, Tensor | str]:
     path = path.parent if path.name == manifest.NAME else path
     if not path.exists():  # MindSpore adds ".ckpt" to a name that lacks it, and its scripts count on that
         other = path.with_suffix("") if path.suffix == ".ckpt" else Path(f"{path}.ckpt")
@@ -116,9 +137,11 @@ def load(path: Path, needs_crc: bool = False) -> dict[str, Tensor | str]:
     if path.is_file() and format_of(path) == "safetensors":
         if path.name in sharded.listed(path.parent):
             raise ValueError(f"{path} is only one shard of a checkpoint. Load its folder.")
-        return {name: lazy_tensor(array) for name, array in map_safetensors(path).items()}
+        return {
+            name: lazy_tensor(array) for name, array in map_safetensors(path, needs_crc=needs_crc).items()
+        }
     if path.is_file():
         return ckpt.read(path, needs_crc)
     if not path.exists():
         raise ValueError(f"there is no checkpoint {path}")
-    return sharded.read(path, team_for("began to load a checkpoint", {}))
+    return sharded.read(path, team or team_for("began to load a checkpoint", {}))

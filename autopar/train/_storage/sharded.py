@@ -12,12 +12,12 @@ from pathlib import Path
 import numpy as np
 
 from ... import context
-from ...common.stored import from_blocks, map_file, map_safetensors
+from ...common.stored import checksum, from_blocks, map_safetensors
 from ...common.tensor import Tensor
 from ...engine.capture.state import peek
 from ...engine.distributed.launch import LAUNCH
 from ...engine.ir.graph import Value, constant
-from ...engine.ir.types import Region, TensorType, is_float, region_shape
+from ...engine.ir.types import Region, TensorType, region_shape
 from ...engine.runtime.shards import Shard, split_shard
 from . import files, manifest
 from .manifest import Entry, File, Manifest
@@ -66,21 +66,18 @@ def is_per_rank(item: Tensor | str) -> bool:
     return getattr(item, "layerwise_parallel", False) and context._ranks_are_replicas()
 
 
-def _shard_chunks(values: Mapping[str, Value], must_be_finite: bool) -> Iterator[bytes | memoryview]:
+def _shard_chunks(values: Mapping[str, Value]) -> Iterator[bytes | memoryview]:
     held = {name: value.data for name, value in values.items() if isinstance(value.data, Shard)}
     types = {name: value.type for name, value in values.items()}
     types |= {name: shard.placement.local_type for name, shard in held.items() if types[name].size}
 
     def block(name: str) -> np.ndarray:
-        array = held[name].to_host() if name in held else values[name].read()
-        if must_be_finite and is_float(array.dtype) and not np.isfinite(array).all():
-            raise ValueError(f"'{name}' is no longer finite")
-        return array
+        return held[name].to_host() if name in held else values[name].read()
 
     return files.safetensors_chunks(types, block)
 
 
-def write(folder: Path, items: Mapping[str, Tensor | str], team: Team, must_be_finite: bool = False) -> None:
+def write(folder: Path, items: Mapping[str, Tensor | str], team: Team) -> None:
     entries, mine = _dealt(items, team)
 
     def prepare() -> tuple[str, str]:
@@ -98,7 +95,7 @@ def write(folder: Path, items: Mapping[str, Tensor | str], team: Team, must_be_f
     def write_own() -> tuple[int, int]:
         if not place.is_dir():
             raise OSError("not every rank sees its folder. Save to a file system that all hosts share")
-        return files.write_file(place / names[team.rank], _shard_chunks(mine, must_be_finite))
+        return files.write_file(place / names[team.rank], _shard_chunks(mine))
 
     try:
         written = [File(name, *facts) for name, facts in zip(names, team.each(write_own), strict=True)]
@@ -155,9 +152,12 @@ def _open_shard(folder: Path, file: File, is_checked: bool) -> dict[str, np.ndar
         raise ValueError(
             f"the shard {path} is {fault}: it has {size:,} bytes, and should have {file.bytes:,}"
         )
-    if is_checked and files.checksum(map_file(path)) != file.crc32:
-        raise ValueError(f"the shard {path} is damaged: its checksum isn't the one in the manifest")
-    return map_safetensors(path)
+
+    def check(content: np.ndarray) -> None:
+        if checksum(content) != file.crc32:
+            raise ValueError(f"the shard {path} is damaged: its checksum isn't the one in the manifest")
+
+    return map_safetensors(path, check if is_checked else None)
 
 
 def _assembled(folder: Path, contents: Manifest, team: Team) -> dict[str, Tensor | str]:
@@ -186,7 +186,7 @@ def _assembled(folder: Path, contents: Manifest, team: Team) -> dict[str, Tensor
 
 
 def read(folder: Path, team: Team) -> dict[str, Tensor | str]:
-    """Every file's checksum is tested, each by one rank of the team. The tensors stay in their files."""
+    """Every file's checksum is tested, each by one rank of the team. The tensors stay on the disk."""
     items: dict[str, Tensor | str] = {}
 
     def load() -> list[int]:

@@ -266,5 +266,7 @@ def test_own_gradients_hold_under_a_tensor_condition():
 
 @pytest.mark.parametrize(("dtype", "worst"), [(np.float16, 24 * np.log(2)), (np.float32, 12 * np.log(10))])
 def test_certain_predictions_have_finite_losses(mode, dtype, worst):
-    losses = nn.BCELoss(reduction="none")(Tensor(np.array([0, 1, 0, 1], dtype)), Tensor(np.array([0, 1, 1, 0], dtype)))
+    losses = nn.BCELoss(reduction="none")(
+        Tensor(np.array([0, 1, 0, 1], dtype)), Tensor(np.array([0, 1, 1, 0], dtype))
+    )
     assert_allclose(losses.asnumpy(), [0, 0, worst, worst], rtol=1e-3)

@@ -2,12 +2,12 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 
 from ..common.tensor import Tensor
-from ..ops._settings import at_least
+from ..ops._settings import at_least, typed
 
 __all__ = [
     "MAE",
@@ -24,6 +24,13 @@ __all__ = [
 
 class Metric(ABC):
     """A subclass defines `clear`, `update` and `eval`."""
+
+    indexes: list[int] | None = None
+
+    def set_indexes(self, indexes: list[int]) -> Self:
+        """Have the built-in metrics' `update` take only the inputs at these positions, in this order."""
+        self.indexes = [typed("indexes", index, int) for index in indexes]
+        return self
 
     @abstractmethod
     def clear(self) -> None: ...
@@ -59,6 +66,7 @@ class _Mean(Metric):
         self._total, self._rows = 0.0, 0
 
     def update(self, *inputs: Any) -> None:
+        inputs = inputs if self.indexes is None else tuple(inputs[index] for index in self.indexes)
         if len(inputs) != len(self._inputs):
             raise ValueError(
                 f"'{type(self).__name__}' takes {' and '.join(self._inputs)}, but got {len(inputs)} inputs"
@@ -103,7 +111,14 @@ class MSE(_Mean):
 def _classes(scores: np.ndarray, labels: np.ndarray) -> np.ndarray:
     """Labels as class numbers, from those or from one-hot rows. The classes are along axis 1."""
     if labels.shape == scores.shape and labels.ndim > 1:
+        if not (np.isin(labels, (0, 1)).all() and (labels.sum(1) == 1).all()):
+            raise ValueError(
+                f"labels with the predictions' shape, {scores.shape}, should be one-hot: give class numbers, and "
+                "predictions with a score for each class along axis 1"
+            )
         return labels.argmax(1)
+    if labels.shape == (len(scores), 1) and scores.ndim == 2:
+        return labels[:, 0]
     if scores.ndim < 2 or labels.shape != scores.shape[:1] + scores.shape[2:]:
         raise ValueError(
             f"predictions of shape {scores.shape} need class numbers of that shape less axis 1, or one-hot "
@@ -138,7 +153,7 @@ class TopKCategoricalAccuracy(_Mean):
 
     def _scores(self, predictions: np.ndarray, labels: np.ndarray) -> np.ndarray:
         classes = _classes(predictions, labels)
-        best = np.argsort(-predictions, axis=1, kind="stable")[:, : self.k]
+        best = np.argsort(-predictions.astype(np.float64), axis=1, kind="stable")[:, : self.k]
         return (best == classes[:, None]).any(1)
 
 

@@ -8,7 +8,7 @@ from ..common.tensor import Tensor
 from ..engine.capture.trees import map_leaves
 from ..nn import Cell, DynamicLossScaleUpdateCell
 from ..nn._bounds import number
-from ..ops.function._operands import widened
+from ..ops.function._operands import like, widened
 
 
 class StaticLossScaler(Cell):
@@ -20,11 +20,16 @@ class StaticLossScaler(Cell):
         self.scale_value = Parameter(start, "scale_value", requires_grad=False)
 
     def scale(self, inputs: Any) -> Any:
-        """The results are at least float32, since the scale itself may overflow in float16."""
-        return map_leaves(lambda tensor: widened(tensor) * self.scale_value, inputs)
+        """Each tensor keeps its dtype, except that a 0-d loss is at least float32, in which the product fits."""
+
+        def scaled(tensor: Tensor) -> Tensor:
+            product = widened(tensor) * self.scale_value
+            return like(product, tensor) if tensor.ndim else product
+
+        return map_leaves(scaled, inputs)
 
     def unscale(self, inputs: Any) -> Any:
-        return map_leaves(lambda tensor: widened(tensor) / self.scale_value, inputs)
+        return map_leaves(lambda tensor: like(widened(tensor) / self.scale_value, tensor), inputs)
 
     def adjust(self, grads_finite: Tensor) -> Tensor:
         """Take note of a step."""

@@ -1,5 +1,6 @@
 """Mixed precision: float32 weights, computation in float16, and a scaled loss."""
 
+import types
 import warnings
 from collections.abc import Callable
 from typing import Any
@@ -7,10 +8,11 @@ from typing import Any
 from .. import nn
 from ..common.dtype import Type, float16, float32, float_type
 from ..common.tensor import Tensor
+from ..engine.capture.convert import convert
 from ..engine.capture.trees import map_leaves
 from ..nn.layer.conv import _Conv
 from ..nn.layer.normalization import _BatchNorm
-from ..nn.layer.recurrent import _Recurrent
+from ..nn.layer.recurrent import _OneStep
 from ..nn.wrap.loss_scale import all_finite
 from ..ops.function._operands import widened
 from ._loss_scalers import DynamicLossScaler, StaticLossScaler
@@ -28,6 +30,7 @@ __all__ = [
 ]
 
 _LEVELS = ("O0", "O1", "O2", "O3", "auto")
+_SELECTIVE = ("O1", "auto")
 
 
 class _WithFloat32Loss(nn.WithLossCell):
@@ -50,7 +53,7 @@ def settings_of(level: str, boost_level: str, overrides: dict[str, Any]) -> dict
     if boost_level != "O0":
         warnings.warn(f"boost_level={boost_level!r} has no effect in autopar", stacklevel=3)
     settings = {
-        "cast_model_type": float16 if level in ("O1", "O2", "O3") else float32,
+        "cast_model_type": float32 if level == "O0" else float16,
         "keep_batchnorm_fp32": level == "O2",
         "loss_scale_manager": DynamicLossScaleManager() if level == "O2" else None,
     }
@@ -64,23 +67,36 @@ def settings_of(level: str, boost_level: str, overrides: dict[str, Any]) -> dict
     return settings
 
 
+def _construct_and_cast(cell: Any, *args: Any, **kwargs: Any) -> Any:
+    results = convert(type(cell).construct)(cell, *args, **kwargs)
+    return map_leaves(lambda y: y.astype(cell._result_type) if y.dtype in float_type else y, results)
+
+
+def _compute_in(cell: Any, inner: Type, outer: Type) -> None:
+    """Have a Cell compute in another type than the network around it. It keeps its place, and so its names."""
+    cell.to_float(inner)
+    cell._result_type, cell.construct = outer, types.MethodType(_construct_and_cast, cell)
+
+
 def _cast(network: nn.Cell, settings: dict[str, Any]) -> None:
-    half, is_selective = settings["cast_model_type"], settings["level"] == "O1"
-    network.to_float(float32 if is_selective else half)
+    half, is_selective = settings["cast_model_type"], settings["level"] in _SELECTIVE
+    if not is_selective:
+        network.to_float(half)
     for _, cell in network.cells_and_names():
-        if is_selective and isinstance(cell, nn.Dense | _Conv | _Recurrent):
-            cell.to_float(half)
-        elif settings["keep_batchnorm_fp32"] and isinstance(cell, _BatchNorm):
-            cell.to_float(float32)
+        if is_selective:
+            if isinstance(cell, nn.Dense | _Conv | _OneStep) and cell._float_type is None:
+                _compute_in(cell, half, float32)
+        elif settings["keep_batchnorm_fp32"] and isinstance(cell, _BatchNorm | nn.LayerNorm):
+            _compute_in(cell, float32, half)
 
 
 def auto_mixed_precision(network: nn.Cell, amp_level: str = "O0", dtype: Type = float16) -> nn.Cell:
     """Have the network compute as `build_train_network` does at this level. Gives a Cell whose results are float32."""
     settings = settings_of(amp_level, "O0", {"cast_model_type": dtype})
-    if amp_level in ("O0", "auto"):
+    if amp_level == "O0":
         return network
     _cast(network, settings)
-    return _WithFloat32Results(network)
+    return network if amp_level in _SELECTIVE else _WithFloat32Results(network)
 
 
 def cast_with_loss(
@@ -105,8 +121,8 @@ def build_train_network(
 ) -> nn.TrainOneStepCell:
     """A Cell that takes a step of training.
 
-    Level "O0", which "auto" is on a CPU, changes nothing. "O1" computes dense, convolutional and recurrent
-    layers in float16, and "O3" everything. "O2" spares batch normalization, and scales the loss dynamically.
+    Level "O0" changes nothing. "O1" and "auto" compute dense layers, convolutions and recurrent cells in float16,
+    and "O3" everything. "O2" spares batch and layer normalization, and scales the loss dynamically.
     `cast_model_type`, `keep_batchnorm_fp32` and `loss_scale_manager` override the level.
     """
     if not isinstance(network, nn.Cell) or not isinstance(optimizer, nn.Cell):

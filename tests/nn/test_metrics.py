@@ -25,10 +25,18 @@ def test_other_metrics():
     assert nn.get_metric_fn("loss")(Tensor([1.0, 2.0])) == 1.5
 
 
+def test_labels_as_a_column_and_inputs_by_index():
+    scores = [[0.1, 0.9], [0.8, 0.2]]
+    assert nn.Top1CategoricalAccuracy()(scores, [[1], [1]]) == 0.5
+    assert nn.Accuracy().set_indexes([2, 0])([1, 0], None, scores) == 1
+
+
 def test_bad_use():
     with pytest.raises(RuntimeError, match="no data"):
         nn.Accuracy().eval()
-    with pytest.raises(ValueError, match=r"labels have shape \(4, 1\)"):
-        nn.Accuracy()(SCORES, LABELS[:, None])
+    with pytest.raises(ValueError, match=r"labels have shape \(1, 4\)"):
+        nn.Accuracy()(SCORES, LABELS[None])
+    with pytest.raises(ValueError, match="one-hot"):
+        nn.Accuracy()([[0.9], [0.2]], [[0], [1]])
     with pytest.raises(ValueError, match="predictions and labels"):
         nn.Accuracy()(SCORES)

@@ -9,6 +9,10 @@ from ...common.initializer import Uniform, initializer
 from ...common.parameter import Parameter
 
 
+class SparseTable(Parameter):
+    """An embedding table whose gradient counts as sparse: it holds only the rows that aren't all zeros."""
+
+
 def weight_of(
     init: Any, shape: int | Sequence[int], dtype: Type = float32, name: str | None = None
 ) -> Parameter:

@@ -5,10 +5,11 @@ from typing import Any
 import numpy as np
 
 from ... import ops
-from ...common.dtype import float32
+from ...common.dtype import float32, float_type
 from ...common.parameter import Parameter
 from ...common.tensor import Tensor
 from ...ops._settings import at_least, typed
+from ...ops.function._operands import like
 from ..cell import Cell
 
 __all__ = [
@@ -194,14 +195,14 @@ class PReLU(Cell):
         at_least("channel", channel)
         if not isinstance(w, list | Tensor):
             w = np.full(channel, typed("w", w, float))
-        slopes = Tensor(w, float32)
+        slopes = w if isinstance(w, Tensor) and w.dtype in float_type else Tensor(w, float32)
         if slopes.shape != (channel,):
             raise ValueError(f"For 'PReLU', 'w' should have shape {(channel,)}, but has shape {slopes.shape}")
         self.w = Parameter(slopes, "a")
         self.prelu = ops.PReLU()
 
     def construct(self, x: Tensor) -> Tensor:
-        return self.prelu(x, self.w)
+        return self.prelu(x, like(self.w, x))
 
 
 def get_activation(name: str | None) -> Cell | None:

@@ -16,8 +16,9 @@ from ...engine.ir.primitives.indexing import Scatter
 from ...engine.ir.types import Region, ShapeError
 from ...ops._base import call_as, lift
 from ...ops._settings import at_least, choice, typed
+from ...ops.function._operands import widened
 from ..cell import Cell
-from ._weights import weight_of
+from ._weights import SparseTable
 
 __all__ = ["Embedding", "EmbeddingLookup", "MultiFieldEmbeddingLookup"]
 
@@ -95,7 +96,8 @@ class _Lookup(Cell):
                 f"For '{type(self).__name__}', 'max_norm' should be positive, but got {max_norm}"
             )
         self.max_norm = max_norm
-        self.embedding_table = weight_of(param_init, (vocab_size, embedding_size), dtype)
+        table = initializer(param_init, (vocab_size, embedding_size), dtype)
+        self.embedding_table = SparseTable(table) if sparse else Parameter(table)
         self.gatherv2, self.embeddinglookup = ops.Gather(), ops.EmbeddingLookup()
         if manual_shapes is not None:
             warnings.warn(
@@ -124,7 +126,9 @@ class _Lookup(Cell):
 
 
 class EmbeddingLookup(_Lookup):
-    """A table whose rows are clipped to `max_norm` as they are read. Its gradient is dense, even if `sparse`.
+    """A table whose rows are clipped to `max_norm` as they are read.
+
+    With `sparse`, `LazyAdam`, `FTRL` and an L2 penalty leave alone the rows that have no gradient in a step.
 
     An id outside the table gives zeros, or with `target="DEVICE"` is an IndexError. In the automatic modes
     `slice_mode` pins the table by rows or columns; the default leaves that to the search.
@@ -187,9 +191,9 @@ class MultiFieldEmbeddingLookup(_Lookup):
         return call_as(
             type(self).__name__,
             _combine_fields,
-            rows,
+            widened(rows),
             input_values,
             field_ids,
             self.field_size,
             self.operator,
-        )
+        ).astype(rows.dtype)

@@ -16,16 +16,20 @@ _Arange = class_for("Range", ops.arange)
 
 
 class ClipByNorm(Cell):
-    """Scales `x` down, so that its L2 norm along `axis`, or all of it, is at most `clip_norm`."""
+    """Scales `x` down, so that its L2 norm along `axis`, or all of it, is at most `clip_norm`.
+
+    The result is at least float32.
+    """
 
     def __init__(self, axis: Any = None) -> None:
         super().__init__()
         self.axis = axis
 
     def construct(self, x: Tensor, clip_norm: Tensor) -> Tensor:
-        squares = ops.sum(ops.square(widened(x)), self.axis, True)
+        x, clip_norm = widened(x), widened(Tensor(clip_norm))
+        squares = ops.sum(ops.square(x), self.axis, True)
         # The root comes last, since it has no gradient at zero.
-        return (x * (clip_norm / ops.sqrt(ops.maximum(squares, clip_norm * clip_norm)))).astype(x.dtype)
+        return x * (clip_norm / ops.sqrt(ops.maximum(squares, clip_norm * clip_norm)))
 
 
 class MatMul(Cell):
@@ -50,8 +54,7 @@ class Norm(Cell):
         self.axis, self.keep_dims = axis, typed("keep_dims", keep_dims, bool)
 
     def construct(self, x: Tensor) -> Tensor:
-        norm = ops.sqrt(ops.sum(ops.square(wide := widened(x)), self.axis, self.keep_dims))
-        return norm if wide is x else norm.astype(x.dtype)
+        return ops.norm(x, None, None if self.axis in ((), []) else self.axis, self.keep_dims)
 
 
 class Range(Cell):

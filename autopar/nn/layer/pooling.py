@@ -9,9 +9,8 @@ from ... import ops
 from ...common.tensor import Tensor
 from ...engine.capture.trees import map_leaves
 from ...ops._settings import Configured, choice, per_axis
-from ...ops.function._operands import require_ndim
 from ...ops.function._spatial import FORMATS, PAD_MODES, channels_first, in_format, margins, slides
-from ...ops.function.pooling import window_maxima, window_means
+from ...ops.function.pooling import batched, window_maxima, window_means
 from ..cell import Cell
 
 __all__ = [
@@ -55,7 +54,9 @@ class _Pool(Configured):
         margins("padding", self.padding, self.rank, self.pad_mode)
 
     def compute(self, x: Tensor) -> Any:
-        require_ndim("x", x, self.rank + 2)
+        return batched(self.rank, self._pool, x)
+
+    def _pool(self, x: Tensor) -> Any:
         x = channels_first(x, self.data_format)
         ways = slides(
             x.shape[2:],
@@ -118,7 +119,7 @@ class MaxPool3d(MaxPool2d):
 
 
 class AvgPool2d(Cell):
-    """The padding of "same" never counts."""
+    """As in MindSpore, the padding of "same" counts only in 3-D, or with `ceil_mode`."""
 
     _rank: ClassVar[int] = 2
 
@@ -136,7 +137,8 @@ class AvgPool2d(Cell):
         super().__init__()
         self.kernel_size, self.stride, self.pad_mode = kernel_size, stride, pad_mode
         padding, data_format = _format_by_position(padding, data_format)
-        counted = padding if count_include_pad else 0
+        is_same = str(pad_mode).lower() == "same" and (self._rank == 3 or ceil_mode)
+        counted = (kernel_size if is_same else padding) if count_include_pad else 0
         combine = functools.partial(window_means, counted_padding=counted, divisor=divisor_override)
         self.avg_pool = _Pool(
             "AvgPool", self._rank, combine, kernel_size, stride, pad_mode, padding, 1, ceil_mode, data_format

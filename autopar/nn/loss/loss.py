@@ -3,9 +3,12 @@
 from typing import Any
 
 from ... import ops
+from ...common.dtype import float32, float_type
 from ...common.tensor import Tensor
+from ...ops._base import call_as
 from ...ops._settings import choice, fraction, typed
 from ...ops.function._operands import widened
+from ...ops.function.indexing import checked
 from ...ops.function.loss import REDUCTIONS, class_numbers, in_float32
 from ..cell import Cell
 
@@ -45,10 +48,11 @@ class LossBase(Cell):
 
     def get_loss(self, x: Tensor, weights: Any = 1.0) -> Tensor:
         """The losses `x`, weighted and reduced."""
-        y = widened(x) if isinstance(weights, float) and weights == 1 else widened(x) * weights
+        y = widened(x) if x.dtype in float_type else x.astype(float32)
+        y = y if isinstance(weights, float) and weights == 1 else y * weights
         if self.reduce:
             y = (self.reduce_mean if self.average else self.reduce_sum)(y, self.get_axis(y))
-        return y.astype(x.dtype)
+        return y.astype(x.dtype) if x.dtype in float_type else y
 
 
 _Loss = LossBase
@@ -130,7 +134,10 @@ class BCEWithLogitsLoss(LossBase):
 
 
 class SoftmaxCrossEntropyWithLogits(LossBase):
-    """The labels are one-hot, or with `sparse` the classes' numbers. It reduces nothing by default."""
+    """The labels are one-hot, or with `sparse` the classes' numbers. It reduces nothing by default.
+
+    The classes are along the last axis.
+    """
 
     def __init__(self, sparse: bool = False, reduction: str = "none") -> None:
         super().__init__(reduction)
@@ -139,11 +146,12 @@ class SoftmaxCrossEntropyWithLogits(LossBase):
         self.sparse_softmax_cross_entropy = ops.SparseSoftmaxCrossEntropyWithLogits()
 
     def construct(self, logits: Tensor, labels: Tensor) -> Tensor:
-        if self.sparse and self.reduction == "mean":
-            return self.sparse_softmax_cross_entropy(logits, labels)
         if self.sparse:
-            on, off = Tensor(1, logits.dtype), Tensor(0, logits.dtype)
-            labels = self.one_hot(class_numbers(logits, labels), logits.shape[-1], on, off)
+            classes = logits.shape[-1]
+            labels = call_as(type(self).__name__, checked, class_numbers(logits, labels), range(classes))
+            if self.reduction == "mean" and logits.ndim == 2:
+                return self.sparse_softmax_cross_entropy(logits, labels)
+            labels = self.one_hot(labels, classes, Tensor(1, logits.dtype), Tensor(0, logits.dtype))
         return self.get_loss(self.softmax_cross_entropy(logits, labels)[0])
 
 

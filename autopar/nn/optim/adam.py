@@ -7,8 +7,9 @@ from typing import Any
 from ... import ops
 from ...common.tensor import Tensor
 from ...ops._settings import typed
+from ...ops.function.updates import running_mean
 from .._bounds import number
-from .optimizer import Named, Optimizer, Update
+from .optimizer import Named, Optimizer, Update, updated_rows
 
 __all__ = ["Adam", "AdamW", "AdamWeightDecay", "LazyAdam"]
 
@@ -32,7 +33,11 @@ class WithMoments(Optimizer):
 
 class Adam(WithMoments):
     """`weight_decay` is an L2 penalty, and `eps` is added before the bias correction, as in the paper's
-    efficient form. Updates never overlap, with or without `use_locking`."""
+    efficient form.
+
+    `use_amsgrad` divides by the largest mean square so far. `use_lazy` updates only the rows that a sparse gradient
+    holds. The result is the same with or without `use_locking` and `use_offload`.
+    """
 
     def __init__(
         self,
@@ -45,15 +50,40 @@ class Adam(WithMoments):
         use_nesterov: bool = False,
         weight_decay: float = 0.0,
         loss_scale: float = 1.0,
+        use_amsgrad: bool = False,
+        *,
+        use_lazy: bool = False,
+        use_offload: bool = False,
     ) -> None:
         super().__init__(learning_rate, params, weight_decay, loss_scale)
         self._start(beta1, beta2, eps, ("moment1", "moment2"))
         self.use_locking = typed("use_locking", use_locking, bool)
         self.use_nesterov = typed("use_nesterov", use_nesterov, bool)
+        self.use_amsgrad = typed("use_amsgrad", use_amsgrad, bool)
+        self.use_lazy = typed("use_lazy", use_lazy, bool)
+        self.use_offload = typed("use_offload", use_offload, bool)
+        if use_amsgrad:
+            if use_nesterov or use_lazy:
+                raise ValueError(
+                    "For 'Adam', 'use_amsgrad' can't be combined with 'use_nesterov' or 'use_lazy'"
+                )
+            self.vhat = self._state("vhat")
 
     def _update(self, index: int, gradient: Tensor, rate: Tensor) -> None:
+        if self.use_amsgrad:
+            self._update_by_largest(index, gradient, rate)
+            return
         settings = *self._powers(), rate, self.beta1, self.beta2, self.eps
-        ops.adam(*self._tensors(index), *settings, gradient, self.use_nesterov)
+        rows = updated_rows(self.parameters[index], gradient) if self.use_lazy else None
+        ops.adam(*self._tensors(index), *settings, gradient, self.use_nesterov, only=rows)
+
+    def _update_by_largest(self, index: int, gradient: Tensor, rate: Tensor) -> None:
+        (weight, first, second), (power1, power2) = self._tensors(index), self._powers()
+        mean = ops.assign(first, running_mean(first, gradient, self.beta1))
+        square = ops.assign(second, running_mean(second, ops.square(gradient), self.beta2))
+        largest = ops.assign(self.vhat[index], ops.maximum(self.vhat[index], square))
+        corrected = rate * ops.sqrt(1 - power2) / (1 - power1)
+        ops.apply_gradient_descent(weight, corrected, mean / (ops.sqrt(largest) + self.eps))
 
     def _as_mindspore_state(self, values: Named) -> Named:
         steps, betas = int(self.global_step), {"beta1_power": self.beta1, "beta2_power": self.beta2}
@@ -72,7 +102,22 @@ class Adam(WithMoments):
 
 
 class LazyAdam(Adam):
-    """Adam. In MindSpore it differs only for sparse gradients, and autopar's are all dense."""
+    """`Adam` with `use_lazy`."""
+
+    def __init__(
+        self,
+        params: Iterable[Any],
+        learning_rate: Any = 1e-3,
+        beta1: float = 0.9,
+        beta2: float = 0.999,
+        eps: float = 1e-8,
+        use_locking: bool = False,
+        use_nesterov: bool = False,
+        weight_decay: float = 0.0,
+        loss_scale: float = 1.0,
+    ) -> None:
+        settings = beta1, beta2, eps, use_locking, use_nesterov, weight_decay, loss_scale
+        super().__init__(params, learning_rate, *settings, use_lazy=True)
 
 
 class AdamWeightDecay(WithMoments):
@@ -93,7 +138,7 @@ class AdamWeightDecay(WithMoments):
         self._start(beta1, beta2, eps, ("adam_m", "adam_v"))
 
     def _update(self, index: int, gradient: Tensor, rate: Tensor) -> None:
-        settings = rate, self.beta1, self.beta2, self.eps, self._decays[index]
+        settings = rate, self.beta1, self.beta2, self.eps, self._decay(index)
         ops.adam_weight_decay(*self._tensors(index), *settings, gradient)
 
 
@@ -123,8 +168,8 @@ class AdamW(AdamWeightDecay):
         correction, eps = root / self._filled(self.beta1), self.eps * root
 
         def update(index: int, gradient: Tensor, rate: Tensor) -> None:
-            decay = self._decays[index]
-            settings = rate * correction, self.beta1, self.beta2, eps, decay and decay / correction
+            decay = self._decay(index) / correction if self.decay_flags[index] else 0.0
+            settings = rate * correction, self.beta1, self.beta2, eps, decay
             ops.adam_weight_decay(*self._tensors(index), *settings, gradient)
 
         return update

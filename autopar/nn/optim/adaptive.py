@@ -7,7 +7,7 @@ from ... import ops
 from ...common.tensor import Tensor
 from ...ops._settings import typed
 from .._bounds import number
-from .optimizer import Optimizer
+from .optimizer import Optimizer, updated_rows
 
 __all__ = ["FTRL", "Adagrad", "RMSProp"]
 
@@ -68,7 +68,12 @@ class RMSProp(Optimizer):
 
 
 class FTRL(Optimizer):
-    """Follow the regularized leader: `l1` takes weights to exactly zero."""
+    """Follow the regularized leader: `l1` takes weights to exactly zero.
+
+    Of a sparse gradient, only its rows are updated.
+    """
+
+    _decays_norms = True
 
     def __init__(
         self,
@@ -94,4 +99,6 @@ class FTRL(Optimizer):
 
     def _update(self, index: int, gradient: Tensor, rate: Tensor) -> None:
         state = self.parameters[index], self.moments[index], self.linear[index]
-        ops.apply_ftrl(*state, gradient, rate, self.l1, self.l2, self.lr_power)
+        ops.apply_ftrl(
+            *state, gradient, rate, self.l1, self.l2, self.lr_power, only=updated_rows(state[0], gradient)
+        )

@@ -52,7 +52,7 @@ class Lamb(WithMoments):
         first, second = self.moment1[index], self.moment2[index]
         mean = ops.assign(first, running_mean(first, gradient, self.beta1)) / (1 - power1)
         square = ops.assign(second, running_mean(second, ops.square(gradient), self.beta2)) / (1 - power2)
-        decay = weight * self._decays[index]
+        decay = weight * self._decay(index)
         # MindSpore measures the step with `eps` under the root, and takes it with `eps` outside.
         length = _norm(mean / ops.sqrt(square + self.eps) + decay)
         trust = ops.minimum(_trust(_norm(weight), _norm(gradient), _norm(weight) / length), 10.0)
@@ -88,15 +88,18 @@ class LARS(Optimizer):
             "learning_rate",
             "_rates",
             "_decays",
+            "_default_decay",
             "is_group",
             "is_group_lr",
             "dynamic_lr",
         ):
             setattr(self, shared, getattr(optimizer, shared))
         optimizer._decays, optimizer.loss_scale = (0.0,) * self.param_length, 1.0
+        self._publish_settings()
+        optimizer._publish_settings()
 
     def _rescaled(self, index: int, gradient: Tensor, rate: Tensor) -> Tensor:
-        weight, decay = widened(self.parameters[index]), self._decays[index]
+        weight, decay = widened(self.parameters[index]), self._decay_at(self._decays[index], 0)
         size, slope = _norm(weight), _norm(gradient)
         trust = _trust(size, slope, self.coefficient * size / (slope + decay * size + self.epsilon))
         return (gradient + weight * decay) * (ops.minimum(trust / rate, 1.0) if self.use_clip else trust)
@@ -115,6 +118,7 @@ class AdaFactor(Optimizer):
     """Keeps a matrix's mean square gradient as its row and column means. With `beta1=0` that is all its state.
 
     With `relative_step`, the rate is `min(0.01, step ** -0.5)`; with `warmup_init`, `1e-6 * step` replaces 0.01.
+    `scale_parameter` multiplies it by the weight's root mean square, unless `learning_rate` is a list or a Cell.
     """
 
     _decouples_decay = _decays_norms = True
@@ -141,11 +145,12 @@ class AdaFactor(Optimizer):
         super().__init__(0.0 if relative_step else learning_rate, params, weight_decay, loss_scale)
         if typed("compression", compression, bool):
             warnings.warn("AdaFactor's 'compression' has no effect in autopar", stacklevel=2)
+        is_number = isinstance(learning_rate, int | float | None)
         self.eps = tuple(number("eps", item, at_least=0) for item in eps)
         self.clip_threshold = number("clip_threshold", clip_threshold, above=0)
         self.decay_rate = number("decay_rate", decay_rate, at_least=0)
         self.beta1 = number("beta1", beta1 or 0, at_least=0, below=1)
-        self.scale_parameter = typed("scale_parameter", scale_parameter, bool)
+        self.scale_parameter = typed("scale_parameter", scale_parameter, bool) and is_number
         self.relative_step, self.warmup_init = relative_step, warmup_init
         if self.beta1:
             self.exp_avg = self._state("exp_avg")
@@ -173,7 +178,7 @@ class AdaFactor(Optimizer):
         step = step * (rate / ops.maximum(_rms(step) / self.clip_threshold, 1.0))
         if self.beta1:
             step = ops.assign(self.exp_avg[index], running_mean(self.exp_avg[index], step, self.beta1))
-        ops.assign(self.parameters[index], weight * (1 - rate * self._decays[index]) - step)
+        ops.assign(self.parameters[index], weight * (1 - rate * self._decay(index)) - step)
 
     def _mindspore_names(self) -> dict[str, str]:
         return {

@@ -36,9 +36,7 @@ class Momentum(Optimizer):
 
 
 class SGD(Optimizer):
-    """PyTorch's SGD. Without momentum it keeps no state."""
-
-    _decays_norms = True
+    """PyTorch's rule for SGD. Without momentum it keeps no state."""
 
     def __init__(
         self,

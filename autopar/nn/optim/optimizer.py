@@ -16,10 +16,12 @@ from ...ops._settings import typed
 from ...ops.function._operands import widened
 from .._bounds import number
 from ..cell import Cell
+from ..layer._weights import SparseTable
 
 __all__ = ["Optimizer"]
 
 Rate = Parameter | Cell
+Decay = float | Cell
 Gradients = tuple[Tensor, ...]
 Update = Callable[[int, Tensor, Tensor], None]
 Named = dict[str, Any]
@@ -29,8 +31,15 @@ _GROUP_KEYS = ("params", "lr", "weight_decay", "grad_centralization", "order_par
 
 class _Settings(NamedTuple):
     rate: Rate
-    decay: float
+    decay: Decay
     is_centralized: bool
+
+
+class _ListedRates(Parameter):
+    """A learning rate for each step. After the list's end, its last rate holds."""
+
+    def __call__(self, global_step: Tensor) -> Tensor:
+        return ops.gather(self, ops.minimum(global_step, len(self) - 1), 0)
 
 
 class Optimizer(Cell):
@@ -38,7 +47,10 @@ class Optimizer(Cell):
 
     `parameters` is a list of Parameters, or of groups: dicts with "params", and their own "lr", "weight_decay"
     or "grad_centralization". A learning rate is a number, a sequence with one for each step, or a Cell of the
-    step. A subclass defines `construct(gradients)`, with the public methods below.
+    step; a weight decay is a number or such a Cell.
+
+    A subclass defines `construct(gradients)`, with the public methods below. For a schedule to move on, it adds 1 to
+    `global_step`.
     """
 
     _takes_rows = False
@@ -46,12 +58,15 @@ class Optimizer(Cell):
     """As in MindSpore, `weight_decay` outside groups spares Parameters with "gamma" or "beta" in their names."""
     _decouples_decay = False
     """Whether `_update` decays the weights itself. If not, the decay is an L2 penalty."""
+    weight_decay: Decay | tuple[Decay, ...]
+    decay_flags: tuple[bool, ...]
+    reciprocal_scale: float
 
     def __init__(
         self,
         learning_rate: Any,
         parameters: Iterable[Any],
-        weight_decay: float = 0.0,
+        weight_decay: Decay = 0.0,
         loss_scale: float = 1.0,
     ) -> None:
         super().__init__(auto_prefix=False)
@@ -63,15 +78,20 @@ class Optimizer(Cell):
         self.loss_scale = number("loss_scale", loss_scale, above=0)
         self.global_step = Parameter(Tensor([0], int32), "global_step", requires_grad=False)
         self.learning_rate = _as_rate(learning_rate, "learning_rate")
+        self._default_decay = _as_decay(weight_decay)
         self.is_group = isinstance(given[0], dict)
-        settings = self._settings(given if self.is_group else [{"params": given}], weight_decay)
+        settings = self._settings(given if self.is_group else [{"params": given}])
         self.parameters = ParameterTuple(settings)
         self._rates, self._decays, self._centralized = zip(*settings.values(), strict=True)
         self.param_length = len(self.parameters)
         self.hyper_map, self.map_ = ops.HyperMap(), ops.Map()
-        self.map_reverse = ops.Map(None, True)
+        self.map_reverse, self.hyper_map_reverse = ops.Map(None, True), ops.HyperMap(None, True)
+        self.assignadd, self.global_step_increase_tensor = ops.AssignAdd(), Tensor([1], int32)
         self.is_group_lr = any(rate is not self.learning_rate for rate in self._rates)
         self.dynamic_lr = any(isinstance(rate, Cell) or rate.ndim for rate in self._rates)
+        self._publish_settings()
+        if self.is_group_lr:  # The default rate stays among the Cell's Parameters, under this name.
+            vars(self)["learning_rate"] = self._rates
 
     @property
     def sparse_opt(self) -> ops.Primitive:
@@ -79,7 +99,7 @@ class Optimizer(Cell):
         warn_of_no_effect("sparse_opt", ", whose gradients are all dense")
         return ops.Primitive("sparse_opt")
 
-    def _settings(self, groups: list[dict[str, Any]], weight_decay: float) -> dict[Parameter, _Settings]:
+    def _settings(self, groups: list[dict[str, Any]]) -> dict[Parameter, _Settings]:
         settings: dict[Parameter, _Settings] = {}
         order = None
         for index, group in enumerate(groups):
@@ -92,7 +112,7 @@ class Optimizer(Cell):
             if "lr" in group:
                 rate = _as_rate(group["lr"], f"learning_rate_group_{index}")
                 setattr(self, f"learning_rate_group_{index}", rate)
-            decay = number("weight_decay", group.get("weight_decay", weight_decay), at_least=0)
+            decay = _as_decay(group.get("weight_decay", self._default_decay))
             is_centralized = typed("grad_centralization", group.get("grad_centralization", False), bool)
             for parameter in ParameterTuple(group.get("params", ())):
                 if self.is_group and parameter in settings:
@@ -105,21 +125,46 @@ class Optimizer(Cell):
             raise ValueError("'order_params' should hold the Parameters of the groups, all and only those")
         return {parameter: settings[parameter] for parameter in ordered}
 
-    @property
-    def weight_decay(self) -> float | tuple[float, ...]:
-        """With groups, one for each Parameter."""
-        return self._decays if self.is_group else max(self._decays)
+    def __setattr__(self, name: str, value: Any) -> None:
+        is_built_in = type(self).construct is Optimizer.construct
+        if is_built_in and name in ("weight_decay", "decay_flags", "reciprocal_scale"):
+            raise AttributeError(
+                f"'{name}' is fixed when {type(self).__name__} is made. For a weight decay that changes, give it a "
+                "Cell of the step as 'weight_decay'"
+            )
+        super().__setattr__(name, value)
 
-    @property
-    def decay_flags(self) -> tuple[bool, ...]:
-        return tuple(decay > 0 for decay in self._decays)
+    def _publish_settings(self) -> None:
+        """Set the attributes that a subclass's `construct` may read or replace."""
+        decays = tuple(
+            decay if isinstance(decay, Cell) else decay * self.loss_scale
+            for decay in (self._decays if self.is_group else [self._default_decay])
+        )
+        vars(self).update(
+            weight_decay=decays if self.is_group else decays[0],
+            decay_flags=tuple(decay != 0 for decay in self._decays),
+            reciprocal_scale=1 / self.loss_scale,
+        )
 
-    @property
-    def reciprocal_scale(self) -> float:
-        return 1 / self.loss_scale
+    def get_weight_decay(self) -> Any:
+        """This step's weight decay times `loss_scale`; with groups, one for each Parameter."""
 
-    def get_weight_decay(self) -> float | tuple[float, ...]:
-        return self.weight_decay
+        def now(decay: Decay) -> Tensor:
+            return (
+                self._decay_at(decay, 0) * self.loss_scale
+                if isinstance(decay, Cell)
+                else Tensor(decay, float32)
+            )
+
+        decays = self.weight_decay
+        return tuple(map(now, decays)) if isinstance(decays, tuple) else now(decays)
+
+    def _decay_at(self, decay: Decay, steps_ago: int) -> Any:
+        return _rate_at(decay, self.global_step - steps_ago) if isinstance(decay, Cell) else decay
+
+    def _decay(self, index: int) -> Any:
+        """In `_update`, the weight decay of `parameters[index]`."""
+        return self._decay_at(self._decays[index], 1)
 
     def get_lr_parameter(self, param: Parameter | Sequence[Parameter]) -> Any:
         """What holds the learning rate of a Parameter, or of each of a list. Assign to it to change the rate."""
@@ -131,22 +176,27 @@ class Optimizer(Cell):
         return rates[param]
 
     def _rates_now(self) -> tuple[Tensor, ...]:
-        now = {rate: _rate_at(rate, self.global_step.reshape(())) for rate in dict.fromkeys(self._rates)}
+        now = {rate: _rate_at(rate, self.global_step) for rate in dict.fromkeys(self._rates)}
         return tuple(now[rate] for rate in self._rates)
 
     def get_lr(self) -> Any:
-        """This step's rate, or one for each Parameter if groups have their own. It moves a schedule on."""
+        """This step's rate, or one for each Parameter if groups have their own."""
         rates = self._rates_now()
-        if self.dynamic_lr:
-            ops.assign_add(self.global_step, 1)
         return rates if self.is_group_lr else rates[0]
 
     def decay_weight(self, gradients: Sequence[Tensor]) -> Gradients:
-        """Add the L2 penalty's gradient, at the loss's scale."""
-        return tuple(
-            gradient + widened(parameter) * (decay * self.loss_scale) if decay else gradient
-            for gradient, parameter, decay in zip(gradients, self.parameters, self._decays, strict=True)
-        )
+        """Add the L2 penalty's gradient, at the loss's scale. A sparse gradient gets it only in its own rows."""
+        return self._with_penalty(gradients, 0)
+
+    def _with_penalty(self, gradients: Sequence[Tensor], steps_ago: int) -> Gradients:
+        def penalized(gradient: Tensor, parameter: Parameter, decay: Decay) -> Tensor:
+            if decay == 0:
+                return gradient
+            total = gradient + widened(parameter) * (self._decay_at(decay, steps_ago) * self.loss_scale)
+            rows = updated_rows(parameter, gradient)
+            return total if rows is None else ops.where(rows, total, 0)
+
+        return tuple(penalized(*each) for each in zip(gradients, self.parameters, self._decays, strict=True))
 
     def gradients_centralization(self, gradients: Sequence[Tensor]) -> Gradients:
         """In the groups that ask for it, give the gradient of each output channel a mean of zero."""
@@ -199,12 +249,17 @@ class Optimizer(Cell):
         depend_on((self, "frozen"), lambda: [parameter.requires_grad for parameter in self.parameters])
         rates = self._rates_now()
         ops.assign_add(self.global_step, 1)
-        gradients = gradients if self._decouples_decay else self.decay_weight(gradients)
+        gradients = gradients if self._decouples_decay else self._with_penalty(gradients, 1)
         update = self._updater()
         for index, gradient in enumerate(self.scale_grad(self.gradients_centralization(gradients))):
             if self.parameters[index].requires_grad:
                 update(index, widened(gradient), rates[index])
         return True
+
+
+def updated_rows(parameter: Parameter, gradient: Tensor) -> Tensor | None:
+    """The mask of the rows that a sparse gradient holds, or None for a dense gradient."""
+    return (gradient != 0).any(1, True) if isinstance(parameter, SparseTable) else None
 
 
 def state_for(parameter: Parameter, prefix: str, shape: Sequence[int], fill: float = 0.0) -> Parameter:
@@ -224,10 +279,15 @@ def _as_rate(rate: Any, name: str) -> Rate:
         raise TypeError(f"a learning rate should be a number, a sequence of them or a Cell, but got {rate!r}")
     if values.ndim > 1 or not values.size or not (values >= 0).all():
         raise ValueError(f"a learning rate should be one or more numbers, none negative, but got {rate}")
-    return Parameter(Tensor(values, float32), name, requires_grad=False)
+    return (_ListedRates if values.ndim else Parameter)(Tensor(values, float32), name, requires_grad=False)
+
+
+def _as_decay(decay: Any) -> Decay:
+    return decay if isinstance(decay, Cell) else number("weight_decay", decay, at_least=0)
 
 
 def _rate_at(rate: Rate, step: Tensor) -> Tensor:
     if isinstance(rate, Cell):
-        return Tensor(rate._inline(step), float32).reshape(())
-    return ops.gather(rate, ops.minimum(step, len(rate) - 1), 0) if rate.ndim else rate.value()
+        # A copy, so that a schedule that writes to its argument doesn't change the count.
+        return Tensor(rate._inline(Tensor(step)), float32).reshape(())
+    return rate(step.reshape(())) if isinstance(rate, _ListedRates) else rate.value()

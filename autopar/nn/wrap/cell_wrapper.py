@@ -10,7 +10,7 @@ from ...engine.capture.convert import convert
 from ...engine.capture.micro_batches import is_batch, summed
 from ...engine.capture.trees import leaves, map_leaves
 from ...engine.ir.origin import user_line
-from ...ops._settings import at_least, typed
+from ...ops._settings import at_least, choice, typed
 from ...ops.function._operands import widened
 from ...ops.gradients import GradOperation, linearize
 from ..cell import Cell
@@ -50,11 +50,15 @@ class PipelineCell(Cell):
     """Runs the network on `micro_size` equal parts of the batch, and adds up its results, and so its gradients.
 
     With one stage that is gradient accumulation. With `pipeline_stages`, the parts follow one another through them.
+    `stage_config` sets the `pipeline_stage` of the network's Cells, by their dotted paths.
     """
 
-    def __init__(self, network: Cell, micro_size: int) -> None:
+    def __init__(self, network: Cell, micro_size: int, stage_config: dict[str, int] | None = None) -> None:
         super().__init__(auto_prefix=False)
         self.network, self.micro_size = network, at_least("micro_size", micro_size)
+        for path, stage in (stage_config or {}).items():
+            cells = dict(network.cells_and_names())
+            cells[choice("stage_config", path, cells)].pipeline_stage = stage
 
     def construct(self, *inputs: Any) -> Any:
         for place, tensor in enumerate(leaves(inputs)):
@@ -156,12 +160,17 @@ class ParameterUpdate(Cell):
 class TrainOneStepCell(Cell):
     """A step of training: it gives the network's loss, and updates the weights by `sens` times its gradient.
 
+    With `return_grad` it gives the loss and a dict of the gradients by name.
+
     A subclass's own `construct` has `network`, `weights`, `grad`, `sens`, `grad_reducer` and `optimizer`.
     """
 
-    def __init__(self, network: Cell, optimizer: Optimizer, sens: float = 1.0) -> None:
+    def __init__(
+        self, network: Cell, optimizer: Optimizer, sens: float | None = None, return_grad: bool = False
+    ) -> None:
         super().__init__(auto_prefix=False)
-        self.network, self.optimizer, self.sens = network, optimizer, sens
+        self.network, self.optimizer, self.sens = network, optimizer, 1.0 if sens is None else sens
+        self.return_grad = typed("return_grad", return_grad, bool)
         self.weights = optimizer.parameters
         self.grad = GradOperation(get_by_list=True, sens_param=True)
         self.parallel_mode = context.get_auto_parallel_context("parallel_mode")
@@ -178,5 +187,8 @@ class TrainOneStepCell(Cell):
 
     def construct(self, *inputs: Any) -> Any:
         loss, gradients = self._loss_and_gradients(inputs, self.sens)
-        self.optimizer(self.grad_reducer(gradients))
+        gradients = self.grad_reducer(gradients)
+        self.optimizer(gradients)
+        if self.return_grad:
+            return loss, {weight.name: each for weight, each in zip(self.weights, gradients, strict=True)}
         return loss

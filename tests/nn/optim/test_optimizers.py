@@ -164,7 +164,7 @@ def test_groups_have_their_own_rates_decay_and_order(mode):
     assert step(optimizer) == [1, 0.8, 0.5]
     assert step(optimizer) == [0.9, 0.62, 0.25]
     assert step(optimizer) == [0.7, 0.458, 0]
-    assert optimizer.get_lr_parameter(b) is optimizer.learning_rate
+    assert optimizer.get_lr_parameter(b) is optimizer.learning_rate[1]
 
 
 def test_gradient_centralization():
@@ -186,8 +186,9 @@ def test_the_state_of_half_precision_weights_is_float32(mode):
     assert step(nn.Adam(ones("w", dtype=autopar.float16), 0.25, eps=1e-12), 1e-4) == [0.75]
 
 
-def test_reading_a_fixed_rate_changes_nothing():
-    optimizer = nn.Adam(ones("w"), 0.1)
+@pytest.mark.parametrize("rate", [0.1, [0.1, 0.5], nn.ExponentialDecayLR(0.1, 0.5, 1)])
+def test_reading_the_rate_changes_nothing(rate):
+    optimizer = nn.Adam(ones("w"), rate)
     assert optimizer.get_lr().item() == pytest.approx(0.1)
     assert step(optimizer) == [0.9]
 
@@ -201,6 +202,7 @@ def test_a_subclass_with_its_own_construct(mode):
         def construct(self, gradients):
             gradients = self.scale_grad(self.gradients_centralization(self.decay_weight(gradients)))
             rate = self.get_lr()
+            self.assignadd(self.global_step, self.global_step_increase_tensor)
             apply = ops.ApplyMomentum()
             return self.hyper_map(
                 lambda w, m, g: apply(w, m, rate, g, 0.0), self.parameters, self.moments, gradients

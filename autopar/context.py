@@ -277,11 +277,11 @@ def _options() -> Options:
         return job
     job = job._replace(parameter_broadcast=_parallel["parameter_broadcast"])
     if _ranks_are_replicas():
-        return job
+        return job._replace(is_replica=True)
     cluster = _parallel["cluster"]
     return job._replace(
         tensors_are_global=True,
-        full_batch=_parallel["full_batch"],
+        full_batch=_parallel.chosen.get("full_batch"),
         cluster=cluster and os.fspath(cluster),
         strategy=_parallel["strategy"],
         stages=_parallel.chosen.get("pipeline_stages", None if job.micro_batches > 1 else 1),

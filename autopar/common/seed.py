@@ -1,10 +1,11 @@
-"""The streams of random numbers. They depend on the seed and the order of draws, never on the ranks."""
+"""The streams of random numbers. They depend on the seed and the order of draws, never on the plan."""
 
 import contextvars
 import itertools
 
 import numpy as np
 
+from .. import context
 from ..engine.capture.state import Variable, read, write
 from ..engine.ir import random
 from ..engine.ir.graph import Value, constant
@@ -21,6 +22,10 @@ def _key(*parts: int) -> Value:
     return constant(key)
 
 
+dataset_shard = contextvars.ContextVar("dataset_shard", default=0)
+"""The shard for which a dataset is now running the user's code."""
+
+
 class Stream(Variable):
     """The key of the next random op. It is state, so a compiled step draws anew each time that it runs."""
 
@@ -32,9 +37,12 @@ class Stream(Variable):
         self.seeds = seeds
 
     def draw(self) -> Value:
+        """The next key. The state is alike on all ranks, but those with rows of their own get different keys."""
         key = read(self)
         write(self, random.next_key(key))
-        return key
+        options = context._options()
+        share = dataset_shard.get() or (options.rank if options.is_replica else 0)
+        return key + _key(share) if share else key
 
 
 _seed: int | None = None

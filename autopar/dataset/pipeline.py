@@ -10,11 +10,18 @@ import functools
 import itertools
 import warnings
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from enum import Enum, auto
 from typing import Any, NamedTuple
 
 import numpy as np
 
+from .. import context
+from ..common.seed import dataset_shard
 from ..common.tensor import Tensor
+from ..engine.capture.state import peek
+from ..engine.distributed.launch import LAUNCH
+from ..engine.ir.graph import Rows
+from ..engine.ir.origin import user_line
 from ..ops._settings import at_least, typed
 from . import config
 
@@ -24,14 +31,76 @@ Row = tuple[np.ndarray, ...]
 Names = str | Sequence[str]
 
 
+class Tail(Enum):
+    """What becomes of the last rows, if there are fewer of them than shards. All shards get one length."""
+
+    REPEATED = auto()
+    """A short shard gets one of the first rows again."""
+    PADDED = auto()
+    """A short shard gets `Padding`."""
+    DROPPED = auto()
+
+
+class Padding(tuple[np.ndarray, ...]):
+    """A row that only keeps a short shard in step. Stages see real values, and the reader gets no rows of it."""
+
+
+def like(row: Row, columns: Iterable[np.ndarray]) -> Row:
+    """A row of these columns, which is padding if `row` is."""
+    return Padding(columns) if isinstance(row, Padding) else tuple(columns)
+
+
+def joins_rows() -> bool:
+    """Whether compiled calls join the ranks' rows into one batch."""
+    return LAUNCH.ranks > 1 and context._options().devices > 1 and not context.get_context("precompile_only")
+
+
+def _usual_tail() -> Tail:
+    # With slice counts, the ranks' inputs must have one shape.
+    return (
+        Tail.REPEATED
+        if not joins_rows()
+        else Tail.DROPPED
+        if context._options().input_slices
+        else Tail.PADDED
+    )
+
+
 class Pass(NamedTuple):
     key: tuple[int, ...]
     """Which pass it is, and within each `repeat` which round."""
-    padded: bool
-    """Whether short shards start over, to be as long as the others."""
+    tail: Tail
 
     def random(self, *stage: int) -> np.random.Generator:
         return np.random.default_rng([config.get_seed(), *self.key, *stage])
+
+    def with_own_numbers(
+        self, function: Callable[[Any], Row], source: Shard, stage: int
+    ) -> Callable[[Any], Row]:
+        """The user's `function`, with random numbers of the shard's own: after `set_seed`, all ranks' are alike."""
+        if source.count == 1:
+            return function
+        own = np.random.MT19937([config.get_seed(), *self.key, stage, source.index, source.count])
+
+        def call(item: Any) -> Row:
+            usual, token = np.random.get_bit_generator(), dataset_shard.set(source.index)
+            np.random.set_bit_generator(own)
+            try:
+                return function(item)
+            finally:
+                np.random.set_bit_generator(usual)
+                dataset_shard.reset(token)
+
+        return call
+
+
+class Shard(NamedTuple):
+    """The part of its source that a dataset reads."""
+
+    index: int = 0
+    count: int = 1
+    is_shuffled: bool = False
+    """Whether each pass deals the rows out anew."""
 
 
 def as_row(item: Any, names: Sequence[str], what: str) -> Row:
@@ -60,15 +129,25 @@ class Dataset:
         self,
         names: Sequence[str],
         rows: Callable[[Pass], Iterable[Row]],
-        size: Callable[[], int],
+        size: Callable[[Tail], int],
         parent: Dataset | None = None,
     ) -> None:
         self._names, self._rows, self._size = list(names), rows, functools.cache(size)
         self._depth: int = parent._depth + 1 if parent else 0
         self._batch_size: int = parent._batch_size if parent else 1
         self._repeat_count: int = parent._repeat_count if parent else 1
+        self._shard: Shard = parent._shard if parent else Shard()
         self._passes = 0
-        """Only finished ones count, so that a look at the first batch on one rank doesn't put it out of step."""
+
+    @property
+    def _passes(self) -> int:
+        """The number of the pass under way, or else of the next."""
+        return self._number
+
+    @_passes.setter
+    def _passes(self, number: int) -> None:
+        self._number, self._is_spent = number, False
+        self._begun_at: set[tuple[str, int]] = set()
 
     def __bool__(self) -> bool:
         return True
@@ -107,11 +186,15 @@ class Dataset:
             values = tuple(row[place] for place in places)
             for function in functions:
                 values = result if isinstance(result := function(*values), tuple) else (result,)
-            return *as_row(values, outputs, "the last operation of 'map'"), *(row[place] for place in others)
+            results = as_row(values, outputs, "the last operation of 'map'")
+            return like(row, (*results, *(row[place] for place in others)))
+
+        def rows(now: Pass) -> Iterator[Row]:
+            return map(now.with_own_numbers(mapped, self._shard, self._depth + 1), self._rows(now))
 
         renamed = dict(zip(inputs, outputs, strict=True)) if len(inputs) == len(outputs) else None
         in_place = names if renamed is None else [renamed.get(name, name) for name in self._names]
-        dataset = Dataset(names, lambda now: map(mapped, self._rows(now)), self._size, self)
+        dataset = Dataset(names, rows, self._size, self)
         return dataset.project(column_order or in_place)
 
     def project(self, columns: Names) -> Dataset:
@@ -119,7 +202,7 @@ class Dataset:
         places = self._places(names := as_names(columns))
 
         def rows(now: Pass) -> Iterator[Row]:
-            return (tuple(row[place] for place in places) for row in self._rows(now))
+            return (like(row, (row[place] for place in places)) for row in self._rows(now))
 
         return Dataset(names, rows, self._size, self)
 
@@ -131,14 +214,20 @@ class Dataset:
         at_least("batch_size", batch_size)
         fewest = batch_size if typed("drop_remainder", drop_remainder, bool) else 1
 
-        def rows(now: Pass) -> Iterator[Row]:
-            # `drop_remainder` promises batches of one shape, so all ranks need as many.
-            remaining = iter(self._rows(now._replace(padded=now.padded or drop_remainder)))
-            while len(group := list(itertools.islice(remaining, batch_size))) >= fewest:
-                yield tuple(map(_stacked, self._names, zip(*group, strict=True)))
+        def inner(tail: Tail) -> Tail:
+            return (
+                Tail.DROPPED if drop_remainder and tail is Tail.PADDED else tail
+            )  # for batches of one shape
 
-        def size() -> int:
-            return -1 if self._size() < 0 else (self._size() + batch_size - fewest) // batch_size
+        def rows(now: Pass) -> Iterator[Row]:
+            remaining = iter(self._rows(now._replace(tail=inner(now.tail))))
+            while len(group := list(itertools.islice(remaining, batch_size))) >= fewest:
+                group = [row for row in group if not isinstance(row, Padding)] or group
+                yield like(group[0], map(_stacked, self._names, zip(*group, strict=True)))
+
+        def size(tail: Tail) -> int:
+            count = self._size(inner(tail))
+            return -1 if count < 0 else (count + batch_size - fewest) // batch_size
 
         batched = Dataset(self._names, rows, size, self)
         batched._batch_size = batch_size
@@ -155,9 +244,10 @@ class Dataset:
                     return
                 yield from itertools.chain([first], remaining)
 
-        repeated = Dataset(
-            self._names, rows, lambda: -1 if min(times, self._size()) < 0 else times * self._size(), self
-        )
+        def size(tail: Tail) -> int:
+            return -1 if min(times, self._size(tail)) < 0 else times * self._size(tail)
+
+        repeated = Dataset(self._names, rows, size, self)
         repeated._repeat_count = times
         return repeated
 
@@ -170,8 +260,8 @@ class Dataset:
         def rows(now: Pass) -> Iterator[Row]:
             return itertools.islice(self._rows(now), count)
 
-        def size() -> int:
-            return sum(1 for _ in rows(Pass((0,), padded=True)))  # the source may have no end to count to
+        def size(tail: Tail) -> int:
+            return sum(1 for _ in rows(Pass((0,), tail)))  # the source may have no end to count to
 
         return Dataset(self._names, rows, size, self)
 
@@ -181,9 +271,26 @@ class Dataset:
                 raise ValueError(f"there is no column {name!r}: the columns are {self._names}")
         return [self._names.index(name) for name in names]
 
-    def _next_pass(self, padded: bool = True) -> Iterator[Row]:
-        yield from self._rows(Pass((self._passes,), padded))
-        self._passes += 1
+    def _first_row(self) -> Row:
+        return next(iter(self._rows(Pass((self._passes,), Tail.REPEATED))), ())
+
+    def _next_pass(self, as_arrays: bool = False) -> Iterator[tuple[Any, ...]]:
+        """The rows of a new pass, as Tensors. One that is left early counts too, unless it was only a look.
+
+        A look takes one row, and one rank may have it alone. Another from the same line shows a loop over epochs.
+        """
+        if self._is_spent or user_line() in self._begun_at:
+            self._passes += 1
+        self._begun_at.add(user_line())
+        number, shard, origin = self._passes, self._shard, None
+        if shard.count > 1 and joins_rows():
+            origin = Rows(shard.index, shard.count, number if shard.is_shuffled else 0)
+        for count, row in enumerate(self._rows(Pass((number,), _usual_tail()))):
+            self._is_spent |= count > 0 and number == self._passes
+            if isinstance(row, Padding):
+                row = tuple(column[:0] if column.ndim else column for column in row)
+            yield row if as_arrays else tuple(_tensor(column, origin) for column in row)
+        self._passes = max(self._passes, number + 1)
 
     def create_tuple_iterator(
         self,
@@ -193,25 +300,21 @@ class Dataset:
         do_copy: bool = True,
     ) -> Iterator[list[Any]]:
         """Gives each row as a list of new Tensors. After the last it starts again, for `num_epochs` passes."""
-        places, convert = (
-            self._places(as_names(columns or self._names)),
-            np.asarray if output_numpy else Tensor,
-        )
-        return _Iterator(self, num_epochs, lambda row: [convert(row[place]) for place in places])
+        places = self._places(as_names(columns or self._names))
+        return _Iterator(self, num_epochs, output_numpy, lambda row: [row[place] for place in places])
 
     def create_dict_iterator(
         self, num_epochs: int = -1, output_numpy: bool = False
     ) -> Iterator[dict[str, Any]]:
         """The same, with each row as a dict by column name."""
-        convert = np.asarray if output_numpy else Tensor
-        return _Iterator(self, num_epochs, lambda row: dict(zip(self._names, map(convert, row), strict=True)))
+        return _Iterator(self, num_epochs, output_numpy, lambda row: dict(zip(self._names, row, strict=True)))
 
     def __iter__(self) -> Iterator[list[Any]]:
         return self.create_tuple_iterator(num_epochs=1)
 
     def get_dataset_size(self) -> int:
         """The number of rows in a pass, which after `batch` are batches. It is the same for every shard."""
-        return self._size()
+        return self._size(_usual_tail())
 
     __len__ = get_dataset_size
 
@@ -225,13 +328,19 @@ class Dataset:
         return self._repeat_count
 
     def output_shapes(self) -> list[list[int]]:
-        return [list(column.shape) for column in next(self._next_pass(), ())]
+        return [list(column.shape) for column in self._first_row()]
 
     def output_types(self) -> list[np.dtype]:
-        return [column.dtype for column in next(self._next_pass(), ())]
+        return [column.dtype for column in self._first_row()]
 
     def reset(self) -> None:
         """Does nothing: each pass starts from the beginning."""
+
+
+def _tensor(column: np.ndarray, origin: Rows | None) -> Tensor:
+    tensor = Tensor(column)
+    peek(tensor).rows = origin._replace(length=len(column)) if origin and column.ndim else None
+    return tensor
 
 
 def _stacked(name: str, values: Sequence[np.ndarray]) -> np.ndarray:
@@ -245,9 +354,10 @@ def _stacked(name: str, values: Sequence[np.ndarray]) -> np.ndarray:
 class _Iterator:
     """Stops at the end of each pass, and can then be iterated again."""
 
-    def __init__(self, dataset: Dataset, passes: int, convert: Callable[[Row], Any]) -> None:
+    def __init__(self, dataset: Dataset, passes: int, as_arrays: bool, convert: Callable[[Any], Any]) -> None:
+        self._as_arrays = as_arrays
         self._dataset, self._passes_left, self._convert = dataset, passes, convert
-        self._remaining: Iterator[Row] | None = None
+        self._remaining: Iterator[tuple[Any, ...]] | None = None
 
     def __iter__(self) -> _Iterator:
         return self
@@ -256,7 +366,10 @@ class _Iterator:
         if self._remaining is None:
             if not self._passes_left:
                 raise RuntimeError("the iterator has made its 'num_epochs' passes: create another")
-            self._remaining, self._passes_left = self._dataset._next_pass(), self._passes_left - 1
+            self._remaining, self._passes_left = (
+                self._dataset._next_pass(self._as_arrays),
+                self._passes_left - 1,
+            )
         if (row := next(self._remaining, None)) is None:
             self._remaining = None
             raise StopIteration

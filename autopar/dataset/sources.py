@@ -16,21 +16,25 @@ from typing import Any
 import numpy as np
 
 from ..ops._settings import at_least
-from .pipeline import Dataset, Names, Pass, Row, as_names, as_row, ignore_workers
+from .pipeline import Dataset, Names, Padding, Pass, Row, Shard, Tail, as_names, as_row, ignore_workers
 
 __all__ = ["GeneratorDataset", "MnistDataset", "NumpySlicesDataset"]
 
 
-def _dealt(items: Iterable[Any], shard: int, shards: int, padded: bool) -> Iterator[Any]:
-    """Every `shards`-th item. If `padded`, a last round that runs short is filled up from the first."""
+def _dealt(items: Iterable[Any], shard: Shard, tail: Tail, read: Callable[[Any], Row]) -> Iterator[Row]:
+    """The row of every `shard.count`-th item."""
     remaining = iter(items)
-    first = hand = list(itertools.islice(remaining, shards))
-    while hand:
-        if shard < len(hand):
-            yield hand[shard]
-        elif padded:
-            yield first[(shard - len(hand)) % len(first)]
-        hand = list(itertools.islice(remaining, shards)) if len(hand) == shards else []
+    first = hand = list(itertools.islice(remaining, shard.count))
+    while len(hand) == shard.count:
+        yield read(hand[shard.index])
+        hand = list(itertools.islice(remaining, shard.count))
+    if not hand or tail is Tail.DROPPED:
+        return
+    if shard.index < len(hand):
+        yield read(hand[shard.index])
+    else:
+        row = read(first[(shard.index - len(hand)) % len(first)])
+        yield Padding(row) if tail is Tail.PADDED else row
 
 
 def _restartable(source: Any) -> Callable[[], Iterable[Any]]:
@@ -83,13 +87,13 @@ class GeneratorDataset(Dataset):
 
         if hasattr(source, "__getitem__") and hasattr(source, "__len__"):
             is_shuffled = sampler is None if shuffle is None else shuffle
+            mine = Shard(shard, shards, is_shuffled)
             order = np.arange(len(source)) if sampler is None else np.fromiter(sampler, np.int64)
 
             def items(now: Pass) -> Iterable[Any]:
                 indices = now.random().permutation(order) if is_shuffled else order
-                return (
-                    converted(source[index]) for index in _dealt(map(int, indices), shard, shards, now.padded)
-                )
+                read = now.with_own_numbers(lambda index: converted(source[index]), mine, 0)
+                return _dealt(map(int, indices), mine, now.tail, read)
 
             total: Callable[[], int] = order.__len__
         else:
@@ -100,21 +104,23 @@ class GeneratorDataset(Dataset):
                     "shuffle=True has no effect on a source without __getitem__: call .shuffle(n)",
                     stacklevel=2,
                 )
-            restart = _restartable(source)
+            restart, mine = _restartable(source), Shard(shard, shards)
 
             def items(now: Pass) -> Iterable[Any]:
-                return _dealt(map(converted, restart()), shard, shards, now.padded)
+                return _dealt(map(converted, restart()), mine, now.tail, tuple)
 
             def total() -> int:
                 if hasattr(source, "__len__"):
                     return len(source)
                 return sum(1 for _ in itertools.islice(restart(), limit and limit * shards))
 
-        super().__init__(
-            names,
-            lambda now: itertools.islice(items(now), limit),
-            lambda: min(-(-total() // shards), limit or sys.maxsize),
-        )
+        def size(tail: Tail) -> int:
+            return min(
+                (total() + (0 if tail is Tail.DROPPED else shards - 1)) // shards, limit or sys.maxsize
+            )
+
+        super().__init__(names, lambda now: itertools.islice(items(now), limit), size)
+        self._shard = mine
 
 
 class _Slices:

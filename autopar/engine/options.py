@@ -23,8 +23,13 @@ class Options(NamedTuple):
     rank: int = 0
     tensors_are_global: bool = False
     """Whether the ranks share one graph. If not, each has a graph of its own."""
-    full_batch: bool = True
-    """Whether every rank is given the whole of each input, and not just its own rows."""
+    is_replica: bool = False
+    """Whether each rank trains its own copy of the model on its own batch."""
+    full_batch: bool | None = True
+    """Whether every rank is given the whole of each input, and not just its own rows.
+
+    None leaves that to a function's first call, and stands for False where nothing runs.
+    """
     cluster: str | None = None
     strategy: str = "auto"
     memory_limit: int | None = None

@@ -13,6 +13,7 @@ import numpy as np
 from .. import context
 from ..common.tensor import Tensor
 from ..dataset import Dataset
+from ..dataset.pipeline import joins_rows
 from ..engine.capture.trees import map_leaves
 from ..engine.distributed import world
 from ..engine.distributed.launch import LAUNCH
@@ -34,17 +35,15 @@ def size_of(dataset: Any) -> int:
 def batches(dataset: Any) -> Generator[Batch, None, None]:
     """One pass over a Dataset, over anything with its `create_tuple_iterator`, or over a list."""
     options = context._options()
-    joins_rows = (
-        options.tensors_are_global and not (options.full_batch or options.input_slices) and _has_company()
-    )
+    may_run_out = joins_rows() and not (options.full_batch or options.input_slices)
     rows: Iterable[Any] = dataset
     if isinstance(dataset, Dataset):
-        rows = dataset._next_pass(padded=not joins_rows)
+        rows = dataset._next_pass()
     elif hasattr(dataset, "create_tuple_iterator"):
         rows = dataset.create_tuple_iterator()
     mine = map(_columns, rows)
     try:
-        yield from _in_step(mine) if joins_rows else mine
+        yield from _in_step(mine) if may_run_out else mine
     finally:
         if hasattr(dataset, "reset"):
             dataset.reset()

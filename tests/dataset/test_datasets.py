@@ -51,6 +51,26 @@ def test_shards_shuffle_alike_even_after_a_look_at_one():
     assert first != second
 
 
+def left_by_break(dataset):
+    for (x,) in dataset:
+        return x.tolist()
+
+
+@pytest.mark.parametrize(
+    "read",
+    [
+        left_by_break,
+        lambda dataset: next(dataset.create_dict_iterator())["x"].tolist(),
+        lambda dataset: values(itertools.islice(dataset, 2))[0],
+    ],
+)
+def test_an_epoch_that_is_left_early_counts(read):
+    whole, early = (numbers(40, shuffle=True).batch(10) for _ in range(2))
+    expected = [values(whole)[0] for _ in range(3)]
+    assert [read(early) for _ in range(3)] == expected
+    assert len(set(map(tuple, expected))) == 3
+
+
 def test_shuffling_follows_the_seed_and_differs_in_each_round():
     def order(seed):
         autopar.set_seed(seed)

@@ -16,6 +16,7 @@ RANK_COUNTS = {
     "layouts": (2, 3, 4),
     "parameters": (3,),
     "own_rows": (3,),
+    "same_as_one_rank": (3,),
     "collectives": (3,),
     "replicas": (3,),
     "script_api": (3,),

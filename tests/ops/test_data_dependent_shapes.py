@@ -1,6 +1,5 @@
 import warnings
 
-import numpy as np
 import pytest
 
 import autopar
@@ -46,11 +45,7 @@ def test_it_is_refused_where_the_graph_has_to_be_sharded():
         autopar.jit(lambda x: ops.masked_select(x, x > 1))(Tensor([1.0, 2]))
 
 
-@pytest.mark.parametrize("x", [[7], [3, 3, 3], [[5, 1, 5], [2, 1, 9]], [2.0, np.nan, -1, np.nan, 2, np.inf]])
-def test_unique_is_padded_in_the_automatic_modes(x):
-    values, places = ops.unique(x := Tensor(x))
+def test_unique_is_refused_in_a_graph_of_the_automatic_modes():
     context.set_auto_parallel_context(parallel_mode="auto_parallel")
-    with pytest.warns(UserWarning, match="Unique pads its result"):
-        padded, found = autopar.jit(lambda x: ops.unique(x))(x)
-    np.testing.assert_array_equal(padded, [*values.tolist(), *[x.item(0)] * (x.size - values.size)])
-    assert (found.tolist(), found.dtype) == (places.tolist(), places.dtype)
+    with pytest.raises(RuntimeError, match="the result's shape depends"):
+        autopar.jit(lambda x: ops.unique(x))(Tensor([5, 5, 7]))

@@ -23,6 +23,7 @@ _process = os.getpid()
 _exited_at = ""
 _has_exit_barrier = False
 _exit_calls: list[Callable[[], None]] = []
+_last_checks: dict[Callable[[], None], None] = {}
 
 
 def fail(error: BaseException) -> NoReturn:
@@ -111,9 +112,16 @@ def _is_awaited() -> bool:
 def _exit_barrier() -> None:
     if _is_awaited():
         join().all_gather_object("finished", where=_exited_at)
+        for check in _last_checks:
+            check()
         join().watchdog.stop()
     while _exit_calls:
         _exit_calls.pop()()
+
+
+def at_exit_barrier(check: Callable[[], None]) -> None:
+    """Register a collective call for when all ranks have finished. All must register it, and it runs once."""
+    _last_checks[check] = None
 
 
 def after_exit_barrier(call: Callable[[], None]) -> None:

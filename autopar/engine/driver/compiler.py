@@ -20,7 +20,8 @@ from ..passes.grad_accumulation import accumulating
 from ..passes.loop_phases import loop_of, phased
 from ..passes.simplify import simplify
 from ..planner.pipeline.plan import StateConstraints
-from ..runtime import consistency
+from ..runtime import consistency, replicas
+from ..runtime.batch_inputs import Decisions, global_inputs
 from ..runtime.call import BoundCall, arrival_of
 from ..runtime.compiled_step import CompiledStep, Shardings, state_constraints
 from ..runtime.eager_collectives import with_group_barriers
@@ -28,8 +29,9 @@ from ..runtime.input_sharding import input_shardings
 from ..util.gc import collector_paused
 from .optimizer_state import optimizer_state
 from .planning import Planned, plan_alone, plan_together
+from .step_cache import STEPS_KEPT, StepCache
 
-_VERSIONS_KEPT = 8
+_CALLS_KEPT = 4 * STEPS_KEPT
 
 Arguments = tuple[Sequence[Any], dict[str, Any]]
 PlanAndLower = Callable[[Graph, Shardings, Shardings, Options], Planned]
@@ -115,10 +117,11 @@ class CompiledFunction:
         self.needs_data = False
         """Set by the caller on finding a data-dependent shape, which means that the function can't be compiled."""
         self.latest: CompiledStep | None = None
-        self._steps: dict[Hashable, list[CompiledStep]] = {}
+        self._steps = StepCache()
         """The compiled steps, by global signature."""
         self._calls: dict[Hashable, BoundCall] = {}
         """The latest bound call for each of this rank's local signatures."""
+        self._decisions: Decisions = {}
 
     def compile(
         self, arguments: Arguments, options: Options, runs: bool = False
@@ -138,10 +141,20 @@ class CompiledFunction:
         inputs, own_signature = _inputs_and_signature(arguments)
         key = own_signature, options, options.devices > 1 and tuple(map(arrival_of, inputs))
         call = self._calls.get(key)
-        if call is None or not call.is_ready():
+        if call is None or not call.is_ready(inputs):
             prepare = self._prepare_together if options.devices > 1 else self._prepare_alone
-            call = self._calls[key] = prepare(arguments, inputs, options)
+            call = prepare(arguments, inputs, options)
+            self._keep(key, call)
+        self._steps.touch(call.step)
         return call, inputs
+
+    def _keep(self, key: Hashable, call: BoundCall) -> None:
+        self._steps.touch(call.step)
+        self._steps.unload_oldest()
+        self._calls.pop(key, None)
+        self._calls[key] = call
+        if len(self._calls) > _CALLS_KEPT:
+            del self._calls[next(iter(self._calls))]
 
     def _prepare_alone(self, arguments: Arguments, inputs: Sequence[Variable], options: Options) -> BoundCall:
         """Prepare a call whose graph is this rank's own, though it may have explicit collectives."""
@@ -152,6 +165,8 @@ class CompiledFunction:
         if step.collectives:
             require_launch(options.ranks, options.rank)
             fingerprint = consistency.require_same_collectives(self._activity(options), step.collectives)
+        if fingerprint and options.is_replica:
+            replicas.require_equal(self._activity(options), step, options.parameter_broadcast)
         return BoundCall(self.name, step, [None] * len(inputs), fingerprint)
 
     def _prepare_together(
@@ -159,7 +174,7 @@ class CompiledFunction:
     ) -> BoundCall:
         require_launch(options.ranks, options.rank)
         activity, own = self._activity(options), list(map(peek, inputs))
-        whole, arrivals = consistency.global_inputs(activity, own, options)
+        whole, arrivals = global_inputs(activity, own, options, self._decisions)
         shardings = input_shardings(whole, options)
         remaining = iter(whole)
         arguments = map_leaves(
@@ -169,9 +184,7 @@ class CompiledFunction:
         step = self._find(arguments, shardings, options)
         if not consistency.all_have(activity, step.fingerprint if step else None) or step is None:
             step = self._add(arguments, shardings, options, functools.partial(plan_together, activity))
-        # Hashing the inputs of every step would cost too much, and a script that errs here errs from the start.
-        is_checked = [step.executable is None and arrival is None for arrival in arrivals]
-        consistency.require_same_inputs(activity, own, is_checked)
+        consistency.require_same_inputs(activity, own, [arrival is None for arrival in arrivals])
         consistency.unify_state(
             activity, step.captured.variables, step.unplaced(), options.parameter_broadcast
         )
@@ -184,13 +197,13 @@ class CompiledFunction:
         return f"began a step of {self.name}{where}"
 
     def _find(self, arguments: Arguments, shardings: Shardings, options: Options) -> CompiledStep | None:
-        versions = self._steps.get((signature(arguments), shardings, options), [])
+        versions = self._steps.versions((signature(arguments), shardings, options))
         return next((step for step in versions if step.captured.is_current() and step.fits_state()), None)
 
     def _add(
         self, arguments: Arguments, shardings: Shardings, options: Options, plan_and_lower: PlanAndLower
     ) -> CompiledStep:
         step = self.latest = compile_function(self.function, arguments, shardings, options, plan_and_lower)
-        versions = self._steps.setdefault((signature(arguments), shardings, options), [])
-        versions[:] = [step, *versions[: _VERSIONS_KEPT - 1]]
+        self._steps.add((signature(arguments), shardings, options), step)
+        self._calls = {key: call for key, call in self._calls.items() if call.step in self._steps}
         return step

@@ -11,6 +11,7 @@ import numpy as np
 from .attribution import Attribution, attributed_to, current_attribution
 from .graph import Graph, Node, Value
 from .origin import user_line
+from .provenance import inherit
 from .types import TensorType
 
 if TYPE_CHECKING:
@@ -134,10 +135,9 @@ def bind(primitive: Primitive, operands: Sequence[Value]) -> tuple[Value, ...]:
     arrays: Sequence[np.ndarray | None] = [None] * len(types)
     if builder is None or builder.eager or can_fold(primitive, operands, types):
         arrays = primitive.results(*(value.read() for value in operands))
-    is_global = builder is None and _stays_global(primitive, operands)
-    results = tuple(
-        Value(type, array, builder, is_global=is_global) for type, array in zip(types, arrays, strict=True)
-    )
+    results = tuple(Value(type, array, builder) for type, array in zip(types, arrays, strict=True))
+    if builder is None or builder.eager:
+        inherit(primitive, operands, results)
     if builder is not None:
         if not builder.eager:
             check_node_limit(len(builder.nodes) + 1)
@@ -152,18 +152,6 @@ def check_node_limit(nodes: int) -> None:
             f"{file}:{line}: a graph may have at most {MAX_NODES:,} operations. A loop over a Python range is "
             "unrolled: count with a tensor in a `while` loop, or move the loop out of the compiled function."
         )
-
-
-def _stays_global(primitive: Primitive, operands: Sequence[Value]) -> bool:
-    """Whether the result's rows are those of a global tensor, and not this rank's part of a batch."""
-    kinds = {value.is_global for value in operands if value.ndim}
-    if len(kinds) < 2:
-        return kinds == {True}
-    rule = primitive.factors(*(value.type for value in operands))
-    rows = {factors[0] for factors in rule.outputs if factors} - {None}
-    return any(
-        value.is_global and rows & {*factors} for value, factors in zip(operands, rule.inputs, strict=True)
-    )
 
 
 def trace(function: Callable[..., Sequence[Value]], types: Sequence[TensorType]) -> Graph:

@@ -7,7 +7,7 @@ import importlib
 from abc import ABC, abstractmethod
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
@@ -44,6 +44,19 @@ def _operator(name: str, swapped: bool = False) -> Callable[[Value, Value | floa
     return lambda self, other: _elementwise(name)(self, other)
 
 
+class Rows(NamedTuple):
+    """The provenance of a value that was read from one shard of a dataset, or computed from such values."""
+
+    shard: int
+    shards: int
+    order: int = 0
+    """The number of the pass, if that decides which rows a shard gets."""
+    length: int = 0
+    """How many rows were read."""
+    axis: int | None = 0
+    """The axis along which the rows lie. None once an op has combined or selected them."""
+
+
 class Value:
     """An immutable tensor: concrete data, a symbolic value of a graph, or both.
 
@@ -51,7 +64,7 @@ class Value:
     dtype, and a Python number takes it.
     """
 
-    __slots__ = ("builder", "data", "is_global", "name", "type")
+    __slots__ = ("builder", "checksum", "data", "is_global", "name", "rows", "type")
 
     def __init__(
         self,
@@ -60,6 +73,7 @@ class Value:
         builder: Builder | None = None,
         name: str = "",
         is_global: bool = False,
+        rows: Rows | None = None,
     ) -> None:
         self.type = type
         self.data = data
@@ -67,7 +81,16 @@ class Value:
         """The builder that recorded it, while its graph is still being traced."""
         self.name = name
         self.is_global = is_global
-        """Whether it comes from an SPMD graph, and so is never one rank's rows of a batch."""
+        """Whether it comes from a Parameter or an SPMD graph, and so is never one rank's rows of a batch."""
+        self.rows = rows
+        self.checksum: int | None = None
+        """That of its data, once the ranks have compared it."""
+
+    def as_global(self) -> Value:
+        """The same data, marked as global. A value that a graph is recording has no marks, and stays itself."""
+        if self.is_global or (self.builder is not None and self.builder.is_open):
+            return self
+        return Value(self.type, self.data, name=self.name, is_global=True)
 
     @property
     def shape(self) -> Shape:

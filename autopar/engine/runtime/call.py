@@ -16,7 +16,7 @@ from ..ir.graph import Value
 from ..ir.types import region_index
 from ..options import Options
 from ..sharding.sharding import Sharding, batch_sharding
-from . import profiler
+from . import fingerprints, profiler, replicas
 from .compiled_step import CompiledStep
 from .placements import Placement
 from .shards import Shard, split_shard
@@ -27,7 +27,7 @@ GATHERED_BYTES = 1 << 20
 
 def is_rows(value: Value, options: Options) -> bool:
     """Whether the input is this rank's part of a batch."""
-    return not (options.full_batch or value.is_global or value.ndim == 0)
+    return value.ndim > 0 and (value.rows is not None or not (options.full_batch or value.is_global))
 
 
 def sharding_of(value: Value, options: Options) -> Sharding | None:
@@ -42,7 +42,7 @@ def sharding_of(value: Value, options: Options) -> Sharding | None:
 def arrival_of(tensor: Variable) -> Hashable:
     """Cache key: what `sharding_of` and `is_rows` depend on, besides the type and the options."""
     value = peek(tensor)
-    return shard.placement if (shard := split_shard(value)) else value.is_global
+    return shard.placement if (shard := split_shard(value)) else value.rows or value.is_global
 
 
 class BoundCall:
@@ -58,20 +58,29 @@ class BoundCall:
         step.bind()
         self.step, self._token, self._run = step, fingerprint, profiler.runner(step, name)
         self._world = join() if fingerprint else None
+        self._shared = [
+            index for index, arrival in enumerate(arrivals) if arrival is None and step.plan.devices > 1
+        ]
+        """The inputs that all ranks must have alike."""
         self._feeds = [_feed(*pair, step.backend) for pair in zip(arrivals, step.inputs, strict=True)]
         self._results = [
             _result(placement, step.backend, f"result {index} of {name}")
             for index, placement in enumerate(step.outputs)
         ]
 
-    def is_ready(self) -> bool:
-        """Whether it can run as it is. On several ranks, all get the same answer."""
-        step = self.step
-        return (
-            step.captured.is_current()
-            and step.is_bound()
-            and (self._world is None or self._world.checked_barrier(self._token))
-        )
+    def is_ready(self, inputs: Sequence[Variable]) -> bool:
+        """Whether it can run as it is, on these inputs. On several ranks, all get the same answer."""
+        step, world = self.step, self._world
+        if not (step.captured.is_current() and step.is_bound()):
+            return False
+        if world is None:
+            return True
+        hashes = [fingerprints.of_input(peek(inputs[index]), world.barriers) for index in self._shared]
+        # Python's hash of integers is the same in every process.
+        if not world.checked_barrier(1 + hash((self._token, *hashes)) % 2**62):
+            return False
+        replicas.keep_equal(step)
+        return True
 
     def blocks(self, inputs: Sequence[Variable]) -> list[DeviceArray]:
         """This rank's shard of each input, as the program takes it."""

@@ -1,4 +1,4 @@
-"""Cross-rank consistency checks before a program first runs: input shapes, graph, plan and Parameters."""
+"""Cross-rank consistency checks before a program first runs: graph, plan, inputs and Parameters."""
 
 import itertools
 from collections.abc import Callable, Iterable, Sequence
@@ -7,56 +7,21 @@ from typing import Any
 import numpy as np
 
 from ..capture.state import Variable, peek, write
-from ..distributed.transfers import Regions, as_bytes, in_chunks
+from ..distributed.transfers import as_bytes, in_chunks
 from ..distributed.watchdog.hang_detection import by_rank
 from ..distributed.world import ReportedElsewhere, at_user_line, fingerprint_of, join, require_launch
 from ..ir.graph import Graph, Node, Value, constant
 from ..options import Options
 from . import fingerprints
-from .call import is_rows
 from .eager_collectives import described, is_worldwide
-from .input_sharding import sliced_sharding, slices_of, whole_type
-from .placements import Placement
-from .shards import describe, split_shard
+from .shards import describe
 
 _DIFFERENT_VALUES = """{name} is not the same on all ranks, {where}:
 {ranks}
-In the automatic modes a script means what it would on one device, so every rank must make the same values.
+The ranks train one model, so every rank must make the same values.
 {remedy}"""
 
 _SEED = "Call autopar.set_seed with one seed on every rank, which seeds numpy.random too"
-
-
-def global_inputs(
-    activity: str, inputs: Sequence[Value], options: Options
-) -> tuple[list[Value], list[Regions | None]]:
-    """Each input with its global shape, and its region on each rank (None if it is replicated)."""
-    world = join()
-    shards, slices = list(map(split_shard, inputs)), slices_of(inputs, options)
-    are_rows = [is_rows(value, options) and not counts for value, counts in zip(inputs, slices, strict=True)]
-    alike = [
-        (str(value.dtype), value.shape[rows:], rows, shard and str(shard.placement.sharding))
-        for value, rows, shard in zip(inputs, are_rows, shards, strict=True)
-    ]
-    reports = world.all_gather_object(activity, (alike, [value.shape for value in inputs]))
-    if not _all_equal([common for common, _ in reports]):
-        passed = f"passed ({', '.join(str(value.type) for value in inputs)}) {at_user_line()}"
-        world.stop(
-            f"the ranks' inputs don't fit together:\n{by_rank(world.all_gather_object(activity, passed))}\n"
-            "They must have the same shapes and dtypes, and a result of a compiled call must be one on every "
-            "rank. With full_batch=False, the numbers of rows may differ."
-        )
-    whole, arrivals = list(inputs), [shard.placement.regions if shard else None for shard in shards]
-    for index in itertools.compress(range(len(inputs)), are_rows):
-        edges = [0, *itertools.accumulate(shapes[index][0] for _, shapes in reports)]
-        own = inputs[index].type
-        whole[index] = Value(own.resized(0, edges[-1]))
-        arrivals[index] = tuple((range(*pair), *own.region[1:]) for pair in itertools.pairwise(edges))
-    for index, counts in enumerate(slices):
-        if counts:
-            whole[index] = Value(type := whole_type(inputs[index].type, counts))
-            arrivals[index] = Placement(type, sliced_sharding(type, counts, world.size), world.rank).regions
-    return whole, arrivals
 
 
 def new_fingerprint() -> int:
@@ -76,14 +41,14 @@ def require_same_collectives(activity: str, nodes: Sequence[Node]) -> int:
     if not collectives:
         return 0
     for column in itertools.zip_longest(*world.all_gather_object(activity, collectives), fillvalue="no more"):
-        if not _all_equal(column):
+        if not all_equal(column):
             ranks = by_rank(world.all_gather_object(activity, f"has {column[world.rank]} {at_user_line()}"))
             world.stop(f"the ranks' graphs have different collectives. Where they first differ:\n{ranks}")
     return fingerprint_of(activity, collectives)
 
 
 def all_have(activity: str, fingerprint: int | None) -> bool:
-    return _all_equal(join().all_gather_object(activity, fingerprint)) and fingerprint is not None
+    return all_equal(join().all_gather_object(activity, fingerprint)) and fingerprint is not None
 
 
 def require_same_graph(activity: str, graph: Graph) -> None:
@@ -92,7 +57,7 @@ def require_same_graph(activity: str, graph: Graph) -> None:
     if all_have(activity, fingerprint_of(mine)):
         return
     columns = itertools.zip_longest(*world.all_gather_object(activity, mine))
-    first, hashes = next((index, column) for index, column in enumerate(columns) if not _all_equal(column))
+    first, hashes = next((index, column) for index, column in enumerate(columns) if not all_equal(column))
     node = graph.nodes[first] if first < len(graph.nodes) else None
     there = f"{node.primitive.name} in {node.attribution}" if node else "its end"
     versions = _numbered(hashes)
@@ -119,8 +84,10 @@ def from_first_rank(activity: str, make: Callable[[], Any]) -> Any:
 
 def require_same_inputs(activity: str, inputs: Sequence[Value], chosen: Sequence[bool]) -> None:
     remedy = f"{_SEED}. If each rank should pass its own rows, set full_batch=False."
+    for value in inputs:
+        value.checksum = None  # NumPy may have written to its memory
     for index, hashes in _differences(activity, inputs, chosen):
-        _refuse(f"input {index}", hashes, remedy)
+        refuse(f"input {index}", hashes, remedy)
 
 
 def unify_state(
@@ -130,7 +97,7 @@ def unify_state(
     world = join()
     for index, hashes in _differences(activity, list(map(peek, variables)), changed):
         if not broadcast:
-            _refuse(describe(variables[index]), hashes, f"{_SEED}, or set parameter_broadcast=True.")
+            refuse(describe(variables[index]), hashes, f"{_SEED}, or set parameter_broadcast=True.")
         value = peek(variables[index])
         array = np.array(value.read(), order="C") if world.rank == 0 else np.empty(value.shape, value.dtype)
         world.all_gather_object(f"began to broadcast {describe(variables[index])}, a {value.type},")
@@ -156,15 +123,15 @@ def _differences(
         fingerprints.of_value(value) if take else None for value, take in zip(values, chosen, strict=True)
     ]
     columns = zip(*join().all_gather_object(activity, mine, which=len(mine)), strict=True)
-    return [(index, hashes) for index, hashes in enumerate(columns) if not _all_equal(hashes)]
+    return [(index, hashes) for index, hashes in enumerate(columns) if not all_equal(hashes)]
 
 
-def _refuse(name: str, hashes: Sequence[int | None], remedy: str) -> None:
+def refuse(name: str, hashes: Sequence[int | None], remedy: str, when: str = "") -> None:
     ranks = by_rank(
         "left it as it was" if fingerprint is None else f"made version {number}"
         for fingerprint, number in zip(hashes, _numbered(hashes), strict=True)
     )
-    join().stop(_DIFFERENT_VALUES.format(name=name, where=at_user_line(), ranks=ranks, remedy=remedy))
+    join().stop(_DIFFERENT_VALUES.format(name=name, where=when or at_user_line(), ranks=ranks, remedy=remedy))
 
 
 def _numbered(hashes: Sequence[Any]) -> list[int]:
@@ -172,5 +139,5 @@ def _numbered(hashes: Sequence[Any]) -> list[int]:
     return [numbers[fingerprint] for fingerprint in hashes]
 
 
-def _all_equal(items: Sequence[Any]) -> bool:
+def all_equal(items: Sequence[Any]) -> bool:
     return all(item == items[0] for item in items)

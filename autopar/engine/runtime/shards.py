@@ -89,7 +89,7 @@ def place(variable: Variable, placement: Placement, backend: Backend) -> StateSh
     is_alike = old and (old.placement, old.backend) == (placement, backend)
     shard = old if old and is_alike else StateShard(placement, backend, describe(variable))
     _fill(shard, peek(variable))
-    write(variable, Value(placement.type, shard))
+    write(variable, Value(placement.type, shard, is_global=True))
     _shards[id(variable)] = shard
     if old is None:
         weakref.finalize(variable, _shards.pop, id(variable)).atexit = False

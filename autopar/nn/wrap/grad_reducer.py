@@ -4,14 +4,15 @@ from collections.abc import Iterable, Sequence
 from typing import Any
 
 from ... import context, ops
-from ...common.dtype import float32
+from ...common.dtype import float16, float32
 from ...common.parameter import Parameter
 from ...common.tensor import Tensor
-from ...engine.capture.state import depend_on
+from ...engine.capture.state import depend_on, read
 from ...engine.ir.builder import is_tracing
 from ...engine.ir.primitives.collective import AllReduce
 from ...engine.ir.primitives.elementwise import CastSummands
 from ...engine.ir.types import BFLOAT16
+from ...engine.runtime import replicas
 from ...ops._base import call_as, lift
 from ..cell import Cell
 
@@ -70,6 +71,10 @@ class DistributedGradReducer(Cell):
         weights = self._weights if places is None else [self._weights[place] for place in places]
         if len(grads) != len(weights):
             raise ValueError(f"the reducer has {len(weights)} Parameters, but got {len(grads)} gradients")
+        for weight in self._weights if context._options().is_replica else ():
+            if not weight.layerwise_parallel:
+                replicas.mark(weight)
+                read(weight)  # As the graph's state, it is compared between the ranks after every write.
         return call_as(
             "AllReduce", self._reduce, list(grads), [not weight.layerwise_parallel for weight in weights]
         )
@@ -87,6 +92,8 @@ class DistributedGradReducer(Cell):
                 )
         for indices in buckets.values():
             total = ops.cat([gradients[index].reshape(gradients[index].size) for index in indices])
+            if total.dtype is float16:  # The sum may overflow where the mean doesn't.
+                total = total.astype(float32)
             if options.ranks > 1:
                 everyone = AllReduce(tuple(range(options.ranks)), options.rank)
                 total = lift(everyone, _compressed(total)).astype(total.dtype)
@@ -94,7 +101,7 @@ class DistributedGradReducer(Cell):
             for index in indices:
                 own = gradients[index]
                 part = total[start : start + own.size].reshape(own.shape)
-                gradients[index] = part if degree == 1 else (part / degree).astype(own.dtype)
+                gradients[index] = (part if degree == 1 else part / degree).astype(own.dtype)
                 start += own.size
         return tuple(gradients)
 

@@ -1,6 +1,5 @@
 """Communication between ranks that each have their own tensors."""
 
-import warnings
 from typing import Any, NamedTuple
 
 from ... import context
@@ -9,6 +8,7 @@ from ...communication.management import GlobalComm, _members
 from ...engine.distributed.world import require_launch
 from ...engine.ir.attribution import current_origin
 from ...engine.ir.builder import is_tracing
+from ...engine.ir.graph import Value
 from ...engine.ir.primitives import collective
 from ...engine.ir.types import ShapeError
 from ...engine.runtime.eager_collectives import Immediate
@@ -44,23 +44,25 @@ class _Group(NamedTuple):
         if is_tracing():
             return lift(primitive, x)
         require_launch(context._options().ranks, self.rank)
-        return lift(Immediate(primitive), x)
+        # The result is no longer this rank's rows, nor surely the same on all ranks.
+        return lift(lambda value: _unmarked(Immediate(primitive)(value)), x)
+
+
+def _unmarked(result: Value) -> Value:
+    result.is_global, result.rows = False, None
+    return result
 
 
 def _group(name: str) -> _Group:
     options, origin = context._options(), current_origin()
     members = _members(name, options.ranks)
     if is_tracing() and options.devices > 1:
-        why = f"in a graph in {context.get_auto_parallel_context('parallel_mode')} mode, tensors are global"
-        remedy = "Use parallel_mode='hybrid_parallel' to place collectives yourself."
-        if len(members) < options.ranks:
-            raise RuntimeError(
-                f"{origin.file}:{origin.line}: For '{origin.op}', a group must have all ranks: {why}. "
-                + remedy
-            )
-        message = f"'{origin.op}' gives its input back, as it would on one device: {why}. {remedy}"
-        warnings.warn_explicit(message, UserWarning, origin.file, origin.line)
-        return _Group((options.rank,), options.rank)
+        raise RuntimeError(
+            f"{origin.file}:{origin.line}: For '{origin.op}', there is nothing to communicate: in a graph in "
+            f"{context.get_auto_parallel_context('parallel_mode')} mode, a tensor is already that of the whole "
+            "batch. Remove the op, and any division by the number of ranks, or use "
+            "parallel_mode='hybrid_parallel' to place collectives yourself."
+        )
     if options.rank not in members:
         raise ValueError(f"rank {options.rank} is not in the group '{name}', of ranks {list(members)}")
     return _Group(members, options.rank)

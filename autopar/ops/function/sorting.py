@@ -1,22 +1,17 @@
 """Putting elements in order, and finding their places in one. Equal elements keep their order."""
 
-import warnings
-
 import numpy as np
 
-from ... import context
 from ...common.dtype import int32, int64
 from ...common.tensor import Tensor
-from ...engine.ir.origin import user_line
 from ...engine.ir.primitives.reduction import Argsort
 from ...engine.ir.types import ShapeError
-from .._base import Operand, axis_of, has_data, int_of, known, lift, one_of, op, promote
+from .._base import Operand, axis_of, int_of, known, lift, one_of, op, promote
 from .array import ravel
-from .creation import positions, zeros
+from .creation import zeros
 from .elementwise import cast, where
 from .indexing import pick, pick_along
 from .logic import isnan
-from .reduction import cumsum
 from .slicing import flip, part
 
 __all__ = ["argsort", "searchsorted", "sort", "top_k", "topk", "unique"]
@@ -82,27 +77,13 @@ def searchsorted(
 def unique(x: Tensor) -> tuple[Tensor, Tensor]:
     """The distinct elements in order of first appearance, and each element's place among them.
 
-    How many there are depends on the data, so a function that uses it runs op by op. In a graph of the automatic
-    modes, which can't, copies of the first element pad them to `x.size`.
+    How many there are depends on the data, so a function that uses it runs op by op, and a graph of the automatic
+    modes refuses it.
     """
     flat = ravel(x)
-    if context._tensors_are_global() and not has_data(x):
-        message = "in the automatic modes, Unique pads its result to the input's size with the first element"
-        warnings.warn_explicit(message, UserWarning, *user_line())
-        sources, places = _padded_first_appearances(flat)
-    else:
-        _, first, inverse = np.unique(known(flat), return_index=True, return_inverse=True)
-        sources, places = Tensor(np.sort(first)), Tensor(np.argsort(np.argsort(first))[inverse])
+    _, first, inverse = np.unique(known(flat), return_index=True, return_inverse=True)
+    sources, places = Tensor(np.sort(first)), Tensor(np.argsort(np.argsort(first))[inverse])
     return pick(flat, sources), cast(places, int64 if x.dtype is int64 else int32).reshape(x.shape)
-
-
-def _padded_first_appearances(flat: Tensor) -> tuple[Tensor, Tensor]:
-    """Where each distinct element first appears, followed by zeros; and each element's place in that list."""
-    ascending, order = sort(flat)
-    first = pick(order, searchsorted(ascending, flat))
-    is_remat = cast(first != positions(flat.size), int32)
-    sources = argsort(is_remat)
-    return sources * (1 - pick(is_remat, sources)), pick(cumsum(1 - is_remat, 0) - 1, first)
 
 
 top_k = topk

@@ -1,7 +1,6 @@
 """The communication ops and their gradients, against NumPy on every rank's data."""
 
 import itertools
-import warnings
 
 import numpy as np
 from harness import RANK, RANKS, close, noise, raises, run_checks, set_mode
@@ -96,12 +95,8 @@ def check_a_layer_that_is_split_by_hand_trains_as_the_whole_would():
 
 def check_automatic_modes_communicate_only_outside_graphs():
     close(ops.all_reduce(Tensor(RANK)), sum(WORLD))
-    with warnings.catch_warnings(record=True) as caught:
-        close(autopar.jit(lambda x: ops.reduce_scatter(ops.all_reduce(x)))(noise(2)), noise(2))
-    assert "'all_reduce' gives its input back" in str(caught[0].message)
-    communication.create_group("me", [RANK])
-    with raises(RuntimeError, "a group must have all ranks"):
-        autopar.jit(lambda x: ops.all_reduce(x, group="me"))(noise(2))
+    with raises(RuntimeError, "already that of the whole batch"):
+        autopar.jit(lambda x: ops.all_reduce(x) / RANKS)(noise(2))
 
 
 run_checks(globals())

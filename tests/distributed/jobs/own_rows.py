@@ -27,7 +27,7 @@ def model():
 
 def as_on_one_rank(session):
     expected = alone(session, joined)
-    set_mode()
+    set_mode(full_batch=False)
     close(session(mine), expected)
 
 
@@ -75,7 +75,7 @@ def check_gradients_then_optimizer_at_top_level():
 
 
 def check_compiling_takes_global_shapes_and_shares_the_program():
-    set_mode()
+    set_mode(full_batch=False)
     step = trainer(model())
     shapes = [Tensor(shape=(7, width), dtype=autopar.float32) for width in (600, 3)]
     compiled, _ = compile_only(step, shapes)

@@ -19,11 +19,6 @@ class Timeout:
     """The timeout that the script set, which overrides the environment."""
 
     @property
-    def is_chosen(self) -> bool:
-        """Whether the user set a timeout. If not, a rank that computes never counts as hung, even in user code."""
-        return bool(self.chosen or os.environ.get(TIMEOUT_VARIABLE))
-
-    @property
     def seconds(self) -> float:
         return self.chosen or timeout_of(
             os.environ.get(TIMEOUT_VARIABLE) or DEFAULT_TIMEOUT, TIMEOUT_VARIABLE

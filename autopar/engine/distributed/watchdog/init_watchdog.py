@@ -64,8 +64,8 @@ def _seconds_of(parent: int, files: set[bytes]) -> Iterator[None]:
 
 
 def _diagnose(waiting: int, each_second: Iterator[None]) -> str | None:
-    launcher, before, work, seconds = _launcher(waiting), None, 0, 0
-    for _ in each_second:
+    launcher, before = _launcher(waiting), None
+    for seconds, _ in enumerate(each_second, 1):
         # Require the same children twice, since the launcher may still be starting the rest.
         started = children().get(launcher, []) if launcher and LAUNCHER == MPICH else []
         if started == before and 0 < len(started) < LAUNCH.on_this_host:
@@ -74,10 +74,6 @@ def _diagnose(waiting: int, each_second: Iterator[None]) -> str | None:
         processes = _ranks_here(launcher)
         loading = {rank for process, rank in processes.items() if b"libmpi" in read(process, "maps")}
         late, before = sorted({*processes.values()} - loading), started
-        earlier_work, work = work, sum(_ticks(each) for each, rank in processes.items() if rank in late)
-        # As in the watchdog, the default timeout spares a rank that is seen to compute.
-        is_spared = not TIMEOUT.is_chosen and work != earlier_work
-        seconds = 0 if is_spared else seconds + 1
         limit = TIMEOUT.seconds if late else max(TIMEOUT.seconds, _LOADING_SECONDS)
         if seconds > limit and LAUNCH.rank == min(loading, default=LAUNCH.rank):
             who = name_ranks(late) if late else "a rank, perhaps on another host,"
@@ -101,8 +97,3 @@ def _ranks_here(launcher: int) -> dict[int, int]:
 def _rank_of(process: int) -> int | None:
     pairs = (entry.partition("=") for entry in os.fsdecode(read(process, "environ")).split("\0"))
     return next((int(value) for name, _, value in pairs if name in RANK_VARIABLES), None)
-
-
-def _ticks(process: int) -> int:
-    """The process's CPU time, in clock ticks."""
-    return sum(map(int, status(process)[11:13]))

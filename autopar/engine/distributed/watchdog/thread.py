@@ -134,8 +134,6 @@ class Watchdog:
                 else f"waiting for {whom}{location}"
             )
             return Status(seconds + elapsed, description, wait.awaited, wait.is_barrier)
-        if computes and not TIMEOUT.is_chosen:
-            return Status(0, f"computing{location}")
         if self._now > self._questioned_at + 2 * _QUERY_SECONDS:  # Nobody waits, so this time doesn't count.
             seconds = 0
         description = (

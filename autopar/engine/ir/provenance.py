@@ -1,0 +1,52 @@
+"""Provenance: whether the result of an eager op is a global tensor, or one rank's rows of a batch."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import TYPE_CHECKING
+
+from .graph import Rows, Value
+
+if TYPE_CHECKING:
+    from .primitive import Primitive
+
+
+def inherit(primitive: Primitive, operands: Sequence[Value], results: Sequence[Value]) -> None:
+    """Mark the results with what follows from their operands' marks."""
+    for value in operands:
+        if value.rows is not None:
+            return _inherit_rows(primitive, operands, results, value.rows)
+    if any(value.is_global for value in operands) and not _may_be_rows(primitive, operands):
+        for result in results:
+            result.is_global = True
+    return None
+
+
+def _may_be_rows(primitive: Primitive, operands: Sequence[Value]) -> bool:
+    """Whether the results' first axis comes only from operands of unknown origin, as in `x @ weight`."""
+    if all(value.is_global or not value.ndim for value in operands):
+        return False
+    rule = primitive.factors(*(value.type for value in operands))
+    first = {factors[0] for factors in rule.outputs if factors} - {None}
+    carriers = [value for value, factors in zip(operands, rule.inputs, strict=True) if first & {*factors}]
+    return bool(carriers) and not any(value.is_global for value in carriers)
+
+
+def _inherit_rows(
+    primitive: Primitive, operands: Sequence[Value], results: Sequence[Value], rows: Rows
+) -> None:
+    """Follow the rows' axis through the factor rule. A result that lacks its factor has combined rows."""
+    rule = primitive.factors(*(value.type for value in operands))
+    factors = {
+        None if value.rows.axis is None else dimensions[value.rows.axis]
+        for value, dimensions in zip(operands, rule.inputs, strict=True)
+        if value.rows is not None
+    }
+    factor = factors.pop() if len(factors) == 1 else None
+    for result, dimensions in zip(results, rule.outputs, strict=True):
+        axis = list(dimensions).index(factor) if factor is not None and factor in dimensions else None
+        # Rules may give no factor to an axis of one row, or of none, so there the sizes have to tell.
+        if rows.length < 2 and (axis is None or result.shape[0] == rows.length):
+            sizes = enumerate(result.shape)
+            axis = next((place for place, size in sizes if bool(size) == bool(rows.length)), None)
+        result.rows = rows._replace(axis=axis)

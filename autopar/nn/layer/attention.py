@@ -1,12 +1,15 @@
 """Multi-head attention."""
 
+import functools
+import math
+
 from ... import ops
-from ...common.dtype import Type, bool_, float32
+from ...common.dtype import Type, bool_, float32, float_type, uint8
 from ...common.tensor import Tensor
-from ...engine.ir.types import ShapeError
+from ...engine.ir.types import Shape, ShapeError
 from ...ops._base import call_as
 from ...ops._settings import at_least, fraction
-from ...ops.function._operands import like, require_ndim
+from ...ops.function._operands import like, require_ndim, widened
 from ...ops.function.attention import masked, scaled_scores
 from ..cell import Cell
 from ._weights import bias_of, weight_of
@@ -15,12 +18,23 @@ from .basic import Dense
 __all__ = ["MultiheadAttention"]
 
 
+def _has_keys(masks: list[Tensor]) -> Tensor | None:
+    """Whether the masks leave each query any key. None without masks."""
+    allowed = [mask if mask.dtype is bool_ else mask != -math.inf for mask in masks]
+    return functools.reduce(ops.logical_and, allowed).any(-1, True) if masks else None
+
+
+def _or_zeros(keeps: Tensor | None, x: Tensor) -> Tensor:
+    return x if keeps is None else ops.where(keeps, x, 0)
+
+
 class MultiheadAttention(Cell):
     """Takes `[length, batch, width]`, or with `batch_first` `[batch, length, width]`, or `[length, width]`.
 
     Gives `(output, attention weights)`, or `(output,)` without `need_weights`. A boolean mask is True where a
     query may *not* look, and a float one is added to the scores. `attn_mask` is `[queries, keys]` or
-    `[batch * heads, queries, keys]`, and `key_padding_mask` is `[batch, keys]`.
+    `[batch * heads, queries, keys]`, and `key_padding_mask` is `[batch, keys]`. A query whose keys are
+    all masked has weights of zero.
     """
 
     def __init__(
@@ -77,14 +91,16 @@ class MultiheadAttention(Cell):
             y = ops.pad(y, (0, 0, 0, 1))
         return ops.swapaxes(y.reshape(*y.shape[:2], self.num_heads, self.head_dim), 1, 2)
 
-    def _masked(self, scores: Tensor, attn_mask: Tensor | None, key_padding_mask: Tensor | None) -> Tensor:
-        (batch, heads, queries, keys), added = scores.shape, (self.bias_k is not None) + self.add_zero_attn
+    def _masks(self, shape: Shape, attn_mask: Tensor | None, key_padding_mask: Tensor | None) -> list[Tensor]:
+        """The given masks, to broadcast to scores of this shape; a boolean one now says where a query may look."""
+        (batch, heads, queries, keys), added = shape, (self.bias_k is not None) + self.add_zero_attn
         keys -= added
         by_query = {
             (queries, keys): (queries, keys),
             (batch * heads, queries, keys): (batch, heads, queries, keys),
         }
         by_sample = {(batch, keys): (batch, 1, 1, keys), (keys,): (keys,)}
+        masks = []
         for name, mask, shapes in [
             ("attn_mask", attn_mask, by_query),
             ("key_padding_mask", key_padding_mask, by_sample),
@@ -94,9 +110,11 @@ class MultiheadAttention(Cell):
                     raise ShapeError(
                         f"'{name}' should have one of the shapes {list(shapes)}, but has {mask.shape}"
                     )
+                if mask.dtype not in (bool_, uint8, *float_type):
+                    raise TypeError(f"'{name}' should be bool, uint8 or floats, but is {mask.dtype}: cast it")
                 mask = ops.pad(mask.reshape(shapes[mask.shape]), (0, added))
-                scores = masked(scores, ~mask if mask.dtype is bool_ else mask)
-        return scores
+                masks.append(mask if mask.dtype in float_type else ~mask.astype(bool_))
+        return masks
 
     def construct(
         self,
@@ -109,11 +127,15 @@ class MultiheadAttention(Cell):
         average_attn_weights: bool = True,
     ) -> tuple[Tensor, ...]:
         queries, keys, values = (self._heads(x, role) for role, x in enumerate((query, key, value)))
-        scores = call_as(
-            "MultiheadAttention", self._masked, scaled_scores(queries, keys), attn_mask, key_padding_mask
-        )
-        weights = ops.dropout(ops.softmax(scores), self.dropout, self.training)
-        mixed = ops.swapaxes(ops.matmul(weights, values), 1, 2)
+        scores = scaled_scores(widened(queries), widened(keys))
+        masks = call_as("MultiheadAttention", self._masks, scores.shape, attn_mask, key_padding_mask)
+        scores = functools.reduce(masked, masks, scores)
+        has_keys = _has_keys(masks)
+        weights = ops.softmax(_or_zeros(has_keys, scores)).astype(values.dtype)
+        weights = ops.dropout(weights, self.dropout, self.training)
+        # Zeroed after the product, so that the weights need not be stored if nothing else reads them.
+        mixed = ops.swapaxes(_or_zeros(has_keys, ops.matmul(weights, values)), 1, 2)
+        weights = _or_zeros(has_keys, weights)
         output = self.out_proj(mixed.reshape(*mixed.shape[:2], self.embed_dim))
         weights = ops.mean(weights, 1) if average_attn_weights else weights
         if query.ndim == 2:

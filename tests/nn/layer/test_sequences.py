@@ -94,3 +94,33 @@ def test_attention_without_a_batch():
     compare(
         nn.MultiheadAttention(6, 3, has_bias=False), torch.nn.MultiheadAttention(6, 3, bias=False), x, x, x
     )
+
+
+@pytest.mark.parametrize("dtype", [np.bool_, np.uint8, np.float32])
+def test_a_query_with_every_key_masked_gives_zeros_and_finite_gradients(dtype, mode):
+    layer = nn.MultiheadAttention(4, 2, has_bias=False, batch_first=True)
+    x = Tensor(np.random.default_rng(0).standard_normal((1, 3, 4)).astype(np.float32))
+    padding, future = (
+        Tensor(np.where(mask, -np.inf if dtype is np.float32 else 1, 0).astype(dtype))
+        for mask in ([[1, 0, 0]], np.triu(np.ones((3, 3)), 1))
+    )
+
+    def padded(x):
+        return layer(x, x, x, padding, attn_mask=future)
+
+    def unpadded(x):
+        return layer(x[:, 1:], x[:, 1:], x[:, 1:], attn_mask=future[1:, 1:])
+
+    output, weights = (each.asnumpy() for each in padded(x))
+    assert not output[0, 0].any() and not weights[0, 0].any()
+    np.testing.assert_allclose(output[:, 1:], unpadded(x)[0].asnumpy(), atol=1e-6)
+    seen, wanted = (autopar.grad(lambda x, f=f: f(x)[0].sum())(x).asnumpy() for f in (padded, unpadded))
+    np.testing.assert_allclose(seen, wanted, atol=1e-6, equal_nan=False)
+
+
+def test_attention_scores_beyond_float16_give_a_result_that_fits(mode):
+    layer = nn.MultiheadAttention(1, 1, has_bias=False, dtype=autopar.float16)
+    for weight in layer.get_parameters():
+        weight.set_data(1.0)
+    x = Tensor([[300.0], [400.0]], autopar.float16)
+    assert layer(x, x, x)[0].tolist() == [[400], [400]]

@@ -84,15 +84,29 @@ class Initializer:
 
     def __call__(self, array: np.ndarray) -> None:
         """Fill an array."""
+        self._initialize(array)
+
+
+class _ByRegion(Initializer):
+    """An initializer that can draw any region alone, unless a subclass has its own `_initialize`."""
+
+    def _draws(self, type: TensorType) -> Source:
+        raise NotImplementedError
+
+    def _initialize(self, array: np.ndarray) -> None:
         type = TensorType(array.shape, array.dtype)
-        array[...] = self._source(type).read(type.region)
+        array[...] = self._draws(type).read(type.region)
+
+    def _source(self, type: TensorType) -> Source:
+        is_overridden = self.__class__._initialize is not _ByRegion._initialize
+        return super()._source(type) if is_overridden else self._draws(type)
 
 
 @dataclass
-class Constant(Initializer):
+class Constant(_ByRegion):
     value: float
 
-    def _source(self, type: TensorType) -> Source:
+    def _draws(self, type: TensorType) -> Source:
         value = self.value
         return _Drawn(type.dtype, lambda region: value)
 
@@ -117,28 +131,28 @@ def _random(type: TensorType, distribution: Any, transform: Callable[[np.ndarray
 
 
 @dataclass
-class Uniform(Initializer):
+class Uniform(_ByRegion):
     """Uniform between `-scale` and `scale`."""
 
     scale: float = 0.07
 
-    def _source(self, type: TensorType) -> Source:
+    def _draws(self, type: TensorType) -> Source:
         scale = self.scale
         return _random(type, random.uniform, lambda unit: (2 * unit - 1) * scale)
 
 
 @dataclass
-class Normal(Initializer):
+class Normal(_ByRegion):
     sigma: float = 0.01
     mean: float = 0.0
 
-    def _source(self, type: TensorType) -> Source:
+    def _draws(self, type: TensorType) -> Source:
         sigma, mean = self.sigma, self.mean
         return _random(type, random.normal, lambda standard: standard * sigma + mean)
 
 
 @dataclass
-class TruncatedNormal(Initializer):
+class TruncatedNormal(_ByRegion):
     """Normal, but only between the values `a` and `b`."""
 
     sigma: float = 0.01
@@ -146,14 +160,14 @@ class TruncatedNormal(Initializer):
     a: float = -2.0
     b: float = 2.0
 
-    def _source(self, type: TensorType) -> Source:
+    def _draws(self, type: TensorType) -> Source:
         from scipy.special import log_ndtr, ndtri_exp  # slow to import
 
         mean, a, b = self.mean, self.a, self.b
         if a > b:
             raise ValueError(f"For 'TruncatedNormal', 'a' should be at most 'b', but got {a} and {b}")
         if not self.sigma:
-            return Constant(min(max(mean, a), b))._source(type)
+            return Constant(min(max(mean, a), b))._draws(type)
         # Only the lower tail's probabilities are exact, so an interval above the mean is mirrored.
         sigma = -self.sigma if a + b > 2 * mean else self.sigma
         low, high = log_ndtr((a - mean) / sigma), log_ndtr((b - mean) / sigma)
@@ -174,23 +188,23 @@ def _fans(shape: Shape) -> dict[str, int]:
 
 
 @dataclass
-class XavierNormal(Initializer):
+class XavierNormal(_ByRegion):
     gain: float = 1.0
 
     def _deviation(self, shape: Shape) -> float:
         return self.gain * math.sqrt(2 / sum(_fans(shape).values()))
 
-    def _source(self, type: TensorType) -> Source:
-        return Normal(self._deviation(type.shape))._source(type)
+    def _draws(self, type: TensorType) -> Source:
+        return Normal(self._deviation(type.shape))._draws(type)
 
 
 class XavierUniform(XavierNormal):
-    def _source(self, type: TensorType) -> Source:
-        return Uniform(math.sqrt(3) * self._deviation(type.shape))._source(type)
+    def _draws(self, type: TensorType) -> Source:
+        return Uniform(math.sqrt(3) * self._deviation(type.shape))._draws(type)
 
 
 @dataclass
-class HeNormal(Initializer):
+class HeNormal(_ByRegion):
     negative_slope: float = 0.0
     mode: str = "fan_in"
     nonlinearity: str = "leaky_relu"
@@ -209,13 +223,13 @@ class HeNormal(Initializer):
                 raise ValueError(f"'{name}' should be one of {choices}, but got {getattr(self, name)!r}")
         return gains[self.nonlinearity] / math.sqrt(fans[self.mode])
 
-    def _source(self, type: TensorType) -> Source:
-        return Normal(self._deviation(type.shape))._source(type)
+    def _draws(self, type: TensorType) -> Source:
+        return Normal(self._deviation(type.shape))._draws(type)
 
 
 class HeUniform(HeNormal):
-    def _source(self, type: TensorType) -> Source:
-        return Uniform(math.sqrt(3) * self._deviation(type.shape))._source(type)
+    def _draws(self, type: TensorType) -> Source:
+        return Uniform(math.sqrt(3) * self._deviation(type.shape))._draws(type)
 
 
 _BY_NAME: dict[str, Callable[[], Initializer]] = {

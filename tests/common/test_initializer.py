@@ -50,6 +50,15 @@ def test_values_depend_on_the_seed_and_the_order_of_making_not_of_reading():
     assert b.tolist() != a.tolist() != e.tolist()
 
 
+def test_a_subclass_of_a_built_in_initializer_can_change_its_values():
+    class Doubled(init.One):
+        def _initialize(self, array):
+            super()._initialize(array)
+            array *= 2
+
+    assert init.initializer(Doubled(), 2).tolist() == [2, 2]
+
+
 def test_constants_and_a_users_own():
     class Counting(init.Initializer):
         def _initialize(self, array):

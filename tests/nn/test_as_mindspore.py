@@ -158,7 +158,9 @@ def test_a_sparse_label_out_of_range_is_refused(reduction, label, mode):
         sparse_loss(reduction)(counting(2, 3), Tensor([0, label])).asnumpy()
 
 
-@pytest.mark.parametrize("layer", [nn.Norm(), nn.Norm(1), nn.Norm((0, 1), True)])
+@pytest.mark.parametrize(
+    "layer", [nn.Norm(), nn.Norm(1), nn.Norm((0, 1), True), lambda x: nn.RMSELoss()(x, 0 * x)]
+)
 def test_the_gradient_of_a_norm_at_zero_is_zero(layer, mode):
     assert autopar.grad(layer)(ops.zeros((2, 2))).tolist() == [[0, 0], [0, 0]]
 

@@ -68,7 +68,12 @@ class RMSELoss(LossBase):
         super().__init__()
 
     def construct(self, logits: Tensor, labels: Tensor) -> Tensor:
-        return in_float32(lambda x, y: ops.sqrt(ops.mse_loss(x, y)), logits, labels)
+        def loss(x: Tensor, y: Tensor) -> Tensor:
+            mean = ops.mse_loss(x, y)
+            is_exact = mean == 0  # where the root has no derivative
+            return ops.where(is_exact, 0, ops.sqrt(ops.where(is_exact, 1, mean)))
+
+        return in_float32(loss, logits, labels)
 
 
 class L1Loss(LossBase):

@@ -4,6 +4,7 @@ import pytest
 
 import autopar
 from autopar import context
+from autopar.engine.driver import compiler
 from tests.backends import BACKENDS, ENVIRONMENTS, ON_GPU
 
 
@@ -22,6 +23,26 @@ def fresh_context():
     )
     context.reset_auto_parallel_context()
     autopar.set_seed(0)
+
+
+@pytest.fixture
+def default_mode(fresh_context):
+    """As in a script that sets no mode: Cells compile, but nobody asked for a graph."""
+    del context._general.chosen["mode"]
+
+
+@pytest.fixture
+def graphs(monkeypatch):
+    """The graphs that are captured during the test."""
+    found, capture = [], compiler.capture
+
+    def recording(*arguments):
+        captured = capture(*arguments)
+        found.append(captured.graph)
+        return captured
+
+    monkeypatch.setattr(compiler, "capture", recording)
+    return found
 
 
 @pytest.fixture(params=["graph", "pynative"])

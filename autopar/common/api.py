@@ -3,20 +3,27 @@
 from __future__ import annotations
 
 import functools
+import re
+import sys
+import traceback
 import warnings
 from collections.abc import Callable, Hashable, Iterable, Sequence
+from contextvars import ContextVar
 from typing import Any
 
 import numpy as np
 
 from .. import context
 from ..engine.capture.convert import convert
-from ..engine.capture.state import Variable, peek
-from ..engine.capture.tracing import inputs_of
-from ..engine.capture.trees import map_leaves
+from ..engine.capture.errors import FROM_TRACING, CaptureError
+from ..engine.capture.reach import PROGRAMS
+from ..engine.capture.source import is_users_file
+from ..engine.capture.state import Variable, current_scope, peek
+from ..engine.capture.trees import children, inputs_of, map_leaves, replacing
 from ..engine.driver.compiler import CompiledFunction
 from ..engine.ir.builder import NeedsData, current_builder
 from ..engine.ir.graph import Value
+from ..engine.ir.origin import user_line
 from ..engine.options import Options
 from ..engine.runtime.call import BoundCall
 from ..engine.runtime.compiled_step import CompiledStep
@@ -27,12 +34,17 @@ from .tensor import Tensor
 
 __all__ = ["jit", "ms_function"]
 
+_op_by_op = ContextVar("op_by_op", default=False)
+
 
 class Programs(dict[Hashable, CompiledFunction]):
     """What has been compiled from one Cell or function: itself, its methods, their gradients."""
 
+    def __init__(self, owner: Any) -> None:
+        self.owner = owner
+
     def __deepcopy__(self, memo: Any) -> Programs:
-        return Programs()
+        return Programs(None)
 
 
 class Compilable:
@@ -59,13 +71,28 @@ class Compilable:
         options = context._options()
         return options if self._takes_rows else options._replace(full_batch=True)
 
-    def _compiled(self) -> CompiledFunction:
+    def _asks_for_graph(self) -> bool:
+        return self._always_compiles() or context._general.chosen.get("mode") == context.GRAPH_MODE
+
+    def _traced(self, *args: Any, **kwargs: Any) -> Any:
+        current_scope().asks_for_graph = self._asks_for_graph
+        return self._inline(*args, **kwargs)
+
+    def _programs_and_key(self) -> tuple[Programs, Hashable]:
         owner, key = self._home()
-        try:
-            return vars(owner)["_programs"][key]
-        except KeyError:
-            compiled = CompiledFunction(self._inline, getattr(owner, "__name__", type(owner).__name__))
-            return vars(owner).setdefault("_programs", Programs()).setdefault(key, compiled)
+        programs = vars(owner).get(PROGRAMS)
+        if (
+            programs is None or programs.owner is not owner
+        ):  # `copy.copy` and `functools.wraps` share attributes
+            programs = vars(owner)[PROGRAMS] = Programs(owner)
+        return programs, key
+
+    def _compiled(self) -> CompiledFunction:
+        programs, key = self._programs_and_key()
+        if (compiled := programs.get(key)) is None:
+            name = getattr(programs.owner, "__name__", type(programs.owner).__name__)
+            compiled = programs[key] = CompiledFunction(self._traced, name)
+        return compiled
 
     @property
     def parameter_layout_dict(self) -> dict[str, tuple[Any, ...]]:
@@ -76,23 +103,90 @@ class Compilable:
         if current_builder() is not None:
             return self._inline(*args, **kwargs)
         options, is_graph_mode = self._call_options(), context.get_context("mode") == context.GRAPH_MODE
-        if options.tensors_are_global or is_graph_mode or self._always_compiles():
-            compiled, arguments = self._compiled(), _as_tensors(args, kwargs)
-            if context.get_context("precompile_only"):
-                compiled.compile(_as_whole(arguments, options), options)
-                return None
-            if options.tensors_are_global:
-                return compiled.run(arguments, options)
-            if not compiled.needs_data:
-                try:
-                    return compiled.run(arguments, options)
-                except NeedsData as error:
-                    compiled.needs_data = True
-                    warnings.warn(f"{error} Until then, the whole function runs op by op.", stacklevel=2)
-        args, kwargs = map_leaves(Tensor, (args, kwargs), np.ndarray)
+        try:
+            if (
+                options.tensors_are_global
+                or (is_graph_mode and not _op_by_op.get())
+                or self._always_compiles()
+            ):
+                return self._call_compiled(args, kwargs, options)
+            return self._call_op_by_op(args, kwargs, options)
+        except RecursionError as error:
+            file, line = user_line()
+            raise RuntimeError(f"{file}:{line}: {_why_too_deep((args, kwargs))}") from error
+
+    def _call_compiled(self, args: Sequence[Any], kwargs: dict[str, Any], options: Options) -> Any:
+        compiled, arguments = self._compiled(), _as_tensors(args, kwargs)
+        if context.get_context("precompile_only"):
+            compiled.compile(_as_whole(arguments, options), options)
+            return None
+        if compiled.needs_data and not options.tensors_are_global:
+            return self._call_instead(args, kwargs, options)
+        try:
+            call, inputs = compiled.prepared(arguments, options)
+            captured = call.step.captured
+            if captured.effects:
+                own = replacing(Tensor, (args, kwargs), np.ndarray)
+                targets = captured.effects.targets(own, captured.graph.inputs)
+        except Exception as error:
+            if options.tensors_are_global or not self._may_run_op_by_op(error):
+                raise
+            reason = str(error) if isinstance(error, NeedsData | CaptureError) else _described(error)
+        else:
+            return captured.finish(call.run(inputs), targets, own) if captured.effects else call.run(inputs)
+        # A mistake in the function is raised again here, and then deserves no warning.
+        result = self._call_instead(args, kwargs, options)
+        compiled.needs_data = True
+        where = re.match(r"(.+?):(\d+): ", reason)
+        file, line = (where[1], int(where[2])) if where else user_line()
+        warnings.warn_explicit(
+            f"{reason} Until then, the whole function runs op by op.", UserWarning, file, line
+        )
+        return result
+
+    def _may_run_op_by_op(self, error: Exception) -> bool:
+        """Whether to go on without a graph. A user who asked for one is told of most that it can't express."""
+        return isinstance(error, NeedsData) or (FROM_TRACING in vars(error) and not self._asks_for_graph())
+
+    def _call_instead(self, args: Sequence[Any], kwargs: dict[str, Any], options: Options) -> Any:
+        """Run a function that has no graph, and the Cells that it calls, op by op."""
+        token = _op_by_op.set(True)
+        try:
+            return self._call_op_by_op(args, kwargs, options)
+        finally:
+            _op_by_op.reset(token)
+
+    def _call_op_by_op(self, args: Sequence[Any], kwargs: dict[str, Any], options: Options) -> Any:
+        args, kwargs = replacing(Tensor, (args, kwargs), np.ndarray)
         if options.parameter_broadcast:
             broadcast_once(self._known_parameters(), options)
         return self._inline(*args, **kwargs)
+
+
+def _described(error: Exception) -> str:
+    """The error's message, after the user's line that raised it."""
+    if re.match(r".+?:\d+: ", str(error)):
+        return str(error)
+    frames = [frame for frame in traceback.extract_tb(error.__traceback__) if is_users_file(frame.filename)]
+    file, line = (frames[-1].filename, frames[-1].lineno) if frames else user_line()
+    return (
+        f"{file}:{line}: this can't be part of a graph ({type(error).__name__}: {error}). Write it with ops."
+    )
+
+
+def _why_too_deep(arguments: Any) -> str:
+    seen, pending = set(), [(arguments, ())]
+    while pending:
+        item, around = pending.pop()
+        if id(item) in around:
+            return "an argument contains itself. Pass tuples, lists and dicts that have no cycle."
+        if id(item) not in seen:
+            seen.add(id(item))
+            pending += [(part, (*around, id(item))) for part in children(item) or ()]  # type: ignore[misc]
+    return (
+        f"Cells, calls or arguments are nested deeper than Python's recursion limit, {sys.getrecursionlimit()}, "
+        "allows. Put the Cells side by side in a SequentialCell, or raise the limit with sys.setrecursionlimit."
+    )
 
 
 def _as_tensors(args: Sequence[Any], kwargs: dict[str, Any]) -> Any:

@@ -14,9 +14,8 @@ from ..common.dtype import Type, float16, float32, float_type
 from ..common.parameter import UNNAMED, Parameter, ParameterTuple
 from ..common.tensor import Tensor
 from ..engine.capture.convert import convert
-from ..engine.capture.state import depend_on
-from ..engine.capture.trees import map_leaves
-from ..engine.ir.attribution import inside_cell, marked
+from ..engine.capture.trees import replacing
+from ..engine.ir.attribution import current_origin, inside_cell, marked
 from ..engine.ir.builder import current_builder, is_tracing
 from ..ops._settings import at_least
 from ..ops.own_gradient import HookBackward, refuse_in_graph, with_own_gradient
@@ -29,8 +28,8 @@ _RECOMPUTE_SETTINGS = ("mp_comm_recompute", "parallel_optimizer_comm_recompute",
 class Cell(Compilable):
     """Subclass it, make Parameters and other Cells its attributes, and define `construct`.
 
-    In graph mode a call from plain Python is compiled, once for each signature of its inputs. Setting an
-    attribute of a Cell has the graphs that use it built anew.
+    In graph mode a call from plain Python is compiled, once for each signature of its inputs. A change to
+    anything that `construct` reads has the graph built anew.
     """
 
     training = False
@@ -40,13 +39,12 @@ class Cell(Compilable):
     _auto_prefix = True
     _attribute = ""
     _float_type: Type | None = None
-    _edits = 0
     _recompute: tuple[bool | None, bool] = (None, False)
     _hooks: tuple[Callable[..., Any], ...] = ()
 
     def __new__(cls, *args: Any, **kwargs: Any) -> Self:
         self = super().__new__(cls)
-        vars(self).update(_cells=OrderedDict(), _params=OrderedDict(), _flags={})
+        vars(self).update(_cells=OrderedDict(), _params=OrderedDict(), _flags={}, training=cls.training)
         return self
 
     def __init__(self, auto_prefix: bool = True, flags: dict[str, bool] | None = None) -> None:
@@ -65,11 +63,10 @@ class Cell(Compilable):
     def _inline(self, *args: Any, **kwargs: Any) -> Any:
         if not hasattr(self, "construct"):
             raise AttributeError(f"the Cell {type(self).__name__} has no method 'construct': define it")
-        depend_on(self, lambda: (self.training, self._edits))
         name = f"{self._attribute}-{type(self).__name__}".lstrip("-")
         with inside_cell(name, vars(self).get("pipeline_stage")), marked(*self._recompute):
             if self._float_type is not None:
-                args, kwargs = map_leaves(self._in_float_type, (args, kwargs))
+                args, kwargs = replacing(self._in_float_type, (args, kwargs), Tensor)
             if self._hooks and current_builder():
                 return self._construct_with_hooks(args, kwargs)
             return self._construct(args, kwargs)
@@ -123,18 +120,10 @@ class Cell(Compilable):
         if (
             held is not None
             and isinstance(value, Tensor | int | float)
-            and (is_tracing() or not isinstance(value, Parameter))
+            and (is_tracing() or current_origin().cells or not isinstance(value, Parameter))
         ):
             held.set_data(value)
             return
-        if name != "training" and not _is_same(old := vars(self).get(name, self), value):
-            if not is_tracing():
-                vars(self)["_edits"] = self._edits + 1
-            elif self._edits and type(old) in (int, float):  # it was set outside any graph, and is no flag
-                warnings.warn(
-                    f"'{name}' changes once, while the graph is built, and not at each call: make it a Parameter",
-                    stacklevel=2,
-                )
         if not isinstance(value, Parameter):
             self._params.pop(name, None)
         if isinstance(replaced := vars(self).get(name), ParameterTuple):
@@ -301,7 +290,3 @@ class Cell(Compilable):
     def __repr__(self) -> str:
         lines = [f"\n({name}): {cell!r}".replace("\n", "\n  ") for name, cell in self._cells.items()]
         return f"{type(self).__name__}<{self.extend_repr()}{''.join(lines)}>"
-
-
-def _is_same(old: Any, new: Any) -> bool:
-    return old is new or (type(old) is type(new) and isinstance(new, int | float | str) and old == new)

@@ -15,14 +15,12 @@ class Scaled(nn.Cell):
         self.weight = Parameter(Tensor(2.0))
         self.offset = Tensor([1.0])
         self.factor = 1
-        self.traces = []
 
     def construct(self, x, power=1):
-        self.traces.append(1)
         return x**power * self.weight * self.factor + (self.offset if self.training else 0)
 
 
-def test_one_graph_for_each_signature():
+def test_one_graph_for_each_signature(graphs):
     net = Scaled()
     for _ in range(2):
         assert net(Tensor([3.0])).tolist() == [6]
@@ -30,14 +28,14 @@ def test_one_graph_for_each_signature():
         assert net(Tensor([3.0]), power=2).tolist() == [18]
         assert net.set_train()(Tensor([3.0])).tolist() == [7]
         assert ops.GradOperation()(net.set_train(False))(Tensor([3.0])).tolist() == [2]
-    assert len(net.traces) == 5
+    assert len(graphs) == 5
 
 
-def test_a_graph_never_outlives_what_it_was_built_from():
+def test_a_graph_never_outlives_what_it_was_built_from(graphs):
     net, x = Scaled().set_train(), Tensor([3.0])
     assert net(x).tolist() == [7]
     net.weight.set_data(3.0)
-    assert (net(x).tolist(), len(net.traces)) == ([10], 1)
+    assert (net(x).tolist(), len(graphs)) == ([10], 1)
     net.factor = 2
     assert net(x).tolist() == [19]
     net.offset.assign_value(Tensor([2.0]))
@@ -93,20 +91,45 @@ def test_a_shape_error_has_the_users_line_and_both_shapes(mode):
         Net()(Tensor(np.ones((2, 3))))
 
 
-def test_a_traced_tensor_that_escapes_says_so():
+def test_a_computed_tensor_can_be_kept_in_an_attribute():
     class Net(nn.Cell):
         def construct(self, x):
             self.saved = x * 2
             return x
 
     net = Net()
-    net(Tensor(1.0))
-    with pytest.raises(RuntimeError, match="storing it on an object"):
-        net.saved + 1
+    for x in (1.0, 2.0):
+        net(Tensor(x))
+        assert float(net.saved) == 2 * x
+
+
+def test_a_shallow_copy_has_its_own_graphs():
+    net, x = Scaled(), Tensor([3.0])
+    assert net(x).tolist() == [6]
+    twin = copy.copy(net)
+    twin.factor = 2
+    assert (twin(x).tolist(), net(x).tolist()) == ([12], [6])
+
+
+def test_cells_nested_too_deeply_are_refused(mode):
+    net = nn.ReLU()
+    for _ in range(2000):
+        outer = nn.SequentialCell()
+        outer._auto_prefix = False  # naming the Parameters at each level would take seconds
+        net = outer.append(net)
+    with pytest.raises(RuntimeError, match=r"test_cell.py:\d+: .*nested deeper.*SequentialCell"):
+        net(Tensor(1.0))
+
+
+def test_an_argument_that_contains_itself_is_refused(mode):
+    items = [Tensor(1.0)]
+    items.append(items)
+    with pytest.raises(RuntimeError, match=r"test_cell.py:\d+: an argument contains itself"):
+        nn.Identity()(items)
 
 
 def test_to_float(mode):
-    net = nn.Dense(2, 1, weight_init="ones").to_float(autopar.float16)
+    net = nn.Dense(2, 1, weight_init="ones", bias_init="zeros").to_float(autopar.float16)
     result, (gradient, _) = autopar.value_and_grad(net, None, net.trainable_params())(Tensor([[1.0, 2.0]]))
     assert (result.dtype, result.tolist()) == (autopar.float16, [[3]])
     assert (gradient.dtype, gradient.tolist()) == (autopar.float32, [[1, 2]])

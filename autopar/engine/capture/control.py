@@ -17,7 +17,7 @@ from ..ir.types import BOOL
 from .errors import refusal
 from .join import UNUSED, JoinError, extract, fits, merge
 from .locations import UNBOUND, snapshot
-from .paths import Frame, Path, Templates, filled, install, joined, slot_types
+from .paths import Frame, Path, Templates, changed_under_a_condition, filled, install, joined, slot_types
 from .state import Variable, as_number, peek, read
 from .trees import leaves
 
@@ -104,9 +104,14 @@ def _trace(path: Path, function: Callable[[], Any]) -> Any:
             f"{where[0]}:{where[1]}: recursion that ends on the value of a tensor can't be compiled. "
             "Write it as a while loop."
         )
+    watched = {} if is_conditional() else {location: location.get() for location in path.scope.root.watched}
     token = _open_conditions.set((*_open_conditions.get(), where))
     try:
-        return path.trace(function)
+        result = path.trace(function)
+        for location, old in watched.items():
+            if not location.same(old, location.get()):
+                raise changed_under_a_condition(location)
+        return result
     finally:
         _open_conditions.reset(token)
 

@@ -1,21 +1,17 @@
 """Converting a callable for capture: the user's functions are replaced by their rewritten versions."""
 
 import ast
-import builtins
-import dis
 import functools
 import importlib
 import inspect
-from collections.abc import Callable, Iterator
-from types import CellType, CodeType, FunctionType, MethodType, ModuleType
+from collections.abc import Callable
+from types import CellType, CodeType, FunctionType, MethodType
 from typing import Any
 
 from ..ir.builder import is_tracing
-from .locations import Cell, Global, codes_in
+from .locations import codes_in
 from .rewrite import OPERATORS, rewrite
 from .source import definition, is_users_file
-from .state import depend_on
-from .tracing import Identity
 
 _SUSPENDS = inspect.CO_GENERATOR | inspect.CO_COROUTINE | inspect.CO_ASYNC_GENERATOR
 
@@ -44,8 +40,6 @@ def _convert_function(function: FunctionType) -> FunctionType:
     if OPERATORS in original.co_freevars:
         return function
     cells = dict(zip(original.co_freevars, function.__closure__ or (), strict=True))
-    for name in _names_only_read(original):
-        _depend_on(Cell(cells[name], name) if name in cells else Global(function.__globals__, name))
     code = _rewritten(original, original.co_filename)
     if code is None:
         return function
@@ -54,27 +48,6 @@ def _convert_function(function: FunctionType) -> FunctionType:
     converted = FunctionType(code, function.__globals__, function.__name__, function.__defaults__, closure)
     converted.__kwdefaults__ = function.__kwdefaults__
     return converted
-
-
-def _depend_on(location: Cell | Global) -> None:
-    """Guard on an outer variable. A graph bakes in its value, so is valid only while that stays the same."""
-
-    def guard() -> Any:
-        value = location.get()
-        return repr(value) if isinstance(value, int | float | str) else Identity(value)
-
-    if not isinstance(location.get(), ModuleType):
-        depend_on(location, guard)
-
-
-@functools.lru_cache(maxsize=4096)
-def _names_only_read(code: CodeType) -> list[str]:
-    def names(*operations: str) -> Iterator[str]:
-        for inner in codes_in(code):
-            yield from (step.argval for step in dis.get_instructions(inner) if step.opname in operations)
-
-    used = {*names("LOAD_GLOBAL"), *code.co_freevars} - {*names("STORE_GLOBAL", "STORE_DEREF")}
-    return sorted(used - vars(builtins).keys())
 
 
 @functools.lru_cache(maxsize=4096)

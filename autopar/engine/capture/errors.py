@@ -4,7 +4,9 @@ import re
 import traceback
 from collections.abc import Iterator
 from contextlib import contextmanager
+from typing import Any
 
+from ..ir.builder import NeedsData
 from ..ir.origin import user_line
 from .state import Scope
 
@@ -13,9 +15,17 @@ class CaptureError(ValueError, RuntimeError):
     """Python that can't become a graph. The message has the user's line and another way to write it."""
 
 
-def refusal(reason: str) -> CaptureError:
-    file, line = user_line()
-    return CaptureError(f"{file}:{line}: {reason}")
+class NoGraph(CaptureError, NeedsData):
+    """Python that runs op by op, even where a graph was asked for."""
+
+
+FROM_TRACING = "_raised_while_tracing"
+"""The attribute that marks an error after which nothing has run or changed."""
+
+
+def refusal(reason: str, runs_op_by_op: bool = False, where: tuple[Any, ...] = ()) -> CaptureError:
+    file, line = where or user_line()
+    return (NoGraph if runs_op_by_op else CaptureError)(f"{file}:{line}: {reason}")
 
 
 @contextmanager

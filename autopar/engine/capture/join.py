@@ -17,8 +17,8 @@ from ..ir.primitives.shape import full, reshape
 from ..ir.types import BOOL, INT64, TensorType, is_float
 from .convert import convert
 from .locations import UNBOUND
-from .state import Variable, is_number, number_dtype, peek, read
-from .tracing import Identity
+from .signatures import Identity
+from .state import Variable, is_number, number_dtype, peek, read, traced_float_dtype
 from .trees import children, map_leaves, rebuild
 
 UNUSED: Any = object()
@@ -161,6 +161,8 @@ def _type(item: Any) -> TensorType:
         return peek(item).type
     if isinstance(item, Slot | Value):
         return item.type
+    if type(item) is float:
+        return TensorType((), traced_float_dtype())
     return TensorType((), item.dtype if isinstance(item, np.generic) else number_dtype(item))
 
 

@@ -1,20 +1,20 @@
-"""Side-effect tracking: the mutable Python state that a path under a tensor condition can reach and change.
+"""Locations: the mutable parts of Python's state, and those that a path under a tensor condition can reach.
 
 Both paths of a branch are traced, though only one will run. So the first one's changes must be rolled back before the
 second, and afterwards be joined or rejected: a list that grew would be silently wrong.
 """
 
 import functools
-import sys
-import zlib
+import operator
+import random
 from collections import deque
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from types import BuiltinMethodType, CellType, CodeType, FunctionType, MethodType, ModuleType, SimpleNamespace
 from typing import Any
 
 import numpy as np
 
-from .source import is_users_file
+from .source import is_users_class, is_users_file, is_users_module, module_of
 from .state import Variable
 
 UNBOUND: Any = type("Unbound", (), {"__repr__": lambda self: "no value"})()
@@ -22,7 +22,18 @@ UNBOUND: Any = type("Unbound", (), {"__repr__": lambda self: "no value"})()
 _ENGINE = __name__.rsplit(".", 2)[0]
 _PACKAGE = __name__.partition(".")[0] + "."
 _LARGEST_ARRAY = 1 << 20
-"""In bytes. Larger NumPy arrays would take too long to hash at every branch."""
+"""In bytes. Larger NumPy arrays would take too long to copy at every branch."""
+
+
+def is_same(old: Any, new: Any) -> bool:
+    """Whether they are one object, or immutable and equal in type and value."""
+    if old is new or type(old) is not type(new):
+        return old is new
+    if isinstance(old, tuple):
+        return len(old) == len(new) and all(map(is_same, old, new))
+    if isinstance(old, float | complex | np.number):
+        return repr(old) == repr(new)  # which tells -0.0 from 0.0, and NaN from nothing else
+    return isinstance(old, int | str | bytes | range) and old == new
 
 
 class Location:
@@ -40,7 +51,7 @@ class Location:
         raise NotImplementedError
 
     def same(self, before: Any, after: Any) -> bool:
-        return before is after
+        return is_same(before, after)
 
     def inside(self) -> Iterable[tuple[str, Any]]:
         return [(self.name, self.get())]
@@ -80,7 +91,7 @@ class Global(Location):
         return super().__eq__(other) and other.name == self.name
 
 
-class _List(Location):
+class ListItems(Location):
     def get(self) -> list[Any]:
         return list(self.holder)
 
@@ -89,17 +100,21 @@ class _List(Location):
         self.holder.extend(content)
 
     def same(self, before: Any, after: Any) -> bool:
-        return len(before) == len(after) and all(old is new for old, new in zip(before, after, strict=True))
+        return len(before) == len(after) and all(map(is_same, before, after))
 
     def inside(self) -> Iterable[tuple[str, Any]]:
         return ((f"{self.name}[...]", item) for item in self.holder)
 
 
-class _Set(_List):
+class SetItems(ListItems):
     can_join = False
 
+    def set(self, content: list[Any]) -> None:
+        self.holder.clear()
+        self.holder.update(content)
 
-class _Dict(Location):
+
+class DictItems(Location):
     def get(self) -> dict[Any, Any]:
         return dict(self.holder)
 
@@ -108,13 +123,13 @@ class _Dict(Location):
         self.holder.update(content)
 
     def same(self, before: Any, after: Any) -> bool:
-        return before.keys() == after.keys() and all(before[key] is after[key] for key in before)
+        return list(before) == list(after) and all(map(is_same, before.values(), after.values()))
 
     def inside(self) -> Iterable[tuple[str, Any]]:
         return ((f"{self.name}[...]", item) for item in self.holder.values())
 
 
-class _Attributes(_Dict):
+class _Attributes(DictItems):
     """The attributes of an object or a class. It outlives the graph, so it can't be left holding a traced value."""
 
     can_join = False
@@ -128,17 +143,121 @@ class _Attributes(_Dict):
         yield from ((f"{self.name}.{key}", item) for key, item in self.get().items() if key != "__builtins__")
 
 
-class _Array(Location):
-    can_join = False
+class Namespace(DictItems):
+    """The wanted attributes of an object, or the wanted globals in a module's dict."""
 
-    def get(self) -> int:
-        return zlib.crc32(self.holder.tobytes())
+    def __init__(
+        self, holder: Any, name: str, is_wanted: Callable[[str], bool], is_closed: bool = False
+    ) -> None:
+        """With `is_closed`, a key that appears later doesn't matter to what was traced without it."""
+        super().__init__(holder, name)
+        self.is_wanted, self.is_closed = is_wanted, is_closed
+        self.mapping = holder if type(holder) is dict else vars(holder)
+
+    def get(self) -> dict[Any, Any]:
+        return {key: item for key, item in list(self.mapping.items()) if self.is_wanted(key)}
 
     def same(self, before: Any, after: Any) -> bool:
-        return before == after
+        return before.keys() == after.keys() and all(is_same(before[key], after[key]) for key in before)
+
+    def entry(self, key: str) -> Location:
+        name = f"{self.name}.{key}".lstrip(".")
+        return (
+            Attribute(self.holder, key, name)
+            if isinstance(self.holder, type)
+            else Item(self.mapping, key, name)
+        )
+
+
+class Item(Location):
+    """One item of a list or dict."""
+
+    def __init__(self, holder: Any, key: Any, name: str) -> None:
+        super().__init__(holder, name)
+        self.key = key
+
+    def get(self) -> Any:
+        has_it = self.key in self.holder if isinstance(self.holder, dict) else self.key < len(self.holder)
+        return self.holder[self.key] if has_it else UNBOUND
+
+    def set(self, content: Any) -> None:
+        if content is not UNBOUND:
+            self.holder[self.key] = content
+        elif self.get() is not UNBOUND:
+            del self.holder[self.key]
+
+    def __hash__(self) -> int:
+        return hash((id(self.holder), self.key))
+
+    def __eq__(self, other: Any) -> bool:
+        return super().__eq__(other) and other.key == self.key
+
+
+class Attribute(Item):
+    """One attribute of a class, or one slot of an object."""
+
+    def get(self) -> Any:
+        if isinstance(self.holder, type):
+            return vars(self.holder).get(self.key, UNBOUND)
+        return getattr(self.holder, self.key, UNBOUND)
+
+    def set(self, content: Any) -> None:
+        if content is not UNBOUND:
+            setattr(self.holder, self.key, content)
+        elif self.get() is not UNBOUND:
+            delattr(self.holder, self.key)
+
+
+class ContextValue(Location):
+    def get(self) -> Any:
+        return self.holder.get(UNBOUND)
+
+    def set(self, content: Any) -> None:
+        self.holder.set(content)
+
+
+class ArrayCopy(Location):
+    """A NumPy array's elements."""
+
+    can_join = False
+
+    @staticmethod
+    def can_change(array: Any) -> bool:
+        while isinstance(array, np.ndarray) and not array.flags.writeable:
+            array = array.base
+        return isinstance(array, np.ndarray)
+
+    def get(self) -> bytes:
+        return self.holder.tobytes()
+
+    def set(self, content: bytes) -> None:
+        self.holder[...] = np.frombuffer(content, self.holder.dtype).reshape(self.holder.shape)
+
+    same = staticmethod(operator.eq)
 
     def inside(self) -> Iterable[tuple[str, Any]]:
         return ()
+
+
+class RandomState(Location):
+    """The state of one of Python's or NumPy's random generators."""
+
+    def __init__(self, holder: Any, name: str) -> None:
+        super().__init__(getattr(holder, "bit_generator", getattr(holder, "_bit_generator", holder)), name)
+
+    def get(self) -> Any:
+        return self.holder.getstate() if isinstance(self.holder, random.Random) else self.holder.state
+
+    def set(self, content: Any) -> None:
+        if isinstance(self.holder, random.Random):
+            self.holder.setstate(content)
+        else:
+            self.holder.state = content
+
+    def same(self, before: Any, after: Any) -> bool:
+        if isinstance(before, dict):
+            return all(self.same(before[key], after[key]) for key in before)
+        return np.array_equal(before, after) if isinstance(before, np.ndarray) else before == after
 
 
 def codes_in(code: CodeType) -> Iterator[CodeType]:
@@ -203,28 +322,30 @@ def _locations_in(item: Any, name: str) -> Iterable[Location]:
             *cells_of(item),
             *(Global(item.__globals__, used) for code in codes for used in code.co_names),
         ]
-    for kind, location in ((list | deque, _List), (dict, _Dict), (set, _Set)):
+    for kind, location in ((list | deque, ListItems), (dict, DictItems), (set, SetItems)):
         if isinstance(item, kind):
             return [location(item, name)]
     if isinstance(item, np.ndarray):
-        return [_Array(item, name)] if item.nbytes <= _LARGEST_ARRAY else []
+        return [ArrayCopy(item, name)] if item.nbytes <= _LARGEST_ARRAY else []
     return [_Attributes(item, name)] if _has_users_state(item) else []
 
 
 def _has_users_state(item: Any) -> bool:
-    """Whether to track the object. Those of other libraries, such as loggers, change in ways that don't matter."""
     if isinstance(item, ModuleType):
-        return _is_users_module(item.__name__)
+        return is_users_module(item.__name__)
     if isinstance(item, type):
-        return _is_users_module(item.__module__)
-    modules = [kind.__module__ for kind in type(item).__mro__]
+        return is_users_class(item)
+    modules = map(module_of, type(item).__mro__)
     is_cell_or_op = any(module.startswith(_PACKAGE) and not module.startswith(_ENGINE) for module in modules)
     return hasattr(item, "__dict__") and (
-        is_cell_or_op or isinstance(item, SimpleNamespace) or _is_users_module(modules[0])
+        is_cell_or_op or isinstance(item, SimpleNamespace) or is_users_class(type(item))
     )
 
 
-@functools.cache
-def _is_users_module(name: str) -> bool:
-    file = getattr(sys.modules.get(name), "__file__", None) or ""
-    return name not in sys.builtin_module_names and is_users_file(file) and "site-packages" not in file
+def is_beyond_snapshots(location: Location) -> bool:
+    """Whether `snapshot` leaves out Locations of its kind, which are then compared only around outermost conditions."""
+    if isinstance(location, Namespace):
+        return not location.is_closed and not _has_users_state(location.holder)
+    if isinstance(location, ArrayCopy):
+        return location.holder.nbytes > _LARGEST_ARRAY
+    return isinstance(location, Attribute | ContextValue)

@@ -12,13 +12,14 @@ from ..ir.primitives.elementwise import cast
 from ..ir.primitives.indexing import CheckIndices
 from ..ir.primitives.markers import StopGradient
 from ..ir.primitives.shape import reshape
-from ..ir.types import FLOAT32, INT64
+from ..ir.types import INT64
 from .control import TensorRange, branch_on, for_, is_conditional, is_traced, not_, switch, truth, while_
 from .convert import convert
 from .errors import refusal
+from .impure import impure_call
 from .paths import DELIBERATE
 from .printing import show
-from .state import Variable, as_number, is_number, peek, read
+from .state import Variable, as_number, is_number, peek, read, traced_float_dtype
 
 __all__ = [
     "and_",
@@ -73,18 +74,19 @@ def deliberate(error: Any) -> Any:
 
 
 def callee(function: Any) -> Any:
-    return _BUILTINS.get(id(function)) or convert(function)
+    return _BUILTINS.get(id(function)) or impure_call(function) or convert(function)
 
 
 def _range(*bounds: Any) -> range | TensorRange:
     if not any(map(is_traced, bounds)):
         return range(*bounds)
-    scalars = [_number(int, INT64, bound) for bound in bounds]
+    scalars = [_number(int, bound) for bound in bounds]
     return TensorRange(0, scalars[0], 1) if len(scalars) == 1 else TensorRange(*[*scalars, 1][:3])
 
 
-def _number(kind: type, dtype: np.dtype, *args: Any, **kwargs: Any) -> Any:
+def _number(kind: type, *args: Any, **kwargs: Any) -> Any:
     if args and is_traced(args[0]):
+        dtype = INT64 if kind is int else traced_float_dtype()
         return as_number(args[0], StopGradient()(reshape(cast(read(args[0]), dtype), ())))
     return kind(*args, **kwargs)
 
@@ -125,8 +127,8 @@ _BUILTINS: dict[int, Callable[..., Any]] = {
     id(all): lambda items: not_(_any(map(not_, items))),
     id(any): _any,
     id(bool): lambda item=False: truth(item) if is_traced(item) else bool(item),
-    id(float): functools.partial(_number, float, FLOAT32),
-    id(int): functools.partial(_number, int, INT64),
+    id(float): functools.partial(_number, float),
+    id(int): functools.partial(_number, int),
     id(isinstance): _isinstance,
     id(map): lambda function, *iterables: map(callee(function), *iterables),
     id(max): functools.partial(_extreme, max, operator.gt),

@@ -64,10 +64,7 @@ class Path:
         for location, old in self.before.items():
             if not location.same(old, new := location.get()):
                 if not location.can_join:
-                    raise refusal(
-                        f"'{location.name}' is changed under a condition that depends on a tensor, but Python's "
-                        "objects can't change while a graph runs. Keep the value in a local variable or a Parameter."
-                    )
+                    raise changed_under_a_condition(location)
                 self.changes[location] = new
                 location.set(old)
         self.changes |= {
@@ -106,6 +103,13 @@ class Path:
             return [
                 value for location in templates for value in extract(templates[location], contents[location])
             ]
+
+
+def changed_under_a_condition(location: Location) -> Exception:
+    return refusal(
+        f"'{location.name}' is changed under a condition that depends on a tensor, but Python's "
+        "objects can't change while a graph runs. Keep the value in a local variable or a Parameter."
+    )
 
 
 def joined(location: Location, a: Any, b: Any, may_choose: bool = False) -> Any:

@@ -314,4 +314,9 @@ def _name_bound(node: ast.AST) -> str | None:
             return alias or name.partition(".")[0]
         case ast.MatchMapping(rest=name):
             return name
-    return getattr(node, "name", None)
+    name = getattr(node, "name", None)  # a `type` statement's is a Name, which is visited in turn
+    return (
+        name
+        if isinstance(name, str) and not type(node).__name__.startswith(("TypeVar", "ParamSpec"))
+        else None
+    )

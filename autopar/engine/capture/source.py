@@ -5,14 +5,18 @@ import copy
 import dis
 import functools
 import linecache
+import sys
 import sysconfig
 from collections.abc import Iterator
 from pathlib import PurePath
-from types import CodeType
+from types import CodeType, FunctionType, ModuleType
+from typing import Any
 
 from ..ir.origin import is_library_file
 
 Function = ast.FunctionDef | ast.Lambda
+
+_HEAP_TYPE = 1 << 9
 
 
 @functools.cache
@@ -22,6 +26,36 @@ def is_users_file(path: str) -> bool:
     if "site-packages" in parts:
         return not is_library_file(path) and parts[parts.index("site-packages") + 1] not in ("numpy", "scipy")
     return not (is_library_file(path) or path.startswith((sysconfig.get_path("stdlib"), "<frozen")))
+
+
+def is_users_code(file: str, space: dict[str, Any]) -> bool:
+    """Whether the state of a module with these globals is the user's: if it is installed, when it uses autopar."""
+    if "site-packages" not in file or not is_users_file(file):
+        return is_users_file(file)
+    homes = (
+        item.__name__ if isinstance(item, ModuleType) else module_of(item)
+        for item in list(space.values())
+        if issubclass(type(item), ModuleType | type | FunctionType)
+    )
+    return any(home.partition(".")[0] == __name__.partition(".")[0] for home in homes)
+
+
+@functools.lru_cache(maxsize=1024)
+def is_users_module(name: str) -> bool:
+    space = getattr(sys.modules.get(name), "__dict__", {})
+    file = space.get("__file__") or ""
+    return (bool(file) or name not in sys.builtin_module_names) and is_users_code(file, space)
+
+
+def is_users_class(kind: type) -> bool:
+    module = module_of(kind)
+    if module in ("builtins", "types", "abc"):  # as a class claims that `exec` or a factory made
+        return bool(kind.__flags__ & _HEAP_TYPE) and kind.__name__ not in vars(sys.modules[module])
+    return is_users_module(module)
+
+
+def module_of(definition: Any) -> str:
+    return str(getattr(definition, "__module__", "builtins"))
 
 
 def definition(code: CodeType) -> tuple[Function, str | None] | None:

@@ -66,6 +66,15 @@ class Scope:
         """In the root: the guards, each of which observes one thing outside the graph that the graph depends on."""
         self.lost: dict[str, str] = {}
         """In the root: the reason for each Python variable that tensor control flow left unbound."""
+        self.asks_for_graph: Callable[[], bool] = bool
+        """In the root: whether the user asked for a graph, which makes a Python random draw a constant."""
+        self.constant_draw: tuple[Any, ...] = ()
+        """In the root: the file and line of such a draw."""
+        self.float_dtype = FLOAT32
+        """In the root: the dtype of traced Python floats. It is float64 in a graph that computes in that."""
+        self.has_traced_floats = False
+        self.watched: list[Any] = []
+        """In the root: Locations that no path may change, besides those in its snapshot."""
 
     def __enter__(self) -> Scope:
         self._token = _current.set(self)
@@ -82,6 +91,13 @@ def is_number(item: Any) -> bool:
 def number_dtype(number: float) -> np.dtype:
     """The dtype of a Python number where no tensor gives it one."""
     return FLOAT32 if isinstance(number, float) else BOOL if isinstance(number, bool) else INT64
+
+
+def traced_float_dtype() -> np.dtype:
+    """The dtype of a Python float that a tensor decides."""
+    root = current_scope().root
+    root.has_traced_floats = True
+    return root.float_dtype
 
 
 def as_number(like: Variable, value: Value) -> Any:

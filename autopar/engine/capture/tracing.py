@@ -1,16 +1,47 @@
-"""Tracing a function into a graph, once for each signature of its arguments."""
+"""Tracing a function into a graph, with the guards under which it is valid and the effects that go with it.
 
-import operator
-from collections.abc import Callable, Hashable, Sequence
-from dataclasses import dataclass
+A trace leaves Python's state as it found it. If the function changed some, the trace is repeated with the tensors
+there as the graph's state, and the function is called again to tell a change that settles from one that doesn't.
+"""
+
+import functools
+import warnings
+from collections.abc import Callable, Sequence
+from contextlib import ExitStack
+from dataclasses import dataclass, field
 from typing import Any
+
+import numpy as np
 
 from ..ir.builder import Builder
 from ..ir.graph import Graph, Value
-from ..ir.types import TensorType
-from .errors import explaining_lost_variables
+from ..ir.origin import user_line
+from ..ir.types import FLOAT32, FLOAT64, TensorType
+from .changes import Change, Unadvanced, changes_since, first_change, restore
+from .effects import Alias, Effects, Held, Store, Template, held_in, template_of
+from .errors import FROM_TRACING, explaining_lost_variables, refusal
+from .guards import Guards
+from .impure import DRAWS
+from .locations import (
+    ArrayCopy,
+    Cell,
+    DictItems,
+    Item,
+    ListItems,
+    Location,
+    Namespace,
+    RandomState,
+    is_beyond_snapshots,
+)
+from .reach import Reach
+from .signatures import Identity, signature
 from .state import Scope, Variable, peek, read
-from .trees import children, leaves, map_leaves, with_leaves
+from .trees import containers, inputs_of, leaves, map_leaves, with_leaves
+
+__all__ = ["Captured", "capture", "inputs_of", "signature"]
+
+_CALLS_TO_SETTLE = 2
+"""How many more calls may change Python's state, as filling a cache does, before that counts as endless."""
 
 
 @dataclass(frozen=True)
@@ -18,68 +49,285 @@ class Captured:
     graph: Graph
     variables: tuple[Variable, ...]
     """The variables behind `graph.state`."""
-    template: Any
-    """What the function returned, with blank tensors where the graph's outputs go."""
-    guards: tuple[Callable[[], Any], ...]
-    seen: list[Any]
-    """The guards' values when tracing ended."""
+    template: Template
+    """What the function returned."""
+    wrap: Callable[[Value], Variable]
+    guards: Guards
+    held: Sequence[Held]
+    effects: Effects | None
 
     def is_current(self) -> bool:
-        """Whether all guards hold: everything that tracing read from outside the arguments is unchanged."""
-        return list(map(operator.call, self.guards)) == self.seen
+        """Whether all that tracing read from outside the arguments is unchanged. If so, loads the held tensors."""
+        if not self.guards.hold():
+            return False
+        for held in self.held:
+            held._value = peek(held.find())
+        return True
 
     def results(self, outputs: Sequence[Value]) -> Any:
-        """What the function returns when the graph gives `outputs`."""
-        if isinstance(self.template, Variable):
-            return self.template._like(outputs[0])
-        remaining = iter(outputs)
-        return map_leaves(lambda blank: blank._like(next(remaining)), self.template)
+        """What the function returns when the graph gives `outputs`. With effects: a tensor for each, for `finish`."""
+        tensors = list(map(self.wrap, outputs))
+        return tensors if self.effects else self.template(tensors)
+
+    def finish(self, results: Any, targets: Sequence[Variable], arguments: Any) -> Any:
+        """Carry out the effects, and give what the function returns."""
+        assert self.effects
+        self.effects.carry_out(results, targets, arguments)
+        return self.template(results)
 
 
-def inputs_of(arguments: Any) -> list[Variable]:
-    """The arguments that are the graph's inputs. A Parameter isn't: it is passed by reference."""
-    return [leaf for leaf in leaves(arguments) if not leaf._persistent]
+@dataclass
+class _Lessons:
+    """What earlier traces of the same call found."""
 
-
-def signature(arguments: Any) -> Any:
-    """Cache key, equal for calls that can share a graph: tensors count by type, and anything else by value."""
-    if isinstance(arguments, Variable):
-        return Identity(arguments) if arguments._persistent else peek(arguments).type
-    if (items := children(arguments)) is not None:
-        return (tuple(arguments) if isinstance(arguments, dict) else type(arguments), *map(signature, items))
-    if isinstance(arguments, slice | float):
-        return repr(arguments)
-    return (type(arguments), arguments) if isinstance(arguments, Hashable) else Identity(arguments)
+    replaced: list[Location] = field(default_factory=list)
+    """Where the function puts new tensors in the places of old ones."""
+    written: list[Variable] = field(default_factory=list)
+    """The plain tensors from outside that it writes to."""
+    float_dtype: np.dtype = FLOAT32
 
 
 def capture(
     function: Callable[..., Any], args: Sequence[Any], kwargs: dict[str, Any], types: Sequence[TensorType]
 ) -> Captured:
     """Trace `function`, with tensors of the given types in the places of `inputs_of((args, kwargs))`."""
-    with Builder() as builder, Scope(builder) as scope:
-        inputs = [builder.input(type, f"input{index}") for index, type in enumerate(types)]
-        remaining = iter(inputs)
-        args, kwargs = map_leaves(
-            lambda leaf: leaf if leaf._persistent else leaf._like(next(remaining)), (args, kwargs)
+    lessons = _Lessons()
+    try:
+        while (captured := _Trace(function, lessons).run((args, kwargs), types)) is None:
+            pass
+    except Exception as error:
+        vars(error)[FROM_TRACING] = True
+        raise
+    return captured
+
+
+class _Trace:
+    def __init__(self, function: Callable[..., Any], lessons: _Lessons) -> None:
+        self.function, self.lessons = function, lessons
+        self.builder = Builder()
+        self.scope = Scope(self.builder)
+        self.scope.float_dtype = lessons.float_dtype
+        self.undo = ExitStack()
+        self.sources: dict[Variable, tuple[int | Held, Value]] = {}
+        """For each tensor that stands for one from outside: where that is, and its Value when the call begins."""
+        self.copies: set[int] = set()
+        """The ids of the containers that stand for those around such tensors."""
+        self.exempt: set[Location] = set()
+        self.outputs: list[Variable] = []
+        self.draws: list[Change] = []
+        """The draws that are constants of the graph."""
+
+    def run(self, arguments: Any, types: Sequence[TensorType]) -> Captured | None:
+        """The result, or None if there was something to learn, so that the call must be traced again."""
+        with self.builder, self.scope, self.undo:
+            inputs = [self.builder.input(type, f"input{index}") for index, type in enumerate(types)]
+            remaining = iter(inputs)
+            self.arguments = map_leaves(
+                lambda leaf: leaf if leaf._persistent else leaf._like(next(remaining)), arguments
+            )
+            self.sources |= zip(inputs_of(self.arguments), enumerate(inputs), strict=True)
+            passed = {id(container): place for place, container in enumerate(containers(self.arguments))}
+            held = self._hold_tensors()
+            reach = self._reach_without_iterators()
+            self.undo.callback(restore, reach.contents)
+            self.scope.watched = list(filter(is_beyond_snapshots, reach.contents))
+            returned = self._call()
+            changes = changes_since(reach.contents)
+            if self._learns(changes, reach, passed, inputs):
+                return None
+            self.outputs += leaves(returned)
+            existing = reach.objects.keys() - passed.keys() - self.copies
+            template = template_of(returned, self._output_for, existing - set(map(id, containers(returned))))
+            stores = [self._store(change, passed, existing) for change in changes]
+            stored = {id(tensor) for change in changes for tensor in leaves(change.new)}
+            aliases = self._aliases(stored)
+            outputs, variables = list(map(read, self.outputs)), tuple(self.scope.state)
+            state = list(self.scope.state.values())
+            graph = self.builder.finish(inputs, outputs, state, list(map(read, variables)))
+            observers = dict(self.scope.guards)
+            self._require_settling(changes)
+        for draw in self.draws:
+            draw.location.set(draw.new)
+        drawn = {draw.location for draw in self.draws}
+        stores = [store for store in stores if store.location not in drawn]
+        constants = [key for key in observers if isinstance(key, Variable)]
+        guarded = {
+            location: content
+            for location, content in reach.contents.items()
+            if id(location.holder) not in passed and id(location.holder) not in self.copies
+            if not isinstance(location, RandomState) or any(store.location == location for store in stores)
+        }
+        arrays = [ArrayCopy(peek(tensor).data, "") for tensor in constants]
+        guarded |= {array: array.get() for array in arrays if ArrayCopy.can_change(array.holder)}
+        if self.scope.constant_draw:
+            observers["draws"] = self.scope.asks_for_graph
+        return Captured(
+            graph,
+            variables,
+            template,
+            self.outputs[0]._like(Value(outputs[0].type))._like if outputs else Variable,
+            Guards(guarded, self.exempt, list(observers.values())),
+            held,
+            Effects(stores, aliases, held, constants) if stores or aliases else None,
         )
-        with explaining_lost_variables(scope):
-            returned = function(*args, **kwargs)
-        outputs = [read(leaf) for leaf in leaves(returned)]
-        variables = tuple(scope.state)
-        graph = builder.finish(inputs, outputs, list(scope.state.values()), list(map(read, variables)))
-    blanks = (leaf._like(Value(value.type)) for leaf, value in zip(leaves(returned), outputs, strict=True))
-    guards = tuple(scope.guards.values())
-    return Captured(graph, variables, with_leaves(returned, blanks), guards, [guard() for guard in guards])
+
+    def _call(self) -> Any:
+        args, kwargs = self.arguments
+        with explaining_lost_variables(self.scope):
+            return self.function(*args, **kwargs)
+
+    def _replace(self, location: Location, content: Any, observer: Callable[[Any], Any]) -> None:
+        """Let the trace see other content in the Location, and guard only on what `observer` makes of the real one."""
+        self.undo.callback(location.set, location.get())
+        location.set(content)
+        self.exempt.add(location)
+        self.scope.guards[location] = lambda: observer(location.get())
+
+    def _hold_tensors(self) -> list[Held]:
+        """Make the tensors that the function replaces or writes to state, so that one graph serves every call."""
+        found: list[Held] = []
+        for location in self.lessons.replaced:
+            content, own = location.get(), list(held_in(location))
+            stand_ins = [held.find()._like(read(held)) for held in own]
+            self.sources |= {new: (held, peek(new)) for new, held in zip(stand_ins, own, strict=True)}
+            remaining = iter(stand_ins)
+            content = with_leaves(
+                content, [leaf if leaf._persistent else next(remaining) for leaf in leaves(content)]
+            )
+            self.copies.update(map(id, containers(content)))
+            self._replace(location, content, signature)
+            found += own
+        for tensor in self.lessons.written:
+            found.append(held := Held(functools.partial(_itself, tensor), "a tensor"))
+            self.scope.writes[tensor] = read(held)
+            self.sources[tensor] = held, peek(tensor)
+            self.scope.guards[Identity(tensor)] = functools.partial(signature, tensor)
+        return found
+
+    def _reach_without_iterators(self) -> Reach:
+        reach = Reach(self.function, self.arguments)
+        if not reach.iterators:
+            return reach
+        for location, content in reach.contents.items():
+            for part in _parts(location, content):
+                if name := reach.iterators.get(id(part.get())):
+                    self._replace(part, Unadvanced(name), type)
+        reach = Reach(self.function, self.arguments)
+        for name in reach.iterators.values():  # in a tuple or a bound method, where nothing can stand in
+            next(Unadvanced(name))
+        return reach
+
+    def _learns(
+        self, changes: list[Change], reach: Reach, passed: dict[int, int], inputs: list[Value]
+    ) -> bool:
+        lessons, is_new = self.lessons, False
+        for location, old, _ in changes:
+            if id(location.holder) in passed or location in lessons.replaced:
+                continue
+            if id(location.holder) in self.copies:
+                raise refusal(
+                    f"'{location.name}' is both changed in place and replaced, which a graph can't follow. Do one.",
+                    runs_op_by_op=True,
+                )
+            if reach.is_only_written(location):
+                self.exempt.add(location)
+            elif inputs_of(old):
+                lessons.replaced.append(location)
+                is_new = True
+        for tensor, value in self.scope.writes.items() if not is_new else ():
+            is_outside = not (tensor._persistent or self._made(tensor) or tensor in self.sources)
+            if is_outside and value is not tensor._value:
+                lessons.written.append(tensor)
+                is_new = True
+        if self.scope.has_traced_floats and lessons.float_dtype != FLOAT64:
+            used = (value for node in self.builder.nodes for value in node.inputs)
+            if any(value.dtype == FLOAT64 for value in (*inputs, *self.scope.state.values(), *used)):
+                lessons.float_dtype, is_new = FLOAT64, True
+        return is_new
+
+    def _made(self, tensor: Variable) -> bool:
+        return tensor._home is not None and tensor._home.root is self.scope
+
+    def _output_for(self, tensor: Variable) -> int | None:
+        """The tensor's place among the outputs, or None if it can be stored as it is."""
+        if id(tensor) not in self._places:
+            is_computed = self._made(tensor) and not tensor._persistent
+            if tensor._persistent and self._made(tensor) and peek(tensor).data is None:
+                raise refusal(
+                    "a Parameter is made from a computed tensor, which a graph can't do. Make it in __init__.",
+                    runs_op_by_op=True,
+                )
+            if not is_computed and tensor not in self.sources:
+                return None
+            self._places[id(tensor)] = len(self.outputs)
+            self.outputs.append(tensor)
+        return self._places[id(tensor)]
+
+    @functools.cached_property
+    def _places(self) -> dict[int, int]:
+        return {id(tensor): place for place, tensor in enumerate(self.outputs)}
+
+    def _store(self, change: Change, passed: dict[int, int], existing: set[int]) -> Store:
+        def output_for(tensor: Variable) -> int | None:
+            return self._output_for(tensor) if self._made(tensor) or tensor in self.sources else None
+
+        template = template_of(change.new, output_for, existing)
+        return Store(change.location, template, passed.get(id(change.location.holder)))
+
+    def _aliases(self, stored: set[int]) -> list[Alias]:
+        """One for each tensor from outside that the function wrote to or stored."""
+        found = []
+        for tensor, (source, value) in self.sources.items():
+            is_written = peek(tensor) is not value
+            if is_written or id(tensor) in stored:
+                place = self._output_for(tensor)
+                assert place is not None
+                found.append(Alias(place, source, is_written))
+        return found
+
+    def _require_settling(self, first: list[Change]) -> None:
+        """Refuse a function that would need another graph at every call."""
+        changes, freezes = first, self.scope.asks_for_graph()
+        for _ in range(_CALLS_TO_SETTLE):
+            if all(change.is_of_data for change in changes):
+                break
+            contents = Reach(self.function, self.arguments).contents
+            self.undo.callback(restore, contents)
+            self.builder.nodes.clear()
+            self._call()
+            changes = changes_since(contents)
+        endless = [change.location for change in changes if not change.is_of_data]
+        draws = [location for location in endless if isinstance(location, RandomState)]
+        if culprits := [location for location in endless if location not in draws] if freezes else endless:
+            location, *where = first_change(culprits, self._call) or (culprits[0], *user_line())
+            raise refusal(_why_endless(location), runs_op_by_op=True, where=tuple(where))
+        if draws:
+            self.draws = [change for change in first if isinstance(change.location, RandomState)]
+            _, *where = first_change(draws, self._call) or (draws[0], *user_line())
+            self.scope.constant_draw = tuple(where)
+        if self.scope.constant_draw:
+            file, line = self.scope.constant_draw
+            message = f"{file}:{line}: in a graph, a Python random draw is a constant. Draw with ops, as in ops.rand."
+            warnings.warn_explicit(message, UserWarning, file, line)
 
 
-class Identity:
-    """A key that compares by an object's identity, and keeps its id from being reused."""
+def _itself(tensor: Variable) -> Variable:
+    return tensor
 
-    def __init__(self, target: Any) -> None:
-        self.target = target
 
-    def __hash__(self) -> int:
-        return id(self.target)
+def _parts(location: Location, content: Any) -> list[Location]:
+    if isinstance(location, Namespace):
+        return list(map(location.entry, content))
+    if isinstance(location, DictItems | ListItems) and isinstance(location.holder, dict | list):
+        keys = content if isinstance(content, dict) else range(len(content))
+        return [Item(location.holder, key, location.name) for key in keys]
+    return [location] if isinstance(location, Cell | Item) else []
 
-    def __eq__(self, other: object) -> bool:
-        return isinstance(other, Identity) and self.target is other.target
+
+def _why_endless(location: Location) -> str:
+    if isinstance(location, RandomState):
+        return DRAWS
+    return (
+        f"'{location.name}' changes at each call, which a graph can't do. "
+        "Keep it in a Parameter or a Tensor of one shape, or change it outside."
+    )

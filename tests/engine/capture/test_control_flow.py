@@ -319,16 +319,10 @@ def test_a_loops_gradient_runs_its_body_a_fixed_number_of_times_a_trip():
     assert 200 <= len(runs) <= 3 * 200
 
 
-def test_the_graph_is_built_once_for_all_paths():
-    traces = []
-
-    @jit
-    def function(x, n):
-        traces.append(1)
-        return while_with_jumps(x, n)
-
+def test_the_graph_is_built_once_for_all_paths(graphs):
+    function = jit(lambda x, n: while_with_jumps(x, n))
     assert len({float(function(*inputs(*point))) for point in POINTS}) > 3
-    assert len(traces) == 1
+    assert len(graphs) == 1
 
 
 class Counter(nn.Cell):

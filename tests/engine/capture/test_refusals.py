@@ -45,6 +45,15 @@ def attribute_set(x):
     return x * box.scale
 
 
+large = np.zeros(1 << 18)
+
+
+def large_array_changed(x):
+    if x > 0:  # here
+        large[0] = 1
+    return x * large[0]
+
+
 def global_set(x):
     global total
     if x > 0:  # here
@@ -136,6 +145,7 @@ def value_read(x):
         (attribute_set, "'box' is changed"),
         (global_set, "'total' is changed"),
         (array_changed, "'counts' is changed"),
+        (large_array_changed, "'large' is changed"),
         (iterator_advanced, "iterator"),
         (
             shapes_differ,
@@ -175,22 +185,18 @@ def test_a_write_in_the_gradient_of_a_branch_is_refused():
         grad(lambda x: noted(x) if x > 0 else x)(Tensor(1.0))
 
 
-def test_counting_calls_in_an_attribute_warns():
-    class Counting(nn.Cell):
-        def __init__(self):
-            super().__init__()
-            self.calls = 0
-
-        def construct(self, x):
-            self.calls += 1
-            return x * self.calls
-
-    with pytest.warns(UserWarning, match="'calls' changes once.*Parameter"):
-        Counting()(Tensor(1.0))
-
-
 def test_a_power_of_ints_that_would_be_a_float_is_refused_when_it_happens():
     power = jit(lambda n: 2 ** int(n))
     assert int(power(Tensor(3))) == 8
     with pytest.raises(RuntimeError, match=r"test_refusals.py:\d+: .*Make its base a float"):
         power(Tensor(-3))
+
+
+@pytest.mark.parametrize("function", [appended, attribute_set, iterator_advanced, shapes_differ, value_read])
+def test_what_a_graph_refuses_runs_op_by_op_unless_one_was_asked_for(function, default_mode):
+    net = nn.Cell()
+    net.construct = function
+    with pytest.warns(UserWarning, match=r"test_refusals.py:\d+: .*op by op") as warned:
+        for x in (1.0, -1.0):
+            np.testing.assert_array_equal(net(Tensor(x)), function(Tensor(x)))
+    assert len(warned) == 1

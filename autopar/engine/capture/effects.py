@@ -1,0 +1,129 @@
+"""Effects: what a compiled call does outside its graph, to its arguments and to the objects that it can reach.
+
+Each tensor that the call leaves somewhere is one more output of the graph, and is stored after the run.
+"""
+
+import copy
+from collections.abc import Callable, Collection, Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from ..ir.graph import Value
+from .errors import refusal
+from .locations import Location, tensors_held_by
+from .state import Variable, peek, write
+from .trees import children, containers, inputs_of, leaves, rebuild
+
+Outputs = Sequence[Variable]
+Template = Callable[[Outputs], Any]
+"""A function from the graph's outputs to a Python value that holds some of them."""
+
+
+class Held(Variable):
+    """A graph's state that is loaded, before each call, from a plain tensor that the call replaces or writes to."""
+
+    _persistent = True
+
+    def __init__(self, find: Callable[[], Variable], name: str) -> None:
+        self._value, self._home = peek(find()), None
+        self.find, self.name = find, name
+
+
+@dataclass(frozen=True)
+class Store:
+    location: Location
+    template: Template
+    argument: int | None
+    """If the Location is in a list or dict that was passed in, the place of that among `containers`."""
+
+
+@dataclass(frozen=True)
+class Alias:
+    """An output that is a tensor from outside: an input, by its place, or a held one."""
+
+    output: int
+    source: int | Held
+    is_written: bool
+
+
+@dataclass(frozen=True)
+class Effects:
+    stores: Sequence[Store]
+    aliases: Sequence[Alias]
+    held: Sequence[Held]
+    constants: Sequence[Variable]
+    """The tensors from outside whose values are part of the graph."""
+
+    def targets(self, arguments: Any, inputs: Sequence[Value]) -> list[Variable]:
+        """The tensor behind each alias, for a call of the graph that has those inputs. Refuses what it can't do."""
+        given = inputs_of(arguments)
+        targets = [
+            given[alias.source] if isinstance(alias.source, int) else alias.source.find()
+            for alias in self.aliases
+        ]
+        read = [id(tensor) for tensor in (*given, *(held.find() for held in self.held), *self.constants)]
+        for alias, target in zip(self.aliases, targets, strict=True):
+            if alias.is_written and read.count(id(target)) > 1:
+                raise refusal(
+                    "this call writes to a tensor that it also reaches in another way, which a graph can't follow. "
+                    "Pass a copy.",
+                    runs_op_by_op=True,
+                )
+            if (
+                alias.is_written
+                and isinstance(alias.source, int)
+                and peek(target).type != inputs[alias.source].type
+            ):
+                raise refusal(
+                    "this call writes to an argument of which each rank passed its own rows. "
+                    "Write to a copy, as in `x = x + y`, and return that."
+                )
+        return targets
+
+    def carry_out(self, outputs: list[Variable], targets: Sequence[Variable], arguments: Any) -> None:
+        """Make the writes and stores. An output that is a tensor from outside is replaced by that tensor."""
+        for alias, target in zip(self.aliases, targets, strict=True):
+            if alias.is_written:
+                write(target, peek(outputs[alias.output]))
+            if peek(target).type == peek(outputs[alias.output]).type:
+                outputs[alias.output] = target
+        passed = list(containers(arguments))
+        for store in self.stores:
+            location = store.location
+            if store.argument is not None:
+                location = copy.copy(location)
+                location.holder = passed[store.argument]
+            location.set(store.template(outputs))
+
+
+def template_of(
+    item: Any, output_for: Callable[[Variable], int | None], existing: Collection[int]
+) -> Template:
+    """How to make `item` anew. Objects whose ids are among the `existing` ones stay themselves."""
+    if isinstance(item, Variable):
+        index = output_for(item)
+        return (lambda outputs: item) if index is None else (lambda outputs: outputs[index])
+    if id(item) in existing:
+        return lambda outputs: item
+    if isinstance(item, np.ndarray | set):
+        original = item.copy()
+        return lambda outputs: original.copy()
+    if (items := children(item)) is not None:
+        parts = [template_of(part, output_for, existing) for part in items]
+        blank = rebuild(item, [None] * len(parts))
+        return lambda outputs: rebuild(blank, [part(outputs) for part in parts])
+    if any(tensor._home and peek(tensor).data is None for tensor in tensors_held_by(item)):
+        raise refusal(
+            f"a {type(item).__name__} that holds computed tensors can't leave a graph. Use a tuple, list or dict.",
+            runs_op_by_op=True,
+        )
+    return lambda outputs: item
+
+
+def held_in(location: Location) -> Iterator[Held]:
+    """State for each plain tensor in the Location."""
+    for place, leaf in enumerate(leaves(location.get())):
+        if not leaf._persistent:
+            yield Held(lambda place=place: leaves(location.get())[place], location.name)  # type: ignore[misc]

@@ -1,0 +1,105 @@
+"""Guards: the check, before each call, that what a trace read from outside its arguments is unchanged."""
+
+import operator
+from collections import OrderedDict
+from collections.abc import Callable, Collection, Sequence
+from typing import Any
+
+from .locations import DictItems, Item, ListItems, Location, Namespace
+
+_PLAIN = (dict, OrderedDict, list)
+
+
+class Guards:
+    """The contents that some Locations must have, and the values that some functions must return.
+
+    Most calls find the very same objects in every namespace and container, which takes a few loops in C to see.
+    Only otherwise are the Locations compared one by one.
+    """
+
+    def __init__(
+        self,
+        contents: dict[Location, Any],
+        exempt: Collection[Location],
+        observers: Sequence[Callable[[], Any]],
+    ) -> None:
+        """`exempt` are Locations, or single items of them, that may hold anything."""
+        self._contents = {
+            location: content for location, content in contents.items() if location not in exempt
+        }
+        self._exempt = {
+            location: [item.key for item in exempt if isinstance(item, Item) and item.holder is holder]
+            for location in self._contents
+            for holder in [_items_holder(location)]
+        }
+        self._observers, self._observed = observers, [observer() for observer in observers]
+        self._index(self._contents)
+
+    def hold(self) -> bool:
+        try:
+            is_untouched = (
+                list(map(tuple, self._dicts)) == self._key_lists
+                and list(map(len, self._lists)) == self._lengths
+                and all(map(operator.is_, map(operator.getitem, self._holders, self._keys), self._items))
+            )
+        except LookupError:
+            is_untouched = False
+        if not is_untouched:
+            now = {location: location.get() for location in self._indexed}
+            if not all(self._matches(location, content) for location, content in now.items()):
+                return False
+            self._index(self._contents | now)
+        for location in self._others:
+            if not self._matches(location, location.get()):
+                return False
+        return list(map(operator.call, self._observers)) == self._observed
+
+    def _matches(self, location: Location, content: Any) -> bool:
+        expected = self._contents[location]
+        for key in self._exempt[location]:
+            if isinstance(expected, dict):
+                content = {other: item for other, item in content.items() if other != key}
+                expected = {other: item for other, item in expected.items() if other != key}
+            elif key < len(content):
+                content[key] = expected[key]
+        return location.same(expected, content)
+
+    def _index(self, contents: dict[Location, Any]) -> None:
+        """Lay out the namespaces and plain containers as flat lists."""
+        self._dicts: list[Any] = []
+        self._lists: list[Any] = []
+        self._holders: list[Any] = []
+        self._keys: list[Any] = []
+        self._items: list[Any] = []
+        self._indexed: list[Location] = []
+        self._others: list[Location] = []
+        self._key_lists: list[tuple[Any, ...]] = []
+        self._lengths: list[int] = []
+        for location, content in contents.items():
+            if isinstance(location, Namespace):
+                holder = location.mapping
+                if not location.is_closed:
+                    self._dicts.append(holder)
+                    self._key_lists.append(tuple(holder))
+            elif type(holder := location.holder) not in _PLAIN or isinstance(location, Item):
+                self._others.append(location)
+                continue
+            elif isinstance(location, DictItems):
+                self._dicts.append(holder)
+                self._key_lists.append(tuple(content))
+            elif isinstance(location, ListItems):
+                self._lists.append(holder)
+                self._lengths.append(len(content))
+            self._indexed.append(location)
+            for key, item in content.items() if isinstance(content, dict) else enumerate(content):
+                if key not in self._exempt[location]:
+                    self._holders.append(holder)
+                    self._keys.append(key)
+                    self._items.append(item)
+
+
+def _items_holder(location: Location) -> Any:
+    """The `holder` of the Items that are parts of it."""
+    if isinstance(location, Namespace) and not isinstance(location.holder, type):
+        return location.mapping
+    return None if isinstance(location, Item) else location.holder

@@ -99,7 +99,7 @@ def locate(name_or_dir: str | os.PathLike[str], revision: str | None = None, wei
     return download(WEIGHTS, INDEX, "model-*-of-*.safetensors") if weights else folder
 
 
-def _stored_tensors(folder: Path) -> dict[str, np.ndarray]:
+def weight_files(folder: Path) -> list[Path]:
     if (folder / WEIGHTS).exists():
         files = [WEIGHTS]
     elif (folder / INDEX).exists():
@@ -112,12 +112,24 @@ def _stored_tensors(folder: Path) -> dict[str, np.ndarray]:
             f"{folder} has no {WEIGHTS}. Pickled weights, such as pytorch_model.bin, are never read, since they "
             "can run code. If you trust them, load the model in transformers and call its save_pretrained(DIR)."
         )
+    return [folder / file for file in files]
+
+
+def _stored_tensors(folder: Path) -> dict[str, np.ndarray]:
+    tensors: dict[str, np.ndarray] = {}
     try:
-        return {name: array for file in files for name, array in map_safetensors(folder / file).items()}
+        for file in weight_files(folder):
+            own = map_safetensors(file)
+            if twice := own.keys() & tensors.keys():
+                raise ValueError(
+                    f"{min(twice)} is in {file} and in another of the model's files. Remove one."
+                )
+            tensors |= own
     except OSError as error:
         raise PretrainedError(f"{error.filename}: {error.strerror}") from None
     except ValueError as error:
         raise PretrainedError(str(error)) from None
+    return tensors
 
 
 def _some(names: list[str]) -> str:

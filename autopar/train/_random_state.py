@@ -33,7 +33,8 @@ def random_state(cells: Sequence[Cell], team: Team) -> dict[str, Tensor]:
     return {name: Tensor(key, uint64) for name, key in team.first(lambda: keys).items()}
 
 
-def restore_random_state(cells: Sequence[Cell], values: Mapping[str, Any]) -> None:
+def restore_random_state(cells: Sequence[Cell], values: Mapping[str, Any]) -> list[str]:
+    """Returns the names that it took."""
     keys = {
         name: value
         for name, value in values.items()
@@ -42,6 +43,7 @@ def restore_random_state(cells: Sequence[Cell], values: Mapping[str, Any]) -> No
     for name in keys:
         if match := re.fullmatch(r"random_key\.seed\.([0-9]{1,40})", name):
             stream_for(int(match[1]))
-    for name, stream in _streams(cells).items() if keys else ():
-        if name in keys:
-            write(stream, read(Tensor(keys[name].asnumpy())))
+    streams = {name: stream for name, stream in _streams(cells).items() if name in keys} if keys else {}
+    for name, stream in streams.items():
+        write(stream, read(Tensor(keys[name].asnumpy())))
+    return list(streams)

@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Self
 
+import msgspec
 import numpy as np
 
 from .. import context
@@ -17,9 +18,11 @@ from ..engine.capture.trees import leaves
 from ..nn import Cell
 from ..ops._settings import at_least
 from ..ops.function._operands import widened
+from . import _position
+from ._random_state import random_state
 from ._storage import files, saving
 from ._storage.finiteness import not_finite
-from .serialization import _check_options, _path_in, save_checkpoint
+from .serialization import _cells, _check_options, _path_in, save_checkpoint
 
 __all__ = ["Callback", "CheckpointConfig", "LossMonitor", "ModelCheckpoint", "RunContext", "TimeMonitor"]
 
@@ -107,7 +110,9 @@ class LossMonitor(Callback):
 class TimeMonitor(Callback):
     """Prints each epoch's time. `data_size` isn't needed: the steps are counted."""
 
-    def __init__(self, data_size: int | None = None) -> None:
+    def __init__(self, data_size: int | None = None, data_time: bool = False) -> None:
+        if data_time:
+            warn_of_no_effect("data_time", ": an epoch's time includes reading its data")
         self.data_size = data_size
 
     def epoch_begin(self, run_context: RunContext) -> None:
@@ -170,6 +175,7 @@ class ModelCheckpoint(Callback):
     """Saves the network and its optimizer as PREFIX-EPOCH_STEP, as `config` says and after the last step.
 
     If the directory has checkpoints of this prefix already, they stay, and the new ones take PREFIX_1.
+    Each holds the random state and the place in the data, for `Model.train`'s `initial_epoch`.
     Values that are no longer finite end the run, and aren't saved.
     """
 
@@ -235,6 +241,7 @@ class ModelCheckpoint(Callback):
         name = f"{self._prefix}-{run.cur_epoch_num}_{_step_in_epoch(run)}"
         path = self._directory / (name + saving.SUFFIXES[config.format])
         self._require_finite(path)
+        notes[_position.KEY] = self._position_of(run).as_tensor()
         save_checkpoint(self._network, path, append_dict=notes)
         self._saved_step, self._saved_at = run.cur_step_num, time.monotonic()
         self._kept.pop(path, None)
@@ -242,6 +249,17 @@ class ModelCheckpoint(Callback):
         for place in self._team.first(self._outdated)[::-1]:
             del self._kept[outdated := list(self._kept)[place]]
             files.remove(outdated)
+
+    def _position_of(self, run: Any) -> _position.Position:
+        keys = {
+            name: int(key.item()) for name, key in random_state(_cells(self._network), self._team).items()
+        }
+        own = [run["_reader"].reading()] if "_reader" in run else []
+        gathered = self._team.all_gather_object(msgspec.to_builtins(own, enc_hook=np.ndarray.tolist))
+        readings = msgspec.convert(list(itertools.chain(*gathered)), list[_position.Reading])
+        return _position.Position(
+            _position.VERSION, run.cur_epoch_num, _step_in_epoch(run), run.cur_step_num, keys, readings
+        )
 
     def _require_finite(self, path: Path) -> None:
         parameters = self._network.parameters_dict()

@@ -8,11 +8,12 @@ from typing import Any
 from .. import context, nn
 from ..common.dtype import float32
 from ..common.tensor import Tensor
-from ..dataset import Dataset
 from ..ops._settings import at_least
-from . import amp
-from ._feeding import batches, on_any_rank, size_of
-from .callback import Callback, RunContext, _InternalCallbackParam
+from . import _position, amp
+from ._feeding import batches, on_any_rank
+from ._reader import Batches, Reader
+from .callback import Callback, ModelCheckpoint, RunContext, _InternalCallbackParam
+from .serialization import _cells, _optimizers
 
 __all__ = ["Model"]
 
@@ -77,15 +78,24 @@ class Model:
         epoch: int,
         train_dataset: Any,
         callbacks: Callbacks = None,
-        dataset_sink_mode: bool = True,
+        dataset_sink_mode: bool = False,
         sink_size: int = -1,
         initial_epoch: int = 0,
     ) -> None:
         """Take a step for each batch, until `epoch` passes over the data are done; `initial_epoch` already are.
 
+        After a file of `ModelCheckpoint` was loaded, `initial_epoch` may be the epoch that it was saved in, or
+        the number of whole ones: training goes on at the next step, and other data is refused.
         As on MindSpore's CPU, callbacks run at every step, whatever `dataset_sink_mode` says.
         """
-        self._train(epoch, train_dataset, callbacks, sink_size, initial_epoch, lambda run: None)
+        self._train(
+            epoch,
+            train_dataset,
+            callbacks,
+            dataset_sink_mode and sink_size != -1,
+            initial_epoch,
+            lambda run: None,
+        )
 
     def fit(
         self,
@@ -118,7 +128,9 @@ class Model:
                 run.state["eval_results"] = run.state["metrics"] = self.eval(valid_dataset, own)
                 results.update(run.state["metrics"])
 
-        self._train(epoch, train_dataset, callbacks, sink_size, initial_epoch, evaluate)
+        self._train(
+            epoch, train_dataset, callbacks, dataset_sink_mode and sink_size != -1, initial_epoch, evaluate
+        )
         return results
 
     def _train(
@@ -126,30 +138,58 @@ class Model:
         epoch: int,
         train_dataset: Any,
         callbacks: Callbacks,
-        sink_size: int,
+        has_sink_size: bool,
         initial_epoch: int,
         after_steps: Callable[["_Run"], None],
     ) -> None:
-        if at_least("initial_epoch", initial_epoch, 0) >= at_least("epoch", epoch):
+        position = self._position_for(at_least("initial_epoch", initial_epoch, 0))
+        if initial_epoch >= at_least("epoch", epoch) and not (position and position.epoch == epoch):
             raise ValueError(
                 f"'initial_epoch' should be less than 'epoch', but got {initial_epoch} and {epoch}"
             )
-        if sink_size != -1:
-            warnings.warn("sink_size has no effect in autopar: an epoch is one pass", stacklevel=3)
+        if has_sink_size:
+            warnings.warn(
+                "sink_size has no effect, as on MindSpore's CPU: an epoch is one pass", stacklevel=3
+            )
         if context.get_context("precompile_only"):
             return _compile(self._train_network.set_train(), train_dataset)
-        if initial_epoch and isinstance(train_dataset, Dataset):
-            train_dataset._passes = initial_epoch
-        with self._run("train", self._train_network, train_dataset, callbacks, epoch, initial_epoch) as run:
-            for number in range(initial_epoch + 1, epoch + 1):
-                run.epoch(number, self._follow_loss_scale)
+        listed = _as_list(callbacks)
+        reader = Reader(train_dataset, any(isinstance(callback, ModelCheckpoint) for callback in listed))
+        done, steps, begun = initial_epoch, initial_epoch * max(reader.size, 0), None
+        if position and (initial_epoch or reader.has_size_of(position)):
+            remaining = reader.resume(position)
+            position.restore_random_keys(_cells(self._train_network))
+            done, steps = position.epoch, position.step
+            if remaining:
+                done, begun = done - 1, (position.step_in_epoch, remaining)
+        elif initial_epoch:
+            reader.pass_count = initial_epoch
+        for cell in _cells(self._train_network):
+            _position.loaded.pop(cell, None)
+        with self._run(
+            "train", self._train_network, train_dataset, reader, listed, epoch, done, steps
+        ) as run:
+            for number in range(done + 1, epoch + 1):
+                run.epoch(number, self._follow_loss_scale, *begun or (0, reader.next_pass()))
+                begun = None
                 after_steps(run)
                 run.notify("epoch_end")
                 if run.should_stop():
                     break
 
+    def _position_for(self, initial_epoch: int) -> _position.Position | None:
+        """That of the loaded checkpoint, if `initial_epoch` asks to go on from it."""
+        optimizers = _optimizers(self._train_network)
+        # Weights that were loaded without the optimizer's state start a new run, unless an epoch is given.
+        cells = [*optimizers, self._train_network, self._network] if initial_epoch else optimizers
+        position = next(filter(None, map(_position.loaded.get, cells)), None)
+        if not position or not position.readings:
+            return None
+        whole_epochs = position.epoch - (not position.ends_epoch)
+        return position if initial_epoch in (position.epoch, whole_epochs) else None
+
     def eval(
-        self, valid_dataset: Any, callbacks: Callbacks = None, dataset_sink_mode: bool = True
+        self, valid_dataset: Any, callbacks: Callbacks = None, dataset_sink_mode: bool = False
     ) -> dict[str, Any]:
         """Each metric over the data. In the automatic modes that is all ranks' rows, each counted once."""
         if not self._metric_fns or self._eval_network is None:
@@ -159,8 +199,9 @@ class Model:
             return {}
         for metric in self._metric_fns.values():
             metric.clear()
-        with self._run("eval", self._eval_network, valid_dataset, callbacks) as run:
-            run.epoch(1, self._update_metrics)
+        reader = Reader(valid_dataset, with_checksums=False)
+        with self._run("eval", self._eval_network, valid_dataset, reader, _as_list(callbacks)) as run:
+            run.epoch(1, self._update_metrics, 0, reader.next_pass())
             run.notify("epoch_end")
             results = run.state["metrics"] = {
                 name: metric.eval() for name, metric in self._metric_fns.items()
@@ -196,14 +237,16 @@ class Model:
 
     @contextmanager
     def _run(
-        self, mode: str, network: nn.Cell, dataset: Any, callbacks: Callbacks, epochs: int = 1, done: int = 0
+        self,
+        mode: str,
+        network: nn.Cell,
+        dataset: Any,
+        reader: Reader,
+        listed: list[Callback],
+        epochs: int = 1,
+        done: int = 0,
+        steps: int = 0,
     ) -> Iterator["_Run"]:
-        listed = (
-            [] if callbacks is None else list(callbacks) if isinstance(callbacks, Sequence) else [callbacks]
-        )
-        for callback in listed:
-            if not isinstance(callback, Callback):
-                raise TypeError(f"'callbacks' should be a Callback or a list of them, but holds {callback!r}")
         state = _InternalCallbackParam(
             {f"{mode}_network": network, "train_dataset" if mode == "train" else "valid_dataset": dataset},
             mode=mode,
@@ -214,13 +257,14 @@ class Model:
             parallel_mode=context.get_auto_parallel_context("parallel_mode"),
             device_number=context.get_auto_parallel_context("device_num"),
             dataset_sink_mode=False,
-            batch_num=(size := size_of(dataset)),
+            batch_num=reader.size,
             epoch_num=epochs,
             cur_epoch_num=done,
-            cur_step_num=done * max(size, 0),
+            cur_step_num=steps,
+            _reader=reader,
         )
         with ExitStack() as stack:
-            run = _Run(network, dataset, [stack.enter_context(item) or item for item in listed], state)
+            run = _Run(network, [stack.enter_context(item) or item for item in listed], state)
             run.notify("begin")
             yield run
             run.notify("end")
@@ -238,10 +282,8 @@ class _EvalOnly(Callback):
 class _Run:
     """One call of `train` or `eval`."""
 
-    def __init__(
-        self, network: nn.Cell, dataset: Any, callbacks: list[Callback], state: dict[str, Any]
-    ) -> None:
-        self.network, self.dataset, self.callbacks, self.state = network, dataset, callbacks, state
+    def __init__(self, network: nn.Cell, callbacks: list[Callback], state: dict[str, Any]) -> None:
+        self.network, self.callbacks, self.state = network, callbacks, state
         self.context = RunContext(state)
         self.is_training = state["mode"] == "train"
         self.cells = [cell for _, cell in network.cells_and_names()]
@@ -257,12 +299,13 @@ class _Run:
             self.context.request_stop()
         return self.context.get_stop_requested()
 
-    def epoch(self, number: int, take_outputs: Callable[[Any], None]) -> None:
+    def epoch(self, number: int, take_outputs: Callable[[Any], None], taken: int, remaining: Batches) -> None:
+        """Take a step for each remaining batch of an epoch, in which `taken` steps already are."""
         state = self.state
-        state.update(cur_epoch_num=number, step_in_epoch=0)
+        state.update(cur_epoch_num=number, step_in_epoch=taken)
         self.notify("epoch_begin")
-        with closing(batches(self.dataset)) as remaining:
-            for step, batch in enumerate(remaining, 1):
+        with closing(remaining):
+            for step, batch in enumerate(remaining, taken + 1):
                 state["cur_step_num"] += 1
                 state.update(step_in_epoch=step, train_dataset_element=batch)
                 self.notify("step_begin")
@@ -275,6 +318,14 @@ class _Run:
                     break
         if not state["step_in_epoch"]:
             raise ValueError(f"the dataset gave no batches in epoch {number}")
+
+
+def _as_list(callbacks: Callbacks) -> list[Callback]:
+    listed = [] if callbacks is None else list(callbacks) if isinstance(callbacks, Sequence) else [callbacks]
+    for callback in listed:
+        if not isinstance(callback, Callback):
+            raise TypeError(f"'callbacks' should be a Callback or a list of them, but holds {callback!r}")
+    return listed
 
 
 def _compile(network: nn.Cell, dataset: Any) -> None:

@@ -3,7 +3,7 @@
 import os
 import warnings
 from collections import Counter
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -13,8 +13,11 @@ from .._keys import warn_of_no_effect
 from .._namespace import LeftOut, leave_out_names
 from ..common.parameter import Parameter
 from ..common.tensor import Tensor
+from ..engine.ir.types import is_float
 from ..nn import Cell, Optimizer
 from ..parallel._sliced import build_searched_strategy, merge_sliced_parameter
+from . import _position
+from ._matching import current_names, prefixes_for
 from ._random_state import random_state, restore_random_state
 from ._storage import saving
 
@@ -181,9 +184,8 @@ def load_checkpoint(
     }
     if not chosen:
         raise ValueError(f"none of the {len(items)} names in {ckpt_file_name} is chosen")
-    if net is not None and (missing := load_param_into_net(net, chosen, strict_load)):
-        listed = ", ".join(missing[:5]) + f" and {len(missing) - 5} more" * (len(missing) > 5)
-        warnings.warn(f"these Parameters were not loaded from {ckpt_file_name}: {listed}", stacklevel=2)
+    if net is not None:
+        _load(net, chosen, strict_load, f"from {ckpt_file_name}", items.keys() - chosen.keys())
     return chosen
 
 
@@ -196,46 +198,76 @@ def load_param_into_net(
     parameter_dict: Mapping[str, Tensor],
     strict_load: bool = False,
     remove_redundancy: bool = False,
-) -> list[str]:
-    """Give each Parameter the value under its name, and return the names that `parameter_dict` lacks.
+) -> tuple[list[str], list[str]]:
+    """Give each Parameter the value under its name. Returns the names that got none, and the unused keys.
 
-    Without `strict_load` a value is converted to the Parameter's dtype, and its key may have a prefix, such
-    as "network.". If any value doesn't fit, nothing is loaded.
+    Without `strict_load` a value is converted to another float or integer dtype, and the keys may have a
+    prefix, such as "network.", if only one fits. If any value doesn't fit, nothing is loaded.
     """
-    if not isinstance(net, Cell) or not isinstance(parameter_dict, Mapping):
-        kinds = f"{type(net).__name__} and {type(parameter_dict).__name__}"
-        raise TypeError(f"For 'load_param_into_net', give a Cell and a dict, but got {kinds}")
     if remove_redundancy:
         warn_of_no_effect("remove_redundancy", ": a checkpoint holds each value once")
-    values = dict(parameter_dict)
-    for optimizer in _optimizers(net):
+    return _load(net, parameter_dict, strict_load, "by load_param_into_net")
+
+
+def _load(
+    net: Cell, stored: Mapping[str, Any], is_strict: bool, source: str, left_out: Collection[str] = ()
+) -> tuple[list[str], list[str]]:
+    """`left_out` are the keys that the user filtered out, for which no other key may stand in."""
+    if not isinstance(net, Cell) or not isinstance(stored, Mapping):
+        kinds = f"{type(net).__name__} and {type(stored).__name__}"
+        raise TypeError(f"to load Parameters, give a Cell and a dict, but got {kinds}")
+    cells, optimizers, parameters = _cells(net), _optimizers(net), list(net.get_parameters())
+    names = Counter(parameter.name for parameter in parameters)
+    renamed = current_names(cells, names, stored)
+    values = {renamed[key]: value for key, value in stored.items()}
+    for optimizer in optimizers:
         values = optimizer._from_mindspore_state(values)
-    parameters = list(net.get_parameters())
-    prefix = "" if strict_load else _best_prefix({item.name for item in parameters}, set(values))
-    found, missing = {}, []
-    for parameter in parameters:
-        key = parameter.name if parameter.name in values else prefix + parameter.name
-        if key not in values:
-            missing.append(parameter.name)
-            continue
-        if not isinstance(value := values[key], Tensor):
-            raise TypeError(f"'{key}' should be a Parameter or a Tensor, but got {type(value).__name__}")
-        fits = value.shape == parameter.shape or {value.shape, parameter.shape} == {(), (1,)}
-        if not fits or (strict_load and value.dtype is not parameter.dtype):
-            raise RuntimeError(
-                f"'{key}' is {value.dtype} of shape {value.shape}, but the network's Parameter is "
-                f"{parameter.dtype} of shape {parameter.shape}"
+    lacking = names.keys() - values.keys() - set(current_names(cells, names, left_out).values())
+    prefixes = [] if is_strict else prefixes_for(lacking, names, values)
+    keys = {name: name for name in names} | {
+        name: prefixes[0] + name for name in lacking if len(prefixes) == 1
+    }
+    found = {parameter: keys[parameter.name] for parameter in parameters if keys[parameter.name] in values}
+    for parameter, key in found.items():
+        if names[parameter.name] > 1:
+            raise ValueError(
+                f"two of the network's Parameters are named '{parameter.name}', so '{key}' could be either's. "
+                "Give each its own name; update_parameters_name() does."
             )
-        found[parameter] = key
+        _require_fit(key, values[key], parameter, is_strict)
+    position = _position.Position.of(values[_position.KEY]) if _position.KEY in values else None
+
     for parameter, key in found.items():
         parameter.set_data(values[key])
-    restore_random_state(_cells(net), values)
-    return missing
+    if position and optimizers:  # weights alone leave the seed of a new run in force
+        position.restore_random_keys(cells)
+    used = {*found.values(), _position.KEY, *restore_random_state(cells, values)}
+    _position.loaded.update(dict.fromkeys(cells, position))
+
+    if missing := [parameter.name for parameter in parameters if parameter not in found]:
+        listed = ", ".join(missing[:5]) + f" and {len(missing) - 5} more" * (len(missing) > 5)
+        if len(prefixes) > 1:
+            listed += (
+                f". Both '{prefixes[0]}' and '{prefixes[1]}' have values for them: choose with specify_prefix"
+            )
+        warnings.warn(f"these Parameters were not loaded {source}: {listed}", stacklevel=3)
+    for optimizer in optimizers:
+        used |= optimizer._as_mindspore_state(dict.fromkeys(used, optimizer.global_step)).keys()
+    return missing, [key for key in stored if renamed[key] not in used]
 
 
-def _best_prefix(names: set[str], keys: set[str]) -> str:
-    """The prefix under which most of the names that aren't keys are found, or none if two are as good."""
-    splits = ((key[: at + 1], key[at + 1 :]) for key in keys - names for at, c in enumerate(key) if c == ".")
-    lacking = names - keys
-    best = Counter(prefix for prefix, rest in splits if rest in lacking).most_common(2)
-    return best[0][0] if len(best) == 1 or (best and best[0][1] > best[1][1]) else ""
+def _require_fit(key: str, value: Any, parameter: Parameter, is_strict: bool) -> None:
+    if not isinstance(value, Tensor):
+        raise TypeError(f"'{key}' should be a Parameter or a Tensor, but got {type(value).__name__}")
+    fits = value.shape == parameter.shape or {value.shape, parameter.shape} == {(), (1,)}
+    if fits and value.dtype is not parameter.dtype:
+        given, own = value.dtype.dtype, parameter.dtype.dtype
+        if is_strict or not {given.kind, own.kind} <= {"i", "u"}:
+            fits = not is_strict and is_float(given) and is_float(own)
+        elif not np.can_cast(given, own):
+            fits = np.array_equal(integers := value.asnumpy(), integers.astype(own))
+    if not fits:
+        raise RuntimeError(
+            f"'{key}' is {value.dtype} of shape {value.shape}, but the network's Parameter is "
+            f"{parameter.dtype} of shape {parameter.shape}"
+        )

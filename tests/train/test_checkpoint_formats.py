@@ -44,9 +44,68 @@ def folder(tmp_path):
     return shutil.copytree(FIXTURES / "checkpoint-v1", tmp_path / "net")
 
 
-@pytest.mark.parametrize("name", ["checkpoint-v1", f"checkpoint-v1/{manifest.NAME}", "mindspore-2.10.ckpt"])
+@pytest.mark.parametrize(
+    "name",
+    [
+        *("checkpoint-v1", f"checkpoint-v1/{manifest.NAME}", "checkpoint-v2"),
+        *("mindspore-2.10.ckpt", "ckpt-v0.ckpt", "ckpt-v1.ckpt"),
+        *("mindspore-2.10.safetensors", "safetensors-v0.safetensors", "safetensors-v1.safetensors"),
+    ],
+)
 def test_stored_files_open(name):
-    assert_holds(FIXTURES / name, VALUES)
+    """Version 0 is that of the files that state none."""
+    lacking = ["note"] * name.endswith("safetensors") + ["half"] * (name == "mindspore-2.10.safetensors")
+    assert_holds(FIXTURES / name, {key: value for key, value in VALUES.items() if key not in lacking})
+
+
+def files_of(path):
+    return [path] if path.is_file() else sorted(path.iterdir())
+
+
+@pytest.mark.parametrize("name", NAMES)
+def test_any_flipped_bit_and_any_cut_is_refused(tmp_path, name):
+    rng = random.Random(name)
+    save_checkpoint({"a": VALUES["matrix"], "b": 3}, tmp_path / name)
+    for file in files_of(tmp_path / name):
+        whole = file.read_bytes()
+        for at in range(len(whole.removesuffix(b"\n"))):
+            flipped = whole[:at] + bytes([whole[at] ^ 1 << rng.randrange(8)]) + whole[at + 1 :]
+            for damaged in (flipped, whole[:at]):
+                file.write_bytes(damaged)
+                with pytest.raises(ValueError, match=str(tmp_path)):
+                    load_checkpoint(tmp_path / name)
+        file.write_bytes(whole)
+
+
+@pytest.mark.parametrize("name", NAMES)
+def test_what_was_loaded_outlasts_its_files_being_rewritten(tmp_path, name):
+    save_checkpoint({"weight": VALUES["matrix"]}, tmp_path / name)
+    loaded = load_checkpoint(tmp_path / name, net := nn.Dense(3, 2, has_bias=False))
+    for kept, tensor in [(1, net.weight), (0, loaded["weight"])]:
+        for file in files_of(tmp_path / name):
+            file.write_bytes(bytes(file.stat().st_size * kept))
+        np.testing.assert_equal(tensor.asnumpy(), VALUES["matrix"])
+
+
+@pytest.mark.parametrize("name", NAMES)
+@pytest.mark.parametrize("bad", [np.nan, np.inf])
+def test_values_that_are_no_longer_finite_replace_no_checkpoint(tmp_path, name, bad):
+    for weight in (1.0, 2.0):
+        save_checkpoint(
+            {"w": weight, "mask": -np.inf}, tmp_path / name, append_dict={"best": bad if weight > 1 else 0}
+        )
+    with pytest.raises(ValueError, match="'w' is no longer finite"):
+        save_checkpoint({"w": bad, "mask": -np.inf}, tmp_path / name)
+    assert float(load_checkpoint(tmp_path / name)["w"]) == 2
+    save_checkpoint({"w": bad}, tmp_path / f"new-{name}")
+    np.testing.assert_equal(float(load_checkpoint(tmp_path / f"new-{name}")["w"]), bad)
+
+
+def test_mindspores_checksum_of_a_safetensors_file_is_tested(tmp_path):
+    whole = (FIXTURES / "mindspore-2.10.safetensors").read_bytes()
+    (tmp_path / "net.safetensors").write_bytes(whole.replace(b"\x00\x00\x80?", b"\x00\x00\x81?"))
+    with pytest.raises(ValueError, match="checksum is wrong"):
+        load_checkpoint(tmp_path / "net.safetensors")
 
 
 def test_a_ckpt_file_has_byte_for_byte_mindspores_entries(tmp_path):
@@ -65,7 +124,7 @@ def test_training_goes_on_from_mindspores_adam(tmp_path):
     for saved in (theirs, as_in_version_1):
         net = nn.Dense(2, 3)
         step = nn.TrainOneStepCell(nn.WithLossCell(net, nn.MSELoss()), nn.Adam(net.trainable_params()))
-        assert autopar.load_param_into_net(step, saved) == []
+        assert autopar.load_param_into_net(step, saved) == ([], ["epoch", "note"])
         save_checkpoint(step, tmp_path / "ours.ckpt")
         ours = load_checkpoint(tmp_path / "ours.ckpt")
         for name in theirs.keys() - {"epoch", "note"}:

@@ -172,7 +172,9 @@ def test_a_fixed_scale_that_the_optimizer_undoes():
 
 def test_load_param_into_net():
     net = nn.Dense(2, 1, "zeros")
-    assert autopar.load_param_into_net(net, {"net.weight": Parameter(np.array([[1.0, 2.0]]))}) == ["bias"]
+    values = {"net.weight": Parameter(np.array([[1.0, 2.0]])), "other": Tensor(1)}
+    with pytest.warns(UserWarning, match="not loaded by load_param_into_net: bias"):
+        assert autopar.load_param_into_net(net, values) == (["bias"], ["other"])
     assert (net.weight.tolist(), net.weight.dtype) == ([[1, 2]], autopar.float32)
     with pytest.raises(RuntimeError, match=r"'bias' is Float32 of shape \(2,\)"):
         autopar.load_param_into_net(net, {"weight": Tensor([[5.0, 5.0]]), "bias": Tensor([1.0, 1.0])})

@@ -15,7 +15,7 @@ from ...engine.distributed.resources import own_memory
 from ...engine.util.formatting import size_text
 from ...models.pretrained import COMPANIONS, locate
 from ..config import JobConfig, as_toml, load_without_devices, require_same_training
-from ..data.batches import TextData, token_bytes
+from ..data.batches import TextData, batch_bytes, token_bytes
 from ..data.corpus import is_json_lines, looks_like_json_lines
 from ..data.tokenizer import Bytes, Subwords
 from ..devices import add_device_argument, require_device, why_on_cpu
@@ -24,6 +24,7 @@ from ..launch.hosts import Hosts, add_host_arguments, chosen_hosts
 from ..launch.launcher import EXIT_FATAL, Ranks, add_restart_argument, command_for, rank_count
 from ..training.build import build
 from ..training.checkpointer import newest
+from ..training.inputs import record_or_check_tokens, require_same_data, require_same_weights
 from ..training.loss_curve import loss_curve
 from ..training.progress import Display, printable
 from ..training.run_folder import RunFolder
@@ -65,6 +66,12 @@ def _require_trainable(job: JobConfig, hosts: Hosts, device: str) -> None:
         require_device(device, reason)
     if job.model.vocabulary < Bytes.size:
         raise CommandError(f"model.vocabulary: training reads bytes, so it should be at least {Bytes.size}")
+    ranks_here = max(hosts.values()) if hosts else job.parallel.ranks
+    if (for_tokens := batch_bytes(job) * ranks_here) > own_memory():
+        raise CommandError(
+            f"train.batch = {job.train.batch} rows of model.context = {job.model.context} are too many: their "
+            f"tokens alone take {size_text(for_tokens)}, and there is {size_text(own_memory())} of memory. Lower one."
+        )
     model, _, step = build(job)
     if job.model.pretrained:
         folder = locate(job.model.pretrained, job.model.revision or None)
@@ -91,10 +98,11 @@ def _prepare(job: JobConfig, folder: RunFolder) -> str:
                 shutil.copyfile(source / name, folder.pretrained / name)
     tokenizer = folder.tokenizer(job)
     tokenizer.encode_prompt(job.sample)  # if it is refused, better now than after training
-    if not folder.tokens.exists():
+    if are_new := not folder.tokens.exists():
         if os.path.isfile(job.data.path) and (size := os.path.getsize(job.data.path)) > _SLOW_TO_TOKENIZE:
             print(f"Tokenizing {size_text(size)} of data", flush=True)
         folder.write(folder.tokens, token_bytes(job, tokenizer))
+    record_or_check_tokens(job, folder, are_new)
     described = TextData(job, folder.tokens).describe(tokenizer.unit)
     folder.write(folder.config, as_toml(job))
     return described
@@ -111,12 +119,15 @@ def _to_resume(job: JobConfig, folder: RunFolder) -> tuple[JobConfig, int]:
         raise CommandError(f"train.steps is {job.train.steps}, but the run has taken {done} already")
     if not folder.config.exists():  # it was killed while it was being set up
         folder.tokens.unlink(missing_ok=True)
+        folder.inputs.unlink(missing_ok=True)
         return _pinned(job), done
     earlier = load_without_devices(folder.config)
     job = _pinned(
         replace(job, model=replace(job.model, revision=job.model.revision or earlier.model.revision))
     )
     require_same_training(job, earlier, folder.path)
+    require_same_data(job, folder)
+    require_same_weights(job, folder)
     return job, done
 
 

@@ -26,6 +26,11 @@ def token_bytes(job: JobConfig, tokenizer: Tokenizer) -> Iterator[bytes]:
     return (tokens.astype(_stored_type(job)).tobytes() for tokens in token_arrays(job, tokenizer))
 
 
+def batch_bytes(job: JobConfig) -> int:
+    """The memory that each rank needs to make a batch: four arrays of int32 at once."""
+    return 16 * job.train.batch * (job.model.context + 1)
+
+
 def shuffled(index: int, count: int, *seeds: int) -> int:
     """The image of `index` under a random permutation of `range(count)`: a Feistel network with cycle walking."""
     bits = (count.bit_length() + 1) // 2

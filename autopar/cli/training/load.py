@@ -6,6 +6,7 @@ from ..config import JobConfig, load_without_devices
 from ..errors import CommandError
 from .build import model_of
 from .checkpointer import newest
+from .inputs import require_same_weights
 from .run_folder import RunFolder
 
 
@@ -18,6 +19,7 @@ def trained_model(folder: RunFolder) -> tuple[JobConfig, GPT | Llama, int]:
         again = f"--resume {folder.path}" if folder.tokens.exists() else folder.config
         raise CommandError(f"the run in {folder.path} has no checkpoint. `autopar train {again}` trains it.")
     step, checkpoint = saved
+    require_same_weights(job, folder)
     # Unless some weights were frozen, the checkpoint has them all, and the pretrained ones needn't exist.
     model = model_of(job, None if job.lora.rank else folder.pretrained)
     try:

@@ -41,6 +41,7 @@ class RunFolder:
         self.sample = path / "sample.txt"
         self.log = path / "ranks.log"
         self.tokens = path / "tokens.bin"
+        self.inputs = path / "inputs.json"
         self.pretrained = path / "pretrained"
         self.checkpoints = path / "checkpoints"
         self._history: list[Metrics] = []

@@ -9,12 +9,17 @@ __all__ = ["CellList", "SequentialCell"]
 
 
 class CellList(Cell):
+    _is_filled_late = False
+    """Whether it was an attribute before it had a Parameter. MindSpore's names then lack that attribute."""
+
     def __init__(self, cells: Iterable[Cell] = (), auto_prefix: bool = True) -> None:
         super().__init__(auto_prefix)
+        self._aliases: dict[str, str] = {}
+        """For each other name that checkpoints have for one of its Parameters, the name here."""
         self.extend(cells)
 
     def append(self, cell: Cell) -> Self:
-        self._put(str(len(self)), cell)
+        self._put(str(len(self)), cell, self._prefix())
         return self
 
     def extend(self, cells: Iterable[Cell]) -> Self:
@@ -23,9 +28,9 @@ class CellList(Cell):
         return self
 
     def insert(self, index: int, cell: Cell) -> None:
-        cells = list(self)
-        cells.insert(index, cell)
-        self._refill(cells)
+        items = list(self._cells.items())
+        items.insert(index, ("0", cell))
+        self._refill(items)
 
     def __len__(self) -> int:
         return len(self._cells)
@@ -42,27 +47,47 @@ class CellList(Cell):
         return part.extend(chosen)
 
     def __setitem__(self, index: int, cell: Cell) -> None:
-        self._put(list(self._cells)[index], cell)
+        self._put(list(self._cells)[index], cell, self._prefix())
 
     def __delitem__(self, index: int | slice) -> None:
-        cells = list(self)
-        del cells[index]
-        self._refill(cells)
+        items = list(self._cells.items())
+        del items[index]
+        self._refill(items)
 
     def __iadd__(self, cells: Iterable[Cell]) -> Self:
         return self.extend(cells)
 
-    def _put(self, name: str, cell: Cell) -> None:
+    def _prefix(self) -> str:
+        """What the names of its Parameters have before their paths from here."""
+        for path, parameter in self.parameters_and_names():
+            if f".{parameter.name}".endswith(f".{path}"):
+                return parameter.name.removesuffix(path)
+        return ""
+
+    def _put(self, name: str, cell: Cell, prefix: str) -> None:
         if not isinstance(cell, Cell):
             raise TypeError(f"a {type(self).__name__} holds Cells, but got {type(cell).__name__}")
         setattr(self, name, cell)
-        if self._auto_prefix and self._attribute:  # it is already some Cell's attribute
-            cell.update_parameters_name(f"{self._attribute}.{name}.")
+        if not (self._auto_prefix and self._attribute):  # the Cell that takes it will name its Parameters
+            return
+        if not prefix:
+            prefix = f"{self._attribute}."
+            self._is_filled_late = True
+        cell.update_parameters_name(f"{prefix}{name}.")
+        for path, parameter in cell.parameters_and_names(name):
+            for alias in [f"{self._attribute}.{path}", *[path] * self._is_filled_late]:
+                self._aliases[alias] = parameter.name
 
-    def _refill(self, cells: list[Cell]) -> None:
+    def _refill(self, items: list[tuple[str, Cell]]) -> None:
+        """Hold these instead. Those that were numbered are numbered anew."""
+        prefix = self._prefix()
+        self._aliases.clear()
         for name in list(self._cells):
             delattr(self, name)
-        self.extend(cells)
+        for index, (name, cell) in enumerate(items):
+            self._put(str(index) if name.isdecimal() else name, cell, prefix)
+            for path, parameter in cell.parameters_and_names(f"{self._attribute}.{index}".lstrip(".")):
+                self._aliases[path] = parameter.name
 
 
 class SequentialCell(CellList):
@@ -72,7 +97,7 @@ class SequentialCell(CellList):
         given = cells[0] if len(cells) == 1 and not isinstance(cells[0], Cell) else cells
         super().__init__(() if isinstance(given, Mapping) else given)
         for name, cell in given.items() if isinstance(given, Mapping) else ():
-            self._put(name, cell)
+            self._put(name, cell, "")
 
     def construct(self, x: Any) -> Any:
         for cell in self:

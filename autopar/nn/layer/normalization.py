@@ -75,6 +75,12 @@ class BatchNorm2d(_BatchNorm):
 class BatchNorm3d(_BatchNorm):
     _dimensions = (5,)
 
+    @property
+    def _aliases(self) -> dict[str, str]:
+        """MindSpore keeps the Parameters in an inner Cell, `bn2d`."""
+        named = self.parameters_and_names()
+        return {f"{item.name[: item.name.rfind('.') + 1]}bn2d.{path}": item.name for path, item in named}
+
 
 class LayerNorm(Cell):
     """Normalizes the axes from `begin_norm_axis` on; `normalized_shape` is that from `begin_params_axis` on."""

@@ -141,6 +141,15 @@ def test_lora_changes_its_targets_alone_and_is_merged_on_export(config, lora, tm
     assert "nothing is overwritten" in command(capsys, "export", lora.path, tmp_path / "out", status=2)
 
 
+def test_adapters_are_refused_on_other_pretrained_weights(config, lora, tmp_path, capsys):
+    copy, base = RunFolder(shutil.copytree(lora.path, tmp_path / "copy")), config.parent / "base"
+    weights = shutil.copytree(base, tmp_path / "base") / "model.safetensors"
+    copy.config.write_text(copy.config.read_text().replace(str(base), str(weights.parent)))
+    weights.write_bytes(weights.read_bytes()[:-4] + b"\0\0\x80?")
+    for words in (["generate", copy.path], ["train", "--resume", copy.path]):
+        assert "aren't those that the run" in command(capsys, *words, status=2)
+
+
 def test_a_full_run_needs_nothing_outside_its_folder(config, full, tmp_path, capsys):
     copy = RunFolder(shutil.copytree(full.path, tmp_path / "copy"))
     copy.config.write_text(copy.config.read_text().replace(str(config.parent), "/gone"))

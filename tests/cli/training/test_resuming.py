@@ -10,6 +10,7 @@ import numpy as np
 import pytest
 
 from autopar import load_checkpoint
+from autopar.cli import main
 from autopar.cli.training.checkpointer import Checkpointer, CheckpointError, newest, saved_steps
 from tests.cli.helpers import autopar, finish, start, wait_until
 
@@ -57,6 +58,35 @@ def test_on_other_ranks_a_run_goes_on_to_rounding(undisturbed, killed):
     assert got.keys() == expected.keys()
     assert [got[name] == expected[name] for name in ("global_step", "random_key")] == [True, True]
     assert sorted(path.name for path in (killed / "checkpoints").iterdir()) == ["step-6", "step-7"]
+
+
+def test_a_run_that_release_0_1_wrote_goes_on(tmp_path):
+    run = shutil.copytree(SMALL.with_name("run-v0"), tmp_path / "run")
+    before = losses_of(run)
+    autopar("train", "--resume", run, "--set", "train.steps=3")
+    assert losses_of(run)[:2] == before and state_of(run)["global_step"] == 3
+    assert (run / "inputs.json").read_text() == SMALL.with_name("inputs-v1.json").read_text()
+
+
+def test_changed_data_and_damaged_tokens_are_refused(tmp_path, capsys):
+    run = shutil.copytree(SMALL.with_name("run-v0"), tmp_path / "run")
+    shutil.copyfile(SMALL.with_name("inputs-v1.json"), run / "inputs.json")
+    text = (run / "text.txt").read_bytes()
+    tokens = np.frombuffer(text, np.uint8).astype("<i2").tobytes()
+    for name, content, said in [
+        ("tokens.bin", tokens[: len(tokens) // 2], "tokens.bin is damaged or cut short"),
+        ("tokens.bin", b"\x01" + tokens[1:], "tokens.bin is damaged or cut short"),
+        ("text.txt", text.upper(), "text.txt has changed"),
+    ]:
+        (run / name).write_bytes(content)
+        assert main(["train", "--resume", str(run), "--set", "train.steps=3"]) == 2
+        assert said in capsys.readouterr().err
+
+
+def test_a_batch_that_no_memory_holds_is_refused(tmp_path, capsys):
+    sizes = ["train.batch=1048576", "model.context=1048576"]
+    assert main(["train", str(SMALL), "--out", str(tmp_path / "run"), "--set", *sizes]) == 2
+    assert "train.batch = 1048576 rows" in capsys.readouterr().err and not (tmp_path / "run").exists()
 
 
 def test_a_damaged_shard_is_named_with_the_way_out(undisturbed, tmp_path):

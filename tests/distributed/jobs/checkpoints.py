@@ -10,8 +10,9 @@ import numpy as np
 from harness import RANK, RANKS, alone, ar, close, held, noise, raises, run_checks, set_mode, trainer
 
 import autopar
-from autopar import Parameter, Tensor, nn, ops
+from autopar import Parameter, Tensor, dataset, nn, ops
 from autopar.cli.training.checkpointer import Checkpointer, CheckpointError, saved_steps
+from autopar.common import _private_copy
 from autopar.common.stored import map_safetensors
 from autopar.train._storage.team import Team
 
@@ -187,6 +188,36 @@ def check_model_checkpoint():
         "timed-3_3",
     ]
     same(autopar.load_checkpoint(timed.latest_ckpt_file_name)["weight"], step.weights[0])
+
+
+def check_a_model_goes_on_within_an_epoch_of_uneven_shards():
+    def train(rows=7, resumed=None, callbacks=None):
+        set_mode()
+        step = trained(0)
+        columns = noise(rows, 2), noise(rows, 6, seed=1)
+        data = dataset.NumpySlicesDataset(columns, ["x", "y"], num_shards=RANKS, shard_id=RANK).batch(1)
+        if resumed:
+            autopar.load_checkpoint(HERE / "uneven" / resumed, step)
+        autopar.Model(step).train(2, data, callbacks, initial_epoch=int(resumed[2]) if resumed else 0)
+        return state(step)
+
+    undisturbed = train(callbacks=autopar.ModelCheckpoint("p", HERE / "uneven", autopar.CheckpointConfig(3)))
+    for name in ("p-1_3.ckpt", "p-2_2.ckpt"):
+        same(train(resumed=name), undisturbed)
+    with raises(ValueError, "other data"):
+        train(8, "p-1_3.ckpt")
+
+
+def check_the_ranks_of_a_host_share_one_copy_of_a_large_file():
+    autopar.save_checkpoint({"a": ar(5)}, file := HERE / "large.ckpt")
+    with mock.patch.multiple(_private_copy, _SHARED_BYTES=0, _TIMESTAMP_SECONDS=0):
+        loaded = autopar.load_checkpoint(file)
+    (copy,) = {word for word in Path("/proc/self/maps").read_text().split() if "autopar-loaded" in word}
+    assert Team("compares", RANKS).all_gather_object(copy) == [copy] * RANKS
+    file.write_bytes(b"")
+    same(loaded["a"], ar(5))
+    del loaded
+    assert not Path(copy).exists()
 
 
 def check_a_run_goes_on_bit_for_bit_and_keeps_no_infinite_state():

@@ -1,0 +1,91 @@
+"""Which key a Parameter gets. MindSpore 2.10 and release 0.1 saved `Late` with an optimizer as the fixtures."""
+
+import random
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+from autopar import Parameter, Tensor, load_checkpoint, load_param_into_net, nn, save_checkpoint
+
+FIXTURES = Path(__file__).with_name("fixtures")
+
+
+class Late(nn.Cell):
+    def __init__(self):
+        super().__init__()
+        self.layers = nn.CellList()
+        for _ in range(2):
+            self.layers.append(nn.Dense(2, 2))
+        self.norm = nn.BatchNorm3d(2)
+
+
+class Parts(nn.Cell):
+    def __init__(self):
+        super().__init__()
+        self.body, self.head = nn.Dense(2, 2, "ones", has_bias=False), nn.Dense(2, 2, "ones", has_bias=False)
+
+
+def filled(number):
+    return Tensor(np.full((2, 2), number, np.float32))
+
+
+@pytest.mark.parametrize("name", ["names-mindspore-2.10.ckpt", "names-0.1.ckpt"])
+def test_every_parameter_is_found_under_either_naming(name):
+    """The weights, and then their moments, were filled with 0, 1, 2 and so on."""
+    net = Late()
+    optimizer = nn.Momentum(net.trainable_params(), 0.1, 0.9)
+    assert load_param_into_net(nn.TrainOneStepCell(net, optimizer), load_checkpoint(FIXTURES / name)) == (
+        [],
+        [],
+    )
+    found = [np.unique(item.asnumpy()).item() for item in (*net.get_parameters(), *optimizer.moments)]
+    assert found == list(range(14))
+
+
+@pytest.mark.parametrize(
+    "optimizer", [lambda weights: nn.Momentum(weights, 0.1, 0.9), nn.Adam, nn.RMSProp, nn.AdamWeightDecay]
+)
+@pytest.mark.parametrize("trains_the_body", [True, False])
+def test_an_optimizers_state_never_stands_in_for_a_weight(tmp_path, optimizer, trains_the_body):
+    net = Parts()
+    step = nn.TrainOneStepCell(net, optimizer((net if trains_the_body else net.head).trainable_params()))
+    save_checkpoint(step, tmp_path / "net")
+    with pytest.warns(UserWarning, match=r"not loaded from .*: head\.weight$"):
+        rest = load_checkpoint(tmp_path / "net", net, filter_prefix="head")
+    with pytest.warns(UserWarning, match=r"head\.weight$"):
+        assert load_param_into_net(net, rest)[0] == ["head.weight"]
+    assert net.head.weight.asnumpy().min() == 1
+
+
+@pytest.mark.filterwarnings("ignore:these Parameters were not loaded")
+def test_a_prefix_is_taken_only_if_it_is_the_one_candidate():
+    rng = random.Random(0)
+    for _ in range(200):
+        keys = [
+            f"{prefix}{name}.weight" for prefix in ("", "teacher.", "student.") for name in ("body", "head")
+        ]
+        stored = {key: filled(2 + at) for at, key in enumerate(keys) if rng.random() < 0.4}
+        missing, unused = load_param_into_net(net := Parts(), stored)
+        for name, parameter in net.parameters_dict().items():
+            number = int(parameter.asnumpy()[0, 0])
+            assert (number == 1) == (name in missing)
+            if number != 1:
+                key = keys[number - 2]
+                assert key not in unused
+                assert key == name or [other for other in stored if other.endswith(name)] == [key]
+        assert len(stored) - len(unused) == 2 - len(missing)
+
+
+def test_two_candidates_are_named():
+    with pytest.warns(UserWarning, match=r"Both 'a\.' and 'b\.'"):
+        load_param_into_net(Parts().head, {"a.head.weight": filled(2), "b.head.weight": filled(3)})
+
+
+def test_no_value_is_changed_to_fit_another_kind_of_dtype():
+    net = nn.Cell()
+    net.count = Parameter(np.zeros(1, np.int8))
+    for value in (np.array([1.5]), np.array([300])):
+        with pytest.raises(RuntimeError, match="Int8"):
+            load_param_into_net(net, {"count": Tensor(value)})
+    assert load_param_into_net(net, {"count": Tensor(np.array([7]))}) == ([], []) and net.count.item() == 7

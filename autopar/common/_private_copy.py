@@ -25,27 +25,50 @@ def private_copy(path: str | os.PathLike[str]) -> Iterator[tuple[BinaryIO, Path 
     with open(path, "rb") as original, contextlib.ExitStack() as stack:
         before, scratch, name = os.fstat(original.fileno()), _scratch_folder(), None
         try:
-            name = _shared_name(scratch, before)
-            with contextlib.ExitStack() as failure:
-                if name:
-                    copy = stack.enter_context(name.open("a+b"))
-                    failure.callback(name.unlink, missing_ok=True)
-                    fcntl.flock(copy, fcntl.LOCK_EX)  # the first rank to come fills it
-                else:
-                    copy = stack.enter_context(tempfile.TemporaryFile(dir=scratch))
-                if os.fstat(copy.fileno()).st_size != before.st_size:
-                    copy.truncate(0)
-                    shutil.copyfileobj(original, copy)
-                    copy.flush()
-                if _contents_id(os.fstat(original.fileno())) != _contents_id(before):
-                    raise ValueError(f"{path} was written to while it was being loaded. Load it again.")
-                if name:
-                    fcntl.flock(copy, fcntl.LOCK_UN)
-                failure.pop_all()
+            if name := _shared_name(scratch, before):
+                copy = stack.enter_context(name.open("a+b"))
+                _fill_once(copy, name, original, before.st_size)
+            else:
+                copy = stack.enter_context(tempfile.TemporaryFile(dir=scratch))
+                shutil.copyfileobj(original, copy)
+                copy.flush()
         except OSError as error:
             reason = f"{error.strerror}: loading keeps a copy in {scratch}. Set TMPDIR to a folder with room"
             raise OSError(error.errno, reason, os.fspath(path)) from None
+        if _contents_id(os.fstat(original.fileno())) != _contents_id(before):
+            raise ValueError(f"{path} was written to while it was being loaded. Load it again.")
         yield copy, name
+
+
+def _size(file: BinaryIO) -> int:
+    return os.fstat(file.fileno()).st_size
+
+
+def _fill_once(copy: BinaryIO, name: Path, original: BinaryIO, size: int) -> None:
+    """The first rank to come fills it. Each is left with a shared lock, which lasts as long as its mapping."""
+    while not _has_lock(copy):
+        fcntl.flock(copy, fcntl.LOCK_SH)
+        if _size(copy) == size:
+            return
+        fcntl.flock(copy, fcntl.LOCK_UN)  # the rank that began it has failed
+    try:
+        if _size(copy) != size:
+            copy.truncate(0)
+            shutil.copyfileobj(original, copy)
+            copy.flush()
+    except BaseException:
+        name.unlink(missing_ok=True)
+        raise
+    fcntl.flock(copy, fcntl.LOCK_SH)
+
+
+def _has_lock(file: BinaryIO) -> bool:
+    """Take the exclusive lock, if nobody uses the file."""
+    try:
+        fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+    except BlockingIOError:
+        return False
+    return True
 
 
 def _scratch_folder() -> Path:
@@ -59,7 +82,7 @@ def _contents_id(facts: os.stat_result) -> str:
 
 
 def _shared_name(scratch: Path, facts: os.stat_result) -> Path | None:
-    """The name under which the ranks that one process started share a copy, if they should."""
+    """The name under which the ranks of this host share a copy, if they should."""
     if LAUNCH.on_this_host == 1 or facts.st_size < _SHARED_BYTES:
         return None
     folder = scratch / f"autopar-loaded-{os.getuid()}"
@@ -67,8 +90,9 @@ def _shared_name(scratch: Path, facts: os.stat_result) -> Path | None:
     if (own := folder.lstat()).st_uid != os.getuid() or own.st_mode & 0o077 or not stat.S_ISDIR(own.st_mode):
         return None
     for other in folder.iterdir():  # those that killed jobs left
-        if not Path("/proc", other.name.partition("-")[0]).exists():
-            other.unlink(missing_ok=True)
+        with contextlib.suppress(FileNotFoundError), other.open("r+b") as file:
+            if _size(file) and _has_lock(file):
+                other.unlink()
     # After this wait, any further write changes the timestamps, and so the name.
     time.sleep(min(max(facts.st_ctime + _TIMESTAMP_SECONDS - time.time(), 0), _TIMESTAMP_SECONDS))
-    return folder / f"{os.getppid()}-{_contents_id(facts)}-{facts.st_ctime_ns}"
+    return folder / f"{_contents_id(facts)}-{facts.st_ctime_ns}"

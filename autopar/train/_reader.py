@@ -2,7 +2,7 @@
 
 import itertools
 import zlib
-from collections.abc import Generator
+from collections.abc import Generator, Sequence
 from contextlib import closing
 from typing import Any
 
@@ -10,6 +10,7 @@ from .. import context
 from ..dataset import Dataset
 from ..engine.capture.trees import leaves
 from ..engine.distributed.launch import LAUNCH
+from ..nn import Cell
 from ._feeding import Batch, batches, on_any_rank, size_of
 from ._position import KEY, DataPass, Generators, Position, Reading
 from ._storage.files import bytes_of
@@ -41,6 +42,8 @@ class Reader:
         remaining = batches(self._dataset)
         try:
             for batch in remaining:
+                if not record.batches:  # only now has a Dataset counted a pass that was left early
+                    record.number = self.pass_count
                 record.batches += 1
                 if self._with_checksums:
                     earlier = itertools.chain(record.checksums, itertools.repeat(0))
@@ -63,15 +66,17 @@ class Reader:
         sizes = [own.size] if (own := self._own(position)) else [each.size for each in position.readings]
         return not on_any_rank(self.size not in sizes)
 
-    def resume(self, position: Position) -> Batches | None:
+    def resume(self, position: Position, cells: Sequence[Cell]) -> Batches | None:
         """The batches that the position's epoch has left, if any. All ranks must call this.
 
-        Those before them are read again, and compared with what that run read.
+        Those before them are read again, and compared with what that run read. Then the random state is that
+        run's, also in the ops of `cells`.
         """
         own = self._own(position)
         saved = own or position.readings[0]
         next_number = max(saved.pass_count, saved.passes[-1].number + 1)
         if position.ends_epoch and saved.shard[1] != self._shard[1]:  # other shards can't be compared
+            position.restore_random_keys(cells)
             self.pass_count = next_number
             return None
         if not self.has_size_of(position):
@@ -89,6 +94,7 @@ class Reader:
                 raise _other_data(position, "its batches had other values or another order")
             remaining, _ = self._replay(wanted, bool(own))
         self._with_checksums, self.pass_count = with_checksums, saved.pass_count
+        position.restore_random_keys(cells)
         if own:
             own.generators.restore()
         if first := next(remaining, None):

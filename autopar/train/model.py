@@ -157,8 +157,7 @@ class Model:
         reader = Reader(train_dataset, any(isinstance(callback, ModelCheckpoint) for callback in listed))
         done, steps, begun = initial_epoch, initial_epoch * max(reader.size, 0), None
         if position and (initial_epoch or reader.has_size_of(position)):
-            remaining = reader.resume(position)
-            position.restore_random_keys(_cells(self._train_network))
+            remaining = reader.resume(position, _cells(self._train_network))
             done, steps = position.epoch, position.step
             if remaining:
                 done, begun = done - 1, (position.step_in_epoch, remaining)

@@ -1,5 +1,6 @@
 """Going on from a file of ModelCheckpoint. The oracle is the run that was never stopped."""
 
+import itertools
 import random
 from pathlib import Path
 
@@ -45,6 +46,7 @@ class Log(autopar.Callback):
 
 
 def saved_run(folder, data, format="ckpt"):
+    list(itertools.islice(data, 2))  # a pass that is left early changes the later orders
     config = CheckpointConfig(1, keep_checkpoint_max=99, append_info=["epoch_num"], format=format)
     new_model(1).train(3, data, [log := Log(), ModelCheckpoint("p", folder, config)])
     return log.steps
@@ -69,7 +71,8 @@ def test_every_step_goes_on_as_the_undisturbed_run(tmp_path, data, format):
 
 def test_the_file_saved_at_the_end_goes_on_with_the_next_order(tmp_path):
     undisturbed = saved_run(tmp_path, shuffled())
-    new_model(1).train(2, shuffled(), ModelCheckpoint("last", tmp_path, CheckpointConfig(100)))
+    list(data := shuffled())
+    new_model(1).train(2, data, ModelCheckpoint("last", tmp_path, CheckpointConfig(100)))
     load_checkpoint(tmp_path / "last-2_3.ckpt", (model := new_model(1)).train_network)
     model.train(3, shuffled(), log := Log(), initial_epoch=2)
     assert log.steps == undisturbed[6:]

@@ -205,7 +205,7 @@ def check_a_model_goes_on_within_an_epoch_of_uneven_shards():
     for name in ("p-1_3.ckpt", "p-2_2.ckpt"):
         same(train(resumed=name), undisturbed)
     with raises(ValueError, "other data"):
-        train(8, "p-1_3.ckpt")
+        train(8, "p-2_2.ckpt")
 
 
 def check_the_ranks_of_a_host_share_one_copy_of_a_large_file():

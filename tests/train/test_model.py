@@ -148,7 +148,7 @@ def test_mixed_precision_keeps_float32_weights(options):
     net, model = regression(**options)
     model.train(2, data())
     assert net.weight.dtype is autopar.float32
-    assert model.predict(Tensor(X)).itemsize == 2
+    assert model.predict(Tensor(X)).itemsize == (4 if options.get("amp_level") == "O1" else 2)
     np.testing.assert_allclose(net.weight.asnumpy().T, descended(2), atol=0.03)
 
 

@@ -5,6 +5,7 @@ from collections.abc import Iterable
 from typing import Any
 
 from ... import ops
+from ...common.parameter import Parameter
 from ...common.tensor import Tensor
 from ...ops._settings import typed
 from ...ops.function.updates import running_mean
@@ -23,7 +24,7 @@ class WithMoments(Optimizer):
         self.eps = number("eps", eps, above=0)
         self.moment1, self.moment2 = self.moments1, self.moments2 = tuple(map(self._state, prefixes))
 
-    def _tensors(self, index: int) -> tuple[Tensor, Tensor, Tensor]:
+    def _tensors(self, index: int) -> tuple[Parameter, Parameter, Parameter]:
         return self.parameters[index], self.moment1[index], self.moment2[index]
 
     def _powers(self) -> tuple[Tensor, Tensor]:

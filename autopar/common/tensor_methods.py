@@ -41,7 +41,7 @@ def _as_python_computes(path: str, operands: Sequence[Any]) -> list[Any]:
     is_reciprocal = path == "pow" and isinstance(operands[1], int) and operands[1] < 0
     if path == "pow" and not is_reciprocal and not any(map(_is_float, operands)):
         branch_on(operands[1] < 0, _refuse_negative_power, lambda: None)
-    least = dtypes.float32 if path == "elementwise.slash" or is_reciprocal else dtypes.int64
+    least = dtypes.float32 if path == "div" or is_reciprocal else dtypes.int64
     return [x.astype(least) if isinstance(x, TensorMethods) and not _is_float(x) else x for x in operands]
 
 
@@ -81,6 +81,34 @@ def _spread(name: str) -> Callable[..., Any]:
     return method
 
 
+def _extreme(name: str) -> Callable[..., Any]:
+    """`max` or `min`. `(dim, keepdim)` gives values and indices; NumPy's keywords give only the values."""
+
+    def method(self: Any, *args: Any, return_indices: bool | None = None, **kwargs: Any) -> Any:
+        if return_indices is None:
+            dim = args[0] if args else kwargs.get("dim")
+            return_indices = isinstance(dim, numbers.Integral) and kwargs.keys() <= {"dim", "keepdim"}
+        return _function(name if return_indices else f"a{name}")(self, *args, **kwargs)
+
+    return method
+
+
+def _dispersion(name: str, correction: int) -> Callable[..., Any]:
+    """`var` or `std`, as `(axis, ddof, keepdims)` or as `(dim, *, correction, keepdim)`, with its own default."""
+
+    def method(self: Any, *args: Any, **kwargs: Any) -> Any:
+        if len(args) < 2 and "ddof" not in kwargs and kwargs.keys() & {"dim", "correction", "keepdim"}:
+            kwargs["ddof"] = kwargs.pop("correction", correction)
+        return _function(name)(self, *args, **kwargs)
+
+    return method
+
+
+def _names_dim_first(args: Sequence[Any], kwargs: dict[str, Any]) -> bool:
+    """Whether a call has the form `(dim, index, ...)`, and not `(indices, ...)`."""
+    return isinstance(args[0], numbers.Integral) if args else kwargs.keys() >= {"dim", "index"}
+
+
 def _conversion(dtype: dtypes.Type) -> Callable[..., Any]:
     return lambda self: self.astype(dtype)
 
@@ -96,12 +124,12 @@ _namesake: Any = _Namesake()
 
 
 class TensorMethods:
-    """There are no in-place operators: `x += 1` gives a new tensor, as in MindSpore 1.x."""
+    """There are no in-place operators: `x += 1` gives a new tensor, as MindSpore's does on a CPU."""
 
     __add__, __radd__ = _operator("add")
     __sub__, __rsub__ = _operator("sub")
     __mul__, __rmul__ = _operator("mul")
-    __truediv__, __rtruediv__ = _operator("elementwise.slash")
+    __truediv__, __rtruediv__ = _operator("div")
     __floordiv__, __rfloordiv__ = _operator("floor_div")
     __mod__, __rmod__ = _operator("floor_mod")
     __pow__, __rpow__ = _operator("pow")
@@ -123,27 +151,65 @@ class TensorMethods:
     eq = equal = ne = not_equal = lt = less = le = less_equal = gt = greater = ge = greater_equal = _namesake
     logical_and = logical_or = logical_xor = logical_not = bitwise_and = bitwise_or = bitwise_xor = _namesake
     isnan = isinf = isfinite = isclose = approximate_equal = _namesake
-    mean = prod = amax = amin = argmax = argmin = all = any = var = std = norm = logsumexp = trace = _namesake
-    cumsum = cumprod = count_nonzero = sort = argsort = topk = matmul = mm = bmm = dot = outer = _namesake
+    mean = prod = amax = amin = argmax = argmin = all = any = norm = logsumexp = trace = _namesake
+    cumsum = cumprod = count_nonzero = argsort = topk = matmul = mm = bmm = dot = outer = _namesake
     ravel = squeeze = unsqueeze = expand_dims = swapaxes = movedim = moveaxis = broadcast_to = _namesake
     narrow = split = chunk = tensor_split = unbind = flip = reverse = roll = tril = triu = diag = _namesake
-    gather = gather_nd = gather_elements = index_select = take = repeat_interleave = scatter = _namesake
+    gather_nd = gather_elements = index_select = take = repeat_interleave = scatter = _namesake
     nonzero = masked_select = unsorted_segment_min = unsorted_segment_max = multinomial = _namesake
-    bitwise_not = hardshrink = top_k = bernoulli = random_categorical = _namesake
+    bitwise_not = hardshrink = bernoulli = random_categorical = _namesake
 
-    max, min, repeat, to = _method("amax"), _method("amin"), _method("repeat_interleave"), _method("cast")
+    max, min = _extreme("max"), _extreme("min")
+    var, std = _dispersion("var", correction=1), _dispersion("std", correction=0)
     reshape = view = _spread("reshape")
-    transpose = permute = _spread("transpose")
+    permute = _spread("transpose")
     expand, tile = _spread("broadcast_to"), _spread("tile")
-    scatter_add, scatter_sub = _method("tensor_scatter_add"), _method("tensor_scatter_sub")
+    scatter_sub = _method("tensor_scatter_sub")
     scatter_mul, scatter_div = _method("tensor_scatter_mul"), _method("tensor_scatter_div")
     scatter_min, scatter_max = _method("tensor_scatter_min"), _method("tensor_scatter_max")
-    t = _method("transpose")
-    T = property(t)
+    T = property(_method("transpose"))
     mT = property(lambda self: self.swapaxes(-1, -2))
 
     def astype(self, dtype: Any, copy: bool = True) -> Any:
         return _function("cast")(self, dtype)
+
+    def to(self, dtype: Any, non_blocking: bool = False, copy: bool = False) -> Any:
+        return self.astype(dtype)
+
+    def transpose(self: Any, *axes: Any, **named: Any) -> Any:
+        """Two axes are swapped. Anything else is the order of all axes, as in `permute`."""
+        if len(axes) + len(named) == 2:
+            return self.swapaxes(*axes, **{key.replace("dim", "axis"): axis for key, axis in named.items()})
+        return self.permute(*axes, **named)
+
+    def t(self: Any) -> Any:
+        if self.ndim > 2:
+            raise ValueError(f"For 't', shape {self.shape} has more than 2 dimensions: use swapaxes or mT")
+        return self.T
+
+    def repeat(self: Any, *counts: Any, repeats: Any = None) -> Any:
+        """`tile`, with a count for each axis at least. `repeat_interleave` repeats each element."""
+        counts = counts if repeats is None else (repeats,)
+        if np.size(counts) < self.ndim:
+            raise ValueError(f"For 'repeat', give a count for each axis of shape {self.shape}, not {counts}")
+        return self.tile(*counts)
+
+    def gather(self, *args: Any, **kwargs: Any) -> Any:
+        """Both `gather(dim, index)`, which is `gather_elements`, and `gather(indices, axis, batch_dims)`."""
+        name = "gather_elements" if _names_dim_first(args, kwargs) else "gather"
+        return _function(name)(self, *args, **kwargs)
+
+    def scatter_add(self, *args: Any, **kwargs: Any) -> Any:
+        """Both `scatter_add(dim, index, src)` and `scatter_add(indices, updates)`."""
+        name = "scattering.add_elements" if _names_dim_first(args, kwargs) else "tensor_scatter_add"
+        return _function(name)(self, *args, **kwargs)
+
+    def sort(self, *args: Any, stable: bool = True, **kwargs: Any) -> Any:
+        """It is always stable."""
+        return _function("sort")(self, *args, **kwargs)
+
+    def top_k(self, k: int, sorted: bool = True) -> Any:
+        return _function("topk")(self, k, sorted=sorted)
 
     def sum(self, axis: Any = None, dtype: Any = None, *args: Any, initial: Any = None, **kwargs: Any) -> Any:
         """Both `sum(axis, dtype, keepdims)` and `sum(dim, keepdim)`."""
@@ -152,7 +218,7 @@ class TensorMethods:
         return total if initial is None else (total + initial).astype(total.dtype)
 
     def ptp(self, *args: Any, **kwargs: Any) -> Any:
-        return self.max(*args, **kwargs) - self.min(*args, **kwargs)
+        return self.amax(*args, **kwargs) - self.amin(*args, **kwargs)
 
     def clip(self: Any, xmin: Any = None, xmax: Any = None, dtype: Any = None, **bounds: Any) -> Any:
         clipped = self.clamp(**{"min": xmin, "max": xmax, **bounds})

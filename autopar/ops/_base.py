@@ -1,4 +1,4 @@
-"""What every public op is written with: its name in errors, promotion, and the way down to primitives."""
+"""What every public op is written with: its name in errors, its arguments, and the way down to primitives."""
 
 import functools
 import inspect
@@ -9,13 +9,12 @@ from typing import Any, ParamSpec, TypeVar
 import numpy as np
 
 from ..common.tensor import Tensor, wrap
-from ..engine.capture.state import is_number, number_dtype, peek, read
+from ..engine.capture.state import read
 from ..engine.capture.trees import map_leaves
 from ..engine.ir.attribution import attributed_to, current_origin, new_call
 from ..engine.ir.builder import NeedsData, is_tracing
-from ..engine.ir.graph import Value, constant
-from ..engine.ir.primitives.elementwise import cast
-from ..engine.ir.types import BOOL, FLOAT32, is_float
+from ..engine.ir.graph import Value
+from ._promotion import promote as promote
 
 Operand = Tensor | float
 Axes = int | Sequence[int] | None
@@ -26,7 +25,7 @@ R = TypeVar("R")
 # MindSpore's names for one argument differ from op to op and from release to release. Every op takes them all.
 _SYNONYMS = (
     ("x", "input", "input_x", "inputs", "tensor", "x1", "params", "input_params", "logits"),
-    ("y", "other", "input_y", "x2", "exponent", "mat2", "vec2"),
+    ("y", "other", "input_y", "x2", "exponent", "mat2", "vec2", "tensor2"),
     ("axis", "dim", "dims", "axes"),
     ("keepdims", "keep_dims", "keepdim"),
     ("indices", "index", "input_indices"),
@@ -130,37 +129,6 @@ def ints_of(items: Any, name: str, least: int | None = None) -> tuple[int, ...]:
 def one_of(choice: Any, name: str, *choices: Any) -> None:
     if choice not in choices:
         raise ValueError(f"'{name}' should be one of {', '.join(map(repr, choices))}, but got {choice!r}")
-
-
-def _kind(dtype: np.dtype) -> int:
-    return 0 if dtype == BOOL else 3 if dtype.kind == "c" else 2 if is_float(dtype) else 1
-
-
-def promote(*operands: Any, floating: bool = False) -> list[Tensor]:
-    """The operands in one dtype, a float one if `floating`.
-
-    Floats win over integers whatever their widths, and a Python number takes the tensors' dtype if that is
-    of its own kind or a wider one.
-    """
-    if any(x is None for x in operands):
-        raise TypeError("an operand should be a tensor or a number, but got None")
-    items = [x if isinstance(x, bool | int | float) else read(as_tensor(x)) for x in operands]
-    dtypes = [
-        item.dtype
-        for x, item in zip(operands, items, strict=True)
-        if isinstance(item, Value) and not is_number(x)
-    ]
-    weak = [peek(x).dtype if isinstance(x, Tensor) else number_dtype(x) for x in operands if is_number(x)]
-    weak += [FLOAT32] * floating
-    kind = max(map(_kind, dtypes + weak))
-    widest = {dtype for dtype in dtypes if _kind(dtype) == kind} or {d for d in weak if _kind(d) == kind}
-    # NumPy has no common type for float16 and bfloat16.
-    common = (
-        widest.pop()
-        if len(widest) == 1
-        else np.result_type(*(FLOAT32 if kind == 2 and d.itemsize < 4 else d for d in widest))
-    )
-    return [wrap(cast(item, common) if isinstance(item, Value) else constant(item, common)) for item in items]
 
 
 def axis_of(axis: int, ndim: int) -> int:

@@ -17,6 +17,7 @@ INT32 = np.dtype(np.int32)
 INT64 = np.dtype(np.int64)
 UINT64 = np.dtype(np.uint64)
 BFLOAT16 = np.dtype(ml_dtypes.bfloat16)
+FLOAT16 = np.dtype(np.float16)
 FLOAT32 = np.dtype(np.float32)
 FLOAT64 = np.dtype(np.float64)
 
@@ -63,6 +64,11 @@ def is_float(dtype: np.dtype) -> bool:
 def accumulator(dtype: np.dtype) -> np.dtype:
     """The accumulation dtype for sums of `dtype`: 16-bit floats lose too much precision."""
     return FLOAT32 if is_float(dtype) and dtype.itemsize < 4 else dtype
+
+
+def with_headroom(dtype: np.dtype) -> np.dtype:
+    """The dtype for intermediate results that may be far larger than the final one: float16 ends at 65504."""
+    return FLOAT32 if dtype == FLOAT16 else dtype
 
 
 def broadcast_shapes(*shapes: Shape) -> Shape:

@@ -7,7 +7,7 @@ from ...engine.ir.types import ShapeError
 from .._base import Axes, Operand, axes_of, axis_of, lift, op, promote
 from .._settings import choice
 from ._operands import like, per_channel
-from .elementwise import abs, exp, maximum, minimum, where
+from .elementwise import abs, clamp, exp, first_maximum, first_minimum, maximum, minimum, where
 from .slicing import part
 
 __all__ = [
@@ -44,17 +44,18 @@ def _floats(x: Operand) -> Tensor:
 
 @op
 def relu(x: Tensor) -> Tensor:
-    return maximum(0, x)  # zero first, since the first operand takes the gradient of a tie
+    return first_maximum(0, x)
 
 
 @op
 def relu6(x: Tensor) -> Tensor:
-    return minimum(relu(x), 6)
+    return first_minimum(relu(x), 6)
 
 
 @op
 def leaky_relu(input: Tensor, alpha: float = 0.2) -> Tensor:
-    return where(input > 0, input, input * alpha)
+    """At 0 its slope is the mean of the two."""
+    return where(input > 0, input, where(input < 0, input * alpha, input * ((1 + alpha) / 2)))
 
 
 @op
@@ -69,14 +70,14 @@ def prelu(input: Tensor, weight: Tensor) -> Tensor:
 @op
 def elu(input_x: Tensor, alpha: float = 1.0) -> Tensor:
     x = _floats(input_x)
-    return where(x > 0, x, alpha * lift(elementwise.expm1, minimum(x, 0)))
+    return where(x > 0, x, alpha * lift(elementwise.expm1, first_minimum(x, 0)))
 
 
 @op
 def celu(x: Tensor, alpha: float = 1.0) -> Tensor:
     if alpha == 0:
         raise ValueError("'alpha' should not be 0")
-    return where(x > 0, x, alpha * lift(elementwise.expm1, minimum(x, 0) / alpha))
+    return where(x > 0, x, alpha * lift(elementwise.expm1, first_minimum(x, 0) / alpha))
 
 
 @op
@@ -121,22 +122,26 @@ def glu(x: Tensor, axis: int = -1) -> Tensor:
 
 
 @op
-def softplus(input: Tensor, beta: float = 1, threshold: float | None = None) -> Tensor:
+def softplus(input: Tensor, beta: float = 1, threshold: float = 20) -> Tensor:
     """`log(1 + exp(beta * x)) / beta`, which never overflows; just `x` where `beta * x` is over `threshold`."""
     x = _floats(input) * beta
+    return where(x > threshold, input, log1p_exp(x) / beta)
+
+
+def log1p_exp(x: Tensor) -> Tensor:
+    """`log(1 + exp(x))`, to full precision."""
     # Not by abs and maximum, whose slopes at 0 don't add up to a half.
-    y = (where(x > 0, x, 0) + lift(elementwise.log1p, exp(where(x > 0, -x, x)))) / beta
-    return y if threshold is None else where(x > threshold, input, y)
+    return where(x > 0, x, 0) + lift(elementwise.log1p, exp(where(x > 0, -x, x)))
 
 
 @op
 def logsigmoid(x: Tensor) -> Tensor:
-    return -softplus(-x)
+    return -log1p_exp(-_floats(x))
 
 
 @op
 def mish(x: Tensor) -> Tensor:
-    return x * tanh(softplus(x))
+    return x * tanh(log1p_exp(_floats(x)))
 
 
 @op
@@ -151,12 +156,12 @@ def hardtanh(input: Tensor, min_val: float = -1.0, max_val: float = 1.0) -> Tens
 
 @op
 def hardsigmoid(input: Tensor) -> Tensor:
-    return hardtanh(_floats(input) + 3, 0, 6) / 6
+    return first_minimum(6, relu(_floats(input) + 3)) / 6
 
 
 @op
 def hardswish(input: Tensor) -> Tensor:
-    return input * hardsigmoid(input)
+    return input * (clamp(_floats(input) + 3, 0, 6) / 6)
 
 
 @op

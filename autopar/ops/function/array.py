@@ -103,9 +103,8 @@ def expand_dims(x: Tensor, axis: int) -> Tensor:
 
 @op
 def squeeze(x: Tensor, axis: Axes = None) -> Tensor:
+    """Without those of the axes that have size 1."""
     axes = axes_of(axis, x.ndim)
-    if axis is not None and ints_of(axis, "axis") and any(x.shape[place] != 1 for place in axes):
-        raise ShapeError(f"axis {axis} of shape {x.shape} should have size 1")
     return reshape(x, [size for place, size in enumerate(x.shape) if size != 1 or place not in axes])
 
 

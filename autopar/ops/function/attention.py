@@ -2,9 +2,11 @@
 
 import math
 
-from ...common.dtype import bool_
+from ...common.dtype import bool_, float16, float32
 from ...common.tensor import Tensor
-from .._base import op
+from ...engine.ir.primitives.composite import MaskedSoftmax
+from .._base import lift, op
+from ._operands import like
 from .activation import softmax
 from .array import expand_dims
 from .creation import arange
@@ -21,7 +23,18 @@ def masked(scores: Tensor, mask: Tensor) -> Tensor:
 
 
 def scaled_scores(query: Tensor, key: Tensor, scale: float | None = None) -> Tensor:
-    return matmul(query, key, transpose_b=True) * (query.shape[-1] ** -0.5 if scale is None else scale)
+    scale = max(query.shape[-1], 1) ** -0.5 if scale is None else scale
+    return matmul(query, key, transpose_b=True) * scale
+
+
+def with_headroom(x: Tensor) -> Tensor:
+    """Queries or keys in a dtype that holds their scores."""
+    return x.astype(float32) if x.dtype is float16 else x
+
+
+def masked_softmax(scores: Tensor) -> Tensor:
+    """The weights of masked scores. A query that may see no key gets zeros."""
+    return lift(MaskedSoftmax((scores.ndim - 1,)), scores)
 
 
 @op
@@ -36,11 +49,11 @@ def scaled_dot_product_attention(
 ) -> Tensor:
     """`softmax(query @ key.T * scale) @ value`, of `[..., length, width]`; `scale` defaults to `width ** -0.5`.
 
-    A boolean `attn_mask` is True where a query may look, and a float one is added to the scores.
+    A boolean `attn_mask` is True where a query may look, and a float one is added to the scores. A query
+    that may look nowhere gets zeros.
     """
-    scores = scaled_scores(query, key, scale)
+    scores = scaled_scores(with_headroom(query), with_headroom(key), scale)
     if is_causal:
         scores = masked(scores, arange(key.shape[-2]) <= expand_dims(arange(query.shape[-2]), 1))
-    if attn_mask is not None:
-        scores = masked(scores, attn_mask)
-    return matmul(dropout(softmax(scores), dropout_p), value)
+    weights = softmax(scores) if attn_mask is None else masked_softmax(masked(scores, attn_mask))
+    return matmul(like(dropout(weights, dropout_p), value), value)

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from ...common.parameter import Parameter, overwrite
+from ...common.parameter import overwrite
 from ...common.tensor import Tensor
 from ...engine.capture.printing import show
 from .._base import Operand, op
@@ -11,19 +11,19 @@ __all__ = ["assign", "assign_add", "assign_sub", "depend", "identity", "print_"]
 
 
 @op
-def assign(variable: Parameter, value: Operand) -> Tensor:
-    if not isinstance(variable, Parameter) and not (isinstance(variable, Tensor) and variable._may_be):
-        raise TypeError(f"only a Parameter can be assigned to, but got {type(variable).__name__}")
+def assign(variable: Tensor, value: Operand) -> Tensor:
+    if not isinstance(variable, Tensor):
+        raise TypeError(f"only a Parameter or a Tensor can be assigned to, but got {type(variable).__name__}")
     return Tensor(overwrite(variable, value))
 
 
 @op
-def assign_add(variable: Parameter, value: Operand) -> Tensor:
+def assign_add(variable: Tensor, value: Operand) -> Tensor:
     return assign(variable, variable + value)
 
 
 @op
-def assign_sub(variable: Parameter, value: Operand) -> Tensor:
+def assign_sub(variable: Tensor, value: Operand) -> Tensor:
     return assign(variable, variable - value)
 
 

@@ -1,18 +1,15 @@
 """Functions of one element of each operand."""
 
 import functools
-import math
-import warnings
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from ...common.dtype import as_numpy, bool_
+from ...common.dtype import as_numpy, bool_, float64
 from ...common.tensor import Tensor
-from ...engine.capture.state import is_number
-from ...engine.ir.origin import user_line
 from ...engine.ir.primitives import elementwise as primitives
 from ...engine.ir.types import ShapeError, is_float
 from .._base import Operand, as_tensor, lift, one_of, op, op_named, promote
+from .._promotion import combine
 from ._operands import widened
 
 __all__ = [
@@ -34,24 +31,24 @@ def _unary(name: str, primitive: primitives.Elementwise, floating: bool = True) 
     return op_named(name, function)
 
 
-def _binary(
-    name: str, primitive: primitives.Elementwise, floating: bool = False
-) -> Callable[[Any, Any], Tensor]:
+def _binary(name: str, primitive: primitives.Elementwise, **promotion: bool) -> Callable[[Any, Any], Tensor]:
     def function(x: Operand, y: Operand) -> Tensor:
-        return lift(primitive, *promote(x, y, floating=floating))
+        return combine(primitive, x, y, **promotion)
 
     return op_named(name, function)
 
 
-add = _binary("add", primitives.add)
-mul = multiply = _binary("mul", primitives.multiply)
+mul = multiply = _binary("mul", primitives.multiply, scalars_are_weak=True)
 real_div = _binary("real_div", primitives.divide)
 """Of integers it gives integers, rounded towards zero."""
 floor_div = floor_divide = _binary("floor_div", primitives.floor_divide)
 floor_mod = remainder = _binary("floor_mod", primitives.remainder)
 pow = _binary("pow", primitives.power)
-maximum = _binary("maximum", primitives.maximum)
-minimum = _binary("minimum", primitives.minimum)
+maximum = _binary("maximum", primitives.sharing_ties(primitives.maximum))
+minimum = _binary("minimum", primitives.sharing_ties(primitives.minimum))
+first_maximum = _binary("maximum", primitives.maximum)
+"""`maximum`, whose first operand takes all the gradient of a tie; likewise `first_minimum`."""
+first_minimum = _binary("minimum", primitives.minimum)
 atan2 = _binary("atan2", primitives.atan2, floating=True)
 equal = eq = _binary("equal", primitives.equal)
 not_equal = ne = _binary("not_equal", primitives.not_equal)
@@ -64,6 +61,8 @@ exp = _unary("exp", primitives.exp)
 expm1 = _unary("expm1", primitives.expm1)
 log = _unary("log", primitives.log)
 log1p = _unary("log1p", primitives.log1p)
+log2 = _unary("log2", primitives.log2)
+log10 = _unary("log10", primitives.log10)
 erf = _unary("erf", primitives.erf)
 erfc = _unary("erfc", primitives.erfc)
 sin = _unary("sin", primitives.sin)
@@ -84,11 +83,11 @@ def holds_floats(x: Tensor) -> bool:
     return is_float(as_numpy(x.dtype))
 
 
-def _numbers(*operands: Operand) -> list[Tensor]:
-    promoted = promote(*operands)
-    if promoted[0].dtype is bool_:
+def _number(x: Operand) -> Tensor:
+    (x,) = promote(x)
+    if x.dtype is bool_:
         raise TypeError("it takes numbers, but got only booleans: cast them, or use the logical ops")
-    return promoted
+    return x
 
 
 def _bits(*operands: Operand) -> list[Tensor]:
@@ -109,18 +108,27 @@ def where(condition: Any, x: Operand, y: Operand) -> Tensor:
 
 
 @op
-def sub(x: Operand, y: Operand) -> Tensor:
-    return lift(primitives.subtract, *_numbers(x, y))
+def add(x: Operand, y: Operand, *, alpha: float = 1) -> Tensor:
+    """`x + alpha * y`."""
+    return combine(primitives.add, x, y if alpha == 1 else y * alpha)
+
+
+@op
+def sub(x: Operand, y: Operand, *, alpha: float = 1) -> Tensor:
+    """`x - alpha * y`."""
+    if isinstance(y, bool) or getattr(y, "dtype", None) is bool_:
+        _number(x)
+    return combine(primitives.subtract, x, y if alpha == 1 else y * alpha)
 
 
 @op
 def neg(x: Operand) -> Tensor:
-    return lift(primitives.negative, *_numbers(x))
+    return lift(primitives.negative, _number(x))
 
 
 @op
 def sign(x: Operand) -> Tensor:
-    return lift(primitives.sign, *_numbers(x))
+    return lift(primitives.sign, _number(x))
 
 
 @op
@@ -128,20 +136,8 @@ def div(x: Operand, y: Operand, *, rounding_mode: str | None = None) -> Tensor:
     """True division, unless the quotient is to be rounded down ("floor") or towards zero ("trunc")."""
     one_of(rounding_mode, "rounding_mode", None, "floor", "trunc")
     if rounding_mode is None:
-        return real_div(*promote(x, y, floating=True))
+        return combine(primitives.divide, x, y, floating=True, scalars_are_weak=True)
     return floor_div(x, y) if rounding_mode == "floor" else trunc(real_div(x, y))
-
-
-def slash(x: Operand, y: Operand) -> Tensor:
-    """`x / y`, which is `real_div`, as in MindSpore 1.x. Readers of 2.x scripts don't expect that."""
-    quotient = div(x, y) if is_number(x) and is_number(y) else real_div(x, y)
-    if as_numpy(quotient.dtype).kind in "iu":
-        message = "`/` of integer tensors gives integers, rounded towards zero; ops.div gives the fraction"
-        warnings.warn_explicit(message, UserWarning, *user_line(), registry=_warned)
-    return quotient
-
-
-_warned: dict[Any, Any] = {}
 
 
 @op
@@ -154,8 +150,9 @@ def div_no_nan(x: Operand, y: Operand) -> Tensor:
 @op
 def fmod(x: Operand, y: Operand) -> Tensor:
     """The remainder that has the sign of `x`."""
-    x, y = promote(x, y)
-    return floor_mod(x, where((x < 0) == (y < 0), y, -y))
+    x, y = (x, y) if isinstance(y, int | float) else promote(x, y)
+    flips = less(x, 0) != less(y, 0)
+    return where(flips, floor_mod(x, -y), floor_mod(x, y))
 
 
 @op
@@ -230,16 +227,6 @@ def atan(x: Operand) -> Tensor:
 
 
 @op
-def log2(x: Operand) -> Tensor:
-    return log(x) / math.log(2)
-
-
-@op
-def log10(x: Operand) -> Tensor:
-    return log(x) / math.log(10)
-
-
-@op
 def floor(x: Operand) -> Tensor:
     (x,) = promote(x)
     return lift(primitives.floor, x) if holds_floats(x) else x
@@ -260,9 +247,9 @@ def round(x: Operand, *, decimals: int = 0) -> Tensor:
     """To the nearest; a half goes to the even neighbour."""
     (x,) = promote(x)
     if decimals > 0 and holds_floats(x):
-        return round(x * 10.0**decimals) / 10.0**decimals
+        return cast(round(widened(x) * 10.0**decimals) / 10.0**decimals, x.dtype)
     if decimals < 0:
-        return cast(round(x / 10.0**-decimals), x.dtype) * 10**-decimals
+        return cast(round(cast(x, float64) / 10**-decimals) * 10**-decimals, x.dtype)
     return lift(primitives.rint, x) if holds_floats(x) else x
 
 
@@ -270,13 +257,14 @@ def round(x: Operand, *, decimals: int = 0) -> Tensor:
 def clamp(x: Operand, min: Operand | None = None, max: Operand | None = None) -> Tensor:
     if min is None and max is None:
         raise ValueError("give a lower bound, an upper bound or both")
-    raised = as_tensor(x) if min is None else maximum(x, min)
-    return raised if max is None else minimum(raised, max)
+    raised = as_tensor(x) if min is None else first_maximum(x, min)
+    return raised if max is None else first_minimum(raised, max)
 
 
 @op
 def lerp(x: Tensor, end: Tensor, weight: Operand) -> Tensor:
-    return x + weight * (end - x)
+    x, end = promote(x, end, floating=True)
+    return cast(widened(x) + weight * (widened(end) - widened(x)), x.dtype)
 
 
 select, subtract, negative, divide, rint, clip = where, sub, neg, div, round, clamp

@@ -136,7 +136,9 @@ def _only(x: Tensor, term: str, needed: str) -> tuple[Tensor, str]:
             x = diagonal(x, 0, term.index(letter), term.index(letter, term.index(letter) + 1))
             term = term.replace(letter, "", 2) + letter
     spent = [axis for axis, letter in enumerate(term) if letter not in needed]
-    return sum(x, spent) if spent else x, "".join(letter for letter in term if letter in needed)
+    return sum(x, spent, dtype=x.dtype) if spent else x, "".join(
+        letter for letter in term if letter in needed
+    )
 
 
 @op

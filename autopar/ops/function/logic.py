@@ -7,7 +7,7 @@ import ml_dtypes
 from ...common.dtype import as_numpy, bool_
 from ...common.tensor import Tensor
 from .._base import Operand, op, promote
-from .elementwise import cast, holds_floats, maximum, minimum, where
+from .elementwise import cast, holds_floats, sub, where
 
 __all__ = [
     "approximate_equal", "isclose", "isfinite", "isinf", "isnan", "logical_and", "logical_not", "logical_or",
@@ -50,13 +50,9 @@ def isfinite(x: Tensor) -> Tensor:
     return abs(x) < math.inf
 
 
-def _distance(x: Operand, y: Operand) -> Tensor:
-    return maximum(x, y) - minimum(x, y)  # which unsigned integers survive
-
-
 @op
 def approximate_equal(x: Operand, y: Operand, tolerance: float = 1e-5) -> Tensor:
-    return _distance(x, y) < tolerance
+    return abs(sub(*promote(x, y, floating=True))) < tolerance
 
 
 @op
@@ -64,7 +60,7 @@ def isclose(
     x: Operand, y: Operand, rtol: float = 1e-5, atol: float = 1e-8, equal_nan: bool = False
 ) -> Tensor:
     x, y = promote(x, y, floating=True)
-    close = (x == y) | (isfinite(y) & (_distance(x, y) <= atol + rtol * abs(y)))
+    close = (x == y) | (isfinite(y) & (abs(x - y) <= atol + rtol * abs(y)))
     return close | (isnan(x) & isnan(y)) if equal_nan else close
 
 

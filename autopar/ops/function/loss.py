@@ -12,7 +12,7 @@ from .._base import lift, op, promote
 from .._settings import choice, fraction
 from ..own_gradient import with_own_gradient
 from ._operands import per_channel, widened
-from .activation import log_softmax, softmax, softplus
+from .activation import log1p_exp, log_softmax, softmax
 from .array import expand_dims
 from .creation import zeros_like
 from .elementwise import abs, exp, floor, log, square, where
@@ -124,8 +124,9 @@ def binary_cross_entropy_with_logits(
     reduction: str = "mean",
 ) -> Tensor:
     _require_same_shape(input, target)
+    (input,) = promote(input, floating=True)
     positive = target if pos_weight is None else target * pos_weight
-    losses = positive * softplus(-input) + (1 - target) * softplus(input)
+    losses = positive * log1p_exp(-input) + (1 - target) * log1p_exp(input)
     return reduced(losses if weight is None else losses * weight, reduction)
 
 

@@ -17,7 +17,7 @@ from ._operands import require_ndim, widened
 from ._spatial import Slide, along, margins, picked, slides
 from .array import broadcast_to, expand_dims, squeeze
 from .creation import arange
-from .elementwise import maximum, where
+from .elementwise import first_maximum, where
 from .reduction import sum
 
 __all__ = [
@@ -49,14 +49,14 @@ def _greatest(x: Tensor, axes: Sequence[Taps], return_indices: bool) -> Any:
     _require_floats(x)
     if not return_indices:
         for taps in reversed(axes):
-            x = functools.reduce(maximum, taps(x, -math.inf))
+            x = functools.reduce(first_maximum, taps(x, -math.inf))
         return x
     places = broadcast_to(arange(math.prod(x.shape[2:]), dtype=int64).reshape(x.shape[2:]), x.shape)
     for taps in reversed(axes):
         (x, places), *others = zip(taps(x, -math.inf), taps(places, -1), strict=True)
         for other, other_places in others:
             places = where((other > x) | (other != other) | (places < 0), other_places, places)
-            x = maximum(x, other)
+            x = first_maximum(x, other)
     return x, places
 
 

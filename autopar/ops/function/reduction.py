@@ -5,7 +5,7 @@ import math
 from collections.abc import Sequence
 from typing import Any
 
-from ...common.dtype import Type, as_numpy, bool_, int32, int64
+from ...common.dtype import Type, bool_, float32, float64, int32, int64, uint64
 from ...common.tensor import Tensor
 from ...engine.capture.trees import leaves, map_leaves
 from ...engine.ir.factors import Combine
@@ -17,7 +17,7 @@ from . import elementwise
 from ._operands import widened
 from .array import cat, ravel, reshape
 from .creation import ones, ones_like, positions, zeros_like
-from .elementwise import cast, clamp, exp, log, maximum, minimum, real_div, sqrt, square
+from .elementwise import cast, clamp, exp, holds_floats, log, maximum, minimum, sqrt, square
 from .indexing import pick_along
 from .logic import isfinite, isnan
 from .slicing import diagonal, flip, part
@@ -45,25 +45,25 @@ def _count(x: Tensor, axis: Axes) -> int:
 
 
 def _countable(x: Tensor, dtype: Type | None) -> Tensor:
+    """The operand of a sum or a product, in the result's dtype: by default 64 bits for integers."""
     x = as_tensor(x)
-    return cast(x, dtype or (int64 if x.dtype is bool_ else x.dtype))
-
-
-def _summable(x: Tensor) -> Tensor:
-    """In a dtype that holds sums and counts of many elements."""
-    return cast(x, int64) if as_numpy(x.dtype).kind in "iub" else widened(x)
+    return cast(x, dtype or (x.dtype if holds_floats(x) or x.dtype is uint64 else int64))
 
 
 @op
 def sum(x: Tensor, axis: Axes = None, keepdims: bool = False, *, dtype: Type | None = None) -> Tensor:
-    return _reduce("sum", _countable(x, dtype), axis, keepdims)
+    """Of integers it is an int64."""
+    x = _countable(x, dtype)
+    return cast(_reduce("sum", widened(x), axis, keepdims), x.dtype)
 
 
 @op
-def mean(x: Tensor, axis: Axes = None, keep_dims: bool = False) -> Tensor:
-    """Of integers it is an integer, rounded towards zero."""
-    (x,) = promote(x, floating=as_tensor(x).dtype is bool_)
-    return cast(real_div(sum(_summable(x), axis, keep_dims), _count(x, axis)), x.dtype)
+def mean(x: Tensor, axis: Axes = None, keep_dims: bool = False, *, dtype: Type | None = None) -> Tensor:
+    """Of integers it is a float32."""
+    x = as_tensor(x)
+    wide = widened(x) if holds_floats(x) and dtype is not float64 else cast(x, float64)
+    dtype = dtype or (x.dtype if holds_floats(x) else float32)
+    return cast(sum(wide, axis, keep_dims) / _count(x, axis), dtype)
 
 
 @op
@@ -81,11 +81,16 @@ def prod(x: Tensor, axis: Axes = None, keep_dims: bool = False, dtype: Type | No
     return cast(x if keep_dims else _without(x, axes), given.dtype)
 
 
+def _selected(x: Tensor, initial: Any, where: Any) -> Tensor:
+    if where is None or where is True:
+        return x
+    if initial is None:
+        raise ValueError("'where' needs 'initial', the result where it leaves no element")
+    return elementwise.where(where, x, initial)
+
+
 def _extreme(combine: Combine, x: Tensor, axis: Axes, keepdims: bool, initial: Any, where: Any) -> Tensor:
-    if where is not None and where is not True:
-        if initial is None:
-            raise ValueError("'where' needs 'initial', the result where it leaves no element")
-        x = elementwise.where(where, x, initial)
+    x = _selected(x, initial, where)
     if initial is None and not _count(as_tensor(x), axis):
         raise ShapeError(f"shape {x.shape} has no elements to choose from")
     found = _reduce(combine, x, axis, keepdims)
@@ -142,19 +147,33 @@ def _first_extreme(combine: Combine, x: Tensor, axis: int | None, keepdims: bool
         elementwise.where(is_best, positions(x.shape[axis], x.ndim - axis - 1), x.shape[axis]), axis, True
     )
     value = pick_along(x, position, axis)
+    position = cast(position, int64)
     return (value, position) if keepdims else (_without(value, [axis]), _without(position, [axis]))
 
 
+def _bounded_extreme(
+    combine: Combine, x: Tensor, axis: int | None, keepdims: bool, initial: Any, where: Any
+) -> tuple[Tensor, Tensor]:
+    x = _selected(x, initial, where)
+    if initial is not None:
+        x = clamp(x, initial, None) if combine == "max" else clamp(x, None, initial)
+    return _first_extreme(combine, x, axis, keepdims)
+
+
 @op
-def max(x: Tensor, axis: int | None = None, keepdims: bool = False) -> tuple[Tensor, Tensor]:
+def max(
+    x: Tensor, axis: int | None = None, keepdims: bool = False, *, initial: Any = None, where: Any = None
+) -> tuple[Tensor, Tensor]:
     """The first maximum, which takes all of the gradient, and its position."""
-    return _first_extreme("max", x, axis, keepdims)
+    return _bounded_extreme("max", x, axis, keepdims, initial, where)
 
 
 @op
-def min(x: Tensor, axis: int | None = None, keepdims: bool = False) -> tuple[Tensor, Tensor]:
+def min(
+    x: Tensor, axis: int | None = None, keepdims: bool = False, *, initial: Any = None, where: Any = None
+) -> tuple[Tensor, Tensor]:
     """The first minimum, which takes all of the gradient, and its position."""
-    return _first_extreme("min", x, axis, keepdims)
+    return _bounded_extreme("min", x, axis, keepdims, initial, where)
 
 
 @op
@@ -164,14 +183,15 @@ def argmax(x: Tensor, axis: int | None = None, keepdims: bool = False) -> Tensor
 
 @op
 def argmin(x: Tensor, axis: int | None = None, keepdims: bool = False) -> Tensor:
-    return min(x, axis, keepdims)[1]
+    """An int32, unlike `argmax`, as in MindSpore."""
+    return cast(min(x, axis, keepdims)[1], int32)
 
 
 @op
 def var(x: Tensor, axis: Axes = None, ddof: int = 0, keepdims: bool = False) -> Tensor:
     """The divisor is the number of elements less `ddof`."""
     (x,) = promote(x, floating=True)
-    wide = _summable(x)
+    wide = widened(x)
     squares = sum(square(wide - mean(wide, axis, True)), axis, keepdims)
     return cast(squares / builtins.max(_count(x, axis) - ddof, 0), x.dtype)
 
@@ -179,11 +199,12 @@ def var(x: Tensor, axis: Axes = None, ddof: int = 0, keepdims: bool = False) -> 
 @op
 def std(x: Tensor, axis: Axes = None, ddof: int = 0, keepdims: bool = False) -> Tensor:
     (x,) = promote(x, floating=True)
-    return cast(sqrt(var(widened(x), axis, ddof, keepdims)), x.dtype)
+    return cast(_root(var(widened(x), axis, ddof, keepdims), 2), x.dtype)
 
 
 @op
 def logsumexp(x: Tensor, axis: Axes, keepdims: bool = False) -> Tensor:
+    (x,) = promote(x, floating=True)
     top = lift(StopGradient(), amax(x, axis, True))
     shift = elementwise.where(isfinite(top), top, 0)
     terms = exp(x - shift)
@@ -209,9 +230,9 @@ def norm(
     """NumPy's `linalg.norm`, without the norms that need singular values."""
     (x,) = promote(x if dtype is None else cast(x, dtype), floating=True)
     axes = [axis_of(axis, x.ndim) for axis in (range(x.ndim) if dim is None else ints_of(dim, "dim"))]
-    sizes = abs(_summable(x))
+    sizes = abs(widened(x))
     if ord is None or (ord, len(axes)) in (("fro", 2), (2, 1)):
-        kept = _root(sum(square(_summable(x)), axes, True), 2)
+        kept = _root(sum(square(widened(x)), axes, True), 2)
     elif len(axes) == 2 and ord in (1, -1, math.inf, -math.inf):
         summed, compared = axes if ord in (1, -1) else axes[::-1]
         kept = (amax if float(ord) > 0 else amin)(sum(sizes, summed, True), compared, True)
@@ -222,7 +243,7 @@ def norm(
     elif ord == 0:
         kept = sum(x != 0, axes, True)
     else:
-        kept = _root(sum(sizes**ord, axes, True), ord)
+        kept = _root(sum(_root(sizes, 1 / ord) if 0 < ord < 1 else sizes**ord, axes, True), ord)
     return cast(kept if keepdim else _without(kept, axes), x.dtype)
 
 
@@ -242,6 +263,7 @@ def cumsum(
 ) -> Tensor:
     """With `exclusive` an element doesn't count in its own sum, and with `reverse` sums run from the end."""
     x, axis = (ravel(x), 0) if axis is None else (x, axis_of(axis, x.ndim))
+    dtype = dtype or (x.dtype if holds_floats(x) or x.itemsize >= 4 else int32)
     if reverse:
         return flip(cumsum(flip(x, axis), axis, dtype, exclusive=exclusive), axis)
     if exclusive:
@@ -251,19 +273,27 @@ def cumsum(
 
 @op
 def cumprod(x: Tensor, dim: int, dtype: Type | None = None) -> Tensor:
-    x, axis, reach = _countable(x, dtype), axis_of(dim, x.ndim), 1
+    given = _countable(x, dtype)
+    x, axis, reach = widened(given), axis_of(dim, x.ndim), 1
     while reach < x.shape[axis]:
         x = x * cat([ones_like(part(x, axis, 0, reach)), part(x, axis, 0, -reach)], axis)
         reach *= 2
-    return x
+    return cast(x, given.dtype)
 
 
 @op
 def clip_by_value(
     x: Any, clip_value_min: Operand | None = None, clip_value_max: Operand | None = None
 ) -> Any:
-    """`clamp` a tensor, or each of several, in its own dtype."""
-    return map_leaves(lambda leaf: cast(clamp(leaf, clip_value_min, clip_value_max), leaf.dtype), x)
+    """`clamp` a tensor, or each of several, in its own dtype. An element at a bound gets half the gradient."""
+    if clip_value_min is None and clip_value_max is None:
+        raise ValueError("give a lower bound, an upper bound or both")
+
+    def clipped(leaf: Tensor) -> Tensor:
+        raised = leaf if clip_value_min is None else maximum(leaf, clip_value_min)
+        return cast(raised if clip_value_max is None else minimum(raised, clip_value_max), leaf.dtype)
+
+    return map_leaves(clipped, x)
 
 
 @op
@@ -273,6 +303,6 @@ def clip_by_global_norm(x: Any, clip_norm: float = 1.0, use_norm: None = None) -
         raise ValueError(f"'use_norm' should be None, but got {use_norm!r}")
     if not isinstance(clip_norm, Tensor) and clip_norm <= 0:
         raise ValueError(f"'clip_norm' should be positive, but got {clip_norm}")
-    total = builtins.sum(sum(square(_summable(leaf))) for leaf in leaves(x))
+    total = builtins.sum(sum(square(widened(promote(leaf, floating=True)[0]))) for leaf in leaves(x))
     scale = clip_norm / sqrt(maximum(total, clip_norm * clip_norm * 1.0))
     return map_leaves(lambda leaf: cast(leaf * scale, leaf.dtype), tuple(x) if isinstance(x, list) else x)

@@ -16,7 +16,7 @@ from ._operands import require_ndim, widened
 from ._spatial import channels_first, extended, in_format, slides
 from .array import cat, expand_dims
 from .creation import arange
-from .elementwise import maximum, minimum, where
+from .elementwise import first_maximum, first_minimum, where
 from .indexing import checked
 from .pooling import window_sums
 from .slicing import part
@@ -37,7 +37,7 @@ def _sampled(
 
     def at(*position: Tensor) -> Tensor:
         row, column = (
-            minimum(maximum(place, 0), length - 1).astype(int64)
+            first_minimum(first_maximum(place, 0), length - 1).astype(int64)
             for place, length in zip(position, lengths, strict=True)
         )
         return pixels(row * lengths[1] + column)
@@ -64,9 +64,10 @@ def _crop_positions(
         positions = 0.5 * (start + end) * (length - 1)
     if method == "bilinear_v2":  # the box is rounded to whole pixels, and resized with half-pixel centres
         first, last = (stop_gradient(edge * length).astype(int32).astype(edge.dtype) for edge in (start, end))
-        span = maximum(last - first + 1, 1)
-        positions = first + minimum(maximum((steps + 0.5) * (span / count) - 0.5, 0), span - 1)
-        positions = minimum(maximum(positions, 0), length - 1)  # it repeats the edge, and never extrapolates
+        span = first_maximum(last - first + 1, 1)
+        positions = first + first_minimum(first_maximum((steps + 0.5) * (span / count) - 0.5, 0), span - 1)
+        # It repeats the edge, and never extrapolates.
+        positions = first_minimum(first_maximum(positions, 0), length - 1)
     return positions, (positions >= 0) & (positions <= length - 1)
 
 

@@ -147,6 +147,10 @@ def scatter(x: Tensor, axis: int, index: Tensor, src: Tensor) -> Tensor:
     return tensor_scatter_elements(x, index, src, axis)
 
 
+def add_elements(x: Tensor, dim: int, index: Tensor, src: Tensor) -> Tensor:
+    return tensor_scatter_elements(x, index, src, dim, "add")
+
+
 def _segments(combine: Combine, x: Tensor, segment_ids: Tensor, num_segments: int) -> Tensor:
     count = int_of(num_segments, "num_segments", least=1)
     return lift(Scatter(count, combine=combine), as_tensor(x), as_indices(segment_ids))

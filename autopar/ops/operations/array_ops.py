@@ -3,11 +3,11 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from ...common.dtype import Type, int32
+from ...common.dtype import Type, int32, int64
 from ...common.tensor import Tensor
 from ...engine.ir.types import ShapeError
 from .. import function as F
-from .._base import Axes, axis_of, int_of, ints_of
+from .._base import Axes, axis_of, int_of, ints_of, one_of
 from .._classes import class_for
 from .._settings import Configured
 from ..legacy.arrays import GatherV2, Pack, ScatterNonAliasingAdd, SparseGatherV2, Unpack
@@ -117,8 +117,11 @@ class Stack(Configured):
 @dataclass(eq=False)
 class Unstack(Configured):
     axis: int = 0
+    num: int | None = None
 
     def compute(self, x: Tensor) -> tuple[Tensor, ...]:
+        if self.num not in (None, x.shape[axis_of(self.axis, x.ndim)]):
+            raise ShapeError(f"'num' is {self.num}, which is not the size of axis {self.axis} of {x.shape}")
         return F.unstack(x, self.axis)
 
 
@@ -248,11 +251,14 @@ class TopK(Configured):
 
 @dataclass(eq=False)
 class SearchSorted(Configured):
-    out_int32: bool = False
+    dtype: Type = int64
     right: bool = False
 
+    def check(self) -> None:
+        one_of(self.dtype, "dtype", int32, int64)
+
     def compute(self, sequence: Tensor, values: Tensor) -> Tensor:
-        return F.searchsorted(sequence, values, out_int32=self.out_int32, right=self.right)
+        return F.searchsorted(sequence, values, out_int32=self.dtype is int32, right=self.right)
 
 
 @dataclass(eq=False)

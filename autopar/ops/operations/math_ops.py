@@ -4,6 +4,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import ClassVar
 
+from ...common.dtype import int32
 from ...common.tensor import Tensor
 from ...engine.ir.types import ShapeError
 from .. import function as F
@@ -27,7 +28,7 @@ Add = class_for("Add", F.add)
 AddN = class_for("AddN", F.addn)
 Sub = class_for("Sub", F.sub)
 Mul = class_for("Mul", F.mul)
-Div = class_for("Div", F.real_div)
+Div = class_for("Div", F.div)
 RealDiv = class_for("RealDiv", F.real_div)
 DivNoNan = class_for("DivNoNan", F.div_no_nan)
 FloorDiv = class_for("FloorDiv", F.floor_div)
@@ -138,15 +139,31 @@ class _Reduce(Configured):
         return type(self).function(x, axis, self.keep_dims)
 
 
-class ReduceSum(_Reduce):
+class _Accumulate(_Reduce):
+    """Unlike its function, it keeps int32."""
+
+    def compute(self, x: Tensor, axis: Axes = ()) -> Tensor:
+        result = super().compute(x, axis)
+        return result.astype(int32) if getattr(x, "dtype", None) is int32 else result
+
+
+@dataclass(eq=False)
+class ReduceSum(_Accumulate):
+    """With `skip_mode`, no axes means none, and not all."""
+
+    skip_mode: bool = False
+
     function = F.sum
+
+    def compute(self, x: Tensor, axis: Axes = ()) -> Tensor:
+        return Tensor(x) if self.skip_mode and axis in ((), []) else super().compute(x, axis)
 
 
 class ReduceMean(_Reduce):
     function = F.mean
 
 
-class ReduceProd(_Reduce):
+class ReduceProd(_Accumulate):
     function = F.prod
 
 

@@ -21,7 +21,7 @@ def methods(x):
             x.copy(),
         ),
         *(x.reshape(6, -1), x.reshape((-1, 5)), x.ravel(), x.flatten(), x.flatten("F"), x[:, :1].squeeze()),
-        *(x.repeat(2), x.repeat(2, 1), x.repeat([1, 0, 2, 3], axis=1), x.diagonal(1, 2, 0), x.clip(-1, 0.5)),
+        *(x.diagonal(1, 2, 0), x.clip(-1, 0.5)),
     )
 
 
@@ -41,6 +41,12 @@ def strided(*masks, begin, end, strides):
 
 
 CASES = [
+    Case(
+        "repeat",
+        lambda x: (x.repeat(2, 1, 3), x.repeat_interleave(2), x.repeat_interleave([1, 0, 2, 3], 1)),
+        [normal(6, 4)],
+        lambda x: (np.tile(x, (2, 1, 3)), x.repeat(2), x.repeat([1, 0, 2, 3], 1)),
+    ),
     Case("methods", methods, [X], methods),
     Case(
         "methods of 2.x",

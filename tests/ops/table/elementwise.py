@@ -65,7 +65,7 @@ ARITHMETIC = {
     "Maximum": np.maximum,
     "Minimum": np.minimum,
     "SquaredDifference": lambda x, y: (x - y) ** 2,
-    "Div": lambda x, y: (x / y).astype(x.dtype),
+    "Div": lambda x, y: (x / y).astype(np.float32 if x.dtype.kind == "i" else x.dtype),
     "RealDiv": lambda x, y: (x / y).astype(x.dtype),
 }
 OF_INTEGERS = {

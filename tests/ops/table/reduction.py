@@ -14,18 +14,25 @@ NORMS += [(order, (2, 0)) for order in (1, -1, np.inf, -np.inf)]
 
 def reductions(name, oracle, x, label=""):
     kind = getattr(ops, f"Reduce{name}")
+    dtype = np.float32 if name + label == "Mean int" else x.dtype
     return Case(
         f"Reduce{name}{label}",
         lambda x: (kind()(x), kind()(x, -1), kind(True)(x, (0, 1))),
         [x],
-        lambda x: [y.astype(x.dtype) for y in (oracle(x), oracle(x, -1), oracle(x, (0, 1), keepdims=True))],
+        lambda x: [y.astype(dtype) for y in (oracle(x), oracle(x, -1), oracle(x, (0, 1), keepdims=True))],
     )
 
 
 def methods(x):
     """Those that a NumPy array has too."""
     return (
-        *(x.sum(1, None), x.sum(axis=(0, 2), keepdims=True, initial=3), x.mean(0), x.max(1), x.min(axis=0)),
+        *(
+            x.sum(1, None),
+            x.sum(axis=(0, 2), keepdims=True, initial=3),
+            x.mean(0),
+            x.max(axis=1),
+            x.min(axis=0),
+        ),
         *(x.max(1, initial=0, where=x < 1), x.var(), x.std(1, ddof=1, keepdims=True), x.trace(1), x.cumsum()),
         *(x.cumprod(0), (x > 0).sum(0), (x > 2).any(), (x > -1).all(1)),
     )
@@ -77,13 +84,13 @@ CASES = [
     Case("EqualCount", ops.EqualCount(), [TIED[0], TIED[1]], lambda x, y: np.int32([(x == y).sum()])),
     Case("Argmax", ops.Argmax(), [TIED], lambda x: x.argmax(-1).astype(np.int32)),
     Case("Argmin", ops.Argmin(0, autopar.int64), [TIED], lambda x: x.argmin(0)),
-    Case("argmax of all", ops.argmax, [np.float32([[1, 9, 2], [3, np.nan, np.nan]])], lambda x: np.int32(4)),
-    Case("ArgMaxWithValue", ops.ArgMaxWithValue(), [X], lambda x: (x.argmax(0).astype(np.int32), x.max(0))),
+    Case("argmax of all", ops.argmax, [np.float32([[1, 9, 2], [3, np.nan, np.nan]])], lambda x: np.int64(4)),
+    Case("ArgMaxWithValue", ops.ArgMaxWithValue(), [X], lambda x: (x.argmax(0), x.max(0))),
     Case(
         "ArgMinWithValue",
         ops.ArgMinWithValue(1, True),
         [X],
-        lambda x: (x.argmin(1, keepdims=True).astype(np.int32), x.min(1, keepdims=True)),
+        lambda x: (x.argmin(1, keepdims=True), x.min(1, keepdims=True)),
     ),
     Case(
         "CumSum",

@@ -28,5 +28,19 @@ VECTORIZED_FLOAT32 = {
 In float64 they call the C library for each element.
 """
 
-C_LIBRARY_ONLY = ("power", "erfc", "tan", "asin", "acos", "atan2", "sinh", "cosh", "asinh", "acosh", "atanh")
+C_LIBRARY_ONLY = (
+    "power",
+    "log2",
+    "log10",
+    "erfc",
+    "tan",
+    "asin",
+    "acos",
+    "atan2",
+    "sinh",
+    "cosh",
+    "asinh",
+    "acosh",
+    "atanh",
+)
 """The functions that call the C library for each element in every dtype."""

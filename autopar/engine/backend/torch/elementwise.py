@@ -112,7 +112,7 @@ _SIGNED: Functions = {
 
 _FLOAT: Functions = {
     **_SIGNED,
-    **_same_names("floor sqrt exp expm1 log log1p sigmoid erf erfc"),
+    **_same_names("floor sqrt exp expm1 log log1p log2 log10 sigmoid erf erfc"),
     **_same_names("sin cos tan asin acos atan2 sinh cosh tanh asinh acosh atanh"),
     "bessel_i0e": aten.special_i0e,
     "bessel_i1e": aten.special_i1e,

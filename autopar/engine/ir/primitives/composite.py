@@ -12,8 +12,8 @@ from ..builder import bind, evaluate, trace
 from ..factors import FactorRule, axis_factors
 from ..graph import Graph, Value
 from ..primitive import Backward, Cotangents, Primitive
-from ..types import TensorType, accumulator
-from .elementwise import cast, erf, exp, log, sigmoid, sqrt
+from ..types import TensorType, accumulator, with_headroom
+from .elementwise import cast, erf, exp, log, maximum, sigmoid, sqrt
 from .reduction import reduce
 
 
@@ -67,7 +67,7 @@ class AlongAxes(Composite):
         return max(1, math.prod(x.shape[axis] for axis in self.axes))
 
     def mean(self, x: Value) -> Value:
-        return self.total(x) * (1 / self.count(x))
+        return cast(self.total(cast(x, with_headroom(x.dtype))) * (1 / self.count(x)), x.dtype)
 
 
 @dataclass(frozen=True)
@@ -78,6 +78,16 @@ class Softmax(AlongAxes):
 
     def gradient(self, d_out: Value, out: Value, x: Value) -> Value:
         return out * (d_out - self.total(d_out * out))
+
+
+@dataclass(frozen=True)
+class MaskedSoftmax(Softmax):
+    """A softmax that gives zeros, and not NaN, where a whole slice is -inf."""
+
+    def body(self, x: Value) -> Sequence[Value]:
+        weights = exp(x - maximum(reduce("max", x, self.axes), float(np.finfo(x.dtype).min)))
+        # The total of any other slice includes exp(0).
+        return [weights * (1 / maximum(self.total(weights), 1))]
 
 
 @dataclass(frozen=True)

@@ -3,7 +3,7 @@
 import importlib
 import math
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
@@ -79,7 +79,8 @@ class Cast(Primitive):
         return x.astype(self.dtype)
 
     def gradient(self, d_out: Value, out: Value, x: Value) -> Value:
-        return cast(d_out, x.dtype)
+        truncates = is_float(x.dtype) and self.dtype.kind in "iu"
+        return zeros_like(x) if truncates else cast(d_out, x.dtype)
 
     def factors(self, x: TensorType) -> FactorRule:
         return FactorRule(inputs=[axis_factors(x.ndim)], outputs=[axis_factors(x.ndim)])
@@ -127,6 +128,14 @@ def _splitmix64(bits: np.ndarray) -> np.ndarray:
 def _bessel_i1e_grad(d: Value, y: Value, x: Value) -> Value:
     at_zero = equal(x, 0)
     return d * select(at_zero, 0.5, bessel_i0e(x) - y * (sign(x) + 1 / select(at_zero, 1, x)))
+
+
+def _over_squared_radius(d: Value, side: Value, a: Value, b: Value) -> Value:
+    """`d * side / (a² + b²)`, and 0 at the origin. The operands are scaled, since their squares may overflow."""
+    size = maximum(absolute(a), absolute(b))
+    size = select(equal(size, 0), 1, size)
+    a, b = a / size, b / size
+    return d * (side / size / maximum(a * a + b * b, 1) / size)
 
 
 def _zero_grad(d: Value, *values: Value) -> Value:
@@ -187,6 +196,8 @@ exp = Elementwise("exp", np.exp, [lambda d, y, x: d * y])
 expm1 = Elementwise("expm1", np.expm1, [lambda d, y, x: d * (y + 1)])
 log: Elementwise = Elementwise("log", np.log, [lambda d, y, x: d / x])
 log1p = Elementwise("log1p", np.log1p, [lambda d, y, x: d / (x + 1)])
+log2 = Elementwise("log2", np.log2, [lambda d, y, x: d / (x * math.log(2))])
+log10 = Elementwise("log10", np.log10, [lambda d, y, x: d / x / math.log(10)])
 sigmoid = Elementwise("sigmoid", lambda x: 1 / (1 + np.exp(-x)), [lambda d, y, x: d * y * (1 - y)])
 tanh = Elementwise("tanh", np.tanh, [lambda d, y, x: d * (1 - y * y)])
 erf = Elementwise("erf", _special("erf"), [lambda d, y, x: d * _ERF_SCALE * exp(-(x * x))])
@@ -200,7 +211,10 @@ acos = Elementwise("acos", np.arccos, [lambda d, y, x: -d / sqrt(1 - x * x)])
 atan2 = Elementwise(
     "atan2",
     np.arctan2,
-    [lambda d, y, a, b: d * b / (a * a + b * b), lambda d, y, a, b: -d * a / (a * a + b * b)],
+    [
+        lambda d, y, a, b: _over_squared_radius(d, b, a, b),
+        lambda d, y, a, b: _over_squared_radius(d, -a, a, b),
+    ],
 )
 sinh: Elementwise = Elementwise("sinh", np.sinh, [lambda d, y, x: d * cosh(x)])
 cosh: Elementwise = Elementwise("cosh", np.cosh, [lambda d, y, x: d * sinh(x)])
@@ -224,6 +238,15 @@ bitwise_xor = Elementwise("bitwise_xor", np.bitwise_xor)
 invert = Elementwise("invert", np.invert)
 shift_right = Elementwise("shift_right", np.right_shift)
 splitmix64 = Elementwise("splitmix64", _splitmix64)
+
+
+def sharing_ties(extreme: Elementwise) -> Elementwise:
+    """`maximum` or `minimum`, with half the gradient of a tie for each operand."""
+
+    def share(d: Value, y: Value, own: Value, other: Value) -> Value:
+        return select(equal(y, other), select(equal(y, own), d / 2, 0), d)
+
+    return replace(extreme, partials=[share, lambda d, y, a, b: share(d, y, b, a)])
 
 
 def _first_wins(greater: Value, a: Value, b: Value) -> Value:

@@ -10,7 +10,7 @@ import numpy as np
 from ..factors import Combine, FactorRule, axis_factors
 from ..graph import Value
 from ..primitive import Primitive
-from ..types import BOOL, INT64, Shape, ShapeError, TensorType, accumulator, is_float
+from ..types import BOOL, FLOAT64, INT64, Shape, ShapeError, TensorType, accumulator, is_float, with_headroom
 from .shape import broadcast, reshape, slice_axis
 
 COMBINERS: dict[Combine, np.ufunc] = {
@@ -32,6 +32,11 @@ def neutral(combine: Combine, dtype: np.dtype) -> Any:
     return np.iinfo(dtype).max if combine == "min" else np.iinfo(dtype).min
 
 
+def _running_total(dtype: np.dtype) -> np.dtype:
+    """The dtype in which NumPy adds one term after another. A float32 total stops growing after 2**24 terms."""
+    return FLOAT64 if is_float(dtype) else dtype
+
+
 @dataclass(frozen=True)
 class Reduce(Primitive):
     """The sum, maximum or minimum over some axes, which stay in the result with size 1."""
@@ -46,16 +51,18 @@ class Reduce(Primitive):
 
     def evaluate(self, x: np.ndarray) -> np.ndarray:
         wide = x.astype(accumulator(x.dtype), copy=False)
+        dtype = _running_total(x.dtype) if self.combine == "sum" else None
         start = neutral(self.combine, x.dtype)
-        return COMBINERS[self.combine].reduce(wide, self.axes, keepdims=True, initial=start).astype(x.dtype)
+        found = COMBINERS[self.combine].reduce(wide, self.axes, dtype, keepdims=True, initial=start)
+        return found.astype(x.dtype)
 
     def gradient(self, d_out: Value, out: Value, x: Value) -> Value:
         from .elementwise import cast, equal  # imported late: its gradients use reductions
 
         if self.combine == "sum":
             return broadcast(d_out, x.shape)
-        winners = cast(equal(x, out), x.dtype)
-        return winners * (d_out / Reduce("sum", self.axes)(winners))
+        winners = cast(equal(x, out), accumulator(x.dtype))
+        return cast(winners * (cast(d_out, winners.dtype) / Reduce("sum", self.axes)(winners)), x.dtype)
 
     def factors(self, x: TensorType) -> FactorRule:
         linear = [(0,)] if self.combine == "sum" else []
@@ -65,8 +72,12 @@ class Reduce(Primitive):
 
 
 def reduce(combine: Combine, x: Value, axes: Iterable[int], keep_dims: bool = True) -> Value:
+    from .elementwise import cast  # imported late: its gradients use reductions
+
     axes = tuple(sorted(axes))
-    kept = Reduce(combine, axes)(x) if axes else x
+    # One rank's partial sum may overflow where the whole sum doesn't.
+    dtype = with_headroom(x.dtype) if combine == "sum" else x.dtype
+    kept = cast(Reduce(combine, axes)(cast(x, dtype)), x.dtype) if axes else x
     return (
         kept if keep_dims else reshape(kept, [size for axis, size in enumerate(x.shape) if axis not in axes])
     )
@@ -86,7 +97,7 @@ class CumulativeSum(Primitive):
         return x
 
     def evaluate(self, x: np.ndarray) -> np.ndarray:
-        return np.cumsum(x, self.axis, accumulator(x.dtype)).astype(x.dtype)
+        return np.cumsum(x, self.axis, _running_total(x.dtype)).astype(x.dtype)
 
     def gradient(self, d_out: Value, out: Value, x: Value) -> Value:
         backwards = range(x.shape[self.axis])[::-1]

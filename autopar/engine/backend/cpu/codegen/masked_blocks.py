@@ -74,13 +74,21 @@ class MaskedBlocks:
         step = self.steps[number]
         return float(np.frombuffer(step.literal, step.dtype)[0]) if step.operation == "literal" else None
 
+    def _is_at_least_largest(self, number: int) -> bool:
+        step = self.steps[number]
+        return number == self.largest or (step.operation == "maximum" and self.largest in step.operands)
+
     def _zero(self, number: int) -> bool:
         """Whether the step gives 0 at a masked key."""
         step = self.steps[number]
         match step.operation, step.operands:
             case "exp", [shifted]:
                 difference = self.steps[shifted]
-                return (difference.operation, difference.operands) == ("subtract", (self.score, self.largest))
+                return (
+                    difference.operation == "subtract"
+                    and difference.operands[0] == self.score
+                    and self._is_at_least_largest(difference.operands[1])
+                )
             case "multiply", [a, b]:
                 return (self._is_zero(a) and self._is_finite(b)) or (self._is_zero(b) and self._is_finite(a))
             case "divide", [a, b]:

@@ -11,6 +11,7 @@ from .engine.distributed import shutdown
 from .engine.distributed.launch import LAUNCH
 from .engine.distributed.resources import share_cores
 from .engine.distributed.watchdog.hang_detection import TIMEOUT, timeout_of
+from .engine.distributed.world import require_one_job
 from .engine.driver.devices import GPU, named_device, why_no_gpu
 from .engine.ir.origin import user_line
 from .engine.options import DeviceChoice, Options
@@ -207,6 +208,8 @@ def set_auto_parallel_context(**settings: Any) -> None:
         if modes[0] != modes[-1]:
             raise ValueError(f"{' and '.join(_SEARCH_KEYS)} are two names of one key, but got {modes}")
         settings.update(dict.fromkeys(_SEARCH_KEYS, modes[0]))
+    if settings.get("parallel_mode", ParallelMode.STAND_ALONE) != ParallelMode.STAND_ALONE:
+        require_one_job()
     _parallel.update(settings)
     TIMEOUT.chosen = _parallel.chosen.get("timeout")
     if "recursive_programming" in modes:

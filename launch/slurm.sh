@@ -15,5 +15,8 @@ set_up
 
 # For a site's own MPI, load its module before sbatch, and set MPI4PY_LIBMPI to its libmpi.so.
 hosts=$(scontrol show hostnames "$SLURM_JOB_NODELIST" | paste -s -d , -)
-exec "$venv/bin/python" -P -m autopar train --hosts "$hosts" --ranks "${SLURM_NTASKS:-$SLURM_JOB_NUM_NODES}" \
+# Slurm sets SLURM_NTASKS only if it was asked for. It lists the nodes' tasks as in "8(x3),4".
+tasks=${SLURM_TASKS_PER_NODE:-"${SLURM_NTASKS_PER_NODE:-1}(x${SLURM_JOB_NUM_NODES:-1})"}
+ranks=${SLURM_NTASKS:-$(($(sed 's/(x/*(/g; s/,/+/g' <<<"$tasks")))}
+exec "$venv/bin/python" -P -m autopar train --hosts "$hosts" --ranks "$ranks" \
     --out "runs/slurm-$SLURM_JOB_ID" --resume --max-restarts 3 "$@"

@@ -78,10 +78,19 @@ def test_an_old_python_is_refused(launch):
     assert "needs Python 3.11 or later" in result.stderr
 
 
-def test_slurm_gives_the_hosts_and_the_ranks(launch, checkout, tmp_path):
+@pytest.mark.parametrize(
+    "tasks",
+    [
+        {"NTASKS": "16"},
+        {"TASKS_PER_NODE": "8(x2)"},
+        {"TASKS_PER_NODE": "8,8"},
+        {"NTASKS_PER_NODE": "8", "JOB_NUM_NODES": "2"},
+    ],
+)
+def test_slurm_gives_the_hosts_and_the_ranks(launch, checkout, tmp_path, tasks):
     (scontrol := tmp_path / "scontrol").write_text('#!/bin/sh\n[ "$3" = "n[1-2]" ] && printf "n1\\nn2\\n"')
     scontrol.chmod(0o755)
-    job = {"SUBMIT_DIR": str(checkout), "JOB_NODELIST": "n[1-2]", "NTASKS": "16", "JOB_ID": "7"}
+    job = {"SUBMIT_DIR": str(checkout), "JOB_NODELIST": "n[1-2]", "JOB_ID": "7", **tasks}
     variables = {f"SLURM_{name}": value for name, value in job.items()}
     result, _ = launch("slurm.sh", "my job.toml", PATH=f"{tmp_path}:{os.environ['PATH']}", **variables)
     train.configure(parser := argparse.ArgumentParser())

@@ -43,7 +43,7 @@ def init(backend_name: str | None = None) -> None:
         raise ValueError(f"For 'init', 'backend_name' should be one of {_BACKENDS}, but got {backend_name!r}")
     if backend_name not in (None, GlobalComm.BACKEND):
         warnings.warn(f"init('{backend_name}') is accepted, but autopar communicates by MPI", stacklevel=2)
-    if LAUNCH.ranks > 1 and not context.get_context("precompile_only"):
+    if _job().ranks > 1 and not context.get_context("precompile_only"):
         shutdown.install_exit_barrier()
         world.join()
     GlobalComm.INITED = True
@@ -122,4 +122,5 @@ def _members(group: str, ranks: int) -> tuple[int, ...]:
 def _job() -> Launch:
     if context.get_context("precompile_only"):
         return Launch(context._options().rank, context._options().ranks)
+    world.require_one_job()
     return LAUNCH

@@ -7,7 +7,6 @@ import itertools
 import math
 import os
 import sys
-import warnings
 import zlib
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
@@ -100,9 +99,8 @@ class GeneratorDataset(Dataset):
             if sampler is not None:
                 raise ValueError("'sampler' needs a source with __getitem__ and __len__")
             if shuffle:
-                warnings.warn(
-                    "shuffle=True has no effect on a source without __getitem__: call .shuffle(n)",
-                    stacklevel=2,
+                raise ValueError(
+                    "shuffle=True needs a source with __getitem__ and __len__: leave it out, and call .shuffle(n)"
                 )
             restart, mine = _restartable(source), Shard(shard, shards)
 

@@ -2,6 +2,12 @@
 
 import os
 
+import pytest
+
+from autopar import context
+from autopar.cli.errors import CommandError
+from autopar.cli.launch.launcher import Ranks, command_for
+from autopar.communication import get_rank, init
 from tests.mpi import run_ranks
 
 MODEL = """
@@ -53,3 +59,54 @@ print(*place, net(x).shape, {pool["num_threads"] for pool in threadpoolctl.threa
     threads = max(1, len(os.sched_getaffinity(0)) // 2)
     lines = sorted(run_ranks(2, MODEL + script).stdout.splitlines())
     assert lines == [f"{rank} 2 (16, 4) {{{threads}}}" for rank in range(2)]
+
+
+@pytest.mark.parametrize(
+    "variables",
+    [{"SLURM_STEP_NUM_TASKS": "2", "SLURM_PROCID": "1"}, {"PMI_PORT": "node1:1", "PMI_ID": "1"}],
+)
+def test_processes_that_cannot_find_each_other_do_not_start(monkeypatch, variables):
+    for name, value in variables.items():
+        monkeypatch.setenv(name, value)
+    for start in (init, get_rank, lambda: context.set_auto_parallel_context(parallel_mode="data_parallel")):
+        with pytest.raises(RuntimeError, match=r"test_start.py:\d+: .*--mpi=pmi2"):
+            start()
+    with pytest.raises(CommandError, match="--mpi=pmi2"):
+        command_for(1, [])
+
+
+def test_too_little_shared_memory_is_named():
+    script = """
+    import shutil
+    usage = shutil.disk_usage("/dev/shm")._replace(free=9 << 20)
+    shutil.disk_usage = lambda folder: usage
+    from autopar.communication import init
+    init()
+    """
+    if (
+        "MPICH"
+        not in run_ranks(
+            None,
+            "import mpi4py; mpi4py.rc(initialize=False); from mpi4py import MPI; print(MPI.get_vendor())",
+        ).stdout
+    ):
+        pytest.skip("only MPICH needs it")
+    result = run_ranks(2, script, check=False)
+    assert (result.returncode, result.stderr.count("--shm-size")) == (1, 1)
+
+
+def test_a_step_that_exceeds_the_ulimit_is_refused():
+    script = """
+import resource
+mapped = int(open("/proc/self/statm").read().split()[0]) * resource.getpagesize()
+resource.setrlimit(resource.RLIMIT_AS, (mapped + (1 << 30), resource.RLIM_INFINITY))
+nn.Dense(4, 1 << 27)(x)
+"""
+    assert "DoesNotFit" in run_ranks(None, MODEL + script, check=False).stderr
+
+
+def test_a_slurm_task_for_a_host_is_not_held_to_one_ranks_cores(monkeypatch):
+    for name in ("SLURM_JOB_ID", "SLURM_CPUS_PER_TASK"):
+        monkeypatch.setenv(name, "4")
+    with Ranks(["sh", "-c", 'exit "${SLURM_CPUS_PER_TASK:-0}"']) as job:
+        assert job.wait() == 0

@@ -2,6 +2,7 @@
 
 import argparse
 import functools
+import os
 import signal
 import subprocess
 import sys
@@ -9,6 +10,7 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any, Self
 
+from ...engine.distributed.launch import why_not_one_job
 from ..errors import CommandError
 from .hosts import Hosts
 from .mpiexec import launcher_for
@@ -19,6 +21,7 @@ EXIT_FATAL = 3
 """The exit status of a failure that a restart would not fix."""
 
 _STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
+_PER_TASK = ("SLURM_CPUS_PER_TASK", "SRUN_CPUS_PER_TASK", "SLURM_TRES_PER_TASK")
 
 
 def rank_count(text: str) -> int:
@@ -45,12 +48,22 @@ def add_restart_argument(parser: argparse.ArgumentParser) -> None:
 
 def command_for(ranks: int, python_args: Sequence[str], hosts: Hosts | None = None) -> list[str]:
     """The command that runs Python with these arguments on each rank. One rank here needs no MPI."""
+    if reason := why_not_one_job(os.environ):
+        raise CommandError(reason)
     if ranks == 1 and not hosts:
         return [sys.executable, *python_args]
     if ranks > MAX_RANKS:
         raise CommandError(f"a job may have at most {MAX_RANKS} ranks, but this one has {ranks}")
     entry = [sys.executable, "-I", "-S", str(Path(__file__).with_name("rank_entry.py"))]
     return [*launcher_for(ranks, hosts or {}), *entry, *(f"+{argument}" for argument in python_args)]
+
+
+def _environment() -> dict[str, str]:
+    """The job's variables. Under Slurm, mpiexec starts one task on each host, which needs all its ranks' cores."""
+    if "SLURM_JOB_ID" not in os.environ:
+        return dict(os.environ)
+    kept = {name: value for name, value in os.environ.items() if name not in _PER_TASK}
+    return kept | {"SLURM_CPU_BIND": "none"}
 
 
 def _say(text: str) -> None:
@@ -71,6 +84,7 @@ class Ranks:
         """A job that `saves_on_stop` is sent SIGUSR1, since after SIGTERM Open MPI would give it no time to save."""
         self.stopped_by: int | None = None
         self._saves_on_stop, self._restarts, self._restarted, self._say = saves_on_stop, restarts, 0, say
+        popen_options.setdefault("env", _environment())
         # In a session of its own, the job gets Ctrl-C only once: from us.
         self._start = functools.partial(
             subprocess.Popen, command, start_new_session=True, preexec_fn=die_with_parent, **popen_options

@@ -61,5 +61,22 @@ def read_launch(environment: Mapping[str, str]) -> Launch:
     return Launch(rank, ranks, on_this_host, local_rank)
 
 
+def why_not_one_job(environment: Mapping[str, str]) -> str | None:
+    """The refusal for one of several processes whose launcher gives them no way to find each other."""
+    if find_launcher(environment):
+        return None
+    if "PMI_PORT" in environment:
+        launcher, remedy = "mpiexec -pmi-port", "Leave out -pmi-port, or under Slurm use srun --mpi=pmi2"
+    elif int(environment.get("SLURM_STEP_NUM_TASKS", 1)) > 1 and "SLURM_PTY_PORT" not in environment:
+        launcher, remedy = "srun without MPI", "Use srun --mpi=pmi2, or `autopar run` in place of srun"
+    elif "TORCHELASTIC_RUN_ID" in environment and int(environment.get("WORLD_SIZE", 1)) > 1:
+        launcher, remedy = "torchrun", "Use `autopar run -n RANKS`"
+    elif "MS_ROLE" in environment and int(environment.get("MS_WORKER_NUM", 1)) > 1:
+        launcher, remedy = "msrun", "Use `autopar run -n RANKS`"
+    else:
+        return None
+    return f"each process that {launcher} starts would be a job of its own, as rank 0 of 1. {remedy}."
+
+
 LAUNCHER = find_launcher(os.environ)
 LAUNCH = read_launch(os.environ)

@@ -2,18 +2,44 @@
 
 import functools
 import os
+import resource
+import shutil
+from collections.abc import Iterator
 
 import threadpoolctl
 
 from .cgroups import core_limits, memory_limits
 from .launch import LAUNCH
+from .processes import read
+
+_MPICH_SHARED_BYTES = 5 << 20
+"""What MPICH takes of /dev/shm for each rank."""
 
 
 @functools.cache
 def own_memory() -> int:
-    """This rank's memory in bytes: an even share of the host's or the cgroup's."""
+    """This rank's memory in bytes: an even share of the host's or the cgroup's, within its `ulimit`."""
     host = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
-    return min([host, *memory_limits()]) // LAUNCH.on_this_host
+    return min([min([host, *memory_limits()]) // LAUNCH.on_this_host, *_left_by_ulimit()])
+
+
+def _left_by_ulimit() -> Iterator[int]:
+    """What `ulimit -v` and `ulimit -d` leave, after the libraries and all else that is mapped already."""
+    pages = read(os.getpid(), "statm").split()
+    for kind, field in ((resource.RLIMIT_AS, 0), (resource.RLIMIT_DATA, 5)):
+        if (limit := resource.getrlimit(kind)[0]) != resource.RLIM_INFINITY:
+            yield max(1, limit - (int(pages[field]) * resource.getpagesize() if pages else 0))
+
+
+def why_no_shared_memory(folder: str = "/dev/shm") -> str | None:
+    """None if this host has room for MPICH, which crashes on touching a page that it can't have."""
+    needed = _MPICH_SHARED_BYTES * LAUNCH.on_this_host
+    if not os.path.isdir(folder) or not (usage := shutil.disk_usage(folder)).total or usage.free >= needed:
+        return None
+    return (
+        f"the {LAUNCH.on_this_host} ranks on this host need {needed >> 20} MiB of {folder}, but {usage.free >> 20} "
+        "MiB are free. Enlarge it, as with `docker run --shm-size 1g`, or start fewer ranks."
+    )
 
 
 @functools.cache

@@ -26,8 +26,9 @@ import numpy as np
 
 from ..ir.origin import user_line
 from . import signals
-from .launch import LAUNCH
+from .launch import LAUNCH, why_not_one_job
 from .processes import shared_memory, unlink
+from .resources import why_no_shared_memory
 from .watchdog.hang_detection import by_rank, say
 from .watchdog.init_watchdog import init_watchdog
 from .watchdog.thread import PendingWait, Watchdog
@@ -221,13 +222,20 @@ def _load_mpi() -> Any:
             and "OMPI_COMM_WORLD_SIZE" in os.environ
             and MPI.get_vendor()[0] == "MPICH"
         ):
-            if LAUNCH.rank == 0:
-                say(_OTHER_MPI.format(ranks=LAUNCH.ranks, seen=1, vendor="MPICH"))
-            time.sleep(5 if LAUNCH.rank else 0)  # rank 0 ends the job
-            _exit(1)
+            _refuse_to_start(_OTHER_MPI.format(ranks=LAUNCH.ranks, seen=1, vendor="MPICH"))
+        if MPI.get_vendor()[0] == "MPICH" and (reason := why_no_shared_memory()):
+            _refuse_to_start(reason)
         os.environ.setdefault("OMPI_MCA_osc", "^ucx")  # which would print an error for each shared window
         MPI.Init_thread()
     return MPI
+
+
+def _refuse_to_start(reason: str) -> NoReturn:
+    """Exit for a reason that all ranks of this host find. The first of them prints it, and ends the job."""
+    if LAUNCH.local_rank == 0:
+        say(reason)
+    time.sleep(1 if LAUNCH.local_rank else 0.2)  # the launcher drops the output that it hasn't passed on yet
+    _exit(1)
 
 
 _world: World | None = None
@@ -247,6 +255,12 @@ def join() -> World:
         vendor = _world.mpi.get_vendor()[0]
         raise RuntimeError(_OTHER_MPI.format(ranks=LAUNCH.ranks, seen=_world.size, vendor=vendor))
     return _world
+
+
+def require_one_job() -> None:
+    """Refuse to act as a rank if the launcher's processes can't form a job."""
+    if reason := why_not_one_job(os.environ):
+        raise RuntimeError("{}:{}: ".format(*user_line()) + reason)
 
 
 def require_launch(ranks: int, rank: int) -> None:

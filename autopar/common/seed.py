@@ -6,7 +6,7 @@ import itertools
 import numpy as np
 
 from .. import context
-from ..engine.capture.state import Variable, read, write
+from ..engine.capture.state import Variable, peek, read, write
 from ..engine.ir import random
 from ..engine.ir.graph import Value, constant
 from ..engine.ir.primitives.elementwise import splitmix64
@@ -36,12 +36,16 @@ class Stream(Variable):
         super().__init__(_key(*seeds))
         self.seeds = seeds
 
-    def draw(self) -> Value:
-        """The next key. The state is alike on all ranks, but those with rows of their own get different keys."""
+    def draw(self, *operands: object) -> Value:
+        """The next key. The state is alike on all ranks, but those with rows of their own get different keys.
+
+        The `operands` are those of the op that draws, and may be such rows.
+        """
         key = read(self)
         write(self, random.next_key(key))
         options = context._options()
-        share = dataset_shard.get() or (options.rank if options.is_replica else 0)
+        shards = [rows.shard for each in operands if isinstance(each, Variable) and (rows := peek(each).rows)]
+        share = options.rank if options.is_replica else max([dataset_shard.get(), *shards])
         return key + _key(share) if share else key
 
 

@@ -22,6 +22,7 @@ from ..engine.capture.state import peek
 from ..engine.distributed.launch import LAUNCH
 from ..engine.ir.graph import Rows
 from ..engine.ir.origin import user_line
+from ..engine.runtime.batch_inputs import latest_rows
 from ..ops._settings import at_least, typed
 from . import config
 
@@ -289,6 +290,8 @@ class Dataset:
             self._is_spent |= count > 0 and number == self._passes
             if isinstance(row, Padding):
                 row = tuple(column[:0] if column.ndim else column for column in row)
+            if origin:
+                latest_rows[:] = row
             yield row if as_arrays else tuple(_tensor(column, origin) for column in row)
         self._passes = max(self._passes, number + 1)
 

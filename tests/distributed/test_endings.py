@@ -326,18 +326,24 @@ def test_a_rank_that_is_stuck_before_it_joins(failure):
     """)
 
 
-def test_work_outlasts_the_timeout():
-    """By default any work does. Once a timeout is set, planning does, and so does time that nobody waits."""
+def test_the_default_timeout_ends_a_rank_that_polls(failure):
+    assert "rank 1 computing at @here" in failure("""
+        from autopar.engine.distributed.watchdog import hang_detection
+        init()
+        hang_detection.DEFAULT_TIMEOUT = 1.5
+        while RANK: pass  # here
+        ops.all_reduce(ops.ones(1))
+    """)
+
+
+def test_planning_outlasts_the_timeout():
+    """So does time that nobody waits."""
     script = """
         import time
-        from autopar.engine.distributed.watchdog import hang_detection
         def compute(seconds):
             end = time.monotonic() + seconds
             while time.monotonic() < end: pass
         init()
-        hang_detection.DEFAULT_TIMEOUT = 1.5
-        compute(3 * RANK)
-        ops.all_reduce(ops.ones(1))
         context.set_auto_parallel_context(timeout=1.5)
         compute.__code__ = compute.__code__.replace(co_filename=autopar.engine.planner.__file__)
         time.sleep(5)

@@ -1,5 +1,6 @@
 """What a process knows of its job, and when MPI is loaded."""
 
+import importlib.metadata
 import os
 
 import pytest
@@ -58,7 +59,7 @@ print(*place, net(x).shape, {pool["num_threads"] for pool in threadpoolctl.threa
 """
     threads = max(1, len(os.sched_getaffinity(0)) // 2)
     lines = sorted(run_ranks(2, MODEL + script).stdout.splitlines())
-    assert lines == [f"{rank} 2 (16, 4) {{{threads}}}" for rank in range(2)]
+    assert lines == [f"{rank} 2 (8, 4) {{{threads}}}" for rank in range(2)]
 
 
 @pytest.mark.parametrize(
@@ -83,13 +84,7 @@ def test_too_little_shared_memory_is_named():
     from autopar.communication import init
     init()
     """
-    if (
-        "MPICH"
-        not in run_ranks(
-            None,
-            "import mpi4py; mpi4py.rc(initialize=False); from mpi4py import MPI; print(MPI.get_vendor())",
-        ).stdout
-    ):
+    if not any(importlib.metadata.distributions(name="mpich")):
         pytest.skip("only MPICH needs it")
     result = run_ranks(2, script, check=False)
     assert (result.returncode, result.stderr.count("--shm-size")) == (1, 1)

@@ -5,6 +5,8 @@ from collections.abc import Hashable, Sequence
 from enum import StrEnum
 from typing import Any
 
+import numpy as np
+
 from ..distributed.transfers import Regions
 from ..distributed.watchdog.hang_detection import by_rank
 from ..distributed.world import at_user_line, join
@@ -39,6 +41,10 @@ class Kind(StrEnum):
 
 Decisions = dict[Hashable, Kind]
 """What a function's first call showed its inputs of unknown origin to be, by the kinds of all its inputs."""
+
+
+latest_rows: list[np.ndarray] = []
+"""The columns that a sharded dataset gave last. Through NumPy they lose their marks, and are known by their values."""
 
 
 def global_inputs(
@@ -116,13 +122,25 @@ def _by_origin(index: int, origins: Sequence[Any], options: Options) -> Kind:
 
 def _by_content(activity: str, inputs: Sequence[Value], unknown: Sequence[int]) -> Kind:
     world = join()
-    reports = world.all_gather_object(activity, [fingerprints.of_value(inputs[index]) for index in unknown])
+    mine = [
+        (fingerprints.of_value(inputs[index]), _is_latest_column(inputs[index]) and world.rank)
+        for index in unknown
+    ]
+    reports = world.all_gather_object(activity, mine)
     columns = dict(zip(unknown, zip(*reports, strict=True), strict=True))
     different = [index for index in unknown if not all_equal(columns[index])]
     same = [index for index in unknown if index not in different and inputs[index].type.size]
     if same and different:
         world.stop(_UNDECIDED.format(where=at_user_line(), same=same[0], different=different[0]))
     return Kind.ROWS if different else Kind.WHOLE
+
+
+def _is_latest_column(value: Value) -> bool:
+    return isinstance(value.data, np.ndarray) and any(
+        column.shape == value.shape and np.array_equal(column.astype(value.dtype), value.data)
+        for column in latest_rows
+        if column.dtype.kind not in "OSU"
+    )
 
 
 def _refuse_types(activity: str, inputs: Sequence[Value]) -> None:

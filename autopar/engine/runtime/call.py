@@ -77,10 +77,7 @@ class BoundCall:
             return True
         hashes = [fingerprints.of_input(peek(inputs[index]), world.barriers) for index in self._shared]
         # Python's hash of integers is the same in every process.
-        if not world.checked_barrier(1 + hash((self._token, *hashes)) % 2**62):
-            return False
-        replicas.keep_equal(step)
-        return True
+        return world.checked_barrier(1 + hash((self._token, *hashes)) % 2**62)
 
     def blocks(self, inputs: Sequence[Variable]) -> list[DeviceArray]:
         """This rank's shard of each input, as the program takes it."""
@@ -94,6 +91,8 @@ class BoundCall:
             if self._world:  # The others are in the middle of the step, where no barrier can reach them.
                 shutdown.fail(error)
             raise
+        if self._world:
+            replicas.keep_equal(self.step)
         return self.step.captured.results(results)
 
 

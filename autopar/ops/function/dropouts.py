@@ -23,9 +23,11 @@ def own_stream(*seeds: int) -> Stream:
     return Stream(*seeds) if any(seeds) else global_stream
 
 
-def survivors(shape: Sequence[int], p: Operand, stream: Stream = global_stream) -> Tensor:
-    """Booleans, each False with probability `p`."""
-    return wrap(random.uniform(random.bits(stream.draw(), tuple(shape)))) >= p
+def survivors(
+    shape: Sequence[int], p: Operand, stream: Stream = global_stream, of: Tensor | None = None
+) -> Tensor:
+    """Booleans, each False with probability `p`, for the elements `of` a tensor."""
+    return wrap(random.uniform(random.bits(stream.draw(of), tuple(shape)))) >= p
 
 
 def rescaled(x: Tensor, kept: Tensor, p: float) -> Tensor:
@@ -35,7 +37,7 @@ def rescaled(x: Tensor, kept: Tensor, p: float) -> Tensor:
 def _dropped(
     x: Tensor, shape: Sequence[int], p: float, training: bool, stream: Stream = global_stream
 ) -> Tensor:
-    return rescaled(x, survivors(shape, p, stream), p) if fraction("p", p) and training else x
+    return rescaled(x, survivors(shape, p, stream, x), p) if fraction("p", p) and training else x
 
 
 @op

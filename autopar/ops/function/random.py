@@ -37,7 +37,7 @@ def _bits(shape: Size, seed: Seed, *parameters: Operand) -> Value:
     )
     if not isinstance(seed, Stream):
         seed = stream_for(int_of(seed, "seed", least=0)) if seed else global_stream
-    return random.bits(seed.draw(), sizes)
+    return random.bits(seed.draw(*parameters), sizes)
 
 
 def _size(items: tuple[Any, ...]) -> Size:
@@ -52,6 +52,10 @@ def _unit(bits: Value, dtype: Type) -> Tensor:
     return cast(minimum(wrap(random.uniform(bits, as_numpy(dtype))), below_one), dtype)
 
 
+def _normal(bits: Value, dtype: Type) -> Tensor:
+    return cast(wrap(random.normal(bits, as_numpy(dtype))), dtype)
+
+
 @op
 def rand(*size: Any, dtype: Type | None = None, seed: Seed = None) -> Tensor:
     """Uniform in [0, 1)."""
@@ -60,18 +64,17 @@ def rand(*size: Any, dtype: Type | None = None, seed: Seed = None) -> Tensor:
 
 @op
 def randn(*size: Any, dtype: Type | None = None, seed: Seed = None) -> Tensor:
-    dtype = dtype or float32
-    return cast(wrap(random.normal(_bits(_size(size), seed), as_numpy(dtype))), dtype)
+    return _normal(_bits(_size(size), seed), dtype or float32)
 
 
 @op
 def rand_like(x: Tensor, seed: Seed = None, *, dtype: Type | None = None) -> Tensor:
-    return rand(x.shape, dtype=dtype or x.dtype, seed=seed)
+    return _unit(_bits(x.shape, seed, x), dtype or x.dtype)
 
 
 @op
 def randn_like(x: Tensor, seed: Seed = None, *, dtype: Type | None = None) -> Tensor:
-    return randn(x.shape, dtype=dtype or x.dtype, seed=seed)
+    return _normal(_bits(x.shape, seed, x), dtype or x.dtype)
 
 
 @op
@@ -118,7 +121,7 @@ def standard_laplace(shape: Size, seed: Seed = None) -> Tensor:
 @op
 def bernoulli(x: Tensor, p: Operand = 0.5, seed: Seed = None) -> Tensor:
     """Like `x`, with a one with probability `p`, and else a zero."""
-    return cast(rand(x.shape, seed=seed) < p, x.dtype)
+    return cast(rand_like(x, seed, dtype=float32) < p, x.dtype)
 
 
 @op
@@ -139,9 +142,9 @@ def multinomial(x: Tensor, num_samples: int, replacement: bool = True, seed: See
         raise ShapeError(f"the weights should have 1 or 2 dimensions, but have shape {x.shape}")
     if not replacement:
         # Each position waits for an exponential time at its own rate, and the first to finish are drawn.
-        return topk(weights / -log(rand(x.shape, dtype=float64, seed=seed)), count)[1]
+        return topk(weights / -log(rand_like(weights, seed)), count)[1]
     edges = cumsum(weights, -1)
-    darts = rand(*x.shape[:-1], count, dtype=float64, seed=seed) * edges[..., -1:]
+    darts = _unit(_bits((*x.shape[:-1], count), seed, totals := edges[..., -1:]), float64) * totals
     return searchsorted(edges[..., :-1], darts, out_int32=True, right=True)
 
 

@@ -140,6 +140,8 @@ def check_no_row_is_repeated():
         seen = [same(x).asnumpy() for (x,) in batches]
         assert len(seen) == len(batches)
         close(np.sort(np.concatenate(seen)), ar(rows))
+    alike = NumpySlicesDataset(np.ones(RANKS), **SHARDED).batch(1)
+    assert same(*next(alike.create_tuple_iterator(output_numpy=True))).shape == (RANKS,)
 
 
 def check_each_rank_draws_its_own_numbers():
@@ -158,6 +160,9 @@ def check_each_rank_draws_its_own_numbers():
     data = NumpySlicesDataset(np.zeros(2 * RANKS), **SHARDED).map(noisy)
     assert len(np.unique(on_all_ranks([x.item() for _ in range(2) for (x,) in data]))) == 4 * RANKS
     assert np.random.rand() == np.random.RandomState(0).rand()
+    (x,) = next(iter(NumpySlicesDataset(np.ones((RANKS, 64), np.float32), **SHARDED).batch(1)))
+    for drawn in (ops.dropout(x), ops.randn_like(x), ops.bernoulli(x), ops.multinomial(x, 9)):
+        assert len(np.unique(on_all_ranks(drawn), axis=0)) == RANKS
 
 
 def check_replicas_that_differ_are_refused():
@@ -187,11 +192,12 @@ def check_replicas_that_round_differently_become_equal():
     step = trainer(network := nn.Dense(2, 1), nn.SGD, 0.0)
     batch = Tensor(noise(6, 2)), Tensor(noise(6, 1))
     step(*batch)
-    expected = on_all_ranks(network.weight)
-    state_shard(network.weight).array[...] += 1e-6 * RANK
-    for _ in range(replicas.INTERVAL + 1):
-        step(*batch)
-    np.testing.assert_array_equal(on_all_ranks(network.weight), expected)
+    expected, shard = on_all_ranks(network.weight), state_shard(network.weight)
+    for steps in (replicas.INTERVAL, 1 if shard.backend.is_host else replicas.INTERVAL):
+        shard.array[...] += 1e-6 * RANK
+        for _ in range(steps):
+            step(*batch)
+        np.testing.assert_array_equal(on_all_ranks(network.weight), expected)
 
 
 def check_the_mean_of_large_float16_gradients_is_finite():

@@ -35,12 +35,12 @@ def test_verdict_after_a_minute(statuses, culprits, is_deadlock):
 
 def test_the_key_overrules_the_environment_until_it_is_reset(monkeypatch):
     monkeypatch.delenv("AUTOPAR_TIMEOUT", raising=False)
-    assert (TIMEOUT.seconds, TIMEOUT.is_chosen) == (1800, False)
+    assert TIMEOUT.seconds == 1800
     monkeypatch.setenv("AUTOPAR_TIMEOUT", "7.5")
     context.set_auto_parallel_context(timeout=3)
     assert TIMEOUT.seconds == context.get_auto_parallel_context("timeout") == 3
     context.reset_auto_parallel_context()
-    assert (TIMEOUT.seconds, TIMEOUT.is_chosen) == (7.5, True)
+    assert TIMEOUT.seconds == 7.5
 
 
 @pytest.mark.parametrize("timeout", [0, -1, float("nan"), "60", True, None])

@@ -1,13 +1,18 @@
 """Guards: the check, before each call, that what a trace read from outside its arguments is unchanged."""
 
+import gc
 import operator
 from collections import OrderedDict
 from collections.abc import Callable, Collection, Sequence
 from typing import Any
 
+import numpy as np
+
 from .locations import DictItems, Item, ListItems, Location, Namespace
 
 _PLAIN = (dict, OrderedDict, list)
+_END = (object(),)
+"""Marks the end of a container's items, so that one can't move to the next unnoticed."""
 
 
 class Guards:
@@ -38,7 +43,8 @@ class Guards:
     def hold(self) -> bool:
         try:
             is_untouched = (
-                list(map(tuple, self._dicts)) == self._key_lists
+                _addresses(gc.get_referents(*self._wholes)) == self._whole_addresses
+                and list(map(tuple, self._dicts)) == self._key_lists
                 and list(map(len, self._lists)) == self._lengths
                 and all(map(operator.is_, map(operator.getitem, self._holders, self._keys), self._items))
             )
@@ -75,7 +81,12 @@ class Guards:
         self._others: list[Location] = []
         self._key_lists: list[tuple[Any, ...]] = []
         self._lengths: list[int] = []
+        self._wholes: list[Any] = []
         for location, content in contents.items():
+            if not self._exempt[location] and (whole := _as_whole(location, content)):
+                self._wholes += whole
+                self._indexed.append(location)
+                continue
             if isinstance(location, Namespace):
                 holder = location.mapping
                 if not location.is_closed:
@@ -87,7 +98,7 @@ class Guards:
             elif isinstance(location, DictItems):
                 self._dicts.append(holder)
                 self._key_lists.append(tuple(content))
-            elif isinstance(location, ListItems):
+            else:
                 self._lists.append(holder)
                 self._lengths.append(len(content))
             self._indexed.append(location)
@@ -96,6 +107,26 @@ class Guards:
                     self._holders.append(holder)
                     self._keys.append(key)
                     self._items.append(item)
+        self._referents = gc.get_referents(
+            *self._wholes
+        )  # kept, so that no other object gets their addresses
+        self._whole_addresses = _addresses(self._referents)
+
+
+def _as_whole(location: Location, content: Any) -> list[Any]:
+    """What stands for the Location in one call of `gc.get_referents`, if that shows its every change.
+
+    The call lists the items of many containers four times as fast as looking each up, but omits a dict's keys.
+    """
+    if isinstance(location, Namespace):
+        is_listed = location.is_whole and len(gc.get_referents(location.mapping)) >= len(location.mapping) > 0
+        return [location.mapping] if is_listed else []
+    kind = type(location.holder) if isinstance(location, DictItems | ListItems) else None
+    return [location.holder, _END] if kind in (list, OrderedDict) or (kind is dict and not content) else []
+
+
+def _addresses(objects: list[Any]) -> bytes:
+    return np.fromiter(objects, object, len(objects)).tobytes()
 
 
 def _items_holder(location: Location) -> Any:

@@ -146,6 +146,9 @@ class _Attributes(DictItems):
 class Namespace(DictItems):
     """The wanted attributes of an object, or the wanted globals in a module's dict."""
 
+    is_whole = False
+    """Whether all attributes are wanted, and they are those of one of autopar's own classes."""
+
     def __init__(
         self, holder: Any, name: str, is_wanted: Callable[[str], bool], is_closed: bool = False
     ) -> None:

@@ -191,7 +191,8 @@ class Reach:
             return is_implied(key) or (_is_ordinary(key) and (_ANY in named or key in named))
 
         name = name if name and not hasattr(type(owner), "_inline") else type(owner).__name__
-        self._locations.append(Namespace(owner, name, is_wanted))
+        self._locations.append(namespace := Namespace(owner, name, is_wanted))
+        namespace.is_whole = _is_library(type(owner))
         for key, item in list(vars(owner).items()):
             if is_wanted(key):
                 self._pending.append((f"{name[-40:]}.{key}", item))

@@ -1,5 +1,6 @@
 """The backward pass over a tape of recorded nodes, whether they were traced or ran eagerly."""
 
+from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, nullcontext
 
@@ -8,9 +9,12 @@ from ..ir.builder import Builder, current_builder
 from ..ir.graph import Node, Value
 from ..ir.primitive import Backward, Cotangents
 from ..ir.primitives.markers import Watch
+from ..ir.primitives.shape import Slice, concat, pad
 from ..ir.types import BOOL
 
 Tape = list[Node]
+
+_FEW_SLICES = 8
 
 
 @contextmanager
@@ -34,7 +38,15 @@ def pull_back(
 ) -> Cotangents:
     """The VJP of `tape`: from the cotangents of `results` to those of the watched values `by`."""
     active = _depending_on(by, tape)
+    many_slices = _many_slices(tape)
     found: dict[Value, Value] = {}
+    slices: dict[Value, list[tuple[Slice, Value]]] = defaultdict(list)
+    """The cotangents of a value's slices, which are joined only when its own is needed."""
+
+    def total(value: Value) -> Value | None:
+        for term in _joined(value, slices.pop(value, [])):
+            accumulate([value], [term])
+        return found.get(value)
 
     def accumulate(values: Sequence[Value], terms: Cotangents) -> None:
         for value, term in zip(values, terms, strict=True):
@@ -44,12 +56,40 @@ def pull_back(
     accumulate(results, cotangents)
     for node in reversed(tape):
         wanted = [value in active for value in node.inputs]
-        if any(wanted) and any(value in found for value in node.outputs):
-            arriving = [found.pop(value, None) for value in node.outputs]
+        if any(wanted) and any(value in found or value in slices for value in node.outputs):
             with attributed_to(node.attribution.with_tags(backward=True)):
+                arriving = list(map(total, node.outputs))
+                for value in node.outputs:
+                    found.pop(value, None)
+                if node in many_slices:
+                    slices[node.inputs[0]].append((node.primitive, arriving[0]))  # type: ignore[arg-type]
+                    continue
                 backward = Backward(node.inputs, node.outputs, arriving, wanted, through)
                 accumulate(node.inputs, node.primitive.pull_back(backward))
-    return [found.get(value) for value in by]
+    return list(map(total, by))
+
+
+def _many_slices(tape: Tape) -> set[Node]:
+    """The slices of tensors that an unrolled loop reads piece by piece. Padding each cotangent would be quadratic."""
+    nodes = [node for node in tape if isinstance(node.primitive, Slice) and node.primitive.indices.step == 1]
+    counts = Counter(node.inputs[0] for node in nodes)
+    return {node for node in nodes if counts[node.inputs[0]] > _FEW_SLICES and node.outputs[0].type.size}
+
+
+def _joined(x: Value, terms: Sequence[tuple[Slice, Value]]) -> Iterator[Value]:
+    """Terms of `x`'s cotangent, each the concatenation of the cotangents of slices that don't overlap."""
+    pending = sorted(terms, key=lambda term: (term[0].axis, term[0].indices.start))
+    while pending:
+        axis, end, parts, left = pending[0][0].axis, 0, [], []
+        for piece, term in pending:
+            if piece.axis != axis or piece.indices.start < end:
+                left.append((piece, term))
+            else:
+                span = piece.indices
+                parts.append(pad(term, axis, range(span.start - end, span.stop - end), span.stop - end))
+                end = span.stop
+        yield pad(concat(parts, axis), axis, range(end), x.shape[axis])
+        pending = left
 
 
 def through(

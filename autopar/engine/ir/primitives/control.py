@@ -11,6 +11,7 @@ from ..builder import Builder, bind, evaluate, replay
 from ..graph import Graph, Value, constant
 from ..primitive import Backward, Cotangents, Opaque
 from ..types import BOOL, INT64, TensorType
+from .row_windows import RowWindows, with_row_windows
 from .shape import or_zeros
 
 T = TypeVar("T")
@@ -108,15 +109,15 @@ class Loop(ControlFlow):
     """
 
     body: Graph
+    rows: Graph | None = None
+    tables: tuple[int, ...] = ()
+    """The operands of which the body gets only the window that `rows` computes."""
 
     def infer(self, *operands: TensorType) -> tuple[TensorType, ...]:
         return operands[: len(self.body.outputs)]
 
     def steer(self, run: RunGraph, *operands: Any) -> Sequence[Any]:
-        carried, fixed = list(operands[: len(self.body.outputs)]), operands[len(self.body.outputs) :]
-        while carried[0]:
-            carried = list(run(self.body, [*carried, *fixed]))
-        return carried
+        return _run_trips(self, run, operands, lambda trip: None)
 
     def pull_back(self, backward: Backward) -> Cotangents:
         count = len(self.body.outputs)
@@ -127,7 +128,7 @@ class Loop(ControlFlow):
         reached = [index for index, term in enumerate(arriving) if term is not None]
         while True:
             with Builder() as builder:
-                operands = [builder.input(value.type) for value in backward.inputs]
+                operands = [builder.input(value.type) for value in self.body.inputs]
                 later = {index: builder.input(operands[index].type) for index in reached}
                 found = backward.through(
                     _recomputed(self.body), operands, list(map(later.get, range(count))), wanted
@@ -147,8 +148,23 @@ class Loop(ControlFlow):
         start = or_zeros(
             [arriving[index] for index in reached], [backward.inputs[index] for index in reached]
         )
-        results = bind(LoopGradient(without_effects(self.body), step), [*backward.inputs, *free, *start])
+        gradient = LoopGradient(without_effects(self.body), step, tuple(reached), self.rows, self.tables)
+        results = bind(gradient, [*backward.inputs, *free, *start])
         return list(map(dict(zip(reached, results, strict=True)).get, range(len(backward.inputs))))
+
+
+def _run_trips(
+    loop: "Loop | LoopGradient", run: RunGraph, operands: Sequence[Any], save: Callable[[Any], None]
+) -> list[Any]:
+    """Run a loop to its end. `save` gets each trip's windows and the body's operands."""
+    places = range(len(loop.body.outputs))
+    state = RowWindows.writable(loop.tables, places, operands[: len(places)]) + list(operands[len(places) :])
+    while state[0]:
+        windows = RowWindows.of_trip(loop.rows, loop.tables, state, run)
+        seen = windows.read(range(len(state)), state)
+        save((windows, seen))
+        state[: len(places)] = windows.write(places, state[: len(places)], run(loop.body, seen))
+    return state[: len(places)]
 
 
 def loop(
@@ -156,7 +172,14 @@ def loop(
 ) -> Sequence[Value]:
     """Bind a Loop whose body `builder` recorded, from `inputs` and the values of enclosing graphs."""
     free = builder.free_values(results)
-    return bind(Loop(builder.finish([*inputs, *free], results)), [*initial, *free])
+    body, rows, layouts = with_row_windows(builder.finish([*inputs, *free], results))
+    operands = [*initial, *free]
+    for place, layout in layouts.items():
+        operands[place] = layout.applied(operands[place])
+    outputs = bind(Loop(body, rows, tuple(layouts)), operands)
+    return [
+        layouts[place].undone(value) if place in layouts else value for place, value in enumerate(outputs)
+    ]
 
 
 def _repeat(body: Callable[..., Sequence[Value]], *initial: Value) -> Sequence[Value]:
@@ -176,6 +199,10 @@ class LoopGradient(ControlFlow):
 
     body: Graph
     step: Graph
+    reached: tuple[int, ...]
+    """For each cotangent, the place of its operand."""
+    rows: Graph | None
+    tables: tuple[int, ...]
 
     def _groups(self, operands: Sequence[T]) -> tuple[list[T], list[T], list[T], list[T]]:
         """The operands in four groups: loop-carried, loop-invariant, those only for `step`, and cotangents."""
@@ -184,16 +211,17 @@ class LoopGradient(ControlFlow):
         return carried, fixed, extra, cotangents
 
     def infer(self, *operands: TensorType) -> tuple[TensorType, ...]:
-        return tuple(value.type for value in self.step.outputs)
+        return operands[len(operands) - len(self.step.outputs) :]
 
     def steer(self, run: RunGraph, *operands: Any) -> Sequence[Any]:
         carried, fixed, extra, cotangents = self._groups(operands)
-        saved = []
-        while carried[0]:
-            saved.append(carried)
-            carried = list(run(self.body, [*carried, *fixed]))
+        saved: list[tuple[RowWindows, list[Any]]] = []
+        _run_trips(self, run, [*carried, *fixed], saved.append)
+        cotangents = RowWindows.writable(self.tables, self.reached, cotangents)
         while saved:
-            cotangents = list(run(self.step, [*saved.pop(), *fixed, *extra, *cotangents]))
+            windows, seen = saved.pop()
+            earlier = run(self.step, [*seen, *extra, *windows.read(self.reached, cotangents)])
+            cotangents = windows.write(self.reached, cotangents, earlier)
         return cotangents
 
     def pull_back(self, backward: Backward) -> Cotangents:
@@ -203,16 +231,27 @@ class LoopGradient(ControlFlow):
         """An equivalent made of plain Loops, which is differentiable but quadratic in the trip count."""
         initial, fixed, extra, cotangents = self._groups(operands)
 
+        def trip(carried: Sequence[Value]) -> tuple[RowWindows, list[Value]]:
+            state = [*carried, *fixed]
+            windows = RowWindows.of_trip(self.rows, self.tables, state, replay)
+            return windows, windows.read(range(len(state)), state)
+
+        def forward(carried: Sequence[Value]) -> list[Value]:
+            windows, seen = trip(carried)
+            return windows.write(range(len(carried)), carried, replay(self.body, seen))
+
         def count(trips: Value, *carried: Value) -> Sequence[Value]:
-            following = replay(self.body, [*carried, *fixed])
+            following = forward(carried)
             return [following[0], trips + 1, *following]
 
         def advance(left: Value, *carried: Value) -> Sequence[Value]:
-            return [left > 1, left - 1, *replay(self.body, [*carried, *fixed])]
+            return [left > 1, left - 1, *forward(carried)]
 
         def retreat(left: Value, *later: Value) -> Sequence[Value]:
             _, *carried = _repeat(advance, left > 1, left - 1, *initial)
-            return [left > 1, left - 1, *_recomputed(self.step)(*carried, *fixed, *extra, *later)]
+            windows, seen = trip(carried)
+            earlier = _recomputed(self.step)(*seen, *extra, *windows.read(self.reached, later))
+            return [left > 1, left - 1, *windows.write(self.reached, later, earlier)]
 
         trips, *_ = _repeat(count, initial[0], constant(0, INT64), *initial)
         return _repeat(retreat, trips > 0, trips, *cotangents)[1:]

@@ -1,0 +1,101 @@
+"""A loop that indexes a tensor costs as much as the rows that it uses, and so does its gradient."""
+
+import tracemalloc
+
+import numpy as np
+import pytest
+
+import autopar
+from autopar import Tensor, context, grad, ops
+from autopar.common.api import compile_only
+from autopar.engine.ir.primitives import row_windows
+
+
+def fills(x, trips):
+    y = ops.zeros_like(x)
+    for i in range(trips):
+        y[i] = ops.tanh(x[i])
+    return (y * y).sum()
+
+
+def reads(x, trips):
+    total = 0
+    for i in range(trips):
+        total = total + (x[i] * x[-i]).sum()
+    return total
+
+
+def recurs_along_columns(x, trips):
+    y = x * 1
+    for i in range(1, trips):
+        y[:, i] = ops.sin(y[:, i - 1]) * x[:, i]
+        y[:, 2 * i % 3] += y[:, i]
+    return (y * y).sum()
+
+
+def writes_elements(x, trips):
+    y = x * 1
+    for i in range(trips):
+        y[i, i % 2] = y[i % 2, i] * x[i, i]
+    return (y * y).sum()
+
+
+def also_reads_all(x, trips):
+    y = x * 1
+    for i in range(trips):
+        y[i] = y.mean(0) * x[i]
+    return (y * y).sum()
+
+
+def derivatives(function, order):
+    x = Tensor(np.random.default_rng(0).normal(size=(10, 10, 2)))
+    for _ in range(order - 1):
+        function = grad(function)
+    return [item.asnumpy() for item in autopar.value_and_grad(function)(x, Tensor(4))]
+
+
+@pytest.mark.parametrize(
+    ("function", "order"),
+    [
+        (fills, 1),
+        (reads, 1),
+        (recurs_along_columns, 1),
+        (writes_elements, 1),
+        (also_reads_all, 1),
+        (fills, 2),
+    ],
+)
+def test_windows_give_what_whole_tensors_give(function, order, monkeypatch, graphs):
+    monkeypatch.setattr(row_windows, "SMALLEST_TABLE", 0)
+    compiled = derivatives(function, order)
+    assert any(getattr(node.primitive, "tables", ()) for node in graphs[0].nodes)
+    context.set_context(mode=context.PYNATIVE_MODE)
+    for ours, right in zip(compiled, derivatives(function, order), strict=True):
+        np.testing.assert_allclose(ours, right, rtol=1e-9, atol=1e-12)
+
+
+def test_the_gradient_saves_rows_and_not_tensors():
+    gradient, x = grad(fills), Tensor(np.ones((200, 256), np.float32))
+    gradient(x, Tensor(1))
+    tracemalloc.start()
+    gradient(x, Tensor(200))
+    _, peak = tracemalloc.get_traced_memory()
+    tracemalloc.stop()
+    assert peak < 20 * x.nbytes
+
+
+def test_the_gradient_of_unrolled_reads_is_linear():
+    def unrolled(x):
+        return sum((x[i] * x[i : i + 2].sum()).sum() for i in range(0, len(x) - 2, 2))
+
+    def elements(rows):
+        step, _ = compile_only(grad(unrolled), [Tensor(shape=(rows, 4))])
+        return sum(value.type.size for node in step.graph.nodes for value in node.outputs)
+
+    assert elements(80) < 5 * elements(20)
+    x = np.arange(48.0).reshape(24, 2)
+    right = np.zeros_like(x)
+    for i in range(0, 22, 2):
+        right[i] += x[i : i + 2].sum()
+        right[i : i + 2] += x[i].sum()
+    np.testing.assert_array_equal(grad(unrolled)(Tensor(x)), right)

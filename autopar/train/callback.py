@@ -242,7 +242,7 @@ class ModelCheckpoint(Callback):
         path = self._directory / (name + saving.SUFFIXES[config.format])
         self._require_finite(path)
         notes[_position.KEY] = self._position_of(run).as_tensor()
-        save_checkpoint(self._network, path, append_dict=notes)
+        save_checkpoint(self._network, path, append_dict=notes, format=config.format)
         self._saved_step, self._saved_at = run.cur_step_num, time.monotonic()
         self._kept.pop(path, None)
         self._kept[path], self.latest_ckpt_file_name = self._saved_at, str(path)

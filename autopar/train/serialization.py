@@ -57,6 +57,16 @@ def save_checkpoint(
     """
     path = _path_in(format, _as_path(ckpt_file_name))
     _check_options(path, integrated_save, async_save, enc_key)
+    if (
+        not format
+        and saving.format_of(path) == "sharded"
+        and os.path.exists(f"{path}.ckpt")
+        and not path.exists()
+    ):
+        raise ValueError(
+            f'{path}.ckpt exists, which MindSpore would replace. Give format="ckpt" to do that, or '
+            f'format="sharded" for a folder {path} beside it.'
+        )
     items = _named(save_obj)
     if saving.format_of(path) == "ckpt":
         for optimizer in _optimizers(save_obj):
@@ -71,12 +81,6 @@ def save_checkpoint(
     if not items:
         raise ValueError("For 'save_checkpoint', there is nothing to save")
     saving.save(path, items, weights)
-    if saving.format_of(path) == "sharded" and os.path.exists(f"{path}.ckpt"):
-        warnings.warn(
-            f"the checkpoint is the folder {path}. Unlike MindSpore, autopar adds no suffix to a name, "
-            f"so {path}.ckpt still holds what it did before.",
-            stacklevel=2,
-        )
 
 
 def _as_path(name: str | os.PathLike[str]) -> Path:

@@ -75,10 +75,12 @@ def test_a_folders_other_files_stay(tmp_path):
     assert int(load_checkpoint(tmp_path)["a"]) == 2 and (tmp_path / "model.safetensors").read_text() == "mine"
 
 
-def test_saving_beside_the_file_that_mindspore_would_replace_warns(tmp_path):
+def test_saving_beside_the_file_that_mindspore_would_replace_is_refused(tmp_path):
     save_checkpoint({"a": 1}, tmp_path / "net.ckpt")
-    with pytest.warns(UserWarning, match=r"net\.ckpt still holds"):
+    with pytest.raises(ValueError, match=r"net\.ckpt exists"):
         save_checkpoint({"a": 2}, tmp_path / "net")
+    save_checkpoint({"a": 2}, tmp_path / "net", format="sharded")
+    assert [int(load_checkpoint(tmp_path / name)["a"]) for name in ("net.ckpt", "net")] == [1, 2]
 
 
 def test_choosing_names(tmp_path):

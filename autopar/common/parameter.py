@@ -5,10 +5,14 @@ from __future__ import annotations
 from collections.abc import Iterable
 from typing import Any
 
+import numpy as np
+
 from ..engine.capture.state import Variable, read, write
 from ..engine.ir.builder import current_builder
+from ..engine.ir.graph import Value
 from ..engine.ir.primitives.shape import broadcast, reshape
 from ..engine.ir.types import ShapeError
+from .dtype import Type
 from .initializer import initializer
 from .tensor import Tensor, handed_on
 
@@ -23,6 +27,8 @@ class Parameter(Tensor):
     _persistent = True
     _kept_for: Parameter | None = None
     """The Parameter of which it is an optimizer's state."""
+    _lent: np.ndarray | None = None
+    """The array that `asnumpy` gave of its present memory."""
 
     def __init__(
         self,
@@ -44,17 +50,44 @@ class Parameter(Tensor):
         self.parallel_optimizer = parallel_optimizer
         self._awaits_broadcast = not layerwise_parallel
 
+    def _array(self, value: Value) -> np.ndarray:
+        array = super()._array(value)
+        if not array.flags.writeable or value is not self._value:
+            return array
+        if self._lent is None:
+            self._lent = array.view()
+        return self._lent
+
+    def __setattr__(self, name: str, item: Any) -> None:
+        if name == "_value" and self._lent is not None:
+            # A write through that array would no longer reach the Parameter.
+            self._lent.flags.writeable, self._lent = False, None
+        super().__setattr__(name, item)
+
+    def __deepcopy__(self, memo: Any) -> Tensor:
+        lent, self._lent = self._lent, None
+        twin = super().__deepcopy__(memo)
+        self._lent = lent
+        return twin
+
     @property
     def data(self) -> Parameter:
         return self
 
     def value(self) -> Tensor:
         """What it holds now."""
-        return Tensor(self)
+        return super().copy()
 
     def set_data(self, data: Any, slice_shape: bool = False) -> Parameter:
         """Assign a tensor of its shape, or a number. It keeps its dtype."""
-        overwrite(self, data)
+        overwrite(self, Tensor.copy(data) if isinstance(data, Tensor) else data)
+        return self
+
+    def set_dtype(self, dtype: Type) -> Parameter:
+        """Convert it to another dtype."""
+        if current_builder() is not None:
+            raise TypeError("For 'set_dtype', call it outside compiled and differentiated functions")
+        write(self, handed_on(Tensor(self, dtype)))
         return self
 
     def assign_value(self, value: Tensor) -> Parameter:
@@ -65,14 +98,22 @@ class Parameter(Tensor):
         if isinstance(stage, bool) or not isinstance(stage, int) or stage < 0:
             raise TypeError(f"For 'add_pipeline_stage', 'stage' should be an int from 0, but got {stage!r}")
 
-    def clone(self, init: Any = "same") -> Parameter:
-        """A new Parameter like this one, with its values or those of an initializer."""
-        data = self if isinstance(init, str) and init == "same" else initializer(init, self.shape, self.dtype)
+    def clone(self, init: Any = "same") -> Any:
+        """A new Parameter like this one, with its values or those of an initializer.
+
+        In a compiled or differentiated function, a copy of its values is a Tensor, so that gradients flow.
+        """
+        is_same = isinstance(init, str) and init == "same"
+        return self.value() if is_same and current_builder() is not None else self._cloned(init)
+
+    copy = clone
+
+    def _cloned(self, init: Any) -> Parameter:
+        is_same = isinstance(init, str) and init == "same"
+        data = self.value() if is_same else initializer(init, self.shape, self.dtype)
         return Parameter(
             data, self.name, self.requires_grad, self.layerwise_parallel, self.parallel_optimizer
         )
-
-    copy = clone
 
     def __str__(self) -> str:
         described = f"name={self.name}, shape={self.shape}, dtype={self.dtype}"
@@ -104,7 +145,7 @@ class ParameterTuple(tuple[Parameter, ...]):
 
     def clone(self, prefix: str, init: Any = "same") -> ParameterTuple:
         """A clone of each, named `prefix.name`."""
-        clones = ParameterTuple(parameter.clone(init) for parameter in self)
+        clones = ParameterTuple(parameter._cloned(init) for parameter in self)
         for clone in clones:
             clone.name = f"{prefix}.{clone.name}"
         return clones

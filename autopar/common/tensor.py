@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
@@ -11,7 +12,7 @@ import numpy as np
 from .. import context
 from ..engine.capture.state import Variable, peek, read, write
 from ..engine.capture.trees import leaves, map_leaves
-from ..engine.ir.builder import is_tracing
+from ..engine.ir.builder import current_builder, is_tracing
 from ..engine.ir.graph import Source, Value, constant
 from ..engine.ir.origin import user_line
 from ..engine.ir.primitives.elementwise import cast
@@ -90,7 +91,10 @@ class Tensor(TensorMethods, Variable):
         return peek(self).type.nbytes
 
     def asnumpy(self) -> np.ndarray:
-        """The whole tensor. If it is sharded, every rank must call this."""
+        """The whole tensor, in its own memory. If it is sharded, every rank must call this.
+
+        Of a Parameter that a compiled call has used, it is a read-only copy: write with `set_data`.
+        """
         value = read(self)
         if value.data is None and is_tracing():
             file, line = user_line()
@@ -98,10 +102,24 @@ class Tensor(TensorMethods, Variable):
                 f"{file}:{line}: the graph is still being built, so this {value.type} tensor has no value yet. "
                 "Compute with tensor operations, show it with ops.Print, or return it and read it outside."
             )
-        array = value.read()
-        return array if array.flags.writeable and array.flags.c_contiguous else array.copy()
+        return self._array(value)
 
     numpy = asnumpy
+
+    def _array(self, value: Value) -> np.ndarray:
+        """An array of the value that was just read, through which a write either lands or is refused."""
+        array = np.require(value.read(), requirements=("C", "W"))
+        if is_updated_in_place(peek(self)):
+            return read_only(array)
+        if isinstance(value.data, np.ndarray):
+            value.data = array  # the same elements, which may have been a broadcast
+        return array
+
+    def copy(self) -> Tensor:
+        """A tensor of the same elements that shares nothing with this one. Gradients flow through it."""
+        return wrap(copied(self))
+
+    clone = copy
 
     def item(self, *index: Any) -> Any:
         return self.asnumpy().item(*index)
@@ -167,10 +185,10 @@ class Tensor(TensorMethods, Variable):
         return id(self)
 
     def __deepcopy__(self, memo: Any) -> Tensor:
-        copy = object.__new__(type(self))
-        vars(copy).update(vars(self))
-        Variable.__init__(copy, handed_on(self))
-        return copy
+        twin = object.__new__(type(self))
+        vars(twin).update(vars(self))
+        Variable.__init__(twin, copied(self))
+        return twin
 
     def __format__(self, spec: str) -> str:
         return format(self.item(), spec) if spec else str(self)
@@ -215,6 +233,27 @@ def handed_on(tensor: Tensor) -> Value:
     value = peek(tensor)
     is_lazy = isinstance(value.data, Source) and not value.data.mutable
     return value if is_lazy and not is_tracing() else read(tensor)
+
+
+def copied(tensor: Tensor) -> Value:
+    """The tensor's present value, in memory that no write through the tensor's `asnumpy()` reaches."""
+    if current_builder() is not None:
+        return read(tensor)
+    value = handed_on(tensor)
+    if isinstance(value.data, np.ndarray) and not is_updated_in_place(peek(tensor)):
+        value, array = copy.copy(value), value.data
+        value.data = array.copy() if array.flags.writeable else array
+    return value
+
+
+def is_updated_in_place(value: Value) -> bool:
+    return isinstance(value.data, Source) and value.data.mutable
+
+
+def read_only(array: np.ndarray) -> np.ndarray:
+    view = array.view()
+    view.flags.writeable = False
+    return view
 
 
 @dataclass(frozen=True)

@@ -161,8 +161,7 @@ class TensorMethods:
 
     max, min = _extreme("max"), _extreme("min")
     var, std = _dispersion("var", correction=1), _dispersion("std", correction=0)
-    reshape = view = _spread("reshape")
-    permute = _spread("transpose")
+    reshape, view, permute = _spread("reshape"), _spread("array.view"), _spread("transpose")
     expand, tile = _spread("broadcast_to"), _spread("tile")
     scatter_sub = _method("tensor_scatter_sub")
     scatter_mul, scatter_div = _method("tensor_scatter_mul"), _method("tensor_scatter_div")
@@ -258,7 +257,7 @@ class TensorMethods:
         """A copy with one element replaced. One int counts through all elements."""
         *index, value = args
         place = index[0] if len(index) == 1 else tuple(index)
-        changed = self.copy() if isinstance(place, tuple) and place else self.ravel()
+        changed = (self if isinstance(place, tuple) and place else self.ravel()).astype(self.dtype)
         changed[place] = value
         return changed.reshape(self.shape)
 
@@ -272,6 +271,9 @@ class TensorMethods:
     def reshape_as(self, other: Any) -> Any:
         return self.reshape(other.shape)
 
+    def view_as(self, other: Any) -> Any:
+        return self.view(other.shape)
+
     def type_as(self, other: Any) -> Any:
         return self.astype(other.dtype)
 
@@ -281,7 +283,11 @@ class TensorMethods:
     def new_ones(self: Any, size: Any, dtype: Any = None) -> Any:
         return _function("ones")(size, dtype or self.dtype)
 
-    def copy(self: Any) -> Any:
+    def contiguous(self: Any) -> Any:
+        """Itself, unless it is a view whose elements are out of order or apart: then a copy."""
+        return _function("array.contiguous")(self)
+
+    def __pos__(self: Any) -> Any:
         return self.astype(self.dtype)
 
     def dim(self: Any) -> int:
@@ -294,6 +300,5 @@ class TensorMethods:
     def strides(self: Any) -> tuple[int, ...]:
         return tuple(self.itemsize * math.prod(self.shape[axis + 1 :]) for axis in range(self.ndim))
 
-    view_as, contiguous, __pos__ = reshape_as, copy, copy
     bool, int, long = map(_conversion, (dtypes.bool_, dtypes.int32, dtypes.int64))
     half, float, double = map(_conversion, (dtypes.float16, dtypes.float32, dtypes.float64))

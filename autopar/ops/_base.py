@@ -9,6 +9,7 @@ from typing import Any, ParamSpec, TypeVar
 import numpy as np
 
 from ..common.tensor import Tensor, wrap
+from ..common.view import detached
 from ..engine.capture.state import read
 from ..engine.capture.trees import map_leaves
 from ..engine.ir.attribution import attributed_to, current_origin, new_call
@@ -57,7 +58,16 @@ def call_as(name: str, function: Callable[..., R], /, *args: Any, **kwargs: Any)
 
 
 def op(function: Callable[P, R]) -> Callable[P, R]:
-    """Make a function a public op."""
+    """Make a function a public op, whose result is never a view of an operand."""
+    return _public(function, detached)
+
+
+def view_op(function: Callable[P, R]) -> Callable[P, R]:
+    """Make a function a public op that may give views."""
+    return _public(function, lambda result: result)
+
+
+def _public(function: Callable[P, R], finish: Callable[[R], R]) -> Callable[P, R]:
     code = inspect.unwrap(function).__code__
     own = code.co_varnames[: code.co_argcount + code.co_kwonlyargcount]
     spellings = {
@@ -72,7 +82,8 @@ def op(function: Callable[P, R]) -> Callable[P, R]:
     @functools.wraps(function)
     def public(*args: P.args, **kwargs: P.kwargs) -> R:
         named = {spellings.get(name, name): value for name, value in kwargs.items()}
-        return call_as(function.__name__, function, *args, **(named if len(named) == len(kwargs) else kwargs))
+        given = named if len(named) == len(kwargs) else kwargs
+        return finish(call_as(function.__name__, function, *args, **given))
 
     return public
 

@@ -11,8 +11,9 @@ from typing import Any, Self
 from .. import context
 from .._keys import warn_of_no_effect
 from ..common.tensor import wrap
+from ..common.view import detached
 from ..engine.capture.state import read, substituted
-from ..engine.capture.trees import leaves, with_leaves
+from ..engine.capture.trees import leaves, map_leaves, with_leaves
 from ..engine.ir.attribution import current_attribution, current_origin, marked
 from ..engine.ir.builder import is_tracing
 from ..engine.ir.primitives.markers import ShardingConstraint
@@ -102,7 +103,8 @@ class Primitive:
                 warn_of_no_effect("manual_split", ": the table is cut evenly, and ids count in all of it")
                 strategy = strategy[:1]
             args, kwargs = _pin((args, kwargs), strategy, stack)
-            return _pin(self.compute(*args, **kwargs), self.out_strategy, stack)
+            # A view would be derived again, from the Parameter without its pin.
+            return _pin(map_leaves(detached, self.compute(*args, **kwargs)), self.out_strategy, stack)
 
 
 def _is_strategy(strategy: Any) -> bool:

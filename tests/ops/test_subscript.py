@@ -52,13 +52,6 @@ def test_a_mask_takes_a_value_of_the_whole_shape():
     assert x.tolist() == [1, 8, 9]
 
 
-def test_results_are_not_views():
-    x = Parameter(Tensor([1, 2, 3]))
-    others = [x[:], x.reshape(3), x.roll(0, 0), x.flip(()), x.nan_to_num(), x.astype(x.dtype), +x, x.floor()]
-    x[0] = 9
-    assert [other.tolist() for other in others] == [[1, 2, 3]] * len(others)
-
-
 def test_augmented_assignment_gives_a_new_tensor():
     x = y = Tensor([1, 2])
     y += 1

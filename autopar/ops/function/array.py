@@ -5,9 +5,10 @@ from collections.abc import Sequence
 
 from ...common.dtype import Type
 from ...common.tensor import Tensor
+from ...common.view import broadcasted, is_contiguous, reshaped, transposed
 from ...engine.ir.primitives import shape as primitives
 from ...engine.ir.types import ShapeError
-from .._base import Axes, as_tensor, axes_of, axis_of, int_of, ints_of, lift, one_of, op, promote
+from .._base import Axes, as_tensor, axes_of, axis_of, int_of, ints_of, lift, one_of, op, promote, view_op
 from .creation import positions
 from .elementwise import where
 
@@ -34,16 +35,30 @@ def size(x: Tensor) -> int:
     return x.size
 
 
-@op
-def reshape(x: Tensor, shape: Sequence[int]) -> Tensor:
+def _sizes(x: Tensor, shape: Sequence[int]) -> list[int]:
     sizes = list(ints_of(shape, "shape"))
     known = math.prod(size for size in sizes if size != -1)
     if sizes.count(-1) == 1 and known and x.size % known == 0:
         sizes[sizes.index(-1)] = x.size // known
-    return lift(primitives.reshape, x, sizes)
+    return sizes
 
 
-@op
+@view_op
+def reshape(x: Tensor, shape: Sequence[int]) -> Tensor:
+    return reshaped(x, _sizes(x, shape))
+
+
+@view_op
+def view(x: Tensor, shape: Sequence[int]) -> Tensor:
+    """A `reshape` that never copies."""
+    return reshaped(x, _sizes(x, shape), may_copy=False)
+
+
+def contiguous(x: Tensor) -> Tensor:
+    return x if is_contiguous(x) else Tensor(x)
+
+
+@view_op
 def flatten(x: Tensor, order: str = "C", *, start_dim: int = 1, end_dim: int = -1) -> Tensor:
     """Merge the axes from `start_dim` to `end_dim`: by default all but the batch."""
     one_of(order, "order", "C", "F")
@@ -56,12 +71,12 @@ def flatten(x: Tensor, order: str = "C", *, start_dim: int = 1, end_dim: int = -
     return reshape(x, (*x.shape[:first], math.prod(x.shape[first : last + 1]), *x.shape[last + 1 :]))
 
 
-@op
+@view_op
 def ravel(x: Tensor) -> Tensor:
     return reshape(x, (x.size,))
 
 
-@op
+@view_op
 def transpose(
     x: Tensor, input_perm: Sequence[int] | None = None, *, axes: Sequence[int] | None = None
 ) -> Tensor:
@@ -70,16 +85,16 @@ def transpose(
     order = () if given is None else ints_of(given, "input_perm")
     if len(order) not in (0, x.ndim):
         raise ShapeError(f"{order} should name every axis of shape {x.shape}; swapaxes exchanges two")
-    return lift(primitives.transpose, x, [axis_of(axis, x.ndim) for axis in order or range(x.ndim)[::-1]])
+    return transposed(x, [axis_of(axis, x.ndim) for axis in order or range(x.ndim)[::-1]])
 
 
-@op
+@view_op
 def swapaxes(x: Tensor, axis0: int, axis1: int) -> Tensor:
     first, second = axis_of(axis0, x.ndim), axis_of(axis1, x.ndim)
     return transpose(x, [{first: second, second: first}.get(axis, axis) for axis in range(x.ndim)])
 
 
-@op
+@view_op
 def movedim(x: Tensor, source: int | Sequence[int], destination: int | Sequence[int]) -> Tensor:
     moved, places = (
         [axis_of(axis, x.ndim) for axis in ints_of(axes, "axis")] for axes in (source, destination)
@@ -94,21 +109,21 @@ def movedim(x: Tensor, source: int | Sequence[int], destination: int | Sequence[
     return transpose(x, order)
 
 
-@op
+@view_op
 def expand_dims(x: Tensor, axis: int) -> Tensor:
     x = as_tensor(x)
     place = axis_of(axis, x.ndim + 1)
     return reshape(x, (*x.shape[:place], 1, *x.shape[place:]))
 
 
-@op
+@view_op
 def squeeze(x: Tensor, axis: Axes = None) -> Tensor:
     """Without those of the axes that have size 1."""
     axes = axes_of(axis, x.ndim)
     return reshape(x, [size for place, size in enumerate(x.shape) if size != 1 or place not in axes])
 
 
-@op
+@view_op
 def broadcast_to(x: Tensor, shape: Sequence[int]) -> Tensor:
     """A size of -1 keeps that of `x`."""
     x, sizes = as_tensor(x), ints_of(shape, "shape", least=-1)
@@ -116,7 +131,7 @@ def broadcast_to(x: Tensor, shape: Sequence[int]) -> Tensor:
     if added < 0 or -1 in sizes[:added]:
         raise ShapeError(f"shape {x.shape} can't be broadcast to {sizes}")
     filled = [x.shape[axis] if size == -1 else size for axis, size in enumerate(sizes, -added)]
-    return lift(primitives.broadcast, x, filled)
+    return broadcasted(x, filled)
 
 
 def _joinable(tensors: Sequence[Tensor]) -> list[Tensor]:

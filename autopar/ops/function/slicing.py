@@ -6,10 +6,10 @@ from collections.abc import Iterable, Sequence
 from typing import Any
 
 from ...common.tensor import Tensor
-from ...engine.ir.primitives.shape import slice_axis
+from ...common.view import boxed
 from ...engine.ir.types import ShapeError
-from .._base import Axes, axes_of, axis_of, int_of, ints_of, lift, op
-from .array import cat, movedim, ravel, reshape, squeeze
+from .._base import Axes, axes_of, axis_of, int_of, ints_of, op, view_op
+from .array import cat, movedim, ravel, reshape, squeeze, view
 
 __all__ = [
     "chunk", "diagonal", "flip", "narrow", "reverse", "roll", "slice", "split", "strided_slice",
@@ -19,10 +19,12 @@ __all__ = [
 
 def part(x: Tensor, axis: int, start: int | None = None, stop: int | None = None, step: int = 1) -> Tensor:
     """`x[start:stop:step]`, along any axis."""
-    return lift(slice_axis, x, axis, range(x.shape[axis])[start:stop:step])
+    box = list(map(range, x.shape))
+    box[axis] = box[axis][start:stop:step]
+    return boxed(x, box)
 
 
-@op
+@view_op
 def narrow(x: Tensor, axis: int, start: int, length: int) -> Tensor:
     axis, start, length = axis_of(axis, x.ndim), int_of(start, "start"), int_of(length, "length", least=0)
     first = start + x.shape[axis] if start < 0 else start
@@ -31,7 +33,7 @@ def narrow(x: Tensor, axis: int, start: int, length: int) -> Tensor:
     return part(x, axis, first, first + length)
 
 
-@op
+@view_op
 def slice(x: Tensor, begin: Sequence[int], size: Sequence[int]) -> Tensor:
     """A size of -1 takes the rest of the axis."""
     starts, lengths = ints_of(begin, "begin"), ints_of(size, "size", least=-1)
@@ -45,7 +47,7 @@ def slice(x: Tensor, begin: Sequence[int], size: Sequence[int]) -> Tensor:
     return x
 
 
-@op
+@view_op
 def strided_slice(
     x: Tensor,
     begin: Sequence[int],
@@ -80,7 +82,7 @@ def _cut(x: Tensor, axis: int, edges: Iterable[int]) -> tuple[Tensor, ...]:
     return tuple(part(x, axis, start, stop) for start, stop in itertools.pairwise([0, *edges, x.shape[axis]]))
 
 
-@op
+@view_op
 def split(x: Tensor, split_size_or_sections: int | Sequence[int], axis: int = 0) -> tuple[Tensor, ...]:
     """Parts of one size, of which the last may be smaller, or of the listed sizes."""
     axis = axis_of(axis, x.ndim)
@@ -93,14 +95,14 @@ def split(x: Tensor, split_size_or_sections: int | Sequence[int], axis: int = 0)
     return _cut(x, axis, itertools.accumulate(sizes[:-1]))
 
 
-@op
+@view_op
 def chunk(x: Tensor, chunks: int, axis: int = 0) -> tuple[Tensor, ...]:
     """At most `chunks` parts of one size, of which the last may be smaller."""
     length = x.shape[axis_of(axis, x.ndim)]
     return split(x, max(1, -(-length // int_of(chunks, "chunks", least=1))), axis)
 
 
-@op
+@view_op
 def tensor_split(x: Tensor, indices_or_sections: int | Sequence[int], axis: int = 0) -> tuple[Tensor, ...]:
     """NumPy's `array_split`."""
     axis = axis_of(axis, x.ndim)
@@ -111,7 +113,7 @@ def tensor_split(x: Tensor, indices_or_sections: int | Sequence[int], axis: int 
     return split(x, [size + (place < longer) for place in range(count)], axis)
 
 
-@op
+@view_op
 def unstack(x: Tensor, axis: int = 0) -> tuple[Tensor, ...]:
     axis = axis_of(axis, x.ndim)
     return tuple(squeeze(part(x, axis, place, place + 1), axis) for place in range(x.shape[axis]))
@@ -137,12 +139,12 @@ def roll(x: Tensor, shifts: int | Sequence[int], dims: Axes = None) -> Tensor:
     return Tensor(x)
 
 
-@op
+@view_op
 def diagonal(x: Tensor, offset: int = 0, dim1: int = 0, dim2: int = 1) -> Tensor:
     """It becomes the last axis."""
     matrices = movedim(x, (dim1, dim2), (-2, -1))[..., max(-offset, 0) :, max(offset, 0) :]
     *batch, rows, columns = matrices.shape
-    flat = reshape(matrices, (*batch, rows * columns))
+    flat = view(matrices, (*batch, rows * columns))
     return part(flat, len(batch), 0, min(rows, columns) * (columns + 1), columns + 1)
 
 

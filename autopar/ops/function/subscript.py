@@ -1,7 +1,7 @@
 """`x[index]` and `x[index] = value`, with NumPy's meaning.
 
 A subscript works in two steps: its ints and slices cut a box out of the tensor, and its arrays then pick
-from the box.
+from the box. The result is a view unless an array has dimensions.
 """
 
 import numbers
@@ -11,14 +11,13 @@ from typing import Any
 import numpy as np
 
 from ...common.dtype import as_numpy, bool_, int64
-from ...common.tensor import Tensor
+from ...common.tensor import Tensor, wrap
+from ...common.view import Step, View, boxed, pasted, strides_of
 from ...engine.capture.state import read, write
 from ...engine.capture.trees import leaves
-from ...engine.ir.primitives.shape import pad, slice_axis
 from ...engine.ir.types import ShapeError, broadcast_shapes
-from .._base import int_of, lift, op
+from .._base import int_of, lift, op, view_op
 from .array import broadcast_to, movedim, reshape
-from .creation import ones
 from .elementwise import cast, where
 from .indexing import as_rows, from_front, nonzero, pick
 from .scattering import updated
@@ -36,20 +35,11 @@ class _Subscript:
     """Where the arrays' own axes stand in the result."""
 
     def cut(self, x: Tensor) -> Tensor:
-        for axis, span in enumerate(self.box):
-            x = lift(slice_axis, x, axis, span)
-        return reshape(x, self.shape)
+        return boxed(x, self.box, self.shape)
 
     def paste(self, x: Tensor, contents: Tensor) -> Tensor:
         """`x` with other contents in the box."""
-        contents = reshape(broadcast_to(contents, self.shape), list(map(len, self.box)))
-        inside = None
-        for axis, (span, size) in enumerate(zip(self.box, x.shape, strict=True)):
-            contents = lift(pad, contents, axis, span, size)
-            if len(span) < size:
-                line = lift(pad, ones((len(span),) + (1,) * (x.ndim - axis - 1), bool_), 0, span, size)
-                inside = line if inside is None else inside & line
-        return contents if inside is None else where(inside, contents, x)
+        return lift(pasted, x, self.box, broadcast_to(contents, self.shape))
 
     def leading(self, box: Tensor) -> Tensor:
         """The box with the axes that arrays index in front."""
@@ -57,6 +47,23 @@ class _Subscript:
 
     def placed(self, rows: Tensor) -> range:
         return range(self.place, self.place + rows.ndim)
+
+    def picked(self, box: Tensor) -> Tensor:
+        """What the arrays pick from the box."""
+        table, rows = as_rows(self.leading(box), list(self.arrays.values()))
+        return movedim(pick(table, rows), range(rows.ndim), self.placed(rows))
+
+    def replaced(self, box: Tensor, value: Tensor) -> Tensor:
+        """The box with `value` in place of what the arrays pick."""
+        box = self.leading(box)
+        table, rows = as_rows(box, list(self.arrays.values()))
+        others = table.shape[1:]
+        shape = (*others[: self.place], *rows.shape, *others[self.place :])
+        updates = movedim(
+            broadcast_to(_fitted(value, len(shape)), shape), self.placed(rows), range(rows.ndim)
+        )
+        box = reshape(updated(table, rows, updates), box.shape)
+        return movedim(box, range(len(self.arrays)), list(self.arrays))
 
 
 def _item(item: Any) -> Any:
@@ -140,14 +147,21 @@ def _parse(items: list[Any], sizes: tuple[int, ...]) -> _Subscript:
     return _Subscript(box, shape, arrays, picking[min(picking)] if are_adjacent else 0)
 
 
-@op
+@view_op
 def getitem(x: Tensor, index: Any) -> Tensor:
     subscript = _parse(_items(index), x.shape)
     box = subscript.cut(x)
     if not subscript.arrays:
         return box
-    table, rows = as_rows(subscript.leading(box), list(subscript.arrays.values()))
-    return movedim(pick(table, rows), range(rows.ndim), subscript.placed(rows))
+    if any(array.ndim for array in subscript.arrays.values()):
+        return subscript.picked(box)
+    # A tensor without dimensions counts as an int, since it may stand for one in a compiled loop.
+    step = Step(
+        lambda whole: read(subscript.picked(wrap(whole))),
+        lambda whole, part: read(subscript.replaced(wrap(whole), wrap(part))),
+    )
+    strides = (stride for axis, stride in enumerate(strides_of(box)) if axis not in subscript.arrays)
+    return View(box, step, tuple(strides))
 
 
 @op
@@ -173,12 +187,4 @@ def _assigned(x: Tensor, items: list[Any], value: Tensor) -> Tensor:
     subscript = _parse(items, x.shape)
     if not subscript.arrays:
         return subscript.paste(x, _fitted(value, len(subscript.shape)))
-    box = subscript.leading(subscript.cut(x))
-    table, rows = as_rows(box, list(subscript.arrays.values()))
-    others = table.shape[1:]
-    shape = (*others[: subscript.place], *rows.shape, *others[subscript.place :])
-    updates = movedim(
-        broadcast_to(_fitted(value, len(shape)), shape), subscript.placed(rows), range(rows.ndim)
-    )
-    box = reshape(updated(table, rows, updates), box.shape)
-    return subscript.paste(x, movedim(box, range(len(subscript.arrays)), list(subscript.arrays)))
+    return subscript.paste(x, subscript.replaced(subscript.cut(x), value))

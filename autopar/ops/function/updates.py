@@ -5,7 +5,7 @@ import inspect
 from collections.abc import Callable
 from typing import Any
 
-from ...common.parameter import Parameter
+from ...common.parameter import Parameter, overwrite
 from ...common.tensor import Tensor
 from ...engine.ir.types import ShapeError
 from .._base import Operand, op
@@ -44,7 +44,7 @@ def _operand(name: str, x: Any, shape: tuple[int, ...]) -> Any:
 def _store(target: Tensor, value: Tensor, only: Tensor | None) -> Tensor:
     value = value.astype(target.dtype)
     value = value if only is None else E.where(only, value, target)
-    return target.set_data(value).value() if isinstance(target, Parameter) else value
+    return Tensor(overwrite(target, value)) if isinstance(target, Parameter) else value
 
 
 def _updates(*names: str) -> Callable[[Callable[..., State]], Callable[..., State]]:

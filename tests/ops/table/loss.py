@@ -40,7 +40,7 @@ CASES = [
         [normal(5, 4), PROBABILITIES],
         lambda x, y: special.rel_entr(y, np.exp(x)).sum() / 5,
     ),
-    Case("BCELoss", nn.BCELoss(), [uniform(0.1, 0.9, 4, 3), uniform(0, 1, 4, 3)], bce),
+    Case("BCELoss", nn.BCELoss(reduction="none"), [uniform(0.1, 0.9, 4, 3), uniform(0, 1, 4, 3)], bce),
     Case(
         "BinaryCrossEntropy",
         ops.BinaryCrossEntropy(),

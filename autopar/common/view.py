@@ -1,0 +1,200 @@
+"""Views: tensors that show elements of another tensor, so that a write to either is seen in both.
+
+Values are immutable, so views are functionalized: a view is computed again whenever its base holds another
+Value, and a write to it is turned into a write of the whole base.
+"""
+
+import math
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from ..engine.capture.state import Scope, current_scope, peek, read, write
+from ..engine.ir.builder import current_builder, is_tracing
+from ..engine.ir.graph import Value
+from ..engine.ir.primitives.elementwise import bitwise_and, select
+from ..engine.ir.primitives.shape import broadcast, full, pad, reshape, slice_axis, transpose
+from ..engine.ir.types import BOOL, Shape, TensorType
+from .dtype import Type, pytype_to_dtype
+from .tensor import Tensor, is_updated_in_place, read_only, wrap
+
+Strides = tuple[int, ...]
+
+
+class Step(NamedTuple):
+    """One rearrangement on the way from a base to its view, and its inverse."""
+
+    take: Callable[[Value], Value]
+    put: Callable[[Value, Value], Value]
+    """`(whole, part)`: the whole, with `part` in place of what `take` gives."""
+
+
+class View(Tensor):
+    """A tensor whose Value is derived from that of its base. The state of a graph is only ever a base."""
+
+    _base: Tensor
+    _steps: tuple[Step, ...]
+    _strides: Strides
+    """The strides that it would have in its base's memory, in elements. They decide whether a reshape copies."""
+    _source: Value | None
+    """The base's Value from which `_derived` comes."""
+    _derived: Value
+
+    def __init__(self, of: Tensor, step: Step, strides: Strides) -> None:
+        whole = read(of)
+        if isinstance(of, View):
+            self._base, self._steps, self._source = of._base, (*of._steps, step), of._source
+        else:
+            self._base, self._steps, self._source = of, (step,), whole
+        self._strides, self._derived = strides, step.take(whole)
+
+    @property
+    def _value(self) -> Value:
+        source, builder = read(self._base), self._derived.builder
+        # What a branch or a loop's body derived doesn't exist outside it.
+        if source is not self._source or (builder is not None and not builder.is_open):
+            value = source
+            for step in self._steps:
+                value = step.take(value)
+            self._source, self._derived = source, value
+        return self._derived
+
+    @_value.setter
+    def _value(self, value: Value) -> None:
+        wholes = [read(self._base)]
+        for step in self._steps[:-1]:
+            wholes.append(step.take(wholes[-1]))
+        for step, whole in zip(reversed(self._steps), reversed(wholes), strict=True):
+            value = step.put(whole, value)
+        write(self._base, value)
+
+    @property
+    def _home(self) -> Scope | None:  # type: ignore[override]
+        """Every scope, so that none records a write to it: they record the write to its base."""
+        return current_scope() if is_tracing() else None
+
+    # These four don't read the base, which may be sharded.
+
+    @property
+    def shape(self) -> Shape:
+        return self._derived.shape
+
+    @property
+    def dtype(self) -> Type:
+        return pytype_to_dtype(self._derived.dtype)
+
+    @property
+    def ndim(self) -> int:
+        return self._derived.ndim
+
+    @property
+    def size(self) -> int:
+        return self._derived.type.size
+
+    def _array(self, value: Value) -> np.ndarray:
+        whole = peek(self._base)
+        if isinstance(whole.data, np.ndarray) and current_builder() is None:
+            if not whole.data.flags.writeable:
+                self._base._array(whole)
+            self._source = None  # the base may have been given other memory
+            value = read(self)
+        array = np.require(value.read(), requirements=("C", "W"))
+        return read_only(array) if is_updated_in_place(whole) else array
+
+    def __deepcopy__(self, memo: Any) -> Tensor:
+        return self.copy()
+
+
+def detached(result: Any) -> Any:
+    """A tensor of a view's present elements. Anything else is returned as it is."""
+    return wrap(read(result)) if type(result) is View else result
+
+
+def strides_of(x: Tensor) -> Strides:
+    return x._strides if isinstance(x, View) else _row_major(x.shape)
+
+
+def is_contiguous(x: Tensor) -> bool:
+    axes = zip(x.shape, strides_of(x), _row_major(x.shape), strict=True)
+    return all(size == 1 or stride == expected for size, stride, expected in axes)
+
+
+def _row_major(shape: Shape) -> Strides:
+    return tuple(math.prod(shape[axis + 1 :]) for axis in range(len(shape)))
+
+
+def _reshaped_strides(old: Shape, strides: Strides, new: Shape) -> Strides | None:
+    """The strides of the same elements in another shape, or None if no strides describe them."""
+    if math.prod(old) != math.prod(new) or min((*old, *new), default=1) < 1:
+        return _row_major(new)
+    runs: list[tuple[int, int]] = []  # the length and stride of each run of evenly spaced elements
+    for size, stride in zip(old, strides, strict=True):
+        if size > 1:
+            runs.append((size * runs.pop()[0] if runs and runs[-1][1] == size * stride else size, stride))
+    found, (left, stride) = [], (1, 1)
+    for size in reversed(new):
+        if size > 1 and left == 1:
+            left, stride = runs.pop()
+        if left % size:
+            return None
+        found.append(stride)
+        left, stride = left // size, stride * size
+    return tuple(reversed(found))
+
+
+def reshaped(x: Tensor, shape: Sequence[int], may_copy: bool = True) -> Tensor:
+    """A view in another shape. With `may_copy`, it is a copy where PyTorch's and MindSpore's would be."""
+    shape = tuple(shape)
+    strides = _reshaped_strides(x.shape, x._strides, shape) if isinstance(x, View) else _row_major(shape)
+    if strides is None and may_copy:
+        return wrap(reshape(read(x), shape))
+    step = Step(lambda whole: reshape(whole, shape), lambda whole, part: reshape(part, whole.shape))
+    return View(x, step, strides or _row_major(shape))
+
+
+def transposed(x: Tensor, order: Sequence[int]) -> Tensor:
+    strides = strides_of(x)
+    step = Step(
+        lambda whole: transpose(whole, order), lambda _, part: transpose(part, np.argsort(order).tolist())
+    )
+    return View(x, step, tuple(strides[axis] for axis in order))
+
+
+def broadcasted(x: Tensor, shape: Sequence[int]) -> Tensor:
+    def put(whole: Value, part: Value) -> Value:
+        if whole.type.size != part.type.size:
+            raise ValueError("several elements of a broadcast tensor are one: write to its copy() instead")
+        return reshape(part, whole.shape)
+
+    own = (stride if size > 1 else 0 for size, stride in zip(x.shape, strides_of(x), strict=True))
+    step = Step(lambda whole: broadcast(whole, shape), put)
+    return View(x, step, (*(0,) * (len(shape) - x.ndim), *own))
+
+
+def boxed(x: Tensor, box: Sequence[range], shape: Sequence[int] | None = None) -> Tensor:
+    """A view of a span of each axis. Its `shape` may add and drop axes of size 1."""
+    sizes = tuple(map(len, box))
+    shape = sizes if shape is None else tuple(shape)
+
+    def take(whole: Value) -> Value:
+        for axis, span in enumerate(box):
+            whole = slice_axis(whole, axis, span)
+        return reshape(whole, shape)
+
+    strides = tuple(span.step * stride for span, stride in zip(box, strides_of(x), strict=True))
+    step = Step(take, lambda whole, part: pasted(whole, box, part))
+    return View(x, step, _reshaped_strides(sizes, strides, shape) or ())
+
+
+def pasted(whole: Value, box: Sequence[range], contents: Value) -> Value:
+    """`whole` with other contents in the box."""
+    contents, inside = reshape(contents, list(map(len, box))), None
+    for axis, (span, size) in enumerate(zip(box, whole.shape, strict=True)):
+        contents = pad(contents, axis, span, size)
+        if len(span) < size:
+            line = pad(
+                full(TensorType((len(span),) + (1,) * (whole.ndim - axis - 1), BOOL), 1), 0, span, size
+            )
+            inside = line if inside is None else bitwise_and(inside, line)
+    return contents if inside is None else select(inside, contents, whole)

@@ -67,6 +67,13 @@ def _usual_tail() -> Tail:
     )
 
 
+def _swap_generator(new: np.random.BitGenerator) -> np.random.BitGenerator:
+    """Put `new` behind the functions of `numpy.random`, and return the one that was there."""
+    old = np.random.get_bit_generator()  # type: ignore[attr-defined]
+    np.random.set_bit_generator(new)  # type: ignore[attr-defined]
+    return old
+
+
 class Pass(NamedTuple):
     key: tuple[int, ...]
     """Which pass it is, and within each `repeat` which round."""
@@ -79,17 +86,16 @@ class Pass(NamedTuple):
         self, function: Callable[[Any], Row], source: Shard, stage: int
     ) -> Callable[[Any], Row]:
         """The user's `function`, with random numbers of the shard's own: after `set_seed`, all ranks' are alike."""
-        if source.count == 1:
+        if source.total == 1:
             return function
-        own = np.random.MT19937([config.get_seed(), *self.key, stage, source.index, source.count])
+        own = np.random.MT19937([config.get_seed(), *self.key, stage, source.number, source.total])
 
         def call(item: Any) -> Row:
-            usual, token = np.random.get_bit_generator(), dataset_shard.set(source.index)
-            np.random.set_bit_generator(own)
+            usual, token = _swap_generator(own), dataset_shard.set(source.number)
             try:
                 return function(item)
             finally:
-                np.random.set_bit_generator(usual)
+                _swap_generator(usual)
                 dataset_shard.reset(token)
 
         return call
@@ -98,8 +104,8 @@ class Pass(NamedTuple):
 class Shard(NamedTuple):
     """The part of its source that a dataset reads."""
 
-    index: int = 0
-    count: int = 1
+    number: int = 0
+    total: int = 1
     is_shuffled: bool = False
     """Whether each pass deals the rows out anew."""
 
@@ -284,8 +290,8 @@ class Dataset:
             self._passes += 1
         self._begun_at.add(user_line())
         number, shard, origin = self._passes, self._shard, None
-        if shard.count > 1 and joins_rows():
-            origin = Rows(shard.index, shard.count, number if shard.is_shuffled else 0)
+        if shard.total > 1 and joins_rows():
+            origin = Rows(shard.number, shard.total, number if shard.is_shuffled else 0)
         for count, row in enumerate(self._rows(Pass((number,), _usual_tail()))):
             self._is_spent |= count > 0 and number == self._passes
             if isinstance(row, Padding):

@@ -21,18 +21,18 @@ __all__ = ["GeneratorDataset", "MnistDataset", "NumpySlicesDataset"]
 
 
 def _dealt(items: Iterable[Any], shard: Shard, tail: Tail, read: Callable[[Any], Row]) -> Iterator[Row]:
-    """The row of every `shard.count`-th item."""
+    """The row of every `shard.total`-th item."""
     remaining = iter(items)
-    first = hand = list(itertools.islice(remaining, shard.count))
-    while len(hand) == shard.count:
-        yield read(hand[shard.index])
-        hand = list(itertools.islice(remaining, shard.count))
+    first = hand = list(itertools.islice(remaining, shard.total))
+    while len(hand) == shard.total:
+        yield read(hand[shard.number])
+        hand = list(itertools.islice(remaining, shard.total))
     if not hand or tail is Tail.DROPPED:
         return
-    if shard.index < len(hand):
-        yield read(hand[shard.index])
+    if shard.number < len(hand):
+        yield read(hand[shard.number])
     else:
-        row = read(first[(shard.index - len(hand)) % len(first)])
+        row = read(first[(shard.number - len(hand)) % len(first)])
         yield Padding(row) if tail is Tail.PADDED else row
 
 

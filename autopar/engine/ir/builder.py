@@ -136,7 +136,7 @@ def bind(primitive: Primitive, operands: Sequence[Value]) -> tuple[Value, ...]:
     if builder is None or builder.eager or can_fold(primitive, operands, types):
         arrays = primitive.results(*(value.read() for value in operands))
     results = tuple(Value(type, array, builder) for type, array in zip(types, arrays, strict=True))
-    if builder is None or builder.eager:
+    if builder is None:
         inherit(primitive, operands, results)
     if builder is not None:
         if not builder.eager:

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
+from .factors import FactorRule
 from .graph import Rows, Value
 
 if TYPE_CHECKING:
@@ -13,6 +14,12 @@ if TYPE_CHECKING:
 
 def inherit(primitive: Primitive, operands: Sequence[Value], results: Sequence[Value]) -> None:
     """Mark the results with what follows from their operands' marks."""
+    if passed := getattr(
+        primitive, "passed", None
+    ):  # A marker hands some operands on, and has no factor rule.
+        for value, result in zip(passed(operands), results, strict=True):
+            result.is_global, result.rows = value.is_global, value.rows
+        return None
     for value in operands:
         if value.rows is not None:
             return _inherit_rows(primitive, operands, results, value.rows)
@@ -22,11 +29,15 @@ def inherit(primitive: Primitive, operands: Sequence[Value], results: Sequence[V
     return None
 
 
+def _rule(primitive: Primitive, operands: Sequence[Value]) -> FactorRule:
+    return primitive.factors(*(value.type for value in operands))
+
+
 def _may_be_rows(primitive: Primitive, operands: Sequence[Value]) -> bool:
     """Whether the results' first axis comes only from operands of unknown origin, as in `x @ weight`."""
     if all(value.is_global or not value.ndim for value in operands):
         return False
-    rule = primitive.factors(*(value.type for value in operands))
+    rule = _rule(primitive, operands)
     first = {factors[0] for factors in rule.outputs if factors} - {None}
     carriers = [value for value, factors in zip(operands, rule.inputs, strict=True) if first & {*factors}]
     return bool(carriers) and not any(value.is_global for value in carriers)
@@ -36,7 +47,7 @@ def _inherit_rows(
     primitive: Primitive, operands: Sequence[Value], results: Sequence[Value], rows: Rows
 ) -> None:
     """Follow the rows' axis through the factor rule. A result that lacks its factor has combined rows."""
-    rule = primitive.factors(*(value.type for value in operands))
+    rule = _rule(primitive, operands)
     factors = {
         None if value.rows.axis is None else dimensions[value.rows.axis]
         for value, dimensions in zip(operands, rule.inputs, strict=True)

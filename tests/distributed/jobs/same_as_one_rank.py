@@ -39,7 +39,7 @@ def on_all_ranks(array):
 
 ROW_WISE = [
     lambda x, w: x * 2 + 1,
-    lambda x, w: ops.tanh(x),
+    lambda x, w: ops.tanh(ops.stop_gradient(x)),
     lambda x, w: x @ w,
     lambda x, w: x - w[0],
     lambda x, w: x[:, ::-1],

@@ -51,9 +51,10 @@ class View(Tensor):
 
     @property
     def _value(self) -> Value:
-        source, builder = read(self._base), self._derived.builder
-        # What a branch or a loop's body derived doesn't exist outside it.
-        if source is not self._source or (builder is not None and not builder.is_open):
+        source = read(self._base)
+        if _has_ended(source) and source.data is None:
+            return self._derived  # only its type is of use
+        if source is not self._source or _has_ended(self._derived):
             value = source
             for step in self._steps:
                 value = step.take(value)
@@ -104,6 +105,11 @@ class View(Tensor):
 
     def __deepcopy__(self, memo: Any) -> Tensor:
         return self.copy()
+
+
+def _has_ended(value: Value) -> bool:
+    """Whether it belongs to a graph, such as that of a branch, that is no longer being recorded."""
+    return value.builder is not None and not value.builder.is_open
 
 
 def detached(result: Any) -> Any:

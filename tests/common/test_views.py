@@ -82,6 +82,13 @@ def test_views_under_control_flow():
     assert [x.tolist() for x in autopar.jit(fill)(ops.ones((4, 2)), Tensor(3))] == expected
 
 
+def test_a_branch_may_give_a_view():
+    def choose(x):
+        return (x * 2)[0] if x.sum() > 0 else x[1]
+
+    assert [autopar.jit(choose)(Tensor([[sign], [3 * sign]])).item() for sign in (1, -1)] == [2, -3]
+
+
 def test_the_gradient_through_a_write_to_a_view(mode):
     def loss(x):
         y = x * 1

@@ -208,7 +208,7 @@ class TensorMethods:
         return _function("sort")(self, *args, **kwargs)
 
     def top_k(self, k: int, sorted: bool = True) -> Any:
-        return _function("topk")(self, k, sorted=sorted)
+        return _function("topk")(self, k)
 
     def sum(self, axis: Any = None, dtype: Any = None, *args: Any, initial: Any = None, **kwargs: Any) -> Any:
         """Both `sum(axis, dtype, keepdims)` and `sum(dim, keepdim)`."""
@@ -243,7 +243,8 @@ class TensorMethods:
         """Each element from the choice that this tensor names there."""
         shape = np.broadcast_shapes(self.shape, *map(np.shape, choices))
         stacked = _function("stack")([_function("broadcast_to")(choice, shape) for choice in choices])
-        named = _function("arange")(len(stacked)).take(self, mode=mode).broadcast_to((1, *shape))
+        places = self.clamp(0) if mode == "clip" else self
+        named = _function("arange")(len(stacked)).take(places, mode=mode).broadcast_to((1, *shape))
         return stacked.gather_elements(0, named)[0]
 
     def resize(self: Any, *shape: Any) -> Any:
@@ -265,8 +266,8 @@ class TensorMethods:
         """A new tensor like this one, that holds `value` everywhere."""
         return _function("full_like")(self, value)
 
-    def expand_as(self, x: Any) -> Any:
-        return self.broadcast_to(x.shape)
+    def expand_as(self, other: Any) -> Any:
+        return self.broadcast_to(other.shape)
 
     def reshape_as(self, other: Any) -> Any:
         return self.reshape(other.shape)

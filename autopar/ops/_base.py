@@ -31,6 +31,7 @@ _SYNONYMS = (
     ("keepdims", "keep_dims", "keepdim"),
     ("indices", "index", "input_indices"),
     ("shape", "size", "input_shape"),
+    ("split_size_or_sections", "split_size"),
     ("num_samples", "num_sample"),
 )
 

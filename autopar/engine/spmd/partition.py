@@ -11,13 +11,17 @@ from ..ir.builder import Builder, bind
 from ..ir.factors import LocalShard
 from ..ir.graph import Graph, Value
 from ..ir.primitives.collective import AllGather, AllReduce, AllToAll, Collective, ReduceScatter
+from ..ir.primitives.contraction import Contract
+from ..ir.primitives.elementwise import Elementwise, cast
+from ..ir.primitives.indexing import Scatter
 from ..ir.primitives.markers import ShardingConstraint
-from ..ir.primitives.shape import concat, pad, reshape, slice_axis, transpose, zeros_like
-from ..ir.types import Shape, overlap, region_shape
+from ..ir.primitives.shape import Rearrangement, concat, pad, reshape, slice_axis, transpose, zeros_like
+from ..ir.primitives.windows import Convolution
+from ..ir.types import FLOAT16, Shape, overlap, region_shape, with_headroom
 from ..sharding.plan import ShardingPlan
 from ..sharding.reshard import ReshardKind, ReshardStep
 from ..sharding.sharding import Sharding
-from ..sharding.spmd_graph import Compute, Reshard, SpmdGraph
+from ..sharding.spmd_graph import Compute, Reshard, ShardedValue, SpmdGraph
 
 AxisOrders = Mapping[Value, Sequence[int]]
 """The memory layout of some values: their axes from major to minor. Collectives move them in that order."""
@@ -49,7 +53,10 @@ def partition(plan: ShardingPlan, rank: int, first_rank: int = 0, orders: AxisOr
 
 
 class Partitioner:
-    """The SPMD partitioner: records one rank's share of each event of an SPMD graph."""
+    """The SPMD partitioner: records one rank's share of each event of an SPMD graph.
+
+    The forward pass keeps partial sums of float16 in float32, since one may overflow where the whole doesn't.
+    """
 
     def __init__(
         self, builder: Builder, plan: ShardingPlan, rank: int, first_rank: int, orders: AxisOrders | None
@@ -81,15 +88,31 @@ class Partitioner:
             group = tuple(first + rank for rank in collective.group)
             collective = replace(collective, group=group, rank=first + self._rank)
         back = [order.index(axis) for axis in range(value.ndim)]
-        return LocalReshard(collective, operand, lambda arrived: transpose(end(arrived), back))
+        dtype = leaving.dtype if reshard.target.sharding.partial else value.dtype
+        return LocalReshard(collective, operand, lambda arrived: cast(transpose(end(arrived), back), dtype))
 
     def finish(self) -> Graph:
         ends = self.spmd_graph.inputs, self.spmd_graph.outputs, self.spmd_graph.state, self.spmd_graph.updates
-        return self._builder.finish(*([self.shards[each] for each in end] for end in ends))
+        return self._builder.finish(*(list(map(self._narrow, end)) for end in ends))
+
+    def _narrow(self, each: ShardedValue) -> Value:
+        return cast(self.shards[each], each.value.dtype)
+
+    def _needs_headroom(self, event: Compute) -> bool:
+        """Whether the node makes a partial sum of float16, or passes on one that is kept in float32."""
+        if not any(each.sharding.partial and each.value.dtype == FLOAT16 for each in event.results):
+            return False
+        if isinstance(event.node.primitive, Contract | Convolution | Scatter):
+            return not event.node.tags.backward
+        is_wide = any(self.shards[each].dtype != each.value.dtype for each in event.operands)
+        return is_wide and isinstance(event.node.primitive, Elementwise | Rearrangement)
 
     def _compute(self, event: Compute) -> Sequence[Value]:
         primitive, sides = event.node.primitive, (event.operands, event.results)
-        operands = [self.shards[each] for each in event.operands]
+        if self._needs_headroom(event):
+            operands = [cast(self.shards[each], with_headroom(each.value.dtype)) for each in event.operands]
+        else:
+            operands = list(map(self._narrow, event.operands))
         is_replicated = all(each.sharding.is_replicated for side in sides for each in side)
         if is_replicated and not isinstance(primitive, ShardingConstraint):
             return bind(primitive, operands)

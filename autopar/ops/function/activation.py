@@ -177,7 +177,7 @@ def softshrink(input: Tensor, lambd: float = 0.5) -> Tensor:
 
 
 @op
-def softmax(x: Tensor, axis: Axes = -1, *, dtype: Type | None = None) -> Tensor:
+def softmax(x: Tensor, axis: Axes = -1, dtype: Type | None = None) -> Tensor:
     return lift(composite.Softmax(axes_of(axis, x.ndim)), _floats(x.astype(dtype or x.dtype)))
 
 

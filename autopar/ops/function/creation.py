@@ -69,7 +69,7 @@ def arange(
     is_whole = all(isinstance(number, int) for number in (first, limit, stride))
     count = max(0, -((first - limit) // stride) if is_whole else math.ceil((limit - first) / stride))
     exact = positions(count, dtype=int64 if is_whole else float64) * stride + first
-    return cast(exact, dtype or promote(*given)[0].dtype)
+    return cast(exact, dtype or (int64 if is_whole else promote(*given)[0].dtype))
 
 
 @op

@@ -93,11 +93,12 @@ def index_select(x: Tensor, axis: int, index: Tensor) -> Tensor:
 
 @op
 def take(x: Tensor, indices: Tensor, axis: int | None = None, mode: str = "clip") -> Tensor:
+    """A negative index counts from the end, in every mode."""
     one_of(mode, "mode", "raise", "wrap", "clip")
     x, axis = (ravel(x), 0) if axis is None else (x, axis_of(axis, x.ndim))
     indices, size = as_indices(indices), x.shape[axis]
     if mode != "raise":
-        indices = indices % size if mode == "wrap" else clamp(indices, 0, size - 1)
+        indices = indices % size if mode == "wrap" else clamp(indices, -size, size - 1)
     return index_select(x, axis, indices)
 
 

@@ -18,6 +18,8 @@ from .pooling import bin_means
 
 __all__ = ["interpolate", "resize_bilinear", "resize_nearest_neighbor"]
 
+_TAPS = np.arange(-1, 3)[:, None]
+
 
 def _positions(
     length: int, count: int, align_corners: bool, half_pixel: bool, scale: Any = None
@@ -43,15 +45,28 @@ def _linear(x: Tensor, axis: int, positions: np.ndarray) -> Tensor:
     return low + (high - low) * along(positions % 1, axis, x)
 
 
+def _keys_weights(positions: np.ndarray, a: float) -> np.ndarray:
+    """The weights of the four elements around each position, by Keys' cubic kernel."""
+    distances = np.abs(np.rint(positions % 1 * 1024) / 1024 - _TAPS)  # MindSpore has a table of 1024
+    near, far = np.polyval([a + 2, -a - 3, 0, 1], distances), a * np.polyval([1, -5, 8, -4], distances)
+    return np.where(distances <= 1, near, far)
+
+
+def _blended(x: Tensor, axis: int, positions: np.ndarray, weights: np.ndarray) -> Tensor:
+    taps = zip(np.floor(positions) + _TAPS, weights, strict=True)
+    return functools.reduce(operator.add, (_at(x, axis, at) * along(weight, axis, x) for at, weight in taps))
+
+
 def _cubic(x: Tensor, axis: int, positions: np.ndarray) -> Tensor:
-    """Keys' kernel, with a = -0.75."""
-    terms = []
-    for offset in (-1, 0, 1, 2):
-        distance = np.abs(positions % 1 - offset)
-        polynomial = [1.25, -2.25, 0, 1] if offset in (0, 1) else [-0.75, 3.75, -6, 3]
-        weights = along(np.polyval(polynomial, distance), axis, x)
-        terms.append(_at(x, axis, np.floor(positions) + offset) * weights)
-    return functools.reduce(operator.add, terms)
+    """MindSpore's kernel for aligned corners, which repeats the edge."""
+    return _blended(x, axis, positions, _keys_weights(positions, -0.75))
+
+
+def _half_pixel_cubic(x: Tensor, axis: int, positions: np.ndarray) -> Tensor:
+    """MindSpore's kernel for half-pixel centres, which leaves out what lies past the edge."""
+    places = np.floor(positions) + _TAPS
+    weights = _keys_weights(positions, -0.5) * ((places >= 0) & (places < x.shape[axis]))
+    return _blended(x, axis, positions, weights / weights.sum(0))
 
 
 def _resized(
@@ -123,4 +138,5 @@ def interpolate(
     if mode == "area":
         return bin_means(input, sizes)
     half_pixel, scales = mode != "nearest" and not align_corners, [] if recompute_scale_factor else scales
-    return _resized(input, sizes, _SAMPLERS.get(mode, _linear), bool(align_corners), half_pixel, scales)
+    sample = _half_pixel_cubic if mode == "bicubic" and half_pixel else _SAMPLERS.get(mode, _linear)
+    return _resized(input, sizes, sample, bool(align_corners), half_pixel, scales)

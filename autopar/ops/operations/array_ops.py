@@ -243,10 +243,12 @@ class Sort(Configured):
 
 @dataclass(eq=False)
 class TopK(Configured):
+    """It sorts either way, as MindSpore's does."""
+
     sorted: bool = True
 
     def compute(self, x: Tensor, k: int) -> tuple[Tensor, Tensor]:
-        return F.topk(x, k, sorted=self.sorted)
+        return F.topk(x, k)
 
 
 @dataclass(eq=False)

@@ -49,6 +49,18 @@ def test_random_plans_of_random_graphs(seed):
         assert_computes(received, operands, expected)
 
 
+@pytest.mark.parametrize("seed", range(12))
+def test_partial_sums_of_float16_do_not_overflow(seed):
+    x = np.float16([[6e4, 6e4, 1, -6e4, -6e4, 0]] * 2)
+
+    def sums(x, ones):
+        return [reduce("sum", x, [1]), -reshape(contract("ik,k->i", x, ones), (2, 1))]
+
+    operands = [x, np.ones(6, np.float16)]
+    plan = random_plan(graph_of(sums, *operands), random.Random(seed))
+    assert_computes(plan, operands, [np.float16([[1], [1]]), np.float16([[-1], [-1]])])
+
+
 def convolutions(x):
     slides = (windows.Window(5, 3, stride=2),)
     image, kernel = (

@@ -101,7 +101,7 @@ CASES = [
         "Range",
         lambda: ops.Range()(*(Tensor(number, autopar.int32) for number in (2, 19, 3))),
         [],
-        lambda: np.arange(2, 19, 3, np.int32),
+        lambda: np.arange(2, 19, 3),
     ),
     Case(
         "LinSpace",

@@ -23,14 +23,15 @@ def centres(length, count):
 
 
 def cubic(x, count):
-    def kernel(d, a=-0.75):
+    def kernel(d, a=-0.5):
         return (a + 2) * d**3 - (a + 3) * d**2 + 1 if d <= 1 else a * (d**3 - 5 * d**2 + 8 * d - 4)
 
     matrix = np.zeros((x.shape[-1], count))
     for column, position in enumerate(centres(x.shape[-1], count)):
         for source in range(math.floor(position) - 1, math.floor(position) + 3):
-            matrix[np.clip(source, 0, len(matrix) - 1), column] += kernel(abs(source - position))
-    return (x @ matrix).swapaxes(-1, -2)
+            if 0 <= source < len(matrix):
+                matrix[source, column] = kernel(abs(source - round(position * 1024) / 1024))
+    return (x @ matrix / matrix.sum(0)).swapaxes(-1, -2)
 
 
 def crops(order):

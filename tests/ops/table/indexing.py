@@ -97,7 +97,7 @@ CASES = [
         "take",
         lambda x, i: (x.take(i), x.take(i, 1, "wrap")),
         [X, integers(-9, 200, 6)],
-        lambda x, i: (x.take(i, mode="clip"), x.take(i, 1, mode="wrap")),
+        lambda x, i: (x.take(i.clip(-x.size, x.size - 1)), x.take(i, 1, mode="wrap")),
     ),
     Case("choose", lambda x, i: i.choose(x, "wrap"), [TABLE, ROWS[0, :, None]], lambda x, i: i.choose(x)),
     Case(

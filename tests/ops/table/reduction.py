@@ -101,7 +101,7 @@ CASES = [
     Case("Sort", ops.Sort(1), [X], lambda x: ordered(x, 1, False)),
     Case("Sort ties", ops.Sort(descending=True), [TIED], lambda x: ordered(x, 1, True)),
     Case("TopK", lambda x: ops.TopK()(x, 2), [X], lambda x: [y[..., :2] for y in ordered(x, 2, True)]),
-    Case("TopK unsorted", lambda x: ops.TopK(False)(x, 3), [MATRIX], in_place),
+    Case("topk unsorted", lambda x: ops.topk(x, 3, sorted=False), [MATRIX], in_place),
     Case(
         "topk smallest",
         lambda x: x.topk(2, 0, False),

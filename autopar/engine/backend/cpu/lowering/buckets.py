@@ -158,11 +158,11 @@ def _buckets(events: Sequence[Event], given: set[ShardedValue], most_bytes: int)
 
 
 def _can_join(reshard: Reshard) -> bool:
-    """Whether a reshard can go in a bucket. Reductions of 16-bit floats can't: they take several exchanges."""
+    """Whether a reshard can go in a bucket. Partial 16-bit floats can't: they are reduced in several exchanges."""
     dtype = reshard.source.value.dtype
-    return reshard.step.kind is ReshardKind.ALL_GATHER or (
-        reshard.step.kind in _REDUCTIONS and accumulator(dtype) == dtype
-    )
+    if reshard.source.sharding.partial and accumulator(dtype) != dtype:
+        return False
+    return reshard.step.kind is ReshardKind.ALL_GATHER or reshard.step.kind in _REDUCTIONS
 
 
 def _sums_gradient(event: Event) -> bool:

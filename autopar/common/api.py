@@ -29,6 +29,8 @@ from ..engine.runtime.call import BoundCall
 from ..engine.runtime.compiled_step import CompiledStep
 from ..engine.runtime.consistency import broadcast_once
 from ..engine.runtime.input_sharding import whole_types
+from ..engine.runtime.own_rows import own_part
+from ._guarded import guard_library_state
 from ._legacy_hooks import _CellGraphExecutor, parameter_layouts
 from .tensor import Tensor
 
@@ -127,13 +129,15 @@ class Compilable:
             captured = call.step.captured
             if captured.effects:
                 own = replacing(Tensor, (args, kwargs), np.ndarray)
-                targets = captured.effects.targets(own, captured.graph.inputs)
+                targets = captured.effects.targets(own)
         except Exception as error:
             if options.tensors_are_global or not self._may_run_op_by_op(error):
                 raise
             reason = str(error) if isinstance(error, NeedsData | CaptureError) else _described(error)
         else:
-            return captured.finish(call.run(inputs), targets, own) if captured.effects else call.run(inputs)
+            if not captured.effects:
+                return call.run(inputs)
+            return captured.finish(call.run(inputs), targets, own, own_part if options.devices > 1 else None)
         # A mistake in the function is raised again here, and then deserves no warning.
         result = self._call_instead(args, kwargs, options)
         compiled.needs_data = True
@@ -262,4 +266,5 @@ def _compilable(net: Callable[..., Any]) -> Compilable:
     return net if isinstance(net, Compilable) else _Jitted(net)
 
 
+guard_library_state()
 _cell_graph_executor = _executor = _CellGraphExecutor(compile_only)

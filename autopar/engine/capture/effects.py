@@ -4,6 +4,7 @@ Each tensor that the call leaves somewhere is one more output of the graph, and 
 """
 
 import copy
+from collections import Counter
 from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -19,6 +20,8 @@ from .trees import children, containers, inputs_of, leaves, rebuild
 Outputs = Sequence[Variable]
 Template = Callable[[Outputs], Any]
 """A function from the graph's outputs to a Python value that holds some of them."""
+OwnPart = Callable[[Value, Value], Value]
+"""On several ranks: from an argument's new global value, and what this rank passed, to what it gets back."""
 
 
 class Held(Variable):
@@ -29,6 +32,9 @@ class Held(Variable):
     def __init__(self, find: Callable[[], Variable], name: str) -> None:
         self._value, self._home = peek(find()), None
         self.find, self.name = find, name
+
+    def load(self) -> None:
+        self._value = peek(self.find())
 
 
 @dataclass(frozen=True)
@@ -53,40 +59,35 @@ class Effects:
     stores: Sequence[Store]
     aliases: Sequence[Alias]
     held: Sequence[Held]
-    constants: Sequence[Variable]
-    """The tensors from outside whose values are part of the graph."""
+    others: Sequence[Variable]
+    """The other tensors from outside that the graph reads: its constants and its state."""
 
-    def targets(self, arguments: Any, inputs: Sequence[Value]) -> list[Variable]:
-        """The tensor behind each alias, for a call of the graph that has those inputs. Refuses what it can't do."""
+    def targets(self, arguments: Any) -> list[Variable]:
+        """The tensor behind each alias. Refuses a call in which two names of a written tensor would differ."""
         given = inputs_of(arguments)
         targets = [
             given[alias.source] if isinstance(alias.source, int) else alias.source.find()
             for alias in self.aliases
         ]
-        read = [id(tensor) for tensor in (*given, *(held.find() for held in self.held), *self.constants)]
+        read = Counter(map(_owner, (*given, *(held.find() for held in self.held), *self.others)))
         for alias, target in zip(self.aliases, targets, strict=True):
-            if alias.is_written and read.count(id(target)) > 1:
+            if alias.is_written and read[_owner(target)] > 1:
                 raise refusal(
                     "this call writes to a tensor that it also reaches in another way, which a graph can't follow. "
                     "Pass a copy.",
                     runs_op_by_op=True,
                 )
-            if (
-                alias.is_written
-                and isinstance(alias.source, int)
-                and peek(target).type != inputs[alias.source].type
-            ):
-                raise refusal(
-                    "this call writes to an argument of which each rank passed its own rows. "
-                    "Write to a copy, as in `x = x + y`, and return that."
-                )
         return targets
 
-    def carry_out(self, outputs: list[Variable], targets: Sequence[Variable], arguments: Any) -> None:
+    def carry_out(
+        self, outputs: list[Variable], targets: Sequence[Variable], arguments: Any, own_part: OwnPart | None
+    ) -> None:
         """Make the writes and stores. An output that is a tensor from outside is replaced by that tensor."""
         for alias, target in zip(self.aliases, targets, strict=True):
             if alias.is_written:
-                write(target, peek(outputs[alias.output]))
+                value = peek(outputs[alias.output])
+                is_passed = isinstance(alias.source, int)
+                write(target, own_part(value, peek(target)) if own_part and is_passed else value)
             if peek(target).type == peek(outputs[alias.output]).type:
                 outputs[alias.output] = target
         passed = list(containers(arguments))
@@ -127,3 +128,7 @@ def held_in(location: Location) -> Iterator[Held]:
     for place, leaf in enumerate(leaves(location.get())):
         if not leaf._persistent:
             yield Held(lambda place=place: leaves(location.get())[place], location.name)  # type: ignore[misc]
+
+
+def _owner(tensor: Variable) -> int:
+    return id(tensor if tensor._base is None else tensor._base)

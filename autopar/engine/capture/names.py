@@ -5,7 +5,7 @@ import functools
 import re
 from collections.abc import Iterator
 from types import CodeType, FunctionType
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from .locations import codes_in
 
@@ -16,6 +16,9 @@ _REFLECTION = frozenset(
 )
 _LITERAL_NAME = re.compile(r"LOAD_\w+ (LOAD_ATTR )*(LOAD_CONST )(LOAD_\w+ )?(PRE)?CALL ")
 """What follows `getattr` if the attribute's name is a literal."""
+_LOADS = ("LOAD_ATTR", "LOAD_METHOD", "LOAD_SUPER_ATTR", "IMPORT_FROM")
+
+WHOLE = object()
 
 
 class Names(NamedTuple):
@@ -26,6 +29,8 @@ class Names(NamedTuple):
     imports: frozenset[str]
     reflects: bool
     """Whether it computes the names of attributes, and so may use any."""
+    subscripts: frozenset[tuple[str, Any]]
+    """For each load of an attribute or outer variable: its name, and the literal that indexes it at once, or WHOLE."""
 
 
 @functools.lru_cache(maxsize=4096)
@@ -40,18 +45,28 @@ def names_in(code: CodeType) -> Names:
     def operands(*operations: str) -> frozenset[str]:
         return frozenset(step.argval for step in steps if step.opname in operations)
 
-    read = operands("LOAD_ATTR", "LOAD_METHOD", "LOAD_SUPER_ATTR", "IMPORT_FROM")
+    read = operands(*_LOADS)
     used = operands("LOAD_GLOBAL", "STORE_GLOBAL", "DELETE_GLOBAL", "LOAD_NAME")
     reflects = not _REFLECTION.isdisjoint(read | used)
+    subscripts = set()
     for place, step in enumerate(steps):
+        if step.opname in (*_LOADS, "LOAD_GLOBAL", "LOAD_NAME", "LOAD_DEREF"):
+            is_indexed = [each.opname for each in steps[place + 1 : place + 3]] == [
+                "LOAD_CONST",
+                "BINARY_SUBSCR",
+            ]
+            subscripts.add((step.argval, steps[place + 1].argval if is_indexed else WHOLE))
         if step.opname == "LOAD_GLOBAL" and step.argval in _BY_NAME:
             following = steps[place + 1 : place + 12]
             if found := _LITERAL_NAME.match("".join(f"{each.opname} " for each in following)):
-                read |= {following[found.string.count(" ", 0, found.start(2))].argval}
+                name = following[found.string.count(" ", 0, found.start(2))].argval
+                read |= {name}
+                subscripts.add((name, WHOLE))
             else:
                 reflects = True
         reflects |= step.opname == "MATCH_CLASS"
-    return Names(read, operands("STORE_ATTR", "DELETE_ATTR"), used, operands("IMPORT_NAME"), reflects)
+    written = operands("STORE_ATTR", "DELETE_ATTR")
+    return Names(read, written, used, operands("IMPORT_NAME"), reflects, frozenset(subscripts))
 
 
 @functools.lru_cache(maxsize=1024)

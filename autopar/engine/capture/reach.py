@@ -37,12 +37,15 @@ from .locations import (
     SetItems,
     cells_of,
 )
-from .names import names_in, names_in_methods
-from .source import is_users_class, is_users_code, is_users_module, module_of
+from .names import WHOLE, names_in, names_in_methods
+from .source import is_users_class, is_users_code, is_users_file, is_users_module, module_of
 from .state import Variable
 
 PROGRAMS = "_programs"
 """The attribute in which a Cell or function keeps what was compiled from it."""
+
+LIBRARY_STATE: dict[str, Any] = {}
+"""State of autopar's own, by the name of the function that reads it. That of the empty name is always reached."""
 
 _ANY = "*"
 """The name that stands for all, once some code computes the names of attributes."""
@@ -54,14 +57,24 @@ _NEVER_CALLED = frozenset({"__init__", "__new__", "__init_subclass__", "__repr__
 _GENERATORS = (random.Random, np.random.RandomState, np.random.Generator, np.random.BitGenerator)
 
 
+def reach_of(*roots: Any) -> "Reach":
+    """What `roots` lead to. Of a dict that code only indexes with literals, as in `config["lr"]`, just those items."""
+    whole = Reach(roots, {})
+    return Reach(roots, keys) if (keys := whole.literal_keys()) else whole
+
+
 class Reach:
     """The Locations that `roots` lead to, and their contents now."""
 
-    def __init__(self, *roots: Any) -> None:
+    def __init__(self, roots: Iterable[Any], keys: Mapping[str, set[Any]]) -> None:
+        """`keys` has all the keys that are used of the dicts that have certain names."""
         self.objects: dict[int, Any] = {}
         self.tensors: list[Variable] = []
         self.iterators: dict[int, str] = {}
         """The name of each iterator whose position is hidden, by its id."""
+        self._subscripts: dict[str, set[Any]] = defaultdict(set)
+        self._indexed: list[dict[Any, Any]] = []
+        self._dict_names: set[str] = set()
         self._read: set[str] = set()
         self._named: set[str] = set()
         self._locations: list[Location] = []
@@ -70,18 +83,35 @@ class Reach:
         """For each object's `__dict__`, by its id: which attributes are read by code that isn't walked."""
         self._waiting: dict[str, list[tuple[str, Any]]] = defaultdict(list)
         """The attributes that no code has named so far."""
+        self._unreflected: dict[str, list[tuple[str, Any]]] = defaultdict(list)
+        """Those of installed modules, which are too many to follow when code computes names."""
         self._pending = deque(("", root) for root in roots)
         self._pending += [("random", random.random), ("numpy.random", np.random.get_bit_generator())]
+        for key, state in LIBRARY_STATE.items():
+            (self._waiting[key] if key else self._pending).append(("the context", state))
         while self._pending:
             name, item = self._pending.popleft()
+            if type(item) is dict:
+                self._dict_names.add(own := name.rpartition(".")[2])
+                if own in keys:
+                    for key in sorted(keys[own], key=repr):
+                        self._add(Item(item, key, f"{name}[{key!r}]"))
+                    self._indexed.append(item)
+                    continue
             if not isinstance(item, _ATOMS) and id(item) not in self.objects:
                 self.objects[id(item)] = item
                 self._visit(name, item)
+        self.objects |= {id(item): item for item in self._indexed}
         for tensor in self.tensors:
             keys = (key for key in vars(tensor) if key == "requires_grad" or key in self._named)
             if public := frozenset(key for key in keys if not key.startswith("_")):
                 self._locations.append(Namespace(tensor, "a tensor", public.__contains__, is_closed=True))
         self.contents = {location: location.get() for location in self._locations}
+
+    def literal_keys(self) -> dict[str, set[Any]]:
+        """The keys used of each name that holds a dict, if they are all literals."""
+        names = () if _ANY in self._named else self._dict_names & self._subscripts.keys()
+        return {name: self._subscripts[name] for name in names if WHOLE not in self._subscripts[name]}
 
     def is_only_written(self, location: Location) -> bool:
         """Whether it is an attribute of an object of the user's that no reachable code reads."""
@@ -93,6 +123,9 @@ class Reach:
     def _visit(self, name: str, item: Any) -> None:
         if isinstance(item, Variable):
             self.tensors.append(item)
+            self._pending.append((name, item._base))
+        elif isinstance(item, RandomState):
+            self._locations.append(item)
         elif isinstance(item, FunctionType):
             self._function(item)
         elif isinstance(item, ModuleType):
@@ -103,7 +136,7 @@ class Reach:
             if not isinstance(item, random.SystemRandom):
                 self._locations.append(RandomState(item, name))
         elif not module_of(type(item)).startswith(_ENGINE):
-            self._pending += ((name, part) for part in _fixed_parts(item))
+            self._pending += ((f"{name}[...]", part) for part in _fixed_parts(item))
             if location := _contents_of(item, name):
                 self._add(location)
             if isinstance(item, Iterator) and not is_users_class(type(item)):
@@ -122,7 +155,9 @@ class Reach:
             return
         names = names_in(function.__code__)
         self._read |= names.read
-        self._name(names.read | names.written)
+        self._name(names.read | names.written | (names.globals & LIBRARY_STATE.keys()))
+        for name, key in names.subscripts:
+            self._subscripts[name].add(key)
         if names.reflects:
             self._name([_ANY, *self._waiting])
         for cell in cells_of(function):
@@ -141,13 +176,21 @@ class Reach:
     def _name(self, names: Iterable[str]) -> None:
         for name in sorted(names):
             self._named.add(name)
-            self._pending += self._waiting.pop(name, ())
+            self._pending += (*self._waiting.pop(name, ()), *self._unreflected.pop(name, ()))
 
     def _module(self, module: ModuleType) -> None:
         if is_users_module(module.__name__):
             self._attributes(module.__name__, module, lambda key: False)
         elif module.__name__ == "os":
             self._await("environ", "os.environ", module.environ)
+        elif is_users_file(vars(module).get("__file__") or "<frozen>"):  # installed: only what code names
+            self._locations.append(
+                Namespace(module, module.__name__, self._named.__contains__, is_closed=True)
+            )
+            for key, item in list(vars(module).items()):
+                if _is_ordinary(key):
+                    self._unreflected[key].append((f"{module.__name__}.{key}", item))
+            self._name(self._named & vars(module).keys())
 
     def _class(self, kind: type, inherited: frozenset[str]) -> None:
         def is_implied(key: str) -> bool:
@@ -167,12 +210,13 @@ class Reach:
         self._pending.append(("", kind))
         if is_users_class(kind):
             is_implied = _read_by_library(kind).__contains__
+        elif module_of(kind).startswith("logging"):  # its caches and records change no result
+            return
         elif _is_library(kind) or hasattr(kind, "__getattr__") or isinstance(item, Mapping):
-            is_implied = _is_ordinary  # code that isn't walked reads them
+            is_implied = _is_ordinary  # code that isn't walked may read any
         else:
-            getters = [member.fget for member in vars(kind).values() if isinstance(member, property)]
-            codes = [getter.__code__ for getter in getters if isinstance(getter, FunctionType)]
-            is_implied = frozenset().union(*(names_in(code).read for code in codes)).__contains__
+            read = frozenset().union(*map(names_in_methods, kind.__mro__))
+            is_implied = frozenset(filter(_is_ordinary, read)).__contains__
         if kind.__dictoffset__ or kind.__name__ == "_local":
             self._implied[id(vars(item))] = is_implied
             self._attributes(name, item, is_implied)
@@ -194,6 +238,8 @@ class Reach:
         self._locations.append(namespace := Namespace(owner, name, is_wanted))
         namespace.is_whole = _is_library(type(owner))
         for key, item in list(vars(owner).items()):
+            if is_implied(key):
+                self._subscripts[key].add(WHOLE)
             if is_wanted(key):
                 self._pending.append((f"{name[-40:]}.{key}", item))
             elif _is_ordinary(key) and key != PROGRAMS:

@@ -36,11 +36,14 @@ class Variable:
     _may_be: tuple[Variable, ...] = ()
     """The persistent variables that it aliases on some paths through the branches and loops before it."""
 
+    _base: Variable | None = None
+    """The tensor of which it is a view."""
+
     _which: Value
     """With `_may_be`: the one that it aliases on the path taken, counting from 1, or 0 for none."""
 
     def __init__(self, value: Value) -> None:
-        self._value = value
+        self._value = value.as_global() if self._persistent else value
         self._home = _current.get()
 
     def _like(self, value: Value) -> Any:
@@ -148,7 +151,7 @@ def _read_own(variable: Variable) -> Value:
     if value is not variable._value or _is_local(variable, scope):
         return value
     if not variable._persistent:
-        depend_on(variable, lambda: variable._value)
+        depend_on(variable, lambda: (variable._value, id(variable._value.data)))
         return value
     root = scope.root
     if variable not in root.state:
@@ -178,6 +181,7 @@ def substituted(variable: Variable, value: Value) -> Iterator[None]:
     """Let the variable read as `value`, an alias of what it holds, until it is written or the `with` ends."""
     before = read(variable) if _current.get() else variable._value
     rebind(variable, value)
+    value = peek(variable)
     try:
         yield
     finally:
@@ -199,7 +203,7 @@ def rebind(variable: Variable, value: Value) -> None:
     """Assign like `write`, but let gradients flow."""
     scope = _current.get()
     if scope is None or variable._home is scope:
-        variable._value = value
+        variable._value = value.as_global() if variable._persistent else value
     else:
         read(variable)  # so that what is only ever written is state too
         scope.writes[variable] = value

@@ -18,7 +18,7 @@ from ..ir.graph import Graph, Value
 from ..ir.origin import user_line
 from ..ir.types import FLOAT32, FLOAT64, TensorType
 from .changes import Change, Unadvanced, changes_since, first_change, restore
-from .effects import Alias, Effects, Held, Store, Template, held_in, template_of
+from .effects import Alias, Effects, Held, OwnPart, Store, Template, held_in, template_of
 from .errors import FROM_TRACING, explaining_lost_variables, refusal
 from .guards import Guards
 from .impure import DRAWS
@@ -33,7 +33,7 @@ from .locations import (
     RandomState,
     is_beyond_snapshots,
 )
-from .reach import Reach
+from .reach import Reach, reach_of
 from .signatures import Identity, signature
 from .state import Scope, Variable, peek, read
 from .trees import containers, inputs_of, leaves, map_leaves, with_leaves
@@ -61,7 +61,7 @@ class Captured:
         if not self.guards.hold():
             return False
         for held in self.held:
-            held._value = peek(held.find())
+            held.load()
         return True
 
     def results(self, outputs: Sequence[Value]) -> Any:
@@ -69,10 +69,12 @@ class Captured:
         tensors = list(map(self.wrap, outputs))
         return tensors if self.effects else self.template(tensors)
 
-    def finish(self, results: Any, targets: Sequence[Variable], arguments: Any) -> Any:
+    def finish(
+        self, results: Any, targets: Sequence[Variable], arguments: Any, own_part: OwnPart | None
+    ) -> Any:
         """Carry out the effects, and give what the function returns."""
         assert self.effects
-        self.effects.carry_out(results, targets, arguments)
+        self.effects.carry_out(results, targets, arguments, own_part)
         return self.template(results)
 
 
@@ -146,6 +148,8 @@ class _Trace:
             graph = self.builder.finish(inputs, outputs, state, list(map(read, variables)))
             observers = dict(self.scope.guards)
             self._require_settling(changes)
+        for each in held:
+            each.load()
         for draw in self.draws:
             draw.location.set(draw.new)
         drawn = {draw.location for draw in self.draws}
@@ -168,7 +172,7 @@ class _Trace:
             self.outputs[0]._like(Value(outputs[0].type))._like if outputs else Variable,
             Guards(guarded, self.exempt, list(observers.values())),
             held,
-            Effects(stores, aliases, held, constants) if stores or aliases else None,
+            Effects(stores, aliases, held, [*constants, *variables]) if stores or aliases else None,
         )
 
     def _call(self) -> Any:
@@ -205,14 +209,14 @@ class _Trace:
         return found
 
     def _reach_without_iterators(self) -> Reach:
-        reach = Reach(self.function, self.arguments)
+        reach = reach_of(self.function, self.arguments)
         if not reach.iterators:
             return reach
         for location, content in reach.contents.items():
             for part in _parts(location, content):
                 if name := reach.iterators.get(id(part.get())):
                     self._replace(part, Unadvanced(name), type)
-        reach = Reach(self.function, self.arguments)
+        reach = reach_of(self.function, self.arguments)
         for name in reach.iterators.values():  # in a tuple or a bound method, where nothing can stand in
             next(Unadvanced(name))
         return reach
@@ -269,6 +273,13 @@ class _Trace:
 
     def _store(self, change: Change, passed: dict[int, int], existing: set[int]) -> Store:
         def output_for(tensor: Variable) -> int | None:
+            base = tensor._base
+            if base is not None and not self._made(base):
+                raise refusal(
+                    f"'{change.location.name}' is set to a view of a tensor from outside, which a graph can't keep. "
+                    "Store its copy().",
+                    runs_op_by_op=True,
+                )
             return self._output_for(tensor) if self._made(tensor) or tensor in self.sources else None
 
         template = template_of(change.new, output_for, existing)
@@ -291,7 +302,7 @@ class _Trace:
         for _ in range(_CALLS_TO_SETTLE):
             if all(change.is_of_data for change in changes):
                 break
-            contents = Reach(self.function, self.arguments).contents
+            contents = reach_of(self.function, self.arguments).contents
             self.undo.callback(restore, contents)
             self.builder.nodes.clear()
             self._call()

@@ -4,6 +4,7 @@ import collections
 import dataclasses
 import itertools
 import os
+import queue
 import random
 import re
 import runpy
@@ -17,6 +18,7 @@ import pytest
 
 import autopar
 from autopar import Parameter, Tensor, context, nn, ops
+from tests.mpi import run_ranks
 
 PROGRAM = """
 import collections, dataclasses, functools, types
@@ -75,8 +77,16 @@ READS = [
     "y = y + {} if x.sum() > 0 else y",
 ]
 NUMBER_WRITES = ["{0} = 3.0", "{0} += 1", "{0} = -{0}"]
-TENSOR_WRITES = ["{0} = {0} + x", "{0}[0] = x[1]", "{0} = y", "{0} = x", "if x[0] > 0: {0}[1] = y[0]"]
-ARGUMENT_WRITES = ["x[0] = y[1] + 1", "extra['last'] = y * 2", "extra['rows'][0] = x[0]"]
+TENSOR_WRITES = [
+    "{0} = {0} + x",
+    "{0}[0] = x[1]",
+    "{0} = y",
+    "{0} = x",
+    "if x[0] > 0: {0}[1] = y[0]",
+    "{0} += x",
+    "{0}.view(1, 2)[0][1] = y[0]",
+]
+ARGUMENT_WRITES = ["x[0] = y[1] + 1", "x += 1", "extra['last'] = y * 2", "extra['rows'][0] = x[0]"]
 
 
 def generated(seed):
@@ -147,7 +157,8 @@ def test_generated_programs(seed, tmp_path, default_mode):
 
 def cell(construct, **attributes):
     net = type("Net", (nn.Cell,), {"construct": construct})()
-    vars(net).update(attributes)
+    for name, value in attributes.items():
+        setattr(net, name, value)
     return net
 
 
@@ -182,22 +193,32 @@ def draws_from_its_own(self, x):
     return x * self.generator.random()
 
 
+def makes_a_layer(self, x):
+    return nn.Dense(1, 1)(x.reshape(1, 1)).sum()
+
+
+def waits_for_a_queue(self, x):
+    return x * self.queue.get_nowait()
+
+
 def three_calls(construct):
     random.seed(0)
-    np.random.seed(0)
+    autopar.set_seed(0)
+    waiting = queue.Queue()
+    waiting.queue.extend(range(9))
     state = {"n": 0, "log": [], "rows": Tensor([0.0]), "numbers": itertools.count(1)}
-    net = cell(construct, generator=np.random.default_rng(0), **state)
+    net = cell(construct, generator=np.random.default_rng(0), queue=waiting, **state)
     return [float(net(Tensor(1.0))) for _ in range(3)]
 
 
-DRAWS = [draws_in_numpy, draws_in_python, draws_from_its_own]
+DRAWS = [draws_in_numpy, draws_in_python, draws_from_its_own, makes_a_layer]
 
 
 def at_its_line(construct):
     return f"test_outside_state.py:{construct.__code__.co_firstlineno + 1}: "
 
 
-@pytest.mark.parametrize("construct", [counts, logs, grows, iterates, *DRAWS])
+@pytest.mark.parametrize("construct", [counts, logs, grows, iterates, waits_for_a_queue, *DRAWS])
 def test_what_no_graph_can_keep_runs_op_by_op_or_is_refused(construct, default_mode):
     with pytest.warns(UserWarning, match=f"{at_its_line(construct)}.*op by op") as warned:
         compiled = three_calls(construct)
@@ -259,6 +280,56 @@ def test_state_that_no_code_names_causes_no_new_graph(graphs):
         net.losses.append(float(net(Tensor(1.0))))
         net.config.step, net.config.scale = step, float("2")
     assert (net.losses, len(graphs)) == ([2, 2, 2], 1)
+
+
+def test_a_dict_that_is_indexed_by_literals_is_guarded_item_by_item(graphs):
+    config = {"scale": 2.0, "step": 0, "losses": []}
+    net = cell(lambda self, x: x * config["scale"])
+    for scale in (2.0, 2.0, 2.0, 3.0):
+        config.update(scale=scale, step=config["step"] + 1)
+        config["losses"].append(float(net(Tensor(1.0))))
+    assert (config["losses"], len(graphs)) == ([2, 2, 2, 3], 2)
+
+
+def test_a_stored_view_follows_its_parameter():
+    def construct(self, x):
+        if self.row is None:
+            self.row = self.weight[0]
+        return x * self.row
+
+    net = cell(construct, row=None, weight=Parameter(Tensor([2.0])))
+    with pytest.warns(UserWarning, match="view"):
+        assert float(net(Tensor(1.0))) == 2
+    net.weight.set_data(3.0)
+    assert float(net(Tensor(1.0))) == 3
+
+
+def test_the_context_is_guarded():
+    scaled = autopar.jit(lambda x: x * (2 if context.get_auto_parallel_context("gradients_mean") else 1))
+    assert float(scaled(Tensor(1.0))) == 1
+    context.set_auto_parallel_context(gradients_mean=True)
+    assert float(scaled(Tensor(1.0))) == 2
+
+
+def test_each_rank_gets_back_its_rows_of_a_written_argument():
+    script = """
+        from autopar import Tensor, communication, context, nn
+
+        class Net(nn.Cell):
+            total = Tensor(0.0)
+
+            def construct(self, x):
+                x += x.sum()
+                self.total = self.total + x.sum()
+
+        communication.init()
+        context.set_auto_parallel_context(parallel_mode="auto_parallel", full_batch=False)
+        rank, net = communication.get_rank(), Net()
+        for _ in range(3):
+            net(x := Tensor([[1.0, 2.0], [3.0]][rank]))
+        assert (x.tolist(), float(net.total)) == ([[7, 8], [9]][rank], 72)
+    """
+    assert run_ranks(2, script).returncode == 0
 
 
 def test_reads_by_computed_names_the_environment_and_shared_memory_are_guarded(monkeypatch):

@@ -18,7 +18,7 @@ from .errors import refusal
 from .join import UNUSED, JoinError, extract, fits, merge
 from .locations import UNBOUND, snapshot
 from .paths import Frame, Path, Templates, changed_under_a_condition, filled, install, joined, slot_types
-from .state import Variable, as_number, peek, read
+from .state import Variable, as_number, current_scope, peek, read
 from .trees import leaves
 
 _MAX_RECURSION = 24
@@ -94,6 +94,7 @@ def branch_on(
     for inside, outside in zip(leaves(enclosed), leaves(left), strict=True):
         vars(inside).update(vars(outside))
     install(templates, outputs, condition)
+    current_scope().stale |= first.scope.stale | second.scope.stale
     return result
 
 
@@ -150,6 +151,8 @@ def _record_loop(condition: Variable, trip: Callable[[], Any], frame: Frame) -> 
     before = snapshot(frame, trip)
     start = Path(before, frame)
     templates: Templates = {}
+    stale: set[Variable] = set()
+    """The tensors from before the loop that an earlier trip may have written to through an alias."""
 
     def trip_from(inputs: Sequence[Value]) -> Any:
         install(templates, inputs, condition)
@@ -157,6 +160,7 @@ def _record_loop(condition: Variable, trip: Callable[[], Any], frame: Frame) -> 
 
     while True:
         path = Path(before, frame)
+        path.scope.stale |= stale
         inputs = [path.builder.input(type) for type in slot_types(templates)]
         following = _trace(path, functools.partial(trip_from, inputs))
         widened = {
@@ -169,8 +173,12 @@ def _record_loop(condition: Variable, trip: Callable[[], Any], frame: Frame) -> 
             )
             for location in templates | path.changes
         }
-        if widened.keys() == templates.keys() and all(
-            fits(templates[location], widened[location]) for location in widened
+        more = {tensor for tensor in path.scope.stale - stale if _outlives(tensor, path)}
+        stale |= more
+        if (
+            not more
+            and widened.keys() == templates.keys()
+            and all(fits(templates[location], widened[location]) for location in widened)
         ):
             break
         templates = widened
@@ -185,6 +193,13 @@ def _record_loop(condition: Variable, trip: Callable[[], Any], frame: Frame) -> 
             path.builder, carried, [again, *path.values(templates)], [read(condition), *initial]
         )
     install(templates, outputs, condition)
+    current_scope().stale |= stale
+
+
+def _outlives(tensor: Variable, path: Path) -> bool:
+    """Whether the tensor was made before the path began, and not by it or by an earlier trace of the same body."""
+    home = tensor._home
+    return home is None or home.root is not path.scope.root or home.builder.is_open
 
 
 @dataclass(frozen=True)

@@ -5,7 +5,7 @@ results of a Branch, or the loop-carried values of a Loop.
 """
 
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
@@ -18,7 +18,7 @@ from ..ir.types import BOOL, INT64, TensorType, is_float
 from .convert import convert
 from .locations import UNBOUND
 from .signatures import Identity
-from .state import Variable, is_number, number_dtype, peek, read, traced_float_dtype
+from .state import Variable, is_number, note_aliases, number_dtype, peek, read, traced_float_dtype
 from .trees import children, map_leaves, rebuild
 
 UNUSED: Any = object()
@@ -36,6 +36,8 @@ class Slot:
     """For a choice of callables: the candidates, of which the Slot holds the index."""
     may_be: tuple[Identity, ...] = ()
     """The Parameters that the variable aliases on some path. It stays a reference, so the Slot also holds which."""
+    origins: tuple[Variable, ...] = field(default=(), compare=False)
+    """The other tensors whose memory it shares on some path. It holds a copy."""
 
     @property
     def types(self) -> tuple[TensorType, ...]:
@@ -44,6 +46,7 @@ class Slot:
     def holding(self, values: Iterator[Value], example: Variable) -> Any:
         tensor = example._like(next(values))
         tensor._is_number = self.is_number
+        note_aliases(tensor, self.origins)
         if self.may_be:
             tensor._may_be, tensor._which = tuple(key.target for key in self.may_be), next(values)
         return Chosen(tensor, self.options) if self.options else tensor
@@ -85,6 +88,16 @@ def _parameters(*items: Any) -> tuple[Identity, ...]:
     return tuple(dict.fromkeys(found))
 
 
+def _origins(*items: Any) -> tuple[Variable, ...]:
+    found: list[Variable] = []
+    for item in items:
+        if isinstance(item, Slot):
+            found += item.origins
+        elif isinstance(item, Variable) and not (item._persistent or item._is_number):
+            found.append(item if item._base is None else item._base)
+    return tuple(found)
+
+
 class JoinError(Exception):
     pass
 
@@ -99,14 +112,17 @@ def merge(a: Any, b: Any, may_choose: bool = False) -> Any:
         )
         return map_leaves(
             lambda leaf: (
-                leaf if leaf._persistent else Slot(peek(leaf).type, leaf._is_number, may_be=_parameters(leaf))
+                leaf
+                if leaf._persistent
+                else Slot(peek(leaf).type, leaf._is_number, may_be=_parameters(leaf), origins=_origins(leaf))
             ),
             present,
         )
     if isinstance(a, (*_NUMBERS, str, range, slice)) and type(a) is type(b) and a == b:
         return a
     if all(isinstance(item, (Slot, Value, Variable, *_NUMBERS)) for item in (a, b)):
-        return Slot(_common_type(a, b), _is_number(a) and _is_number(b), may_be=_parameters(a, b))
+        are_numbers = _is_number(a) and _is_number(b)
+        return Slot(_common_type(a, b), are_numbers, may_be=_parameters(a, b), origins=_origins(a, b))
     items, others = children(a), children(b)
     if items is not None and others is not None and _structure(a) == _structure(b):
         return rebuild(a, [merge(item, other, may_choose) for item, other in zip(items, others, strict=True)])

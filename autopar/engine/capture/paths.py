@@ -12,7 +12,7 @@ from .errors import refusal
 from .join import UNUSED, JoinError, Slot, extract, merge
 from .locations import UNBOUND, Cell, Location, cells_of, tensors_held_by
 from .rewrite import RESULT, RETURNED, is_flag
-from .state import Scope, Variable, current_scope, read, rebind
+from .state import Scope, Variable, current_scope, read, read_even_if_stale, rebind
 from .trees import leaves, map_leaves
 
 Frame = Callable[[], Any] | None
@@ -27,7 +27,7 @@ class Written(Location):
     """A tensor or Parameter that is assigned to in place."""
 
     def get(self) -> Value:
-        return read(self.holder)
+        return read_even_if_stale(self.holder)
 
     def set(self, content: Variable | Value) -> None:
         rebind(self.holder, read(content) if isinstance(content, Variable) else content)

@@ -6,14 +6,14 @@ it. That keeps a Parameter's reads and writes in program order in a pure graph.
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
 from typing import Any
 
 import numpy as np
 
-from ..ir.builder import Builder, current_builder
+from ..ir.builder import Builder, NeedsData, current_builder
 from ..ir.graph import Source, Value, constant
 from ..ir.origin import user_line
 from ..ir.primitives.elementwise import cast, equal, select
@@ -76,6 +76,12 @@ class Scope:
         self.float_dtype = FLOAT32
         """In the root: the dtype of traced Python floats. It is float64 in a graph that computes in that."""
         self.has_traced_floats = False
+        self.origins: dict[Variable, list[Variable]] = {}
+        """In the root: each plain tensor that left a branch or loop, with those that it is on some path."""
+        self.joins: dict[Variable, list[Variable]] = {}
+        """In the root: the reverse."""
+        self.stale: set[Variable] = set()
+        """The tensors that a write through such an alias may have changed. Their Values can't be trusted."""
         self.watched: list[Any] = []
         """In the root: Locations that no path may change, besides those in its snapshot."""
 
@@ -128,6 +134,43 @@ def peek(variable: Variable) -> Value:
 
 def read(variable: Variable) -> Value:
     """The current Value, to compute with."""
+    scope = _current.get()
+    while scope is not None:
+        if variable in scope.stale:
+            raise stale_alias()
+        scope = scope.parent
+    return read_even_if_stale(variable)
+
+
+def stale_alias() -> NeedsData:
+    file, line = user_line()
+    return NeedsData(
+        f"{file}:{line}: a tensor was written to, and a branch or loop on tensors decides which other names see "
+        "that, which a graph can't follow. Write to a copy(), or use `x = x + y`."
+    )
+
+
+def note_aliases(tensor: Variable, origins: Iterable[Variable]) -> None:
+    """Record that a branch's or loop's result is, on some path, one of the origins or a view of it."""
+    root = current_scope().root
+    for origin in origins:
+        root.origins.setdefault(tensor, []).append(origin)
+        root.joins.setdefault(origin, []).append(tensor)
+
+
+def _possible_aliases(variable: Variable, root: Scope) -> set[Variable]:
+    found = {variable}
+    for edges in (root.origins, root.joins):
+        pending = list(found)
+        while pending:
+            new = set(edges.get(pending.pop(), ())) - found
+            found |= new
+            pending += new
+    return found - {variable}
+
+
+def read_even_if_stale(variable: Variable) -> Value:
+    """`read`, for passing the Value on to a tensor that stays stale."""
     value = _read_own(variable)
     for number, other in enumerate(variable._may_be, 1):
         value = _where_it_is(variable, number, read(other), value)
@@ -171,6 +214,8 @@ def write(variable: Variable, value: Value) -> None:
             f"{file}:{line}: a Parameter can't be written in the gradient of a branch or loop on tensors. "
             "Write it in the forward pass, or outside the branch or loop."
         )
+    if scope is not None:
+        scope.stale.update(_possible_aliases(variable, scope.root))
     for number, other in enumerate(variable._may_be, 1):
         rebind(other, _where_it_is(variable, number, StopGradient()(value), read(other)))
     rebind(variable, StopGradient()(value) if variable._persistent and current_builder() else value)
@@ -205,5 +250,5 @@ def rebind(variable: Variable, value: Value) -> None:
     if scope is None or variable._home is scope:
         variable._value = value.as_global() if variable._persistent else value
     else:
-        read(variable)  # so that what is only ever written is state too
+        read_even_if_stale(variable)  # so that what is only ever written is state too
         scope.writes[variable] = value

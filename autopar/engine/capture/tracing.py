@@ -35,8 +35,9 @@ from .locations import (
 )
 from .reach import Reach, reach_of
 from .signatures import Identity, signature
-from .state import Scope, Variable, peek, read
+from .state import Scope, Variable, peek, read, stale_alias
 from .trees import containers, inputs_of, leaves, map_leaves, with_leaves
+from .unrolled_writes import with_rows_concatenated
 
 __all__ = ["Captured", "capture", "inputs_of", "signature"]
 
@@ -134,6 +135,8 @@ class _Trace:
             self.undo.callback(restore, reach.contents)
             self.scope.watched = list(filter(is_beyond_snapshots, reach.contents))
             returned = self._call()
+            if any(tensor in self.sources or not self._made(tensor) for tensor in self.scope.stale):
+                raise stale_alias()
             changes = changes_since(reach.contents)
             if self._learns(changes, reach, passed, inputs):
                 return None
@@ -166,7 +169,7 @@ class _Trace:
         if self.scope.constant_draw:
             observers["draws"] = self.scope.asks_for_graph
         return Captured(
-            graph,
+            with_rows_concatenated(graph),
             variables,
             template,
             self.outputs[0]._like(Value(outputs[0].type))._like if outputs else Variable,

@@ -99,3 +99,38 @@ def test_the_gradient_of_unrolled_reads_is_linear():
         right[i] += x[i : i + 2].sum()
         right[i : i + 2] += x[i].sum()
     np.testing.assert_array_equal(grad(unrolled)(Tensor(x)), right)
+
+
+def unrolled_fill(x):
+    y = ops.zeros_like(x)
+    for i in range(len(x)):
+        y[i] = ops.tanh(x[i])
+    return (y * y).sum()
+
+
+def unrolled_recurrence(x):
+    y = x.T * 1
+    for i in range(1, len(x)):
+        y[:, i] = ops.sin(y[:, i - 1]) * x[i]
+    y[0] = y[1]
+    y[:, 2:5] += 1
+    return (y * y).sum()
+
+
+@pytest.mark.parametrize("function", [unrolled_fill, unrolled_recurrence])
+def test_unrolled_writes_and_their_gradient_are_linear(function):
+    def elements(rows):
+        step, _ = compile_only(autopar.value_and_grad(function), [Tensor(shape=(rows, 4))])
+        return sum(
+            value.type.size for node in step.graph.nodes for value in node.outputs if not is_view(node)
+        )
+
+    def is_view(node):
+        return node.primitive.name == "broadcast"
+
+    assert elements(80) < 5 * elements(20)
+    x = Tensor(np.random.default_rng(0).normal(size=(18, 2)))
+    compiled = autopar.value_and_grad(function)(x)
+    context.set_context(mode=context.PYNATIVE_MODE)
+    for ours, right in zip(compiled, autopar.value_and_grad(function)(x), strict=True):
+        np.testing.assert_allclose(ours, right, rtol=1e-9)

@@ -319,7 +319,7 @@ def test_each_rank_gets_back_its_rows_of_a_written_argument():
             total = Tensor(0.0)
 
             def construct(self, x):
-                x += x.sum()
+                x[:] = x + x.sum()
                 self.total = self.total + x.sum()
 
         communication.init()

@@ -200,3 +200,51 @@ def test_what_a_graph_refuses_runs_op_by_op_unless_one_was_asked_for(function, d
         for x in (1.0, -1.0):
             np.testing.assert_array_equal(net(Tensor(x)), function(Tensor(x)))
     assert len(warned) == 1
+
+
+def writes_to_the_chosen_one(x):
+    a, b = ops.zeros(2), ops.ones(2)
+    chosen = a if x > 0 else b
+    chosen[0] = 5
+    return a + b
+
+
+def writes_to_a_candidate(x):
+    a = ops.zeros(2)
+    chosen = a if x > 0 else a + 1
+    a[0] = 5
+    return chosen
+
+
+def writes_in_the_first_trip(x):
+    first = row = ops.zeros(2)
+    total = ops.zeros(2)
+    while x < 3:
+        total = total + first
+        row[0] = 5
+        row, x = row + 1, x + 1
+    return total
+
+
+def writes_with_no_other_name(x):
+    row = ops.zeros(2)
+    while x < 3:
+        row[0] = 5
+        row, x = row + 1, x + 1
+    if x > 0:
+        row = row * 2
+    row[1] = 7
+    return row
+
+
+@pytest.mark.parametrize(
+    "function", [writes_to_the_chosen_one, writes_to_a_candidate, writes_in_the_first_trip]
+)
+def test_a_write_through_an_alias_that_a_tensor_chose_runs_op_by_op(function):
+    with pytest.warns(UserWarning, match=r"test_refusals.py:\d+: .*other names.*op by op"):
+        assert jit(function)(Tensor(1.0)).tolist() == function(Tensor(1.0)).tolist()
+
+
+@pytest.mark.filterwarnings("error")
+def test_a_write_to_a_result_of_control_flow_compiles_if_no_other_name_sees_it():
+    assert jit(writes_with_no_other_name)(Tensor(1.0)).tolist() == [12, 7]

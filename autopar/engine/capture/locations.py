@@ -5,7 +5,6 @@ second, and afterwards be joined or rejected: a list that grew would be silently
 """
 
 import functools
-import operator
 import random
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
@@ -236,10 +235,22 @@ class ArrayCopy(Location):
     def set(self, content: bytes) -> None:
         self.holder[...] = np.frombuffer(content, self.holder.dtype).reshape(self.holder.shape)
 
-    same = staticmethod(operator.eq)
-
     def inside(self) -> Iterable[tuple[str, Any]]:
         return ()
+
+
+class ArrayItems(ListItems):
+    """The elements of a NumPy array of objects."""
+
+    def get(self) -> list[Any]:
+        return list(self.holder.flat)
+
+    def set(self, content: list[Any]) -> None:
+        for index, item in zip(np.ndindex(self.holder.shape), content, strict=True):
+            self.holder[index] = item
+
+    def inside(self) -> Iterable[tuple[str, Any]]:
+        return ((f"{self.name}[...]", item) for item in self.holder.flat)
 
 
 class RandomState(Location):

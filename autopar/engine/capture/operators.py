@@ -1,5 +1,6 @@
 """The run-time support of rewritten code: Python's operators and builtins, for operands that may be traced."""
 
+import contextvars
 import functools
 import operator
 from collections.abc import Callable, Iterable, Mapping
@@ -20,6 +21,7 @@ from .impure import impure_call
 from .paths import DELIBERATE
 from .printing import show
 from .state import Variable, as_number, is_number, peek, read, traced_float_dtype
+from .trees import leaves
 
 __all__ = [
     "and_",
@@ -34,6 +36,8 @@ __all__ = [
     "truth",
     "while_",
 ]
+
+_MEMOIZED = type(functools.cache(len))
 
 
 def and_(left: Any, right: Callable[[], Any]) -> Any:
@@ -74,7 +78,16 @@ def deliberate(error: Any) -> Any:
 
 
 def callee(function: Any) -> Any:
+    if isinstance(function, _MEMOIZED):
+        return functools.partial(_call_memoized, function)
     return _BUILTINS.get(id(function)) or impure_call(function) or convert(function)
+
+
+def _call_memoized(function: Any, *args: Any, **kwargs: Any) -> Any:
+    """Call a function of `functools.cache`, whose result outlives the trace and so must have data."""
+    if leaves((args, kwargs)):
+        return convert(function.__wrapped__)(*args, **kwargs)
+    return contextvars.Context().run(function, *args, **kwargs)
 
 
 def _range(*bounds: Any) -> range | TensorRange:

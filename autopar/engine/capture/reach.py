@@ -26,6 +26,7 @@ import numpy as np
 
 from .locations import (
     ArrayCopy,
+    ArrayItems,
     Attribute,
     ContextValue,
     DictItems,
@@ -86,7 +87,7 @@ class Reach:
         self._unreflected: dict[str, list[tuple[str, Any]]] = defaultdict(list)
         """Those of installed modules, which are too many to follow when code computes names."""
         self._pending = deque(("", root) for root in roots)
-        self._pending += [("random", random.random), ("numpy.random", np.random.get_bit_generator())]
+        self._pending += [("random", random.random), ("numpy.random", np.random.mtrand._rand)]
         for key, state in LIBRARY_STATE.items():
             (self._waiting[key] if key else self._pending).append(("the context", state))
         while self._pending:
@@ -103,8 +104,8 @@ class Reach:
                 self._visit(name, item)
         self.objects |= {id(item): item for item in self._indexed}
         for tensor in self.tensors:
-            keys = (key for key in vars(tensor) if key == "requires_grad" or key in self._named)
-            if public := frozenset(key for key in keys if not key.startswith("_")):
+            used = (key for key in vars(tensor) if key == "requires_grad" or key in self._named)
+            if public := frozenset(key for key in used if not key.startswith("_")):
                 self._locations.append(Namespace(tensor, "a tensor", public.__contains__, is_closed=True))
         self.contents = {location: location.get() for location in self._locations}
 
@@ -136,7 +137,7 @@ class Reach:
             if not isinstance(item, random.SystemRandom):
                 self._locations.append(RandomState(item, name))
         elif not module_of(type(item)).startswith(_ENGINE):
-            self._pending += ((f"{name}[...]", part) for part in _fixed_parts(item))
+            self._pending += ((f"{name or 'arguments'}[...]", part) for part in _fixed_parts(item))
             if location := _contents_of(item, name):
                 self._add(location)
             if isinstance(item, Iterator) and not is_users_class(type(item)):
@@ -170,7 +171,9 @@ class Reach:
         self._globals[id(space)] |= wanted
         self._pending += ((key, space[key]) for key in sorted(wanted) if key in space)
         self._pending += ((key, sys.modules.get(key)) for key in sorted(names.imports))
-        self._pending += [("a default", function.__defaults__), ("a default", function.__kwdefaults__)]
+        for key in ("__defaults__", "__kwdefaults__"):
+            if getattr(function, key):
+                self._add(Attribute(function, key, "a default"))
         self._attributes(function.__name__, function, lambda key: False)
 
     def _name(self, names: Iterable[str]) -> None:
@@ -206,8 +209,9 @@ class Reach:
                     self._class(base, inherited)
 
     def _instance(self, name: str, item: Any) -> None:
-        kind = type(item)
+        kind: Any = type(item)
         self._pending.append(("", kind))
+        is_implied: Callable[[str], bool]
         if is_users_class(kind):
             is_implied = _read_by_library(kind).__contains__
         elif module_of(kind).startswith("logging"):  # its caches and records change no result
@@ -286,6 +290,8 @@ def _contents_of(item: Any, name: str) -> Location | None:
             return SetItems(item, name)
         case np.ndarray() if item.dtype != object:
             return ArrayCopy(item, name) if ArrayCopy.can_change(item) else None
+        case np.ndarray():
+            return ArrayItems(item, name)
         case ContextVar():
             return ContextValue(item, name)
     return None

@@ -2,6 +2,7 @@
 
 import collections
 import dataclasses
+import functools
 import itertools
 import os
 import queue
@@ -64,6 +65,7 @@ HOLDERS = [
     ("collections.OrderedDict(key={})", "['key']"),
     ("collections.deque([{}])", "[0]"),
     ("types.SimpleNamespace(field={})", ".field"),
+    ("np.array([None, [{}]], object)", "[1][0]"),
     ("Slots({})", ".value"),
     ("Box({})", ".value"),
     ("module({})", ".value"),
@@ -302,6 +304,12 @@ def test_a_stored_view_follows_its_parameter():
         assert float(net(Tensor(1.0))) == 2
     net.weight.set_data(3.0)
     assert float(net(Tensor(1.0))) == 3
+
+
+def test_a_memoized_tensor_serves_every_graph():
+    total = functools.cache(lambda: ops.ones(2000).sum())
+    scaled = autopar.jit(lambda x: x.sum() * total())
+    assert [float(scaled(Tensor([1.0] * size))) for size in (1, 2)] == [2000, 4000]
 
 
 def test_the_context_is_guarded():

@@ -43,7 +43,8 @@ class Guards:
     def hold(self) -> bool:
         try:
             is_untouched = (
-                _addresses(gc.get_referents(*self._wholes)) == self._whole_addresses
+                not any(self._empty)
+                and _addresses(gc.get_referents(*self._wholes)) == self._whole_addresses
                 and list(map(tuple, self._dicts)) == self._key_lists
                 and list(map(len, self._lists)) == self._lengths
                 and all(map(operator.is_, map(operator.getitem, self._holders, self._keys), self._items))
@@ -82,8 +83,17 @@ class Guards:
         self._key_lists: list[tuple[Any, ...]] = []
         self._lengths: list[int] = []
         self._wholes: list[Any] = []
+        self._empty: list[Any] = []
         for location, content in contents.items():
-            if not self._exempt[location] and (whole := _as_whole(location, content)):
+            container = location.mapping if isinstance(location, Namespace) else location.holder
+            is_empty = (
+                isinstance(location, DictItems | ListItems) and type(container) in _PLAIN and not container
+            )
+            if is_empty and not content:
+                self._empty.append(container)
+                self._indexed.append(location)
+                continue
+            if not self._exempt[location] and (whole := _as_whole(location)):
                 self._wholes += whole
                 self._indexed.append(location)
                 continue
@@ -113,16 +123,16 @@ class Guards:
         self._whole_addresses = _addresses(self._referents)
 
 
-def _as_whole(location: Location, content: Any) -> list[Any]:
+def _as_whole(location: Location) -> list[Any]:
     """What stands for the Location in one call of `gc.get_referents`, if that shows its every change.
 
     The call lists the items of many containers four times as fast as looking each up, but omits a dict's keys.
     """
     if isinstance(location, Namespace):
-        is_listed = location.is_whole and len(gc.get_referents(location.mapping)) >= len(location.mapping) > 0
+        is_listed = location.is_whole and len(gc.get_referents(location.mapping)) >= len(location.mapping)
         return [location.mapping] if is_listed else []
     kind = type(location.holder) if isinstance(location, DictItems | ListItems) else None
-    return [location.holder, _END] if kind in (list, OrderedDict) or (kind is dict and not content) else []
+    return [location.holder, _END] if kind in (list, OrderedDict) else []
 
 
 def _addresses(objects: list[Any]) -> bytes:

@@ -140,12 +140,16 @@ class Cell(Compilable):
             vars(value)["_attribute"] = value._attribute or name
             if self._auto_prefix:
                 value.update_parameters_name(f"{name}.")
+                value._became_child_of(self)
         elif isinstance(value, ParameterTuple):
             for index, parameter in enumerate(value):
                 parameter.name = f"{name}.{index}" if parameter.name == UNNAMED else parameter.name
                 is_taken = self._params.get(parameter.name, parameter) is not parameter
                 self._params[f"{name}.{index}" if is_taken else parameter.name] = parameter
         vars(self)[name] = value
+
+    def _became_child_of(self, parent: Cell) -> None:
+        """A hook for containers, which name the Parameters that they get later."""
 
     def __delattr__(self, name: str) -> None:
         self._params.pop(name, None)

@@ -29,7 +29,7 @@ def _splits(key: str, separators: str = ".") -> Iterator[tuple[str, str]]:
 
 
 def current_names(cells: Sequence[Cell], names: Collection[str], keys: Collection[str]) -> dict[str, str]:
-    """For each key, itself, or what it is here if it has a name that MindSpore or an earlier release gave."""
+    """For each key, itself, or what it is here if it has a name that an earlier release gave."""
     owners = defaultdict(set)
     for cell in cells:
         for alias, name in getattr(cell, "_aliases", {}).items():

@@ -71,7 +71,7 @@ def test_parameters_are_named_by_their_paths_and_listed_once():
             self.tied = self.blocks[0][1].weight
 
     net = Net()
-    assert list(net.parameters_dict()) == ["frozen", "blocks.0.1.weight", "blocks.0.1.bias"]
+    assert list(net.parameters_dict()) == ["frozen", "0.1.weight", "0.1.bias"]
     assert len(net.trainable_params()) == 2
 
 

@@ -1,12 +1,23 @@
 """Which key a Parameter gets. MindSpore 2.10 and release 0.1 saved `Late` with an optimizer as the fixtures."""
 
+import json
 import random
+import re
 from pathlib import Path
 
 import numpy as np
 import pytest
 
-from autopar import Parameter, Tensor, load_checkpoint, load_param_into_net, nn, save_checkpoint
+from autopar import (
+    Parameter,
+    Tensor,
+    context,
+    load_checkpoint,
+    load_param_into_net,
+    nn,
+    parallel,
+    save_checkpoint,
+)
 
 FIXTURES = Path(__file__).with_name("fixtures")
 
@@ -18,6 +29,9 @@ class Late(nn.Cell):
         for _ in range(2):
             self.layers.append(nn.Dense(2, 2))
         self.norm = nn.BatchNorm3d(2)
+
+    def construct(self, x):
+        return self.norm(self.layers[1](self.layers[0](x)).reshape(-1, 2, 1, 1, 1)).sum()
 
 
 class Parts(nn.Cell):
@@ -75,6 +89,39 @@ def test_a_prefix_is_taken_only_if_it_is_the_one_candidate():
                 assert key not in unused
                 assert key == name or [other for other in stored if other.endswith(name)] == [key]
         assert len(stored) - len(unused) == 2 - len(missing)
+
+
+def test_the_names_are_mindspores():
+    theirs = load_checkpoint(FIXTURES / "names-mindspore-2.10.ckpt")
+    assert Late().parameters_dict().keys() == {name for name in theirs if name[0] in "01n"}
+
+
+def test_lists_that_are_filled_late_never_share_a_name():
+    net = nn.Cell()
+    net.a, net.b, net.c = nn.CellList(), nn.SequentialCell(), nn.CellList()
+    for part in (net.a, net.b, net.a, net.c):
+        part.append(nn.Dense(2, 2, has_bias=False))
+    assert list(net.parameters_dict()) == ["a.0.weight", "a.1.weight", "b.0.weight", "c.0.weight"]
+
+
+def test_a_plan_of_release_0_1_places_every_parameter(tmp_path):
+    old, new = FIXTURES / "names-0.1-plan.json", tmp_path / "plan.json"
+    context.set_auto_parallel_context(
+        parallel_mode="auto_parallel",
+        device_num=2,
+        full_batch=True,
+        strategy_ckpt_load_file=old,
+        strategy_ckpt_save_file=new,
+    )
+    net = Late()
+    step = nn.TrainOneStepCell(net, nn.Momentum(net.trainable_params(), 0.1, 0.9))
+    parallel.plan(step, Tensor(np.ones((4, 2), np.float32)))
+    before, after = (json.loads(path.read_text())["parameters"] for path in (old, new))
+    assert len(after) == len(before)
+    assert after == {
+        name: before.get(name.replace("bn2d.", "")) or before[re.sub(r"(?=\d)", "layers.", name)]
+        for name in after
+    }
 
 
 def test_two_candidates_are_named():

@@ -3,6 +3,7 @@
 import json
 import math
 import os
+import re
 import warnings
 from collections.abc import Sequence
 from pathlib import Path
@@ -132,7 +133,7 @@ class PlanFile:
         `captured` is the graph before it was simplified.
         """
         contents = self._contents = self._contents or _read(self.path)
-        indices = _parameters(graph)
+        indices = _as_saved(_parameters(graph), contents)
         if misfit := _misfit(
             contents, {name: graph.state[index] for name, index in indices.items()}, devices
         ):
@@ -198,6 +199,21 @@ def _parameters(graph: Graph) -> dict[str, int]:
     """The index in the state of each named Parameter."""
     indices = [index for index, value in enumerate(graph.state) if value.name]
     return dict(zip(numbered([graph.state[index].name for index in indices]), indices, strict=True))
+
+
+def _as_saved(indices: dict[str, int], contents: _Contents) -> dict[str, int]:
+    """The same by the file's names. Release 0.1 had no "bn2d" in them, and always had a CellList's attribute."""
+    former: dict[str, list[str]] = {}
+    for saved in contents.parameters.keys() - indices.keys():
+        if (short := re.sub(r"[^.]+\.(?=\d+\.)", "", saved, count=1)) != saved:
+            former.setdefault(short, []).append(saved)
+
+    def saved_name(name: str) -> str:
+        plain = name.replace("bn2d.", "")
+        options = [name] if name in contents.parameters else former.get(plain, [plain])
+        return options[0] if len(options) == 1 and options[0] not in indices else name
+
+    return {saved_name(name): index for name, index in indices.items()}
 
 
 def _misfit(contents: _Contents, parameters: dict[str, Value], devices: int) -> str | None:

@@ -9,13 +9,13 @@ __all__ = ["CellList", "SequentialCell"]
 
 
 class CellList(Cell):
-    _is_filled_late = False
-    """Whether it was an attribute before it had a Parameter. MindSpore's names then lack that attribute."""
+    _siblings: Mapping[str, Cell] | None = None
+    """The children of the Cell whose attribute it became before it had a Parameter."""
 
     def __init__(self, cells: Iterable[Cell] = (), auto_prefix: bool = True) -> None:
         super().__init__(auto_prefix)
         self._aliases: dict[str, str] = {}
-        """For each other name that checkpoints have for one of its Parameters, the name here."""
+        """For each name that release 0.1 gave one of its Parameters, the name now."""
         self.extend(cells)
 
     def append(self, cell: Cell) -> Self:
@@ -57,6 +57,24 @@ class CellList(Cell):
     def __iadd__(self, cells: Iterable[Cell]) -> Self:
         return self.extend(cells)
 
+    def _became_child_of(self, parent: Cell) -> None:
+        if not isinstance(parent, CellList) and not self.parameters_dict():
+            self._siblings = parent._cells
+
+    def _first_prefix(self) -> str:
+        """As in MindSpore, a list that was attached empty gives none, unless two would then give the same names."""
+        if self._siblings is None:
+            return f"{self._attribute}."
+        rivals = {
+            name: cell
+            for name, cell in self._siblings.items()
+            if isinstance(cell, CellList) and cell is not self and cell._siblings and cell.parameters_dict()
+        }
+        for name, rival in rivals.items():
+            if not rival._prefix():
+                rival.update_parameters_name(f"{name}.")
+        return f"{self._attribute}." if rivals else ""
+
     def _prefix(self) -> str:
         """What the names of its Parameters have before their paths from here."""
         for path, parameter in self.parameters_and_names():
@@ -70,13 +88,9 @@ class CellList(Cell):
         setattr(self, name, cell)
         if not (self._auto_prefix and self._attribute):  # the Cell that takes it will name its Parameters
             return
-        if not prefix:
-            prefix = f"{self._attribute}."
-            self._is_filled_late = True
-        cell.update_parameters_name(f"{prefix}{name}.")
-        for path, parameter in cell.parameters_and_names(name):
-            for alias in [f"{self._attribute}.{path}", *[path] * self._is_filled_late]:
-                self._aliases[alias] = parameter.name
+        cell.update_parameters_name(f"{prefix or self._first_prefix()}{name}.")
+        for path, parameter in cell.parameters_and_names(f"{self._attribute}.{name}"):
+            self._aliases[path] = parameter.name
 
     def _refill(self, items: list[tuple[str, Cell]]) -> None:
         """Hold these instead. Those that were numbered are numbered anew."""

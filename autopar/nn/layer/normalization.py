@@ -45,20 +45,26 @@ class _BatchNorm(Cell):
                 f"'use_batch_statistics' should be bool or None, but got {use_batch_statistics!r}"
             )
         self.use_batch_statistics = use_batch_statistics
-        self.moving_mean = weight_of(moving_mean_init, (num_features,), dtype, "mean")
-        self.moving_variance = weight_of(moving_var_init, (num_features,), dtype, "variance")
-        self.gamma = weight_of(gamma_init, (num_features,), dtype)
-        self.beta = weight_of(beta_init, (num_features,), dtype)
-        self.moving_mean.requires_grad = self.moving_variance.requires_grad = False
-        self.gamma.requires_grad = self.beta.requires_grad = typed("affine", affine, bool)
+        held = self._holder()
+        held.moving_mean = weight_of(moving_mean_init, (num_features,), dtype, "mean")
+        held.moving_variance = weight_of(moving_var_init, (num_features,), dtype, "variance")
+        held.gamma = weight_of(gamma_init, (num_features,), dtype)
+        held.beta = weight_of(beta_init, (num_features,), dtype)
+        held.moving_mean.requires_grad = held.moving_variance.requires_grad = False
+        held.gamma.requires_grad = held.beta.requires_grad = typed("affine", affine, bool)
         self.bn_train = ops.BatchNorm(True, eps, 1 - fraction("momentum", momentum), data_format)
         self.bn_infer = ops.BatchNorm(False, eps, data_format=data_format)
+
+    def _holder(self) -> Any:
+        """The Cell whose attributes the Parameters are."""
+        return self
 
     def construct(self, x: Tensor) -> Tensor:
         call_as(type(self).__name__, require_ndim, "x", x, *self._dimensions)
         by_batch = self.training if self.use_batch_statistics is None else self.use_batch_statistics
         normalize = self.bn_train if by_batch else self.bn_infer
-        return normalize(x, self.gamma, self.beta, self.moving_mean, self.moving_variance)[0]
+        held = self._holder()
+        return normalize(x, held.gamma, held.beta, held.moving_mean, held.moving_variance)[0]
 
     def extend_repr(self) -> str:
         return f"num_features={self.num_features}, eps={self.eps}"
@@ -73,13 +79,39 @@ class BatchNorm2d(_BatchNorm):
 
 
 class BatchNorm3d(_BatchNorm):
+    """Batch normalization of five dimensions. As in MindSpore, its Parameters are those of an inner Cell, `bn2d`."""
+
     _dimensions = (5,)
+
+    def __init__(
+        self,
+        num_features: int,
+        eps: float = 1e-5,
+        momentum: float = 0.9,
+        affine: bool = True,
+        gamma_init: Any = "ones",
+        beta_init: Any = "zeros",
+        moving_mean_init: Any = "zeros",
+        moving_var_init: Any = "ones",
+        use_batch_statistics: bool | None = None,
+        dtype: Type = float32,
+    ) -> None:
+        self.bn2d = Cell()
+        initializers = gamma_init, beta_init, moving_mean_init, moving_var_init
+        super().__init__(
+            num_features, eps, momentum, affine, *initializers, use_batch_statistics, dtype=dtype
+        )
+        self.update_parameters_name()
+
+    def _holder(self) -> Cell:
+        return self.bn2d
 
     @property
     def _aliases(self) -> dict[str, str]:
-        """MindSpore keeps the Parameters in an inner Cell, `bn2d`."""
-        named = self.parameters_and_names()
-        return {f"{item.name[: item.name.rfind('.') + 1]}bn2d.{path}": item.name for path, item in named}
+        """For each name that release 0.1 gave one of its Parameters, the name now."""
+        names = [parameter.name for parameter in self.get_parameters()]
+        aliases = {"".join(name.rsplit("bn2d.", 1)): name for name in names}
+        return aliases | {alias.removeprefix("moving_"): name for alias, name in aliases.items()}
 
 
 class LayerNorm(Cell):

@@ -232,7 +232,9 @@ def handed_on(tensor: Tensor) -> Value:
     """The tensor's present value, for another to hold. Data that is lazy, and won't change, stays unread."""
     value = peek(tensor)
     is_lazy = isinstance(value.data, Source) and not value.data.mutable
-    return value if is_lazy and not is_tracing() else read(tensor)
+    if is_lazy and not is_tracing():
+        return value.as_global() if tensor._persistent else value
+    return read(tensor)
 
 
 def copied(tensor: Tensor) -> Value:

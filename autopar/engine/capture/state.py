@@ -189,8 +189,8 @@ def _read_own(variable: Variable) -> Value:
             loaded = Value(value.type, value.read(), is_global=value.is_global)
             if not value.data.mutable:
                 variable._value = loaded
-            return loaded
-        return value
+            value = loaded
+        return value.as_global() if variable._persistent else value
     if value is not variable._value or _is_local(variable, scope):
         return value
     if not variable._persistent:

@@ -49,6 +49,14 @@ def check_results_are_global_and_scalars_are_not_rows():
     as_on_one_rank(session)
 
 
+def check_what_comes_from_a_parameter_is_not_rows():
+    set_mode(full_batch=False)
+    total = autopar.jit(lambda x: x.sum())
+    for derive in (lambda p: p * 1, lambda p: p.T, lambda p: p.value(), lambda p: ops.cat([p, p * 0])):
+        for weight in (autopar.Parameter(np.ones((6, 2))), nn.Dense(2, 6, "ones").weight):
+            close(total(derive(weight)), 12.0)
+
+
 def check_gradients_then_optimizer_at_top_level():
     def session(rows):
         network = model()

@@ -242,8 +242,8 @@ def copied(tensor: Tensor) -> Value:
     if current_builder() is not None:
         return read(tensor)
     value = handed_on(tensor)
-    if isinstance(value.data, np.ndarray) and not is_updated_in_place(peek(tensor)):
-        value, array = copy.copy(value), value.data
+    if isinstance(array := value.data, np.ndarray) and not is_updated_in_place(peek(tensor)):
+        value = copy.copy(value)
         value.data = array.copy() if array.flags.writeable else array
     return value
 

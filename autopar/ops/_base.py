@@ -13,8 +13,9 @@ from ..common.view import detached
 from ..engine.capture.state import read
 from ..engine.capture.trees import map_leaves
 from ..engine.ir.attribution import attributed_to, current_origin, new_call
-from ..engine.ir.builder import NeedsData, is_tracing
+from ..engine.ir.builder import NeedsData, bind, is_tracing
 from ..engine.ir.graph import Value
+from ..engine.ir.primitives.host import Callback
 from ._promotion import promote as promote
 
 Operand = Tensor | float
@@ -56,6 +57,16 @@ def call_as(name: str, function: Callable[..., R], /, *args: Any, **kwargs: Any)
                 named = message if message.startswith("For '") else f"For '{name}', {message}"
                 error.args = (where + named,)
             raise
+
+
+def refuse_when_run(reason: str) -> None:
+    """Raise at the user's line when the op would run. A graph that has it can still be compiled and planned."""
+    message = current_origin().blame + reason
+
+    def refuse() -> None:
+        raise RuntimeError(message)
+
+    bind(Callback(refuse), [])
 
 
 def op(function: Callable[P, R]) -> Callable[P, R]:

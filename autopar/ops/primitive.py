@@ -17,7 +17,7 @@ from ..engine.capture.trees import leaves, map_leaves, with_leaves
 from ..engine.ir.attribution import current_attribution, current_origin, marked
 from ..engine.ir.builder import is_tracing
 from ..engine.ir.primitives.markers import ShardingConstraint
-from ._base import call_as
+from ._base import call_as, refuse_when_run
 
 __all__ = ["Primitive", "constexpr", "prim_attr_register"]
 
@@ -100,7 +100,9 @@ class Primitive:
             strategy = self.in_strategy
             if strategy and "manual_split" in self.attrs:
                 # There the ids' entry says which rank's rows each id counts in, and is no layout.
-                warn_of_no_effect("manual_split", ": the table is cut evenly, and ids count in all of it")
+                refuse_when_run(
+                    "'manual_split' can't be run: remove it, and give ids that count in the whole table"
+                )
                 strategy = strategy[:1]
             args, kwargs = _pin((args, kwargs), strategy, stack)
             # A view would be derived again, from the Parameter without its pin.

@@ -68,6 +68,7 @@ def test_the_gradient_of_a_norm_at_zero():
 
 
 REFUSED = {
+    RuntimeError: [lambda: ops.NPUGetFloatStatus()(ops.NPUAllocFloatStatus()())],
     TypeError: [
         lambda: ops.Transpose()([1, 2], (0,)),
         lambda: ops.tile(None, (2,)),
@@ -102,6 +103,7 @@ REFUSED = {
         lambda: ops.einsum("ij,jk->ik", X, X),
         lambda: ops.norm(X, "nuc"),
         lambda: ops.SpaceToDepth(1),
+        lambda: ops.UniformCandidateSampler(1, 2, False, 4, remove_accidental_hits=True),
         lambda: ops.randint(3, 3, (2,)),
         lambda: ops.zeros((-1, 2)),
     ],

@@ -77,6 +77,18 @@ def test_long_float32_sums_do_not_drift():
     np.testing.assert_allclose([x.sum(0).asnumpy(), x.cumsum(0)[-1].asnumpy()], 1e5, rtol=1e-6)
 
 
+@pytest.mark.parametrize(
+    "function", [ops.softsign, ops.softshrink, ops.hardshrink, ops.l2_loss, ops.log_softmax]
+)
+def test_integers_give_what_floats_do(function):
+    for x in (Tensor([255, 0, 1], autopar.uint8), Tensor([-128, 127, 1], autopar.int8)):
+        assert function(x).tolist() == function(x.float()).tolist()
+
+
+def test_the_gradient_of_a_long_float16_log_softmax():
+    assert abs(autopar.grad(ops.log_softmax)(ops.zeros(70_000, autopar.float16))).max() < 0.01
+
+
 def test_a_number_that_a_result_cannot_hold_is_refused():
     with pytest.raises(ValueError, match="uint8 can't hold -100"):
         ops.where(Tensor([True]), Tensor([1], autopar.uint8), -100)
@@ -92,6 +104,7 @@ def test_logarithms_of_powers_are_exact(backend):
 CORNERS = [
     lambda lib, x: (x * 0 + 2).std(),
     lambda lib, x: lib.atan2(x, x * 2),
+    lambda lib, x: lib.atan(x + math.inf),
     lambda lib, x: lib.norm(x * 0),
     lambda lib, x: lib.norm(x, 0.5, 0),
     lambda lib, x: x - x.int(),

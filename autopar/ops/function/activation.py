@@ -146,6 +146,7 @@ def mish(x: Tensor) -> Tensor:
 
 @op
 def softsign(x: Tensor) -> Tensor:
+    x = _floats(x)
     return x / (1 + abs(x))
 
 
@@ -166,14 +167,15 @@ def hardswish(input: Tensor) -> Tensor:
 
 @op
 def hardshrink(input: Tensor, lambd: float = 0.5) -> Tensor:
-    return where(abs(input) <= lambd, 0, input)
+    return where(abs(_floats(input)) <= lambd, 0, input)
 
 
 @op
 def softshrink(input: Tensor, lambd: float = 0.5) -> Tensor:
     if lambd < 0:
         raise ValueError(f"'lambd' should not be negative, but got {lambd}")
-    return relu(input - lambd) - relu(-input - lambd)
+    x = _floats(input)
+    return relu(x - lambd) - relu(-x - lambd)
 
 
 @op

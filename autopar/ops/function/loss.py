@@ -67,7 +67,8 @@ def l1_loss(input: Tensor, target: Tensor, reduction: str = "mean") -> Tensor:
 @op
 def l2_loss(input: Tensor) -> Tensor:
     """Half the sum of squares."""
-    return (sum(square(widened(input))) / 2).astype(input.dtype)
+    (x,) = promote(input, floating=True)
+    return (sum(square(widened(x))) / 2).astype(x.dtype)
 
 
 @op
@@ -79,7 +80,8 @@ def smooth_l1_loss(input: Tensor, target: Tensor, beta: float = 1.0, reduction: 
 
     def loss(x: Tensor, y: Tensor) -> Tensor:
         size = abs(error := x - y)
-        losses = where(size < beta, square(error) / (2 * beta), size - beta / 2) if beta else size
+        small = where(size < beta, error, 0)  # the square of an infinite one would make its gradient NaN
+        losses = where(size < beta, square(small) / (2 * beta), size - beta / 2) if beta else size
         return reduced(losses, reduction)
 
     return in_float32(loss, input, target)

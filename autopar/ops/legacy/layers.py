@@ -11,7 +11,7 @@ from ...common.tensor import Tensor, wrap
 from ...engine.ir import random
 from ...engine.ir.types import FLOAT64, ShapeError
 from .. import function as F
-from .._base import Operand
+from .._base import Operand, refuse_when_run
 from .._classes import class_for
 from .._settings import Configured, at_least
 from ..function._operands import require_ndim
@@ -121,7 +121,7 @@ class UniformCandidateSampler(Configured):
         at_least("num_true", self.num_true), at_least("num_sampled", self.num_sampled)
         at_least("range_max", self.range_max, self.num_sampled if self.unique else 1)
         if self.remove_accidental_hits and not self.unique:
-            warn_of_no_effect("remove_accidental_hits", " unless unique=True")
+            raise ValueError("'remove_accidental_hits' needs unique=True")
         self._stream = own_stream(self.seed, self.seed)
 
     def compute(self, true_classes: Tensor) -> tuple[Tensor, Tensor, Tensor]:
@@ -140,10 +140,9 @@ class UniformCandidateSampler(Configured):
 
 
 class NPUAllocFloatStatus(Primitive):
-    """Eight zeros, which stay so: a CPU has no such register of overflows."""
+    """Eight zeros, for `NPUGetFloatStatus`."""
 
     def compute(self, status: Tensor | None = None) -> Tensor:
-        warn_of_no_effect(self.name, ", so it shows no overflow: check the gradients with isfinite")
         return F.zeros((8,), float32)
 
 
@@ -152,4 +151,8 @@ class NPUClearFloatStatus(NPUAllocFloatStatus):
 
 
 class NPUGetFloatStatus(NPUAllocFloatStatus):
-    pass
+    """It can be compiled, but not run: only an Ascend has a register of overflows."""
+
+    def compute(self, status: Tensor | None = None) -> Tensor:
+        refuse_when_run("only an Ascend records overflows: check the gradients with ops.isfinite")
+        return super().compute(status)

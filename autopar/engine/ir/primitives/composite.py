@@ -97,7 +97,8 @@ class LogSoftmax(AlongAxes):
         return [shifted - log(self.total(exp(shifted)))]
 
     def gradient(self, d_out: Value, out: Value, x: Value) -> Value:
-        return d_out - exp(out) * self.total(d_out)
+        d_out, out = (cast(value, with_headroom(x.dtype)) for value in (d_out, out))
+        return cast(d_out - exp(out) * self.total(d_out), x.dtype)
 
 
 @dataclass(frozen=True)

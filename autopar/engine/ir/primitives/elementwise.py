@@ -131,11 +131,11 @@ def _bessel_i1e_grad(d: Value, y: Value, x: Value) -> Value:
 
 
 def _over_squared_radius(d: Value, side: Value, a: Value, b: Value) -> Value:
-    """`d * side / (a² + b²)`, and 0 at the origin. The operands are scaled, since their squares may overflow."""
+    """`d * side / (a² + b²)`, and 0 at the origin and at infinity. It scales, since the squares may overflow."""
     size = maximum(absolute(a), absolute(b))
     size = select(equal(size, 0), 1, size)
     a, b = a / size, b / size
-    return d * (side / size / maximum(a * a + b * b, 1) / size)
+    return d * select(equal(size, math.inf), 0, side / size / maximum(a * a + b * b, 1) / size)
 
 
 def _zero_grad(d: Value, *values: Value) -> Value:

@@ -21,10 +21,7 @@ def add_device_argument(parser: argparse.ArgumentParser) -> None:
 
 def why_on_cpu(flag: str) -> str | None:
     """Why this process can't or mustn't take a GPU; None if it takes one. `--device gpu` leaves no choice."""
-    try:
-        named = named_device()
-    except ValueError as error:
-        raise CommandError(str(error)) from None
+    named = named_device()
     if flag == "cpu" and named and named.is_gpu:
         raise CommandError(f"--device cpu contradicts {BACKEND_VARIABLE}=gpu. Unset that.")
     if flag == "cpu":

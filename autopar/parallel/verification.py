@@ -54,10 +54,12 @@ def verify(net: Callable[..., Any], *inputs: Any) -> Verification:
             "verify needs a network that is written for one device, but this one communicates by itself, at "
             f"{step.collectives[0].attribution}. Use parallel_mode='auto_parallel' or 'semi_auto_parallel'."
         )
-    results, parting = verification.verify(step, call.blocks(tensors))
+    results, first_divergence = verification.verify(step, call.blocks(tensors))
     names = [f"result {index}" for index in range(len(step.outputs))] + [x.name for x in step.graph.state]
     agrees = all(each.is_rounding for each in results)
     suspects = [(each, name) for name, each in zip(names, results, strict=True) if each.is_rounding == agrees]
     differences = {name: each.found for name, each in zip(names, results, strict=True)}
     (largest, allowed), name = max(suspects, default=((0.0, 0.0), "nothing"))
-    return Verification(agrees, largest, name, differences, parting and str(parting[0].attribution), allowed)
+    return Verification(
+        agrees, largest, name, differences, first_divergence and str(first_divergence[0].attribution), allowed
+    )

@@ -12,7 +12,7 @@ from ..engine.capture.state import read, write
 from ..engine.capture.trees import leaves
 from ..nn import Cell
 from ..ops.primitive import Primitive
-from ._storage.team import Team
+from ._storage.participants import Participants
 
 
 def _streams(cells: Sequence[Cell]) -> dict[str, Stream]:
@@ -27,10 +27,10 @@ def _streams(cells: Sequence[Cell]) -> dict[str, Stream]:
     return streams
 
 
-def random_state(cells: Sequence[Cell], team: Team) -> dict[str, Tensor]:
-    """That of the team's first rank, since each may have drawn its own data with a seed of its own."""
+def random_state(cells: Sequence[Cell], participants: Participants) -> dict[str, Tensor]:
+    """That of the first rank, since each may have drawn its own data with a seed of its own."""
     keys = {name: wrap(read(stream)).item() for name, stream in _streams(cells).items()}
-    return {name: Tensor(key, uint64) for name, key in team.first(lambda: keys).items()}
+    return {name: Tensor(key, uint64) for name, key in participants.first(lambda: keys).items()}
 
 
 def restore_random_state(cells: Sequence[Cell], values: Mapping[str, Any]) -> list[str]:

@@ -201,7 +201,9 @@ class ModelCheckpoint(Callback):
         if (run := run_context.original_args()).get("mode") == "eval":
             return
         self._network = self._config.saved_network or run.train_network
-        self._team = saving.team_for("chose whether to save a checkpoint", self._network.parameters_dict())
+        self._team = saving.participants_for(
+            "chose whether to save a checkpoint", self._network.parameters_dict()
+        )
         self._saved_step, self._saved_at = run.get("cur_step_num", 0), time.monotonic()
         taken = set(itertools.chain(*self._team.each(self._suffixes_taken)))
         suffixes = (f"_{number}" if number else "" for number in itertools.count())

@@ -75,7 +75,7 @@ def save_checkpoint(
     weights, appended = dict(items), dict(append_dict or {})
     if "random_op" in appended:
         del appended["random_op"]
-        appended |= random_state(_cells(save_obj), saving.team_for(saving.SAVING, items))
+        appended |= random_state(_cells(save_obj), saving.participants_for(saving.SAVING, items))
     for name, value in appended.items():
         _add(items, name, value)
     if not items:

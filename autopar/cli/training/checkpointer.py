@@ -37,7 +37,7 @@ class Checkpointer:
     def __init__(self, run: Path, parameters: Iterable[Parameter], keep: int) -> None:
         """`keep` is the number of newest checkpoints to keep, or 0 for all."""
         self._run, self._parameters, self._keep = run, _named(list(parameters)), keep
-        self._team = saving.team_for("looked through the run's checkpoints", {})
+        self._team = saving.participants_for("looked through the run's checkpoints", {})
         self.step = 0
         """The last step that was saved or restored."""
 

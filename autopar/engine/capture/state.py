@@ -187,7 +187,7 @@ def _read_own(variable: Variable) -> Value:
     if scope is None:
         if isinstance(value.data, Source):
             loaded = Value(value.type, value.read(), is_global=value.is_global)
-            if not value.data.mutable:
+            if not (value.data.mutable or value.data.is_on_device):
                 variable._value = loaded
             value = loaded
         return value.as_global() if variable._persistent else value

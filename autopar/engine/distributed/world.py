@@ -19,7 +19,7 @@ import sys
 import time
 from collections.abc import Callable, Sequence
 from enum import IntEnum
-from os import _exit  # as it is before `endings` replaces it
+from os import _exit  # as it is before `shutdown` replaces it
 from typing import Any, NoReturn
 
 import numpy as np

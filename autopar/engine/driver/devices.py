@@ -7,6 +7,7 @@ import os
 
 from .. import registry
 from ..options import DeviceChoice
+from ..util.toml import SettingsError
 
 BACKEND_VARIABLE = "AUTOPAR_BACKEND"
 
@@ -30,9 +31,9 @@ def named_device() -> DeviceChoice | None:
     if not (name := os.environ.get(BACKEND_VARIABLE)):
         return None
     if name not in _NAMED:
-        raise ValueError(f"{BACKEND_VARIABLE} should be one of {', '.join(_NAMED)}, but is {name!r}")
+        raise SettingsError(f"{BACKEND_VARIABLE} should be one of {', '.join(_NAMED)}, but is {name!r}")
     if _NAMED[name].is_gpu and (reason := why_no_gpu()):
-        raise ValueError(f"{BACKEND_VARIABLE} is {name}, but {reason}")
+        raise SettingsError(f"{BACKEND_VARIABLE} is {name}, but {reason}")
     if _NAMED[name].backend == "torch" and not importlib.util.find_spec("torch"):
-        raise ValueError(f"{BACKEND_VARIABLE} is {name}, but {_NO_TORCH}")
+        raise SettingsError(f"{BACKEND_VARIABLE} is {name}, but {_NO_TORCH}")
     return _NAMED[name]

@@ -28,7 +28,7 @@ class StepCache:
         self._keys[step] = key
         for old in {*self.versions(key)[_VERSIONS_KEPT:], *list(self._keys)[:-STEPS_KEPT]}:
             del self._keys[old]
-            old._release()
+            old.release()
 
     def touch(self, step: CompiledStep) -> None:
         if (key := self._keys.pop(step, None)) is not None:
@@ -44,4 +44,4 @@ class StepCache:
         for count, step in enumerate(loaded, 1):
             total += step.plan.peak_bytes
             if count > _ALWAYS_LOADED and total > _LOADED_BYTES:
-                step._release()
+                step.release()

@@ -26,6 +26,8 @@ class Source(ABC):
 
     mutable = False
     """Whether a program updates it in place, as it does a parameter's shard."""
+    is_on_device = False
+    """Whether it lies whole in a device's memory, where it stays when the host reads it."""
 
     @abstractmethod
     def read(self, region: Region) -> np.ndarray:

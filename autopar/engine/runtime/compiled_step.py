@@ -139,7 +139,7 @@ class CompiledStep:
             for shard in shards:
                 shard.is_settled |= trains
                 shard.releases = [
-                    weakref.WeakMethod(self._release),
+                    weakref.WeakMethod(self.release),
                     *(each for each in shard.releases if each()),
                 ]
             if self.plan.split.channels:
@@ -168,5 +168,5 @@ class CompiledStep:
             for index, placement in enumerate(self.outputs)
         ]
 
-    def _release(self) -> None:
+    def release(self) -> None:
         self.executable, self._channels, self._held, self._arrays = None, None, None, []

@@ -45,7 +45,7 @@ def exported(value: Value) -> Any:
 def imported(foreign: Any, gpu: DeviceChoice) -> Value:
     """A value in the memory of another library's array. `gpu` is where that is, unless it is on the host."""
     if foreign.__dlpack_device__()[0] in (HOST[0], _PINNED):
-        is_bfloat16 = "bfloat16" in str(getattr(foreign, "dtype", ""))
+        is_bfloat16 = "bfloat16" in str(getattr(foreign, "dtype", "")).lower()
         return constant(_torch().imported_to_host(foreign) if is_bfloat16 else np.from_dlpack(foreign))
     backend = backend_for(gpu)
     array, type = _torch().imported(foreign, backend)

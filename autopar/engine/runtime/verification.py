@@ -49,14 +49,14 @@ class Difference(NamedTuple):
         return self.found <= self.allowed
 
 
-class Findings(NamedTuple):
+class VerifyResult(NamedTuple):
     results: list[Difference]
     """One for each output, and then for each update."""
-    parting: tuple[Node, Difference] | None
+    first_divergence: tuple[Node, Difference] | None
     """The first node that diverges, if some result differs by more than rounding. Unknown with micro-batches."""
 
 
-def verify(step: CompiledStep, inputs: Sequence[DeviceArray]) -> Findings:
+def verify(step: CompiledStep, inputs: Sequence[DeviceArray]) -> VerifyResult:
     """Verify one step on this rank's input shards. The state is unchanged, and all ranks get the same findings."""
     backend, is_staged = step.backend, step.plan.stage_count > 1
     graph = unrolled(step.graph if is_staged else step.stage_plan.graph)
@@ -80,17 +80,17 @@ def verify(step: CompiledStep, inputs: Sequence[DeviceArray]) -> Findings:
     ]
     results = _compare(graph, whole, shards, ranks)
     if all(difference.is_rounding for difference in results) or graph is not step.stage_plan.graph:
-        return Findings(results, None)
+        return VerifyResult(results, None)
 
     values = tuple(graph.producers)
     arrays = on_host(_with_outputs(step, values).run(inputs, state_copy()), values)
     differences = _compare(
         graph, whole, [(value, (), array) for value, array in zip(values, arrays, strict=True)], ranks
     )
-    parted = (
+    diverged = (
         pair for pair in zip(graph.producers.values(), differences, strict=True) if not pair[1].is_rounding
     )
-    return Findings(results, next(parted, None))
+    return VerifyResult(results, next(diverged, None))
 
 
 def _with_outputs(step: CompiledStep, values: tuple[Value, ...]) -> Executable:

@@ -9,7 +9,7 @@ from ...engine.capture.state import peek
 from ...engine.ir.graph import Source, Value
 from ...engine.ir.types import is_float
 from ...engine.runtime.shards import Shard
-from .team import Team
+from .participants import Participants
 
 _CHUNK_BYTES = 4 << 20
 
@@ -26,8 +26,8 @@ def _own_parts(value: Value) -> Iterator[np.ndarray]:
         yield value.read()
 
 
-def not_finite(items: Mapping[str, Tensor | str], team: Team) -> set[str]:
-    """The names of those that aren't finite on some rank of the team."""
+def not_finite(items: Mapping[str, Tensor | str], participants: Participants) -> set[str]:
+    """The names of those that aren't finite on some rank of the participants."""
     values = {name: peek(item) for name, item in items.items() if isinstance(item, Tensor)}
     own = [
         name
@@ -35,4 +35,4 @@ def not_finite(items: Mapping[str, Tensor | str], team: Team) -> set[str]:
         if (is_float(value.dtype) or value.dtype.kind == "c")
         and not all(np.isfinite(part).all() for part in _own_parts(value))
     ]
-    return {name for theirs in team.all_gather_object(own) for name in theirs}
+    return {name for theirs in participants.all_gather_object(own) for name in theirs}

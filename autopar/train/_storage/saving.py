@@ -15,7 +15,7 @@ from ...engine.distributed.world import fingerprint_of
 from ...engine.runtime.shards import split_shard
 from . import ckpt, files, manifest, sharded
 from .finiteness import not_finite
-from .team import Team
+from .participants import Participants
 
 Items = Mapping[str, Tensor | str]
 
@@ -29,19 +29,19 @@ def format_of(path: Path) -> str:
     return next((format for format, suffix in SUFFIXES.items() if suffix == path.suffix), "sharded")
 
 
-def team_for(doing: str, items: Items) -> Team:
+def participants_for(activity: str, items: Items) -> Participants:
     """All ranks, unless this one has the whole model, and so may be the only one to save or load it."""
     is_joint = context._tensors_are_global() or any(
         isinstance(item, Tensor) and (split_shard(peek(item)) or sharded.is_per_rank(item))
         for item in items.values()
     )
-    return Team(doing, LAUNCH.ranks if is_joint else 1)
+    return Participants(activity, LAUNCH.ranks if is_joint else 1)
 
 
 def save(path: Path, items: Items, weights: Items | None = None) -> None:
     """`weights` are those of the items that must be finite to replace a checkpoint in which they were."""
-    team, format = team_for(SAVING, items), format_of(path)
-    reports = team.all_gather_object(
+    participants, format = participants_for(SAVING, items), format_of(path)
+    reports = participants.all_gather_object(
         [str(path.resolve()), fingerprint_of(format, list(map(_outline, items.items())))]
     )
     paths = [own for own, _ in reports]
@@ -51,46 +51,46 @@ def save(path: Path, items: Items, weights: Items | None = None) -> None:
                 "the ranks gave different things to save. Each must give the same names and shapes"
             )
         if any(map(sharded.is_per_rank, items.values())):
-            if len(set(paths)) == team.size:
-                team = Team(team.doing)
+            if len(set(paths)) == participants.size:
+                participants = Participants(participants.activity)
                 paths = [str(path.resolve())]
             elif format != "sharded":
                 raise ValueError(
                     "each rank has its own layerwise_parallel Parameters. Give a folder, or a file each"
                 )
-        if weights and any(team.each(path.exists)):
-            _refuse_to_displace(path, weights, team)
+        if weights and any(participants.each(path.exists)):
+            _refuse_to_displace(path, weights, participants)
         if format != "sharded":
-            is_writer = paths.index(paths[team.rank]) == team.rank
-            team.each(lambda: _write_whole(path.resolve() if is_writer else None, format, items))
+            is_writer = paths.index(paths[participants.rank]) == participants.rank
+            participants.each(lambda: _write_whole(path.resolve() if is_writer else None, format, items))
         elif len(set(paths)) > 1:
             named = by_rank(f"gave {own}" for own in paths)
             raise ValueError(
                 f"the ranks write their shards to one folder, so each must name the same:\n{named}"
             )
         else:
-            sharded.write(path.resolve(), items, team)
+            sharded.write(path.resolve(), items, participants)
     except (OSError, ValueError) as error:
         where = path if len(set(paths)) == 1 else paths[0]
         kind = OSError if isinstance(error, OSError) else ValueError
         raise kind(f"the checkpoint {where} was not saved, and no earlier one is harmed: {error}") from None
 
 
-def _refuse_to_displace(path: Path, weights: Items, team: Team) -> None:
-    if not (names := not_finite(weights, team)):
+def _refuse_to_displace(path: Path, weights: Items, participants: Participants) -> None:
+    if not (names := not_finite(weights, participants)):
         return
 
     def were_finite() -> list[str]:
         try:
-            earlier = load(path, team=Team(team.doing)) if path.exists() else None
+            earlier = load(path, participants=Participants(participants.activity)) if path.exists() else None
         except ValueError:  # it is no good checkpoint
             earlier = None
         if earlier is None:
             return []
         own = {name: earlier.get(name, earlier.get(f"{name}@{LAUNCH.rank}", "")) for name in names}
-        return sorted(names - not_finite(own, Team(team.doing)))
+        return sorted(names - not_finite(own, Participants(participants.activity)))
 
-    if spoiled := [name for theirs in team.each(were_finite) for name in theirs]:
+    if spoiled := [name for theirs in participants.each(were_finite) for name in theirs]:
         raise ValueError(f"'{spoiled[0]}' is no longer finite. To keep such values, give a new name")
 
 
@@ -129,7 +129,9 @@ def _write_whole(path: Path | None, format: str, items: Items) -> None:
                 shard.read((range(0),) * tensors[name].ndim)
 
 
-def load(path: Path, needs_crc: bool = False, team: Team | None = None) -> dict[str, Tensor | str]:
+def load(
+    path: Path, needs_crc: bool = False, participants: Participants | None = None
+) -> dict[str, Tensor | str]:
     path = path.parent if path.name == manifest.NAME else path
     if not path.exists():  # MindSpore adds ".ckpt" to a name that lacks it, and its scripts count on that
         other = path.with_suffix("") if path.suffix == ".ckpt" else Path(f"{path}.ckpt")
@@ -144,4 +146,4 @@ def load(path: Path, needs_crc: bool = False, team: Team | None = None) -> dict[
         return ckpt.read(path, needs_crc)
     if not path.exists():
         raise ValueError(f"there is no checkpoint {path}")
-    return sharded.read(path, team or team_for("began to load a checkpoint", {}))
+    return sharded.read(path, participants or participants_for("began to load a checkpoint", {}))

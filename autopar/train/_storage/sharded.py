@@ -21,7 +21,7 @@ from ...engine.ir.types import Region, TensorType, region_shape
 from ...engine.runtime.shards import Shard, split_shard
 from . import files, manifest
 from .manifest import Entry, File, Manifest
-from .team import Team
+from .participants import Participants
 
 _SMALL_BYTES = 1024
 """Rank 0 writes what is no larger, so that counters and notes are its own."""
@@ -43,22 +43,26 @@ def _entry(value: Value, loads: list[int]) -> Entry:
     return Entry(value.dtype.name, [[0, *(span.stop for span in column)] for column in spans], writers)
 
 
-def _dealt(items: Mapping[str, Tensor | str], team: Team) -> tuple[dict[str, Entry], dict[str, Value]]:
+def _dealt(
+    items: Mapping[str, Tensor | str], participants: Participants
+) -> tuple[dict[str, Entry], dict[str, Value]]:
     """Where everything goes, and the tensors of which this rank writes a block."""
-    entries, values, loads, own = {}, {}, [0] * team.size, {}
+    entries, values, loads, own = {}, {}, [0] * participants.size, {}
     for name, item in items.items():
         value = constant(np.frombuffer(item.encode(), np.uint8)) if isinstance(item, str) else peek(item)
-        if team.size > 1 and is_per_rank(item):
-            name = f"{name}@{team.rank}"
-            own[name] = value.dtype.name, [[0, size] for size in value.shape], [team.rank], True
+        if participants.size > 1 and is_per_rank(item):
+            name = f"{name}@{participants.rank}"
+            own[name] = value.dtype.name, [[0, size] for size in value.shape], [participants.rank], True
         elif isinstance(item, str):
             entries[name] = Entry(manifest.TEXT, [[0, value.type.size]], [0])
         else:
             entries[name] = _entry(value, loads)
         values[name] = value
-    for theirs in team.all_gather_object(own):
+    for theirs in participants.all_gather_object(own):
         entries |= {name: Entry(*fields) for name, fields in theirs.items()}
-    return entries, {name: value for name, value in values.items() if team.rank in entries[name].files}
+    return entries, {
+        name: value for name, value in values.items() if participants.rank in entries[name].files
+    }
 
 
 def is_per_rank(item: Tensor | str) -> bool:
@@ -77,8 +81,8 @@ def _shard_chunks(values: Mapping[str, Value]) -> Iterator[bytes | memoryview]:
     return files.safetensors_chunks(types, block)
 
 
-def write(folder: Path, items: Mapping[str, Tensor | str], team: Team) -> None:
-    entries, mine = _dealt(items, team)
+def write(folder: Path, items: Mapping[str, Tensor | str], participants: Participants) -> None:
+    entries, mine = _dealt(items, participants)
 
     def prepare() -> tuple[str, str]:
         tag = files.new_tag()
@@ -89,21 +93,23 @@ def write(folder: Path, items: Mapping[str, Tensor | str], team: Team) -> None:
         (draft := files.new_draft(folder, tag)).mkdir()
         return tag, str(draft)
 
-    tag, where = team.first(prepare)
-    place, names = Path(where), [f"shard-{tag}-{rank}.safetensors" for rank in range(team.size)]
+    tag, where = participants.first(prepare)
+    place, names = Path(where), [f"shard-{tag}-{rank}.safetensors" for rank in range(participants.size)]
 
     def write_own() -> tuple[int, int]:
         if not place.is_dir():
             raise OSError("not every rank sees its folder. Save to a file system that all hosts share")
-        return files.write_file(place / names[team.rank], _shard_chunks(mine))
+        return files.write_file(place / names[participants.rank], _shard_chunks(mine))
 
     try:
-        written = [File(name, *facts) for name, facts in zip(names, team.each(write_own), strict=True)]
-        contents = Manifest(manifest.FORMAT, manifest.VERSION, team.size, written, entries)
-        team.first(lambda: _commit(place, folder, contents))
+        written = [
+            File(name, *facts) for name, facts in zip(names, participants.each(write_own), strict=True)
+        ]
+        contents = Manifest(manifest.FORMAT, manifest.VERSION, participants.size, written, entries)
+        participants.first(lambda: _commit(place, folder, contents))
     except Exception:  # not an interruption, after which rank 0 might yet list this rank's file
-        if names[team.rank] not in listed(folder):
-            files.discard(place / names[team.rank])
+        if names[participants.rank] not in listed(folder):
+            files.discard(place / names[participants.rank])
         if place != folder:
             files.discard(place)
         raise
@@ -160,9 +166,10 @@ def _open_shard(folder: Path, file: File, is_checked: bool) -> dict[str, np.ndar
     return map_safetensors(path, check if is_checked else None)
 
 
-def _assembled(folder: Path, contents: Manifest, team: Team) -> dict[str, Tensor | str]:
+def _assembled(folder: Path, contents: Manifest, participants: Participants) -> dict[str, Tensor | str]:
     shards = [
-        _open_shard(folder, file, place % team.size == team.rank) for place, file in enumerate(contents.files)
+        _open_shard(folder, file, place % participants.size == participants.rank)
+        for place, file in enumerate(contents.files)
     ]
     if unlisted := {name for shard in shards for name in shard} - contents.tensors.keys():
         raise ValueError(f"{folder / manifest.NAME} is damaged: it lacks {min(unlisted)!r}")
@@ -185,20 +192,20 @@ def _assembled(folder: Path, contents: Manifest, team: Team) -> dict[str, Tensor
     return items
 
 
-def read(folder: Path, team: Team) -> dict[str, Tensor | str]:
-    """Every file's checksum is tested, each by one rank of the team. The tensors stay on the disk."""
+def read(folder: Path, participants: Participants) -> dict[str, Tensor | str]:
+    """Every file's checksum is tested, each by one rank of the participants. The tensors stay on the disk."""
     items: dict[str, Tensor | str] = {}
 
     def load() -> list[int]:
         while True:
             contents = manifest.read(folder)
             try:
-                items.update(_assembled(folder, contents, team))
+                items.update(_assembled(folder, contents, participants))
                 return [file.crc32 for file in contents.files]
             except (OSError, ValueError):
                 if manifest.read(folder) == contents:  # if not, a save has just replaced it
                     raise
 
-    if len(set(map(tuple, team.each(load)))) > 1:
+    if len(set(map(tuple, participants.each(load)))) > 1:
         raise ValueError("the ranks found different checkpoints. Each must load the same folder.")
     return items

@@ -14,7 +14,7 @@ from autopar import Parameter, Tensor, dataset, nn, ops
 from autopar.cli.training.checkpointer import Checkpointer, CheckpointError, saved_steps
 from autopar.common import _private_copy
 from autopar.common.stored import map_safetensors
-from autopar.train._storage.team import Team
+from autopar.train._storage.participants import Participants
 
 ROOT = Path(sys.argv[1])
 HERE = ROOT / f"by-{RANKS}"
@@ -50,7 +50,7 @@ def same(got, expected):
 
 
 def barrier():
-    Team("waits", RANKS).all_gather_object(None)
+    Participants("waits", RANKS).all_gather_object(None)
 
 
 def check_each_rank_writes_its_part_and_nothing_is_gathered():
@@ -213,7 +213,7 @@ def check_the_ranks_of_a_host_share_one_copy_of_a_large_file():
     with mock.patch.multiple(_private_copy, _SHARED_BYTES=0, _TIMESTAMP_SECONDS=0):
         loaded = autopar.load_checkpoint(file)
     (copy,) = {word for word in Path("/proc/self/maps").read_text().split() if "autopar-loaded" in word}
-    assert Team("compares", RANKS).all_gather_object(copy) == [copy] * RANKS
+    assert Participants("compares", RANKS).all_gather_object(copy) == [copy] * RANKS
     file.write_bytes(b"")
     same(loaded["a"], ar(5))
     del loaded

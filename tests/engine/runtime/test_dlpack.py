@@ -40,6 +40,13 @@ def test_a_parameters_memory_is_the_one_that_is_trained(backend):
     assert theirs.tolist() == [4, 8]
 
 
+def test_reading_a_result_leaves_it_in_its_memory(backend):
+    result = autopar.jit(lambda x: x + 1)(ops.ones(3, autopar.bfloat16))
+    before = torch.from_dlpack(result)
+    assert result.tolist() == autopar.from_dlpack(result).tolist() == [2, 2, 2]
+    assert torch.from_dlpack(result).data_ptr() == before.data_ptr()
+
+
 def test_numpy_takes_any_tensor_on_the_host():
     x = Tensor(np.arange(6).reshape(2, 3))
     for tensor in (x, x[:, ::-1], ops.broadcast_to(x[0], (2, 3))):

@@ -241,7 +241,7 @@ class CpuExecutable(Executable):
             body: CpuExecutable(lower(body), self._bind_collective, self._target)
             for body in control.bodies.values()
         }
-        return functools.partial(control.steer, lambda body, operands: bodies[body].run(operands, ()))
+        return functools.partial(control.interpret, lambda body, operands: bodies[body].run(operands, ()))
 
 
 def _bytes(count: int) -> np.ndarray:

@@ -43,10 +43,10 @@ def host_call(
         device.synchronize()  # as reading the next condition would, but under the watchdog
         return results
 
-    def steer(*operands: torch.Tensor) -> Sequence[torch.Tensor]:
+    def interpret(*operands: torch.Tensor) -> Sequence[torch.Tensor]:
         assert isinstance(primitive, ControlFlow)
         device.synchronize()
-        results = primitive.steer(run_body, *operands)
+        results = primitive.interpret(run_body, *operands)
         return [result.clone(memory_format=torch.contiguous_format) for result in results]
 
     def reference_kernel(*operands: torch.Tensor) -> Sequence[torch.Tensor]:
@@ -59,5 +59,5 @@ def host_call(
         case Receive():
             return receive
         case ControlFlow():
-            return steer
+            return interpret
     return reference_kernel

@@ -16,6 +16,7 @@ from pathlib import Path
 from typing import Any, NamedTuple, NoReturn
 
 from ...ir.origin import is_library_file
+from ...util import disk_cache
 from .hang_detection import TIMEOUT, Status, blocking_ranks, by_rank, deadlocked, name_ranks, say
 
 _TICK_SECONDS = 0.25
@@ -27,6 +28,8 @@ _NOTICE_SECONDS = 300
 _QUESTION, _ANSWER = 110, 111
 
 _INSTALLED = ("<frozen", *(sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib")))
+_GENERATED = ("<eval_with_key", str(disk_cache.directory() / "inductor"))
+"""How the paths begin of the Python code that FX and Inductor write."""
 
 _PACKAGE = Path(__file__).parents[3]
 _TERMINATING = tuple(
@@ -219,6 +222,6 @@ def _location_of(thread: int) -> tuple[str, bool]:
         for frame, line in traceback.walk_stack(top):
             file = frame.f_code.co_filename
             will_end |= file.startswith(_TERMINATING)
-            if not is_library_file(file) and not file.startswith(_INSTALLED):
+            if not is_library_file(file) and not file.startswith(_INSTALLED + _GENERATED):
                 return f" at {file}:{line}", will_end
     return "", will_end

@@ -39,11 +39,11 @@ class ControlFlow(Opaque):
 
     foldable = False
 
-    steer: ClassVar[Callable[..., Sequence[Any]]]
+    interpret: ClassVar[Callable[..., Sequence[Any]]]
     """`(run: RunGraph, *arrays)`: runs the bodies through `run`, and returns the results."""
 
     def evaluate(self, *operands: np.ndarray) -> tuple[np.ndarray, ...]:
-        return tuple(self.steer(evaluate, *operands))
+        return tuple(self.interpret(evaluate, *operands))
 
     @property
     def has_effects(self) -> bool:
@@ -66,7 +66,7 @@ class Branch(ControlFlow):
     def infer(self, *operands: TensorType) -> tuple[TensorType, ...]:
         return tuple(value.type for value in self.then.outputs)
 
-    def steer(self, run: RunGraph, condition: Any, *operands: Any) -> Sequence[Any]:
+    def interpret(self, run: RunGraph, condition: Any, *operands: Any) -> Sequence[Any]:
         return run(self.then if condition else self.otherwise, operands)
 
     def pull_back(self, backward: Backward) -> Cotangents:
@@ -116,7 +116,7 @@ class Loop(ControlFlow):
     def infer(self, *operands: TensorType) -> tuple[TensorType, ...]:
         return operands[: len(self.body.outputs)]
 
-    def steer(self, run: RunGraph, *operands: Any) -> Sequence[Any]:
+    def interpret(self, run: RunGraph, *operands: Any) -> Sequence[Any]:
         return _run_trips(self, run, operands, lambda trip: None)
 
     def pull_back(self, backward: Backward) -> Cotangents:
@@ -213,7 +213,7 @@ class LoopGradient(ControlFlow):
     def infer(self, *operands: TensorType) -> tuple[TensorType, ...]:
         return operands[len(operands) - len(self.step.outputs) :]
 
-    def steer(self, run: RunGraph, *operands: Any) -> Sequence[Any]:
+    def interpret(self, run: RunGraph, *operands: Any) -> Sequence[Any]:
         carried, fixed, extra, cotangents = self._groups(operands)
         saved: list[tuple[RowWindows, list[Any]]] = []
         _run_trips(self, run, [*carried, *fixed], saved.append)

@@ -10,8 +10,8 @@ from ...engine.distributed.world import join
 
 
 @dataclass(frozen=True)
-class Team:
-    doing: str
+class Participants:
+    activity: str
     """What to say of these ranks if others turn out to be doing something else."""
     size: int = 1
     """All of the job's ranks, or this one alone."""
@@ -22,7 +22,7 @@ class Team:
 
     def all_gather_object(self, detail: Any) -> list[Any]:
         """Every rank's `detail`, by way of JSON."""
-        return join().all_gather_object(self.doing, detail) if self.size > 1 else [detail]
+        return join().all_gather_object(self.activity, detail) if self.size > 1 else [detail]
 
     def each(self, work: Callable[[], Any]) -> list[Any]:
         """What `work` gives on each rank. Its OSError or ValueError on any rank is one on all."""

@@ -21,7 +21,7 @@ CASES = [
     Case(
         "normal",
         lambda mean, spread: ops.normal((6, 1), mean, spread),
-        [normal(4), uniform(1, 2)],
+        [normal(4), uniform(1, 2, 1)],
         None,
         tolerance=1e-4,
     ),

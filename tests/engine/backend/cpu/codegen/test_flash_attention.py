@@ -150,6 +150,19 @@ def test_skipping_hides_no_nan_or_infinity(mask):
         check(step, [*clean[:3], np.tile(kept, (2, 1, 1, 1)), clean[4]], tolerance=3e-3)
 
 
+def test_blocks_are_skipped_though_rows_may_see_nothing():
+    inputs = inputs_for(100, 100)
+    inputs[3] = ~inputs[3]  # padding on the left
+
+    def function(q, k, v, kept):
+        return ops.scaled_dot_product_attention(q, k, v, kept, is_causal=True)
+
+    step = compiled(with_gradients(function), inputs)
+    kernels = [AttentionGenerator(KernelFrame(call.kernel), AVX2) for call in attention_kernels(step)]
+    assert [kernel.masked.may_exist for kernel in kernels] == [True, True]
+    check(step, inputs)
+
+
 def test_a_score_may_outweigh_a_finite_mask():
     q, k, v, kept, _ = inputs_for()
     q[..., 0], k[..., 99, 0], kept[..., 10:] = 300, 300, False

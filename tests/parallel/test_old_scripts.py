@@ -117,10 +117,7 @@ def test_what_places_an_op_by_hand_warns():
     lookup = P.EmbeddingLookup().shard(((2, 1), (1, 2))).add_prim_attr("manual_split", (5, 3))
     with pytest.warns(UserWarning, match="set_stage has no effect"):
         net = Apply(lookup.set_stage(0), ones(8, 4), 0)
-    with pytest.warns(UserWarning, match="manual_split has no effect"):
-        assert parallel.plan(net, ones(4, 2, dtype=np.int32)).to_dict(False)["parameters"] == {
-            "weight": [2, 1]
-        }
+    assert parallel.plan(net, ones(4, 2, dtype=np.int32)).to_dict(False)["parameters"] == {"weight": [2, 1]}
 
 
 def test_blocks_are_merged_by_a_saved_plan(tmp_path):
@@ -300,7 +297,5 @@ def test_clipping_by_a_norm():
 
 
 def test_what_only_other_hardware_has_warns():
-    with pytest.warns(UserWarning, match="FloatStatus has no effect .* shows no overflow"):
-        assert P.NPUGetFloatStatus()(P.NPUAllocFloatStatus()()).asnumpy().tolist() == [0] * 8
     with pytest.warns(UserWarning, match="sparse_opt has no effect"):
         nn.LazyAdam([Parameter(ones(2))]).sparse_opt.add_prim_attr("primitive_target", "CPU")

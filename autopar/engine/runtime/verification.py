@@ -18,6 +18,7 @@ from ..distributed.world import join
 from ..ir.graph import Graph, Node, Value
 from ..ir.primitives.composite import Composite
 from ..ir.primitives.elementwise import Cast, Elementwise
+from ..ir.primitives.reduction import Reduce
 from ..ir.types import FLOAT32, is_float, region_slices
 from ..passes.loop_phases import unrolled
 from ..sharding.sharding import Sharding
@@ -138,6 +139,13 @@ def _references(
             moved = [array.astype(np.float64) if array.dtype == FLOAT32 else array for array in moved]
         both = node.primitive.results(*plain), node.primitive.results(*moved)
         for value, exact, perturbed in zip(node.outputs, *both, strict=True):
+            if (
+                isinstance(node.primitive, Reduce)
+                and node.primitive.combine == "sum"
+                and value.dtype == FLOAT32
+            ):
+                # Both references add in float64. A float32 total is rounded at the size of terms that later cancel.
+                perturbed = perturbed + node.primitive.evaluate(np.abs(moved[0])) * _epsilon(FLOAT32) / 4
             if is_float(value.dtype) and (most := _perturbation(node, value.dtype)):
                 share = noise.uniform(-most, most, value.shape)
                 share = (share + np.copysign(most, share)) / 2  # never near zero, even for a scalar

@@ -55,7 +55,7 @@ def partition(plan: ShardingPlan, rank: int, first_rank: int = 0, orders: AxisOr
 class Partitioner:
     """The SPMD partitioner: records one rank's share of each event of an SPMD graph.
 
-    The forward pass keeps partial sums of float16 in float32, since one may overflow where the whole doesn't.
+    It keeps partial sums of float16 in float32, since one may overflow where the whole doesn't.
     """
 
     def __init__(
@@ -103,7 +103,7 @@ class Partitioner:
         if not any(each.sharding.partial and each.value.dtype == FLOAT16 for each in event.results):
             return False
         if isinstance(event.node.primitive, Contract | Convolution | Scatter):
-            return not event.node.tags.backward
+            return True
         is_wide = any(self.shards[each].dtype != each.value.dtype for each in event.operands)
         return is_wide and isinstance(event.node.primitive, Elementwise | Rearrangement)
 

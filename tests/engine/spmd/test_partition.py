@@ -3,6 +3,7 @@
 import itertools
 import json
 import random
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -59,6 +60,14 @@ def test_partial_sums_of_float16_do_not_overflow(seed):
     operands = [x, np.ones(6, np.float16)]
     plan = random_plan(graph_of(sums, *operands), random.Random(seed))
     assert_computes(plan, operands, [np.float16([[1], [1]]), np.float16([[-1], [-1]])])
+
+
+@pytest.mark.parametrize("seed", range(12))
+def test_partial_sums_of_float16_gradients_do_not_overflow(seed):
+    operands = [np.float16([6e4, 6e4, 1, -6e4, -6e4, 0]), np.ones(6, np.float16)]
+    graph = graph_of(lambda x, d_out: [contract("k,k->", x, d_out)], *operands)
+    nodes = tuple(replace(node, tags=replace(node.tags, backward=True)) for node in graph.nodes)
+    assert_computes(random_plan(replace(graph, nodes=nodes), random.Random(seed)), operands, [np.float16(1)])
 
 
 def convolutions(x):

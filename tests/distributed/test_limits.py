@@ -8,7 +8,7 @@ import pytest
 
 import autopar
 from autopar import context, nn
-from autopar.engine.distributed.resources import own_memory
+from autopar.engine.distributed.resources import memory_for, own_memory
 from tests.mpi import run_ranks
 
 OVER_2_GIB = """
@@ -69,6 +69,12 @@ assert sys.getallocatedblocks() - objects < 1000
 @pytest.mark.skipif(own_memory() < 8 << 30, reason="it takes 4 GiB of memory")
 def test_an_all_reduce_of_just_over_2_gib():
     run_ranks(2, OVER_2_GIB)
+
+
+def test_each_rank_has_a_ulimit_of_its_own(monkeypatch):
+    host = memory_for(1)
+    monkeypatch.setattr("autopar.engine.distributed.resources._left_by_ulimit", lambda: [1000])
+    assert memory_for(3) == 3000 and host <= memory_for(1 << 40) < 1000 << 40
 
 
 def test_memory_is_flat_over_10_000_steps():

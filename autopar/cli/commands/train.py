@@ -11,7 +11,7 @@ from typing import BinaryIO
 
 from msgspec.structs import replace
 
-from ...engine.distributed.resources import own_memory
+from ...engine.distributed.resources import memory_for
 from ...engine.util.formatting import size_text
 from ...models.pretrained import COMPANIONS, locate
 from ..config import JobConfig, as_toml, load_without_devices, require_same_training
@@ -67,10 +67,11 @@ def _require_trainable(job: JobConfig, hosts: Hosts, device: str) -> None:
     if job.model.vocabulary < Bytes.size:
         raise CommandError(f"model.vocabulary: training reads bytes, so it should be at least {Bytes.size}")
     ranks_here = max(hosts.values()) if hosts else job.parallel.ranks
-    if (for_tokens := batch_bytes(job) * ranks_here) > own_memory():
+    memory = memory_for(ranks_here)
+    if (for_tokens := batch_bytes(job) * ranks_here) > memory:
         raise CommandError(
             f"train.batch = {job.train.batch} rows of model.context = {job.model.context} are too many: their "
-            f"tokens alone take {size_text(for_tokens)}, and there is {size_text(own_memory())} of memory. Lower one."
+            f"tokens alone take {size_text(for_tokens)}, and there is {size_text(memory)} of memory. Lower one."
         )
     model, _, step = build(job)
     if job.model.pretrained:
@@ -80,7 +81,7 @@ def _require_trainable(job: JobConfig, hosts: Hosts, device: str) -> None:
                 f"{folder}: the tokenizer has {size} tokens, but the model {model.tokens.vocab_size}"
             )
     needed = sum(tensor.nbytes for tensor in step.get_parameters())
-    available = own_memory() * max(1, len(hosts))
+    available = memory * max(1, len(hosts))
     if needed > available and reason and device != "gpu":  # On GPUs, the ranks' planner will say.
         raise CommandError(
             f"this model is too large to train here: its weights and optimizer state alone take {size_text(needed)}, "

@@ -19,8 +19,13 @@ _MPICH_SHARED_BYTES = 5 << 20
 @functools.cache
 def own_memory() -> int:
     """This rank's memory in bytes: an even share of the host's or the cgroup's, within its `ulimit`."""
+    return memory_for(LAUNCH.on_this_host) // LAUNCH.on_this_host
+
+
+def memory_for(ranks: int) -> int:
+    """The memory in bytes of so many ranks on this host. They share the cgroup's, but each has its own `ulimit`."""
     host = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
-    return min([min([host, *memory_limits()]) // LAUNCH.on_this_host, *_left_by_ulimit()])
+    return min([host, *memory_limits(), *(left * ranks for left in _left_by_ulimit())])
 
 
 def _left_by_ulimit() -> Iterator[int]:

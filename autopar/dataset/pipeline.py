@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import functools
 import itertools
+import random as python_random
 import warnings
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from enum import Enum, auto
@@ -56,21 +57,28 @@ def joins_rows() -> bool:
     return LAUNCH.ranks > 1 and context._options().devices > 1 and not context.get_context("precompile_only")
 
 
+def _is_replica() -> bool:
+    return LAUNCH.ranks > 1 and context._options().is_replica
+
+
 def _usual_tail() -> Tail:
+    if not (joins_rows() or _is_replica()):
+        return Tail.REPEATED
     # With slice counts, the ranks' inputs must have one shape.
-    return (
-        Tail.REPEATED
-        if not joins_rows()
-        else Tail.DROPPED
-        if context._options().input_slices
-        else Tail.PADDED
-    )
+    return Tail.DROPPED if context._options().input_slices else Tail.PADDED
 
 
 def _swap_generator(new: np.random.BitGenerator) -> np.random.BitGenerator:
     """Put `new` behind the functions of `numpy.random`, and return the one that was there."""
     old = np.random.get_bit_generator()  # type: ignore[attr-defined]
     np.random.set_bit_generator(new)  # type: ignore[attr-defined]
+    return old
+
+
+def _swap_state(new: tuple[Any, ...]) -> tuple[Any, ...]:
+    """Give Python's `random` the state `new`, and return the one that it had."""
+    old = python_random.getstate()
+    python_random.setstate(new)
     return old
 
 
@@ -88,14 +96,18 @@ class Pass(NamedTuple):
         """The user's `function`, with random numbers of the shard's own: after `set_seed`, all ranks' are alike."""
         if source.total == 1:
             return function
-        own = np.random.MT19937([config.get_seed(), *self.key, stage, source.number, source.total])
+        seed = [config.get_seed(), *self.key, stage, source.number, source.total]
+        own, own_state = np.random.MT19937(seed), python_random.Random(str(seed)).getstate()
 
         def call(item: Any) -> Row:
+            nonlocal own_state
             usual, token = _swap_generator(own), dataset_shard.set(source.number)
+            usual_state = _swap_state(own_state)
             try:
                 return function(item)
             finally:
                 _swap_generator(usual)
+                own_state = _swap_state(usual_state)
                 dataset_shard.reset(token)
 
         return call
@@ -144,7 +156,10 @@ class Dataset:
         self._batch_size: int = parent._batch_size if parent else 1
         self._repeat_count: int = parent._repeat_count if parent else 1
         self._shard: Shard = parent._shard if parent else Shard()
-        self._passes = 0
+        self._source: Dataset = parent._source if parent else self
+        self._unused_pass = 0
+        """Of a source: where a new stage starts, so that a pipeline that is built each epoch is shuffled anew."""
+        self._passes = self._source._unused_pass
 
     @property
     def _passes(self) -> int:
@@ -294,12 +309,20 @@ class Dataset:
             origin = Rows(shard.number, shard.total, number if shard.is_shuffled else 0)
         for count, row in enumerate(self._rows(Pass((number,), _usual_tail()))):
             self._is_spent |= count > 0 and number == self._passes
+            if count == 1:
+                self._source._unused_pass = number + 1
             if isinstance(row, Padding):
+                if _is_replica():  # its own mean of no rows would be NaN
+                    raise ValueError(
+                        f"shard {shard.number} of {shard.total} is one row short, and has none for a batch that "
+                        "other ranks have. In data_parallel, batch with drop_remainder=True or with another size, "
+                        "or give 'num_samples'."
+                    )
                 row = tuple(column[:0] if column.ndim else column for column in row)
             if origin:
                 latest_rows[:] = row
             yield row if as_arrays else tuple(_tensor(column, origin) for column in row)
-        self._passes = max(self._passes, number + 1)
+        self._passes = self._source._unused_pass = max(self._passes, number + 1)
 
     def create_tuple_iterator(
         self,

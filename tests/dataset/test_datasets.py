@@ -1,5 +1,7 @@
 import gzip
 import itertools
+import random
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -120,6 +122,29 @@ def test_a_source_may_reuse_its_buffer():
             yield (buffer,)
 
     assert values(ds.GeneratorDataset(rows, "x").batch(2)) == [[[0], [1]]]
+
+
+def test_a_pipeline_that_is_built_each_epoch_is_shuffled_anew():
+    source, kept = numbers(12, shuffle=True), numbers(12, shuffle=True).batch(2)
+    epochs = [values(source.batch(2)) for _ in range(3)]
+    assert epochs == [values(kept) for _ in range(3)] and epochs[0] != epochs[1] != epochs[2]
+
+
+def test_each_shard_draws_its_own_numbers_from_pythons_random():
+    before = random.getstate()
+    shards = [numbers(4, num_shards=2, shard_id=i).map(lambda _: random.random()) for i in (0, 1, 0)]
+    first, second, again = map(values, shards)
+    assert len({*first, *second}) == 4 and first == again and random.getstate() == before
+
+
+def test_a_replica_with_a_short_shard_repeats_no_row(monkeypatch):
+    monkeypatch.setattr("autopar.dataset.pipeline.LAUNCH", SimpleNamespace(ranks=2))
+    autopar.set_auto_parallel_context(parallel_mode="data_parallel")
+    long, short = (numbers(7, num_shards=2, shard_id=i) for i in range(2))
+    assert [values(shard.batch(2)) for shard in (long, short)] == [[[0, 2], [4, 6]], [[1, 3], [5]]]
+    assert [values(shard.batch(2, True)) for shard in (long, short)] == [[[0, 2]], [[1, 3]]]
+    with pytest.raises(ValueError, match="drop_remainder=True"):
+        values(short.batch(3))
 
 
 def test_an_iterator_makes_its_number_of_passes():

@@ -48,11 +48,12 @@ autopar.set_auto_parallel_context(full_batch=True)
 model.train(1, NumpySlicesDataset((x, y), shuffle=False).batch(12))
 check(slice(0, 12), slice(12, 13))
 
-# Replicas get equal shards, the short ones filled up from the first rows.
+# A replica can't take a batch of no rows, so the last row is dropped.
 autopar.set_auto_parallel_context(parallel_mode="data_parallel", full_batch=False, gradients_mean=True)
 net, w = nn.Dense(3, 1, "zeros", has_bias=False), np.zeros((3, 1))
+data = NumpySlicesDataset((x, y), shuffle=False, num_shards=ranks, shard_id=rank).batch(6 // ranks, True)
 autopar.Model(net, nn.MSELoss(), nn.SGD(net.trainable_params(), 0.1)).train(1, data)
-check(slice(0, 6), slice(6, 12), [12, *range(ranks - 1)])
+check(slice(0, 6), slice(6, 12))
 print("ok")
 """
 

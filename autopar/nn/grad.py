@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from typing import Any
 
-from ..ops import functional
+from ..ops import gradients
 from .cell import Cell
 
 __all__ = ["Jvp", "Vjp"]
@@ -22,7 +22,7 @@ class Jvp(Cell):
             raise TypeError(
                 "For 'Jvp', the last argument should be a tensor for one input, and a tuple for several"
             )
-        return functional.jvp(self.fn, inputs, v)
+        return gradients.jvp(self.fn, inputs, v)
 
 
 class Vjp(Cell):
@@ -33,4 +33,6 @@ class Vjp(Cell):
         self.fn = fn
 
     def construct(self, *args: Any) -> Any:
-        return functional.vjp(self.fn, args[:-1], args[-1])
+        result, pullback = gradients.vjp(self.fn, *gradients.tensors_of("Vjp", "inputs", args[:-1]))
+        found = pullback(gradients.tensors_of("Vjp", "v", args[-1]))
+        return result, found[0] if len(found) == 1 else found

@@ -2,10 +2,10 @@
 
 from .._namespace import publish
 from .function import *
-from .gradients import jvp, stop_gradient, value_and_grad
+from .gradients import jvp, stop_gradient, value_and_grad, vjp
 from .language import *
 from .legacy.arrays import *
-from .legacy.gradients import grad, vjp
+from .legacy.gradients import grad
 from .legacy.maths import *
 
 publish(__name__)

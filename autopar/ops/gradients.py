@@ -29,7 +29,7 @@ Pullback = Callable[[Any], tuple[tuple[Any, ...], Any]]
 
 def linearize(function: Callable[..., Any], inputs: Sequence[Any], weights: Any = ()) -> tuple[Any, Pullback]:
     """Call `function(*inputs)`. Gives its result, and a function from the result's cotangent (None for ones)
-    to the gradients of the inputs and of the weights, nested as those are."""
+    to the gradients of the inputs and of the weights, nested as those are. A frozen weight's is zero."""
     with recording() as tape, ExitStack() as stack:
         # A Parameter stays the same reference, since the function may write to it or reach it another way.
         aliases = {leaf: watch(read(leaf)) for leaf in leaves((inputs, weights), Parameter)}
@@ -39,11 +39,14 @@ def linearize(function: Callable[..., Any], inputs: Sequence[Any], weights: Any 
         by = [read(leaf) for leaf in leaves((watched, weights))]
         result = map_leaves(lambda leaf: wrap(read(leaf)), convert(function)(*watched))
     outputs = list(map(read, leaves(result)))
+    is_frozen = [False] * len(leaves(watched))
+    is_frozen += [isinstance(weight, Parameter) and not weight.requires_grad for weight in leaves(weights)]
 
     def pullback(sens: Any) -> tuple[tuple[Any, ...], Any]:
         with attributed_to(new_call("grad").with_tags(backward=True)):
             found = pull_back(tape, outputs, fit_cotangents(result, sens, "'sens'", fill=1), by)
-            gradients = list(map(wrap, or_zeros(found, by)))
+            kept = [None if frozen else each for each, frozen in zip(found, is_frozen, strict=True)]
+            gradients = list(map(wrap, or_zeros(kept, by)))
         return with_leaves((watched, weights), gradients)
 
     return result, pullback

@@ -124,3 +124,7 @@ REFUSED = {
 def test_bad_arguments_are_refused_at_their_line(error, call):
     with pytest.raises(error, match=f"test_arguments.py:{call.__code__.co_firstlineno}: For '"):
         call()
+
+
+def test_the_third_argument_of_top_k_is_sorted():
+    assert [x.tolist() for x in ops.top_k(Tensor([1.0, 3.0, 2.0]), 2, True)] == [[3, 2], [1, 2]]

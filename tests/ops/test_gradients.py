@@ -80,11 +80,8 @@ def test_vjp_and_jvp_in_both_spellings():
     v = (Tensor([1.0]), Tensor([10.0]))
     result = ([6], [-1])
     assert plain(autopar.vjp(function, *xy())[1](v)) == ([13], [-8])
-    assert (
-        plain(ops.functional.vjp(function, xy(), v))
-        == plain(nn.Vjp(function)(*xy(), v))
-        == (result, ([13], [-8]))
-    )
+    assert ops.functional.vjp is autopar.vjp
+    assert plain(nn.Vjp(function)(*xy(), v)) == (result, ([13], [-8]))
     assert (
         plain(autopar.jvp(function, xy(), v)) == plain(nn.Jvp(function)(*xy(), v)) == (result, ([23], [-9]))
     )
@@ -92,12 +89,12 @@ def test_vjp_and_jvp_in_both_spellings():
 
 def test_the_old_forms_give_one_input_a_lone_gradient(mode):
     x, v = Tensor([2.0]), Tensor([10.0])
-    assert plain(ops.functional.vjp(ops.square, x, v)) == plain(nn.Vjp(ops.square)(x, v)) == ([4], [40])
+    assert plain(nn.Vjp(ops.square)(x, v)) == ([4], [40])
     assert plain(ops.functional.grad(ops.square, 0, True)(x, v)) == [40]
     assert plain(ops.composite.grad_all(ops.square)(x)) == ([4],)
 
 
-@pytest.mark.parametrize("form", [ops.functional.vjp, ops.functional.jvp])
+@pytest.mark.parametrize("form", [lambda fn, *args: nn.Vjp(fn)(*args), ops.functional.jvp])
 def test_a_point_and_a_direction_are_tensors(form):
     for inputs, v in [(1, Tensor(1.0)), (Tensor(1.0), 1), (Tensor(1.0), None)]:
         with pytest.raises(TypeError, match="should be a Tensor or a tuple"):
@@ -211,3 +208,11 @@ def test_hooks_see_and_replace_gradients_in_pynative_mode(mode):
 def test_a_wrong_sens_gives_both_shapes():
     with pytest.raises(ValueError, match=r"test_gradients.py:\d+: 'sens' has shape \(3,\), but .* \(2,\)"):
         ops.GradOperation(sens_param=True)(ops.sin)(Tensor(np.ones(2)), Tensor(np.ones(3)))
+
+
+def test_a_frozen_weight_has_a_zero_gradient():
+    a, b, x = Parameter(Tensor([2.0])), Parameter(Tensor([3.0])), Tensor([5.0])
+    slopes = autopar.grad(lambda x: a * b * x, 0, [a, b])
+    for trains, expected in [(True, [15]), (False, [0]), (True, [15])]:
+        a.requires_grad = trains
+        assert plain(slopes(x)) == ([6], (expected, [10]))

@@ -86,4 +86,7 @@ def unique(x: Tensor) -> tuple[Tensor, Tensor]:
     return pick(flat, sources), cast(places, int64 if x.dtype is int64 else int32).reshape(x.shape)
 
 
-top_k = topk
+@op
+def top_k(x: Tensor, k: int, sorted: bool = True) -> tuple[Tensor, Tensor]:
+    """`topk` of the largest values along the last axis."""
+    return topk(x, k, sorted=sorted)

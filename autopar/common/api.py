@@ -15,6 +15,7 @@ import numpy as np
 
 from .. import context
 from ..engine.capture.convert import convert
+from ..engine.capture.effects import reached_twice
 from ..engine.capture.errors import FROM_TRACING, CaptureError
 from ..engine.capture.reach import PROGRAMS
 from ..engine.capture.source import is_users_file
@@ -127,6 +128,9 @@ class Compilable:
         try:
             call, inputs = compiled.prepared(arguments, options)
             captured = call.step.captured
+            for tensor in inputs:
+                if tensor._base is not None and tensor._base in captured.written:
+                    raise reached_twice()
             if captured.effects:
                 own = replacing(Tensor, (args, kwargs), np.ndarray)
                 targets = captured.effects.targets(own)

@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import copy
+import sys
+import traceback
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
@@ -10,6 +12,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from .. import context
+from ..engine.capture.source import is_users_code
 from ..engine.capture.state import Variable, peek, read, write
 from ..engine.capture.trees import leaves, map_leaves
 from ..engine.ir.builder import current_builder, is_tracing
@@ -93,7 +96,8 @@ class Tensor(TensorMethods, Variable):
     def asnumpy(self) -> np.ndarray:
         """The whole tensor, in its own memory. If it is sharded, every rank must call this.
 
-        Of a Parameter that a compiled call has used, it is a read-only copy: write with `set_data`.
+        Of a Parameter that a compiled call has used, it is a read-only copy: write with `set_data`. So is that of a
+        view that isn't contiguous: write with a subscript.
         """
         value = read(self)
         if value.data is None and is_tracing():
@@ -141,8 +145,23 @@ class Tensor(TensorMethods, Variable):
         return np.array(self.asnumpy(), dtype, copy=copy)
 
     def __dlpack__(self, **options: Any) -> Any:
-        """Its memory, for `torch.from_dlpack` and the like. That of a Parameter changes as it is trained."""
-        value = peek(self)
+        """Its memory, for `torch.from_dlpack` and the like.
+
+        A Parameter has lasting memory once a compiled call has used it, and compiled calls update that in place.
+        Until then it is refused, as a view of a Parameter always is, unless the consumer asks for a copy.
+        """
+        value, owner = peek(self), self if self._base is None else self._base
+        if owner._persistent and not (is_updated_in_place(value) or options.get("copy")):
+            callers = (
+                (frame.f_code.co_filename, line)
+                for frame, line in traceback.walk_stack(sys._getframe())
+                if is_users_code(frame.f_code.co_filename, frame.f_globals)  # and not the consumer's
+            )
+            file, line = next(callers, user_line())
+            raise BufferError(
+                f"{file}:{line}: a Parameter's memory can be shared only whole, and once a compiled call has used it. "
+                "Export a copy, as in `weight.value()` or `weight[0].copy()`, and write with `set_data`."
+            )
         return dlpack.exported(constant(self.asnumpy()) if is_tracing() else value).__dlpack__(**options)
 
     def __dlpack_device__(self) -> tuple[int, int]:

@@ -4,6 +4,7 @@ Values are immutable, so views are functionalized: a view is computed again when
 Value, and a write to it is turned into a write of the whole base.
 """
 
+import functools
 import math
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
@@ -12,7 +13,7 @@ import numpy as np
 
 from ..engine.capture.state import Scope, current_scope, peek, read, write
 from ..engine.ir.builder import current_builder, is_tracing
-from ..engine.ir.graph import Value
+from ..engine.ir.graph import Source, Value
 from ..engine.ir.primitives.elementwise import bitwise_and, select
 from ..engine.ir.primitives.shape import broadcast, full, pad, reshape, slice_axis, transpose
 from ..engine.ir.types import BOOL, Shape, TensorType
@@ -25,9 +26,11 @@ Strides = tuple[int, ...]
 class Step(NamedTuple):
     """One rearrangement on the way from a base to its view, and its inverse."""
 
-    take: Callable[[Value], Value]
-    put: Callable[[Value, Value], Value]
+    take: Callable[..., Value]
+    put: Callable[..., Value]
     """`(whole, part)`: the whole, with `part` in place of what `take` gives."""
+    indices: tuple[Tensor, ...] = ()
+    """The last arguments of both."""
 
 
 class View(Tensor):
@@ -47,17 +50,23 @@ class View(Tensor):
             self._base, self._steps, self._source = of._base, (*of._steps, step), of._source
         else:
             self._base, self._steps, self._source = of, (step,), whole
-        self._strides, self._derived = strides, step.take(whole)
+        self._strides, self._derived = strides, step.take(whole, *step.indices)
+
+    def _viewer(self) -> tuple[Callable[..., Tensor], list[Tensor]]:
+        indices = [index for step in self._steps for index in step.indices]
+        return functools.partial(_view_again, self._steps, self._strides), indices
 
     @property
     def _value(self) -> Value:
+        if self._source is self._base._value and _is_fixed_on_device(self._source) and not is_tracing():
+            return self._derived
         source = read(self._base)
         if _has_ended(source) and source.data is None:
             return self._derived  # only its type is of use
         if source is not self._source or _has_ended(self._derived):
             value = source
             for step in self._steps:
-                value = step.take(value)
+                value = step.take(value, *step.indices)
             self._source, self._derived = source, value
         return self._derived
 
@@ -65,9 +74,9 @@ class View(Tensor):
     def _value(self, value: Value) -> None:
         wholes = [read(self._base)]
         for step in self._steps[:-1]:
-            wholes.append(step.take(wholes[-1]))
+            wholes.append(step.take(wholes[-1], *step.indices))
         for step, whole in zip(reversed(self._steps), reversed(wholes), strict=True):
-            value = step.put(whole, value)
+            value = step.put(whole, value, *step.indices)
         write(self._base, value)
 
     @property
@@ -96,15 +105,33 @@ class View(Tensor):
     def _array(self, value: Value) -> np.ndarray:
         whole = peek(self._base)
         if isinstance(whole.data, np.ndarray) and current_builder() is None:
-            if not whole.data.flags.writeable:
+            if not whole.data.flags.writeable or (is_contiguous(self) and not whole.data.flags.c_contiguous):
                 self._base._array(whole)
             self._source = None  # the base may have been given other memory
             value = read(self)
         array = np.require(value.read(), requirements=("C", "W"))
-        return read_only(array) if is_updated_in_place(whole) else array
+        is_copy = isinstance(whole.data, np.ndarray) and not np.may_share_memory(array, whole.data)
+        return read_only(array) if (is_copy and array.size) or is_updated_in_place(whole) else array
 
     def __deepcopy__(self, memo: Any) -> Tensor:
         return self.copy()
+
+
+def _view_again(
+    steps: tuple[Step, ...], strides: Strides, of: Tensor, shown: Tensor, *indices: Tensor
+) -> View:
+    """The view that `steps` take of a tensor, which isn't read yet. `shown` has the view's present elements."""
+    view, remaining = object.__new__(View), iter(indices)
+    steps = tuple(step._replace(indices=tuple(next(remaining) for _ in step.indices)) for step in steps)
+    view._base, view._steps = (of._base, (*of._steps, *steps)) if isinstance(of, View) else (of, steps)
+    whole = peek(view._base)
+    view._source = whole if _is_fixed_on_device(whole) else None
+    view._strides, view._derived = strides, peek(shown)
+    return view
+
+
+def _is_fixed_on_device(value: Value) -> bool:
+    return isinstance(value.data, Source) and value.data.is_on_device and not value.data.mutable
 
 
 def _has_ended(value: Value) -> bool:

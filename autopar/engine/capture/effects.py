@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 
 from ..ir.graph import Value
-from .errors import refusal
+from .errors import CaptureError, refusal
 from .locations import Location, tensors_held_by
 from .state import Variable, peek, write
 from .trees import children, containers, inputs_of, leaves, rebuild
@@ -55,9 +55,28 @@ class Alias:
 
 
 @dataclass(frozen=True)
+class SharedResult:
+    """A result that shares its elements: a tensor from outside, or a view of one or of another result."""
+
+    output: int
+    base: Callable[[Outputs, Any], Variable]
+    """From the outputs and the arguments to the tensor that has the elements."""
+    view: Callable[..., Variable] | None = None
+    indices: Sequence[int] = ()
+    """The places among the outputs of the view's tensor indices."""
+
+    def tensor(self, outputs: Outputs, arguments: Any) -> Variable:
+        base = self.base(outputs, arguments)
+        if self.view is None:
+            return base
+        return self.view(base, outputs[self.output], *(outputs[place] for place in self.indices))
+
+
+@dataclass(frozen=True)
 class Effects:
     stores: Sequence[Store]
     aliases: Sequence[Alias]
+    shared: Sequence[SharedResult]
     held: Sequence[Held]
     others: Sequence[Variable]
     """The other tensors from outside that the graph reads: its constants and its state."""
@@ -69,14 +88,12 @@ class Effects:
             given[alias.source] if isinstance(alias.source, int) else alias.source.find()
             for alias in self.aliases
         ]
+        if not any(alias.is_written for alias in self.aliases):
+            return targets
         read = Counter(map(_owner, (*given, *(held.find() for held in self.held), *self.others)))
         for alias, target in zip(self.aliases, targets, strict=True):
             if alias.is_written and read[_owner(target)] > 1:
-                raise refusal(
-                    "this call writes to a tensor that it also reaches in another way, which a graph can't follow. "
-                    "Pass a copy.",
-                    runs_op_by_op=True,
-                )
+                raise reached_twice()
         return targets
 
     def carry_out(
@@ -90,6 +107,9 @@ class Effects:
                 write(target, own_part(value, peek(target)) if own_part and is_passed else value)
             if peek(target).type == peek(outputs[alias.output]).type:
                 outputs[alias.output] = target
+        # On several ranks, reading a view would gather its base, which one rank can't do alone.
+        for result in self.shared if own_part is None else ():
+            outputs[result.output] = result.tensor(outputs, arguments)
         passed = list(containers(arguments))
         for store in self.stores:
             location = store.location
@@ -97,6 +117,13 @@ class Effects:
                 location = copy.copy(location)
                 location.holder = passed[store.argument]
             location.set(store.template(outputs))
+
+
+def reached_twice() -> CaptureError:
+    return refusal(
+        "this call writes to a tensor that it also reaches in another way, which a graph can't follow. Pass a copy.",
+        runs_op_by_op=True,
+    )
 
 
 def template_of(

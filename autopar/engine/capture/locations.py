@@ -6,6 +6,7 @@ second, and afterwards be joined or rejected: a list that grew would be silently
 
 import functools
 import random
+import sys
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from types import BuiltinMethodType, CellType, CodeType, FunctionType, MethodType, ModuleType, SimpleNamespace
@@ -227,13 +228,42 @@ class ArrayCopy(Location):
     def can_change(array: Any) -> bool:
         while isinstance(array, np.ndarray) and not array.flags.writeable:
             array = array.base
-        return isinstance(array, np.ndarray)
+        return isinstance(array, np.ndarray) or type(array).__name__ == "PyCapsule"  # from DLPack
 
     def get(self) -> bytes:
         return self.holder.tobytes()
 
     def set(self, content: bytes) -> None:
         self.holder[...] = np.frombuffer(content, self.holder.dtype).reshape(self.holder.shape)
+
+    def inside(self) -> Iterable[tuple[str, Any]]:
+        return ()
+
+
+class TorchCopy(Location):
+    """The elements of a PyTorch tensor."""
+
+    can_join = False
+
+    @staticmethod
+    def fits(item: Any) -> bool:
+        torch: Any = sys.modules.get("torch")
+        return (
+            isinstance(item, getattr(torch, "Tensor", ()))
+            and item.layout == torch.strided
+            and not item.is_meta
+        )
+
+    def get(self) -> Any:
+        return self.holder.detach().clone()
+
+    def set(self, content: Any) -> None:
+        self.holder.detach().copy_(content)
+
+    def same(self, before: Any, after: Any) -> bool:
+        if (before.shape, before.dtype, before.device) != (after.shape, after.dtype, after.device):
+            return False
+        return before.equal(after) or bool(((before == after) | (before.isnan() & after.isnan())).all())
 
     def inside(self) -> Iterable[tuple[str, Any]]:
         return ()

@@ -36,6 +36,7 @@ from .locations import (
     Namespace,
     RandomState,
     SetItems,
+    TorchCopy,
     cells_of,
 )
 from .names import WHOLE, names_in, names_in_methods
@@ -294,7 +295,7 @@ def _contents_of(item: Any, name: str) -> Location | None:
             return ArrayItems(item, name)
         case ContextVar():
             return ContextValue(item, name)
-    return None
+    return TorchCopy(item, name) if TorchCopy.fits(item) else None
 
 
 def _is_library(kind: type) -> bool:

@@ -50,6 +50,10 @@ class Variable:
         """A new, plain tensor of the API's."""
         return Variable(value)
 
+    def _viewer(self) -> tuple[Callable[..., Any], list[Any]]:
+        """For a view: a function `(base, copy of the view, *indices)` that takes it again, and its indices."""
+        raise NotImplementedError
+
     def _printed(self) -> str:
         """The text that a graph prints for it."""
         return str(self._value.read())

@@ -6,7 +6,7 @@ there as the graph's state, and the function is called again to tell a change th
 
 import functools
 import warnings
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass, field
 from typing import Any
@@ -18,7 +18,18 @@ from ..ir.graph import Graph, Value
 from ..ir.origin import user_line
 from ..ir.types import FLOAT32, FLOAT64, TensorType
 from .changes import Change, Unadvanced, changes_since, first_change, restore
-from .effects import Alias, Effects, Held, OwnPart, Store, Template, held_in, template_of
+from .effects import (
+    Alias,
+    Effects,
+    Held,
+    Outputs,
+    OwnPart,
+    SharedResult,
+    Store,
+    Template,
+    held_in,
+    template_of,
+)
 from .errors import FROM_TRACING, explaining_lost_variables, refusal
 from .guards import Guards
 from .impure import DRAWS
@@ -56,6 +67,8 @@ class Captured:
     guards: Guards
     held: Sequence[Held]
     effects: Effects | None
+    written: frozenset[Variable]
+    """Those of the variables that the graph may change."""
 
     def is_current(self) -> bool:
         """Whether all that tracing read from outside the arguments is unchanged. If so, loads the held tensors."""
@@ -146,9 +159,11 @@ class _Trace:
             stores = [self._store(change, passed, existing) for change in changes]
             stored = {id(tensor) for change in changes for tensor in leaves(change.new)}
             aliases = self._aliases(stored)
+            shared = list(self._shared(leaves(returned)))
             outputs, variables = list(map(read, self.outputs)), tuple(self.scope.state)
             state = list(self.scope.state.values())
             graph = self.builder.finish(inputs, outputs, state, list(map(read, variables)))
+            written = frozenset(each for each in variables if read(each) is not self.scope.state[each])
             observers = dict(self.scope.guards)
             self._require_settling(changes)
         for each in held:
@@ -168,6 +183,7 @@ class _Trace:
         guarded |= {array: array.get() for array in arrays if ArrayCopy.can_change(array.holder)}
         if self.scope.constant_draw:
             observers["draws"] = self.scope.asks_for_graph
+        effects = Effects(stores, aliases, shared, held, [*constants, *variables])
         return Captured(
             with_rows_concatenated(graph),
             variables,
@@ -175,7 +191,8 @@ class _Trace:
             self.outputs[0]._like(Value(outputs[0].type))._like if outputs else Variable,
             Guards(guarded, self.exempt, list(observers.values())),
             held,
-            Effects(stores, aliases, held, [*constants, *variables]) if stores or aliases else None,
+            effects if stores or aliases or shared else None,
+            written,
         )
 
     def _call(self) -> Any:
@@ -298,6 +315,30 @@ class _Trace:
                 assert place is not None
                 found.append(Alias(place, source, is_written))
         return found
+
+    def _shared(self, results: Sequence[Variable]) -> Iterator[SharedResult]:
+        for result in dict.fromkeys(results):
+            place = self._places[id(result)]
+            if result._base is None:
+                if result in self.sources or not self._made(result):
+                    yield SharedResult(place, self._finder(result))
+            elif (base := result._base) in self.sources or not self._made(base) or id(base) in self._places:
+                view, indices = result._viewer()
+                start = len(self.outputs)
+                self.outputs += indices
+                yield SharedResult(place, self._finder(base), view, range(start, len(self.outputs)))
+
+    def _finder(self, tensor: Variable) -> Callable[[Outputs, Any], Variable]:
+        """How to find, after a run, what an output or a tensor from outside stands for."""
+        source, _ = self.sources.get(tensor, (None, None))
+        if isinstance(source, int):
+            return lambda outputs, arguments: inputs_of(arguments)[source]
+        if isinstance(source, Held):
+            return lambda outputs, arguments: source.find()
+        if self._made(tensor):
+            place = self._places[id(tensor)]
+            return lambda outputs, arguments: outputs[place]
+        return lambda outputs, arguments: tensor
 
     def _require_settling(self, first: list[Change]) -> None:
         """Refuse a function that would need another graph at every call."""

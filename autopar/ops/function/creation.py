@@ -6,7 +6,10 @@ from collections.abc import Sequence
 import numpy as np
 
 from ...common.dtype import Type, as_numpy, float32, float64, int32, int64
-from ...common.tensor import Tensor
+from ...common.tensor import Tensor, wrap
+from ...engine.capture.state import peek
+from ...engine.ir.builder import current_builder
+from ...engine.ir.graph import Value
 from ...engine.ir.primitives import creation, shape
 from .._base import Operand, as_tensor, int_of, ints_of, known, lift, op, promote
 from .elementwise import cast, where
@@ -45,7 +48,15 @@ def ones(size: int | Sequence[int], dtype: Type | None = None) -> Tensor:
 @op
 def full_like(x: Operand, fill_value: Operand, dtype: Type | None = None) -> Tensor:
     x = as_tensor(x)
-    return full(x.shape, fill_value, dtype or x.dtype)
+    filled = full(x.shape, fill_value, dtype or x.dtype)
+    if current_builder() is not None or not x.ndim:
+        return filled
+    # It is a rank's rows, or global, if x is. Peeking at a view of a global tensor would gather that.
+    is_global = peek(x if x._base is None else x._base).is_global
+    value, rows = peek(filled), None if is_global else peek(x).rows
+    if not (is_global or rows):
+        return filled
+    return wrap(Value(value.type, value.data, is_global=is_global, rows=rows))
 
 
 @op

@@ -34,6 +34,10 @@ class _Subscript:
     place: int
     """Where the arrays' own axes stand in the result."""
 
+    def at(self, indices: tuple[Tensor, ...]) -> "_Subscript":
+        """The same, with other arrays."""
+        return _Subscript(self.box, self.shape, dict(zip(self.arrays, indices, strict=True)), self.place)
+
     def cut(self, x: Tensor) -> Tensor:
         return boxed(x, self.box, self.shape)
 
@@ -157,8 +161,9 @@ def getitem(x: Tensor, index: Any) -> Tensor:
         return subscript.picked(box)
     # A tensor without dimensions counts as an int, since it may stand for one in a compiled loop.
     step = Step(
-        lambda whole: read(subscript.picked(wrap(whole))),
-        lambda whole, part: read(subscript.replaced(wrap(whole), wrap(part))),
+        lambda whole, *indices: read(subscript.at(indices).picked(wrap(whole))),
+        lambda whole, part, *indices: read(subscript.at(indices).replaced(wrap(whole), wrap(part))),
+        tuple(subscript.arrays.values()),
     )
     strides = (stride for axis, stride in enumerate(strides_of(box)) if axis not in subscript.arrays)
     return View(box, step, tuple(strides))

@@ -56,3 +56,22 @@ def test_numpy_takes_any_tensor_on_the_host():
 def test_what_is_no_array_is_refused():
     with pytest.raises(TypeError, match="give an array that has __dlpack__, but got list"):
         autopar.from_dlpack([1, 2])
+
+
+def test_a_parameter_without_lasting_memory_is_refused():
+    weight = Parameter(Tensor([1.0, 2.0]))
+    for tensor in (weight, weight[:1]):
+        with pytest.raises(BufferError, match=r"test_dlpack.py:\d+: .*set_data"):
+            torch.from_dlpack(tensor)
+    assert torch.from_dlpack(weight.value()).tolist() == [1, 2]
+
+
+def test_a_graph_sees_a_change_to_foreign_memory():
+    theirs, held = torch.ones(2), torch.ones(2)
+    ours = autopar.from_dlpack(theirs)
+    step = autopar.jit(lambda x: x + ours * 2 + float(held[0]))
+    assert step(ops.zeros(2)).tolist() == [3, 3]
+    theirs += 1
+    assert step(ops.zeros(2)).tolist() == [5, 5]
+    held += 1
+    assert step(ops.zeros(2)).tolist() == [6, 6]

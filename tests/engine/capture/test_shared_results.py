@@ -1,0 +1,69 @@
+"""A compiled call's results and arguments share elements as they do op by op."""
+
+import numpy as np
+import pytest
+
+import autopar
+from autopar import Parameter, Tensor, ops
+from autopar.common.tensor import wrap
+from autopar.engine.capture.state import peek
+from autopar.engine.ir.graph import Rows, Value
+
+
+def square():
+    return Tensor(np.arange(4, dtype=np.float32).reshape(2, 2))
+
+
+@pytest.mark.parametrize(
+    "result",
+    [
+        lambda x, i, weight, held: [x],
+        lambda x, i, weight, held: [x.T[1], x.reshape(4)],
+        lambda x, i, weight, held: [x[i], weight[1 - i]],
+        lambda x, i, weight, held: [weight, weight[1]],
+        lambda x, i, weight, held: [held, held.T],
+        lambda x, i, weight, held: [(y := x * 2)[0], y],
+        lambda x, i, weight, held: [x.copy(), weight * 1],
+    ],
+)
+def test_a_write_to_a_result_lands(result):
+    def outcome(compile):
+        weight, held, seen = Parameter(square()), square(), []
+        call = compile(lambda x, i: result(x, i, weight, held))
+        for i, view in enumerate([lambda x: x, lambda x: x[:]]):
+            results = call(view(x := square()), Tensor(i))
+            for each in results:
+                each[0] += 10
+            x[1] += 100
+            seen += [tensor.tolist() for tensor in (x, weight, held, *results)]
+        return seen
+
+    assert outcome(autopar.jit) == outcome(lambda function: function)
+
+
+def test_a_view_that_is_passed_sees_a_write_to_its_parameter():
+    weight = Parameter(square())
+
+    def step(row):
+        ops.assign(weight, weight + 1)
+        return row * 1
+
+    assert autopar.jit(lambda row: row + weight[0])(weight[1]).tolist() == [2, 4]
+    with pytest.warns(UserWarning, match="also reaches in another way"):
+        assert autopar.jit(step)(weight[1]).tolist() == [3, 4]
+
+
+def test_a_write_through_the_array_of_a_view_lands_or_is_refused():
+    x = square()
+    x[1].asnumpy()[0] = 7
+    with pytest.raises(ValueError, match="read-only"):
+        x.T.asnumpy()[0] = 9
+    assert x.tolist() == [[0, 1], [7, 3]]
+
+
+@pytest.mark.parametrize("like", [ops.ones_like, ops.zeros_like, lambda x: x.fill(2)])
+def test_a_tensor_like_another_is_rows_or_global_if_that_is(like):
+    value, mark = peek(square()), Rows(0, 2, length=2)
+    assert peek(like(wrap(Value(value.type, value.data, rows=mark)))).rows == mark
+    assert peek(like(Parameter(square()))).is_global
+    assert not peek(like(square())).is_global

@@ -52,6 +52,9 @@ class View(Tensor):
             self._base, self._steps, self._source = of, (step,), whole
         self._strides, self._derived = strides, step.take(whole, *step.indices)
 
+    def _is_contiguous(self) -> bool:
+        return is_contiguous(self)
+
     def _viewer(self) -> tuple[Callable[..., Tensor], list[Tensor]]:
         indices = [index for step in self._steps for index in step.indices]
         return functools.partial(_view_again, self._steps, self._strides), indices
@@ -61,7 +64,8 @@ class View(Tensor):
         if self._source is self._base._value and _is_fixed_on_device(self._source) and not is_tracing():
             return self._derived
         source = read(self._base)
-        if _has_ended(source) and source.data is None:
+        indices = (peek(index) for step in self._steps for index in step.indices)
+        if any(_has_ended(value) and value.data is None for value in (source, *indices)):
             return self._derived  # only its type is of use
         if source is not self._source or _has_ended(self._derived):
             value = source

@@ -67,6 +67,8 @@ class SharedResult:
 
     def tensor(self, outputs: Outputs, arguments: Any) -> Variable:
         base = self.base(outputs, arguments)
+        if not base._is_contiguous():  # the trace took it to be, so op by op a reshape may have copied it
+            return outputs[self.output]
         if self.view is None:
             return base
         return self.view(base, outputs[self.output], *(outputs[place] for place in self.indices))

@@ -50,6 +50,9 @@ class Variable:
         """A new, plain tensor of the API's."""
         return Variable(value)
 
+    def _is_contiguous(self) -> bool:
+        return True
+
     def _viewer(self) -> tuple[Callable[..., Any], list[Any]]:
         """For a view: a function `(base, copy of the view, *indices)` that takes it again, and its indices."""
         raise NotImplementedError

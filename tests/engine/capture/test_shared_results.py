@@ -67,3 +67,23 @@ def test_a_tensor_like_another_is_rows_or_global_if_that_is(like):
     assert peek(like(wrap(Value(value.type, value.data, rows=mark)))).rows == mark
     assert peek(like(Parameter(square()))).is_global
     assert not peek(like(square())).is_global
+
+
+@pytest.mark.parametrize("copying", [lambda x: x.reshape(4), lambda x: x.contiguous()])
+def test_what_copies_a_strided_argument_does_so_compiled(copying):
+    x = square()
+    autopar.jit(copying)(x.T)[0] = 9
+    assert x.tolist() == square().tolist()
+
+
+def test_a_row_at_a_tensor_index_leaves_a_branch_or_loop():
+    def rows(x, n):
+        chosen, last, i = x[0], x[0], Tensor(0)
+        if n > 1:
+            chosen = x[n - 1]
+        while i < n:
+            last, i = x[i], i + 1
+        return chosen + 10 * last
+
+    for n in map(Tensor, range(3)):
+        assert autopar.jit(rows)(square(), n).tolist() == rows(square(), n).tolist()

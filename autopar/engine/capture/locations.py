@@ -248,11 +248,8 @@ class TorchCopy(Location):
     @staticmethod
     def fits(item: Any) -> bool:
         torch: Any = sys.modules.get("torch")
-        return (
-            isinstance(item, getattr(torch, "Tensor", ()))
-            and item.layout == torch.strided
-            and not item.is_meta
-        )
+        is_tensor = issubclass(type(item), getattr(torch, "Tensor", ()))
+        return is_tensor and item.layout == torch.strided and not item.is_meta
 
     def get(self) -> Any:
         return self.holder.detach().clone()

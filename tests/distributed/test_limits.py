@@ -1,7 +1,7 @@
 """Large tensors and graphs, long jobs, and little shared memory."""
 
-import itertools
 import subprocess
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -9,6 +9,7 @@ import pytest
 import autopar
 from autopar import context, nn
 from autopar.engine.distributed.resources import memory_for, own_memory
+from autopar.engine.ir import builder
 from tests.mpi import run_ranks
 
 OVER_2_GIB = """
@@ -98,12 +99,12 @@ def test_a_thousand_layers_are_planned_and_lowered():
 
 def test_a_long_loop_is_refused_from_its_first_trips_unless_it_may_break(monkeypatch):
     monkeypatch.setattr("autopar.engine.capture.control._EXTRAPOLATION_NODES", 10)
-    trips = itertools.count()
+    monkeypatch.setattr(builder, "check_node_limit", nodes := mock.Mock(wraps=builder.check_node_limit))
 
     @autopar.jit
     def counted(x):
         for _ in range(10**6):
-            x = x + next(trips)
+            x = x + 1
         return x
 
     @autopar.jit
@@ -116,7 +117,7 @@ def test_a_long_loop_is_refused_from_its_first_trips_unless_it_may_break(monkeyp
 
     with pytest.raises(RuntimeError, match=r"test_limits.py:\d+: a graph may have at most 500,000"):
         counted(np.ones(2))
-    assert next(trips) < 200
+    assert 0 < nodes.call_count < 400
     assert float(broken_off(np.zeros(()))) == 200
 
 

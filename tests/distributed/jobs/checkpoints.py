@@ -113,7 +113,7 @@ def check_a_rank_saves_to_a_file_of_its_own_if_it_names_one():
     same(autopar.load_checkpoint(HERE / f"rank-{RANK}" / "net.ckpt")["weight"], step.weights[0])
     if RANKS > 1:
         with raises(ValueError, "each must name the same"):
-            autopar.save_checkpoint(step, HERE / f"rank-{RANK}" / "net")
+            autopar.save_checkpoint(step, HERE / f"rank-{RANK}" / "folder")
         with raises(ValueError, "different things"):
             autopar.save_checkpoint({f"w{RANK}": Tensor(1.0)}, HERE / "differs")
 

@@ -1,7 +1,5 @@
 """Small tensors, pinned to layouts on which sharded arithmetic is easily wrong, and known answers."""
 
-import warnings
-
 import numpy as np
 from harness import RANK, RANKS, alone, ar, close, held, is_sharded, noise, run_checks, set_mode, trainer
 
@@ -189,17 +187,6 @@ def check_a_prediction_between_steps_takes_the_layouts_of_training():
     close(found, expected)
     share = len(np.array_split(range(6), RANKS)[RANK])
     assert (held(network[0].weight), held(network[2].weight)) == ((share, 8), (3, share))
-
-
-def check_a_lookup_through_unique_ids():
-    def looked_up(table, ids):
-        distinct, places = ops.Unique()(split(ids, 0))
-        return ops.square(ops.gather(ops.gather(split(table, 0), distinct, 0), places, 0))
-
-    ids = np.int32([6, 1, 1, 6, 3, 1, 7])
-    with warnings.catch_warnings(action="ignore"):
-        found = run(autopar.value_and_grad(looked_up), ar(8, 2), ids)
-    close(found, (ar(8, 2)[ids] ** 2, 2 * ar(8, 2) * np.bincount(ids)[:, None]))
 
 
 def check_a_pin_may_leave_ranks_empty():

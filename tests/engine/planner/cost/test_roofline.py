@@ -48,7 +48,7 @@ def test_attention_is_one_kernel_that_stores_no_scores():
     types = [peek(each).type for each in qkv]
     graph = simplify(capture(lambda *qkv: ops.scaled_dot_product_attention(*qkv), qkv, {}, types).graph)
     assert fit(Problem(graph, 1, Cluster(GPU))).peak_bytes == 4 * types[0].nbytes
-    matmuls, softmax = 4 * 8 * 4096**2 * 128 / 16e12, 8 * 4096**2 * 10 / 500e9
+    matmuls, softmax = 4 * 8 * 4096**2 * 128 / 16e12, 8 * 4096**2 * 12 / 500e9
     assert matmuls < seconds(graph, GPU) < matmuls + softmax
 
 

@@ -47,5 +47,6 @@ def test_it_is_refused_where_the_graph_has_to_be_sharded():
 
 def test_unique_is_refused_in_a_graph_of_the_automatic_modes():
     context.set_auto_parallel_context(parallel_mode="auto_parallel")
+    assert autopar.parallel.plan(lambda x: ops.unique(x), Tensor([5, 5, 7]))
     with pytest.raises(RuntimeError, match="the result's shape depends"):
         autopar.jit(lambda x: ops.unique(x))(Tensor([5, 5, 7]))

@@ -2,11 +2,12 @@
 
 import numpy as np
 
+from ... import context
 from ...common.dtype import int32, int64
 from ...common.tensor import Tensor
 from ...engine.ir.primitives.reduction import Argsort
 from ...engine.ir.types import ShapeError
-from .._base import Operand, axis_of, int_of, known, lift, one_of, op, promote
+from .._base import Operand, axis_of, has_data, int_of, known, lift, one_of, op, promote, refuse_when_run
 from .array import ravel
 from .creation import zeros
 from .elementwise import cast, where
@@ -78,12 +79,15 @@ def unique(x: Tensor) -> tuple[Tensor, Tensor]:
     """The distinct elements in order of first appearance, and each element's place among them.
 
     How many there are depends on the data, so a function that uses it runs op by op, and a graph of the automatic
-    modes refuses it.
+    modes can be planned but not run.
     """
-    flat = ravel(x)
+    flat, index_type = ravel(x), int64 if x.dtype is int64 else int32
+    if context._tensors_are_global() and not has_data(x):
+        refuse_when_run("the result's shape depends on a tensor's values. Call Unique outside the graph.")
+        return flat, cast(x, index_type)  # of the largest shapes
     _, first, inverse = np.unique(known(flat), return_index=True, return_inverse=True)
     sources, places = Tensor(np.sort(first)), Tensor(np.argsort(np.argsort(first))[inverse])
-    return pick(flat, sources), cast(places, int64 if x.dtype is int64 else int32).reshape(x.shape)
+    return pick(flat, sources), cast(places, index_type).reshape(x.shape)
 
 
 @op

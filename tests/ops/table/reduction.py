@@ -101,6 +101,12 @@ CASES = [
     Case("Sort", ops.Sort(1), [X], lambda x: ordered(x, 1, False)),
     Case("Sort ties", ops.Sort(descending=True), [TIED], lambda x: ordered(x, 1, True)),
     Case("TopK", lambda x: ops.TopK()(x, 2), [X], lambda x: [y[..., :2] for y in ordered(x, 2, True)]),
+    Case(
+        "top_k",
+        lambda x: ops.top_k(x, 3),
+        [MATRIX],
+        lambda x: (-np.sort(-x)[:, :3], np.int32(np.argsort(-x)[:, :3])),
+    ),
     Case("topk unsorted", lambda x: ops.topk(x, 3, sorted=False), [MATRIX], in_place),
     Case(
         "topk smallest",

@@ -83,7 +83,7 @@ def test_memory_is_flat_over_10_000_steps():
 
 
 def test_collectives_go_through_mpi_in_chunks_where_shared_memory_is_short():
-    mount = "mount -t tmpfs -o size=10500k tmpfs /dev/shm"
+    mount = "mount -t tmpfs -o size=10m tmpfs /dev/shm"
     if subprocess.run(f"unshare --mount {mount}", shell=True, capture_output=True).returncode:
         pytest.skip("can't make a mount namespace")
     run_ranks(2, IN_PIECES, prefix=["unshare", "--mount", "sh", "-c", f'{mount} && exec "$@"', "sh"])

@@ -39,7 +39,10 @@ def _left_by_ulimit() -> Iterator[int]:
 def why_no_shared_memory(folder: str = "/dev/shm") -> str | None:
     """None if this host has room for MPICH, which crashes on touching a page that it can't have."""
     needed = _MPICH_SHARED_BYTES * LAUNCH.on_this_host
-    if not os.path.isdir(folder) or not (usage := shutil.disk_usage(folder)).total or usage.free >= needed:
+    if not os.path.isdir(folder) or not (usage := shutil.disk_usage(folder)).total:
+        return None
+    # The ranks that started first have already taken up to a quarter of theirs.
+    if usage.total >= needed and usage.free >= needed * 3 // 4:
         return None
     return (
         f"the {LAUNCH.on_this_host} ranks on this host need {needed >> 20} MiB of {folder}, but {usage.free >> 20} "

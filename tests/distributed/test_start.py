@@ -79,7 +79,7 @@ def test_processes_that_cannot_find_each_other_do_not_start(monkeypatch, variabl
 def test_too_little_shared_memory_is_named():
     script = """
     import shutil
-    usage = shutil.disk_usage("/dev/shm")._replace(free=9 << 20)
+    usage = shutil.disk_usage("/dev/shm")._replace(free=7 << 20)
     shutil.disk_usage = lambda folder: usage
     from autopar.communication import init
     init()

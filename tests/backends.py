@@ -10,8 +10,11 @@ from autopar.engine.options import DeviceChoice
 from autopar.engine.spmd.outline import outline
 
 ON_GPU = bool(os.environ.get("AUTOPAR_TEST_GPU"))
+EXHAUSTIVE = ON_GPU or bool(os.environ.get("AUTOPAR_TEST_ALL"))
+"""Whether the slowest tests run on PyTorch too. Each rank takes seconds to import it, and Inductor far longer."""
 
 BACKENDS = ["cpu", "torch"]
+SLOW_BACKENDS = BACKENDS if EXHAUSTIVE else ["cpu"]
 _TORCH = {"AUTOPAR_BACKEND": "gpu" if ON_GPU else "torch"}
 ENVIRONMENTS = {
     "cpu": {"AUTOPAR_BACKEND": "cpu"},

@@ -9,6 +9,7 @@ from pathlib import Path
 
 import pytest
 
+from tests.backends import SLOW_BACKENDS
 from tests.cli.helpers import start, wait_until
 from tests.mpi import run_ranks
 
@@ -61,6 +62,7 @@ def failure(tmp_path):
 
 
 @pytest.mark.parametrize("mode", ["auto_parallel", "data_parallel"])
+@pytest.mark.parametrize("backend", SLOW_BACKENDS, indirect=True)
 def test_one_rank_has_an_extra_batch(failure, mode, backend):
     messages = failure(f"""
         init()
@@ -73,6 +75,7 @@ def test_one_rank_has_an_extra_batch(failure, mode, backend):
     assert "rank 1 finished" in messages
 
 
+@pytest.mark.parametrize("backend", SLOW_BACKENDS, indirect=True)
 def test_exception_on_one_rank(failure, backend):
     messages = failure("""
         step, x = start()
@@ -159,6 +162,7 @@ def test_error_inside_a_step_cannot_be_swallowed(failure, backend):
     """)
 
 
+@pytest.mark.parametrize("backend", SLOW_BACKENDS, indirect=True)
 def test_one_rank_reads_a_sharded_parameter(failure, backend):
     messages = failure("""
         start()
@@ -230,6 +234,7 @@ def test_communication_ops_that_dont_match(failure, body, expected):
     assert expected in failure(f"{start}\n{body}  # here\n", ranks=3)
 
 
+@pytest.mark.parametrize("backend", SLOW_BACKENDS, indirect=True)
 def test_a_stuck_rank_and_a_stopped_one_are_named(failure, backend):
     messages = failure(
         """

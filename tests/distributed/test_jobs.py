@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pytest
 
-from tests.backends import ENVIRONMENTS
+from tests.backends import ENVIRONMENTS, EXHAUSTIVE
 from tests.mpi import run_ranks
 
 JOBS = Path(__file__).with_name("jobs")
@@ -29,12 +29,13 @@ RANK_COUNTS = {
 }
 
 
+SLOW_IN_PYTORCH = {"parameters", "own_rows", "pipeline_uses", "same_as_one_rank", "script_api", "steering"}
 # Each rank takes seconds to import PyTorch, so that back end runs a job on one count of ranks.
 RUNS = [
     (job, ranks, backend)
     for job, counts in RANK_COUNTS.items()
     for ranks, backend in [*((count, "cpu") for count in counts), (3 if 3 in counts else counts[0], "torch")]
-    if backend == "cpu" or ranks <= 4
+    if backend == "cpu" or (ranks <= 4 and (EXHAUSTIVE or job not in SLOW_IN_PYTORCH))
 ]
 
 

@@ -1,7 +1,9 @@
 import json
 
 import numpy as np
+import pytest
 
+from tests.backends import SLOW_BACKENDS
 from tests.mpi import run_ranks
 
 JOB = """
@@ -39,6 +41,7 @@ if communication.get_rank() == 0:
 """
 
 
+@pytest.mark.parametrize("backend", SLOW_BACKENDS, indirect=True)
 def test_the_losses_under_a_tight_limit_are_those_without(backend):
     free, tight, least = json.loads(run_ranks(2, JOB).stdout)
     assert least["peak"] < tight["peak"] <= free["peak"] * 4 // 5

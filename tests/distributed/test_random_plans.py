@@ -2,6 +2,7 @@
 
 import pytest
 
+from tests.backends import EXHAUSTIVE
 from tests.mpi import run_ranks
 
 SCRIPT = """
@@ -42,7 +43,9 @@ assert count < 0 or kinds == set(ReshardKind)
 
 
 @pytest.mark.parametrize(
-    ("backend", "count"), [("cpu", 6), ("torch", 15), ("inductor", -1)], indirect=["backend"]
+    ("backend", "count"),
+    [("cpu", 6), ("torch", 6), *[("torch", 60), ("inductor", -3)] * EXHAUSTIVE],
+    indirect=["backend"],
 )
 def test_random_plans_on_four_ranks(backend, count):
     run_ranks(4, SCRIPT, count, timeout=600)

@@ -17,7 +17,7 @@ from autopar.common.api import compile_only
 from autopar.engine.ir.attribution import inside_cell
 from tests.ops.table import all_cases, assert_same, flattened, score
 
-CLUSTER, REPORTS = sys.argv[1:]
+CLUSTER, REPORTS, STRIDE = sys.argv[1:]
 
 
 def pinned(x, end):
@@ -66,7 +66,7 @@ def check(case):
 
 
 reports = {}
-for name, case in all_cases().items():
+for name, case in list(all_cases().items())[:: int(STRIDE)]:
     try:
         reports[name] = check(case)
     except Exception:

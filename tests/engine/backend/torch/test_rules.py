@@ -21,13 +21,13 @@ from autopar.engine.ir.primitives.indexing import Gather, Scatter
 from autopar.engine.ir.primitives.reduction import Argsort, CumulativeSum, reduce
 from autopar.engine.ir.primitives.windows import Convolution, Fold, Unfold, Window
 from autopar.engine.ir.types import BFLOAT16, TensorType, is_float
-from tests.backends import ON_GPU, run_in_torch
+from tests.backends import EXHAUSTIVE, run_in_torch
 
 FLOATS = [*map(np.dtype, ["f2", "f4", "f8"]), BFLOAT16]
 INTEGERS = [np.dtype(f"{kind}{size}") for kind in "iu" for size in (1, 2, 4, 8)]
 DTYPES = [np.dtype(bool), *INTEGERS, *FLOATS]
 # On the CPU, compiling takes seconds for each.
-COMPILED = DTYPES if ON_GPU else [np.dtype("u8"), np.dtype("f4")]
+COMPILED = DTYPES if EXHAUSTIVE else [np.dtype("f4")]
 KINDS = [*(("torch", dtype) for dtype in DTYPES), *(("inductor", dtype) for dtype in COMPILED)]
 by_kind_and_dtype = pytest.mark.parametrize(("kind", "dtype"), KINDS, ids=str)
 

@@ -2,9 +2,10 @@
 
 import math
 
-from ...common.dtype import bool_, float16, float32
+from ...common.dtype import as_numpy, bool_
 from ...common.tensor import Tensor
 from ...engine.ir.primitives.composite import MaskedSoftmax
+from ...engine.ir.types import with_headroom
 from .._base import lift, op
 from ._operands import like
 from .activation import softmax
@@ -27,9 +28,10 @@ def scaled_scores(query: Tensor, key: Tensor, scale: float | None = None) -> Ten
     return matmul(query, key, transpose_b=True) * scale
 
 
-def with_headroom(x: Tensor) -> Tensor:
+def _score_operand(x: Tensor) -> Tensor:
     """Queries or keys in a dtype that holds their scores."""
-    return x.astype(float32) if x.dtype is float16 else x
+    wide = with_headroom(dtype := as_numpy(x.dtype))
+    return x if wide == dtype else x.astype(wide)
 
 
 def masked_softmax(scores: Tensor) -> Tensor:
@@ -52,7 +54,7 @@ def scaled_dot_product_attention(
     A boolean `attn_mask` is True where a query may look, and a float one is added to the scores. A query
     that may look nowhere gets zeros.
     """
-    scores = scaled_scores(with_headroom(query), with_headroom(key), scale)
+    scores = scaled_scores(_score_operand(query), _score_operand(key), scale)
     if is_causal:
         scores = masked(scores, arange(key.shape[-2]) <= expand_dims(arange(query.shape[-2]), 1))
     weights = softmax(scores) if attn_mask is None else masked_softmax(masked(scores, attn_mask))

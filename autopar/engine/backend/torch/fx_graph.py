@@ -12,6 +12,7 @@ from ...ir.primitives.collective import AllToAll, Collective
 from ...ir.primitives.creation import Constant
 from ...ir.primitives.indexing import CheckIndices
 from ...ir.types import TensorType
+from . import collectives  # noqa: F401 (registers its rules)
 from .decompositions import decomposition
 from .dtypes import aten, stored_number, torch_dtype
 from .host_calls import HostCall, runs_on_host

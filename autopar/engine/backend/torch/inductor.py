@@ -12,8 +12,8 @@ from torch._subclasses import FakeTensorMode
 from torch.fx.experimental.symbolic_shapes import ShapeEnv
 
 from ...ir.types import TensorType
+from .collectives import c10d
 from .dtypes import aten, torch_dtype
-from .rules import c10d
 
 _SETTINGS = {
     # Every 16-bit result is rounded, fused or not, as on the CPU back end.

@@ -1,4 +1,4 @@
-"""Lowering rules: each primitive in ATen ops or functional collectives. `decompositions.py` has the others."""
+"""Lowering rules: primitives in ATen ops. `collectives.py` and `decompositions.py` have the others."""
 
 import functools
 import math
@@ -6,13 +6,11 @@ from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, Protocol
 
 import numpy as np
-import torch
 from torch.fx import Proxy
 
 from ...ir.factors import Combine
 from ...ir.graph import Value
 from ...ir.primitive import Primitive
-from ...ir.primitives.collective import AllGather, AllReduce, AllToAll, BroadcastFrom, ReduceScatter
 from ...ir.primitives.contraction import Contract
 from ...ir.primitives.creation import Constant, Iota
 from ...ir.primitives.elementwise import Cast, Elementwise
@@ -24,9 +22,6 @@ from ...ir.primitives.windows import Convolution, Unfold
 from ...ir.types import INT64, TensorType
 from .dtypes import aten, cast, is_integral, sort_key, wide_dtype
 from .elementwise import elementwise
-from .process_groups import group_name
-
-c10d: Any = torch.ops._c10d_functional
 
 
 class Emitter(Protocol):
@@ -290,34 +285,3 @@ def _(primitive: Scatter, context: Context, updates: Proxy, indices: Proxy) -> P
 def _(primitive: CheckIndices, context: Context, indices: Proxy) -> Proxy:
     context.emit.check(primitive, cast(indices, context.result.dtype, INT64))
     return indices
-
-
-@rule.register
-def _(primitive: AllReduce, context: Context, x: Proxy) -> Proxy:
-    return _collective(c10d.all_reduce, primitive.group, x, "sum")
-
-
-@rule.register
-def _(primitive: AllGather, context: Context, x: Proxy) -> Proxy:
-    return _collective(c10d.all_gather_into_tensor, primitive.group, x, len(primitive.group))
-
-
-@rule.register
-def _(primitive: ReduceScatter, context: Context, x: Proxy) -> Proxy:
-    return _collective(c10d.reduce_scatter_tensor, primitive.group, x, "sum", len(primitive.group))
-
-
-@rule.register
-def _(primitive: AllToAll, context: Context, x: Proxy) -> Proxy:
-    return _collective(
-        c10d.all_to_all_single, primitive.group, x, list(primitive.receive), list(primitive.send)
-    )
-
-
-@rule.register
-def _(primitive: BroadcastFrom, context: Context, x: Proxy) -> Proxy:
-    return _collective(c10d.broadcast, primitive.group, x, primitive.group.index(primitive.root))
-
-
-def _collective(start: Any, group: tuple[int, ...], x: Proxy, *arguments: Any) -> Proxy:
-    return c10d.wait_tensor(start(aten.contiguous(x), *arguments, group_name(group)))

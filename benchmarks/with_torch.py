@@ -107,7 +107,7 @@ def _shared(net: nn.Module, workload: Workload, contender: Contender, folder: Pa
             net.to(memory_format=torch.contiguous_format), mesh=mesh, reshard_after_forward=False
         )
     columns, rows = parallel.ColwiseParallel(), parallel.RowwiseParallel()
-    gathered = parallel.ColwiseParallel(output_shardings=Replicate())
+    gathered = parallel.ColwiseParallel(output_layouts=Replicate())
     plans = {
         "fc": {"1": gathered},
         "mlp": {"0": gathered, "2": columns, "4": rows},

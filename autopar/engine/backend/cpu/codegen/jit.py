@@ -20,14 +20,19 @@ from .loops import LoopGenerator
 from .matmul import MatmulGenerator
 from .nesting import choose_nesting
 from .runner import pool_runner_source, runner_source
-from .target import Target
+from .target import Target, host_features
 
 _RUNNER_ARGUMENTS = ctypes.c_void_p, ctypes.c_int64, ctypes.c_void_p
+
+_KERNELS_AN_ENGINE = 1024
+"""LLVM frees machine code only with its whole engine, so after this many kernels a new engine takes over."""
 
 
 class MachineCode(NamedTuple):
     address: int
     scratch_bytes: int
+    engine: llvm.ExecutionEngine
+    """What keeps the code in memory."""
 
 
 def generate(kernel: Kernel, target: Target) -> tuple[LLVMSource, int]:
@@ -47,10 +52,16 @@ def generate(kernel: Kernel, target: Target) -> tuple[LLVMSource, int]:
     return frame.function.finish(), frame.scratch_bytes
 
 
-@functools.cache
 def compile_kernel(kernel: Kernel, target: Target) -> MachineCode:
-    source, scratch_bytes = generate(kernel, target)
-    return MachineCode(load(source), scratch_bytes)
+    loader = _kernel_loader()
+    if (code := loader.kernels.get((kernel, target))) is None:
+        source, scratch_bytes = generate(kernel, target)
+        code = loader.kernels[kernel, target] = MachineCode(
+            loader.address(source), scratch_bytes, loader.engine
+        )
+        if len(loader.kernels) >= _KERNELS_AN_ENGINE:
+            _kernel_loader.cache_clear()
+    return code
 
 
 @functools.cache
@@ -64,8 +75,8 @@ def compile_pool_runner() -> Callable[..., None]:
 
 
 def load(source: LLVMSource) -> int:
-    """Compile and load a function, and return the address of its machine code."""
-    return _loader().address(source)
+    """Compile and load a function for the life of the process, and return its address."""
+    return _lasting_loader().address(source)
 
 
 def object_code(text: str, machine: llvm.TargetMachine) -> bytes:
@@ -81,22 +92,23 @@ def object_code(text: str, machine: llvm.TargetMachine) -> bytes:
 
 
 class _Loader:
-    """Holds all the code of the process. A function's name is the hash of its text and of the CPU."""
+    """An engine, and the functions loaded into it. A function's name is the hash of its text and of the CPU."""
 
     def __init__(self) -> None:
         llvm.initialize_native_target()
         llvm.initialize_native_asmprinter()
         triple, cpu = llvm.get_process_triple(), llvm.get_host_cpu_name()
-        features = llvm.get_host_cpu_features().flatten()
+        features = host_features().flatten()
         self._salt = f"{llvm.llvm_version_info} {triple} {cpu} {features}\n"
         self._machine = llvm.Target.from_triple(triple).create_target_machine(cpu, features, jit=True)
-        self._engine = llvm.create_mcjit_compiler(llvm.parse_assembly(""), self._machine)
+        self.engine = llvm.create_mcjit_compiler(llvm.parse_assembly(""), self._machine)
+        self.kernels: dict[tuple[Kernel, Target], MachineCode] = {}
         self._names: dict[LLVMSource, str] = {}
         self._lock = threading.Lock()
 
     def address(self, source: LLVMSource) -> int:
         with self._lock:
-            return self._engine.get_function_address(self._load(source))
+            return self.engine.get_function_address(self._load(source))
 
     def _load(self, source: LLVMSource) -> str:
         if source not in self._names:
@@ -105,10 +117,10 @@ class _Loader:
                 text = text.replace(f"@callee.{number}.", f"@{self._load(callee)}")
             name = PREFIX + hashlib.sha256((self._salt + text).encode()).hexdigest()[:32]
             code = cached(name, lambda: object_code(text.replace(NAME, f"@{name}"), self._machine))
-            self._engine.add_object_file(llvm.ObjectFileRef.from_data(code))
-            self._engine.finalize_object()
+            self.engine.add_object_file(llvm.ObjectFileRef.from_data(code))
+            self.engine.finalize_object()
             self._names[source] = name
         return self._names[source]
 
 
-_loader = functools.cache(_Loader)
+_kernel_loader, _lasting_loader = functools.cache(_Loader), functools.cache(_Loader)

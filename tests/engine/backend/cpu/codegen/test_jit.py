@@ -1,12 +1,16 @@
+import gc
 import os
 import re
+import weakref
 from concurrent.futures import ThreadPoolExecutor
 
 import llvmlite.binding as llvm
+import numpy as np
 import pytest
 
 from autopar.engine.backend.cpu.codegen import jit
 from autopar.engine.backend.cpu.codegen.target import AVX2, AVX512, NEON
+from autopar.engine.backend.cpu.executable import CpuExecutable
 from autopar.engine.backend.cpu.lowering import lower
 from autopar.engine.ir.builder import trace
 from autopar.engine.ir.primitives.composite import Softmax
@@ -64,6 +68,21 @@ def test_a_full_cache_drops_what_was_used_longest_ago(cache_folder, monkeypatch)
 def test_a_cache_that_cannot_be_written_is_done_without(cache_folder):
     (cache_folder / "kernels").write_text("not a folder")
     assert disk_cache.cached("kernel", lambda: b"code") == b"code"
+
+
+def test_machine_code_lasts_as_long_as_a_program_that_uses_it(monkeypatch):
+    def doubling(size):
+        return CpuExecutable(lower(trace(lambda x: [x + x], [TensorType((size,), FLOAT32)])), None)
+
+    monkeypatch.setattr(jit, "_KERNELS_AN_ENGINE", 1)
+    jit._kernel_loader.cache_clear()
+    engine, first = weakref.ref(jit._kernel_loader().engine), doubling(3)
+    doubling(4)
+    gc.collect()
+    assert first.run([np.arange(3, dtype=np.float32)], [])[0].tolist() == [0, 2, 4]
+    del first
+    gc.collect()
+    assert engine() is None
 
 
 @pytest.mark.parametrize(

@@ -144,7 +144,7 @@ class _Rewriter:
                 return after
             return "".join(after[producer.order.index(axis)] for axis in range(value.ndim))
 
-        direct = Contract(letters(a, matmul.left), letters(b, matmul.right), matmul.result)
+        direct = replace(matmul, left=letters(a, matmul.left), right=letters(b, matmul.right))
         if direct == matmul:
             return None
         return self.one(direct, self.before(a, Transpose), self.before(b, Transpose))

@@ -5,6 +5,7 @@ width. Sums, products and bitwise functions give the same bits either way.
 """
 
 import warnings
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -78,6 +79,11 @@ def cast(x: Proxy, source: np.dtype, target: np.dtype) -> Proxy:
         x = _convert(x, accumulator(source))
         x = _convert(aten.where(x >= 2.0**63, x - 2.0**64, x) if target == UINT64 else x, INT64)
     return _convert(x, target)
+
+
+def matmul(op: Any, operands: Sequence[Proxy], source: np.dtype, target: np.dtype) -> Proxy:
+    """`aten.mm` or `aten.bmm` with a result of `target`."""
+    return op(*(cast(x, source, target) for x in operands))
 
 
 def logical_shift(x: Proxy, count: int) -> Proxy:

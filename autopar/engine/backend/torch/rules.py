@@ -20,7 +20,7 @@ from ...ir.primitives.reduction import Argsort, CumulativeSum, Reduce, neutral
 from ...ir.primitives.shape import Broadcast, Concat, Pad, Reshape, Slice, Transpose
 from ...ir.primitives.windows import Convolution, Unfold
 from ...ir.types import INT64, TensorType
-from .dtypes import aten, cast, is_integral, sort_key, wide_dtype
+from .dtypes import aten, cast, is_integral, matmul, sort_key, wide_dtype
 from .elementwise import elementwise
 
 
@@ -184,9 +184,8 @@ def _(primitive: Contract, context: Context, a: Proxy, b: Proxy) -> Proxy:
         ordered = aten.permute(x, [letters.index(letter) for group in groups for letter in group])
         return aten.reshape(ordered, [math.prod(sizes[letter] for letter in group) for group in groups])
 
-    product = (aten.bmm if batch else aten.mm)(
-        matrices(a, left, rows, summed), matrices(b, right, summed, columns)
-    )
+    pair = matrices(a, left, rows, summed), matrices(b, right, summed, columns)
+    product = matmul(aten.bmm if batch else aten.mm, pair, context.operands[0].dtype, context.result.dtype)
     order = batch + rows + columns
     unfolded = aten.reshape(product, [sizes[letter] for letter in order])
     return aten.permute(unfolded, [order.index(letter) for letter in result])

@@ -1,7 +1,7 @@
 """The two-operand einsum, which expresses every matmul (JAX's `dot_general`)."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -10,6 +10,7 @@ from ..factors import FactorRule
 from ..graph import Value
 from ..primitive import Backward, Cotangents, Primitive
 from ..types import Shape, ShapeError, TensorType, accumulator
+from .elementwise import cast
 
 
 @dataclass(frozen=True)
@@ -19,10 +20,24 @@ class Contract(Primitive):
     left: str
     right: str
     result: str
+    dtype: np.dtype | None = None
+    """float32, for 16-bit operands whose sums aren't rounded (JAX's `preferred_element_type`). None: the operands'."""
 
     @property
     def attributes(self) -> dict[str, Any]:
-        return {"loops": f"{self.left},{self.right}->{self.result}"}
+        loops = {"loops": f"{self.left},{self.right}->{self.result}"}
+        return loops if self.dtype is None else {**loops, "dtype": self.dtype}
+
+    @property
+    def has_sums(self) -> bool:
+        return not set(self.left) <= set(self.result)
+
+    def unrounded(self, a: Value, b: Value) -> Value:
+        """Bind it with a result in the accumulation dtype."""
+        wide = accumulator(a.dtype)
+        if self.has_sums and wide != a.dtype:
+            return replace(self, dtype=wide)(a, b)
+        return self(cast(a, wide), cast(b, wide))
 
     def sizes(self, a: Shape, b: Shape) -> dict[str, int]:
         if (len(a), len(b)) != (len(self.left), len(self.right)):
@@ -38,8 +53,11 @@ class Contract(Primitive):
     def infer(self, a: TensorType, b: TensorType) -> TensorType:
         if a.dtype != b.dtype:
             raise TypeError(f"{a} and {b} can't be multiplied: their dtypes differ")
+        dtype = a.dtype if self.dtype is None else self.dtype
+        if dtype != a.dtype and not (self.has_sums and dtype == accumulator(a.dtype)):
+            raise TypeError(f"a product of {a} and {b} can't be summed in {dtype.name}")
         sizes = self.sizes(a.shape, b.shape)
-        return a.with_shape([sizes[letter] for letter in self.result])
+        return TensorType(tuple(sizes[letter] for letter in self.result), dtype)
 
     def evaluate(self, a: np.ndarray, b: np.ndarray) -> np.ndarray:
         sizes = self.sizes(a.shape, b.shape)
@@ -55,12 +73,14 @@ class Contract(Primitive):
 
         result = matrices(a, self.left, batch, rows, summed) @ matrices(b, self.right, batch, summed, columns)
         order = batch + rows + columns
-        unfolded = result.astype(a.dtype, copy=False).reshape([sizes[letter] for letter in order])
+        rounded = result.astype(a.dtype if self.dtype is None else self.dtype, copy=False)
+        unfolded = rounded.reshape([sizes[letter] for letter in order])
         return unfolded.transpose([order.index(letter) for letter in self.result])
 
     def pull_back(self, backward: Backward) -> Cotangents:
         (a, b), (d_out,) = backward.inputs, backward.cotangents
         assert d_out is not None
+        d_out = cast(d_out, a.dtype)  # so that the backward products are as narrow as this one
         return [
             Contract(self.result, self.right, self.left)(d_out, b) if backward.wanted[0] else None,
             Contract(self.left, self.result, self.right)(a, d_out) if backward.wanted[1] else None,
@@ -75,4 +95,5 @@ class Contract(Primitive):
 
 def contract(equation: str, a: Value, b: Value) -> Value:
     """Bind a Contract, as in `contract("ij,jk->ik", a, b)`."""
-    return Contract(*equation.replace("->", ",").split(","))(a, b)
+    left, right, result = equation.replace("->", ",").split(",")
+    return Contract(left, right, result)(a, b)

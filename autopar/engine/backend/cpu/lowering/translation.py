@@ -121,7 +121,8 @@ class Translator:
             return None
         result = node.outputs[0].type
         wide = _for_sums(result)
-        if wide != result and isinstance(node.primitive, Reduce | Contract | Convolution | Scatter):
+        is_sum = isinstance(node.primitive, Reduce | Contract | Convolution | Scatter)
+        if is_sum and operands[0].dtype != wide.dtype:
             widened = [self.converted(x, accumulator(x.dtype)) for x in operands]
             sums = self._compute(node, widened, wide)
             return sums and self.converted(sums, result.dtype)

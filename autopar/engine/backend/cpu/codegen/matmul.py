@@ -69,8 +69,9 @@ class MatmulGenerator(Epilogue):
             block, following = self._block(number), self._block(number + 1)
             is_last = block.k + block.depth >= tiling.depth
             this_block, next_block = (b.at(x.batch, x.column, x.k) for x in (block, following))
-            columns = b.count(block.column)
-            b.prepare(this_block, columns, block.depth)
+            columns, in_word = b.count(block.column), tiling.packing.terms
+            terms = (tiling.terms - block.k * in_word).at_most(block.depth * in_word)
+            b.prepare(this_block, columns, terms)
 
             with function.loop(self.left.size, tiling.left.part) as band:
                 this_band, rows = a.at(block.batch, band, block.k), a.count(band)
@@ -78,7 +79,7 @@ class MatmulGenerator(Epilogue):
                     band + rows >= self.left.size, a.at(following.batch, function.index(0), following.k)
                 )
                 with function.when(block.column < (1 if tiling.keeps_left else self.right.size)):
-                    a.prepare(this_band, rows, block.depth)
+                    a.prepare(this_band, rows, terms)
 
                 with function.loop(rows, self.rows) as i, function.loop(columns, self.width) as j:
                     row, column = band + i, block.column + j
@@ -133,7 +134,7 @@ class MatmulGenerator(Epilogue):
         fetches = prefetches.per_iteration(tiling.block_depth // K_UNROLL)
         for rows in [self.rows] if self.fills_last_tile else self.each_height(row):
             for vectors in self._each_width(column):
-                routine = multiply_tile(tiling.dtype, rows, vectors, tiling.lanes, self.width, known, fetches)
+                routine = multiply_tile(tiling.packing, rows, vectors, tiling.lanes, self.width, known, fetches)
                 numbers = block.depth, prefetch_count, *strides
                 function.call(
                     routine, "void", *(("ptr", x) for x in pointers), *(("i64", x) for x in numbers)

@@ -4,9 +4,9 @@ from typing import NamedTuple
 
 from .body import KernelFrame
 from .emitter import Index
+from .packing import pack_by_copying, pack_by_transposing, pack_rows
 from .pointers import Pointer
 from .prefetch import Rectangle
-from .tiles import pack_by_copying, pack_by_transposing
 from .tiling import Blocking, Tiling
 
 
@@ -19,6 +19,8 @@ class Panel(NamedTuple):
 
 
 class Operand:
+    """One operand of a matmul. Its methods take positions and extents along K in words."""
+
     def __init__(self, frame: KernelFrame, tiling: Tiling, blocking: Blocking) -> None:
         self._function, self._tiling, self._blocking, self._side = (
             frame.function,
@@ -26,7 +28,9 @@ class Operand:
             blocking,
             blocking.side,
         )
-        self._data = frame.pointer(blocking.side.access, tiling.dtype)
+        self._data = frame.pointer(blocking.side.access, tiling.packing.stored)
+        self._terms = tiling.packing.terms
+        self._keeps_rows = blocking is tiling.left and blocking.side.depth_stride == 1
         # Padded, or all panels would start in the same cache set.
         self._panel_depth = tiling.block_depth + tiling.lanes
         self._panels = frame.scratch(self._panel_depth * blocking.part * blocking.is_packed, tiling.dtype)
@@ -35,7 +39,7 @@ class Operand:
         side = self._side
         strides = [side.access.strides[loop] for loop in self._tiling.batch]
         return self._data + self._function.dot(
-            [*batch, position, k], [*strides, side.stride, side.depth_stride]
+            [*batch, position, k], [*strides, side.stride, side.depth_stride * self._terms]
         )
 
     def count(self, position: Index) -> Index:
@@ -45,24 +49,28 @@ class Operand:
     def lines(self, start: Pointer) -> Rectangle:
         """The memory of the part that starts there."""
         side, tiling = self._side, self._tiling
-        sizes = min(self._blocking.part, side.size), min(tiling.block_depth, tiling.depth)
+        sizes = min(self._blocking.part, side.size), min(tiling.block_depth, tiling.depth) * self._terms
         return Rectangle.of(start, sizes, (side.stride, side.depth_stride))
 
-    def prepare(self, start: Pointer, count: Index, depth: Index) -> None:
-        side, width, lanes = self._side, self._blocking.tile, self._tiling.lanes
+    def prepare(self, start: Pointer, count: Index, terms: Index) -> None:
+        side, width, lanes, packing = self._side, self._blocking.tile, self._tiling.lanes, self._tiling.packing
         if not self._blocking.is_packed:
             return
-        if side.depth_stride == 1 and side.stride != 1:
-            routine = pack_by_transposing(start.dtype, width, lanes)
+        if self._keeps_rows:
+            routine, width = pack_rows(packing, lanes), 1
+        elif side.depth_stride == 1 and side.stride != 1:
+            routine = pack_by_transposing(packing, width, lanes)
         else:
-            routine = pack_by_copying(start.dtype, width, lanes, side.stride == 1)
-        numbers = depth, count, side.depth_stride, side.stride, width * self._panel_depth
+            routine = pack_by_copying(packing, width, lanes, side.stride == 1)
+        numbers = terms, count, side.depth_stride, side.stride, width * self._panel_depth
         self._function.call(
             routine, "void", ("ptr", start), ("ptr", self._panels), *(("i64", x) for x in numbers)
         )
 
     def panel(self, start: Pointer, position: Index) -> Panel:
         """The panel at `position` of the block last prepared, which begins at `start`."""
-        if self._blocking.is_packed:
-            return Panel(self._panels + position * self._panel_depth, 1, self._blocking.tile)
-        return Panel(start + position * self._side.stride, self._side.stride, self._side.depth_stride)
+        side = self._side
+        if not self._blocking.is_packed:
+            return Panel(start + position * side.stride, side.stride // self._terms, side.depth_stride)
+        strides = (self._panel_depth, 1) if self._keeps_rows else (1, self._blocking.tile)
+        return Panel(self._panels + position * self._panel_depth, *strides)

@@ -6,8 +6,10 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from ....ir.types import BFLOAT16
 from ..lowering.kernel import Access, Kernel
 from ..lowering.views import Strides
+from .packing import Packing
 from .target import Target
 
 _PACKED_DEPTHS = (256, 512, 1024)
@@ -73,7 +75,10 @@ class Tiles:
 class Tiling(Tiles):
     """The tiling of a matmul with a single K loop. Either operand may be the left one."""
 
+    packing: Packing
+    terms: int
     depth: int
+    """The length of the K loop in words, as is `block_depth`."""
     block_depth: int
     fetches_blocks: bool
     keeps_left: bool
@@ -99,14 +104,18 @@ def choose_tiling(kernel: Kernel, target: Target) -> Tiling:
 def _tiling(kernel: Kernel, target: Target, left_operand: int, vectors: int, deepest: int) -> Tiling:
     matmul = kernel.matmul
     assert matmul and matmul.depth
-    itemsize, depth = matmul.dtype.itemsize, matmul.depth.size
+    stored = matmul.dtype if matmul.stored is None else matmul.stored
+    packing = Packing(stored, matmul.dtype, 2 if stored == BFLOAT16 and target.multiplies_pairs else 1)
+    itemsize, depth = matmul.dtype.itemsize, math.ceil(matmul.depth.size / packing.terms)
     lanes = target.vector_bytes // itemsize
     left, right = _side(kernel, left_operand, 1), _side(kernel, 1 - left_operand, lanes)
     rows, width = min(most_rows(target, vectors), left.size), vectors * lanes
     band = rows * (_BAND_TILES if abs(left.depth_stride) > 1 else 1)
-    packs_left = abs(left.depth_stride) > _LONG_STRIDE
+    is_narrow = stored != matmul.dtype
+    lies_in_pairs = packing.terms == 2 and left.depth_stride == 1 and not (left.stride | matmul.depth.size) % 2
+    packs_left = abs(left.depth_stride) > (1 if is_narrow else _LONG_STRIDE)
     reuses = _FEW_ROWS // (8 if abs(right.depth_stride) > _LONG_STRIDE else 2)
-    packs_right = right.stride != 1 or right.size % width > 0 or left.size > reuses
+    packs_right = right.stride != 1 or right.size % width > 0 or left.size > reuses or is_narrow
     keeps_left = packs_left and depth <= deepest and left.size * depth * itemsize <= target.block_bytes
 
     def deepest_across(side: MatmulSide, least: int) -> int:
@@ -130,8 +139,10 @@ def _tiling(kernel: Kernel, target: Target, left_operand: int, vectors: int, dee
         matmul.dtype,
         lanes,
         batch=tuple(loop for loop in range(len(kernel.loops)) if loop not in left.loops + right.loops),
-        left=Blocking(left, rows, band, packs_left),
+        left=Blocking(left, rows, band, packs_left or (is_narrow and not lies_in_pairs)),
         right=Blocking(right, width, even_part(right.size, capacity // block_depth, width), packs_right),
+        packing=packing,
+        terms=matmul.depth.size,
         depth=depth,
         block_depth=block_depth,
         fetches_blocks=fetches_blocks,
@@ -220,10 +231,6 @@ def _packing_cycles(blocking: Blocking) -> float:
     """The cycles to pack one element."""
     if not blocking.is_packed:
         return 0
-    return (
-        (0.4 if blocking.tile >= 16 else 1)
-        if blocking.side.stride == 1
-        else 0.6
-        if blocking.side.depth_stride == 1
-        else 2
-    )
+    if blocking.side.stride == 1:
+        return 0.4 if blocking.tile >= 16 else 1
+    return 0.6 if blocking.side.depth_stride == 1 else 2

@@ -41,6 +41,8 @@ class Instruction(NamedTuple):
     literal: bytes = b""
     combine: Combine | None = None
     depth: KLoop | None = None
+    stored: np.dtype | None = None
+    """The dtype of a matmul's operands, which may be narrower than its sums'."""
     table: IndexedRows | None = None
     extent: int = 0
     """How many elements an accumulation must first fill with the identity element."""
@@ -154,7 +156,7 @@ class _KernelBuilder(Instructions):
                 position = self.step("position", INT64, accesses=(Access(-1, self.strides(counting)),))
                 value = self.converted(position, INT64, dtype)
             case "matmul":
-                value = self.step("matmul", dtype, accesses=self.accesses(*views), depth=statement.depth)
+                value = self.step("matmul", dtype, accesses=self.accesses(*views), depth=statement.depth, stored=views[0].dtype)
             case "gather":
                 table = self.accesses(views[0])
                 value = self.step("load", dtype, *operands, accesses=table, table=statement.table)

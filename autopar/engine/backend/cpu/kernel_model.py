@@ -91,7 +91,7 @@ class CpuKernelModel:
         return reordering + together - fused * share
 
     def scratch_bytes(self, node: Node, strategy: Strategy) -> int:
-        if not isinstance(node.primitive, (Attention, *MATMULS)):
+        if not isinstance(node.primitive, Attention | Convolution):
             return 0
         return _scratch_bytes(node.primitive, node.input_types, strategy.inputs)
 
@@ -191,7 +191,7 @@ def _width(type: TensorType) -> float:
 def _scratch_bytes(
     primitive: Primitive, operands: tuple[TensorType, ...], shardings: tuple[Sharding, ...]
 ) -> int:
-    """The float32 copies of a matmul's 16-bit operands or of attention's 16-bit results, and a padded image."""
+    """The float32 copies of a convolution's 16-bit operands or attention's 16-bit results, and a padded image."""
     local = tuple(map(Sharding.local_type, shardings, operands, itertools.repeat(0)))
     tensors = primitive.result_types(*local) if isinstance(primitive, Attention) else local
     widened = sum(each.size for each in tensors if accumulator(each.dtype) != each.dtype)

@@ -134,7 +134,9 @@ class MatmulGenerator(Epilogue):
         fetches = prefetches.per_iteration(tiling.block_depth // K_UNROLL)
         for rows in [self.rows] if self.fills_last_tile else self.each_height(row):
             for vectors in self._each_width(column):
-                routine = multiply_tile(tiling.packing, rows, vectors, tiling.lanes, self.width, known, fetches)
+                routine = multiply_tile(
+                    tiling.packing, rows, vectors, tiling.lanes, self.width, known, fetches
+                )
                 numbers = block.depth, prefetch_count, *strides
                 function.call(
                     routine, "void", *(("ptr", x) for x in pointers), *(("i64", x) for x in numbers)

@@ -53,7 +53,12 @@ class Operand:
         return Rectangle.of(start, sizes, (side.stride, side.depth_stride))
 
     def prepare(self, start: Pointer, count: Index, terms: Index) -> None:
-        side, width, lanes, packing = self._side, self._blocking.tile, self._tiling.lanes, self._tiling.packing
+        side, width, lanes, packing = (
+            self._side,
+            self._blocking.tile,
+            self._tiling.lanes,
+            self._tiling.packing,
+        )
         if not self._blocking.is_packed:
             return
         if self._keeps_rows:

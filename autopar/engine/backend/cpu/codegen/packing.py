@@ -43,7 +43,9 @@ class Packing(NamedTuple):
         terms = source.load(lanes * self.terms, mask=mask)
         if self.terms == 1:
             return terms.to(self.dtype)
-        return Vector(source.function, terms.let(f"bitcast {terms} to <{lanes} x float>").name, self.dtype, lanes)
+        return Vector(
+            source.function, terms.let(f"bitcast {terms} to <{lanes} x float>").name, self.dtype, lanes
+        )
 
     def joined(self, terms: list[Vector]) -> Vector:
         """The words of `self.terms` vectors, one of each term."""

@@ -112,7 +112,9 @@ def _tiling(kernel: Kernel, target: Target, left_operand: int, vectors: int, dee
     rows, width = min(most_rows(target, vectors), left.size), vectors * lanes
     band = rows * (_BAND_TILES if abs(left.depth_stride) > 1 else 1)
     is_narrow = stored != matmul.dtype
-    lies_in_pairs = packing.terms == 2 and left.depth_stride == 1 and not (left.stride | matmul.depth.size) % 2
+    lies_in_pairs = (
+        packing.terms == 2 and left.depth_stride == 1 and not (left.stride | matmul.depth.size) % 2
+    )
     packs_left = abs(left.depth_stride) > (1 if is_narrow else _LONG_STRIDE)
     reuses = _FEW_ROWS // (8 if abs(right.depth_stride) > _LONG_STRIDE else 2)
     packs_right = right.stride != 1 or right.size % width > 0 or left.size > reuses or is_narrow

@@ -19,6 +19,7 @@ from ....ir.graph import constant
 from ....ir.primitives.windows import Convolution
 from ....ir.types import TensorType
 from ..constants import FEW_CHANNELS
+from .matmul import matmul
 from .orders import channels_last, memory_order
 from .statements import KLoop
 from .views import Buffer, View
@@ -172,12 +173,12 @@ def _matmul(
     summed: str,
     result: str,
 ) -> View:
-    """Like `Translator.matmul`, with bounds for some of the K loops."""
+    """Like `matmul`, with bounds for some of the K loops."""
     sizes = {letter: size for x, letters in factors for letter, size in zip(letters, x.shape, strict=True)}
     a, b = (x.along(letters, summed, sizes) for x, letters in factors)
     windows = factors[0][0].along(factors[0][1], [loop for loop in loops if loop not in "go"], sizes)
     if not bounds and not KLoop.over(a, b).outer and len(windows.flattened().shape) == sizes["g"] == 1:
-        return translator.matmul(factors, loops, summed, result)  # a plain GEMM
+        return matmul(translator, factors, loops, summed, result)  # a plain GEMM
     *outer, inner = zip(a.shape, zip(a.strides, b.strides, strict=True), strict=True)
     depth = KLoop(*inner, tuple(outer), tuple(map(summed.index, bounds)))
     wide = [x.along(letters, loops, sizes) for x, letters in (*factors, *bounds.values())]

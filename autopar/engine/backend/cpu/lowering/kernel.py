@@ -156,7 +156,13 @@ class _KernelBuilder(Instructions):
                 position = self.step("position", INT64, accesses=(Access(-1, self.strides(counting)),))
                 value = self.converted(position, INT64, dtype)
             case "matmul":
-                value = self.step("matmul", dtype, accesses=self.accesses(*views), depth=statement.depth, stored=views[0].dtype)
+                value = self.step(
+                    "matmul",
+                    dtype,
+                    accesses=self.accesses(*views),
+                    depth=statement.depth,
+                    stored=views[0].dtype,
+                )
             case "gather":
                 table = self.accesses(views[0])
                 value = self.step("load", dtype, *operands, accesses=table, table=statement.table)

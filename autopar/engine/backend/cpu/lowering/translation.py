@@ -29,8 +29,9 @@ from .attention import has_kernel, result_order
 from .convolution import convolve
 from .indexing import gather, scatter
 from .lazy_concat import LazyConcat
+from .matmul import contract
 from .orders import assembly_order, memory_order, shared_order
-from .statements import KLoop, Operation, PrimitiveCall, Statement, is_generated, is_native
+from .statements import Operation, PrimitiveCall, Statement, is_generated, is_native
 from .views import Buffer, View, contiguous_strides, merge_axes
 
 Tensor = View | LazyConcat
@@ -121,7 +122,10 @@ class Translator:
             return None
         result = node.outputs[0].type
         wide = _for_sums(result)
-        is_sum = isinstance(node.primitive, Reduce | Contract | Convolution | Scatter)
+        if isinstance(node.primitive, Contract) and wide.dtype.kind == "f":
+            sums = contract(self, node.primitive, operands[0], operands[1], node.outputs[0])
+            return self.converted(sums, result.dtype)
+        is_sum = isinstance(node.primitive, Reduce | Convolution | Scatter)
         if is_sum and operands[0].dtype != wide.dtype:
             widened = [self.converted(x, accumulator(x.dtype)) for x in operands]
             sums = self._compute(node, widened, wide)
@@ -149,8 +153,6 @@ class Translator:
                 return (
                     convolve(self, convolution, a, b, result) if a.size and b.size else View.filled(result, 0)
                 )
-            case Contract() as matmul, [a, b] if result.dtype.kind == "f":
-                return self.contract(matmul, a, b, node.outputs[0])
             case Gather(batch), [table, indices]:
                 return gather(self, batch, table, indices, result)
             case Scatter() as primitive, [updates, indices]:
@@ -226,31 +228,6 @@ class Translator:
         self.emit("combine", totals.broadcast(x.shape), x, combine=combine)
         return self.apply("convert", result, totals) if widen else totals
 
-    def contract(self, matmul: Contract, a: View, b: View, result: Value) -> View:
-        sizes = matmul.sizes(a.shape, b.shape)
-        if 0 in sizes.values():
-            return View.filled(a.type.with_shape(result.shape), 0)
-        summed = [letter for letter in matmul.left if letter not in matmul.result]
-        factors = [(a, matmul.left), (b, matmul.right)]
-        wanted = "".join(matmul.result[axis] for axis in self.wanted_order(result))
-
-        if math.prod(sizes.values()) == max(a.size, b.size, result.type.size):
-            # No element of the largest tensor is used twice, so there is nothing to gain from tiles.
-            tensors = (wanted, matmul.left, matmul.right)
-            largest = max(tensors, key=lambda letters: math.prod(sizes[letter] for letter in letters))
-            loops = list(dict.fromkeys([*largest, *sizes]))
-            wide = [x.along(letters, loops, sizes) for x, letters in factors]
-            terms = self.apply("multiply", wide[0].type, *wide)
-            totals = self.reduce("sum", terms, tuple(1 if loop in summed else sizes[loop] for loop in loops))
-            return totals.along("".join(loops), matmul.result, sizes)
-
-        for side, (x, letters) in enumerate(factors):
-            if len(x.along(letters, summed, sizes).flattened().shape) > 1:
-                order = [letter for letter in letters if letter not in summed] + summed
-                factors[side] = self.copy(x.along(letters, order, sizes)), "".join(order)
-
-        return self.matmul(factors, wanted, "".join(summed), matmul.result)
-
     def wanted_order(self, result: Value) -> Sequence[int]:
         match self.consumers[result]:
             case [Transpose(order)]:
@@ -264,15 +241,6 @@ class Translator:
         ]
         self.operations.append(PrimitiveCall(attention, tuple(targets), tuple(operands), self.attribution))
         return [self.converted(sums, value.dtype) for sums, value in zip(targets, results, strict=True)]
-
-    def matmul(self, factors: Sequence[tuple[View, str]], loops: str, summed: str, result: str) -> View:
-        """Emit a matmul in einsum notation. The result's axes are `result`, and lie in memory in the order `loops`."""
-        sizes = {
-            letter: size for x, letters in factors for letter, size in zip(letters, x.shape, strict=True)
-        }
-        depth = KLoop.over(*(x.along(letters, summed, sizes) for x, letters in factors))
-        wide = [x.along(letters, loops, sizes) for x, letters in factors]
-        return self.apply("matmul", wide[0].type, *wide, depth=depth).along(loops, result, sizes)
 
 
 def _for_sums(result: TensorType) -> TensorType:

@@ -4,15 +4,15 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
-from autopar.engine.backend.cpu.codegen.target import AVX2, AVX512, NEON, SSE
+from autopar.engine.backend.cpu.codegen.target import AVX2, AVX512, NEON, SSE, host
 from autopar.engine.backend.cpu.executable import CpuExecutable
 from autopar.engine.backend.cpu.lowering import lower
 from autopar.engine.ir.builder import trace
-from autopar.engine.ir.primitives.contraction import contract
+from autopar.engine.ir.primitives.contraction import Contract, contract
 from autopar.engine.ir.primitives.elementwise import maximum
 from autopar.engine.ir.primitives.reduction import reduce
 from autopar.engine.ir.primitives.shape import broadcast
-from autopar.engine.ir.types import TensorType
+from autopar.engine.ir.types import BFLOAT16, FLOAT16, TensorType
 
 
 @pytest.mark.parametrize("seed", range(40))
@@ -39,6 +39,25 @@ def test_products_of_many_blocks_with_steps_after_them(seed):
     expected = np.maximum(np.einsum(loops, a, b, optimize=True) + bias, 0)
     np.testing.assert_array_equal(y, expected)
     np.testing.assert_array_equal(totals.ravel(), expected.reshape(-1, len(bias)).sum(0))
+
+
+@pytest.mark.parametrize("seed", range(24))
+def test_products_of_16_bit_floats_are_summed_in_float32_without_a_copy(seed):
+    choose, numbers = random.Random(seed), np.random.default_rng(seed)
+    sizes = {letter: choose.choice([3, 45, 64, 130, 257, 600]) for letter in "mnk"} | {"b": 2}
+    left, right = choose.choice(["mk", "km", "bmk", "mkb"]), choose.choice(["nk", "kn", "bkn", "knb"])
+    result = "b" * ("b" in left + right) + "mn"
+    dtype = choose.choice([BFLOAT16, BFLOAT16, BFLOAT16, FLOAT16])
+    a, b = (numbers.integers(-40, 41, [sizes[x] for x in letters]).astype(dtype) for letters in (left, right))
+    a.flat[-1] = b.flat[a.size % b.size] = np.nan  # which must reach no other row or column
+
+    types = [TensorType(x.shape, x.dtype) for x in (a, b)]
+    program = lower(trace(lambda a, b: [Contract(left, right, result).unrounded(a, b)], types))
+    target = replace(choose.choice([host(), host(), AVX2]), block_bytes=choose.choice([1 << 15, 1 << 19]))
+    (found,) = CpuExecutable(program, None, target).run([a, b], [])
+    expected = np.einsum(f"{left},{right}->{result}", a.astype(float), b.astype(float), optimize=True)
+    np.testing.assert_array_equal(found, expected)
+    assert program.arena_bytes == 0
 
 
 @pytest.mark.parametrize("loops", ["ik,kj->ij", "kj,ik->ij"])

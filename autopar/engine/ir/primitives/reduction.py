@@ -11,7 +11,7 @@ from ..factors import Combine, FactorRule, axis_factors
 from ..graph import Value
 from ..primitive import Primitive
 from ..types import BOOL, FLOAT64, INT64, Shape, ShapeError, TensorType, accumulator, is_float, with_headroom
-from .shape import broadcast, reshape, slice_axis
+from .shape import along, broadcast, reshape, slice_axis
 
 COMBINERS: dict[Combine, np.ufunc] = {
     "sum": np.add,
@@ -110,16 +110,25 @@ class CumulativeSum(Primitive):
 
 @dataclass(frozen=True)
 class Argsort(Primitive):
-    """The indices of a stable ascending sort along one axis. NaN sorts last."""
+    """The indices of a stable sort along one axis. NaN is the greatest number, and -0.0 equals 0.0."""
 
     axis: int
+    descending: bool = False
+    count: int | None = None
+    """How many of the first indices are wanted, if not all."""
 
     def infer(self, x: TensorType) -> TensorType:
-        return TensorType(x.shape, INT64)
+        indices = TensorType(x.shape, INT64)
+        return indices if self.count is None else indices.resized(self.axis, self.count)
 
     def evaluate(self, x: np.ndarray) -> np.ndarray:
         wide = x.astype(accumulator(x.dtype), copy=False)  # one NaN would derail a sort of bfloat16
-        return np.argsort(wide, self.axis, kind="stable").astype(INT64, copy=False)
+        if self.descending:  # Reversed twice, equal elements keep their order.
+            backwards = np.argsort(np.flip(wide, self.axis), self.axis, kind="stable")
+            order = x.shape[self.axis] - 1 - np.flip(backwards, self.axis)
+        else:
+            order = np.argsort(wide, self.axis, kind="stable")
+        return order[along(self.axis, slice(self.count))].astype(INT64, copy=False)
 
     def factors(self, x: TensorType) -> FactorRule:
         rest = axis_factors(x.ndim, replicated=[self.axis])

@@ -3,7 +3,7 @@
 From a softmax, the match grows over everything with the shape of the scores: the matmuls that produce such tensors
 (QK^T), elementwise ops on them, and row sums. That covers scaling, masks, dropout and all their gradients. If the
 scores leave only through further matmuls (PV), they need never be stored: each group of those matmuls becomes an
-Attention node, which recomputes the scores that it needs.
+FusedScores node, which recomputes the scores that it needs.
 """
 
 from collections import defaultdict
@@ -13,11 +13,11 @@ from typing import Any
 
 from ..ir.factors import broadcast_factors
 from ..ir.graph import Graph, Node, Value
-from ..ir.primitives.attention import WIDTH, Attention, Axes, Line
 from ..ir.primitives.composite import Softmax
 from ..ir.primitives.contraction import Contract
 from ..ir.primitives.creation import Constant
 from ..ir.primitives.elementwise import Cast, Elementwise
+from ..ir.primitives.fused_scores import WIDTH, Axes, FusedScores, Line
 from ..ir.primitives.markers import ShardingConstraint
 from ..ir.primitives.reduction import Reduce
 
@@ -39,7 +39,7 @@ def _note(found: dict[Any, bool], key: Hashable, answer: bool) -> None:
 
 
 def with_attention(graph: Graph) -> Graph:
-    """An equal graph with Attention nodes. The nodes that they replace are left for `prune`."""
+    """An equal graph with FusedScores nodes. The nodes that they replace are left for `prune`."""
     softmaxes = [node for node in graph.nodes if isinstance(node.primitive, Softmax)]
     if not softmaxes:
         return graph
@@ -228,7 +228,7 @@ class _Scores:
 
 
 class _Body:
-    """The body of one Attention node: all that its sinks need of the scores."""
+    """The body of one FusedScores node: all that its sinks need of the scores."""
 
     def __init__(self, scores: _Scores, sinks: Sequence[Node]) -> None:
         self.scores, self.sinks = scores, sinks
@@ -256,13 +256,13 @@ class _Body:
         factors = broadcast_factors(value.shape, self.scores.shape)
         return tuple(None if factor is None else int(factor) for factor in factors)
 
-    def primitive(self) -> Attention:
+    def primitive(self) -> FusedScores:
         numbers = {node: number for number, node in enumerate(self.reads, len(self.operands))}
         lines = tuple(
             Line(node.primitive, tuple(read if isinstance(read, int) else numbers[read] for read in reads))
             for node, reads in self.reads.items()
         )
-        return Attention(
+        return FusedScores(
             lines,
             tuple(numbers[sink] for sink in self.sinks),
             tuple(axes for _, axes in self.operands),

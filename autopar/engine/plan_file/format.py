@@ -13,7 +13,7 @@ import msgspec
 
 from ..ir.graph import Graph, Value
 from ..ir.origin import user_line
-from ..ir.primitives.attention import Attention
+from ..ir.primitives.fused_scores import FusedAttention
 from ..ir.types import Shape
 from ..passes.loop_phases import phased
 from ..passes.simplify import canonicalize
@@ -184,7 +184,7 @@ def _ops_from_version_1(ops: dict[str, _Op], graph: Graph, captured: Graph) -> d
 
     Fusion renumbers the later calls in a Cell: after attention's two matmuls, "MatMul#6" becomes "MatMul#4".
     """
-    fused = {node.tags.call for node in graph.nodes if isinstance(node.primitive, Attention)}
+    fused = {node.tags.call for node in graph.nodes if isinstance(node.primitive, FusedAttention)}
     if not fused:
         return ops
     unfused = {call.tags.call: ops.get(call.name) for call in op_calls(canonicalize(captured))}

@@ -8,11 +8,11 @@ import math
 from typing import NamedTuple
 
 from ...ir.graph import Graph, Node, Value
-from ...ir.primitives.attention import Attention
 from ...ir.primitives.composite import AlongAxes, Composite
 from ...ir.primitives.contraction import Contract
 from ...ir.primitives.creation import Constant, Iota
 from ...ir.primitives.elementwise import Cast, Elementwise
+from ...ir.primitives.fused_scores import FusedAttention
 from ...ir.primitives.indexing import Gather, Scatter
 from ...ir.primitives.reduction import Reduce
 from ...ir.primitives.shape import Concat, Pad
@@ -85,7 +85,7 @@ class _KernelMember:
         """The matmuls whose epilogue it could be."""
         self._parent: _KernelMember | None = None
 
-        is_fusible = isinstance(primitive, FUSIBLE) and not isinstance(primitive, Attention)
+        is_fusible = isinstance(primitive, FUSIBLE) and not isinstance(primitive, FusedAttention)
         is_reduction = isinstance(primitive, (Reduce, Scatter))
         self.is_per_row: bool = is_reduction and self.needs_rows
         walked = node.inputs if is_reduction else node.outputs

@@ -1,26 +1,45 @@
-"""An Attention node as one Kernel, whose loops are those of its scores: the batch, the queries and the keys."""
+"""An FusedScores node as one Kernel, whose loops are those of its scores: the batch, the queries and the keys."""
+
+from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from ....ir.graph import Graph, Node, Value
-from ....ir.primitives.attention import WIDTH, Attention, Axes
 from ....ir.primitives.composite import Composite, body_graph
 from ....ir.primitives.contraction import Contract
 from ....ir.primitives.creation import Constant
 from ....ir.primitives.elementwise import Cast, Elementwise
+from ....ir.primitives.fused_scores import WIDTH, Axes, FusedScores
 from ....ir.primitives.reduction import Reduce
-from ....ir.types import FLOAT32, FLOAT64, accumulator
+from ....ir.types import FLOAT32, FLOAT64, TensorType, accumulator
 from .kernel import Access, Argument, Instructions, Kernel
 from .statements import KLoop, PrimitiveCall, is_generated, is_native
-from .views import View
+from .views import Buffer, View
+
+if TYPE_CHECKING:
+    from .translation import Translator
+
+
+def attend(translator: Translator, node: Node, operands: list[View]) -> list[View]:
+    assert isinstance(node.primitive, FusedScores)
+    targets = [
+        Buffer.in_order(
+            TensorType(x.shape, accumulator(x.dtype)), result_order(axes, translator.wanted_order(x))
+        )
+        for x, axes in zip(node.outputs, node.primitive.result_axes, strict=True)
+    ]
+    translator.operations.append(
+        PrimitiveCall(node.primitive, tuple(targets), tuple(operands), translator.attribution)
+    )
+    return [translator.converted(sums, x.dtype) for sums, x in zip(targets, node.outputs, strict=True)]
 
 
 def has_kernel(node: Node) -> bool:
     """Whether the flash kernel can run the node. If not, it is decomposed like any composite."""
-    assert isinstance(node.primitive, Attention)
+    assert isinstance(node.primitive, FusedScores)
     body = body_graph(node.primitive, node.input_types)
     sums = {accumulator(x.outputs[0].dtype) for x in body.nodes if isinstance(x.primitive, Contract)}
     is_empty = not all(value.type.size for value in node.inputs)
@@ -47,7 +66,7 @@ class _AttentionBuilder(Instructions):
     def __init__(self, call: PrimitiveCall) -> None:
         super().__init__()
         attention = call.primitive
-        assert isinstance(attention, Attention)
+        assert isinstance(attention, FusedScores)
         self.queries = attention.queries
         self.score_sizes = attention.score_sizes(*(view.shape for view in call.operands))
         body = body_graph(attention, tuple(view.type for view in call.operands))

@@ -4,13 +4,15 @@ from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import replace
 
-from ....ir.primitives.attention import Attention
+from ....ir.primitives.fused_scores import FusedScores
 from .statements import Operation, PrimitiveCall, Statement
 from .views import Buffer, View
 
 
 def written_in_place(operations: Sequence[Operation]) -> Sequence[Operation]:
-    attending = [x for x in operations if isinstance(x, PrimitiveCall) and isinstance(x.primitive, Attention)]
+    attending = [
+        x for x in operations if isinstance(x, PrimitiveCall) and isinstance(x.primitive, FusedScores)
+    ]
     scatters = [x for x in operations if isinstance(x, Statement) and x.table and x.operation == "combine"]
     if not attending and not scatters:
         return operations

@@ -5,7 +5,7 @@ from collections import defaultdict
 from types import MappingProxyType
 
 from ....ir.graph import Graph
-from ....ir.primitives.attention import Attention
+from ....ir.primitives.fused_scores import FusedScores
 from ....spmd.outline import outline
 from .attention import attention_kernel
 from .fusion import Group, fuse
@@ -43,7 +43,7 @@ def calls_of(groups: list[Group]) -> tuple[Call, ...]:
 
     def call(group: Group) -> Call:
         if isinstance(first := group.operations[0], PrimitiveCall):
-            is_attention = isinstance(first.primitive, Attention)
+            is_attention = isinstance(first.primitive, FusedScores)
             return KernelCall(*attention_kernel(first), first.attributions) if is_attention else first
         kernel, arguments = build_kernel(group, lambda x: x.home != "arena" or consumers[x] != {group})
         return KernelCall(

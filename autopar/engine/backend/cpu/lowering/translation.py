@@ -11,12 +11,12 @@ from ....ir.attribution import Attribution
 from ....ir.factors import Combine
 from ....ir.graph import Graph, Node, Value
 from ....ir.primitive import Primitive
-from ....ir.primitives.attention import Attention
 from ....ir.primitives.collective import Collective
 from ....ir.primitives.composite import Composite, body_graph
 from ....ir.primitives.contraction import Contract
 from ....ir.primitives.creation import Constant, Iota
 from ....ir.primitives.elementwise import Cast, Elementwise
+from ....ir.primitives.fused_scores import FusedAttention
 from ....ir.primitives.indexing import Gather, Scatter
 from ....ir.primitives.markers import Marker
 from ....ir.primitives.pipeline import Send
@@ -25,7 +25,7 @@ from ....ir.primitives.shape import Broadcast, Concat, Pad, Reshape, Slice, Tran
 from ....ir.primitives.windows import Convolution, Unfold
 from ....ir.types import FLOAT32, FLOAT64, Shape, TensorType, accumulator
 from ..constants import SHORT_SUM
-from .attention import has_kernel, result_order
+from .attention import attend, has_kernel
 from .convolution import convolve
 from .indexing import gather, scatter
 from .lazy_concat import LazyConcat
@@ -79,8 +79,8 @@ class Translator:
         match node.primitive, operands:
             case Marker() as marker, _:
                 return marker.passed(operands)
-            case Attention() as attention, _ if has_kernel(node):
-                return self.attention(attention, list(map(self.view, operands)), node.outputs)
+            case FusedAttention(), _ if has_kernel(node):
+                return attend(self, node, list(map(self.view, operands)))
             case Composite() as composite, _:
                 return self.graph(body_graph(composite, node.input_types), operands, self.attribution)
             case Transpose(order), [x]:
@@ -233,14 +233,6 @@ class Translator:
             case [Transpose(order)]:
                 return order
         return range(result.ndim)
-
-    def attention(self, attention: Attention, operands: list[View], results: Sequence[Value]) -> list[View]:
-        targets = [
-            Buffer.in_order(_for_sums(value.type), result_order(axes, self.wanted_order(value)))
-            for value, axes in zip(results, attention.result_axes, strict=True)
-        ]
-        self.operations.append(PrimitiveCall(attention, tuple(targets), tuple(operands), self.attribution))
-        return [self.converted(sums, value.dtype) for sums, value in zip(targets, results, strict=True)]
 
 
 def _for_sums(result: TensorType) -> TensorType:

@@ -1,7 +1,9 @@
 """Times training steps in autopar, PyTorch and JAX, taking turns, and prints the tables of docs/performance.md."""
 
 import argparse
+import os
 import re
+import statistics
 import tempfile
 import time
 from collections import defaultdict
@@ -10,8 +12,9 @@ from pathlib import Path
 
 import numpy as np
 
-from . import chart, workloads
-from .contenders import AUTOPAR, CONTENDERS, EAGER, JAX, PEAK, PLAIN_DDP, TWO_RANKS, Case, compare, running
+from . import environment, workloads
+from .contenders import AUTOPAR, CONTENDERS, EAGER, JAX, PEAK, PLAIN_DDP, TWO_RANKS, compare, running
+from .workloads import Case
 
 
 def print_table(rows: Sequence[Sequence[str]]) -> None:
@@ -35,7 +38,7 @@ def steps(arguments: argparse.Namespace) -> None:
         rows.append([each.name, *(f"{1e3 * r.seconds:.1f} ({r.peak_mib:.0f})" if r else "" for r in found)])
     print_table(rows)
 
-    ratios = defaultdict(list)
+    ratios, speedups = defaultdict(list), defaultdict(list)
     for reports in results.values():
         for own in (each for each in reports if each.framework == "autopar"):
             peers = [
@@ -44,7 +47,9 @@ def steps(arguments: argparse.Namespace) -> None:
             seconds = reports[own].seconds
             if peers:
                 fastest = min(reports[peer].seconds for peer in peers)
-                ratios[f"{own.name}: speed over the fastest peer's"].append(f"{fastest / seconds:.2f}")
+                row = f"{own.name}: speed over the fastest peer's"
+                speedups[row].append(fastest / seconds)
+                ratios[row].append(f"{fastest / seconds:.2f}")
             if own.cores > 1 and AUTOPAR in reports:
                 ratios[f"{own.name}: speed over one core's"].append(
                     f"{reports[AUTOPAR].seconds / seconds:.2f}"
@@ -57,8 +62,12 @@ def steps(arguments: argparse.Namespace) -> None:
                 share = reports[own].peak_mib / reports[PLAIN_DDP].peak_mib
                 ratios[f"{own.name}: memory over plain DDP's"].append(f"{share:.0%}")
     if ratios:
-        print_table([["", *results], *([name, *cells] for name, cells in ratios.items())])
+        means = {row: f"{statistics.geometric_mean(each):.2f}" for row, each in speedups.items()}
+        rows = [[row, *cells, means.get(row, "")] for row, cells in ratios.items()]
+        print_table([["", *results, "geometric mean"], *rows])
     if arguments.chart:
+        from . import chart
+
         chart.draw(results, arguments.chart)
 
 
@@ -87,7 +96,7 @@ def start(arguments: argparse.Namespace) -> None:
 
 
 def tiny(arguments: argparse.Namespace) -> None:
-    reports = compare(Case("tiny"), [AUTOPAR, EAGER, JAX], arguments.seconds / 5, count=100)
+    reports = compare(Case("tiny"), [AUTOPAR, EAGER, JAX], arguments.seconds / 3, count=100)
     print_table(
         [["tiny", "step µs"], *([each.name, f"{1e6 * r.seconds:.0f}"] for each, r in reports.items())]
     )
@@ -101,7 +110,7 @@ def growth(arguments: argparse.Namespace) -> None:
     }
     rows = [["gpt, step ms (peak MiB)", AUTOPAR.name, EAGER.name]]
     for name, case in cases.items():
-        reports = compare(case, [AUTOPAR, EAGER], arguments.seconds / 5).values()
+        reports = compare(case, [AUTOPAR, EAGER], arguments.seconds / 3).values()
         rows.append([name, *(f"{1e3 * r.seconds:.0f} ({r.peak_mib:.0f})" for r in reports)])
     print_table(rows)
 
@@ -114,9 +123,12 @@ def main() -> None:
     parser.add_argument("--contenders", default="", metavar="PATTERN", help="only those whose names match")
     parser.add_argument("--batch", type=float, default=1, help="multiplies the batch sizes")
     parser.add_argument("--width", type=float, default=1, help="multiplies the layers' widths")
-    parser.add_argument("--seconds", type=float, default=50, help="how long the turns of one workload last")
+    parser.add_argument("--seconds", type=float, default=15, help="how long the turns of one workload last")
     parser.add_argument("--chart", type=Path, metavar="FILE", help="where to draw the step times")
+    parser.add_argument("--avx2", action="store_true", help="hold every contender to AVX2")
     arguments = parser.parse_args()
+    if arguments.avx2:
+        os.environ.update(environment.AVX2)
     for name in arguments.parts:
         parts[name](arguments)
 

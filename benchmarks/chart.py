@@ -14,7 +14,7 @@ def draw(results: Mapping[str, Mapping[Contender, Report]], path: Path) -> None:
         dict.fromkeys(each for reports in results.values() for each in reports if each.framework != "peak")
     )
     places = {each: index + 0.7 * (each.cores > 1) for index, each in enumerate(rows)}
-    figure = Figure((2.2 + 2.1 * len(results), 0.9 + 0.25 * len(rows)), dpi=110, sharding="constrained")
+    figure = Figure((2.2 + 2.1 * len(results), 0.9 + 0.25 * len(rows)), dpi=110, layout="constrained")
     panels = figure.subplots(1, len(results), sharey=True, squeeze=False)[0]
     for panel, (workload, reports) in zip(panels, results.items(), strict=True):
         shown = [each for each in rows if each in reports]

@@ -1,29 +1,20 @@
 """The contenders, each in processes of its own that take a step when told to."""
 
 import json
+import os
 import random
 import sys
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager
 from typing import NamedTuple
 
 import numpy as np
 
+from . import environment
 from .jobs import serving
-from .workloads import FIRST_LOSSES
-
-TUNED_MALLOC = f"glibc.malloc.hugetlb=1:glibc.malloc.mmap_max=0:glibc.malloc.trim_threshold={16 << 30}"
-"""Keeps freed memory, on huge pages. Without it, PyTorch spends much of a step on page faults."""
-
-
-class Case(NamedTuple):
-    """The arguments of `workloads.load`."""
-
-    workload: str
-    batch: float = 1
-    width: float = 1
-    depth: float = 1
+from .workloads import FIRST_LOSSES, Case
 
 
 class Contender(NamedTuple):
@@ -33,10 +24,22 @@ class Contender(NamedTuple):
     ranks: int = 1
     threads: int = 1
     tunes_malloc: bool = False
+    device: str = "cpu"
+    """As in AUTOPAR_BACKEND. With "torch", everyone runs on the CPU what they would on a GPU."""
 
     @property
     def cores(self) -> int:
         return self.ranks * self.threads
+
+    @property
+    def variables(self) -> dict[str, str]:
+        if self.framework not in ("torch", "jax"):
+            return {"AUTOPAR_BACKEND": self.device} | (
+                environment.for_peer() if self.device == "torch" else {}
+            )
+        if self.device == "gpu":
+            return {"JAX_PLATFORMS": "cuda", "XLA_PYTHON_CLIENT_MEM_FRACTION": "0.9"}
+        return {"JAX_PLATFORMS": "cpu"} | environment.for_peer(self.tunes_malloc)
 
 
 AUTOPAR = Contender("autopar", "autopar")
@@ -47,7 +50,9 @@ DDP = Contender("DDP", "torch", "ddp", ranks=2, tunes_malloc=True)
 PLAIN_DDP = DDP._replace(name="DDP, plain malloc", tunes_malloc=False)
 PEAK = Contender("multiply-adds alone", "peak")
 
-_ONE_CORE = [AUTOPAR, EAGER, EAGER._replace(name="torch.compile", method="compile"), JAX]
+COMPILED = EAGER._replace(name="torch.compile", method="compile")
+
+_ONE_CORE = [AUTOPAR, EAGER, COMPILED, JAX]
 CONTENDERS = [
     *_ONE_CORE,
     TWO_RANKS,
@@ -70,15 +75,28 @@ def running(
     case: Case, contender: Contender, variables: Mapping[str, str] = {}
 ) -> Iterator[Callable[..., Report]]:
     """Gives a function that has the contender take steps, each of which lasts as long as its slowest rank's."""
-    tuning = {"GLIBC_TUNABLES": TUNED_MALLOC} if contender.tunes_malloc else {}
     arguments = ["benchmarks.rank", json.dumps(case), json.dumps(contender)]
-    with serving(arguments, contender.ranks, contender.threads, {**tuning, **variables}) as ask:
+    with serving(arguments, contender.ranks, contender.threads, {**contender.variables, **variables}) as ask:
 
         def steps(count: int = 1) -> Report:
             losses, seconds, peaks = np.transpose(ask("steps", count))
             return Report(float(losses.mean()), seconds.max(), peaks.sum())
 
         yield steps
+
+
+def require_equal_losses(case: Case, first_losses: Mapping[Contender, Sequence[float]]) -> None:
+    """Exits unless everyone's first losses are the recorded ones or, where none are, the first contender's."""
+    expected: Sequence[float] | None = (
+        FIRST_LOSSES.get(case.workload) if case == Case(case.workload) else None
+    )
+    for contender, losses in first_losses.items():
+        expected = expected or losses
+        margin = 2e-2 if case.is_mixed else 5e-5
+        if case.workload == "cnn" and contender.method in ("ddp", "fsdp"):
+            margin = 5e-3  # on CPUs, these can only normalize by each rank's own statistics
+        if not np.allclose(losses, expected, rtol=0, atol=margin):
+            sys.exit(f"{case} in {contender.name} starts with the losses {losses}, not {expected}")
 
 
 def compare(
@@ -89,17 +107,17 @@ def compare(
     All stay alive and take short turns, since a machine's speed drifts from second to second. The order is
     shuffled, so that none always follows the same other.
     """
-    expected = FIRST_LOSSES.get(case.workload) if case == Case(case.workload) else None
     with ExitStack() as stack:
-        players = {}
-        for contender in contenders:
-            players[contender] = steps = stack.enter_context(running(case, contender))
-            losses = [steps().loss for _ in range(3)]
-            expected = expected or losses
-            # On CPUs, these can only normalize by each rank's own statistics, which shifts their losses.
-            margin = 5e-3 if case.workload == "cnn" and contender.method in ("ddp", "fsdp") else 5e-5
-            if contender != PEAK and not np.allclose(losses, expected, rtol=0, atol=margin):
-                sys.exit(f"{case} in {contender.name} starts with the losses {losses}, not {expected}")
+
+        def started(contender: Contender) -> tuple[Callable[..., Report], list[float]]:
+            steps = stack.enter_context(running(case, contender))
+            return steps, [steps().loss for _ in range(3)]
+
+        with ThreadPoolExecutor(os.cpu_count()) as pool:  # importing and compiling take longer than the turns
+            mixed = random.Random(0).sample(contenders, len(contenders))
+            starts = dict(zip(mixed, pool.map(started, mixed), strict=True))
+        players = {each: starts[each][0] for each in contenders}
+        require_equal_losses(case, {each: starts[each][1] for each in contenders if each != PEAK})
         timed: dict[Contender, list[Report]] = {contender: [] for contender in contenders}
         end, order = time.monotonic() + duration, random.Random(0)
         while not timed[contenders[0]] or time.monotonic() < end:

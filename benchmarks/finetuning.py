@@ -12,7 +12,7 @@ import sys
 
 import numpy as np
 
-from .contenders import AUTOPAR, EAGER, TUNED_MALLOC, TWO_RANKS, Contender
+from .contenders import AUTOPAR, EAGER, TWO_RANKS, Contender
 from .jobs import serving
 
 CONTENDERS = [
@@ -28,9 +28,10 @@ def compare(contenders: list[Contender], changes: list[str], turns: int) -> None
         players = []
         for contender in contenders:
             arguments = ["benchmarks.finetuning_rank", json.dumps(contender), json.dumps(changes)]
-            tuning = {"GLIBC_TUNABLES": TUNED_MALLOC} if contender.tunes_malloc else {}
             players.append(
-                stack.enter_context(serving(arguments, contender.ranks, contender.threads, tuning))
+                stack.enter_context(
+                    serving(arguments, contender.ranks, contender.threads, contender.variables)
+                )
             )
         reports = []
         for step in range(1, 2 * turns, 2):

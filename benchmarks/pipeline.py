@@ -19,7 +19,7 @@ import numpy as np
 from autopar.engine.util.formatting import table, time_text
 from tests.hosts import INTERFACE, Hosts, NoHosts, two_hosts
 
-from .contenders import TUNED_MALLOC
+from .contenders import DDP
 from .jobs import serving
 from .workloads import FIRST_LOSSES
 
@@ -39,7 +39,7 @@ def measure(folder: Path, micro_batches: int, rounds: int) -> None:
     with ExitStack() as stack:
         jobs = {}
         for name, settings in contenders.items():
-            own = variables | ({"GLIBC_TUNABLES": TUNED_MALLOC} if settings == ["ddp"] else {})
+            own = variables | (DDP.variables if settings == ["ddp"] else {})
             jobs[name] = ask = stack.enter_context(
                 serving(["benchmarks.pipeline_rank", *settings], 2, 1, own)
             )

@@ -15,7 +15,8 @@ Training = tuple[Callable[[], float], Callable[[], tuple[str, float]]]
 def with_ddp(folder: Path) -> Training:
     from .with_torch import make_step
 
-    return make_step(workloads.load("gpt"), DDP, folder), lambda: ("data parallel", 0.0)
+    step = make_step(workloads.load("gpt"), DDP, folder)
+    return lambda: float(step()), lambda: ("data parallel", 0.0)
 
 
 def with_autopar(cluster: str, micro_batches: str) -> Training:

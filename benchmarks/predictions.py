@@ -79,7 +79,7 @@ def compare(workload: str, cluster_file: Path, arguments: argparse.Namespace) ->
 
 def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m benchmarks.predictions", description=__doc__)
-    parser.add_argument("--workloads", nargs="+", choices=workloads.NAMES, default=workloads.NAMES)
+    parser.add_argument("--workloads", nargs="+", choices=workloads.NAMES, default=workloads.BASIC_NAMES)
     parser.add_argument("--strategies", nargs="+", choices=STRATEGIES, default=STRATEGIES)
     parser.add_argument("--ranks", type=int, default=2, help="each needs a core")
     parser.add_argument("--batch", type=float, default=1, help="multiplies the batch size")

@@ -13,15 +13,21 @@ from .contenders import Contender
 
 def main(case: str, described: str, folder: str) -> None:
     contender = Contender(*json.loads(described))
-    jobs.take_cores(contender.threads)
+    if contender.device != "gpu":
+        jobs.take_cores(contender.threads)
     framework = importlib.import_module(f"benchmarks.with_{contender.framework}")
     train = framework.make_step(workloads.load(*json.loads(case)), contender, Path(folder))
 
     def steps(count: int) -> list[float]:
+        """Reading a loss waits for its step. A GPU is left to run ahead, as in training, until the last."""
         start = time.perf_counter()
-        for _ in range(count):
-            loss = train()
+        for left in reversed(range(count)):
+            result = train()
+            if contender.device != "gpu" or not left:
+                loss = float(result)
         seconds = (time.perf_counter() - start) / count
+        if contender.device == "gpu":
+            return [loss, seconds, framework.peak_gpu_bytes() / 2**20]
         return [loss, seconds, resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1024]
 
     jobs.serve(Path(folder), steps)

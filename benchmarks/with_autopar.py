@@ -2,10 +2,13 @@
 
 from collections.abc import Callable, Iterator
 from pathlib import Path
+from typing import SupportsFloat
 
 import numpy as np
 
+import autopar
 from autopar import Parameter, Tensor, context, nn, ops
+from autopar.models import Llama, ResNet
 
 from .contenders import Contender
 from .workloads import CONTEXT, HEADS, STAGES, VOCABULARY, Workload
@@ -45,7 +48,7 @@ class GPT(nn.Cell):
 
     def construct(self, tokens: Tensor) -> Tensor:
         h = self.blocks(self.tokens(tokens) + self.positions)
-        return self.head(self.norm(h)).reshape(-1, VOCABULARY)
+        return self.head(self.norm(h))
 
 
 def normalized_convolution(weight: np.ndarray, stride: int = 1) -> nn.Cell:
@@ -76,7 +79,21 @@ class CNN(nn.Cell):
         return self.head(self.blocks(ops.relu(self.stem(images))).mean((2, 3)))
 
 
+def _bundled(workload: Workload) -> nn.Cell:
+    net = {"llama": Llama, "resnet": ResNet}[workload.name](**workload.sizes)
+    matrices = [each for each in net.trainable_params() if each.ndim > 1]
+    for parameter, weight in zip(matrices, workload.weights, strict=True):
+        parameter.set_data(Tensor(weight))
+    return net.to_float(autopar.bfloat16) if workload.is_mixed else net
+
+
+def _cross_entropy(logits: Tensor, labels: Tensor) -> Tensor:
+    return ops.cross_entropy(logits.astype(autopar.float32).reshape(labels.size, -1), labels.reshape(-1))
+
+
 def _network(workload: Workload) -> nn.Cell:
+    if workload.sizes:
+        return _bundled(workload)
     if workload.name == "fc":
         return nn.SequentialCell([nn.Flatten(), dense(workload.weights[0], has_bias=False)])
     if workload.name == "mlp":
@@ -91,7 +108,7 @@ def _network(workload: Workload) -> nn.Cell:
 
 def training_cell(workload: Workload) -> nn.Cell:
     net, rate = _network(workload), workload.learning_rate
-    loss = (lambda x, y: ops.cross_entropy(x, y.reshape(-1))) if workload.classifies else nn.MSELoss()
+    loss = _cross_entropy if workload.classifies else nn.MSELoss()
     if workload.momentum:
         optimizer = nn.SGD(net.trainable_params(), rate, workload.momentum)
     else:
@@ -109,7 +126,17 @@ def share_between(ranks: int, **settings: str) -> None:
         )
 
 
-def make_step(workload: Workload, contender: Contender, folder: Path) -> Callable[[], float]:
+def make_step(workload: Workload, contender: Contender, folder: Path) -> Callable[[], SupportsFloat]:
     share_between(contender.ranks)
     train, x, y = training_cell(workload), Tensor(workload.x), Tensor(workload.y)
-    return lambda: float(train(x, y))
+    if contender.device != "cpu":
+        from .with_torch import batch_on_device
+
+        x, y = map(autopar.from_dlpack, batch_on_device(workload, contender))  # as the peers have it
+    return lambda: train(x, y)
+
+
+def peak_gpu_bytes() -> int:
+    from . import with_torch
+
+    return with_torch.peak_gpu_bytes()

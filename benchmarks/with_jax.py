@@ -1,18 +1,22 @@
 """The workloads in JAX: the whole step in one jitted function that reuses its state's memory."""
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import Any
+from typing import Any, SupportsFloat
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
 from .contenders import Contender
-from .workloads import CONTEXT, HEADS, STAGES, Workload
+from .workloads import CONTEXT, HEADS, RMS_EPSILON, STAGES, Workload, bottlenecks, rotary_angles
 
 Tree = Any
+
+
+def _dtype(workload: Workload) -> Any:
+    return jnp.bfloat16 if workload.is_mixed else jnp.float32
 
 
 def _dense(weight: np.ndarray) -> Tree:
@@ -33,8 +37,15 @@ def _parameters(workload: Workload) -> Tree:
     first, *middle, last = workload.weights
     if workload.name == "mlp":
         return list(map(_dense, workload.weights))
-    if workload.name == "cnn":
+    if workload.name in ("cnn", "resnet"):
         return list(map(_convolution, [first, *middle])), _dense(last)
+    if workload.name == "llama":
+        scale = np.ones(first.shape[1], np.float32)
+        layers = [
+            (scale, scale, np.concatenate(qkv).T, out.T, np.concatenate([gate, up]).T, down.T)
+            for *qkv, out, gate, up, down in (middle[i : i + 7] for i in range(0, len(middle), 7))
+        ]
+        return first, layers, scale, last.T
     width, (positions, *matrices) = first.shape[1], middle
     blocks = [
         [_norm(width), _norm(width), *map(_dense, matrices[i : i + 4])] for i in range(0, len(matrices), 4)
@@ -43,7 +54,7 @@ def _parameters(workload: Workload) -> Tree:
 
 
 def _linear(layer: Tree, x: jax.Array) -> jax.Array:
-    return x @ layer[0] + layer[1]
+    return x @ layer[0].astype(x.dtype) + layer[1].astype(x.dtype)
 
 
 def _layer_norm(layer: Tree, x: jax.Array) -> jax.Array:
@@ -52,17 +63,17 @@ def _layer_norm(layer: Tree, x: jax.Array) -> jax.Array:
     ] + layer[1]
 
 
-def _fc(weight: Tree, x: jax.Array, statistics: list[Tree]) -> jax.Array:
+def _fc(workload: Workload, weight: Tree, x: jax.Array, statistics: list[Tree]) -> jax.Array:
     return x.reshape(len(x), -1) @ weight
 
 
-def _mlp(layers: Tree, x: jax.Array, statistics: list[Tree]) -> jax.Array:
+def _mlp(workload: Workload, layers: Tree, x: jax.Array, statistics: list[Tree]) -> jax.Array:
     for layer in layers[:-1]:
         x = jax.nn.relu(_linear(layer, x))
     return _linear(layers[-1], x)
 
 
-def _gpt(parameters: Tree, tokens: jax.Array, statistics: list[Tree]) -> jax.Array:
+def _gpt(workload: Workload, parameters: Tree, tokens: jax.Array, statistics: list[Tree]) -> jax.Array:
     table, positions, blocks, norm, head = parameters
     h = table[tokens] + positions
     for attention_norm, mlp_norm, qkv, out, up, down in blocks:
@@ -73,30 +84,80 @@ def _gpt(parameters: Tree, tokens: jax.Array, statistics: list[Tree]) -> jax.Arr
     return _layer_norm(norm, h) @ head
 
 
-def _cnn(parameters: Tree, images: jax.Array, statistics: list[Tree]) -> jax.Array:
-    layers = iter(parameters[0])
+def _rms_norm(scale: jax.Array, x: jax.Array) -> jax.Array:
+    wide = x.astype(jnp.float32)
+    return (wide * jax.lax.rsqrt(jnp.square(wide).mean(-1, keepdims=True) + RMS_EPSILON) * scale).astype(
+        x.dtype
+    )
 
-    def layer(x: jax.Array, stride: int = 1) -> jax.Array:
-        kernel, (scale, bias) = next(layers)
-        padding = [(len(kernel) // 2,) * 2] * 2
-        x = jax.lax.conv_general_dilated(
-            x, kernel, (stride,) * 2, padding, None, None, ("NHWC", "HWIO", "NHWC")
+
+def _llama(workload: Workload, parameters: Tree, tokens: jax.Array, statistics: list[Tree]) -> jax.Array:
+    table, blocks, scale, head = parameters
+    dtype, heads, kv_heads = _dtype(workload), workload.sizes["heads"], workload.sizes["kv_heads"]
+    cos, sin = (jnp.asarray(turn(rotary_angles(workload.sizes)), dtype) for turn in (np.cos, np.sin))
+    kernel: Any = "cudnn" if jax.default_backend() == "gpu" else "xla"
+
+    def rotated(x: jax.Array) -> jax.Array:
+        first, second = jnp.split(x, 2, -1)
+        return jnp.concatenate([first * cos - second * sin, second * cos + first * sin], -1)
+
+    h = table[tokens].astype(dtype)
+    for attention_scale, mlp_scale, *matrices in blocks:
+        qkv, out, up, down = (each.astype(dtype) for each in matrices)
+        parts = (_rms_norm(attention_scale, h) @ qkv).reshape(*tokens.shape, heads + 2 * kv_heads, -1)
+        query, key, value = jnp.split(parts, [heads, heads + kv_heads], 2)
+        mixed = jax.nn.dot_product_attention(
+            rotated(query), rotated(key), value, is_causal=True, implementation=kernel
         )
-        mean, variance, count = x.mean((0, 1, 2)), x.var((0, 1, 2)), x.size // x.shape[-1]
-        statistics.append((mean, variance * count / (count - 1)))
-        return (x - mean) * jax.lax.rsqrt(variance + 1e-5) * scale + bias
+        h += mixed.reshape(h.shape) @ out
+        gate, inner = jnp.split(_rms_norm(mlp_scale, h) @ up, 2, -1)
+        h += (jax.nn.silu(gate) * inner) @ down
+    return _rms_norm(scale, h) @ head.astype(dtype)
 
+
+def _normalized_convolution(
+    layers: Iterator[Tree], statistics: list[Tree], x: jax.Array, stride: int = 1
+) -> jax.Array:
+    kernel, (scale, bias) = next(layers)
+    padding = [(len(kernel) // 2,) * 2] * 2
+    wide = jax.lax.conv_general_dilated(
+        x, kernel.astype(x.dtype), (stride,) * 2, padding, None, None, ("NHWC", "HWIO", "NHWC")
+    ).astype(jnp.float32)
+    mean, count = wide.mean((0, 1, 2)), wide.size // wide.shape[-1]
+    variance = jnp.square(wide).mean((0, 1, 2)) - jnp.square(mean)  # in one pass, as in Flax
+    statistics.append((mean, variance * count / (count - 1)))
+    return ((wide - mean) * (jax.lax.rsqrt(variance + 1e-5) * scale) + bias).astype(x.dtype)
+
+
+def _cnn(workload: Workload, parameters: Tree, images: jax.Array, statistics: list[Tree]) -> jax.Array:
+    layer = functools.partial(_normalized_convolution, iter(parameters[0]), statistics)
     h = jax.nn.relu(layer(images))
     for _, _, stride in STAGES:
         h = jax.nn.relu(layer(jax.nn.relu(layer(h, stride))) + (layer(h, stride) if stride > 1 else h))
     return _linear(parameters[1], h.mean((1, 2)))
 
 
+def _resnet(workload: Workload, parameters: Tree, images: jax.Array, statistics: list[Tree]) -> jax.Array:
+    layer = functools.partial(_normalized_convolution, iter(parameters[0]), statistics)
+    h = jax.nn.relu(layer(images.astype(_dtype(workload)), 2))
+    h = jax.lax.reduce_window(
+        h, -np.inf, jax.lax.max, (1, 3, 3, 1), (1, 2, 2, 1), [(0, 0), (1, 1), (1, 1), (0, 0)]
+    )
+    for before, after, stride in bottlenecks(workload.sizes):
+        branch = layer(jax.nn.relu(layer(jax.nn.relu(layer(h)), stride)))
+        h = jax.nn.relu(branch + (layer(h, stride) if before != after else h))
+    return _linear(parameters[1], h.mean((1, 2)))
+
+
+_NETWORKS = {"fc": _fc, "mlp": _mlp, "gpt": _gpt, "cnn": _cnn, "llama": _llama, "resnet": _resnet}
+
+
 def _loss(workload: Workload, parameters: Tree, x: jax.Array, y: jax.Array) -> tuple[jax.Array, list[Tree]]:
     statistics: list[Tree] = []
-    result = {"fc": _fc, "mlp": _mlp, "gpt": _gpt, "cnn": _cnn}[workload.name](parameters, x, statistics)
+    result = _NETWORKS[workload.name](workload, parameters, x, statistics)
     if workload.classifies:
-        return -jnp.take_along_axis(jax.nn.log_softmax(result), y[..., None], -1).mean(), statistics
+        picked = jnp.take_along_axis(result, y[..., None], -1)[..., 0]
+        return (jax.nn.logsumexp(result.astype(jnp.float32), -1) - picked).mean(), statistics
     return jnp.square(result - y).mean(), statistics
 
 
@@ -115,7 +176,7 @@ def _update(workload: Workload, count: jax.Array, parameters: Tree, moments: Tre
     return each(moved, parameters, first, second), [first, second]
 
 
-def make_step(workload: Workload, contender: Contender, folder: Path) -> Callable[[], float]:
+def make_step(workload: Workload, contender: Contender, folder: Path) -> Callable[[], SupportsFloat]:
     """XLA starts a thread for each core that the process is bound to."""
 
     @functools.partial(jax.jit, donate_argnums=0)
@@ -125,7 +186,7 @@ def make_step(workload: Workload, contender: Contender, folder: Path) -> Callabl
         running = jax.tree.map(lambda old, new: 0.9 * old + 0.1 * new, running, seen)
         return (count + 1, *_update(workload, count + 1, parameters, moments, gradients), running), loss
 
-    parameters, is_cnn = _parameters(workload), workload.name == "cnn"
+    parameters, is_cnn = _parameters(workload), workload.name in ("cnn", "resnet")
     moments = [jax.tree.map(np.zeros_like, parameters)] * (1 if workload.momentum else 2)
     running = [norm[::-1] for _, norm in parameters[0]] if is_cnn else []
     state = jax.tree.map(
@@ -133,9 +194,13 @@ def make_step(workload: Workload, contender: Contender, folder: Path) -> Callabl
     )
     x, y = jax.device_put((workload.x.transpose(0, 2, 3, 1) if is_cnn else workload.x, workload.y))
 
-    def step() -> float:
+    def step() -> jax.Array:
         nonlocal state
-        state, loss = jax.block_until_ready(train(state, x, y))
-        return float(loss)
+        state, loss = train(state, x, y)
+        return loss  # which is ready when the state is
 
     return step
+
+
+def peak_gpu_bytes() -> int:
+    return jax.devices()[0].memory_stats()["peak_bytes_in_use"]

@@ -7,8 +7,8 @@ import pytest
 
 import benchmarks
 from benchmarks import planning_speed
-from benchmarks.contenders import AUTOPAR, PEAK, Case, compare
-from benchmarks.workloads import FIRST_LOSSES
+from benchmarks.contenders import AUTOPAR, PEAK, compare
+from benchmarks.workloads import FIRST_LOSSES, Case
 
 PEERS = {"jax", "matplotlib", "torch", "transformers"}
 

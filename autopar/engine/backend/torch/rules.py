@@ -162,7 +162,8 @@ def _(primitive: CumulativeSum, context: Context, x: Proxy) -> Proxy:
 def _(primitive: Argsort, context: Context, x: Proxy) -> Proxy:
     dtype = context.operands[0].dtype
     keys = sort_key(cast(x, dtype, wide_dtype(dtype)), wide_dtype(dtype))
-    return aten.sort(keys, stable=True, dim=primitive.axis)[1]
+    order = aten.sort(keys, stable=True, dim=primitive.axis, descending=primitive.descending)[1]
+    return order if primitive.count is None else aten.slice(order, primitive.axis, 0, primitive.count)
 
 
 @rule.register
@@ -198,7 +199,7 @@ def _(primitive: Convolution, context: Context, a: Proxy, b: Proxy) -> Proxy:
     windows, inside, roles = primitive.windows, primitive.inside, (*primitive.operands, primitive.result)
     types = dict(zip(roles, (*context.operands, context.result), strict=True))
     groups, outs, *kernel_rest = types["kernel"].shape
-    kernel_type = context.result.with_shape((groups * outs, *kernel_rest))
+    kernel_type = context.operands[0].with_shape((groups * outs, *kernel_rest))
 
     def merged(x: Proxy, role: str) -> Proxy:
         """ATen's tensors have the groups and the channels on one axis."""
@@ -222,7 +223,8 @@ def _(primitive: Convolution, context: Context, a: Proxy, b: Proxy) -> Proxy:
         else:
             shaped = context.emit.full(kernel_type, 0)  # only its shape is read
             result = aten.convolution_backward(b, image, shaped, None, *settings, [False, True, False])[1]
-    return aten.reshape(result, context.result.shape)
+    # cuDNN has no result wider than its operands, so such a one is rounded once.
+    return cast(aten.reshape(result, context.result.shape), context.operands[0].dtype, context.result.dtype)
 
 
 def _rows(context: Context, indices: Proxy, rows: int) -> tuple[Proxy, Proxy]:

@@ -18,7 +18,7 @@ from .emitter import Index
 from .epilogue import Epilogue
 from .operands import Operand, Panel
 from .pointers import Pointer
-from .prefetch import PrefetchList
+from .prefetch import PrefetchList, Rectangle
 from .target import Target
 from .tiles import K_UNROLL, PanelStrides, multiply_tile
 from .tiling import Tiling, choose_tiling
@@ -26,6 +26,9 @@ from .vectors import Vector
 
 _NEGLIGIBLE = 100
 """Padding may waste one row in this many."""
+
+_TILES_AHEAD = 2
+"""How early a tile's share of the epilogue's tensors is prefetched. A short K loop doesn't cover memory's latency."""
 
 
 class CacheBlock(NamedTuple):
@@ -71,6 +74,7 @@ class MatmulGenerator(Epilogue):
             this_block, next_block = (b.at(x.batch, x.column, x.k) for x in (block, following))
             columns, in_word = b.count(block.column), tiling.packing.terms
             terms = (tiling.terms - block.k * in_word).at_most(block.depth * in_word)
+            across = (columns + (self.width - 1)) // self.width
             b.prepare(this_block, columns, terms)
 
             with function.loop(self.left.size, tiling.left.part) as band:
@@ -88,8 +92,12 @@ class MatmulGenerator(Epilogue):
                     )
                     tile = self.sums + in_block * (self.rows * self.width * self.is_deep)
                     prefetches = PrefetchList(self.frame)
-                    self.prefetch_tile(prefetches, block.batch, row, column)
+                    later = j // self.width + _TILES_AHEAD
+                    down, along = later // across * self.rows, later % across * self.width
+                    self.prefetch_tile(prefetches, block.batch, row + down, block.column + along)
                     prefetches.only_if(is_last)
+                    if self.is_deep:  # The sums of a whole block of columns seldom stay in the cache.
+                        prefetches.share(Rectangle.of(tile, (1, self.rows * self.width), (0, 1)))
                     if not tiling.keeps_left or tiling.batch:
                         prefetches.share(a.lines(next_band), in_band, self.band_tiles)
                     if tiling.fetches_blocks:
@@ -110,10 +118,10 @@ class MatmulGenerator(Epilogue):
                         self.run_epilogue(tile + up * self.width, block.batch, row, column)
 
     def _block(self, number: Index) -> CacheBlock:
-        *batch, across, down = number.digits(self.block_counts)
+        *batch, column, down = number.digits(self.block_counts)
         k = down * self.tiling.block_depth
         depth = (self.tiling.depth - k).at_most(self.tiling.block_depth)
-        return CacheBlock(batch, across * self.tiling.right.part, k, depth)
+        return CacheBlock(batch, column * self.tiling.right.part, k, depth)
 
     def _multiply(
         self,

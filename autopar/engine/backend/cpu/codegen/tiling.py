@@ -155,7 +155,7 @@ def _tiling(kernel: Kernel, target: Target, left_operand: int, vectors: int, dee
 
 def most_rows(target: Target, vectors: int) -> int:
     """The most rows of a tile. Besides accumulators, registers hold a row of the right operand and one broadcast."""
-    return min((target.registers - vectors - 2) // vectors, 12)
+    return min((target.registers - vectors - 1) // vectors, 12)
 
 
 def tile_cycles(rows: int, vectors: int) -> float:

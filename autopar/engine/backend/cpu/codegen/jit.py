@@ -16,7 +16,7 @@ from .conv import ConvGenerator
 from .conv_weight_grad import ConvWeightGradGenerator
 from .emitter import NAME, LLVMSource
 from .flash_attention import AttentionGenerator
-from .loops import LoopGenerator
+from .loop_nests import generate_loop_nest
 from .matmul import MatmulGenerator
 from .nesting import choose_nesting
 from .runner import pool_runner_source, runner_source
@@ -41,7 +41,7 @@ def generate(kernel: Kernel, target: Target) -> tuple[LLVMSource, int]:
     if kernel.is_attention:
         AttentionGenerator(frame, target).generate()
     elif not (depth := kernel.matmul and kernel.matmul.depth):
-        LoopGenerator(frame, target).generate()
+        generate_loop_nest(frame, target)
     elif not depth.outer:
         MatmulGenerator(frame, target).generate()
     else:  # A convolution has many rows and a short K loop. Its weight gradient has few and a long one.

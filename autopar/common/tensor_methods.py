@@ -151,7 +151,7 @@ class TensorMethods:
     eq = equal = ne = not_equal = lt = less = le = less_equal = gt = greater = ge = greater_equal = _namesake
     logical_and = logical_or = logical_xor = logical_not = bitwise_and = bitwise_or = bitwise_xor = _namesake
     isnan = isinf = isfinite = isclose = approximate_equal = _namesake
-    mean = prod = amax = amin = argmax = argmin = all = any = norm = logsumexp = trace = _namesake
+    mean = prod = amax = amin = argmax = argmin = all = any = norm = logsumexp = _namesake
     cumsum = cumprod = count_nonzero = argsort = topk = matmul = mm = bmm = dot = outer = _namesake
     ravel = squeeze = unsqueeze = expand_dims = swapaxes = movedim = moveaxis = broadcast_to = _namesake
     narrow = split = chunk = tensor_split = unbind = flip = reverse = roll = tril = triu = diag = _namesake
@@ -278,11 +278,14 @@ class TensorMethods:
     def type_as(self, other: Any) -> Any:
         return self.astype(other.dtype)
 
+    def trace(self: Any, offset: int = 0, axis1: int = 0, axis2: int = 1, dtype: Any = None) -> Any:
+        return self.diagonal(offset, axis1, axis2).sum(-1, dtype=dtype)
+
     def new_zeros(self: Any, size: Any, dtype: Any = None) -> Any:
-        return _function("zeros")(size, dtype or self.dtype)
+        return _function("creation.new_full")(self, size, 0, dtype)
 
     def new_ones(self: Any, size: Any, dtype: Any = None) -> Any:
-        return _function("ones")(size, dtype or self.dtype)
+        return _function("creation.new_full")(self, size, 1, dtype)
 
     def contiguous(self: Any) -> Any:
         """Itself, unless it is a view whose elements are out of order or apart: then a copy."""

@@ -149,7 +149,7 @@ class _Transposed(_Conv):
 
     def _convolve(self, x: Tensor, weight: Tensor) -> Tensor:
         op = self.conv2d_transpose
-        lengths = op.sweep.image_lengths(op.lengths(x.shape), self.kernel_size, (0, 0))
+        lengths = op.sweep.image_lengths(op.lengths(x.shape), self.kernel_size, self.output_padding)
         rest = (
             (*lengths, self.out_channels) if self.data_format.endswith("C") else (self.out_channels, *lengths)
         )
@@ -161,10 +161,7 @@ class Conv1dTranspose(_Transposed, Conv1d):
 
 
 class Conv2dTranspose(_Transposed):
-    """The weight is `[in, out // group, height, width]`. With "same", the output is `stride` times the input.
-
-    As in MindSpore, `output_padding` appends rows and columns of zeros to the result, where PyTorch computes them.
-    """
+    """The weight is `[in, out // group, height, width]`. With "same", the output is `stride` times the input."""
 
     def __init__(
         self,
@@ -187,11 +184,6 @@ class Conv2dTranspose(_Transposed):
         window = kernel_size, stride, pad_mode, padding, dilation
         weights = has_bias, weight_init, bias_init, data_format, dtype
         super().__init__(in_channels, out_channels, *window, group, *weights, output_padding=output_padding)
-
-    def construct(self, x: Tensor) -> Tensor:
-        y, (rows, columns) = super().construct(x), self.output_padding
-        channels = (0, 0) if self.data_format.endswith("C") else ()
-        return ops.pad(y, (*channels, 0, columns, 0, rows)) if rows or columns else y
 
 
 class Conv3dTranspose(_Conv):

@@ -11,6 +11,7 @@ from ...engine.capture.state import peek
 from ...engine.ir.builder import current_builder
 from ...engine.ir.graph import Value
 from ...engine.ir.primitives import creation, shape
+from ...engine.ir.provenance import rows_of
 from .._base import Operand, as_tensor, int_of, ints_of, known, lift, op, promote
 from .elementwise import cast, where
 
@@ -27,7 +28,10 @@ def positions(size: int, trailing: int = 0, dtype: Type = int32) -> Tensor:
 
 @op
 def full(size: int | Sequence[int], fill_value: Operand, dtype: Type | None = None) -> Tensor:
-    return lift(shape.broadcast, Tensor(fill_value, dtype), ints_of(size, "shape", least=0))
+    filled = lift(shape.broadcast, Tensor(fill_value, dtype), ints_of(size, "shape", least=0))
+    if current_builder() is None and (rows := rows_of(size)) and not (value := peek(filled)).rows:
+        return wrap(Value(value.type, value.data, rows=rows))
+    return filled
 
 
 @op
@@ -48,13 +52,20 @@ def ones(size: int | Sequence[int], dtype: Type | None = None) -> Tensor:
 @op
 def full_like(x: Operand, fill_value: Operand, dtype: Type | None = None) -> Tensor:
     x = as_tensor(x)
-    filled = full(x.shape, fill_value, dtype or x.dtype)
-    if current_builder() is not None or not x.ndim:
+    return new_full(x, x.shape, fill_value, dtype)
+
+
+@op
+def new_full(x: Tensor, size: int | Sequence[int], fill_value: Operand, dtype: Type | None = None) -> Tensor:
+    """`full`, by default of x's dtype. If it has as many rows as x, it is a rank's rows, or global, as x is."""
+    filled = full(size, fill_value, dtype or x.dtype)
+    is_as_long = filled.shape == x.shape or (filled.shape[:1] == x.shape[:1] and len(x) not in x.shape[1:])
+    if current_builder() is not None or not x.ndim or not is_as_long:
         return filled
-    # It is a rank's rows, or global, if x is. Peeking at a view of a global tensor would gather that.
+    # Peeking at a view of a global tensor would gather that.
     is_global = peek(x if x._base is None else x._base).is_global
     value, rows = peek(filled), None if is_global else peek(x).rows
-    if not (is_global or rows):
+    if not (is_global or rows) or (rows and rows.axis and filled.shape != x.shape):
         return filled
     return wrap(Value(value.type, value.data, is_global=is_global, rows=rows))
 

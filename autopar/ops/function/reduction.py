@@ -249,7 +249,8 @@ def norm(
 
 @op
 def trace(x: Tensor, offset: int = 0, axis1: int = 0, axis2: int = 1, dtype: Type | None = None) -> Tensor:
-    return sum(diagonal(x, offset, axis1, axis2), -1, dtype=dtype)
+    """Unlike the method, it keeps int32."""
+    return sum(diagonal(x, offset, axis1, axis2), -1, dtype=dtype or (int32 if x.dtype is int32 else None))
 
 
 @op

@@ -1,6 +1,9 @@
 """Earlier names of arithmetic and reductions."""
 
+from ...common.dtype import int32
+from ...common.tensor import Tensor
 from .. import function as F
+from .._base import Axes, op
 from .._classes import class_for
 
 __all__ = [
@@ -20,4 +23,10 @@ tensor_floordiv, tensor_mod, tensor_pow, tensor_exp, neg_tensor = (
     F.neg,
 )
 tensor_lt, tensor_le, tensor_gt, tensor_ge = F.less, F.less_equal, F.greater, F.greater_equal
-reduce_sum, reduce_mean, reduce_prod, reduce_max, reduce_min = F.sum, F.mean, F.prod, F.amax, F.amin
+reduce_mean, reduce_prod, reduce_max, reduce_min = F.mean, F.prod, F.amax, F.amin
+
+
+@op
+def reduce_sum(x: Tensor, axis: Axes = None, keepdims: bool = False) -> Tensor:
+    """Unlike `sum`, it keeps int32."""
+    return F.sum(x, axis, keepdims, dtype=int32 if getattr(x, "dtype", None) is int32 else None)

@@ -90,6 +90,18 @@ def test_too_little_shared_memory_is_named():
     assert (result.returncode, result.stderr.count("--shm-size")) == (1, 1)
 
 
+def test_an_mpi_that_cannot_watch_for_hangs_is_refused():
+    script = """
+    import mpi4py
+    mpi4py.rc.thread_level = "funneled"
+    from mpi4py import MPI
+    from autopar.communication import init
+    init()
+    """
+    result = run_ranks(2, script, check=False)
+    assert (result.returncode, result.stderr.count("AUTOPAR_TIMEOUT=inf")) == (1, 1)
+
+
 def test_a_step_that_exceeds_the_ulimit_is_refused():
     script = """
 import resource

@@ -5,12 +5,12 @@ queries the other ranks' threads. So a healthy job sends nothing, and a stopped 
 """
 
 import json
+import math
 import sys
 import sysconfig
 import threading
 import time
 import traceback
-import warnings
 from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple, NoReturn
@@ -56,6 +56,9 @@ _DEADLOCK = """the ranks wait for each other, and none can go on:
 {ranks}
 All members of a group must create it, and must use their groups in the same order. If they do, check the network."""
 
+_NO_THREADS = """MPI was started without MPI_THREAD_MULTIPLE, so a rank that hangs could not be found.
+Leave mpi4py.rc.thread_level unset, or use an MPI with threads. To run with no timeout, set AUTOPAR_TIMEOUT=inf."""
+
 
 class PendingWait(NamedTuple):
     awaited: Sequence[int]
@@ -84,10 +87,12 @@ class Watchdog:
         self._leaving = threading.Event()
         self._thread = threading.Thread(target=self._watch, name="autopar watchdog", daemon=True)
         if mpi.Query_thread() != mpi.THREAD_MULTIPLE:
-            warnings.warn(
-                "this MPI was started without MPI_THREAD_MULTIPLE, so `timeout` has no effect", stacklevel=1
-            )
-            return
+            if math.isinf(TIMEOUT.seconds):
+                return
+            if everyone.rank == 0:
+                say(_NO_THREADS)
+            time.sleep(1 if everyone.rank else 0)  # so that the first rank has said why
+            abort()
         self._thread.start()
         # MPI deletes this attribute first when it is finalized, which a script may do itself.
         key = mpi.Comm.Create_keyval(delete_fn=lambda *_: self.stop())

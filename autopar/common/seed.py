@@ -7,10 +7,12 @@ import numpy as np
 
 from .. import context
 from ..engine.capture.state import Variable, peek, read, write
+from ..engine.capture.trees import leaves
 from ..engine.ir import random
-from ..engine.ir.graph import Value, constant
+from ..engine.ir.builder import current_builder
+from ..engine.ir.graph import Rows, Value, constant
 from ..engine.ir.primitives.elementwise import splitmix64
-from ..engine.ir.types import UINT64
+from ..engine.ir.types import UINT64, Shape
 
 __all__ = ["get_seed", "set_seed"]
 
@@ -36,17 +38,22 @@ class Stream(Variable):
         super().__init__(_key(*seeds))
         self.seeds = seeds
 
-    def draw(self, *operands: object) -> Value:
-        """The next key. The state is alike on all ranks, but those with rows of their own get different keys.
-
-        The `operands` are those of the op that draws, and may be such rows.
-        """
+    def draw(self, rows: Rows | None = None) -> Value:
+        """The next key. The state is alike on all ranks, but those with rows of their own get different keys."""
         key = read(self)
         write(self, random.next_key(key))
         options = context._options()
-        shards = [rows.shard for each in operands if isinstance(each, Variable) and (rows := peek(each).rows)]
-        share = options.rank if options.is_replica else max([dataset_shard.get(), *shards])
+        share = options.rank if options.is_replica else max(dataset_shard.get(), rows.shard if rows else 0)
         return key + _key(share) if share else key
+
+    def bits(self, shape: Shape, *operands: object, rows: Rows | None = None) -> Value:
+        """Random bits of a shape to which the `operands` broadcast. They are a rank's rows if one of those is."""
+        for value in map(peek, leaves(operands)):
+            if value.rows:
+                axis = value.rows.axis
+                rows = value.rows._replace(axis=None if axis is None else axis + len(shape) - value.ndim)
+        drawn = random.bits(self.draw(rows), shape)
+        return Value(drawn.type, drawn.data, rows=rows) if rows and current_builder() is None else drawn
 
 
 _seed: int | None = None

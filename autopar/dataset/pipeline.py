@@ -1,125 +1,32 @@
-"""The Dataset and its stages.
-
-A pass over the data is a function of the seed and the pass's number. So all ranks shuffle alike without
-talking, and a run can be taken up at any epoch.
-"""
+"""The Dataset and its stages."""
 
 from __future__ import annotations
 
 import functools
 import itertools
-import random as python_random
 import warnings
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from enum import Enum, auto
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
-from .. import context
-from ..common.seed import dataset_shard
 from ..common.tensor import Tensor
 from ..engine.capture.state import peek
-from ..engine.distributed.launch import LAUNCH
 from ..engine.ir.graph import Rows
 from ..engine.ir.origin import user_line
+from ..engine.runtime import replicas
 from ..engine.runtime.batch_inputs import latest_rows
 from ..ops._settings import at_least, typed
-from . import config
+from ._passes import Pass, Row, Shard, Tail, is_replica, joins_rows, like, shares, usual_tail, with_shares
 
 __all__ = ["Dataset"]
 
-Row = tuple[np.ndarray, ...]
 Names = str | Sequence[str]
 
-
-class Tail(Enum):
-    """What becomes of the last rows, if there are fewer of them than shards. All shards get one length."""
-
-    REPEATED = auto()
-    """A short shard gets one of the first rows again."""
-    PADDED = auto()
-    """A short shard gets `Padding`."""
-    DROPPED = auto()
-
-
-class Padding(tuple[np.ndarray, ...]):
-    """A row that only keeps a short shard in step. Stages see real values, and the reader gets no rows of it."""
-
-
-def like(row: Row, columns: Iterable[np.ndarray]) -> Row:
-    """A row of these columns, which is padding if `row` is."""
-    return Padding(columns) if isinstance(row, Padding) else tuple(columns)
-
-
-def joins_rows() -> bool:
-    """Whether compiled calls join the ranks' rows into one batch."""
-    return LAUNCH.ranks > 1 and context._options().devices > 1 and not context.get_context("precompile_only")
-
-
-def _is_replica() -> bool:
-    return LAUNCH.ranks > 1 and context._options().is_replica
-
-
-def _usual_tail() -> Tail:
-    if not (joins_rows() or _is_replica()):
-        return Tail.REPEATED
-    # With slice counts, the ranks' inputs must have one shape.
-    return Tail.DROPPED if context._options().input_slices else Tail.PADDED
-
-
-def _swap_generator(new: np.random.BitGenerator) -> np.random.BitGenerator:
-    """Put `new` behind the functions of `numpy.random`, and return the one that was there."""
-    old = np.random.get_bit_generator()  # type: ignore[attr-defined]
-    np.random.set_bit_generator(new)  # type: ignore[attr-defined]
-    return old
-
-
-def _swap_state(new: tuple[Any, ...]) -> tuple[Any, ...]:
-    """Give Python's `random` the state `new`, and return the one that it had."""
-    old = python_random.getstate()
-    python_random.setstate(new)
-    return old
-
-
-class Pass(NamedTuple):
-    key: tuple[int, ...]
-    """Which pass it is, and within each `repeat` which round."""
-    tail: Tail
-
-    def random(self, *stage: int) -> np.random.Generator:
-        return np.random.default_rng([config.get_seed(), *self.key, *stage])
-
-    def with_own_numbers(
-        self, function: Callable[[Any], Row], source: Shard, stage: int
-    ) -> Callable[[Any], Row]:
-        """The user's `function`, with random numbers of the shard's own: after `set_seed`, all ranks' are alike."""
-        if source.total == 1:
-            return function
-        seed = [config.get_seed(), *self.key, stage, source.number, source.total]
-        own, own_state = np.random.MT19937(seed), python_random.Random(str(seed)).getstate()
-
-        def call(item: Any) -> Row:
-            nonlocal own_state
-            usual, token = _swap_generator(own), dataset_shard.set(source.number)
-            usual_state = _swap_state(own_state)
-            try:
-                return function(item)
-            finally:
-                _swap_generator(usual)
-                own_state = _swap_state(usual_state)
-                dataset_shard.reset(token)
-
-        return call
-
-
-class Shard(NamedTuple):
-    """The part of its source that a dataset reads."""
-
-    number: int = 0
-    total: int = 1
-    is_shuffled: bool = False
-    """Whether each pass deals the rows out anew."""
+_EMPTY_BATCH = (
+    "shard {shard.number} of {shard.total} is one row short, and has none for a batch that other ranks have. "
+    "In data_parallel, batch with drop_remainder=True or with another size, or give 'num_samples'."
+)
 
 
 def as_row(item: Any, names: Sequence[str], what: str) -> Row:
@@ -159,7 +66,10 @@ class Dataset:
         self._source: Dataset = parent._source if parent else self
         self._unused_pass = 0
         """Of a source: where a new stage starts, so that a pipeline that is built each epoch is shuffled anew."""
+        self._looks: dict[tuple[str, int], int] = {}
+        """Of a source: the pass of which each line last read only the first row."""
         self._passes = self._source._unused_pass
+        self._is_new, self._salt = True, 0
 
     @property
     def _passes(self) -> int:
@@ -168,7 +78,7 @@ class Dataset:
 
     @_passes.setter
     def _passes(self, number: int) -> None:
-        self._number, self._is_spent = number, False
+        self._number, self._is_spent, self._is_new = number, False, False
         self._begun_at: set[tuple[str, int]] = set()
 
     def __bool__(self) -> bool:
@@ -244,8 +154,9 @@ class Dataset:
         def rows(now: Pass) -> Iterator[Row]:
             remaining = iter(self._rows(now._replace(tail=inner(now.tail))))
             while len(group := list(itertools.islice(remaining, batch_size))) >= fewest:
-                group = [row for row in group if not isinstance(row, Padding)] or group
-                yield like(group[0], map(_stacked, self._names, zip(*group, strict=True)))
+                own, average = (sum(each) / batch_size for each in zip(*map(shares, group), strict=True))
+                group = [row for row in group if shares(row)[0]] or group
+                yield with_shares(map(_stacked, self._names, zip(*group, strict=True)), own, average)
 
         def size(tail: Tail) -> int:
             count = self._size(inner(tail))
@@ -301,28 +212,33 @@ class Dataset:
 
         A look takes one row, and one rank may have it alone. Another from the same line shows a loop over epochs.
         """
-        if self._is_spent or user_line() in self._begun_at:
+        line, source = user_line(), self._source
+        if self._is_spent or line in self._begun_at:
             self._passes += 1
-        self._begun_at.add(user_line())
+        elif self._is_new:
+            self._passes = max(self._passes, source._looks.get(line, -1) + 1)
+        self._begun_at.add(line)
         number, shard, origin = self._passes, self._shard, None
+        source._looks[line] = number
         if shard.total > 1 and joins_rows():
             origin = Rows(shard.number, shard.total, number if shard.is_shuffled else 0)
-        for count, row in enumerate(self._rows(Pass((number,), _usual_tail()))):
+        for count, row in enumerate(self._rows(Pass((number,), usual_tail(), self._salt))):
             self._is_spent |= count > 0 and number == self._passes
             if count == 1:
-                self._source._unused_pass = number + 1
-            if isinstance(row, Padding):
-                if _is_replica():  # its own mean of no rows would be NaN
-                    raise ValueError(
-                        f"shard {shard.number} of {shard.total} is one row short, and has none for a batch that "
-                        "other ranks have. In data_parallel, batch with drop_remainder=True or with another size, "
-                        "or give 'num_samples'."
-                    )
-                row = tuple(column[:0] if column.ndim else column for column in row)
+                source._unused_pass = number + 1
+                source._looks.pop(line, None)
+            own, average = shares(row)
+            if not own and is_replica():  # its own mean of no rows would be NaN
+                raise ValueError(_EMPTY_BATCH.format(shard=shard))
+            if not own and not joins_rows():
+                continue
+            row = row if own else tuple(column[:0] if column.ndim else column for column in row)
             if origin:
                 latest_rows[:] = row
-            yield row if as_arrays else tuple(_tensor(column, origin) for column in row)
-        self._passes = self._source._unused_pass = max(self._passes, number + 1)
+            with replicas.weighing(own / average):
+                yield row if as_arrays else tuple(_tensor(column, origin) for column in row)
+        source._looks.pop(line, None)
+        self._passes = source._unused_pass = max(self._passes, number + 1)
 
     def create_tuple_iterator(
         self,
@@ -346,7 +262,7 @@ class Dataset:
 
     def get_dataset_size(self) -> int:
         """The number of rows in a pass, which after `batch` are batches. It is the same for every shard."""
-        return self._size(_usual_tail())
+        return self._size(usual_tail())
 
     __len__ = get_dataset_size
 

@@ -15,7 +15,8 @@ from typing import Any
 import numpy as np
 
 from ..ops._settings import at_least
-from .pipeline import Dataset, Names, Padding, Pass, Row, Shard, Tail, as_names, as_row, ignore_workers
+from ._passes import Pass, Row, Shard, Tail, with_shares
+from .pipeline import Dataset, Names, as_names, as_row, ignore_workers
 
 __all__ = ["GeneratorDataset", "MnistDataset", "NumpySlicesDataset"]
 
@@ -29,11 +30,9 @@ def _dealt(items: Iterable[Any], shard: Shard, tail: Tail, read: Callable[[Any],
         hand = list(itertools.islice(remaining, shard.total))
     if not hand or tail is Tail.DROPPED:
         return
-    if shard.number < len(hand):
-        yield read(hand[shard.number])
-    else:
-        row = read(first[(shard.number - len(hand)) % len(first)])
-        yield Padding(row) if tail is Tail.PADDED else row
+    has_one = shard.number < len(hand)
+    row = read(hand[shard.number] if has_one else first[(shard.number - len(hand)) % len(first)])
+    yield with_shares(row, has_one, len(hand) / shard.total) if tail is Tail.PADDED else row
 
 
 def _restartable(source: Any) -> Callable[[], Iterable[Any]]:

@@ -13,7 +13,7 @@ import numpy as np
 from .. import context
 from ..common.tensor import Tensor
 from ..dataset import Dataset
-from ..dataset.pipeline import joins_rows
+from ..dataset._passes import joins_rows
 from ..engine.capture.trees import map_leaves
 from ..engine.distributed import world
 from ..engine.distributed.launch import LAUNCH
@@ -56,6 +56,11 @@ def on_any_rank(is_so: bool) -> bool:
     if world.join().checked_barrier(world.fingerprint_of("asks whether to stop", is_so)):
         return is_so
     return any(world.join().all_gather_object("ended a step of a Model", is_so))
+
+
+def from_all_ranks(detail: Any) -> list[Any]:
+    """The `detail` of each rank that trains with this one, by way of JSON. All of them must ask."""
+    return world.join().all_gather_object("recorded a Model's place", detail) if _has_company() else [detail]
 
 
 def _has_company() -> bool:

@@ -128,6 +128,8 @@ def test_a_pipeline_that_is_built_each_epoch_is_shuffled_anew():
     source, kept = numbers(12, shuffle=True), numbers(12, shuffle=True).batch(2)
     epochs = [values(source.batch(2)) for _ in range(3)]
     assert epochs == [values(kept) for _ in range(3)] and epochs[0] != epochs[1] != epochs[2]
+    source = numbers(12, shuffle=True)
+    assert [left_by_break(source.batch(2)) for _ in range(3)] == [batches[0] for batches in epochs]
 
 
 def test_each_shard_draws_its_own_numbers_from_pythons_random():
@@ -138,7 +140,7 @@ def test_each_shard_draws_its_own_numbers_from_pythons_random():
 
 
 def test_a_replica_with_a_short_shard_repeats_no_row(monkeypatch):
-    monkeypatch.setattr("autopar.dataset.pipeline.LAUNCH", SimpleNamespace(ranks=2))
+    monkeypatch.setattr("autopar.dataset._passes.LAUNCH", SimpleNamespace(ranks=2))
     autopar.set_auto_parallel_context(parallel_mode="data_parallel")
     long, short = (numbers(7, num_shards=2, shard_id=i) for i in range(2))
     assert [values(shard.batch(2)) for shard in (long, short)] == [[[0, 2], [4, 6]], [[1, 3], [5]]]

@@ -21,7 +21,7 @@ from ..passes.loop_phases import loop_of, phased
 from ..passes.simplify import simplify
 from ..planner.pipeline.plan import StateConstraints
 from ..runtime import consistency, replicas
-from ..runtime.batch_inputs import Decisions, global_inputs
+from ..runtime.batch_inputs import Decisions, global_inputs, refuse_row_counts
 from ..runtime.call import BoundCall, arrival_of
 from ..runtime.compiled_step import CompiledStep, Shardings, state_constraints
 from ..runtime.eager_collectives import with_group_barriers
@@ -173,6 +173,7 @@ class CompiledFunction:
         self, arguments: Arguments, inputs: Sequence[Variable], options: Options
     ) -> BoundCall:
         require_launch(options.ranks, options.rank)
+        refuse_row_counts(arguments)
         activity, own = self._activity(options), list(map(peek, inputs))
         whole, arrivals = global_inputs(activity, own, options, self._decisions)
         shardings = input_shardings(whole, options)
@@ -188,6 +189,7 @@ class CompiledFunction:
         consistency.unify_state(
             activity, step.captured.variables, step.unplaced(), options.parameter_broadcast
         )
+        replicas.watch_updates(step)
         return BoundCall(self.name, step, arrivals, consistency.new_fingerprint())
 
     def _activity(self, options: Options) -> str:

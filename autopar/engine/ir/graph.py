@@ -66,7 +66,7 @@ class Value:
     dtype, and a Python number takes it.
     """
 
-    __slots__ = ("builder", "checksum", "data", "is_global", "name", "rows", "type")
+    __slots__ = ("builder", "data", "is_global", "name", "rows", "type")
 
     def __init__(
         self,
@@ -85,8 +85,6 @@ class Value:
         self.is_global = is_global
         """Whether it comes from a Parameter or an SPMD graph, and so is never one rank's rows of a batch."""
         self.rows = rows
-        self.checksum: int | None = None
-        """That of its data, once the ranks have compared it."""
 
     def as_global(self) -> Value:
         """The same data, marked as global. A value that a graph is recording has no marks, and stays itself."""

@@ -7,10 +7,13 @@ from typing import Any
 
 import numpy as np
 
+from ..capture.trees import leaves
 from ..distributed.transfers import Regions
 from ..distributed.watchdog.hang_detection import by_rank
 from ..distributed.world import at_user_line, join
 from ..ir.graph import Rows, Value
+from ..ir.origin import user_line
+from ..ir.provenance import RowCount
 from ..options import Options
 from . import fingerprints
 from .consistency import all_equal
@@ -77,6 +80,15 @@ def global_inputs(
             marked[index] = Value(type := whole_type(inputs[index].type, counts), rows=marked[index].rows)
             arrivals[index] = Placement(type, sliced_sharding(type, counts, world.size), world.rank).regions
     return marked, arrivals
+
+
+def refuse_row_counts(arguments: Any) -> None:
+    if leaves(arguments, RowCount):
+        raise ValueError(
+            "{}:{}: ".format(*user_line())
+            + "an argument is the number of this rank's rows, but the call sees all ranks' rows. "
+            "Take `x.shape[0]` inside it."
+        )
 
 
 def _kinds(activity: str, inputs: Sequence[Value], options: Options, decisions: Decisions) -> list[Kind]:

@@ -84,8 +84,6 @@ def from_first_rank(activity: str, make: Callable[[], Any]) -> Any:
 
 def require_same_inputs(activity: str, inputs: Sequence[Value], chosen: Sequence[bool]) -> None:
     remedy = f"{_SEED}. If each rank should pass its own rows, set full_batch=False."
-    for value in inputs:
-        value.checksum = None  # NumPy may have written to its memory
     for index, hashes in _differences(activity, inputs, chosen):
         refuse(f"input {index}", hashes, remedy)
 

@@ -15,7 +15,6 @@ _SAMPLE = 64
 _LINE_WORDS = 512
 _WEIGHTS = np.random.default_rng(0).integers(2**64, size=_LINE_WORDS, dtype=np.uint64) | np.uint64(1)
 _SMALL_BYTES = 16 << 10
-_RECHECKED_LINES = 64
 
 
 def checksum(array: np.ndarray) -> int:
@@ -24,34 +23,16 @@ def checksum(array: np.ndarray) -> int:
     # In a sum modulo 2**64, two flipped top bits cancel, and those are the signs of float64.
     if len(data) <= _SMALL_BYTES or array.dtype in (np.float64, np.complex128):
         return zlib.crc32(data.data)
-    lines = _lines(data)
+    lines = data[: len(data) - len(data) % _WEIGHTS.nbytes].view(np.uint64).reshape(-1, _LINE_WORDS)
     return zlib.crc32(data[lines.nbytes :].data, zlib.crc32(np.einsum("ij,j->i", lines, _WEIGHTS).data))
 
 
-def _lines(data: np.ndarray) -> np.ndarray:
-    return data[: len(data) - len(data) % _WEIGHTS.nbytes].view(np.uint64).reshape(-1, _LINE_WORDS)
-
-
-def of_input(value: Value, turn: int) -> int:
-    """A hash of an input that all ranks must have alike, cheap enough for every call. It never waits for a device.
-
-    A large value is read whole only once. It can change after that only through NumPy's view of its memory, so
-    each later `turn` reads another sample of its lines.
-    """
+def of_input(value: Value, turn: int = 0) -> int:
+    """A hash of an input that all ranks must have alike. A graph's result on a device is known by its call, unread."""
     data = value.data
-    if isinstance(data, Shard):
-        return data.fingerprint if data.placement.is_split or not data.backend.is_host else of_value(value)
-    if not isinstance(data, np.ndarray):
-        return of_value(value)
-    if data.nbytes <= 2 * _RECHECKED_LINES * _WEIGHTS.nbytes:
-        return checksum(data)
-    if value.checksum is None or not data.flags.c_contiguous:
-        value.checksum = checksum(data)
-    lines = _lines(as_bytes(np.ascontiguousarray(data)))
-    stride = len(lines) // _RECHECKED_LINES
-    return value.checksum << 32 | zlib.crc32(
-        np.einsum("ij,j->i", lines[turn % stride :: stride], _WEIGHTS).data
-    )
+    if isinstance(data, Shard) and value.is_global and data.is_on_device and not data.mutable:
+        return data.fingerprint
+    return checksum(data) if isinstance(data, np.ndarray) else of_value(value)
 
 
 def of_value(value: Value) -> int:

@@ -2,12 +2,13 @@
 
 In `data_parallel` a script can make them differ, so they are compared, and a difference ends the job. In the automatic
 modes only rounding can, as on different kinds of CPU, so they are overwritten with one rank's copy.
-The host never waits for a device to compare them: there they are copied unseen, or compared only at exit.
 """
 
 import weakref
-from collections.abc import Sequence
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
+from typing import TypeGuard
 
 from ..capture.state import Variable, peek
 from ..distributed import shutdown
@@ -16,7 +17,7 @@ from ..distributed.world import join
 from ..ir.types import region_index
 from . import consistency, fingerprints
 from .compiled_step import CompiledStep
-from .shards import Shard, describe, state_shard
+from .shards import Shard, StateShard, describe, state_shard
 
 INTERVAL = 256
 """The most steps from one check to the next. A check costs less than a step."""
@@ -40,7 +41,24 @@ class Schedule:
 
 schedule = Schedule()
 _watched: list[weakref.ref[Variable]] = []
-"""The replicas that have been trained, for a last comparison when the job ends."""
+"""The Parameters that have been trained. A check covers them all, whichever step it follows."""
+
+_batch_weight = 1.0
+
+
+def batch_weight() -> float:
+    """This rank's rows of the batch that a dataset has just given, over the average rank's."""
+    return _batch_weight
+
+
+@contextmanager
+def weighing(weight: float) -> Iterator[None]:
+    global _batch_weight
+    _batch_weight = weight
+    try:
+        yield
+    finally:
+        _batch_weight = 1.0
 
 
 def mark(variable: Variable) -> None:
@@ -54,50 +72,55 @@ def require_equal(activity: str, step: CompiledStep, broadcast: bool) -> None:
     reports = join().all_gather_object(activity, (len(variables), step.is_bound()))
     if all(count for count, _ in reports) and not all(is_bound for _, is_bound in reports):
         consistency.unify_state(activity, variables, [True] * len(variables), broadcast)
-        known = {id(reference()) for reference in _watched}
-        _watched.extend(weakref.ref(variable) for variable in variables if id(variable) not in known)
-        shutdown.at_exit_barrier(compare_at_exit)
+        _watch(variables)
+        shutdown.at_exit_barrier(compare)
+
+
+def watch_updates(step: CompiledStep) -> None:
+    """Include in the checks what a step of the automatic modes updates."""
+    _watch(_updated(step))
 
 
 def keep_equal(step: CompiledStep) -> None:
-    """Check the step's Parameters if that is due. All ranks have just run it."""
-    is_spmd, is_host = step.plan.devices > 1, step.backend.is_host
+    """Check the copies if that is due. All ranks have just run the step."""
+    is_spmd = step.plan.devices > 1
     if is_spmd and step.graph.updates == step.graph.state:
         return
     schedule.steps += 1
-    if schedule.steps < (schedule.due if is_host else max(schedule.due, INTERVAL)) and not (
-        is_spmd and schedule.rounds_differently
-    ):
-        return
-    schedule.due = schedule.steps + min(schedule.steps, INTERVAL)
-    if not is_spmd:
-        if is_host:
-            _compare(_replicas(step))
-        return
-    shards = _updated_copies(step)
-    if is_host and not schedule.rounds_differently:
-        schedule.rounds_differently = _differ(shards)
-    if schedule.rounds_differently or not is_host:
-        for shard in shards:
+    if schedule.steps >= schedule.due:
+        schedule.due = schedule.steps + min(schedule.steps, INTERVAL)
+        compare()
+    if is_spmd and schedule.rounds_differently:
+        for shard in filter(_has_copies, map(state_shard, _updated(step))):
             _copy_from_first_holder(shard)
 
 
-def _updated_copies(step: CompiledStep) -> list[Shard]:
-    """The shards that the step updates, of the Parameters of which several ranks hold the same part."""
-    found: list[Shard] = []
-    for variable, old, new in zip(step.captured.variables, step.graph.state, step.graph.updates, strict=True):
-        if new is not old and (shard := state_shard(variable)):
-            held = [region for region in shard.placement.regions if all(region)]
-            found += [shard] * (len(set(held)) < len(held))
-    return found
+def compare() -> None:
+    """Compare every watched Parameter. One that the script has since written or dropped is left out."""
+    variables = [reference() for reference in _watched]
+    shards = [None if variable is None else _as_trained(variable) for variable in variables]
+    mine = [fingerprints.checksum(shard.to_host()) if _has_copies(shard) else None for shard in shards]
+    for shard, *hashes in zip(shards, *join().all_gather_object(_COMPARING, mine), strict=False):
+        if shard is None or None in hashes:
+            continue
+        regions = shard.placement.regions
+        if len(regions) > 1:
+            schedule.rounds_differently |= len(set(zip(regions, hashes, strict=True))) > len(set(regions))
+        elif not consistency.all_equal(hashes):
+            consistency.refuse(shard.name, hashes, _DRIFTED, "after training")
+    # Ranks may collect garbage at different times, and must keep lists of one order.
+    gone = join().all_gather_object(_COMPARING, [variable is None for variable in variables])
+    _watched[:] = [each for each, *flags in zip(_watched, *gone, strict=False) if not all(flags)]
 
 
-def _differ(shards: Sequence[Shard]) -> bool:
-    reports = join().all_gather_object(_COMPARING, [fingerprints.checksum(shard.array) for shard in shards])
-    return any(
-        len(set(zip(shard.placement.regions, hashes, strict=True))) > len(set(shard.placement.regions))
-        for shard, hashes in zip(shards, zip(*reports, strict=True), strict=True)
-    )
+def _watch(variables: Iterable[Variable]) -> None:
+    known = {id(reference()) for reference in _watched}
+    _watched.extend(weakref.ref(variable) for variable in variables if id(variable) not in known)
+
+
+def _updated(step: CompiledStep) -> list[Variable]:
+    ends = zip(step.captured.variables, step.graph.state, step.graph.updates, strict=True)
+    return [variable for variable, old, new in ends if new is not old]
 
 
 def _replicas(step: CompiledStep) -> list[Variable]:
@@ -105,26 +128,18 @@ def _replicas(step: CompiledStep) -> list[Variable]:
     return sorted(marked, key=describe)
 
 
-def _compare(variables: Sequence[Variable | None]) -> None:
-    """End the job if a Parameter differs. One that the script has since written or dropped is left out."""
-    mine = [
-        fingerprints.of_value(peek(each)) if each is not None and _is_as_trained(each) else None
-        for each in variables
-    ]
-    reports = join().all_gather_object(_COMPARING, mine)
-    for index, hashes in enumerate(zip(*reports, strict=False)):
-        if None not in hashes and not consistency.all_equal(hashes):
-            variable = variables[index]
-            assert variable is not None
-            consistency.refuse(describe(variable), hashes, _DRIFTED, "after training")
+def _as_trained(variable: Variable) -> StateShard | None:
+    shard = state_shard(variable)
+    is_watched = shard and (len(shard.placement.regions) > 1 or getattr(variable, "_is_replica", False))
+    return shard if is_watched and peek(variable).data is shard else None
 
 
-def _is_as_trained(variable: Variable) -> bool:
-    return peek(variable).data is state_shard(variable)
-
-
-def compare_at_exit() -> None:
-    _compare([reference() for reference in _watched])
+def _has_copies(shard: StateShard | None) -> TypeGuard[StateShard]:
+    """Whether several ranks hold one part of the Parameter. In `data_parallel`, each has a mesh of its own."""
+    if shard is None:
+        return False
+    held = [region for region in shard.placement.regions if all(region)]
+    return len(shard.placement.regions) == 1 or len(set(held)) < len(held)
 
 
 def _copy_from_first_holder(shard: Shard) -> None:

@@ -22,7 +22,7 @@ class Shard(Source):
     def __init__(self, placement: Placement, backend: Backend, array: DeviceArray, name: str) -> None:
         self.placement, self.backend, self.array, self.name = placement, backend, array, name
         self.is_on_device = not (backend.is_host or placement.is_split)
-        self._made_at = join().barriers if placement.is_split else 0
+        self._made_at = join().barriers if len(placement.regions) > 1 else 0
 
     @property
     def fingerprint(self) -> int:

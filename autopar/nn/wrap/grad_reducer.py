@@ -25,6 +25,8 @@ _SMALL_BYTES = 64 << 10
 class DistributedGradReducer(Cell):
     """Sums each gradient over the ranks; with `mean`, divides the sum by `degree`.
 
+    In that mean, a rank's part of a sharded dataset's uneven last batch counts by its rows.
+
     `mean` defaults to the context's `gradients_mean`, and `degree` to the number of ranks. In the automatic
     modes gradients are those of the whole batch already, and it gives them back as they are, but for the
     rounding that the context's `gradient_compression` asks for.
@@ -84,6 +86,8 @@ class DistributedGradReducer(Cell):
         options = context._options()
         mean = _context_mean() if self.mean is None else self.mean
         degree = (self.degree or options.ranks) if mean else 1
+        depend_on(replicas.batch_weight, replicas.batch_weight)
+        weight = replicas.batch_weight() if mean else 1
         buckets: dict[Any, list[int]] = {}
         for index, gradient in enumerate(gradients):
             if are_shared[index]:
@@ -96,7 +100,9 @@ class DistributedGradReducer(Cell):
                 total = total.astype(float32)
             if options.ranks > 1:
                 everyone = AllReduce(tuple(range(options.ranks)), options.rank)
-                total = lift(everyone, _compressed(total)).astype(total.dtype)
+                total = lift(everyone, _compressed(total if weight == 1 else total * weight)).astype(
+                    total.dtype
+                )
             start = 0
             for index in indices:
                 own = gradients[index]

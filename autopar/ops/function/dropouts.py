@@ -27,7 +27,7 @@ def survivors(
     shape: Sequence[int], p: Operand, stream: Stream = global_stream, of: Tensor | None = None
 ) -> Tensor:
     """Booleans, each False with probability `p`, for the elements `of` a tensor."""
-    return wrap(random.uniform(random.bits(stream.draw(of), tuple(shape)))) >= p
+    return wrap(random.uniform(stream.bits(tuple(shape), of))) >= p
 
 
 def rescaled(x: Tensor, kept: Tensor, p: float) -> Tensor:

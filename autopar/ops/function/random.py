@@ -13,6 +13,7 @@ from ...common.seed import Stream, global_stream, stream_for
 from ...common.tensor import Tensor, wrap
 from ...engine.ir import random
 from ...engine.ir.graph import Value
+from ...engine.ir.provenance import rows_of
 from ...engine.ir.types import ShapeError, broadcast_shapes, is_float
 from .._base import Operand, as_tensor, has_data, int_of, ints_of, known, op
 from .elementwise import cast, exp, log, log1p, minimum, where
@@ -37,7 +38,7 @@ def _bits(shape: Size, seed: Seed, *parameters: Operand) -> Value:
     )
     if not isinstance(seed, Stream):
         seed = stream_for(int_of(seed, "seed", least=0)) if seed else global_stream
-    return random.bits(seed.draw(*parameters), sizes)
+    return seed.bits(sizes, *parameters, rows=rows_of(shape))
 
 
 def _size(items: tuple[Any, ...]) -> Size:

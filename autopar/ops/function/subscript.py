@@ -13,7 +13,7 @@ import numpy as np
 from ...common.dtype import as_numpy, bool_, int64
 from ...common.tensor import Tensor, wrap
 from ...common.view import Step, View, boxed, pasted, strides_of
-from ...engine.capture.state import read, write
+from ...engine.capture.state import peek, read, write
 from ...engine.capture.trees import leaves
 from ...engine.ir.types import ShapeError, broadcast_shapes
 from .._base import int_of, lift, op, view_op
@@ -43,7 +43,13 @@ class _Subscript:
 
     def paste(self, x: Tensor, contents: Tensor) -> Tensor:
         """`x` with other contents in the box."""
-        return lift(pasted, x, self.box, broadcast_to(contents, self.shape))
+        result = lift(pasted, x, self.box, broadcast_to(contents, self.shape))
+        value = peek(result)
+        if (rows := value.rows) and rows.axis is not None and len(self.box[rows.axis]) < x.shape[rows.axis]:
+            value.rows = rows._replace(
+                axis=None
+            )  # The places count in this rank's rows, and not in the batch.
+        return result
 
     def leading(self, box: Tensor) -> Tensor:
         """The box with the axes that arrays index in front."""

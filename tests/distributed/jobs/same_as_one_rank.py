@@ -41,6 +41,8 @@ ROW_WISE = [
     lambda x, w: x * 2 + 1,
     lambda x, w: ops.tanh(ops.stop_gradient(x)),
     lambda x, w: x @ w,
+    lambda x, w: x.new_ones(x.shape),
+    lambda x, w: ops.rand_like(x) // 1 + 2,
     lambda x, w: x - w[0],
     lambda x, w: x[:, ::-1],
     lambda x, w: x - x.mean(1, True),
@@ -111,7 +113,7 @@ def check_every_call_compares_its_inputs():
                 total(*other)
         shared = Tensor.from_numpy(x)
         total(shared, one)
-        x += RANK
+        x[size // 3] += RANK
         with refused("is not the same on all ranks"):
             total(shared, one)
 
@@ -120,9 +122,14 @@ def check_rows_that_would_be_wrong_are_refused():
     set_mode()
     total = autopar.jit(lambda x: x.sum())
     (x,) = next(iter(NumpySlicesDataset(ar(12, 2), **SHARDED).batch(2)))
-    for combined in (x - x.mean(0), x.T, x[1:]):
+    first_set = x.copy()
+    first_set[0] = 1
+    for combined in (x - x.mean(0), x.T, x[1:], first_set):
         with refused("saw only one rank's part"):
             total(combined)
+    with raises(ValueError, "this rank's one row"):
+        (one,) = next(iter(NumpySlicesDataset(ar(12), **SHARDED).batch(1)))
+        autopar.jit(lambda x: x * 2)(one) - one
     with refused("some rows twice"):
         total(*next(iter(NumpySlicesDataset(ar(12), num_shards=2, shard_id=RANK % 2).batch(2))))
     data = NumpySlicesDataset(ar(12), **SHARDED).batch(2)
@@ -162,7 +169,7 @@ def check_each_rank_draws_its_own_numbers():
     assert np.random.rand() == np.random.RandomState(0).rand()
     (x,) = next(iter(NumpySlicesDataset(np.ones((RANKS, 64), np.float32), **SHARDED).batch(1)))
     for drawn in (ops.dropout(x), ops.randn_like(x), ops.bernoulli(x), ops.multinomial(x, 9)):
-        assert len(np.unique(on_all_ranks(drawn), axis=0)) == RANKS
+        assert len(np.unique(autopar.jit(lambda x: x + 0)(drawn).asnumpy(), axis=0)) == RANKS
 
 
 def check_replicas_that_differ_are_refused():
@@ -182,7 +189,6 @@ def check_replicas_that_differ_are_refused():
     with refused("after training"):
         for _ in range(replicas.INTERVAL + 2):
             step(*batch)
-        replicas.compare_at_exit()
     for parameter in network.get_parameters():
         parameter.set_data(0)
 
@@ -191,13 +197,37 @@ def check_replicas_that_round_differently_become_equal():
     set_mode(strategy="data_parallel")
     step = trainer(network := nn.Dense(2, 1), nn.SGD, 0.0)
     batch = Tensor(noise(6, 2)), Tensor(noise(6, 1))
+    other = trainer(nn.Dense(2, 1), nn.SGD, 0.0)
     step(*batch)
     expected, shard = on_all_ranks(network.weight), state_shard(network.weight)
-    for steps in (replicas.INTERVAL, 1 if shard.backend.is_host else replicas.INTERVAL):
+    for steps in (replicas.INTERVAL, 1):
         shard.array[...] += 1e-6 * RANK
+        if (replicas.schedule.due - replicas.schedule.steps) % 2:
+            other(*batch)  # so that every check follows the other step
         for _ in range(steps):
-            step(*batch)
+            step(*batch), other(*batch)
         np.testing.assert_array_equal(on_all_ranks(network.weight), expected)
+
+
+def check_replicas_weigh_a_short_last_batch_by_its_rows():
+    def weights(batch, **shards):
+        step = trainer(network := nn.Dense(2, 1), nn.SGD, 0.1)
+        rows = noise(4 * RANKS - 1, 2), noise(4 * RANKS - 1, 1, seed=1)
+        for x, y in NumpySlicesDataset(rows, **shards).batch(batch).repeat(2):
+            step(x, y)
+        return network.weight.asnumpy()
+
+    expected = alone(weights, 2 * RANKS)
+    for mode in MODES:
+        set_mode("data_parallel", mode, gradients_mean=True)
+        close(weights(2, **SHARDED), expected)
+
+
+def check_ranks_that_stand_alone_repeat_no_row():
+    set_mode("stand_alone")
+    for batch in (1, 2):
+        data = NumpySlicesDataset(ar(RANKS + 1) + 1, **SHARDED).batch(batch)
+        close(on_all_ranks(sum(x.sum().item() for (x,) in data)).sum(), (ar(RANKS + 1) + 1).sum())
 
 
 def check_the_mean_of_large_float16_gradients_is_finite():

@@ -41,6 +41,9 @@ class DataPass(msgspec.Struct):
     batches: int = 0
     checksums: list[int] = []
     """For each column, the CRC-32 of those batches."""
+    rows: int = 0
+    row_sums: list[int] = []
+    """For each column, the sum of its rows' CRC-32s. Over all shards, that is the same however rows are dealt."""
 
 
 class Reading(msgspec.Struct):
@@ -53,6 +56,9 @@ class Reading(msgspec.Struct):
     """The current one, after the one before it."""
     pass_count: int
     generators: Generators
+    dataset_shard: int = 0
+    callbacks: dict[str, str] = {}
+    """What each callback's `state_dict` gave, as Python's JSON, which has infinities."""
 
 
 class _Heading(msgspec.Struct):

@@ -1,17 +1,22 @@
 """Reading a Model's data pass by pass, so that a later run can find the same place and tell other data."""
 
 import itertools
+import sys
 import zlib
+from collections import Counter
 from collections.abc import Generator, Sequence
 from contextlib import closing
 from typing import Any
+
+import msgspec
+import numpy as np
 
 from .. import context
 from ..dataset import Dataset
 from ..engine.capture.trees import leaves
 from ..engine.distributed.launch import LAUNCH
 from ..nn import Cell
-from ._feeding import Batch, batches, on_any_rank, size_of
+from ._feeding import Batch, batches, from_all_ranks, on_any_rank, size_of
 from ._position import KEY, DataPass, Generators, Position, Reading
 from ._storage.files import bytes_of
 
@@ -46,17 +51,24 @@ class Reader:
                     record.number = self.pass_count
                 record.batches += 1
                 if self._with_checksums:
-                    earlier = itertools.chain(record.checksums, itertools.repeat(0))
-                    record.checksums = [
-                        zlib.crc32(bytes_of(column.asnumpy()), crc)
-                        for column, crc in zip(leaves(batch), earlier, strict=False)
-                    ]
+                    _add_checksums(record, [column.asnumpy() for column in leaves(batch)])
                 yield batch
         finally:
             remaining.close()
 
-    def reading(self) -> Reading:
-        return Reading(self._shard, self.size, self._passes, self.pass_count, Generators.now())
+    def readings(self, callbacks: dict[str, str]) -> list[Reading]:
+        """Every rank's progress. All ranks must ask."""
+        shard = self._dataset._shard.number if isinstance(self._dataset, Dataset) else 0
+        own = Reading(
+            self._shard, self.size, self._passes, self.pass_count, Generators.now(), shard, callbacks
+        )
+        return msgspec.convert(
+            from_all_ranks(msgspec.to_builtins(own, enc_hook=np.ndarray.tolist)), list[Reading]
+        )
+
+    def nearest(self, position: Position) -> Reading:
+        """This rank's reading in that run, or else the first rank's."""
+        return self._own(position) or position.readings[0]
 
     def _own(self, position: Position) -> Reading | None:
         return next((each for each in position.readings if each.shard == self._shard), None)
@@ -72,27 +84,17 @@ class Reader:
         Those before them are read again, and compared with what that run read. Then the random state is that
         run's, also in the ops of `cells`.
         """
-        own = self._own(position)
-        saved = own or position.readings[0]
+        own, saved = self._own(position), self.nearest(position)
         next_number = max(saved.pass_count, saved.passes[-1].number + 1)
-        if position.ends_epoch and saved.shard[1] != self._shard[1]:  # other shards can't be compared
-            position.restore_random_keys(cells)
-            self.pass_count = next_number
-            return None
-        if not self.has_size_of(position):
+        is_dealt_anew = saved.shard[1] != self._shard[1]
+        if not (is_dealt_anew and position.ends_epoch) and not self.has_size_of(position):
             raise _other_data(position, f"it had {saved.size} batches, and this has {self.size}")
         wanted = saved.passes[-1:] if position.ends_epoch else saved.passes
         with_checksums, self._with_checksums = self._with_checksums, True
-        remaining, found = self._replay(wanted, bool(own))
-        differing = {place for place, crc in _checksums(wanted).items() if own and found.get(place) != crc}
-        if on_any_rank(bool(differing)):
-            # A column that is new at each reading, as randomly augmented images are, proves nothing.
-            remaining.close()
-            remaining, again = self._replay(wanted, False)
-            remaining.close()
-            if on_any_rank(any(again.get(place) == found.get(place) for place in differing)):
-                raise _other_data(position, "its batches had other values or another order")
-            remaining, _ = self._replay(wanted, bool(own))
+        if is_dealt_anew:
+            remaining = self._replay_other_shards(position, wanted)
+        else:
+            remaining = self._replay_own_shard(position, wanted, bool(own))
         self._with_checksums, self.pass_count = with_checksums, saved.pass_count
         position.restore_random_keys(cells)
         if own:
@@ -101,6 +103,45 @@ class Reader:
             return _chained(first, remaining)
         self.pass_count = next_number
         return None
+
+    def _replay_own_shard(self, position: Position, wanted: list[DataPass], is_recorded: bool) -> Batches:
+        remaining, found = self._replay(wanted, is_recorded)
+        differing = {
+            place for place, crc in _checksums(wanted).items() if is_recorded and found.get(place) != crc
+        }
+        if not on_any_rank(bool(differing)):
+            return remaining
+        # A column that is new at each reading, as randomly augmented images are, proves nothing.
+        remaining.close()
+        remaining, again = self._replay(wanted, False)
+        remaining.close()
+        if on_any_rank(any(again.get(place) == found.get(place) for place in differing)):
+            raise _other_data(position, "its batches had other values or another order")
+        return self._replay(wanted, is_recorded)[0]
+
+    def _replay_other_shards(self, position: Position, wanted: list[DataPass]) -> Batches:
+        """The same on another number of ranks, where only the set of all ranks' rows can be compared."""
+        if position.ends_epoch:
+            wanted = [msgspec.structs.replace(wanted[-1], batches=sys.maxsize)]
+        remaining, _ = self._replay(wanted, False)
+        rows, sums = _totals(position.readings, len(wanted))
+        rows_now, sums_now = _totals(self.readings({}), len(wanted))
+        if not sums or (rows, sums) == (rows_now, sums_now):
+            return remaining
+        remaining.close()
+        if rows != rows_now:
+            raise _other_data(position, f"it had read {rows} rows, and this has {rows_now}")
+        self._set_salt(1)
+        self._replay(wanted, False)[0].close()
+        self._set_salt(0)
+        _, again = _totals(self.readings({}), len(wanted))
+        if any(again.get(place) == sums_now.get(place) != total for place, total in sums.items()):
+            raise _other_data(position, "its rows had other values or another order")
+        return self._replay(wanted, False)[0]
+
+    def _set_salt(self, salt: int) -> None:
+        if isinstance(self._dataset, Dataset):
+            self._dataset._salt = salt
 
     def _replay(
         self, passes: list[DataPass], with_generators: bool
@@ -122,6 +163,31 @@ def _chained(first: Batch, rest: Batches) -> Batches:
     with closing(rest):
         yield first
         yield from rest
+
+
+def _add_checksums(record: DataPass, columns: Sequence[np.ndarray]) -> None:
+    record.rows += next((len(column) for column in columns if column.ndim), 0)
+    record.checksums, record.row_sums = (
+        [*known, *[0] * (len(columns) - len(known))] for known in (record.checksums, record.row_sums)
+    )
+    for place, column in enumerate(columns):
+        data = np.frombuffer(bytes_of(column), np.uint8)
+        record.checksums[place] = zlib.crc32(data.data, record.checksums[place])
+        if column.ndim and column.size:
+            record.row_sums[place] += sum(map(zlib.crc32, data.reshape(len(column), -1)))
+
+
+def _totals(readings: Sequence[Reading], passes: int) -> tuple[int, Counter[tuple[int, int]]]:
+    """The number of rows in the last passes, and their sums by pass and column. What ranks share counts once."""
+    distinct = {
+        (at, reading.dataset_shard, each.rows, tuple(each.row_sums))
+        for reading in readings
+        for at, each in enumerate(reading.passes[-passes:])
+    }
+    sums = Counter[tuple[int, int]]()
+    for at, _, _, row_sums in distinct:
+        sums.update({(at, column): total for column, total in enumerate(row_sums)})
+    return sum(rows for _, _, rows, _ in distinct), sums
 
 
 def _checksums(passes: list[DataPass]) -> dict[tuple[int, int], int]:

@@ -9,12 +9,13 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Self
 
-import msgspec
 import numpy as np
 
 from .. import context
 from .._keys import warn_of_no_effect
+from ..engine.capture.state import peek
 from ..engine.capture.trees import leaves
+from ..engine.ir.graph import Value
 from ..nn import Cell
 from ..ops._settings import at_least
 from ..ops.function._operands import widened
@@ -74,6 +75,14 @@ class Callback:
     def epoch_end(self, run_context: RunContext) -> None: ...
 
     def end(self, run_context: RunContext) -> None: ...
+
+    def state_dict(self) -> dict[str, Any]:
+        """What `ModelCheckpoint` saves of it, such as the best loss so far. Tensors become numbers and lists."""
+        return {}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        """Called after `begin`, in a run that goes on from a checkpoint. By default it sets attributes."""
+        vars(self).update(state)
 
 
 def _report(line: str) -> None:
@@ -195,6 +204,8 @@ class ModelCheckpoint(Callback):
         """With the time at which each was saved."""
         self._were_not_finite: set[str] | None = None
         """In the last checkpoint, as a mask of -inf is."""
+        self._saved: tuple[list[Value], Any] | None = None
+        """The Parameters' values and the other state, if they were saved at this step."""
         self.latest_ckpt_file_name = ""
 
     def begin(self, run_context: RunContext) -> None:
@@ -216,22 +227,38 @@ class ModelCheckpoint(Callback):
         return [match[1] for match in map(pattern.fullmatch, others) if match]
 
     def step_end(self, run_context: RunContext) -> None:
-        run, config = run_context.original_args(), self._config
-        if run.get("mode") == "eval":
-            return
-        if config.save_checkpoint_steps:
-            is_due = run.cur_step_num - self._saved_step >= config.save_checkpoint_steps
-        else:  # by one clock
-            is_due = self._team.first(
-                lambda: time.monotonic() - self._saved_at >= (config.save_checkpoint_seconds or 0)
-            )
-        if is_due:
+        run = run_context.original_args()
+        # A Model has asked `_is_due` already, and gathered the readings only if it was.
+        if run.get("mode") != "eval" and run.get("_readings", ()) is not None and self._is_due(run):
             self._save(run)
 
     def end(self, run_context: RunContext) -> None:
-        run = run_context.original_args()
-        if run.get("mode") != "eval" and run.cur_step_num > self._saved_step:
+        if (run := run_context.original_args()).get("mode") != "eval":
+            self._save_last(run)
+
+    def _is_due(self, run: Any) -> bool:
+        config = self._config
+        if config.save_checkpoint_steps:
+            return run.cur_step_num - self._saved_step >= config.save_checkpoint_steps
+        return self._team.first(  # by one clock
+            lambda: time.monotonic() - self._saved_at >= (config.save_checkpoint_seconds or 0)
+        )
+
+    def _save_last(self, run: Any) -> None:
+        if run.cur_step_num > self._saved_step:
             self._save(run)
+
+    def _amend(self, run: Any) -> None:
+        if self._saved and any(self._team.all_gather_object(self._saved != self._state(run))):
+            self._save(run)
+
+    def _forget_values(self) -> None:
+        self._saved = None
+
+    def _state(self, run: Any) -> tuple[list[Value], Any]:
+        """All that a callback can change. A write gives a Parameter a new Value."""
+        others = [(reading.generators, reading.callbacks) for reading in run._readings]
+        return list(map(peek, self._network.get_parameters())), (self._position_of(run).random_keys, others)
 
     def _save(self, run: Any) -> None:
         config = self._config
@@ -246,6 +273,7 @@ class ModelCheckpoint(Callback):
         notes[_position.KEY] = self._position_of(run).as_tensor()
         save_checkpoint(self._network, path, append_dict=notes, format=config.format)
         self._saved_step, self._saved_at = run.cur_step_num, time.monotonic()
+        self._saved = self._state(run) if "_readings" in run else None
         self._kept.pop(path, None)
         self._kept[path], self.latest_ckpt_file_name = self._saved_at, str(path)
         for place in self._team.first(self._outdated)[::-1]:
@@ -256,9 +284,7 @@ class ModelCheckpoint(Callback):
         keys = {
             name: int(key.item()) for name, key in random_state(_cells(self._network), self._team).items()
         }
-        own = [run["_reader"].reading()] if "_reader" in run else []
-        gathered = self._team.all_gather_object(msgspec.to_builtins(own, enc_hook=np.ndarray.tolist))
-        readings = msgspec.convert(list(itertools.chain(*gathered)), list[_position.Reading])
+        readings = run.get("_readings", [])
         return _position.Position(
             _position.VERSION, run.cur_epoch_num, _step_in_epoch(run), run.cur_step_num, keys, readings
         )

@@ -1,6 +1,5 @@
 """The loops of training and evaluation."""
 
-import warnings
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, closing, contextmanager
 from typing import Any
@@ -10,9 +9,11 @@ from ..common.dtype import float32
 from ..common.tensor import Tensor
 from ..ops._settings import at_least
 from . import _position, amp
-from ._feeding import batches, on_any_rank
-from ._reader import Batches, Reader
-from .callback import Callback, ModelCheckpoint, RunContext, _InternalCallbackParam
+from ._feeding import batches, on_any_rank, size_of
+from ._reader import Reader
+from ._recorder import Recorder
+from ._run import EvalOnly, Run
+from .callback import Callback, _InternalCallbackParam
 from .serialization import _cells, _optimizers
 
 __all__ = ["Model"]
@@ -88,14 +89,8 @@ class Model:
         the number of whole ones: training goes on at the next step, and other data is refused.
         As on MindSpore's CPU, callbacks run at every step, whatever `dataset_sink_mode` says.
         """
-        self._train(
-            epoch,
-            train_dataset,
-            callbacks,
-            dataset_sink_mode and sink_size != -1,
-            initial_epoch,
-            lambda run: None,
-        )
+        _check_sink_size(train_dataset, dataset_sink_mode, sink_size)
+        self._train(epoch, train_dataset, callbacks, initial_epoch, lambda run: None)
 
     def fit(
         self,
@@ -121,16 +116,15 @@ class Model:
         due = () if valid_dataset is None else valid_frequency
         results: dict[str, Any] = {}
 
-        def evaluate(run: _Run) -> None:
+        def evaluate(run: Run) -> None:
             run.state["eval_results"] = {}
             if run.state["cur_epoch_num"] in due:
-                own = [_EvalOnly(callback) for callback in run.callbacks]
+                own = [EvalOnly(callback) for callback in run.callbacks]
                 run.state["eval_results"] = run.state["metrics"] = self.eval(valid_dataset, own)
                 results.update(run.state["metrics"])
 
-        self._train(
-            epoch, train_dataset, callbacks, dataset_sink_mode and sink_size != -1, initial_epoch, evaluate
-        )
+        _check_sink_size(train_dataset, dataset_sink_mode, sink_size)
+        self._train(epoch, train_dataset, callbacks, initial_epoch, evaluate)
         return results
 
     def _train(
@@ -138,25 +132,22 @@ class Model:
         epoch: int,
         train_dataset: Any,
         callbacks: Callbacks,
-        has_sink_size: bool,
         initial_epoch: int,
-        after_steps: Callable[["_Run"], None],
+        after_steps: Callable[[Run], None],
     ) -> None:
         position = self._position_for(at_least("initial_epoch", initial_epoch, 0))
         if initial_epoch >= at_least("epoch", epoch) and not (position and position.epoch == epoch):
             raise ValueError(
                 f"'initial_epoch' should be less than 'epoch', but got {initial_epoch} and {epoch}"
             )
-        if has_sink_size:
-            warnings.warn(
-                "sink_size has no effect, as on MindSpore's CPU: an epoch is one pass", stacklevel=3
-            )
         if context.get_context("precompile_only"):
             return _compile(self._train_network.set_train(), train_dataset)
         listed = _as_list(callbacks)
-        reader = Reader(train_dataset, any(isinstance(callback, ModelCheckpoint) for callback in listed))
+        reader = (recorder := Recorder(listed, train_dataset)).reader
         done, steps, begun = initial_epoch, initial_epoch * max(reader.size, 0), None
-        if position and (initial_epoch or reader.has_size_of(position)):
+        if position and not (initial_epoch or reader.has_size_of(position)):
+            position = None
+        if position:
             remaining = reader.resume(position, _cells(self._train_network))
             done, steps = position.epoch, position.step
             if remaining:
@@ -166,8 +157,10 @@ class Model:
         for cell in _cells(self._train_network):
             _position.loaded.pop(cell, None)
         with self._run(
-            "train", self._train_network, train_dataset, reader, listed, epoch, done, steps
+            "train", self._train_network, train_dataset, reader, listed, epoch, done, steps, recorder
         ) as run:
+            if position:
+                recorder.restore_callbacks(position)
             for number in range(done + 1, epoch + 1):
                 run.epoch(number, self._follow_loss_scale, *begun or (0, reader.next_pass()))
                 begun = None
@@ -245,7 +238,8 @@ class Model:
         epochs: int = 1,
         done: int = 0,
         steps: int = 0,
-    ) -> Iterator["_Run"]:
+        recorder: Recorder | None = None,
+    ) -> Iterator[Run]:
         state = _InternalCallbackParam(
             {f"{mode}_network": network, "train_dataset" if mode == "train" else "valid_dataset": dataset},
             mode=mode,
@@ -260,63 +254,21 @@ class Model:
             epoch_num=epochs,
             cur_epoch_num=done,
             cur_step_num=steps,
-            _reader=reader,
+            _is_cut_short=False,
         )
         with ExitStack() as stack:
-            run = _Run(network, [stack.enter_context(item) or item for item in listed], state)
+            run = Run(network, [stack.enter_context(item) or item for item in listed], state, recorder)
             run.notify("begin")
             yield run
             run.notify("end")
 
 
-class _EvalOnly(Callback):
-    """A callback's `on_eval_...` methods, and no others."""
-
-    def __init__(self, callback: Callback) -> None:
-        vars(self).update(
-            {name: getattr(callback, name) for name in dir(callback) if name.startswith("on_eval_")}
+def _check_sink_size(dataset: Any, is_sunk: bool, sink_size: int) -> None:
+    if is_sunk and sink_size != -1 and on_any_rank(sink_size != size_of(dataset)):
+        raise ValueError(
+            f"'sink_size' is {sink_size}, but an epoch of a Model is one pass, of {size_of(dataset)} batches. "
+            "Leave it out and count passes, or write the loop with DatasetHelper, which takes a sink_size."
         )
-
-
-class _Run:
-    """One call of `train` or `eval`."""
-
-    def __init__(self, network: nn.Cell, callbacks: list[Callback], state: dict[str, Any]) -> None:
-        self.network, self.callbacks, self.state = network, callbacks, state
-        self.context = RunContext(state)
-        self.is_training = state["mode"] == "train"
-        self.cells = [cell for _, cell in network.cells_and_names()]
-
-    def notify(self, event: str) -> None:
-        for callback in self.callbacks:
-            getattr(callback, f"on_{self.state['mode']}_{event}", getattr(callback, event))(self.context)
-
-    def should_stop(self) -> bool:
-        stop = self.context.get_stop_requested()
-        # Replicas evaluate each on its own, and perhaps only one of them does.
-        if on_any_rank(stop) if self.is_training or context._tensors_are_global() else stop:
-            self.context.request_stop()
-        return self.context.get_stop_requested()
-
-    def epoch(self, number: int, take_outputs: Callable[[Any], None], taken: int, remaining: Batches) -> None:
-        """Take a step for each remaining batch of an epoch, in which `taken` steps already are."""
-        state = self.state
-        state.update(cur_epoch_num=number, step_in_epoch=taken)
-        self.notify("epoch_begin")
-        with closing(remaining):
-            for step, batch in enumerate(remaining, taken + 1):
-                state["cur_step_num"] += 1
-                state.update(step_in_epoch=step, train_dataset_element=batch)
-                self.notify("step_begin")
-                if any(cell.training != self.is_training for cell in self.cells):  # a callback may evaluate
-                    self.network.set_train(self.is_training)
-                state["net_outputs"] = self.network(*batch)
-                take_outputs(state["net_outputs"])
-                self.notify("step_end")
-                if self.should_stop():
-                    break
-        if not state["step_in_epoch"]:
-            raise ValueError(f"the dataset gave no batches in epoch {number}")
 
 
 def _as_list(callbacks: Callbacks) -> list[Callback]:

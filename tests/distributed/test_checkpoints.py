@@ -7,8 +7,8 @@ from tests.mpi import run_ranks
 
 JOB = Path(__file__).with_name("jobs") / "checkpoints.py"
 ALL = re.findall(r"^def (check_\w+)", JOB.read_text(), re.MULTILINE)
-CHECKS = {2: ALL, 3: ALL[:2], None: ALL[:2]}
-"""By the number of ranks. The first two checks save, and load what the jobs before have saved."""
+CHECKS = {2: ALL, 3: ALL[:3], None: ALL[:3]}
+"""By the number of ranks. The first three checks save, and load what the jobs before have saved."""
 
 
 @pytest.fixture(scope="module")

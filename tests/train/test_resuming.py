@@ -78,6 +78,52 @@ def test_the_file_saved_at_the_end_goes_on_with_the_next_order(tmp_path):
     assert log.steps == undisturbed[6:]
 
 
+class Plateau(autopar.Callback):
+    """Lowers the rate a little at each step, and more after an epoch whose losses add up to no new best."""
+
+    def begin(self, run_context):
+        self.best, self.total = np.inf, 0.0
+
+    def state_dict(self):
+        return {"best": self.best, "total": self.total}
+
+    def step_end(self, run_context):
+        run = run_context.original_args()
+        self.total += float(run.net_outputs)
+        run.optimizer.learning_rate *= 0.9
+
+    def epoch_end(self, run_context):
+        run_context.original_args().optimizer.learning_rate *= 0.5 + 0.1 * min(self.total / self.best, 2)
+        self.best, self.total = min(self.best, self.total), 0.0
+
+
+class StopAt(autopar.Callback):
+    def __init__(self, step):
+        self.step = step
+
+    def step_end(self, run_context):
+        if run_context.original_args().cur_step_num == self.step:
+            run_context.request_stop()
+
+
+@pytest.mark.parametrize("interval", [1, 100])
+def test_what_later_callbacks_change_is_saved(tmp_path, interval):
+    new_model(1).train(3, listed(), [Plateau(), undisturbed := Log()])
+    for done in (2, 3, 4):
+        saver = ModelCheckpoint(f"p{done}", tmp_path, CheckpointConfig(interval))
+        new_model(1).train(3, listed(), [saver, Plateau(), StopAt(done)])
+        load_checkpoint(saver.latest_ckpt_file_name, (model := new_model(1)).train_network)
+        model.train(3, listed(), [Plateau(), log := Log()], initial_epoch=done // 3)
+        assert log.steps == undisturbed.steps[done:]
+
+
+def test_a_sink_size_that_is_no_pass_is_refused():
+    new_model(1).train(1, listed(), log := Log(), dataset_sink_mode=True, sink_size=3)
+    assert len(log.steps) == 3
+    with pytest.raises(ValueError, match="'sink_size' is 2"):
+        new_model(1).train(1, listed(), dataset_sink_mode=True, sink_size=2)
+
+
 def test_a_stored_position_of_version_1_goes_on():
     data = [(np.full((2, 3), number, np.float32),) * 2 for number in range(3)]
     load_checkpoint(

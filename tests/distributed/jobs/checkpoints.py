@@ -34,6 +34,15 @@ class Fused(nn.Cell):
         return ops.dropout(ops.tanh(gate / 20) * value, 0.25)
 
 
+class WithoutLast(nn.Cell):
+    def __init__(self, step):
+        super().__init__()
+        self.step = step
+
+    def construct(self, *inputs):
+        return self.step(*inputs[:-1])
+
+
 def trained(steps=1, **options):
     step = trainer(Fused(**options))
     for _ in range(steps):
@@ -77,6 +86,26 @@ def check_what_any_rank_count_saved_goes_on_under_any_plan():
             close(state(step), after_one)
             step(X, Y)
             close(state(step), after_two)
+
+
+def check_a_model_goes_on_with_other_shards_and_notices_other_data():
+    def train(shift=0, resumed=None, callbacks=None):
+        set_mode()
+        step = WithoutLast(trainer(network := nn.Dense(2, 6), nn.SGD))
+        columns = noise(11, 2) + shift * (np.arange(11) == 4)[:, None], noise(11, 6, seed=1), ar(11)
+        data = dataset.NumpySlicesDataset(columns, ["x", "y", "z"], num_shards=RANKS, shard_id=RANK)
+        data = data.map(lambda z: z + np.random.rand(), "z").map(np.float32, "x").batch(6 // RANKS)
+        if resumed:
+            autopar.load_checkpoint(ROOT / "dealt" / resumed, step)
+        autopar.Model(step).train(2, data, callbacks, initial_epoch=int(resumed[2]) if resumed else 0)
+        return network.weight.asnumpy()
+
+    is_first = RANKS == 2
+    expected = train(callbacks=autopar.ModelCheckpoint("p", ROOT / "dealt") if is_first else None)
+    for name in ("p-1_2.ckpt", "p-2_1.ckpt"):
+        close(train(resumed=name), expected)
+        with raises(ValueError, "other data"):
+            train(1, name)
 
 
 def check_one_file_is_gathered_a_tensor_at_a_time_and_only_by_its_writer():

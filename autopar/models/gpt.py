@@ -1,7 +1,6 @@
 """A decoder-only transformer, in the manner of GPT-2."""
 
 import functools
-import math
 
 from .. import nn, ops
 from ..common.dtype import Type, float32
@@ -27,13 +26,12 @@ class CausalAttention(nn.Cell):
         self, width: int, heads: int, dropout: float, gain: float, gpt2_layout: bool, dtype: Type
     ) -> None:
         super().__init__()
-        self.heads, self.is_fused = heads, gpt2_layout
+        self.heads, self.dropout, self.is_fused = heads, dropout, gpt2_layout
         if gpt2_layout:
             self.query_key_value = TransposedDense(width, 3 * width, dtype)
         else:
             self.query, self.key, self.value = (dense(width, width, dtype) for _ in range(3))
         self.output = (TransposedDense if gpt2_layout else dense)(width, width, dtype, gain)
-        self.dropout = nn.Dropout(p=dropout)
 
     def by_head(self, x: Tensor) -> Tensor:
         batch, length, width = x.shape
@@ -44,13 +42,12 @@ class CausalAttention(nn.Cell):
             query, key, value = [self.by_head(part) for part in ops.chunk(self.query_key_value(x), 3, -1)]
         else:
             query, key, value = [self.by_head(layer(x)) for layer in (self.query, self.key, self.value)]
-        if cache is not None:
-            key, value = cache.extended(self, key, value)
-        scores = query @ key.swapaxes(2, 3) * (1 / math.sqrt(query.shape[-1]))
-        positions = ops.arange(x.shape[1])
-        visible = positions[:, None] >= positions if cache is None else cache.visible
-        weights = self.dropout(ops.softmax(ops.where(visible, scores, -math.inf)))
-        return self.output((weights @ value).swapaxes(1, 2).reshape(x.shape))
+        if cache is None:
+            dropout = self.dropout if self.training else 0.0
+            mixed = ops.scaled_dot_product_attention(query, key, value, dropout_p=dropout, is_causal=True)
+        else:
+            mixed = ops.scaled_dot_product_attention(query, *cache.extended(self, key, value), cache.visible)
+        return self.output(mixed.swapaxes(1, 2).reshape(x.shape))
 
 
 class Block(nn.Cell):

@@ -29,12 +29,22 @@ def next_key(key: Value) -> Value:
 
 def bits(key: Value, shape: Shape, region: Region | None = None) -> Value:
     """64 random bits for each element of a tensor of `shape`, or for those in `region`."""
-    counters = splitmix64(key)
+    return splitmix64(counters(key, shape, region))
+
+
+def offsets(count: int) -> Value:
+    """What to add to a counter for those of `count` elements in a row, starting with its own."""
+    return iota(count, UINT64) * _steps(1)
+
+
+def counters(key: Value, shape: Shape, region: Region | None = None) -> Value:
+    """The generator's state at each element, whose hash is the element's `bits`."""
+    state = splitmix64(key)
     for axis, span in enumerate(region or map(range, shape)):
         positions = iota(len(span), UINT64) + span.start
         column = reshape(positions, [len(span) if other == axis else 1 for other in range(len(shape))])
-        counters = counters + column * _steps(math.prod(shape[axis + 1 :]))
-    return splitmix64(counters)
+        state = state + column * _steps(math.prod(shape[axis + 1 :]))
+    return state
 
 
 def uniform(random_bits: Value, dtype: np.dtype = FLOAT32) -> Value:

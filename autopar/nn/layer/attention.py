@@ -1,31 +1,18 @@
 """Multi-head attention."""
 
-import functools
-import math
-
 from ... import ops
 from ...common.dtype import Type, bool_, float32, float_type, uint8
 from ...common.tensor import Tensor
 from ...engine.ir.types import Shape, ShapeError
 from ...ops._base import call_as
 from ...ops._settings import at_least, fraction
-from ...ops.function._operands import like, require_ndim, widened
-from ...ops.function.attention import masked, scaled_scores
+from ...ops.function._operands import like, require_ndim
+from ...ops.function.attention import attend, attention_weights, mask_term
 from ..cell import Cell
 from ._weights import bias_of, weight_of
 from .basic import Dense
 
 __all__ = ["MultiheadAttention"]
-
-
-def _has_keys(masks: list[Tensor]) -> Tensor | None:
-    """Whether the masks leave each query any key. None without masks."""
-    allowed = [mask if mask.dtype is bool_ else mask != -math.inf for mask in masks]
-    return functools.reduce(ops.logical_and, allowed).any(-1, True) if masks else None
-
-
-def _or_zeros(keeps: Tensor | None, x: Tensor) -> Tensor:
-    return x if keeps is None else ops.where(keeps, x, 0)
 
 
 class MultiheadAttention(Cell):
@@ -127,19 +114,19 @@ class MultiheadAttention(Cell):
         average_attn_weights: bool = True,
     ) -> tuple[Tensor, ...]:
         queries, keys, values = (self._heads(x, role) for role, x in enumerate((query, key, value)))
-        scores = scaled_scores(widened(queries), widened(keys))
-        masks = call_as("MultiheadAttention", self._masks, scores.shape, attn_mask, key_padding_mask)
-        scores = functools.reduce(masked, masks, scores)
-        has_keys = _has_keys(masks)
-        weights = ops.softmax(_or_zeros(has_keys, scores)).astype(values.dtype)
-        weights = ops.dropout(weights, self.dropout, self.training)
-        # Zeroed after the product, so that the weights need not be stored if nothing else reads them.
-        mixed = ops.swapaxes(_or_zeros(has_keys, ops.matmul(weights, values)), 1, 2)
-        weights = _or_zeros(has_keys, weights)
-        output = self.out_proj(mixed.reshape(*mixed.shape[:2], self.embed_dim))
+        shape = (*queries.shape[:-1], keys.shape[-2])
+        masks = call_as("MultiheadAttention", self._masks, shape, attn_mask, key_padding_mask)
+        terms, dropout = list(map(mask_term, masks)), self.dropout if self.training else 0.0
+        if not need_weights:
+            mixed = call_as("scaled_dot_product_attention", attend, queries, keys, values, terms, dropout)
+            return (self._output(mixed, query),)
+        # If nothing reads the weights, the compiler fuses this too.
+        weights = ops.dropout(attention_weights(queries, keys, terms).astype(values.dtype), dropout)
+        output = self._output(ops.matmul(weights, values), query)
         weights = ops.mean(weights, 1) if average_attn_weights else weights
-        if query.ndim == 2:
-            output, weights = output[0], weights[0]
-        elif not self.batch_first:
-            output = ops.swapaxes(output, 0, 1)
-        return (output, weights) if need_weights else (output,)
+        return output, weights[0] if query.ndim == 2 else weights
+
+    def _output(self, heads: Tensor, query: Tensor) -> Tensor:
+        mixed = ops.swapaxes(heads, 1, 2)
+        output = self.out_proj(mixed.reshape(*mixed.shape[:2], self.embed_dim))
+        return output[0] if query.ndim == 2 else output if self.batch_first else ops.swapaxes(output, 0, 1)

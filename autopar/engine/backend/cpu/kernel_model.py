@@ -12,10 +12,10 @@ from collections.abc import Iterator
 
 from ...ir.graph import Graph, Node, Value
 from ...ir.primitive import Primitive
-from ...ir.primitives.attention import Attention
 from ...ir.primitives.composite import Composite, body_graph
 from ...ir.primitives.contraction import Contract
 from ...ir.primitives.elementwise import Elementwise
+from ...ir.primitives.fused_scores import FusedAttention, FusedScores
 from ...ir.primitives.shape import Pad
 from ...ir.primitives.windows import Convolution
 from ...ir.types import FLOAT32, TensorType, accumulator
@@ -91,7 +91,7 @@ class CpuKernelModel:
         return reordering + together - fused * share
 
     def scratch_bytes(self, node: Node, strategy: Strategy) -> int:
-        if not isinstance(node.primitive, Attention | Convolution):
+        if not isinstance(node.primitive, FusedAttention | Convolution):
             return 0
         return _scratch_bytes(node.primitive, node.input_types, strategy.inputs)
 
@@ -150,7 +150,7 @@ def _overlapping_pads(graph: Graph) -> Iterator[Value]:
 
 def _arithmetic(primitive: Primitive, operands: tuple[TensorType, ...]) -> Arithmetic:
     """A node's arithmetic, in float32 flops of matmuls and float32 additions."""
-    if isinstance(primitive, Attention):
+    if isinstance(primitive, FusedScores):
         return _attention_arithmetic(primitive, operands)
     if isinstance(primitive, Composite):
         body = [
@@ -165,12 +165,12 @@ def _arithmetic(primitive: Primitive, operands: tuple[TensorType, ...]) -> Arith
     return Arithmetic(vector_flops=count)
 
 
-def _attention_arithmetic(attention: Attention, operands: tuple[TensorType, ...]) -> Arithmetic:
+def _attention_arithmetic(attention: FusedScores, operands: tuple[TensorType, ...]) -> Arithmetic:
     """The flash kernel's arithmetic, as if it skipped no masked block."""
     nodes = body_graph(attention, operands).nodes
     matmuls = [node for node in nodes if isinstance(node.primitive, Contract)]
     flops = sum(node.primitive.flops(*node.input_types) for node in matmuls)
-    scores = math.prod(attention.score_sizes(*(operand.shape for operand in operands)).values())
+    scores = attention.score_count(*operands)
     width = _width(matmuls[0].outputs[0].type)
     return Arithmetic(flops * width, scores * width * (_SOFTMAX + len(nodes)))
 
@@ -193,7 +193,7 @@ def _scratch_bytes(
 ) -> int:
     """The float32 copies of a convolution's 16-bit operands or attention's 16-bit results, and a padded image."""
     local = tuple(map(Sharding.local_type, shardings, operands, itertools.repeat(0)))
-    tensors = primitive.result_types(*local) if isinstance(primitive, Attention) else local
+    tensors = primitive.result_types(*local) if isinstance(primitive, FusedAttention) else local
     widened = sum(each.size for each in tensors if accumulator(each.dtype) != each.dtype)
     padded = _padded_bytes(primitive, *local) if isinstance(primitive, Convolution) else 0
     return widened * FLOAT32.itemsize + padded

@@ -6,6 +6,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import replace
 
 import numpy as np
+import torch
 
 from ...ir.builder import trace
 from ...ir.graph import Graph, Node, Value
@@ -14,16 +15,20 @@ from ...ir.primitives.composite import Composite, body_graph
 from ...ir.primitives.contraction import Contract
 from ...ir.primitives.creation import iota
 from ...ir.primitives.elementwise import cast, equal, select
+from ...ir.primitives.fused_scores import FusedAttention
 from ...ir.primitives.indexing import Scatter
 from ...ir.primitives.reduction import neutral, reduce
 from ...ir.primitives.shape import concat, pad, reshape, slice_axis, transpose
 from ...ir.primitives.windows import Convolution, Fold, Unfold
 from ...ir.types import BOOL, INT32, INT64, accumulator
+from .attention import attention_body
 from .dtypes import is_integral
 
 
-def decomposition(node: Node) -> Graph | None:
+def decomposition(node: Node, device: torch.device = torch.device("cpu")) -> Graph | None:  # noqa: B008
     """A graph that computes the node, or None if it has a rule of its own."""
+    if isinstance(node.primitive, FusedAttention):
+        return attention_body(node, device)
     if isinstance(node.primitive, Composite):
         return body_graph(node.primitive, node.input_types)
     body = _body(node)

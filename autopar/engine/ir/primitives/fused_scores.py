@@ -1,11 +1,12 @@
 """Attention's kernel: matmuls into the scores, row-wise work on them, and the sums that reduce them."""
 
+import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from ..builder import bind, trace
-from ..factors import FactorRule
+from ..factors import FactorRule, broadcast_factors
 from ..graph import Value
 from ..primitive import Primitive
 from ..types import Shape, TensorType
@@ -24,6 +25,10 @@ FEWEST_QUERIES, FEWEST_KEYS = 16, 64
 @dataclass(frozen=True)
 class FusedAttention(Composite):
     """A pass over attention's scores that a back end runs as one kernel, without storing them."""
+
+    def visible_share(self, operands: Sequence[TensorType], slices: Shape) -> float:
+        """The share of its scores that the busiest rank can't skip, if the first operand is split into `slices`."""
+        return 1.0
 
 
 class Line(NamedTuple):
@@ -64,6 +69,9 @@ class FusedScores(FusedAttention):
 
         return FactorRule(splittable(self.operand_axes), splittable(self.result_axes))
 
+    def score_count(self, *operands: TensorType) -> int:
+        return math.prod(self.score_sizes(*(x.shape for x in operands)).values())
+
     def score_sizes(self, *shapes: Shape) -> dict[int, int]:
         """The size of each axis of the scores for operands of these shapes, in the order batch, queries, keys."""
         sizes = {
@@ -74,6 +82,10 @@ class FusedScores(FusedAttention):
         }
         batch = sorted(sizes.keys() - {self.queries, self.keys})
         return {axis: sizes[axis] for axis in (*batch, self.queries, self.keys)}
+
+
+def broadcast_axes(shape: Shape, scores: Shape) -> Axes:
+    return tuple(None if factor is None else int(factor) for factor in broadcast_factors(shape, scores))
 
 
 def traced_lines(

@@ -29,9 +29,9 @@ from .functions import across_lanes
 from .loops import LoopGenerator
 from .masked_blocks import SAFE_MAGNITUDE, MaskedBlocks
 from .matrices import Matrix, Multiplier, Tile
+from .packing import Packing, pack_by_transposing
 from .prefetch import PrefetchList, Rectangle
 from .target import Target
-from .tiles import pack_by_transposing
 from .vectors import IndexVariable, Vector, VectorVariable
 
 _FEW_KEYS = 256
@@ -76,8 +76,10 @@ class AttentionGenerator:
     def __init__(self, frame: KernelFrame, target: Target) -> None:
         self.frame, self.function, self.steps = frame, frame.function, frame.kernel.steps
         *self.batch, self.queries, self.keys = frame.kernel.loops
-        self.matmuls = {n: _rows_of(step) for n, step in enumerate(self.steps) if step.operation == "matmul"}
-        self.pv_matmuls = {n: _rows_of(step) for n, step in enumerate(self.steps) if step.writes}
+        self.matmuls, self.pv_matmuls = (
+            {number: _rows_of(step) for number, step in enumerate(self.steps) if step.operation == kind}
+            for kind in ("matmul", "pv_matmul")
+        )
         self.dtype = next(accumulator(step.dtype) for step in self.steps if step.depth)
         width = min(step.depth.size for step in self.steps if step.depth)
         self.tile, self.block = _tile_and_block(target, self.dtype, self.keys, width)
@@ -216,7 +218,7 @@ class AttentionGenerator:
         copy, (_, _, lanes), width = self.copies[keys], self.tile, self.tile.width
         numbers = keys.width, self.keys, 1, copy.row_stride, width * panels.column_stride
         pointers = ("ptr", copy.start), ("ptr", panels.start)
-        routine = pack_by_transposing(self.dtype, width, lanes)
+        routine = pack_by_transposing(Packing(self.dtype, self.dtype), width, lanes)
         self.function.call(routine, "void", *pointers, *(("i64", x) for x in numbers))
 
     def _make_weights(self, block: list[Index], count: Index, sizes: dict[Rows, Vector]) -> LoopSpan | None:

@@ -35,8 +35,7 @@ class MaskedBlocks:
 
     def __init__(self, steps: Sequence[Instruction], rows: LoopGenerator) -> None:
         self.steps, self.rows = steps, rows
-        self.largest = next(number for number, step in enumerate(steps) if step.combine == "max")
-        self.score = steps[self.largest].operands[0]
+        self.score, self.largest = self._softmax()
         self.before = sorted(self._ancestors(self.score))
         """The steps that make the softmax's operand."""
         self.factors: set[int] = set()
@@ -45,8 +44,26 @@ class MaskedBlocks:
         self.may_exist = (
             any(steps[number].operation in ("add", "subtract", "select") for number in self.before)
             and self._is_monotonic()
-            and all(self._is_zero(step.operands[0]) for step in steps if step.writes or step.combine == "sum")
+            # A skipped key would leave a store undone, and a block that is run again would accumulate twice.
+            and not any(
+                step.operation == "accumulate" or (step.operation == "store" and rows.varies[number])
+                for number, step in enumerate(steps)
+            )
+            and all(
+                self._is_zero(step.operands[0])
+                for step in steps
+                if step.operation == "pv_matmul" or step.combine == "sum"
+            )
         )
+
+    def _softmax(self) -> tuple[int, int]:
+        """The softmax's operand, and what is subtracted from it: each row's maximum, or else its log-sum-exp."""
+        for number, step in enumerate(self.steps):
+            if step.combine == "max":
+                return step.operands[0], number
+        power = next(step for step in self.steps if step.operation == "exp")
+        score, lse = self.steps[power.operands[0]].operands
+        return score, lse
 
     def _ancestors(self, number: int) -> set[int]:
         found = {number}

@@ -3,9 +3,6 @@
 import functools
 from typing import NamedTuple
 
-import numpy as np
-
-from . import packing
 from .emitter import Index, LLVMFunction, LLVMSource
 from .packing import Packing
 from .pointers import Pointer
@@ -64,7 +61,3 @@ def multiply_tile(
     for cell, total in zip(cells, sums, strict=True):
         (tile + cell).store(total.get() + (start + cell).load(lanes))
     return function.finish()
-
-
-def pack_by_transposing(dtype: np.dtype, width: int, lanes: int) -> LLVMSource:
-    return packing.pack_by_transposing(Packing(dtype, dtype), width, lanes)

@@ -1,4 +1,4 @@
-"""An FusedScores node as one Kernel, whose loops are those of its scores: the batch, the queries and the keys."""
+"""A FusedScores node as one Kernel, whose loops are those of its scores: the batch, the queries and the keys."""
 
 from __future__ import annotations
 
@@ -12,38 +12,42 @@ from ....ir.primitives.composite import Composite, body_graph
 from ....ir.primitives.contraction import Contract
 from ....ir.primitives.creation import Constant
 from ....ir.primitives.elementwise import Cast, Elementwise
-from ....ir.primitives.fused_scores import WIDTH, Axes, FusedScores
+from ....ir.primitives.fused_scores import (
+    FEWEST_KEYS,
+    FEWEST_QUERIES,
+    WIDTH,
+    Axes,
+    FusedAttention,
+    FusedScores,
+)
 from ....ir.primitives.reduction import Reduce
+from ....ir.primitives.shape import Transpose
 from ....ir.types import FLOAT32, FLOAT64, TensorType, accumulator
+from ..constants import SHORT_SUM
 from .kernel import Access, Argument, Instructions, Kernel
 from .statements import KLoop, PrimitiveCall, is_generated, is_native
 from .views import Buffer, View
 
 if TYPE_CHECKING:
-    from .translation import Translator
-
-
-def attend(translator: Translator, node: Node, operands: list[View]) -> list[View]:
-    assert isinstance(node.primitive, FusedScores)
-    targets = [
-        Buffer.in_order(
-            TensorType(x.shape, accumulator(x.dtype)), result_order(axes, translator.wanted_order(x))
-        )
-        for x, axes in zip(node.outputs, node.primitive.result_axes, strict=True)
-    ]
-    translator.operations.append(
-        PrimitiveCall(node.primitive, tuple(targets), tuple(operands), translator.attribution)
-    )
-    return [translator.converted(sums, x.dtype) for sums, x in zip(targets, node.outputs, strict=True)]
+    from .translation import Tensor, Translator
 
 
 def has_kernel(node: Node) -> bool:
-    """Whether the flash kernel can run the node. If not, it is decomposed like any composite."""
-    assert isinstance(node.primitive, FusedScores)
-    body = body_graph(node.primitive, node.input_types)
+    """Whether the flash kernel runs the node. If not, it is decomposed like any composite."""
+    primitive = node.primitive
+    assert isinstance(primitive, FusedAttention)
+    body = body_graph(primitive, node.input_types)
+    if not isinstance(primitive, FusedScores):
+        return has_kernel(_fused_node(body))
+    *_, queries, keys = primitive.score_sizes(*(value.shape for value in node.inputs)).values()
+    if queries < FEWEST_QUERIES or keys < FEWEST_KEYS or not all(x.type.size for x in node.inputs):
+        return False
     sums = {accumulator(x.outputs[0].dtype) for x in body.nodes if isinstance(x.primitive, Contract)}
-    is_empty = not all(value.type.size for value in node.inputs)
-    return sums in ({FLOAT32}, {FLOAT64}) and not is_empty and all(map(_is_step, body.nodes))
+    return sums in ({FLOAT32}, {FLOAT64}) and all(map(_is_step, body.nodes))
+
+
+def _fused_node(body: Graph) -> Node:
+    return next(node for node in body.nodes if isinstance(node.primitive, FusedScores))
 
 
 def _is_step(node: Node) -> bool:
@@ -52,14 +56,47 @@ def _is_step(node: Node) -> bool:
     return all(is_native(value.dtype) for value in (*node.inputs, *node.outputs))
 
 
-def result_order(axes: Axes, wanted: Sequence[int]) -> list[int]:
-    """The layout that a result's consumer wants, but with each row contiguous."""
-    return sorted(wanted, key=lambda axis: axes[axis] == WIDTH)
+def attend(translator: Translator, node: Node, operands: list[View]) -> Sequence[Tensor]:
+    """Translate a node that `has_kernel`. Its results lie in memory as their consumers want them."""
+    primitive = node.primitive
+    assert isinstance(primitive, FusedAttention)
+    orders = list(map(translator.wanted_order, node.outputs))
+    if not isinstance(primitive, FusedScores):
+        body = body_graph(primitive, node.input_types)
+        fused = _fused_node(body)
+        assert isinstance(fused.primitive, FusedScores)
+        for result, axes, order in zip(fused.outputs, fused.primitive.result_axes, orders, strict=True):
+            own = [axes.index(axis) for axis in order[:-1] if axis in axes] if WIDTH in axes else []
+            rest = [axis for axis in range(result.ndim) if axis not in own]
+            translator.consumers[result] = [Transpose((*own, *rest))]
+        return translator.graph(body, operands, translator.attribution)
+
+    scores = primitive.score_count(*node.input_types)
+    targets = []
+    for value, axes, order in zip(node.outputs, primitive.result_axes, orders, strict=True):
+        if WIDTH in axes:
+            by_rows = sorted(order, key=lambda axis: axes[axis] == WIDTH)
+            targets.append(Buffer.in_order(TensorType(value.shape, accumulator(value.dtype)), by_rows))
+        else:
+            is_long = _is_sum(primitive, axes) and scores > SHORT_SUM * value.type.size
+            targets.append(
+                Buffer(TensorType(value.shape, FLOAT64 if is_long else accumulator(value.dtype))).view
+            )
+    translator.operations.append(
+        PrimitiveCall(primitive, tuple(targets), tuple(operands), translator.attribution)
+    )
+    return [translator.converted(sums, x.dtype) for sums, x in zip(targets, node.outputs, strict=True)]
+
+
+def _is_sum(primitive: FusedScores, axes: Axes) -> bool:
+    """Whether a result that isn't a matmul's has terms from several rows of the scores."""
+    return None in (axis for place, axis in enumerate(axes) if place != primitive.keys)
 
 
 def attention_kernel(call: PrimitiveCall) -> tuple[Kernel, tuple[Argument, ...]]:
     builder = _AttentionBuilder(call)
-    return Kernel(tuple(builder.score_sizes.values()), 1, tuple(builder.steps)), tuple(builder.arguments)
+    kernel = Kernel(tuple(builder.score_sizes.values()), 1, tuple(builder.steps), is_attention=True)
+    return kernel, tuple(builder.arguments)
 
 
 class _AttentionBuilder(Instructions):
@@ -67,7 +104,7 @@ class _AttentionBuilder(Instructions):
         super().__init__()
         attention = call.primitive
         assert isinstance(attention, FusedScores)
-        self.queries = attention.queries
+        self.queries, self.keys = attention.queries, attention.keys
         self.score_sizes = attention.score_sizes(*(view.shape for view in call.operands))
         body = body_graph(attention, tuple(view.type for view in call.operands))
         views = zip(
@@ -78,6 +115,17 @@ class _AttentionBuilder(Instructions):
         )
         self.computed: dict[Value, int] = {}
         self.add_all(body)
+        for result in body.outputs:
+            if WIDTH not in (axes := self.views[result][1]):
+                self.write(result, _is_sum(attention, axes))
+
+    def write(self, result: Value, is_sum: bool) -> None:
+        view, accesses = self.views[result][0], (self.access(result),)
+        value = self.converted(self.computed[result], result.dtype, view.dtype)
+        if is_sum:
+            self.step("accumulate", view.dtype, value, accesses=accesses, combine="sum", extent=view.size)
+        else:
+            self.step("store", view.dtype, value, accesses=accesses)
 
     def add_all(self, graph: Graph) -> None:
         for node in graph.nodes:
@@ -87,11 +135,11 @@ class _AttentionBuilder(Instructions):
         match node.primitive:
             case Contract() if node.outputs[0] in self.views:
                 scores, other = sorted(node.inputs, key=self.views.__contains__)
-                weights = self.converted(self.computed[scores], dtype, accumulator(dtype))
-                return self.step("pv_matmul", dtype, weights, **self.rows(node.outputs[0], other))
+                weights = self.converted(self.computed[scores], scores.dtype, accumulator(dtype))
+                return self.step("pv_matmul", other.dtype, weights, **self.rows(node.outputs[0], other))
             case Contract():
                 factors = sorted(node.inputs, key=lambda value: self.queries not in self.views[value][1])
-                matmul = self.step("matmul", dtype, **self.rows(*factors))
+                matmul = self.step("matmul", node.inputs[0].dtype, **self.rows(*factors))
                 return self.converted(matmul, accumulator(dtype), dtype)
             case Constant(value):
                 return self.step("literal", dtype, literal=value.read().tobytes())
@@ -102,8 +150,8 @@ class _AttentionBuilder(Instructions):
                 self.computed.update(zip(body.inputs, operands, strict=True))
                 self.add_all(body)
                 return self.computed[body.outputs[0]]
-            case Reduce(combine):
-                return self.reduced(combine, operands[0], dtype)
+            case Reduce(combine, axes):  # A sum over other axes is a result, whose terms `write` adds up.
+                return self.reduced(combine, operands[0], dtype) if self.keys in axes else operands[0]
             case Cast():
                 return self.converted(operands[0], node.inputs[0].dtype, dtype)
         return self.step(node.primitive.name, dtype, *operands)

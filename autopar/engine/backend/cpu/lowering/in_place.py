@@ -4,7 +4,7 @@ from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import replace
 
-from ....ir.primitives.fused_scores import FusedScores
+from ....ir.primitives.fused_scores import WIDTH, FusedScores
 from .statements import Operation, PrimitiveCall, Statement
 from .views import Buffer, View
 
@@ -18,7 +18,10 @@ def written_in_place(operations: Sequence[Operation]) -> Sequence[Operation]:
         return operations
     rewrite = _InPlaceRewrite(operations)
     for call in attending:
-        rewrite.changed[call] = replace(call, targets=tuple(map(rewrite.destination, call.targets)))
+        assert isinstance(call.primitive, FusedScores)
+        results = zip(call.targets, call.primitive.result_axes, strict=True)
+        targets = (rewrite.destination(target) if WIDTH in axes else target for target, axes in results)
+        rewrite.changed[call] = replace(call, targets=tuple(targets))
     for scatter in scatters:
         rewrite.scatter_onto_addend(scatter)
     return list(filter(None, (rewrite.changed.get(operation, operation) for operation in operations)))

@@ -59,14 +59,11 @@ class Kernel:
     loops: Shape
     row_loops: int
     steps: tuple[Instruction, ...]
+    is_attention: bool = False
 
     @property
     def matmul(self) -> Instruction | None:
         return next((step for step in self.steps if step.operation == "matmul"), None)
-
-    @property
-    def is_attention(self) -> bool:
-        return any(step.operation == "pv_matmul" for step in self.steps)
 
     @property
     def argument_count(self) -> int:

@@ -220,7 +220,7 @@ def test_any_plan_gives_the_same():
 def test_a_rank_may_have_a_single_query():
     inputs = inputs_for(16, 64)
     graph = simplify(compiled(with_gradients(attention("divide", "padding")), inputs).captured.graph)
-    for node in (node for node in graph.nodes if node.primitive.name == "attention"):
+    for node in (node for node in graph.nodes if node.primitive.name == "fused_scores"):
         arrays = [
             np.random.default_rng(0).random([1 if size == 16 else size for size in x.shape]).astype(x.dtype)
             for x in node.inputs

@@ -13,17 +13,13 @@ from .creation import zeros
 from .elementwise import cast, where
 from .indexing import pick, pick_along
 from .logic import isnan
-from .slicing import flip, part
 
 __all__ = ["argsort", "searchsorted", "sort", "top_k", "topk", "unique"]
 
 
 @op
 def argsort(x: Tensor, axis: int = -1, descending: bool = False) -> Tensor:
-    axis = axis_of(axis, x.ndim)
-    if descending:
-        return x.shape[axis] - 1 - flip(argsort(flip(x, axis), axis), axis)
-    return cast(lift(Argsort(axis), x), int32)
+    return cast(lift(Argsort(axis_of(axis, x.ndim), bool(descending)), x), int32)
 
 
 @op
@@ -41,7 +37,7 @@ def topk(
     axis, k = axis_of(-1 if dim is None else dim, x.ndim), int_of(k, "k", least=0)
     if k > x.shape[axis]:
         raise ValueError(f"'k' is {k}, but axis {axis} of shape {x.shape} has fewer elements")
-    best = part(argsort(x, axis, descending=largest), axis, 0, k)
+    best = cast(lift(Argsort(axis, bool(largest), k), x), int32)
     order = best if sorted else sort(best, axis)[0]
     return pick_along(x, order, axis), order
 

@@ -32,7 +32,7 @@ def neutral(combine: Combine, dtype: np.dtype) -> Any:
     return np.iinfo(dtype).max if combine == "min" else np.iinfo(dtype).min
 
 
-def _running_total(dtype: np.dtype) -> np.dtype:
+def running_total(dtype: np.dtype) -> np.dtype:
     """The dtype in which NumPy adds one term after another. A float32 total stops growing after 2**24 terms."""
     return FLOAT64 if is_float(dtype) else dtype
 
@@ -51,7 +51,7 @@ class Reduce(Primitive):
 
     def evaluate(self, x: np.ndarray) -> np.ndarray:
         wide = x.astype(accumulator(x.dtype), copy=False)
-        dtype = _running_total(x.dtype) if self.combine == "sum" else None
+        dtype = running_total(x.dtype) if self.combine == "sum" else None
         start = neutral(self.combine, x.dtype)
         found = COMBINERS[self.combine].reduce(wide, self.axes, dtype, keepdims=True, initial=start)
         return found.astype(x.dtype)
@@ -97,7 +97,7 @@ class CumulativeSum(Primitive):
         return x
 
     def evaluate(self, x: np.ndarray) -> np.ndarray:
-        return np.cumsum(x, self.axis, _running_total(x.dtype)).astype(x.dtype)
+        return np.cumsum(x, self.axis, running_total(x.dtype)).astype(x.dtype)
 
     def gradient(self, d_out: Value, out: Value, x: Value) -> Value:
         backwards = range(x.shape[self.axis])[::-1]
@@ -133,3 +133,7 @@ class Argsort(Primitive):
     def factors(self, x: TensorType) -> FactorRule:
         rest = axis_factors(x.ndim, replicated=[self.axis])
         return FactorRule(inputs=[rest], outputs=[rest])
+
+
+ALONG_AXIS = (Argsort, CumulativeSum)
+"""The primitives each of whose results depends on other elements of its row, but on no other row."""

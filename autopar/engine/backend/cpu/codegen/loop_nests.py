@@ -2,8 +2,19 @@
 
 from .body import KernelFrame
 from .loops import LoopGenerator
+from .scans import generate_scan
+from .sorting import SortGenerator
 from .target import Target
+from .transposes import crossing_loop, generate_in_tiles
 
 
 def generate_loop_nest(frame: KernelFrame, target: Target) -> None:
-    LoopGenerator(frame, target).generate()
+    first = frame.kernel.steps[0].operation
+    if first == "cumulative_sum":
+        generate_scan(frame, target)
+    elif first in ("argsort", "descending_argsort"):
+        SortGenerator(frame, target).generate()
+    elif (crossing := crossing_loop(frame.kernel)) is not None:
+        generate_in_tiles(frame, target, crossing)
+    else:
+        LoopGenerator(frame, target).generate()

@@ -128,7 +128,16 @@ def _shared_splits(first: Group, second: Group) -> set[int] | None:
             splits_vectors = any(split % _WIDEST_VECTOR for split in splits - one.splits)
             if other.has_matmul or other.has_scatter or other.row > 1 or splits_vectors:
                 return None
+            if _transposes_convolution(one, other):
+                return None
     return splits if common_loops(large.size, splits) is not None else None
+
+
+def _transposes_convolution(matmul: Group, epilogue: Group) -> bool:
+    """Whether the epilogue would scatter or gather a convolution's vectors. On its own it transposes whole tiles."""
+    is_convolution = any(each.depth and each.depth.outer for each in matmul.statements)
+    views = (view for each in epilogue.statements for view in (each.target, *each.elementwise_operands))
+    return is_convolution and any(1 in view.strides[:-1] and view.strides[-1] > 1 for view in views)
 
 
 def _shared_time(first: Group, second: Group) -> float | None:

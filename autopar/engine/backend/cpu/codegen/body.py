@@ -10,11 +10,12 @@ from typing import NamedTuple
 import numpy as np
 
 from ....ir.primitives.reduction import neutral
-from ....ir.types import INT64
+from ....ir.types import FLOAT32, INT64
 from ..lowering.arena import CACHE_LINE
 from ..lowering.kernel import Access, Instruction, Kernel
 from .emitter import Index, LLVMFunction
 from .functions import COMBINE, across_lanes, apply
+from .lookups import can_look_up, look_up
 from .pointers import BYTE, Pointer
 from .vectors import Vector
 
@@ -43,6 +44,8 @@ class KernelFrame:
         for number in range(kernel.argument_count):
             base, offset = ((pairs + 2 * number + half).read_index() for half in (0, 1))
             self._arguments.append((bases + base).read_pointer(BYTE) + offset)
+        self.nowhere = {step.writes: self._zeros() for step in kernel.steps if step.table}
+        """The vector that a gather reads for an index out of range, and under True the one that a scatter writes."""
         for step in kernel.steps:
             if step.operation == "accumulate":
                 self._start_accumulation(step)
@@ -75,6 +78,11 @@ class KernelFrame:
         if whole < count:
             with function.when(span.stop >= count) if span else nullcontext():
                 yield function.index(whole), Vector.first_lanes(function, count - whole, lanes)
+
+    def _zeros(self) -> Pointer:
+        count = CACHE_LINE // FLOAT32.itemsize
+        (zeros := self.scratch(count, INT64)).store(Vector.filled(self.function, 0, INT64, count))
+        return zeros
 
     def _start_accumulation(self, step: Instruction) -> None:
         lanes = CACHE_LINE // step.dtype.itemsize
@@ -135,11 +143,20 @@ class Point:
                 pointer, stride, mask = self._address(step)
                 if stride == 0 and not step.table:
                     return pointer.load(1)
+                if isinstance(stride, Vector) and self._picks_neighbours(step):
+                    assert step.table and mask
+                    return look_up(pointer, step.table.rows, self.values[step.operands[-1]], mask)
                 return pointer.load(self.lanes, stride, mask)
             case "convert":
                 return operands[0].to(step.dtype)
         lanes = max(operand.lanes for operand in operands)
         return apply(step.operation, *(operand.splat(lanes) for operand in operands))
+
+    def _picks_neighbours(self, step: Instruction) -> bool:
+        """Whether all lanes gather from one dense table."""
+        assert step.table
+        is_dense = step.table.stride == 1 and step.accesses[0].strides[self.loop] == 0
+        return is_dense and can_look_up(step.dtype, step.table.rows, self.lanes)
 
     def _address(self, step: Instruction) -> tuple[Pointer, Vector | int, Vector | None]:
         """The first lane's address, the stride or offsets of the others, and the mask."""
@@ -150,8 +167,13 @@ class Point:
         if not step.table:
             return pointer, stride, self.mask
         row = self.values[step.operands[-1]]
-        inside = ((row >= 0) & (row < step.table.rows)).splat(self.lanes)
-        mask = inside & self.mask if self.mask else inside
+        inside = (row >= 0) & (row < step.table.rows)
         if row.lanes == 1:
-            return pointer + Index(function, (row * step.table.stride).lane(0)), stride, mask
+            pointer += Index(function, (row * step.table.stride).lane(0))
+            if stride == 1:  # Cheaper than a mask, under which some CPUs don't prefetch either.
+                nowhere = self.frame.nowhere[step.writes].to(step.dtype)
+                return nowhere.replaced(inside.lane(0), pointer), stride, self.mask
+        mask = inside.splat(self.lanes) & self.mask if self.mask else inside.splat(self.lanes)
+        if row.lanes == 1:
+            return pointer, stride, mask
         return pointer, row * step.table.stride + Vector.counting(function, self.lanes, stride), mask

@@ -73,7 +73,13 @@ class LoopGenerator:
             ]
             for done in range(max(self.ready))
         ]
-        passes.append([number for number, step in steps if step.writes and self.varies[number]])
+        writes = [number for number, step in steps if step.writes and self.varies[number]]
+        if passes and all(self.ready[number] < len(passes) for number in writes):
+            passes[-1] += (
+                writes  # None needs the last reductions, as a loss's gradient doesn't need the loss.
+            )
+            writes = []
+        passes.append(writes)
         self.computed, self.recalled = self._assign_to_passes(passes)
         # Padded to whole vectors, so that they need no masks.
         self.padded_row = (*self.row[:-1], self.row[-1] + -self.row[-1] % self.lanes)

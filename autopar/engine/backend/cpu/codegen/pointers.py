@@ -12,6 +12,9 @@ from .vectors import Vector
 
 BYTE = np.dtype(np.uint8)
 
+_SHUFFLED_STRIDES = (-1, 2, 3, 4)
+"""The strides at which a dense access and a shuffle are faster than a gather or a scatter."""
+
 
 @dataclass(frozen=True, eq=False)
 class Pointer:
@@ -48,6 +51,9 @@ class Pointer:
         """Load a vector. Lanes outside the mask touch no memory, and are 0."""
         if self.dtype == BOOL:
             return self.to(BYTE).load(lanes, stride, mask).to(BOOL)
+        if lanes > 1 and isinstance(stride, int) and stride in _SHUFFLED_STRIDES:
+            first, lane_at, inside = self._span(lanes, stride, mask)
+            return first.load(len(lane_at), mask=inside).shuffled(map(lane_at.index, range(lanes)))
         zeros = Vector.filled(self.function, bytes(self.dtype.itemsize), self.dtype, lanes)
         if stride == 1 and not mask:
             return zeros.let(f"load {zeros.type}, ptr {self}, align 1")
@@ -58,7 +64,10 @@ class Pointer:
     def store(self, value: Vector, stride: Vector | int = 1, mask: Vector | None = None) -> None:
         if self.dtype == BOOL:
             value = value.to(BYTE)
-        if stride == 1 and not mask:
+        if value.lanes > 1 and isinstance(stride, int) and stride in _SHUFFLED_STRIDES:
+            first, lane_at, inside = self._span(value.lanes, stride, mask)
+            first.store(value.shuffled(lane_at), mask=inside)
+        elif stride == 1 and not mask:
             self.function.do(f"store {value}, ptr {self}, align 1")
         else:
             if stride == 1 and not value.is_float and value.dtype.itemsize < INT64.itemsize:
@@ -68,6 +77,16 @@ class Pointer:
                 value ^= zero.splat(value.lanes)
             name, where = self._masked(value, stride, mask, "store", "scatter")
             self.function.call(name, "void", (value.type, value.name), *where)
+
+    def _span(self, lanes: int, stride: int, mask: Vector | None) -> tuple[Pointer, list[int], Vector | None]:
+        """The dense vector that holds a strided one: its start, the lane at each place or `lanes`, and its mask."""
+        start = min(0, (lanes - 1) * stride)
+        places = range(start, start + (lanes << (abs(stride) - 1).bit_length()))
+        lane_at = [lanes if place % stride else min(place // stride, lanes) for place in places]
+        if mask or lanes in lane_at:
+            mask = mask or Vector.first_lanes(self.function, lanes, lanes)
+            mask = mask.shuffled(lane_at, mask.like(0))
+        return self + start, lane_at, mask
 
     def _masked(
         self, value: Vector, stride: Vector | int, mask: Vector | None, dense: str, scattered: str

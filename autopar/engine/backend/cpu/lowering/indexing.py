@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING
 from ....ir.primitives.indexing import Scatter
 from ....ir.primitives.reduction import neutral
 from ....ir.types import BOOL, INT64, TensorType
+from .orders import shared_order
 from .statements import IndexedRows
 from .views import Buffer, View
 
@@ -19,7 +20,16 @@ def gather(translator: Translator, batch: int, table: View, indices: View, resul
     if not table.size:
         return View.filled(result, 0)
     first_row, rows, picks = _indexed(table, indices, batch)
-    return translator.apply("gather", result, first_row, picks, table=rows)
+    # The result lies as the table does, with the picks in place of its rows.
+    count = len(indices.shape) - batch
+    order = [
+        each
+        for axis in shared_order([table])
+        for each in (range(batch, batch + count) if axis == batch else [axis + (count - 1) * (axis > batch)])
+    ]
+    target = Buffer.in_order(result, order)
+    translator.emit("gather", *(view.transposed(order) for view in (target, first_row, picks)), table=rows)
+    return target
 
 
 def scatter(
@@ -38,9 +48,13 @@ def scatter(
         rows = translator.apply("position", TensorType((primitive.rows,) + (1,) * len(features), INT64))
         chosen = translator.apply("equal", TensorType(result.shape, BOOL), rows, index)
         return translator.apply("select", result, chosen, update, untouched)
-    target = Buffer(result).view
+    order = shared_order([updates])
+    # The table lies as the updates do, with its rows in place of the picks.
+    axes = (axis if axis < batch else max(batch, axis - len(indices.shape) + batch + 1) for axis in order)
+    target = Buffer.in_order(result, list(dict.fromkeys(axes)))
     first_row, table, picks = _indexed(target, indices, batch)
-    translator.emit("combine", first_row, updates, picks, combine=primitive.combine, table=table)
+    views = (view.transposed(order) for view in (first_row, updates, picks))
+    translator.emit("combine", *views, combine=primitive.combine, table=table)
     return target
 
 

@@ -20,7 +20,7 @@ from ....ir.primitives.fused_scores import FusedAttention
 from ....ir.primitives.indexing import Gather, Scatter
 from ....ir.primitives.markers import Marker
 from ....ir.primitives.pipeline import Send
-from ....ir.primitives.reduction import Reduce, neutral
+from ....ir.primitives.reduction import Argsort, CumulativeSum, Reduce, neutral
 from ....ir.primitives.shape import Broadcast, Concat, Pad, Reshape, Slice, Transpose
 from ....ir.primitives.windows import Convolution, Unfold
 from ....ir.types import FLOAT32, FLOAT64, Shape, TensorType, accumulator
@@ -31,10 +31,14 @@ from .indexing import gather, scatter
 from .lazy_concat import LazyConcat
 from .matmul import contract
 from .orders import assembly_order, memory_order, shared_order
+from .outputs import computed_in_outputs
+from .small_matmul import is_small_batch, unrolled
 from .statements import Operation, PrimitiveCall, Statement, is_generated, is_native
 from .views import Buffer, View, contiguous_strides, merge_axes
 
 Tensor = View | LazyConcat
+
+_SHORT_ROW = 32
 
 
 class Translation(NamedTuple):
@@ -67,9 +71,9 @@ class Translator:
 
     def write(self, targets: Sequence[Buffer], results: Sequence[Tensor]) -> None:
         """Store the results. Each element is written once at most, and state only after its last consumer."""
-        writes = []
-        for buffer, result in zip(targets, map(self.view, results), strict=True):
-            if result != buffer.view:
+        writes, views = [], computed_in_outputs(self.operations, targets, list(map(self.view, results)))
+        for buffer, result in zip(targets, views, strict=True):
+            if result.flattened() != buffer.view.flattened():
                 # An old value is set aside first, for its own update may overwrite it.
                 writes.append((buffer.view, self.copy(result) if result.buffer.home == "state" else result))
         for target, source in writes:
@@ -123,8 +127,10 @@ class Translator:
         result = node.outputs[0].type
         wide = _for_sums(result)
         if isinstance(node.primitive, Contract) and wide.dtype.kind == "f":
-            sums = contract(self, node.primitive, operands[0], operands[1], node.outputs[0])
-            return self.converted(sums, result.dtype)
+            a, b = operands
+            if is_small_batch(node.primitive, a, b):
+                return self.converted(unrolled(self, node.primitive, a, b), result.dtype)
+            return self.converted(contract(self, node.primitive, a, b, node.outputs[0]), result.dtype)
         is_sum = isinstance(node.primitive, Reduce | Convolution | Scatter)
         if is_sum and operands[0].dtype != wide.dtype:
             widened = [self.converted(x, accumulator(x.dtype)) for x in operands]
@@ -153,6 +159,8 @@ class Translator:
                 return (
                     convolve(self, convolution, a, b, result) if a.size and b.size else View.filled(result, 0)
                 )
+            case (((Argsort() | CumulativeSum()) as along), [x]):
+                return self.along_axis(along, x, result)
             case Gather(batch), [table, indices]:
                 return gather(self, batch, table, indices, result)
             case Scatter() as primitive, [updates, indices]:
@@ -223,10 +231,22 @@ class Translator:
             return View.filled(result, neutral(combine, x.dtype))
         sizes, strides = merge_axes(x.shape, Buffer(result).view.broadcast(x.shape).strides)
         visits = math.prod(size for size, stride in zip(sizes[:-1], strides, strict=False) if not stride)
+        if not strides[-1] and sizes[-1] <= _SHORT_ROW <= visits:
+            # Summing a vector's lanes is slow, so that waits until the outer loops have been reduced.
+            first = max(axis for axis, size in enumerate(shape) if size > 1) + 1
+            return self.reduce(combine, self.reduce(combine, x, shape[:first] + x.shape[first:]), shape)
         widen = combine == "sum" and x.dtype == FLOAT32 and visits > SHORT_SUM
         totals = Buffer(TensorType(shape, FLOAT64) if widen else result).view
         self.emit("combine", totals.broadcast(x.shape), x, combine=combine)
         return self.apply("convert", result, totals) if widen else totals
+
+    def along_axis(self, primitive: Argsort | CumulativeSum, x: View, result: TensorType) -> View:
+        target, axis = Buffer.in_order(result, shared_order([x])), primitive.axis
+        if x.strides[axis] < 0:  # A sum's gradient reverses its operand and its result, which is then dense.
+            target = target.sliced(axis, range(result.shape[axis])[::-1])
+        if result.size:
+            self.operations.append(PrimitiveCall(primitive, (target,), (x,), self.attribution))
+        return target
 
     def wanted_order(self, result: Value) -> Sequence[int]:
         match self.consumers[result]:

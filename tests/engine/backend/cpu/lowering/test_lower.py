@@ -35,7 +35,7 @@ def test_a_normalization_and_its_column_sums_are_one_kernel():
         y = standardize(x, [1], 1e-5) * gamma
         return [y, reduce("sum", y, [0])]
 
-    kernel, _copy_of_the_sums = lower(trace(layer, floats((20, 33), (33,)))).calls
+    (kernel,) = lower(trace(layer, floats((20, 33), (33,)))).calls
     assert kernel.name.count("sum") == 3
 
 

@@ -7,54 +7,60 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from ...common.tensor import Tensor
+from ...common.tensor import Tensor, wrap
+from ...engine.capture.state import read
 from ...engine.ir.graph import Value, constant
 from ...engine.ir.primitive import Cotangents
 from ...engine.ir.primitives.elementwise import equal, maximum, select
 from ...engine.ir.primitives.markers import OwnGradient
-from ...engine.ir.primitives.shape import pad, slice_axis
 from .._base import lift
-from ._spatial import Slide
+from ._resampling import Taps, at_places
+from ._spatial import Slide, along
+from .elementwise import first_maximum
 
 
 def greatest_along(x: Tensor, way: Slide) -> Tensor:
     taps = way.taps(x, -math.inf)
     if len(taps) == 1:
         return taps[0]
+
+    def gradient(arguments: Sequence[Value], _: Sequence[Value], cotangents: Sequence[Value]) -> Cotangents:
+        return [way.overlap_added(_if_won, *cotangents, arguments[1]), None]
+
     greatest, winner = lift(_contest, taps)
-    return lift(OwnGradient(2, functools.partial(_gradient, way)), x, winner, greatest)
+    return lift(OwnGradient(2, gradient), x, winner, greatest)
 
 
-def _contest(taps: Sequence[Value]) -> tuple[Value, Value]:
+def greatest_among(x: Tensor, axis: int, places: np.ndarray) -> Tensor:
+    """The same for windows at any `places[tap, window]`."""
+    taps = [at_places(x, axis, each) for each in places]
+    if len(taps) == 1 or not x.size or not (finders := Taps(places).transposed(x.shape[axis])):
+        return functools.reduce(first_maximum, taps)
+
+    def gradient(arguments: Sequence[Value], _: Sequence[Value], cotangents: Sequence[Value]) -> Cotangents:
+        d_out, winner, shares = wrap(cotangents[0]), wrap(arguments[1]), []
+        for windows in finders.places:
+            own = along(np.arange(len(windows)) - places[0, windows], axis, winner)
+            found = (own, at_places(d_out, axis, windows), at_places(winner, axis, windows))
+            shares.append(lift(_if_won, *found))
+        return [read(functools.reduce(operator.add, shares)), None]
+
+    # As numbers of a window's elements, since a short window repeats its last.
+    column = (len(places), -1) + (1,) * (x.ndim - axis - 1)
+    numbers = list(map(Tensor, (places - places[0]).astype(np.int32).reshape(column)))
+    greatest, winner = lift(_contest, taps, numbers)
+    return lift(OwnGradient(2, gradient), x, winner, greatest)
+
+
+def _contest(taps: Sequence[Value], numbers: Sequence[Value] = ()) -> tuple[Value, Value]:
     """The greatest of the taps, and its number. A tie goes to the first."""
-    numbers = [
-        constant(number) for number in np.arange(len(taps), dtype=np.min_scalar_type(-len(taps)))[:, None]
-    ]
+    counting = np.arange(len(taps), dtype=np.min_scalar_type(-len(taps)))
+    numbers = numbers or list(map(constant, counting[:, None]))
     greatest, winner = taps[0], numbers[0]
     for number, tap in zip(numbers[1:], taps[1:], strict=True):
         greatest, winner = maximum(greatest, tap), select(greatest >= tap, winner, number)
     return greatest, winner
 
 
-def _gradient(
-    way: Slide, arguments: Sequence[Value], _: Sequence[Value], cotangents: Sequence[Value]
-) -> Cotangents:
-    """Elements a stride apart are found by the same taps, so each such phase is a sum of shifted slices."""
-    axis, window, length = way.axis, way.window, len(way.inside)
-    before = max(0, (window.span - 1 - way.inside.start) // window.stride)
-    size = before + max(window.count, (way.inside.stop - 1) // window.stride + 1)
-    d_out, winner = (
-        pad(x, axis, range(before, before + window.count), size) for x in (*cotangents, arguments[1])
-    )
-    phases = []
-    for phase in range(min(window.stride, length)):
-        places, shares = range(phase, length, window.stride), []
-        for tap in range(window.size):
-            first, miss = divmod(way.inside.start + phase - tap * window.dilation, window.stride)
-            if not miss:
-                finders = range(before + first, before + first + len(places))
-                won = equal(slice_axis(winner, axis, finders), tap)
-                shares.append(select(won, slice_axis(d_out, axis, finders), 0))
-        if shares:
-            phases.append(pad(functools.reduce(operator.add, shares), axis, places, length))
-    return [functools.reduce(operator.add, phases) if phases else None, None]
+def _if_won(tap: Value | int, d_out: Value, winner: Value) -> Value:
+    return select(equal(winner, tap), d_out, 0)

@@ -1,19 +1,19 @@
 """What the ops on images share. An image is `[batch, channels, *lengths]`, with any number of lengths."""
 
-from collections.abc import Sequence
+import functools
+import operator
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-import numpy as np
-
 from ...common.tensor import Tensor
+from ...engine.ir.graph import Value
 from ...engine.ir.primitives import shape
 from ...engine.ir.primitives.windows import Window
 from .._base import lift
 from .._settings import at_least, choice, per_axis
 from .array import cat, transpose
 from .creation import full
-from .indexing import pick
 
 PAD_MODES = ("valid", "same", "pad")
 FORMATS = {1: ("NCL", "NLC"), 2: ("NCHW", "NHWC"), 3: ("NCDHW", "NDHWC")}
@@ -31,10 +31,6 @@ def in_format(x: Tensor, data_format: str) -> Tensor:
 def along(vector: Any, axis: int, x: Tensor) -> Tensor:
     """A vector, in `x`'s dtype and shaped to broadcast along one of its axes."""
     return Tensor(vector, x.dtype).reshape((-1,) + (1,) * (x.ndim - axis - 1))
-
-
-def picked(x: Tensor, axis: int, indices: np.ndarray) -> Tensor:
-    return pick(x, Tensor(indices.astype(np.int32)), axis)
 
 
 def extended(x: Tensor, axis: int, before: int, after: int, fill: Any = 0) -> Tensor:
@@ -79,6 +75,27 @@ class Slide:
         """For each place in the window, what every window finds there."""
         padded = self.padded(x, fill)
         return [lift(shape.slice_axis, padded, self.axis, places) for places in self.window.taps]
+
+    def overlap_added(self, share: Callable[..., Value], *per_window: Value) -> Value | None:
+        """The transpose of `taps`, in one pass: each element's sum of `share(tap, *per_window)` over its windows.
+
+        Elements a stride apart are found by the same taps, so each such phase is a sum of shifted slices.
+        """
+        axis, window, length = self.axis, self.window, len(self.inside)
+        before = max(0, (window.span - 1 - self.inside.start) // window.stride)
+        size = before + max(window.count, (self.inside.stop - 1) // window.stride + 1)
+        padded = [shape.pad(x, axis, range(before, before + window.count), size) for x in per_window]
+        phases = []
+        for phase in range(min(window.stride, length)):
+            places, shares = range(phase, length, window.stride), []
+            for tap in range(window.size):
+                first, miss = divmod(self.inside.start + phase - tap * window.dilation, window.stride)
+                if not miss:
+                    finders = range(before + first, before + first + len(places))
+                    shares.append(share(tap, *(shape.slice_axis(x, axis, finders) for x in padded)))
+            if shares:
+                phases.append(shape.pad(functools.reduce(operator.add, shares), axis, places, length))
+        return functools.reduce(operator.add, phases) if phases else None
 
 
 def slides(

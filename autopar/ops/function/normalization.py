@@ -1,6 +1,8 @@
 """Normalizations."""
 
-from collections.abc import Sequence
+import functools
+import math
+from collections.abc import Callable, Sequence
 
 from ...common.dtype import float64
 from ...common.parameter import Parameter
@@ -10,7 +12,8 @@ from ...engine.ir.graph import Value
 from ...engine.ir.primitive import Cotangents
 from ...engine.ir.primitives.composite import LayerNorm, standardize
 from ...engine.ir.primitives.markers import OwnGradient
-from ...engine.ir.primitives.reduction import sum_to
+from ...engine.ir.primitives.reduction import reduce, sum_to
+from ...engine.ir.primitives.shape import broadcast, reshape
 from ...engine.ir.types import ShapeError
 from .._base import Axes, lift, op, promote
 from .._settings import at_least
@@ -54,10 +57,34 @@ def group_norm(
     (x,) = promote(input, floating=True)
     if x.ndim < 2 or x.shape[1] % at_least("num_groups", num_groups):
         raise ShapeError(f"axis 1 of shape {x.shape} can't be divided into {num_groups} groups")
-    grouped = x.reshape(x.shape[0], num_groups, x.shape[1] // num_groups, *x.shape[2:])
-    y = lift(standardize, grouped, range(2, grouped.ndim), eps).reshape(x.shape)
-    y = y if weight is None else y * per_channel("weight", weight.astype(x.dtype), x)
-    return y if bias is None else y + per_channel("bias", bias.astype(x.dtype), x)
+    wide = widened(x)
+    gain = Tensor(1, wide.dtype) if weight is None else per_channel("weight", weight.astype(wide.dtype), x)
+    shift = Tensor(0, wide.dtype) if bias is None else per_channel("bias", bias.astype(wide.dtype), x)
+    centre, variance = _moments(wide, functools.partial(lift, functools.partial(_group_means, num_groups)))
+    scale = 1 / sqrt(variance + eps)
+    y = (wide - centre) * (scale * gain) + shift
+    gradient = OwnGradient(5, functools.partial(_group_norm_gradient, num_groups))
+    return lift(gradient, wide, gain, shift, centre, scale, y).astype(x.dtype)
+
+
+def _group_means(groups: int, x: Value) -> Value:
+    """For each sample and channel, the mean of its group. A channel's own sum comes first: it suits any layout."""
+    sums = reduce("sum", x, range(2, x.ndim))
+    grouped = reshape(sums, (x.shape[0], groups, x.shape[1] // groups))
+    means = reduce("sum", grouped, [2]) * (groups / max(1, math.prod(x.shape[1:])))
+    return reshape(broadcast(means, grouped.shape), sums.shape)
+
+
+def _group_norm_gradient(
+    groups: int, arguments: Sequence[Value], results: Sequence[Value], cotangents: Sequence[Value]
+) -> Cotangents:
+    """Like a batch norm's, from two sums for each sample and channel."""
+    (x, weight, bias, centre, scale), (d_out,) = arguments, cotangents
+    d_bias, d_weight = sum_to(d_out, scale.shape), sum_to(d_out * (centre - x), scale.shape) * -scale
+    share = scale * (1 / max(1, math.prod(x.shape[2:])))
+    offset, slope = (_group_means(groups, each * weight) * share for each in (d_bias, d_weight * scale))
+    d_x = d_out * (scale * weight) - x * slope + (centre * slope - offset)
+    return [d_x, sum_to(d_weight, weight.shape), sum_to(d_bias, bias.shape), None, None]
 
 
 @op
@@ -87,14 +114,14 @@ def _batch_norm_gradient(
     return [(d_out - x * slope + (centre * slope - d_bias * share)) * gain, d_weight, d_bias, None, None]
 
 
-def _moments(x: Tensor, axes: tuple[int, ...]) -> tuple[Tensor, Tensor]:
+def _moments(x: Tensor, average: Callable[[Tensor], Tensor]) -> tuple[Tensor, Tensor]:
     """The mean and the variance. With digits to spare, both come from one pass, as `x` is being made."""
     if x.dtype == float64:
-        centre = mean(x, axes, True)
-        return centre, mean(square(x - centre), axes, True)
+        centre = average(x)
+        return centre, average(square(x - centre))
     precise = x.astype(float64)
-    centre = mean(precise, axes, True)
-    variance = maximum(mean(square(precise), axes, True) - square(centre), 0)
+    centre = average(precise)
+    variance = maximum(average(square(precise)) - square(centre), 0)
     return centre.astype(x.dtype), variance.astype(x.dtype)
 
 
@@ -116,7 +143,8 @@ def batch_normalized(
     )
     if training:
         axes, count = (0, *range(2, x.ndim)), x.size // x.shape[1]
-        centre, variance = (moment.reshape(weight.shape) for moment in _moments(wide, axes))
+        moments = _moments(wide, lambda terms: mean(terms, axes, True))
+        centre, variance = (moment.reshape(weight.shape) for moment in moments)
         for old, new in zip(running, (centre, variance * (count / max(1, count - 1))), strict=True):
             if isinstance(old, Parameter):
                 old.set_data(old * (1 - momentum) + new.reshape(-1) * momentum)

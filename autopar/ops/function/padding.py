@@ -1,6 +1,6 @@
 """Padding."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -9,7 +9,8 @@ from ...common.tensor import Tensor
 from ...engine.ir.types import ShapeError
 from .._base import op
 from .._settings import choice, typed
-from ._spatial import extended, picked
+from ._resampling import picked
+from ._spatial import extended
 from .slicing import part
 
 __all__ = ["mirror_pad", "pad"]
@@ -22,15 +23,18 @@ _NUMPY_MODES: dict[str, Any] = {
 }
 
 
-def _pad_axis(x: Tensor, axis: int, before: int, after: int, mode: str, fill: Any = 0) -> Tensor:
-    length = x.shape[axis]
-    if mode == "constant":
-        return extended(x, axis, before, after, fill)
-    if not before and not after:
-        return x
-    if mode != "replicate" and max(before, after) > length - (mode == "reflect"):
-        raise ShapeError(f"axis {axis} of shape {x.shape} is too short to {mode} by {(before, after)}")
-    return picked(x, axis, np.pad(np.arange(length), (before, after), _NUMPY_MODES[mode]))
+def _padded(x: Tensor, sides: Mapping[int, Sequence[int]], mode: str, fill: Any = 0) -> Tensor:
+    places = {}
+    for axis, (before, after) in sides.items():
+        if mode == "constant":
+            x = extended(x, axis, before, after, fill)
+        elif before or after:
+            if mode != "replicate" and max(before, after) > x.shape[axis] - (mode == "reflect"):
+                raise ShapeError(
+                    f"axis {axis} of shape {x.shape} is too short to {mode} by {(before, after)}"
+                )
+            places[axis] = np.pad(np.arange(x.shape[axis]), (before, after), _NUMPY_MODES[mode])
+    return picked(x, places)
 
 
 def check_pairs(paddings: Any) -> None:
@@ -49,10 +53,8 @@ def pad_each_axis(x: Tensor, paddings: Any, mode: str) -> Tensor:
         )
     if (pairs < 0).any():
         raise ValueError(f"'paddings' should not be negative, but got {pairs.tolist()}")
-    for axis, pair in enumerate(pairs.tolist()):
-        before, after = (typed("paddings", side, int) for side in pair)
-        x = _pad_axis(x, axis, before, after, mode)
-    return x
+    sides = [[typed("paddings", side, int) for side in pair] for pair in pairs.tolist()]
+    return _padded(x, dict(enumerate(sides)), mode)
 
 
 @op
@@ -67,12 +69,13 @@ def pad(input_x: Tensor, padding: Sequence[int], mode: str = "constant", value: 
         )
     if value and mode != "constant":
         raise ValueError(f"'value' is for the mode 'constant', but the mode is {mode!r}")
+    added = {}
     for axis, before, after in zip(range(x.ndim)[::-1], sides[::2], sides[1::2], strict=False):
         start, stop = max(0, -before), x.shape[axis] - max(0, -after)
         if stop < start:
             raise ShapeError(f"axis {axis} of shape {x.shape} is too short to crop by {(before, after)}")
-        x = _pad_axis(part(x, axis, start, stop), axis, max(0, before), max(0, after), mode, value or 0)
-    return x
+        x, added[axis] = part(x, axis, start, stop), (max(0, before), max(0, after))
+    return _padded(x, added, mode, value or 0)
 
 
 @op

@@ -10,11 +10,14 @@ import numpy as np
 
 from ...common.dtype import float_type, int64
 from ...common.tensor import Tensor
-from .._base import op, op_named
+from ...engine.ir.primitives.markers import OwnGradient
+from ...engine.ir.primitives.windows import Window
+from .._base import lift, op, op_named
 from .._settings import per_axis
-from ._maxima import greatest_along
+from ._maxima import greatest_along, greatest_among
 from ._operands import require_ndim, widened
-from ._spatial import Slide, along, margins, picked, slides
+from ._resampling import NOWHERE, Taps, picked, resampled
+from ._spatial import Slide, margins, slides
 from .array import broadcast_to, expand_dims, squeeze
 from .creation import arange
 from .elementwise import first_maximum, where
@@ -35,7 +38,7 @@ __all__ = [
     "max_pool3d",
 ]
 
-Taps = Callable[[Tensor, Any], list[Tensor]]
+FindTaps = Callable[[Tensor, Any], list[Tensor]]
 """`(x, fill)` to what the windows along one axis find at each of their places."""
 
 
@@ -44,13 +47,8 @@ def _require_floats(x: Tensor) -> None:
         raise TypeError(f"the input should hold floats, but holds {x.dtype}")
 
 
-def _greatest(x: Tensor, axes: Sequence[Taps], return_indices: bool) -> Any:
+def _greatest_with_indices(x: Tensor, axes: Sequence[FindTaps]) -> tuple[Tensor, Tensor]:
     """The last axis goes first, so that a tie goes to the first element in row-major order."""
-    _require_floats(x)
-    if not return_indices:
-        for taps in reversed(axes):
-            x = functools.reduce(first_maximum, taps(x, -math.inf))
-        return x
     places = broadcast_to(arange(math.prod(x.shape[2:]), dtype=int64).reshape(x.shape[2:]), x.shape)
     for taps in reversed(axes):
         (x, places), *others = zip(taps(x, -math.inf), taps(places, -1), strict=True)
@@ -61,16 +59,21 @@ def _greatest(x: Tensor, axes: Sequence[Taps], return_indices: bool) -> Any:
 
 
 def window_maxima(x: Tensor, ways: Sequence[Slide], return_indices: bool = False) -> Any:
-    if return_indices:
-        return _greatest(x, [way.taps for way in ways], return_indices)
     _require_floats(x)
+    if return_indices:
+        return _greatest_with_indices(x, [way.taps for way in ways])
     return functools.reduce(greatest_along, reversed(ways), x)
+
+
+def _sums_along(x: Tensor, way: Slide) -> Tensor:
+    transpose = OwnGradient(1, lambda _, __, cotangents: [way.overlap_added(lambda _, x: x, *cotangents)])
+    return lift(transpose, x, functools.reduce(operator.add, way.taps(x)))
 
 
 def window_sums(x: Tensor, ways: Sequence[Slide]) -> Tensor:
     for way in ways:
         is_global = way.window.size == way.window.length and way.window.size > 1
-        x = sum(x, way.axis, True) if is_global else functools.reduce(operator.add, way.taps(x))
+        x = sum(x, way.axis, True) if is_global else _sums_along(x, way)
     return x
 
 
@@ -169,35 +172,45 @@ def _avg_pool(rank: int) -> Any:
     return op_named(f"avg_pool{rank}d", avg_pool)
 
 
-def _bins(x: Tensor, output_size: Any) -> list[tuple[int, np.ndarray, np.ndarray]]:
-    """For each axis, where its bins start and stop. A size of None keeps the axis as it is."""
+def _bins(x: Tensor, output_size: Any) -> dict[int, np.ndarray]:
+    """For each axis, the places `[tap, bin]`, where a short bin repeats its last. A size of None keeps the axis."""
     lengths = x.shape[2:]
     if isinstance(output_size, tuple | list) and len(output_size) == len(lengths):
         output_size = [own if size is None else size for size, own in zip(output_size, lengths, strict=True)]
-    found = []
+    found = {}
     for axis, count in enumerate(per_axis("output_size", output_size, len(lengths)), 2):
         edges = np.arange(count + 1) * x.shape[axis]
-        found.append((axis, edges[:-1] // count, -(-edges[1:] // count)))
+        starts, stops = edges[:-1] // count, -(-edges[1:] // count)
+        found[axis] = np.minimum(starts + np.arange(max(stops - starts))[:, None], stops - 1)
     return found
 
 
-def _bin_taps(axis: int, starts: np.ndarray, stops: np.ndarray, x: Tensor, fill: Any = 0) -> list[Tensor]:
-    """A bin that is shorter than the others repeats its last element."""
-    return [picked(x, axis, np.minimum(starts + place, stops - 1)) for place in range(max(stops - starts))]
+def _bin_maxima(x: Tensor, output_size: Any, return_indices: bool) -> Any:
+    def taps(axis: int, places: np.ndarray, x: Tensor, fill: Any) -> list[Tensor]:
+        return [picked(x, {axis: each}) for each in places]
+
+    _require_floats(x)
+    bins = _bins(x, output_size)
+    if return_indices:
+        return _greatest_with_indices(x, [functools.partial(taps, *each) for each in bins.items()])
+    for axis, places in reversed(bins.items()):
+        size, length = len(places), x.shape[axis]
+        if places.size == length:
+            x = greatest_along(x, Slide(axis, Window(length, size, size), range(length)))
+        else:
+            x = greatest_among(x, axis, places)
+    return x
 
 
 def bin_means(x: Tensor, output_size: Any) -> Tensor:
     _require_floats(x)
-    y = widened(x)
-    for axis, starts, stops in _bins(x, output_size):
-        count, length, sizes = len(starts), x.shape[axis], stops - starts
-        if length % count == 0:
-            y = sum(y.reshape(*y.shape[:axis], count, length // count, *y.shape[axis + 1 :]), axis + 1)
-            y = y / (length // count)
-        else:
-            taps = enumerate(_bin_taps(axis, starts, stops, y))
-            terms = [where(along(place < sizes, axis, y), tap, 0) for place, tap in taps]
-            y = functools.reduce(operator.add, terms) / along(sizes, axis, y)
+    y, bins = widened(x), _bins(x, output_size)
+    if whole := [axis for axis, places in bins.items() if places.shape[1] == 1]:
+        y = sum(y, whole, True) / math.prod(x.shape[axis] for axis in whole)
+    for axis, places in bins.items():
+        if axis not in whole:
+            is_new = np.diff(places, axis=0, prepend=NOWHERE) > 0
+            y = resampled(y, axis, Taps(np.where(is_new, places, NOWHERE), 1 / is_new.sum(0)))
     return y.astype(x.dtype)
 
 
@@ -213,11 +226,7 @@ def _adaptive_max_pool(rank: int) -> Any:
     def adaptive_max_pool(input: Tensor, output_size: Any, return_indices: bool = False) -> Any:
         """The maxima of `output_size` bins that cover the input, overlapping where they must."""
 
-        def pool(x: Tensor) -> Any:
-            axes = [functools.partial(_bin_taps, *bins) for bins in _bins(x, output_size)]
-            return _greatest(x, axes, return_indices)
-
-        return batched(rank, pool, input)
+        return batched(rank, lambda x: _bin_maxima(x, output_size, return_indices), input)
 
     return op_named(f"adaptive_max_pool{rank}d", adaptive_max_pool)
 

@@ -1,8 +1,6 @@
 """Resizing images, one axis at a time, by positions that are known when the graph is built."""
 
-import functools
 import math
-import operator
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -13,7 +11,8 @@ from ...engine.ir.types import ShapeError
 from .._base import op, promote
 from .._settings import choice, per_axis
 from ._operands import require_ndim, widened
-from ._spatial import along, picked
+from ._resampling import Taps, at_places, picked, resampled, with_gradient_of
+from ._spatial import along
 from .pooling import bin_means
 
 __all__ = ["interpolate", "resize_bilinear", "resize_nearest_neighbor"]
@@ -32,17 +31,15 @@ def _positions(
     return (shifted / scale if scale else shifted * length / count) - 0.5 * half_pixel
 
 
-def _at(x: Tensor, axis: int, positions: np.ndarray) -> Tensor:
-    return picked(x, axis, np.clip(np.floor(positions), 0, x.shape[axis] - 1))
-
-
-def _nearest(x: Tensor, axis: int, positions: np.ndarray) -> Tensor:
-    return _at(x, axis, positions + 0.5)
+def _places(positions: np.ndarray, length: int) -> np.ndarray:
+    return np.clip(np.floor(positions), 0, length - 1).astype(int)
 
 
 def _linear(x: Tensor, axis: int, positions: np.ndarray) -> Tensor:
-    low, high = _at(x, axis, positions), _at(x, axis, np.ceil(positions))
-    return low + (high - low) * along(positions % 1, axis, x)
+    places, share = _places(np.stack([positions, np.ceil(positions)]), x.shape[axis]), positions % 1
+    low, high = (at_places(x, axis, each) for each in places)
+    blend = low + (high - low) * along(share, axis, x)  # Unlike a weighted sum, it keeps a constant exactly.
+    return with_gradient_of(Taps(places, np.stack([1 - share, share])), x, axis, blend)
 
 
 def _keys_weights(positions: np.ndarray, a: float) -> np.ndarray:
@@ -53,8 +50,7 @@ def _keys_weights(positions: np.ndarray, a: float) -> np.ndarray:
 
 
 def _blended(x: Tensor, axis: int, positions: np.ndarray, weights: np.ndarray) -> Tensor:
-    taps = zip(np.floor(positions) + _TAPS, weights, strict=True)
-    return functools.reduce(operator.add, (_at(x, axis, at) * along(weight, axis, x) for at, weight in taps))
+    return resampled(x, axis, Taps(_places(np.floor(positions) + _TAPS, x.shape[axis]), weights))
 
 
 def _cubic(x: Tensor, axis: int, positions: np.ndarray) -> Tensor:
@@ -72,18 +68,27 @@ def _half_pixel_cubic(x: Tensor, axis: int, positions: np.ndarray) -> Tensor:
 def _resized(
     x: Tensor,
     sizes: Sequence[int],
-    sample: Callable[[Tensor, int, np.ndarray], Tensor],
+    sample: Callable[[Tensor, int, np.ndarray], Tensor] | None,
     align_corners: bool,
     half_pixel: bool,
     scales: Sequence[float] = (),
 ) -> Tensor:
+    """Without a function to `sample` with, each new element is the nearest old one."""
     if align_corners and half_pixel:
         raise ValueError("'align_corners' and 'half_pixel_centers' can't both be True")
-    x = x if sample in (_at, _nearest) else promote(x, floating=True)[0]
+    positions = {
+        axis: _positions(
+            x.shape[axis], count, align_corners, half_pixel, scales[axis - 2] if scales else None
+        )
+        for axis, count in enumerate(sizes, 2)
+    }
+    if not sample:
+        rounding = 0.5 if align_corners or half_pixel else 0
+        return picked(x, {axis: _places(at + rounding, x.shape[axis]) for axis, at in positions.items()})
+    (x,) = promote(x, floating=True)
     y = widened(x)
-    for place, count in reversed(list(enumerate(sizes))):
-        scale = scales[place] if scales else None
-        y = sample(y, place + 2, _positions(x.shape[place + 2], count, align_corners, half_pixel, scale))
+    for axis, at in reversed(positions.items()):
+        y = sample(y, axis, at)
     return y.astype(x.dtype)
 
 
@@ -92,8 +97,7 @@ def resize_nearest_neighbor(
     x: Tensor, size: Any, align_corners: bool = False, half_pixel_centers: bool = False
 ) -> Tensor:
     require_ndim("x", x, 4)
-    sample = _nearest if align_corners or half_pixel_centers else _at
-    return _resized(x, per_axis("size", size, 2), sample, align_corners, half_pixel_centers)
+    return _resized(x, per_axis("size", size, 2), None, align_corners, half_pixel_centers)
 
 
 @op
@@ -106,7 +110,7 @@ def resize_bilinear(
 
 
 _RANKS = {"linear": [1], "bilinear": [2], "bicubic": [2], "trilinear": [3]}
-_SAMPLERS = {"nearest": _at, "nearest-exact": _nearest, "bicubic": _cubic}
+_SAMPLERS = {"nearest": None, "nearest-exact": None, "bicubic": _cubic}
 
 
 @op

@@ -12,6 +12,7 @@ from ..engine.ir.builder import current_builder
 from ..engine.ir.graph import Value
 from ..engine.ir.primitives.shape import broadcast, reshape
 from ..engine.ir.types import ShapeError
+from ..engine.runtime import dlpack
 from .dtype import Type
 from .initializer import initializer
 from .tensor import Tensor, handed_on
@@ -27,6 +28,8 @@ class Parameter(Tensor):
     _persistent = True
     _kept_for: Parameter | None = None
     """The Parameter of which it is an optimizer's state."""
+    _has_master = False
+    """Whether it is 16-bit and an optimizer keeps it in float32 too. Its gradient is then float32."""
     _lent: np.ndarray | None = None
     """The array that `asnumpy` gave of its present memory."""
 
@@ -63,6 +66,9 @@ class Parameter(Tensor):
             # A write through that array would no longer reach the Parameter.
             self._lent.flags.writeable, self._lent = False, None
         super().__setattr__(name, item)
+
+    def _after_write(self) -> None:
+        dlpack.keep_exported(self)
 
     def __deepcopy__(self, memo: Any) -> Tensor:
         lent, self._lent = self._lent, None

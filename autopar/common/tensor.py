@@ -7,12 +7,14 @@ import sys
 import traceback
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from types import FrameType
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from .. import context
-from ..engine.capture.source import is_users_code
+from ..engine.capture.errors import number_as_key, refusal
+from ..engine.capture.source import is_users_code, is_users_file
 from ..engine.capture.state import Variable, peek, read, write
 from ..engine.capture.trees import leaves, map_leaves
 from ..engine.ir.builder import current_builder, is_tracing
@@ -39,6 +41,9 @@ class Tensor(TensorMethods, Variable):
     """
 
     __array_priority__ = 100  # so that `array * tensor` comes here
+    _is_plain = True
+    _strides: tuple[int, ...] | None = None
+    """Of a view, and of its stand-in: its strides in its base's memory, which decide whether a reshape copies."""
 
     def __init__(
         self,
@@ -67,6 +72,10 @@ class Tensor(TensorMethods, Variable):
 
     def _like(self, value: Value) -> Tensor:
         return wrap(value)
+
+    def _traits(self) -> dict[str, Any]:
+        traits = {name: item for name, item in vars(self).items() if name[0] != "_" or name == "_strides"}
+        return traits if type(self) is Tensor else traits | {"__class__": type(self)}
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -101,9 +110,8 @@ class Tensor(TensorMethods, Variable):
         """
         value = read(self)
         if value.data is None and is_tracing():
-            file, line = user_line()
-            raise RuntimeError(
-                f"{file}:{line}: the graph is still being built, so this {value.type} tensor has no value yet. "
+            raise refusal(
+                f"the graph is still being built, so this {value.type} tensor has no value yet. "
                 "Compute with tensor operations, show it with ops.Print, or return it and read it outside."
             )
         return self._array(value)
@@ -113,7 +121,7 @@ class Tensor(TensorMethods, Variable):
     def _array(self, value: Value) -> np.ndarray:
         """An array of the value that was just read, through which a write either lands or is refused."""
         array = np.require(value.read(), requirements=("C", "W"))
-        if is_updated_in_place(peek(self)):
+        if self._is_read_only or is_updated_in_place(peek(self)):
             return read_only(array)
         if isinstance(value.data, np.ndarray):
             value.data = array  # the same elements, which may have been a broadcast
@@ -126,7 +134,8 @@ class Tensor(TensorMethods, Variable):
     clone = copy
 
     def item(self, *index: Any) -> Any:
-        return self.asnumpy().item(*index)
+        data = None if is_tracing() else peek(self).data
+        return (data if isinstance(data, np.ndarray) else self.asnumpy()).item(*index)
 
     def tolist(self) -> Any:
         return self.asnumpy().tolist()
@@ -201,18 +210,33 @@ class Tensor(TensorMethods, Variable):
         return iter([self[row] for row in range(len(self))])
 
     def __hash__(self) -> int:
+        if self._is_number and is_users_file(sys._getframe(1).f_code.co_filename):
+            raise number_as_key()
         return id(self)
 
     def __deepcopy__(self, memo: Any) -> Tensor:
         twin = object.__new__(type(self))
         vars(twin).update(vars(self))
+        for name in ("_is_read_only", "_strides"):
+            vars(twin).pop(name, None)
         Variable.__init__(twin, copied(self))
         return twin
 
     def __format__(self, spec: str) -> str:
-        return format(self.item(), spec) if spec else str(self)
+        return format(self.item(), spec) if spec else self._text(sys._getframe(1))
 
     def __str__(self) -> str:
+        return self._text(sys._getframe(1))
+
+    def _text(self, caller: FrameType) -> str:
+        if is_tracing() and is_users_file(caller.f_code.co_filename):
+            if read(self).data is None:
+                raise refusal(
+                    "a computed tensor has no text while the graph is built. Pass it to print or logging as an "
+                    "argument of its own.",
+                    runs_op_by_op=True,
+                )
+            return str(self.asnumpy())
         return str(self.asnumpy()) if self._has_data() else repr(self)
 
     def __repr__(self) -> str:

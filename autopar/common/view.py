@@ -10,6 +10,7 @@ from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
+from numpy.lib.stride_tricks import as_strided
 
 from ..engine.capture.state import Scope, current_scope, peek, read, write
 from ..engine.ir.builder import current_builder, is_tracing
@@ -31,6 +32,8 @@ class Step(NamedTuple):
     """`(whole, part)`: the whole, with `part` in place of what `take` gives."""
     indices: tuple[Tensor, ...] = ()
     """The last arguments of both."""
+    shift: int = 0
+    """How many elements later in memory the result starts."""
 
 
 class View(Tensor):
@@ -39,7 +42,6 @@ class View(Tensor):
     _base: Tensor
     _steps: tuple[Step, ...]
     _strides: Strides
-    """The strides that it would have in its base's memory, in elements. They decide whether a reshape copies."""
     _source: Value | None
     """The base's Value from which `_derived` comes."""
     _derived: Value
@@ -52,8 +54,23 @@ class View(Tensor):
             self._base, self._steps, self._source = of, (step,), whole
         self._strides, self._derived = strides, step.take(whole, *step.indices)
 
-    def _is_contiguous(self) -> bool:
-        return is_contiguous(self)
+    def _traits(self) -> dict[str, Any]:
+        traits = {name: item for name, item in vars(self).items() if name[0] != "_"}
+        return traits if is_contiguous(self) else traits | {"_strides": self._strides}
+
+    def _overlaps(self, other: "View") -> bool:
+        if any(step.indices for step in (*self._steps, *other._steps)):
+            return True
+        origin = np.empty(1, bool)
+
+        def addresses(view: View) -> np.ndarray:  # never read, so they needn't exist
+            start = as_strided(origin, (2,), (sum(step.shift for step in view._steps),))[1:]
+            return as_strided(start, view.shape, view._strides)
+
+        try:
+            return np.shares_memory(addresses(self), addresses(other), max_work=1000)  # type: ignore[arg-type]
+        except np.exceptions.TooHardError:
+            return True
 
     def _viewer(self) -> tuple[Callable[..., Tensor], list[Tensor]]:
         indices = [index for step in self._steps for index in step.indices]
@@ -149,7 +166,7 @@ def detached(result: Any) -> Any:
 
 
 def strides_of(x: Tensor) -> Strides:
-    return x._strides if isinstance(x, View) else _row_major(x.shape)
+    return _row_major(x.shape) if x._strides is None else x._strides
 
 
 def is_contiguous(x: Tensor) -> bool:
@@ -183,7 +200,7 @@ def _reshaped_strides(old: Shape, strides: Strides, new: Shape) -> Strides | Non
 def reshaped(x: Tensor, shape: Sequence[int], may_copy: bool = True) -> Tensor:
     """A view in another shape. With `may_copy`, it is a copy where PyTorch's and MindSpore's would be."""
     shape = tuple(shape)
-    strides = _reshaped_strides(x.shape, x._strides, shape) if isinstance(x, View) else _row_major(shape)
+    strides = _row_major(shape) if x._strides is None else _reshaped_strides(x.shape, x._strides, shape)
     if strides is None and may_copy:
         return wrap(reshape(read(x), shape))
     step = Step(lambda whole: reshape(whole, shape), lambda whole, part: reshape(part, whole.shape))
@@ -220,7 +237,8 @@ def boxed(x: Tensor, box: Sequence[range], shape: Sequence[int] | None = None) -
         return reshape(whole, shape)
 
     strides = tuple(span.step * stride for span, stride in zip(box, strides_of(x), strict=True))
-    step = Step(take, lambda whole, part: pasted(whole, box, part))
+    shift = sum(span.start * stride for span, stride in zip(box, strides_of(x), strict=True))
+    step = Step(take, lambda whole, part: pasted(whole, box, part), shift=shift)
     return View(x, step, _reshaped_strides(sizes, strides, shape) or ())
 
 

@@ -16,8 +16,9 @@ from ..ir.primitives.shape import reshape
 from ..ir.types import BOOL
 from .errors import refusal
 from .join import UNUSED, JoinError, extract, fits, merge
-from .locations import UNBOUND, snapshot
+from .locations import UNBOUND
 from .paths import Frame, Path, Templates, changed_under_a_condition, filled, install, joined, slot_types
+from .snapshots import snapshot
 from .state import Variable, as_number, current_scope, peek, read
 from .trees import leaves
 

@@ -5,21 +5,21 @@ Each tensor that the call leaves somewhere is one more output of the graph, and 
 
 import copy
 from collections import Counter
-from collections.abc import Callable, Collection, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-import numpy as np
-
 from ..ir.graph import Value
 from .errors import CaptureError, refusal
-from .locations import Location, tensors_held_by
+from .locations import Location
 from .state import Variable, peek, write
-from .trees import children, containers, inputs_of, leaves, rebuild
+from .trees import containers, inputs_of, leaves
 
 Outputs = Sequence[Variable]
 Template = Callable[[Outputs], Any]
 """A function from the graph's outputs to a Python value that holds some of them."""
+Finder = Callable[[Outputs, Any], Variable]
+"""A function from the outputs and the arguments to one of them, or to a held tensor."""
 OwnPart = Callable[[Value, Value], Value]
 """On several ranks: from an argument's new global value, and what this rank passed, to what it gets back."""
 
@@ -56,35 +56,65 @@ class Alias:
 
 @dataclass(frozen=True)
 class SharedResult:
-    """A result that shares its elements: a tensor from outside, or a view of one or of another result."""
+    """An output that shares its elements: a tensor from outside, or a view of one or of another output."""
 
     output: int
-    base: Callable[[Outputs, Any], Variable]
-    """From the outputs and the arguments to the tensor that has the elements."""
+    base: Finder
     view: Callable[..., Variable] | None = None
     indices: Sequence[int] = ()
     """The places among the outputs of the view's tensor indices."""
 
-    def tensor(self, outputs: Outputs, arguments: Any) -> Variable:
-        base = self.base(outputs, arguments)
-        if not base._is_contiguous():  # the trace took it to be, so op by op a reshape may have copied it
-            return outputs[self.output]
+    def tensor(self, outputs: Outputs, arguments: Any, may_share: bool) -> Variable:
+        base, own = self.base(outputs, arguments), outputs[self.output]
+        if base is own or not may_share:
+            return own if base is own else _read_only(own)
         if self.view is None:
             return base
-        return self.view(base, outputs[self.output], *(outputs[place] for place in self.indices))
+        return self.view(base, own, *(outputs[place] for place in self.indices))
+
+
+@dataclass(frozen=True)
+class ChosenResult:
+    """An output whose elements are shared on some paths through a branch or loop."""
+
+    output: int
+    candidate: int
+    """The place among the outputs of its `_candidate`."""
+    options: Mapping[int, SharedResult | None]
+    """What it is for each number. None stands for a view that can't be taken again."""
+
+    def tensor(self, outputs: Outputs, arguments: Any, may_share: bool) -> Variable:
+        number = int(peek(outputs[self.candidate]).read())
+        if abs(number) not in self.options:
+            return outputs[self.output]
+        option = self.options.get(number)
+        return option.tensor(outputs, arguments, may_share) if option else _read_only(outputs[self.output])
+
+
+def _read_only(tensor: Variable) -> Variable:
+    twin = tensor._like(peek(tensor))
+    twin._is_read_only = True
+    return twin
 
 
 @dataclass(frozen=True)
 class Effects:
     stores: Sequence[Store]
     aliases: Sequence[Alias]
-    shared: Sequence[SharedResult]
+    shared: Sequence[SharedResult | ChosenResult]
+    distinct: Sequence[tuple[Finder, Finder]]
+    """The tensors from outside that the trace compared by `is`, and took to be two."""
     held: Sequence[Held]
     others: Sequence[Variable]
     """The other tensors from outside that the graph reads: its constants and its state."""
 
     def targets(self, arguments: Any) -> list[Variable]:
         """The tensor behind each alias. Refuses a call in which two names of a written tensor would differ."""
+        if any(first((), arguments) is second((), arguments) for first, second in self.distinct):
+            raise refusal(
+                "this call asks whether two of its tensors are one, which they are. Pass that as a bool.",
+                runs_op_by_op=True,
+            )
         given = inputs_of(arguments)
         targets = [
             given[alias.source] if isinstance(alias.source, int) else alias.source.find()
@@ -110,8 +140,8 @@ class Effects:
             if peek(target).type == peek(outputs[alias.output]).type:
                 outputs[alias.output] = target
         # On several ranks, reading a view would gather its base, which one rank can't do alone.
-        for result in self.shared if own_part is None else ():
-            outputs[result.output] = result.tensor(outputs, arguments)
+        for result in self.shared:
+            outputs[result.output] = result.tensor(outputs, arguments, may_share=own_part is None)
         passed = list(containers(arguments))
         for store in self.stores:
             location = store.location
@@ -126,30 +156,6 @@ def reached_twice() -> CaptureError:
         "this call writes to a tensor that it also reaches in another way, which a graph can't follow. Pass a copy.",
         runs_op_by_op=True,
     )
-
-
-def template_of(
-    item: Any, output_for: Callable[[Variable], int | None], existing: Collection[int]
-) -> Template:
-    """How to make `item` anew. Objects whose ids are among the `existing` ones stay themselves."""
-    if isinstance(item, Variable):
-        index = output_for(item)
-        return (lambda outputs: item) if index is None else (lambda outputs: outputs[index])
-    if id(item) in existing:
-        return lambda outputs: item
-    if isinstance(item, np.ndarray | set):
-        original = item.copy()
-        return lambda outputs: original.copy()
-    if (items := children(item)) is not None:
-        parts = [template_of(part, output_for, existing) for part in items]
-        blank = rebuild(item, [None] * len(parts))
-        return lambda outputs: rebuild(blank, [part(outputs) for part in parts])
-    if any(tensor._home and peek(tensor).data is None for tensor in tensors_held_by(item)):
-        raise refusal(
-            f"a {type(item).__name__} that holds computed tensors can't leave a graph. Use a tuple, list or dict.",
-            runs_op_by_op=True,
-        )
-    return lambda outputs: item
 
 
 def held_in(location: Location) -> Iterator[Held]:

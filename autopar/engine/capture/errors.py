@@ -28,6 +28,13 @@ def refusal(reason: str, runs_op_by_op: bool = False, where: tuple[Any, ...] = (
     return (NoGraph if runs_op_by_op else CaptureError)(f"{file}:{line}: {reason}")
 
 
+def number_as_key() -> CaptureError:
+    return refusal(
+        "a number that a tensor decides can't be a key of a dict or set in a graph. Index a list or a tensor.",
+        runs_op_by_op=True,
+    )
+
+
 @contextmanager
 def explaining_lost_variables(scope: Scope) -> Iterator[None]:
     """Explain the NameError of a variable whose values on two paths couldn't be joined.

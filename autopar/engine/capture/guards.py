@@ -1,14 +1,13 @@
 """Guards: the check, before each call, that what a trace read from outside its arguments is unchanged."""
 
+import ctypes
 import gc
 import operator
 from collections import OrderedDict
 from collections.abc import Callable, Collection, Sequence
 from typing import Any
 
-import numpy as np
-
-from .locations import DictItems, Item, ListItems, Location, Namespace
+from .locations import ClassOf, DictItems, Item, ListItems, Location, Namespace
 
 _PLAIN = (dict, OrderedDict, list)
 _END = (object(),)
@@ -45,6 +44,7 @@ class Guards:
             is_untouched = (
                 not any(self._empty)
                 and _addresses(gc.get_referents(*self._wholes)) == self._whole_addresses
+                and list(map(type, self._instances)) == self._classes
                 and list(map(tuple, self._dicts)) == self._key_lists
                 and list(map(len, self._lists)) == self._lengths
                 and all(map(operator.is_, map(operator.getitem, self._holders, self._keys), self._items))
@@ -84,7 +84,12 @@ class Guards:
         self._lengths: list[int] = []
         self._wholes: list[Any] = []
         self._empty: list[Any] = []
+        self._instances: list[Any] = []
         for location, content in contents.items():
+            if isinstance(location, ClassOf):
+                self._instances.append(location.holder)
+                self._indexed.append(location)
+                continue
             container = location.mapping if isinstance(location, Namespace) else location.holder
             is_empty = (
                 isinstance(location, DictItems | ListItems) and type(container) in _PLAIN and not container
@@ -117,9 +122,8 @@ class Guards:
                     self._holders.append(holder)
                     self._keys.append(key)
                     self._items.append(item)
-        self._referents = gc.get_referents(
-            *self._wholes
-        )  # kept, so that no other object gets their addresses
+        self._classes = list(map(type, self._instances))
+        self._referents = gc.get_referents(*self._wholes)  # kept, so that no other object gets an address
         self._whole_addresses = _addresses(self._referents)
 
 
@@ -136,7 +140,9 @@ def _as_whole(location: Location) -> list[Any]:
 
 
 def _addresses(objects: list[Any]) -> bytes:
-    return np.fromiter(objects, object, len(objects)).tobytes()
+    """Their ids, read in one piece from the end of a tuple, which is ten times as fast as asking for each."""
+    held = tuple(objects)
+    return ctypes.string_at(id(held) + tuple.__basicsize__, len(held) * tuple.__itemsize__)
 
 
 def _items_holder(location: Location) -> Any:

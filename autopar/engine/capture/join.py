@@ -11,14 +11,23 @@ from typing import Any
 import numpy as np
 
 from ..ir.graph import Value, constant
-from ..ir.primitives.elementwise import cast
+from ..ir.primitives.elementwise import cast, minimum
 from ..ir.primitives.indexing import Gather
 from ..ir.primitives.shape import full, reshape
 from ..ir.types import BOOL, INT64, TensorType, is_float
 from .convert import convert
 from .locations import UNBOUND
 from .signatures import Identity
-from .state import Variable, is_number, note_aliases, number_dtype, peek, read, traced_float_dtype
+from .state import (
+    Variable,
+    current_scope,
+    is_number,
+    note_aliases,
+    number_dtype,
+    peek,
+    read,
+    traced_float_dtype,
+)
 from .trees import children, map_leaves, rebuild
 
 UNUSED: Any = object()
@@ -41,7 +50,12 @@ class Slot:
 
     @property
     def types(self) -> tuple[TensorType, ...]:
-        return (self.type, _INDEX) if self.may_be else (self.type,)
+        return (self.type, *[_INDEX] * (bool(self.may_be) + self.has_candidate))
+
+    @property
+    def has_candidate(self) -> bool:
+        """Whether it also holds its tensor's `_candidate`."""
+        return not (self.is_number or self.options) and current_scope().root.candidates is not None
 
     def holding(self, values: Iterator[Value], example: Variable) -> Any:
         tensor = example._like(next(values))
@@ -49,6 +63,8 @@ class Slot:
         note_aliases(tensor, self.origins)
         if self.may_be:
             tensor._may_be, tensor._which = tuple(key.target for key in self.may_be), next(values)
+        if self.has_candidate:
+            tensor._candidate = next(values)
         return Chosen(tensor, self.options) if self.options else tensor
 
 
@@ -150,10 +166,32 @@ def extract(template: Any, content: Any) -> Iterator[Value]:
                 if is_open
                 else constant(numbers[-1], INT64)
             )
+        if template.has_candidate:
+            yield _candidate(content)
     elif template is not content and (parts := children(template)) is not None:
         items = [UNUSED] * len(template) if content is UNUSED else children(content) or ()
         for part, item in zip(parts, items, strict=True):
             yield from extract(part, item)
+
+
+def _candidate(content: Any) -> Value:
+    """The tensor's number among the candidates, from 1, or 0 for one that a path computed.
+
+    A view that can't be taken again after the run has its base's number, negated.
+    """
+    if not isinstance(content, Variable):
+        return constant(0, INT64)
+    root, base = current_scope().root, content._base
+    owner = content if base is None else base
+    if base is not None and (base._candidate is not None or content._viewer()[1]):
+        return minimum(number := _candidate(base), -number)
+    if owner._candidate is not None:
+        return owner._candidate
+    if root.made(owner) and owner._home is not root:
+        return constant(0, INT64)
+    assert root.candidates is not None
+    root.candidates.append(content)
+    return constant(len(root.candidates), INT64)
 
 
 def fits(template: Any, merged: Any) -> bool:

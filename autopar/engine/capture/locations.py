@@ -1,28 +1,15 @@
-"""Locations: the mutable parts of Python's state, and those that a path under a tensor condition can reach.
+"""Locations: the mutable parts of Python's state, each of which can be read, compared and restored."""
 
-Both paths of a branch are traced, though only one will run. So the first one's changes must be rolled back before the
-second, and afterwards be joined or rejected: a list that grew would be silently wrong.
-"""
-
-import functools
+import array
 import random
 import sys
-from collections import deque
 from collections.abc import Callable, Iterable, Iterator
-from types import BuiltinMethodType, CellType, CodeType, FunctionType, MethodType, ModuleType, SimpleNamespace
+from types import CellType, CodeType
 from typing import Any
 
 import numpy as np
 
-from .source import is_users_class, is_users_file, is_users_module, module_of
-from .state import Variable
-
 UNBOUND: Any = type("Unbound", (), {"__repr__": lambda self: "no value"})()
-
-_ENGINE = __name__.rsplit(".", 2)[0]
-_PACKAGE = __name__.partition(".")[0] + "."
-_LARGEST_ARRAY = 1 << 20
-"""In bytes. Larger NumPy arrays would take too long to copy at every branch."""
 
 
 def is_same(old: Any, new: Any) -> bool:
@@ -78,19 +65,6 @@ class Cell(Location):
             del self.holder.cell_contents
 
 
-class Global(Location):
-    can_join = False
-
-    def get(self) -> Any:
-        return self.holder.get(self.name, UNBOUND)
-
-    def __hash__(self) -> int:
-        return hash(self.name)
-
-    def __eq__(self, other: Any) -> bool:
-        return super().__eq__(other) and other.name == self.name
-
-
 class ListItems(Location):
     def get(self) -> list[Any]:
         return list(self.holder)
@@ -126,21 +100,7 @@ class DictItems(Location):
         return list(before) == list(after) and all(map(is_same, before.values(), after.values()))
 
     def inside(self) -> Iterable[tuple[str, Any]]:
-        return ((f"{self.name}[...]", item) for item in self.holder.values())
-
-
-class _Attributes(DictItems):
-    """The attributes of an object or a class. It outlives the graph, so it can't be left holding a traced value."""
-
-    can_join = False
-
-    def get(self) -> dict[Any, Any]:
-        return dict(vars(self.holder))
-
-    def inside(self) -> Iterable[tuple[str, Any]]:
-        classes = self.holder.__bases__ if isinstance(self.holder, type) else [type(self.holder)]
-        yield from ((kind.__name__, kind) for kind in classes)
-        yield from ((f"{self.name}.{key}", item) for key, item in self.get().items() if key != "__builtins__")
+        return ((f"{self.name}[...]", item) for pair in self.holder.items() for item in pair)
 
 
 class Namespace(DictItems):
@@ -211,6 +171,14 @@ class Attribute(Item):
             delattr(self.holder, self.key)
 
 
+class ClassOf(Location):
+    def get(self) -> type:
+        return type(self.holder)
+
+    def set(self, content: type) -> None:
+        self.holder.__class__ = content
+
+
 class ContextValue(Location):
     def get(self) -> Any:
         return self.holder.get(UNBOUND)
@@ -225,16 +193,44 @@ class ArrayCopy(Location):
     can_join = False
 
     @staticmethod
-    def can_change(array: Any) -> bool:
-        while isinstance(array, np.ndarray) and not array.flags.writeable:
-            array = array.base
-        return isinstance(array, np.ndarray) or type(array).__name__ == "PyCapsule"  # from DLPack
+    def can_change(owner: Any) -> bool:
+        while isinstance(owner, np.ndarray) and not owner.flags.writeable:
+            owner = owner.base
+        return isinstance(owner, np.ndarray) or type(owner).__name__ == "PyCapsule"  # from DLPack
 
     def get(self) -> bytes:
         return self.holder.tobytes()
 
     def set(self, content: bytes) -> None:
         self.holder[...] = np.frombuffer(content, self.holder.dtype).reshape(self.holder.shape)
+
+    def inside(self) -> Iterable[tuple[str, Any]]:
+        return ()
+
+
+class BufferCopy(Location):
+    """The bytes of any other object that exports writable memory, such as an `array.array` or a ctypes number."""
+
+    can_join = False
+
+    @staticmethod
+    def fits(item: Any) -> bool:
+        try:
+            with memoryview(item) as memory:
+                return not memory.readonly or isinstance(item, np.void)
+        except (TypeError, ValueError, BufferError):
+            return False
+
+    def get(self) -> bytes:
+        return memoryview(self.holder).tobytes()
+
+    def set(self, content: bytes) -> None:
+        if isinstance(self.holder, array.array):  # its length may differ too
+            self.holder[:] = array.array(self.holder.typecode, content)
+        elif isinstance(self.holder, np.void):
+            self.holder.setfield(np.frombuffer(content, self.holder.dtype)[0], self.holder.dtype)
+        else:
+            memoryview(self.holder).cast("B")[:] = content
 
     def inside(self) -> Iterable[tuple[str, Any]]:
         return ()
@@ -284,14 +280,18 @@ class RandomState(Location):
     """The state of one of Python's or NumPy's random generators."""
 
     def __init__(self, holder: Any, name: str) -> None:
-        super().__init__(getattr(holder, "bit_generator", getattr(holder, "_bit_generator", holder)), name)
+        super().__init__(getattr(holder, "bit_generator", holder), name)
 
     def get(self) -> Any:
+        if isinstance(self.holder, np.random.RandomState):  # it keeps every second normal draw for later
+            return self.holder.get_state(legacy=False)
         return self.holder.getstate() if isinstance(self.holder, random.Random) else self.holder.state
 
     def set(self, content: Any) -> None:
         if isinstance(self.holder, random.Random):
             self.holder.setstate(content)
+        elif isinstance(self.holder, np.random.RandomState):
+            self.holder.set_state(content)
         else:
             self.holder.state = content
 
@@ -311,82 +311,3 @@ def codes_in(code: CodeType) -> Iterator[CodeType]:
 def cells_of(function: Any) -> list[Cell]:
     cells: Iterable[CellType] = function.__closure__ or ()
     return list(map(Cell, cells, function.__code__.co_freevars))
-
-
-def snapshot(*roots: Any) -> dict[Location, Any]:
-    """The current content of each location that is reachable from `roots`."""
-    return {location: location.get() for location in _reachable(roots) if isinstance(location, Location)}
-
-
-def tensors_held_by(*roots: Any) -> list[Variable]:
-    return [found for found in _reachable(roots) if isinstance(found, Variable)]
-
-
-def _reachable(roots: Iterable[Any]) -> Iterator[Location | Variable]:
-    locations: set[Location] = set()
-    seen: dict[int, Any] = {}
-    pending = deque(("", root) for root in roots)
-    while pending:
-        name, item = pending.popleft()
-        if item is None or isinstance(item, int | float | str) or id(item) in seen:
-            continue
-        seen[id(item)] = item
-        if isinstance(item, Variable):
-            yield item
-            continue
-        pending += ((name, part) for part in _fixed_parts(item))
-        for location in _locations_in(item, name):
-            if location not in locations:
-                locations.add(location)
-                yield location
-                pending += location.inside()
-
-
-def _fixed_parts(item: Any) -> Iterable[Any]:
-    if isinstance(item, MethodType):
-        return item.__func__, item.__self__
-    if isinstance(item, functools.partial):
-        return item.func, *item.args, *item.keywords.values()
-    if isinstance(item, staticmethod | classmethod):
-        return [item.__func__]
-    if isinstance(item, FunctionType):
-        return item.__defaults__ or ()
-    if isinstance(item, BuiltinMethodType):
-        return [item.__self__]
-    return item if isinstance(item, tuple) else ()
-
-
-def _locations_in(item: Any, name: str) -> Iterable[Location]:
-    if isinstance(item, FunctionType):
-        codes = codes_in(item.__code__) if is_users_file(item.__code__.co_filename) else ()
-        return [
-            *cells_of(item),
-            *(Global(item.__globals__, used) for code in codes for used in code.co_names),
-        ]
-    for kind, location in ((list | deque, ListItems), (dict, DictItems), (set, SetItems)):
-        if isinstance(item, kind):
-            return [location(item, name)]
-    if isinstance(item, np.ndarray):
-        return [ArrayCopy(item, name)] if item.nbytes <= _LARGEST_ARRAY else []
-    return [_Attributes(item, name)] if _has_users_state(item) else []
-
-
-def _has_users_state(item: Any) -> bool:
-    if isinstance(item, ModuleType):
-        return is_users_module(item.__name__)
-    if isinstance(item, type):
-        return is_users_class(item)
-    modules = map(module_of, type(item).__mro__)
-    is_cell_or_op = any(module.startswith(_PACKAGE) and not module.startswith(_ENGINE) for module in modules)
-    return hasattr(item, "__dict__") and (
-        is_cell_or_op or isinstance(item, SimpleNamespace) or is_users_class(type(item))
-    )
-
-
-def is_beyond_snapshots(location: Location) -> bool:
-    """Whether `snapshot` leaves out Locations of its kind, which are then compared only around outermost conditions."""
-    if isinstance(location, Namespace):
-        return not location.is_closed and not _has_users_state(location.holder)
-    if isinstance(location, ArrayCopy):
-        return location.holder.nbytes > _LARGEST_ARRAY
-    return isinstance(location, Attribute | ContextValue)

@@ -4,7 +4,7 @@ import dis
 import functools
 import re
 from collections.abc import Iterator
-from types import CodeType, FunctionType
+from types import CodeType, DynamicClassAttribute, FunctionType
 from typing import Any, NamedTuple
 
 from .locations import codes_in
@@ -48,6 +48,12 @@ def names_in(code: CodeType) -> Names:
     read = operands(*_LOADS)
     used = operands("LOAD_GLOBAL", "STORE_GLOBAL", "DELETE_GLOBAL", "LOAD_NAME")
     reflects = not _REFLECTION.isdisjoint(read | used)
+    if not read.isdisjoint(("format", "format_map")):
+        texts = (
+            step.argval for step in steps if step.opname == "LOAD_CONST" and isinstance(step.argval, str)
+        )
+        fields = (field for text in texts for field in re.findall(r"\{([^{}:!]*)", text))
+        read |= {name for field in fields for name in re.findall(r"\.(\w+)", field)}
     subscripts = set()
     for place, step in enumerate(steps):
         if step.opname in (*_LOADS, "LOAD_GLOBAL", "LOAD_NAME", "LOAD_DEREF"):
@@ -79,7 +85,7 @@ def names_in_methods(kind: type) -> frozenset[str]:
 
 def _methods(kind: type) -> Iterator[tuple[str, FunctionType]]:
     for name, member in vars(kind).items():
-        function = member.fget if isinstance(member, property) else member
+        function = member.fget if isinstance(member, property | DynamicClassAttribute) else member
         while isinstance(function, FunctionType):
             yield name, function
             function = getattr(function, "__wrapped__", None)

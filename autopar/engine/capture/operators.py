@@ -13,14 +13,26 @@ from ..ir.primitives.elementwise import cast
 from ..ir.primitives.indexing import CheckIndices
 from ..ir.primitives.markers import StopGradient
 from ..ir.primitives.shape import reshape
-from ..ir.types import INT64
+from ..ir.types import BOOL, INT64
+from .catching import handling, trying
 from .control import TensorRange, branch_on, for_, is_conditional, is_traced, not_, switch, truth, while_
 from .convert import convert
-from .errors import refusal
+from .errors import number_as_key, refusal
 from .impure import impure_call
 from .paths import DELIBERATE
-from .printing import show
-from .state import Variable, as_number, is_number, peek, read, traced_float_dtype
+from .printing import output_call
+from .signatures import Identity
+from .state import (
+    Variable,
+    as_number,
+    current_scope,
+    depend_on,
+    is_number,
+    peek,
+    possible_aliases,
+    read,
+    traced_float_dtype,
+)
 from .trees import leaves
 
 __all__ = [
@@ -29,11 +41,14 @@ __all__ = [
     "callee",
     "deliberate",
     "for_",
+    "handling",
     "in_",
+    "is_",
     "item",
     "not_",
     "or_",
     "truth",
+    "trying",
     "while_",
 ]
 
@@ -55,12 +70,35 @@ def in_(member: Any, container: Any) -> Any:
         return any(other is member for other in container) or _any(member == other for other in container)
     if isinstance(container, list | tuple) and any(map(is_traced, container)):
         return _any(other == member for other in container)
-    return member in container
+    return _as_key(member) in container
+
+
+def is_(a: Any, b: Any) -> Any:
+    for number, other in (a, b), (b, a):
+        if isinstance(other, bool) and is_number(number) and is_traced(number) and peek(number).dtype == BOOL:
+            return number if other else not_(number)
+    if a is not b and isinstance(a, Variable) and isinstance(b, Variable):
+        root = current_scope().root
+        if any(y in {*x._may_be, *possible_aliases(x, root)} for x, y in ((a, b), (b, a))):
+            raise refusal(
+                "a condition on a tensor decides whether these are one tensor, which `is` can't follow. Use a flag.",
+                runs_op_by_op=True,
+            )
+        root.compared.append((a, b))
+    return a is b
+
+
+def _as_key(key: Any) -> Any:
+    if any(tensor._is_number for tensor in leaves(key)):
+        raise number_as_key()
+    return key
 
 
 def item(container: Any, index: Any) -> Any:
     """`container[index]`. A traced index into a list, of Cells for instance, branches."""
-    if isinstance(container, Variable | Mapping) or not is_traced(index):
+    if isinstance(container, Mapping):
+        return container[_as_key(index)]
+    if isinstance(container, Variable) or not is_traced(index):
         return container[index]
     items = list(container)
     with attributed_to(new_call("index")) as origin:
@@ -80,14 +118,17 @@ def deliberate(error: Any) -> Any:
 def callee(function: Any) -> Any:
     if isinstance(function, _MEMOIZED):
         return functools.partial(_call_memoized, function)
-    return _BUILTINS.get(id(function)) or impure_call(function) or convert(function)
+    return _BUILTINS.get(id(function)) or output_call(function) or impure_call(function) or convert(function)
 
 
 def _call_memoized(function: Any, *args: Any, **kwargs: Any) -> Any:
     """Call a function of `functools.cache`, whose result outlives the trace and so must have data."""
     if leaves((args, kwargs)):
         return convert(function.__wrapped__)(*args, **kwargs)
-    return contextvars.Context().run(function, *args, **kwargs)
+    call = functools.partial(function, *args, **kwargs)
+    result = contextvars.Context().run(call)
+    depend_on(Identity(call), lambda: Identity(call()))  # the cache may be cleared
+    return result
 
 
 def _range(*bounds: Any) -> range | TensorRange:
@@ -147,6 +188,5 @@ _BUILTINS: dict[int, Callable[..., Any]] = {
     id(max): functools.partial(_extreme, max, operator.gt),
     id(min): functools.partial(_extreme, min, operator.lt),
     id(next): _next,
-    id(print): show,
     id(range): _range,
 }

@@ -10,8 +10,9 @@ from ..ir.origin import user_line
 from ..ir.primitives.host import Callback
 from .errors import refusal
 from .join import UNUSED, JoinError, Slot, extract, merge
-from .locations import UNBOUND, Cell, Location, cells_of, tensors_held_by
+from .locations import UNBOUND, Cell, Location, cells_of
 from .rewrite import RESULT, RETURNED, is_flag
+from .snapshots import tensors_held_by
 from .state import Scope, Variable, current_scope, read, read_even_if_stale, rebind
 from .trees import leaves, map_leaves
 
@@ -60,6 +61,7 @@ class Path:
                 if not hasattr(error, DELIBERATE):
                     raise
                 self.error = error
+                self.scope.root.raised.append(error)
                 bind(Callback(self._raise), [])
         for location, old in self.before.items():
             if not location.same(old, new := location.get()):

@@ -5,12 +5,13 @@ that reachable code names. So a script's other state neither costs a guard nor c
 """
 
 import functools
+import gc
 import io
 import random
 import sys
 import weakref
 from collections import defaultdict, deque
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, ItemsView, Iterable, Iterator, KeysView, Mapping, ValuesView
 from contextvars import ContextVar
 from types import (
     BuiltinMethodType,
@@ -28,6 +29,8 @@ from .locations import (
     ArrayCopy,
     ArrayItems,
     Attribute,
+    BufferCopy,
+    ClassOf,
     ContextValue,
     DictItems,
     Item,
@@ -40,7 +43,7 @@ from .locations import (
     cells_of,
 )
 from .names import WHOLE, names_in, names_in_methods
-from .source import is_users_class, is_users_code, is_users_file, is_users_module, module_of
+from .source import is_users_class, is_users_code, is_users_module, module_of
 from .state import Variable
 
 PROGRAMS = "_programs"
@@ -54,7 +57,7 @@ _ANY = "*"
 
 _PACKAGE = __name__.partition(".")[0]
 _ENGINE = __name__.rsplit(".", 2)[0]
-_ATOMS = (type(None), int, float, complex, str, bytes, range, np.generic, np.dtype, io.IOBase)
+_ATOMS = (type(None), int, float, complex, str, bytes, range, np.number, np.bool_, np.dtype, io.IOBase)
 _NEVER_CALLED = frozenset({"__init__", "__new__", "__init_subclass__", "__repr__", "__post_init__"})
 _GENERATORS = (random.Random, np.random.RandomState, np.random.Generator, np.random.BitGenerator)
 
@@ -86,7 +89,7 @@ class Reach:
         self._waiting: dict[str, list[tuple[str, Any]]] = defaultdict(list)
         """The attributes that no code has named so far."""
         self._unreflected: dict[str, list[tuple[str, Any]]] = defaultdict(list)
-        """Those of installed modules, which are too many to follow when code computes names."""
+        """Those of libraries' modules, which are too many to follow when code computes names."""
         self._pending = deque(("", root) for root in roots)
         self._pending += [("random", random.random), ("numpy.random", np.random.mtrand._rand)]
         for key, state in LIBRARY_STATE.items():
@@ -100,7 +103,7 @@ class Reach:
                         self._add(Item(item, key, f"{name}[{key!r}]"))
                     self._indexed.append(item)
                     continue
-            if not isinstance(item, _ATOMS) and id(item) not in self.objects:
+            if id(item) not in self.objects and (not isinstance(item, _ATOMS) or is_users_class(type(item))):
                 self.objects[id(item)] = item
                 self._visit(name, item)
         self.objects |= {id(item): item for item in self._indexed}
@@ -126,6 +129,9 @@ class Reach:
         if isinstance(item, Variable):
             self.tensors.append(item)
             self._pending.append((name, item._base))
+            for key, attribute in vars(item).items():
+                if not key.startswith("_"):
+                    self._await(key, f"{name}.{key}", attribute)
         elif isinstance(item, RandomState):
             self._locations.append(item)
         elif isinstance(item, FunctionType):
@@ -185,14 +191,12 @@ class Reach:
     def _module(self, module: ModuleType) -> None:
         if is_users_module(module.__name__):
             self._attributes(module.__name__, module, lambda key: False)
-        elif module.__name__ == "os":
-            self._await("environ", "os.environ", module.environ)
-        elif is_users_file(vars(module).get("__file__") or "<frozen>"):  # installed: only what code names
+        else:  # only what code names
             self._locations.append(
                 Namespace(module, module.__name__, self._named.__contains__, is_closed=True)
             )
             for key, item in list(vars(module).items()):
-                if _is_ordinary(key):
+                if _is_ordinary(key) and item is not sys.modules:
                     self._unreflected[key].append((f"{module.__name__}.{key}", item))
             self._name(self._named & vars(module).keys())
 
@@ -212,16 +216,13 @@ class Reach:
     def _instance(self, name: str, item: Any) -> None:
         kind: Any = type(item)
         self._pending.append(("", kind))
-        is_implied: Callable[[str], bool]
-        if is_users_class(kind):
-            is_implied = _read_by_library(kind).__contains__
-        elif module_of(kind).startswith("logging"):  # its caches and records change no result
+        if module_of(kind).startswith("logging"):  # its caches and records change no result
             return
-        elif _is_library(kind) or hasattr(kind, "__getattr__") or isinstance(item, Mapping):
-            is_implied = _is_ordinary  # code that isn't walked may read any
-        else:
-            read = frozenset().union(*map(names_in_methods, kind.__mro__))
-            is_implied = frozenset(filter(_is_ordinary, read)).__contains__
+        is_open = _is_library(kind) or hasattr(kind, "__getattr__") or isinstance(item, Mapping)
+        may_read_any = is_open and not is_users_class(kind)  # in code that isn't walked
+        is_implied = _is_ordinary if may_read_any else _read_by_library(kind).__contains__
+        if is_users_class(kind) or hasattr(kind, "_inline"):
+            self._locations.append(ClassOf(item, f"{name}.__class__"))
         if kind.__dictoffset__ or kind.__name__ == "_local":
             self._implied[id(vars(item))] = is_implied
             self._attributes(name, item, is_implied)
@@ -267,7 +268,9 @@ def _fixed_parts(item: Any) -> Iterable[Any]:
         case BuiltinMethodType():
             return [item.__self__]
         case functools.partial() | functools.partialmethod():
-            return item.func, *item.args, *item.keywords.values()
+            return item.func, *item.args, item.keywords
+        case KeysView() | ValuesView() | ItemsView():
+            return gc.get_referents(item)
         case staticmethod() | classmethod():
             return [item.__func__]
         case property():
@@ -295,7 +298,7 @@ def _contents_of(item: Any, name: str) -> Location | None:
             return ArrayItems(item, name)
         case ContextVar():
             return ContextValue(item, name)
-    return TorchCopy(item, name) if TorchCopy.fits(item) else None
+    return next((kind(item, name) for kind in (TorchCopy, BufferCopy) if kind.fits(item)), None)
 
 
 def _is_library(kind: type) -> bool:
@@ -304,5 +307,6 @@ def _is_library(kind: type) -> bool:
 
 @functools.lru_cache(maxsize=1024)
 def _read_by_library(kind: type) -> frozenset[str]:
-    """The attributes that the autopar classes from which it derives may read, such as `training` and `construct`."""
-    return frozenset().union(*map(names_in_methods, filter(_is_library, kind.__mro__)))
+    """The attributes that the libraries' classes from which it derives may read, such as `construct`."""
+    bases = (base for base in kind.__mro__ if not is_users_class(base))
+    return frozenset(filter(_is_ordinary, frozenset().union(*map(names_in_methods, bases))))

@@ -137,6 +137,9 @@ class _Expressions(ast.NodeTransformer):
         if isinstance(ops[0], ast.In | ast.NotIn):
             found = _expression(at, "_ap.in_(A, B)", A=left, B=rights[0])
             return found if isinstance(ops[0], ast.In) else _expression(at, "_ap.not_(X)", X=found)
+        if isinstance(ops[0], ast.Is | ast.IsNot) and getattr(rights[0], "value", 0) is not None:
+            found = _expression(at, "_ap.is_(A, B)", A=left, B=rights[0])
+            return found if isinstance(ops[0], ast.Is) else _expression(at, "_ap.not_(X)", X=found)
         return ast.copy_location(ast.Compare(left, ops, rights), at)
 
     def visit_Subscript(self, node: ast.Subscript) -> ast.expr:
@@ -256,6 +259,7 @@ BODY"""
             case ast.With() | ast.Try() | ast.Match():
                 parts: list[Any] = [node, *getattr(node, "handlers", []), *getattr(node, "cases", [])]
                 if isinstance(node, ast.Try):
+                    ending = [each for each in node.handlers if not isinstance(each.body[-1], ast.Raise)]
                     jumps = any(map(_may_jump, node.body))
                     node.orelse = (
                         self.unless(self.skip_flag, node.orelse) if jumps else self.block(node.orelse)
@@ -263,6 +267,8 @@ BODY"""
                     node.finalbody = self.block(node.finalbody)
                 for part in parts[isinstance(node, ast.Match) :]:
                     part.body = self.block(part.body)
+                if isinstance(node, ast.Try):
+                    _watch_handlers(node, ending)
         return [node]
 
     def leave_function(self, at: ast.AST) -> list[ast.stmt]:
@@ -290,6 +296,14 @@ BODY"""
             if isinstance(node.test, ast.Constant) and node.test.value and not breaks:
                 return result + self.leave_function(node)  # nothing but a `return` gets out of it
         return result + self.unless(flags.stop, node.orelse)
+
+
+def _watch_handlers(node: ast.Try, ending: Sequence[ast.ExceptHandler]) -> None:
+    """`ending` are the handlers that end an error, and don't raise another."""
+    kinds = ast.Tuple([each.type or ast.Name("Exception", ast.Load()) for each in ending], ast.Load())
+    node.body = _code(node, "with _ap.trying(lambda: KINDS): BODY", KINDS=kinds, BODY=node.body)
+    for handler in node.handlers:
+        handler.body[:0] = _code(handler, "_ap.handling()")
 
 
 def _jumps(statements: Sequence[ast.AST]) -> Iterator[ast.AST]:

@@ -1,25 +1,40 @@
 """Cache keys for the arguments of a call."""
 
-from collections.abc import Hashable
+from collections.abc import Hashable, Sequence
 from typing import Any
 
-from .state import Variable, peek
-from .trees import children
+import numpy as np
+
+from .state import Variable, is_plain, peek
+from .trees import children, inputs_of, map_leaves
 
 
 def signature(arguments: Any) -> Any:
     """Cache key, equal for calls that can share a graph: tensors count by type, and anything else by value."""
     if isinstance(arguments, Variable):
-        return Identity(arguments) if arguments._persistent else peek(arguments).type
+        if arguments._persistent:
+            return Identity(arguments)
+        if traits := arguments._traits():
+            return peek(arguments).type, signature(map_leaves(Identity, traits))
+        return peek(arguments).type
     if (items := children(arguments)) is not None:
         return (
             type(arguments),
             tuple(arguments) if isinstance(arguments, dict) else (),
             *map(signature, items),
         )
-    if isinstance(arguments, slice | float):
+    if isinstance(arguments, slice | float | np.floating):
         return repr(arguments)
     return (type(arguments), arguments) if isinstance(arguments, Hashable) else Identity(arguments)
+
+
+def inputs_and_signature(
+    arguments: tuple[Sequence[Any], dict[str, Any]],
+) -> tuple[Sequence[Variable], Hashable]:
+    args, kwargs = arguments
+    if not kwargs and all(map(is_plain, args)):  # The usual call needs no tree traversal.
+        return args, tuple([arg._value.type for arg in args])
+    return inputs_of(arguments), signature(arguments)
 
 
 class Identity:

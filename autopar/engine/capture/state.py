@@ -6,7 +6,7 @@ it. That keeps a Parameter's reads and writes in program order in a pure graph.
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
 from typing import Any
@@ -42,6 +42,12 @@ class Variable:
     _which: Value
     """With `_may_be`: the one that it aliases on the path taken, counting from 1, or 0 for none."""
 
+    _candidate: Value | None = None
+    """For a branch's or loop's result: which of `Scope.candidates` it is on the path taken."""
+
+    _is_read_only = False
+    """Whether it is a copy that a compiled call returned in place of a view, which a write should have reached."""
+
     def __init__(self, value: Value) -> None:
         self._value = value.as_global() if self._persistent else value
         self._home = _current.get()
@@ -50,8 +56,23 @@ class Variable:
         """A new, plain tensor of the API's."""
         return Variable(value)
 
-    def _is_contiguous(self) -> bool:
-        return True
+    def _traits(self) -> dict[str, Any]:
+        """The attributes in which code could tell it from a new tensor of its type."""
+        return {}
+
+    def _stand_in(self, value: Value) -> Any:
+        """A new tensor that takes its place in a trace."""
+        twin = self._like(value)
+        for name, trait in self._traits().items():
+            setattr(twin, name, trait)
+        return twin
+
+    def _overlaps(self, other: Any) -> bool:
+        """For two views of one base: whether they may have an element in common."""
+        raise NotImplementedError
+
+    def _after_write(self) -> None:
+        """A hook, called outside any trace."""
 
     def _viewer(self) -> tuple[Callable[..., Any], list[Any]]:
         """For a view: a function `(base, copy of the view, *indices)` that takes it again, and its indices."""
@@ -91,6 +112,18 @@ class Scope:
         """The tensors that a write through such an alias may have changed. Their Values can't be trusted."""
         self.watched: list[Any] = []
         """In the root: Locations that no path may change, besides those in its snapshot."""
+        self.candidates: list[Variable] | None = None
+        """In the root, if a result may be an alias: the tensors that a branch or loop may pass on."""
+        self.compared: list[tuple[Variable, Variable]] = []
+        """In the root: the pairs of tensors that `is` found to be two."""
+        self.raised: list[Exception] = []
+        """In the root: the errors that are raised when the graph runs, on some path."""
+        self.outside: Collection[int] = ()
+        """In the root: the ids of the objects that the call could reach when it began."""
+
+    def made(self, tensor: Variable) -> bool:
+        """Whether the tensor was made during this trace."""
+        return tensor._home is not None and tensor._home.root is self.root
 
     def __enter__(self) -> Scope:
         self._token = _current.set(self)
@@ -98,6 +131,11 @@ class Scope:
 
     def __exit__(self, *error: Any) -> None:
         _current.reset(self._token)
+
+
+def is_plain(item: Any) -> bool:
+    """Whether it is a tensor that is no more than its Value. Only a class that says so itself has such."""
+    return "_is_plain" in vars(type(item)) and len(item.__dict__) == 2
 
 
 def is_number(item: Any) -> bool:
@@ -165,7 +203,8 @@ def note_aliases(tensor: Variable, origins: Iterable[Variable]) -> None:
         root.joins.setdefault(origin, []).append(tensor)
 
 
-def _possible_aliases(variable: Variable, root: Scope) -> set[Variable]:
+def possible_aliases(variable: Variable, root: Scope) -> set[Variable]:
+    """The tensors whose elements it has on some path through the branches and loops so far."""
     found = {variable}
     for edges in (root.origins, root.joins):
         pending = list(found)
@@ -198,7 +237,7 @@ def _read_own(variable: Variable) -> Value:
                 variable._value = loaded
             value = loaded
         return value.as_global() if variable._persistent else value
-    if value is not variable._value or _is_local(variable, scope):
+    if value is not variable._value or scope.made(variable):
         return value
     if not variable._persistent:
         depend_on(variable, lambda: (variable._value, id(variable._value.data)))
@@ -221,11 +260,19 @@ def write(variable: Variable, value: Value) -> None:
             f"{file}:{line}: a Parameter can't be written in the gradient of a branch or loop on tensors. "
             "Write it in the forward pass, or outside the branch or loop."
         )
+    if variable._is_read_only:
+        file, line = user_line()
+        raise ValueError(
+            f"{file}:{line}: a compiled call returned this tensor as a read-only copy of a part of another. "
+            "Write to that other tensor, or to this one's copy()."
+        )
     if scope is not None:
-        scope.stale.update(_possible_aliases(variable, scope.root))
+        scope.stale.update(possible_aliases(variable, scope.root))
     for number, other in enumerate(variable._may_be, 1):
         rebind(other, _where_it_is(variable, number, StopGradient()(value), read(other)))
     rebind(variable, StopGradient()(value) if variable._persistent and current_builder() else value)
+    if scope is None:
+        variable._after_write()
 
 
 @contextmanager
@@ -245,10 +292,6 @@ def depend_on(key: Any, guard: Callable[[], Any]) -> None:
     """Add a guard: the graph being traced, if any, is retraced when `guard()` returns something else."""
     if (scope := _current.get()) is not None:
         scope.root.guards[key] = guard
-
-
-def _is_local(variable: Variable, scope: Scope) -> bool:
-    return variable._home is not None and variable._home.root is scope.root
 
 
 def rebind(variable: Variable, value: Value) -> None:

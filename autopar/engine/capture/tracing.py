@@ -6,7 +6,7 @@ there as the graph's state, and the function is called again to tell a change th
 
 import functools
 import warnings
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass, field
 from typing import Any
@@ -19,16 +19,11 @@ from ..ir.origin import user_line
 from ..ir.types import FLOAT32, FLOAT64, TensorType
 from .changes import Change, Unadvanced, changes_since, first_change, restore
 from .effects import (
-    Alias,
     Effects,
     Held,
-    Outputs,
     OwnPart,
-    SharedResult,
-    Store,
     Template,
     held_in,
-    template_of,
 )
 from .errors import FROM_TRACING, explaining_lost_variables, refusal
 from .guards import Guards
@@ -42,10 +37,11 @@ from .locations import (
     Location,
     Namespace,
     RandomState,
-    is_beyond_snapshots,
 )
+from .outputs import GraphOutputs
 from .reach import Reach, reach_of
 from .signatures import Identity, signature
+from .snapshots import is_beyond_snapshots
 from .state import Scope, Variable, peek, read, stale_alias
 from .trees import containers, inputs_of, leaves, map_leaves, with_leaves
 from .unrolled_writes import with_rows_concatenated
@@ -101,6 +97,8 @@ class _Lessons:
     written: list[Variable] = field(default_factory=list)
     """The plain tensors from outside that it writes to."""
     float_dtype: np.dtype = FLOAT32
+    has_chosen_results: bool = False
+    """Whether a branch or loop decides which tensor a result is."""
 
 
 def capture(
@@ -123,13 +121,13 @@ class _Trace:
         self.builder = Builder()
         self.scope = Scope(self.builder)
         self.scope.float_dtype = lessons.float_dtype
+        self.scope.candidates = [] if lessons.has_chosen_results else None
         self.undo = ExitStack()
         self.sources: dict[Variable, tuple[int | Held, Value]] = {}
         """For each tensor that stands for one from outside: where that is, and its Value when the call begins."""
         self.copies: set[int] = set()
         """The ids of the containers that stand for those around such tensors."""
         self.exempt: set[Location] = set()
-        self.outputs: list[Variable] = []
         self.draws: list[Change] = []
         """The draws that are constants of the graph."""
 
@@ -139,7 +137,7 @@ class _Trace:
             inputs = [self.builder.input(type, f"input{index}") for index, type in enumerate(types)]
             remaining = iter(inputs)
             self.arguments = map_leaves(
-                lambda leaf: leaf if leaf._persistent else leaf._like(next(remaining)), arguments
+                lambda leaf: leaf if leaf._persistent else leaf._stand_in(next(remaining)), arguments
             )
             self.sources |= zip(inputs_of(self.arguments), enumerate(inputs), strict=True)
             passed = {id(container): place for place, container in enumerate(containers(self.arguments))}
@@ -147,20 +145,25 @@ class _Trace:
             reach = self._reach_without_iterators()
             self.undo.callback(restore, reach.contents)
             self.scope.watched = list(filter(is_beyond_snapshots, reach.contents))
+            self.scope.outside = reach.objects
             returned = self._call()
-            if any(tensor in self.sources or not self._made(tensor) for tensor in self.scope.stale):
+            if any(tensor in self.sources or not self.scope.made(tensor) for tensor in self.scope.stale):
                 raise stale_alias()
             changes = changes_since(reach.contents)
             if self._learns(changes, reach, passed, inputs):
                 return None
-            self.outputs += leaves(returned)
-            existing = reach.objects.keys() - passed.keys() - self.copies
-            template = template_of(returned, self._output_for, existing - set(map(id, containers(returned))))
-            stores = [self._store(change, passed, existing) for change in changes]
-            stored = {id(tensor) for change in changes for tensor in leaves(change.new)}
-            aliases = self._aliases(stored)
-            shared = list(self._shared(leaves(returned)))
-            outputs, variables = list(map(read, self.outputs)), tuple(self.scope.state)
+            existing = {key: reach.objects[key] for key in reach.objects.keys() - passed.keys() - self.copies}
+            leaving = GraphOutputs(self.scope, self.sources, existing, returned)
+            stores = [
+                leaving.store(change, place, place is None and not reach.is_only_written(change.location))
+                for change in changes
+                for place in [passed.get(id(change.location.holder))]
+            ]
+            if not self.lessons.has_chosen_results and leaving.may_be_chosen():
+                self.lessons.has_chosen_results = True
+                return None
+            aliases, shared, distinct = leaving.aliases(), leaving.shared(), leaving.distinct()
+            outputs, variables = list(map(read, leaving.tensors)), tuple(self.scope.state)
             state = list(self.scope.state.values())
             graph = self.builder.finish(inputs, outputs, state, list(map(read, variables)))
             written = frozenset(each for each in variables if read(each) is not self.scope.state[each])
@@ -183,15 +186,15 @@ class _Trace:
         guarded |= {array: array.get() for array in arrays if ArrayCopy.can_change(array.holder)}
         if self.scope.constant_draw:
             observers["draws"] = self.scope.asks_for_graph
-        effects = Effects(stores, aliases, shared, held, [*constants, *variables])
+        effects = Effects(stores, aliases, shared, distinct, held, [*constants, *variables])
         return Captured(
             with_rows_concatenated(graph),
             variables,
-            template,
-            self.outputs[0]._like(Value(outputs[0].type))._like if outputs else Variable,
+            leaving.returned,
+            leaving.tensors[0]._like(Value(outputs[0].type))._like if outputs else Variable,
             Guards(guarded, self.exempt, list(observers.values())),
             held,
-            effects if stores or aliases or shared else None,
+            effects if stores or aliases or shared or distinct else None,
             written,
         )
 
@@ -212,7 +215,7 @@ class _Trace:
         found: list[Held] = []
         for location in self.lessons.replaced:
             content, own = location.get(), list(held_in(location))
-            stand_ins = [held.find()._like(read(held)) for held in own]
+            stand_ins = [held.find()._stand_in(read(held)) for held in own]
             self.sources |= {new: (held, peek(new)) for new, held in zip(stand_ins, own, strict=True)}
             remaining = iter(stand_ins)
             content = with_leaves(
@@ -259,7 +262,7 @@ class _Trace:
                 lessons.replaced.append(location)
                 is_new = True
         for tensor, value in self.scope.writes.items() if not is_new else ():
-            is_outside = not (tensor._persistent or self._made(tensor) or tensor in self.sources)
+            is_outside = not (tensor._persistent or self.scope.made(tensor) or tensor in self.sources)
             if is_outside and value is not tensor._value:
                 lessons.written.append(tensor)
                 is_new = True
@@ -268,77 +271,6 @@ class _Trace:
             if any(value.dtype == FLOAT64 for value in (*inputs, *self.scope.state.values(), *used)):
                 lessons.float_dtype, is_new = FLOAT64, True
         return is_new
-
-    def _made(self, tensor: Variable) -> bool:
-        return tensor._home is not None and tensor._home.root is self.scope
-
-    def _output_for(self, tensor: Variable) -> int | None:
-        """The tensor's place among the outputs, or None if it can be stored as it is."""
-        if id(tensor) not in self._places:
-            is_computed = self._made(tensor) and not tensor._persistent
-            if tensor._persistent and self._made(tensor) and peek(tensor).data is None:
-                raise refusal(
-                    "a Parameter is made from a computed tensor, which a graph can't do. Make it in __init__.",
-                    runs_op_by_op=True,
-                )
-            if not is_computed and tensor not in self.sources:
-                return None
-            self._places[id(tensor)] = len(self.outputs)
-            self.outputs.append(tensor)
-        return self._places[id(tensor)]
-
-    @functools.cached_property
-    def _places(self) -> dict[int, int]:
-        return {id(tensor): place for place, tensor in enumerate(self.outputs)}
-
-    def _store(self, change: Change, passed: dict[int, int], existing: set[int]) -> Store:
-        def output_for(tensor: Variable) -> int | None:
-            base = tensor._base
-            if base is not None and not self._made(base):
-                raise refusal(
-                    f"'{change.location.name}' is set to a view of a tensor from outside, which a graph can't keep. "
-                    "Store its copy().",
-                    runs_op_by_op=True,
-                )
-            return self._output_for(tensor) if self._made(tensor) or tensor in self.sources else None
-
-        template = template_of(change.new, output_for, existing)
-        return Store(change.location, template, passed.get(id(change.location.holder)))
-
-    def _aliases(self, stored: set[int]) -> list[Alias]:
-        """One for each tensor from outside that the function wrote to or stored."""
-        found = []
-        for tensor, (source, value) in self.sources.items():
-            is_written = peek(tensor) is not value
-            if is_written or id(tensor) in stored:
-                place = self._output_for(tensor)
-                assert place is not None
-                found.append(Alias(place, source, is_written))
-        return found
-
-    def _shared(self, results: Sequence[Variable]) -> Iterator[SharedResult]:
-        for result in dict.fromkeys(results):
-            place = self._places[id(result)]
-            if result._base is None:
-                if result in self.sources or not self._made(result):
-                    yield SharedResult(place, self._finder(result))
-            elif (base := result._base) in self.sources or not self._made(base) or id(base) in self._places:
-                view, indices = result._viewer()
-                start = len(self.outputs)
-                self.outputs += indices
-                yield SharedResult(place, self._finder(base), view, range(start, len(self.outputs)))
-
-    def _finder(self, tensor: Variable) -> Callable[[Outputs, Any], Variable]:
-        """How to find, after a run, what an output or a tensor from outside stands for."""
-        source, _ = self.sources.get(tensor, (None, None))
-        if isinstance(source, int):
-            return lambda outputs, arguments: inputs_of(arguments)[source]
-        if isinstance(source, Held):
-            return lambda outputs, arguments: source.find()
-        if self._made(tensor):
-            place = self._places[id(tensor)]
-            return lambda outputs, arguments: outputs[place]
-        return lambda outputs, arguments: tensor
 
     def _require_settling(self, first: list[Change]) -> None:
         """Refuse a function that would need another graph at every call."""

@@ -1,21 +1,25 @@
 """Exchanging tensors with other libraries by DLPack, without a copy."""
 
+import weakref
 from typing import Any
 
 import numpy as np
 
 from .. import registry
 from ..backend.base import backend_for
+from ..capture.state import Variable, peek
 from ..ir.graph import Value, constant
 from ..ir.types import BFLOAT16
 from ..options import DeviceChoice
 from ..sharding.sharding import Mesh, Sharding
 from .placements import Placement
-from .shards import Shard
+from .shards import Shard, place, state_shard
 
 HOST = (1, 0)
 """DLPack's device type and number of main memory."""
 _PINNED = 3
+
+_exported: weakref.WeakSet[Shard] = weakref.WeakSet()
 
 
 def _torch() -> Any:
@@ -33,6 +37,8 @@ def dlpack_device(value: Value) -> tuple[int, int]:
 def exported(value: Value) -> Any:
     """An array that speaks DLPack, in the value's own memory. A sharded tensor is gathered on the host."""
     shard = _whole_shard(value)
+    if shard and shard.mutable:
+        _exported.add(shard)
     if shard and not shard.backend.is_host:
         return _torch().exported(shard.array, value.dtype, shard.backend)
     array = shard.array if shard else value.read()
@@ -40,6 +46,13 @@ def exported(value: Value) -> Any:
         array = array.copy()
     # NumPy's DLPack lacks bfloat16.
     return _torch().exported_from_host(array) if value.dtype == BFLOAT16 else array
+
+
+def keep_exported(parameter: Variable) -> None:
+    """After a write to a Parameter whose memory another library holds, put the new value there."""
+    shard = state_shard(parameter)
+    if shard and shard in _exported and peek(parameter).type == shard.placement.type:
+        place(parameter, shard.placement, shard.backend)
 
 
 def imported(foreign: Any, gpu: DeviceChoice) -> Value:

@@ -187,6 +187,10 @@ def draws_in_numpy(self, x):
     return x * np.random.rand()
 
 
+def draws_a_normal(self, x):  # every second one leaves the bit generator as it is
+    return x * np.random.randn()
+
+
 def draws_in_python(self, x):
     return x * random.random()
 
@@ -205,6 +209,7 @@ def waits_for_a_queue(self, x):
 
 def three_calls(construct):
     random.seed(0)
+    np.random.seed(0)
     autopar.set_seed(0)
     waiting = queue.Queue()
     waiting.queue.extend(range(9))
@@ -213,7 +218,7 @@ def three_calls(construct):
     return [float(net(Tensor(1.0))) for _ in range(3)]
 
 
-DRAWS = [draws_in_numpy, draws_in_python, draws_from_its_own, makes_a_layer]
+DRAWS = [draws_in_numpy, draws_a_normal, draws_in_python, draws_from_its_own, makes_a_layer]
 
 
 def at_its_line(construct):

@@ -14,6 +14,12 @@ def square():
     return Tensor(np.arange(4, dtype=np.float32).reshape(2, 2))
 
 
+def doubled(x, times):
+    for _ in range(times):
+        x = x * 2
+    return x
+
+
 @pytest.mark.parametrize(
     "result",
     [
@@ -24,6 +30,10 @@ def square():
         lambda x, i, weight, held: [held, held.T],
         lambda x, i, weight, held: [(y := x * 2)[0], y],
         lambda x, i, weight, held: [x.copy(), weight * 1],
+        lambda x, i, weight, held: [(y := x * 2)[0], y.T],
+        lambda x, i, weight, held: [x if i else held, weight[0] if i else x[1] * 2],
+        lambda x, i, weight, held: [(weight if i else x * 1)[1], y := x * 2, x if i else y],
+        lambda x, i, weight, held: [doubled(x, i)],
     ],
 )
 def test_a_write_to_a_result_lands(result):
@@ -39,6 +49,40 @@ def test_a_write_to_a_result_lands(result):
         return seen
 
     assert outcome(autopar.jit) == outcome(lambda function: function)
+
+
+def test_views_that_have_no_element_in_common_need_no_other_output(graphs):
+    autopar.jit(lambda x: ((y := x * 2)[:, 0], y[:, 1]))(square())
+    assert len(graphs[0].outputs) == 2
+
+
+def test_a_row_that_cannot_stay_a_view_refuses_writes():
+    pick = autopar.jit(lambda x, i: x[i] if i else x[0] * 1)
+    pick(square(), Tensor(0))[0] = 7
+    with pytest.raises(ValueError, match="read-only copy"):
+        pick(square(), Tensor(1))[0] = 7
+
+
+def test_a_strided_argument_has_the_views_that_it_has_op_by_op():
+    def scribble(x):
+        x.reshape(4)[1] = 9
+        return x[0]
+
+    def outcome(call):
+        call((x := square()).T)[1] = 7
+        return x.tolist()
+
+    assert outcome(autopar.jit(scribble)) == outcome(scribble) == [[0, 1], [7, 3]]
+
+
+def test_exported_memory_follows_its_parameter():
+    weight = Parameter(square())
+    scaled = autopar.jit(lambda x: (x * weight).sum())
+    scaled(Tensor(1.0))
+    memory = np.from_dlpack(weight)
+    weight.set_data(square() + 1)
+    weight[0, 0] = 7
+    assert memory.tolist() == [[7, 2], [3, 4]] and scaled(Tensor(1.0)) == 16
 
 
 def test_a_view_that_is_passed_sees_a_write_to_its_parameter():

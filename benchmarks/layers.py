@@ -17,7 +17,7 @@ from autopar import Tensor, nn, ops
 from autopar.common.api import compile_only
 from autopar.engine.backend.cpu.executable import CpuExecutable
 
-from .contenders import TUNED_MALLOC
+from .environment import TUNED_MALLOC
 from .jobs import take_cores
 
 Function = Callable[..., Any]

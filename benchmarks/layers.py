@@ -2,6 +2,7 @@
 
 import argparse
 import os
+import subprocess
 import sys
 import time
 from collections import defaultdict
@@ -17,7 +18,7 @@ from autopar import Tensor, nn, ops
 from autopar.common.api import compile_only
 from autopar.engine.backend.cpu.executable import CpuExecutable
 
-from .environment import TUNED_MALLOC
+from .environment import AVX2, for_peer
 from .jobs import take_cores
 
 Function = Callable[..., Any]
@@ -236,10 +237,14 @@ def main() -> None:
     parser.add_argument("words", nargs="*", help="only the layers whose names have one of these")
     parser.add_argument("--turns", type=int, default=7)
     parser.add_argument("--kernels", action="store_true", help="also time each of autopar's kernels")
+    parser.add_argument("--avx2", action="store_true", help="hold both sides to AVX2")
+    parser.add_argument("--child", action="store_true", help=argparse.SUPPRESS)
     arguments = parser.parse_args()
-    settings = {"GLIBC_TUNABLES": TUNED_MALLOC, "OMP_NUM_THREADS": "1", "MKL_NUM_THREADS": "1"}
-    if not settings.items() <= os.environ.items():  # These are read when a process starts.
-        os.execve(sys.executable, sys.orig_argv, {**os.environ, **settings})
+    if not arguments.child:  # The settings are read when a process starts.
+        settings = (
+            for_peer() | (AVX2 if arguments.avx2 else {}) | {"OMP_NUM_THREADS": "1", "MKL_NUM_THREADS": "1"}
+        )
+        sys.exit(subprocess.call([*sys.orig_argv, "--child"], env=os.environ | settings))
     take_cores()
     print(f"| {'layer':46} | autopar ms | PyTorch ms | speed |\n|{'-' * 48}|{'-' * 11}:|{'-' * 11}:|------:|")
     for layer in layers():

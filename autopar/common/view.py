@@ -245,6 +245,18 @@ def boxed(x: Tensor, box: Sequence[range], shape: Sequence[int] | None = None) -
 def pasted(whole: Value, box: Sequence[range], contents: Value) -> Value:
     """`whole` with other contents in the box."""
     contents, inside = reshape(contents, list(map(len, box))), None
+    first, *others = [axis for axis, span in enumerate(box) if len(span) < whole.shape[axis]] or [0]
+    if (
+        others and len(box[first]) == 1
+    ):  # a part of one row: paste it there, so that a loop's writes are to rows
+        row = pasted(
+            slice_axis(whole, first, box[first]), [*box[:first], range(1), *box[first + 1 :]], contents
+        )
+        return pasted(
+            whole,
+            [box[first] if axis == first else range(size) for axis, size in enumerate(whole.shape)],
+            row,
+        )
     for axis, (span, size) in enumerate(zip(box, whole.shape, strict=True)):
         contents = pad(contents, axis, span, size)
         if len(span) < size:

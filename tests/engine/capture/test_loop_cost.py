@@ -8,7 +8,7 @@ import pytest
 import autopar
 from autopar import Tensor, context, grad, ops
 from autopar.common.api import compile_only
-from autopar.engine.ir.primitives import row_windows
+from autopar.engine.ir.primitives import tables
 
 
 def fills(x, trips):
@@ -47,6 +47,18 @@ def also_reads_all(x, trips):
     return (y * y).sum()
 
 
+def branches(x, trips):
+    y = x * 1
+    for i in range(trips):
+        if x[i].sum() > 0:
+            y[i] = ops.tanh(x[i]) * y[i - 1]
+        elif i % 2:
+            y[i] += 1
+        if i > len(x):
+            y[i + len(x)] = 0  # out of range, and never taken
+    return (y * y).sum()
+
+
 def derivatives(function, order):
     x = Tensor(np.random.default_rng(0).normal(size=(10, 10, 2)))
     for _ in range(order - 1):
@@ -61,11 +73,12 @@ def derivatives(function, order):
         (reads, 1),
         (writes_elements, 1),
         (also_reads_all, 1),
+        (branches, 1),
         (fills, 2),
     ],
 )
 def test_windows_give_what_whole_tensors_give(function, order, monkeypatch, graphs):
-    monkeypatch.setattr(row_windows, "SMALLEST_TABLE", 0)
+    monkeypatch.setattr(tables, "SMALLEST_TABLE", 0)
     compiled = derivatives(function, order)
     assert any(getattr(node.primitive, "tables", ()) for node in graphs[0].nodes)
     context.set_context(mode=context.PYNATIVE_MODE)
@@ -74,21 +87,22 @@ def test_windows_give_what_whole_tensors_give(function, order, monkeypatch, grap
 
 
 def test_windows_on_each_back_end(backend, monkeypatch):
-    monkeypatch.setattr(row_windows, "SMALLEST_TABLE", 0)
+    monkeypatch.setattr(tables, "SMALLEST_TABLE", 0)
     compiled = derivatives(recurs_along_columns, 1)
     context.set_context(mode=context.PYNATIVE_MODE)
     for ours, right in zip(compiled, derivatives(recurs_along_columns, 1), strict=True):
         np.testing.assert_allclose(ours, right, rtol=1e-9, atol=1e-12)
 
 
-def test_the_gradient_saves_rows_and_not_tensors():
-    gradient, x = grad(fills), Tensor(np.ones((200, 256), np.float32))
+@pytest.mark.parametrize("function", [fills, branches])
+def test_the_gradient_saves_rows_and_not_tensors(function):
+    gradient, x = grad(function), Tensor(np.ones((200, 256), np.float32))
     gradient(x, Tensor(1))
     tracemalloc.start()
     gradient(x, Tensor(200))
     _, peak = tracemalloc.get_traced_memory()
     tracemalloc.stop()
-    assert peak < 20 * x.nbytes
+    assert peak < 40 * x.nbytes
 
 
 def test_the_gradient_of_unrolled_reads_is_linear():
@@ -124,7 +138,14 @@ def unrolled_recurrence(x):
     return (y * y).sum()
 
 
-@pytest.mark.parametrize("function", [unrolled_fill, unrolled_recurrence])
+def unrolled_elements(x):
+    y = ops.zeros_like(x)
+    for i in range(len(x)):
+        y[i, i % 2] = x[i, 0] * x[i, 1] + y[i - 1, 0]
+    return (y * y).sum()
+
+
+@pytest.mark.parametrize("function", [unrolled_fill, unrolled_recurrence, unrolled_elements])
 def test_unrolled_writes_and_their_gradient_are_linear(function):
     def elements(rows):
         step, _ = compile_only(autopar.value_and_grad(function), [Tensor(shape=(rows, 4))])

@@ -7,11 +7,12 @@ from typing import Any, ClassVar, TypeVar
 
 import numpy as np
 
+from ..attribution import attributed_to
 from ..builder import Builder, bind, evaluate, replay
 from ..graph import Graph, Value, constant
-from ..primitive import Backward, Cotangents, Opaque
+from ..primitive import Backward, Cotangents, Opaque, Primitive
 from ..types import BOOL, INT64, TensorType
-from .row_windows import RowWindows, with_row_windows
+from .row_windows import RowWindows, branch_on_windows, with_row_windows
 from .shape import or_zeros
 
 T = TypeVar("T")
@@ -172,7 +173,8 @@ def loop(
 ) -> Sequence[Value]:
     """Bind a Loop whose body `builder` recorded, from `inputs` and the values of enclosing graphs."""
     free = builder.free_values(results)
-    body, rows, layouts = with_row_windows(builder.finish([*inputs, *free], results))
+    whole = builder.finish([*inputs, *free], results)
+    body, rows, layouts = with_row_windows(_indexing_outside_branches(whole)) or (whole, None, {})
     operands = [*initial, *free]
     for place, layout in layouts.items():
         operands[place] = layout.applied(operands[place])
@@ -180,6 +182,26 @@ def loop(
     return [
         layouts[place].undone(value) if place in layouts else value for place, value in enumerate(outputs)
     ]
+
+
+def _indexing_outside_branches(graph: Graph) -> Graph:
+    """An equivalent graph, whose branches get only the rows that they index."""
+    if not any(isinstance(node.primitive, Branch) for node in graph.nodes):
+        return graph
+    with Builder() as builder:
+        values = {value: builder.input(value.type) for value in graph.inputs}
+        for node in graph.nodes:
+            with attributed_to(node.attribution):
+                results = _bind_on_windows(node.primitive, [values[value] for value in node.inputs])
+            values.update(zip(node.outputs, results, strict=True))
+        return builder.finish(*([values[value] for value in end] for end in (graph.inputs, graph.outputs)))
+
+
+def _bind_on_windows(primitive: Primitive, operands: Sequence[Value]) -> Sequence[Value]:
+    if not isinstance(primitive, Branch):
+        return bind(primitive, operands)
+    arms = list(map(_indexing_outside_branches, (primitive.then, primitive.otherwise)))
+    return branch_on_windows(arms, operands[1:], lambda arms, own: bind(Branch(*arms), [operands[0], *own]))
 
 
 def _repeat(body: Callable[..., Sequence[Value]], *initial: Value) -> Sequence[Value]:

@@ -22,6 +22,7 @@ from ..engine.ir.graph import Source, Value, constant
 from ..engine.ir.origin import user_line
 from ..engine.ir.primitives.elementwise import cast
 from ..engine.ir.primitives.shape import concat, reshape
+from ..engine.ir.provenance import marked_shape
 from ..engine.ir.types import FLOAT32, FLOAT64, Region, TensorType, is_float
 from ..engine.runtime import dlpack
 from .dtype import Type, as_numpy, float32, pytype_to_dtype
@@ -79,7 +80,8 @@ class Tensor(TensorMethods, Variable):
 
     @property
     def shape(self) -> tuple[int, ...]:
-        return peek(self).shape
+        value = peek(self)
+        return value.shape if value.rows is None else marked_shape(value)
 
     @property
     def dtype(self) -> Type:

@@ -7,6 +7,7 @@ from typing import Any
 
 from ..backend.base import backend_for
 from ..capture.micro_batches import unrolling
+from ..capture.signatures import inputs_and_signature
 from ..capture.state import Variable, peek
 from ..capture.tracing import Captured, capture, inputs_of, signature
 from ..capture.trees import map_leaves
@@ -100,15 +101,6 @@ def _warn(message: str) -> None:
     warnings.warn_explicit(message, UserWarning, *user_line())
 
 
-def _inputs_and_signature(arguments: Arguments) -> tuple[Sequence[Variable], Hashable]:
-    args, kwargs = arguments
-    if not kwargs:  # The usual call, of plain tensors alone, needs no tree traversal.
-        types = [peek(arg).type for arg in args if isinstance(arg, Variable) and not arg._persistent]
-        if len(types) == len(args):
-            return args, tuple(types)
-    return inputs_of(arguments), signature(arguments)
-
-
 class CompiledFunction:
     """A function with its compiled steps: one for each signature and each state of its guards."""
 
@@ -138,7 +130,7 @@ class CompiledFunction:
 
     def prepared(self, arguments: Arguments, options: Options) -> tuple[BoundCall, Sequence[Variable]]:
         """The bound call and its inputs. On several ranks, all must then run it."""
-        inputs, own_signature = _inputs_and_signature(arguments)
+        inputs, own_signature = inputs_and_signature(arguments)
         key = own_signature, options, options.devices > 1 and tuple(map(arrival_of, inputs))
         call = self._calls.get(key)
         if call is None or not call.is_ready(inputs):
@@ -179,7 +171,7 @@ class CompiledFunction:
         shardings = input_shardings(whole, options)
         remaining = iter(whole)
         arguments = map_leaves(
-            lambda leaf: leaf if leaf._persistent else leaf._like(next(remaining)), arguments
+            lambda leaf: leaf if leaf._persistent else leaf._stand_in(next(remaining)), arguments
         )
 
         step = self._find(arguments, shardings, options)

@@ -75,7 +75,7 @@ class BoundCall:
             return False
         if world is None:
             return True
-        hashes = [fingerprints.of_input(peek(inputs[index]), world.barriers) for index in self._shared]
+        hashes = [fingerprints.of_input(peek(inputs[index])) for index in self._shared]
         # Python's hash of integers is the same in every process.
         return world.checked_barrier(1 + hash((self._token, *hashes)) % 2**62)
 

@@ -174,7 +174,7 @@ def _add_checksums(record: DataPass, columns: Sequence[np.ndarray]) -> None:
         data = np.frombuffer(bytes_of(column), np.uint8)
         record.checksums[place] = zlib.crc32(data.data, record.checksums[place])
         if column.ndim and column.size:
-            record.row_sums[place] += sum(map(zlib.crc32, data.reshape(len(column), -1)))
+            record.row_sums[place] += sum(zlib.crc32(row.data) for row in data.reshape(len(column), -1))
 
 
 def _totals(readings: Sequence[Reading], passes: int) -> tuple[int, Counter[tuple[int, int]]]:

@@ -128,7 +128,7 @@ def load_cluster(path: str | PathLike[str]) -> Cluster:
             )
     for key, kernels in _MODEL_OF_KEY.items():
         if key in table.get("device", ()) and cluster.device.kernels != kernels:
-            warnings.warn(
-                f'{path}: device.{key} has no effect unless device.kernels is "{kernels}"', stacklevel=1
+            raise SettingsError(
+                f'{path}: device.{key} needs device.kernels = "{kernels}"; set that, or remove it'
             )
     return msgspec.structs.replace(cluster, version=VERSION)

@@ -42,13 +42,16 @@ def read_toml(path: str | PathLike[str]) -> dict[str, Any]:
             data = file.read(SIZE_LIMIT + 1)
         if len(data) > SIZE_LIMIT:
             raise SettingsError(f"{path}: a settings file may have at most {SIZE_LIMIT:,} bytes")
-        return tomllib.loads(data.decode("utf-8-sig"))
+        return tomllib.loads(text := data.decode("utf-8-sig"))
     except OSError as error:
         raise SettingsError(f"{path}: {error.strerror}") from None
     except UnicodeDecodeError:
         raise SettingsError(f"{path}: the file's encoding isn't UTF-8; save it as UTF-8") from None
     except (tomllib.TOMLDecodeError, RecursionError) as error:
-        raise SettingsError(f"{path}: not valid TOML: {error}") from None
+        place = re.search(r"at line (\d+),", str(error))
+        # Escaped, so that a typographic quote or a no-break space shows.
+        line = ": " + ascii(text.split("\n")[int(place[1]) - 1][:100]) if place else ""
+        raise SettingsError(f"{path}: not valid TOML: {error}{line}") from None
 
 
 def convert(table: Mapping[str, Any], kind: type[T], where: str) -> T:
@@ -59,19 +62,21 @@ def convert(table: Mapping[str, Any], kind: type[T], where: str) -> T:
     except msgspec.ValidationError as error:
         reason, _, key = str(error).partition(" - at `$")
         reason = re.sub("^Object missing required field", "missing key", reason).replace("`", "'")
-        parts = [where, key.strip(".`"), reason[:1].lower() + reason[1:]]
+        if isinstance(choices := _keys(kind).get(key := key.strip(".`")), msgspec.inspect.LiteralType):
+            reason += f"; expected one of {', '.join(map(repr, choices.values))}"
+        parts = [where, key, reason[:1].lower() + reason[1:]]
         raise SettingsError(": ".join(filter(None, parts))) from None
 
 
-def _keys(kind: type[msgspec.Struct]) -> dict[str, bool]:
-    """Every dotted key of `kind`, and whether it names a Struct."""
+def _keys(kind: type[msgspec.Struct]) -> dict[str, msgspec.inspect.Type]:
+    """Every dotted key of `kind`, with its type. Of a union that has a Struct, that one."""
     keys = {}
     pending: list[tuple[str, Any]] = [("", msgspec.inspect.type_info(kind))]
     for prefix, struct in pending:
         for field in struct.fields:
             options = getattr(field.type, "types", [field.type])
             tables = [option for option in options if isinstance(option, msgspec.inspect.StructType)]
-            keys[prefix + field.encode_name] = bool(tables)
+            keys[prefix + field.encode_name] = tables[0] if tables else field.type
             pending += [(f"{prefix}{field.encode_name}.", table) for table in tables]
     return keys
 
@@ -87,5 +92,5 @@ def _refuse_unknown_keys(table: Mapping[str, Any], kind: type[msgspec.Struct], w
                 misplaced = [other for other in known if other.rpartition(".")[2] == name]
                 (nearest,) = difflib.get_close_matches(key.lower(), misplaced or known, n=1, cutoff=0)
                 raise SettingsError(f"{where}: unknown key '{key}'; the nearest is '{nearest}'")
-            if known[key] and isinstance(entry, Mapping):
+            if isinstance(known[key], msgspec.inspect.StructType) and isinstance(entry, Mapping):
                 pending.append((f"{key}.", entry))

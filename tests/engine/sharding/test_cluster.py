@@ -21,9 +21,9 @@ def test_version_2_opens():
     assert load_cluster(FIXTURE.with_name("cluster-v2.toml")) == Cluster(device, Link(5, 25))
 
 
-def test_a_key_of_the_other_kernel_model_warns(tmp_path):
+def test_a_key_of_the_other_kernel_model_is_refused(tmp_path):
     (tmp_path / "c.toml").write_text("version = 2\ndevice.matmul_gflops.bfloat16 = 9000")
-    with pytest.warns(UserWarning, match='device.matmul_gflops has no effect unless device.kernels is "gpu"'):
+    with pytest.raises(ValueError, match='matmul_gflops needs device.kernels = "gpu"'):
         load_cluster(tmp_path / "c.toml")
 
 
@@ -78,7 +78,11 @@ def test_sizes_as_people_write_them(size, count):
         ("version = '1'", "version: expected 'int', got 'str'"),
         ("[link]", "missing key 'version'"),
         ("version = 3\n[hosts]", "version is 3, but this release of autopar reads versions 1 to 2"),
-        ("version = 2\ndevice.kernels = 'tpu'", "device.kernels: invalid enum value 'tpu'"),
+        (
+            "version = 2\ndevice.kernels = 'tpu'",
+            "device.kernels: invalid enum value 'tpu'; expected one of 'cpu', 'gpu'",
+        ),
+        ("version =\u00a02", r"not valid TOML: .*line 1.*version =.xa02"),
         ("version = 1\ngflops: 3", "not valid TOML: .*line 2"),
         ("version = 1".encode("utf-16"), "the file's encoding isn't UTF-8"),
         pytest.param("#" * 2_000_000, "a settings file may have at most", id="huge"),

@@ -38,12 +38,16 @@ class Stream(Variable):
         super().__init__(_key(*seeds))
         self.seeds = seeds
 
-    def draw(self, rows: Rows | None = None) -> Value:
-        """The next key. The state is alike on all ranks, but those with rows of their own get different keys."""
+    def draw(self, *operands: object, rows: Rows | None = None) -> Value:
+        """The next key. The state is alike on all ranks, but those with rows of their own get different keys.
+
+        The `operands` are those of the op that draws, and may be such rows.
+        """
         key = read(self)
         write(self, random.next_key(key))
         options = context._options()
-        share = options.rank if options.is_replica else max(dataset_shard.get(), rows.shard if rows else 0)
+        shards = [each.shard for each in (rows, *(peek(item).rows for item in leaves(operands))) if each]
+        share = options.rank if options.is_replica else max([dataset_shard.get(), *shards])
         return key + _key(share) if share else key
 
     def bits(self, shape: Shape, *operands: object, rows: Rows | None = None) -> Value:
@@ -52,7 +56,7 @@ class Stream(Variable):
             if value.rows:
                 axis = value.rows.axis
                 rows = value.rows._replace(axis=None if axis is None else axis + len(shape) - value.ndim)
-        drawn = random.bits(self.draw(rows), shape)
+        drawn = random.bits(self.draw(rows=rows), shape)
         return Value(drawn.type, drawn.data, rows=rows) if rows and current_builder() is None else drawn
 
 

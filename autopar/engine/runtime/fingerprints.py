@@ -27,7 +27,7 @@ def checksum(array: np.ndarray) -> int:
     return zlib.crc32(data[lines.nbytes :].data, zlib.crc32(np.einsum("ij,j->i", lines, _WEIGHTS).data))
 
 
-def of_input(value: Value, turn: int = 0) -> int:
+def of_input(value: Value) -> int:
     """A hash of an input that all ranks must have alike. A graph's result on a device is known by its call, unread."""
     data = value.data
     if isinstance(data, Shard) and value.is_global and data.is_on_device and not data.mutable:

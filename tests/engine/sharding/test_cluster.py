@@ -23,7 +23,7 @@ def test_version_2_opens():
 
 def test_a_key_of_the_other_kernel_model_is_refused(tmp_path):
     (tmp_path / "c.toml").write_text("version = 2\ndevice.matmul_gflops.bfloat16 = 9000")
-    with pytest.raises(ValueError, match='matmul_gflops needs device.kernels = "gpu"'):
+    with pytest.raises(ValueError, match=r'matmul_gflops needs device\.kernels = "gpu"'):
         load_cluster(tmp_path / "c.toml")
 
 

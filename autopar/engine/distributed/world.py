@@ -27,6 +27,7 @@ import numpy as np
 from ..ir.origin import user_line
 from . import signals
 from .launch import LAUNCH, why_not_one_job
+from .polling import poll
 from .processes import shared_memory, unlink
 from .resources import why_no_shared_memory
 from .watchdog.hang_detection import by_rank, say
@@ -89,7 +90,7 @@ class World:
         self._groups = {self.ranks: self.everyone}
         self._mine, self._greatest = array.array("q", [0] * 3), array.array("q", [0] * 3)
         sides = (self._mine, MPI.INT64_T), (self._greatest, MPI.INT64_T)
-        self._all_reduce: Callable[[], None] = functools.partial(self.everyone.Allreduce, *sides, MPI.MAX)
+        self._all_reduce: Callable[[], None] = lambda: poll(self.everyone.Iallreduce(*sides, MPI.MAX).Test)
 
     def use_all_reduce(self, bind: Callable[[np.ndarray, np.ndarray], Callable[[], None]]) -> None:
         """Run later barriers on a back end's faster max all-reduce. All ranks must call this together."""

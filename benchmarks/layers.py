@@ -181,11 +181,14 @@ class Steps:
             y = layer.theirs(*leaves, *constants)
             return [y.detach(), *torch.autograd.grad(y, [*leaves, *weights], cotangent)]
 
+        # Not `layer` itself: a compiled function checks at every call that the arrays it can reach are unchanged.
+        function, count = layer.ours, len(shapes)
+
         def ours(cotangent: Tensor, *operands: Tensor) -> list[Tensor]:
             def forward(*x: Tensor) -> Tensor:
-                return layer.ours(*x, *operands[len(shapes) :])
+                return function(*x, *operands[count:])
 
-            y, backward = autopar.vjp(forward, *operands[: len(shapes)], weights=own_weights or None)
+            y, backward = autopar.vjp(forward, *operands[:count], weights=own_weights or None)
             gradients = backward(cotangent)
             return [y, *gradients[0], *gradients[1]] if own_weights else [y, *gradients]
 

@@ -3,6 +3,7 @@
 import numpy as np
 
 from .emitter import Index
+from .functions import across_lanes
 from .pointers import Pointer
 from .vectors import Vector, VectorVariable, element_type
 
@@ -22,15 +23,14 @@ def look_up(table: Pointer, size: int, indices: Vector, inside: Vector) -> Vecto
     if size <= _WINDOW:
         found = _permuted(table, size, narrow)
         return found.replaced(inside ^ 1, 0)
-    first = narrow.replaced(inside ^ 1, size)
-    while (half := first.lanes // 2) > 0:
-        first = first.shuffled(range(half)).intrinsic("umin", first.shuffled(range(half, 2 * half)))
-    first = first.intrinsic("umin", size - _WINDOW)
-    within = narrow - first.splat(narrow.lanes)
-    window = table + Index(function, first.to(indices.dtype).lane(0))
-    result = VectorVariable(_permuted(window, _WINDOW, within).replaced(inside ^ 1, 0))
-    with function.when((inside & (within >= _WINDOW)).any()):
-        result.set(table.load(indices.lanes, indices, inside))
+    result = VectorVariable(Vector.filled(function, 0, table.dtype, indices.lanes))
+    with function.when(inside.any()):
+        first = across_lanes("min", narrow.replaced(inside ^ 1, size)).intrinsic("umin", size - _WINDOW)
+        within = narrow - first.splat(narrow.lanes)
+        window = table + Index(function, first.to(indices.dtype).lane(0))
+        result.set(_permuted(window, _WINDOW, within).replaced(inside ^ 1, 0))
+        with function.when((inside & (within >= _WINDOW)).any()):
+            result.set(table.load(indices.lanes, indices, inside))
     return result.get()
 
 

@@ -18,6 +18,7 @@ from .target import Target
 from .vectors import Vector
 
 _SMALLEST_TILE = 8
+_TILES_AHEAD = 4
 
 
 def _lies_across(step: Instruction, loop: int) -> bool:
@@ -99,6 +100,9 @@ def _transpose(dtype: np.dtype, side: int) -> LLVMSource:
     with function.when(rows.at_most(columns) >= side):
         for j, vector in enumerate(transposed([(source + reading * i).load(side) for i in range(side)])):
             (target + writing * j).store(vector)
+            # The hardware follows too few streams to fetch the next tiles of either side.
+            for row in (source + reading * j, target + writing * j):
+                (row + _TILES_AHEAD * side).prefetch()
     with function.when(rows.at_most(columns) < side), function.loop(rows) as i, function.loop(columns) as j:
         (target + j * writing + i).store((source + i * reading + j).load(1))
     return function.finish()

@@ -30,6 +30,7 @@ from .convolution import convolve
 from .indexing import gather, scatter
 from .lazy_concat import LazyConcat
 from .matmul import contract
+from .matmul_sums import joined_matmuls
 from .orders import assembly_order, memory_order, shared_order
 from .outputs import computed_in_outputs
 from .small_matmul import is_small_batch, unrolled
@@ -63,9 +64,14 @@ class Translator:
         for node in graph.nodes:
             for value in node.inputs:
                 self.consumers[value].append(node.primitive)
+        joined = joined_matmuls(graph)
         for node in graph.nodes:
             self.attribution = attribution or node.attribution
-            results = self.node(node, [tensors[value] for value in node.inputs])
+            if node in joined:  # The terms that it replaces are then dead code.
+                body, factors = joined[node]
+                results: Sequence[Tensor] = self.graph(body, [tensors[x] for x in factors], self.attribution)
+            else:
+                results = self.node(node, [tensors[value] for value in node.inputs])
             tensors.update(zip(node.outputs, results, strict=True))
         return [tensors[value] for value in (*graph.outputs, *graph.updates)]
 

@@ -1,13 +1,14 @@
 """From a graph of the IR to an FX graph."""
 
-from collections.abc import Callable, Sequence
+import operator
+from collections.abc import Callable, Collection, Sequence
 from typing import Any
 
 import torch
 from torch.fx import GraphModule, Proxy
 from torch.fx.proxy import GraphAppendingTracer
 
-from ...ir.graph import Graph, Node
+from ...ir.graph import Graph, Node, Value
 from ...ir.primitives.collective import AllToAll, Collective
 from ...ir.primitives.creation import Constant
 from ...ir.primitives.indexing import CheckIndices
@@ -15,22 +16,23 @@ from ...ir.types import TensorType
 from . import collectives  # noqa: F401 (registers its rules)
 from .decompositions import decomposition
 from .dtypes import aten, stored_number, torch_dtype
-from .host_calls import HostCall, runs_on_host
+from .host_calls import runs_on_host
 from .index_errors import IndexChecks
 from .rules import Context, rule
 
 
 class FxGraph:
-    """An FX graph of `(*inputs, *state, fault?, *constants)`, which updates the state and returns the outputs.
+    """An FX graph of `(*state, fault?, *inputs, *constants, host call?)`.
 
-    Its outputs are contiguous and share no memory with its arguments. The fault is there if `checks` has any.
+    It updates the state, and returns outputs that share no memory with its arguments. The fault is there if `checks`
+    has any, and the host call if a node runs on the host.
     """
 
     def __init__(
-        self, graph: Graph, device: torch.device, checks: IndexChecks, host_call: HostCall | None = None
+        self, graph: Graph, device: torch.device, checks: IndexChecks, owned: Collection[Value] | None = None
     ) -> None:
-        """`host_call` carries out the node that has no rule, if the graph has one."""
-        self._device, self._checks, self._host_call = device, checks, host_call
+        """The `owned` outputs, by default all, are also contiguous and share no memory with the others."""
+        self.device, self._checks = device, checks
         self._fx = torch.fx.Graph()
         self._tracer = GraphAppendingTracer(self._fx)
         self.argument_types: list[TensorType] = []
@@ -38,18 +40,23 @@ class FxGraph:
         self.collectives: list[tuple[Collective, Node]] = []
         """Those that it starts, in order, each with the node of `graph` that it is part of."""
         self._last_argument: torch.fx.Node | None = None
-        arguments = [self._argument(value.type) for value in (*graph.inputs, *graph.state)]
+        if any(map(runs_on_host, graph.nodes)):
+            self._host_call = Proxy(self._fx.placeholder("host_call"), self._tracer)
+        state = [self._argument(value.type) for value in graph.state]
         self._fault = given_fault = self._argument(checks.FAULT) if checks else None
-        results = self._inline(graph, arguments)
+        results = self._inline(graph, [*(self._argument(value.type) for value in graph.inputs), *state])
         outputs, updates = results[: len(graph.outputs)], results[len(graph.outputs) :]
 
-        # Any result may be a view of the state, so all are copied before the first write. Inductor drops the
-        # copies that nothing needs.
-        if not host_call:
-            outputs = [aten.clone(x, memory_format=torch.contiguous_format) for x in outputs]
+        # Any result may be a view of the state, so it is copied before the first write. Inductor drops the copies
+        # that nothing needs.
+        for index, (value, x) in enumerate(zip(graph.outputs, outputs, strict=True)):
+            if owned is None or value in owned:
+                outputs[index] = aten.clone(x, memory_format=torch.contiguous_format)
+            elif _may_view_an_argument(x.node):
+                outputs[index] = aten.clone(x)
         writes = [
             (old, aten.clone(new) if self._fault is None else checks.unless(self._fault, new, old))
-            for old, new in zip(arguments[len(graph.inputs) :], updates, strict=True)
+            for old, new in zip(state, updates, strict=True)
             if new is not old
         ]
         self.has_checks = self._fault is not given_fault
@@ -61,11 +68,11 @@ class FxGraph:
     def full(self, type: TensorType, number: Any) -> Proxy:
         filling = stored_number(number, type.dtype)
         return self._call(
-            aten.full.default, type.shape, filling, dtype=torch_dtype(type.dtype), device=self._device
+            aten.full.default, type.shape, filling, dtype=torch_dtype(type.dtype), device=self.device
         )
 
     def arange(self, size: int) -> Proxy:
-        return self._call(aten.arange.default, size, dtype=torch.int64, device=self._device)
+        return self._call(aten.arange.default, size, dtype=torch.int64, device=self.device)
 
     def constant(self, constant: Constant) -> Proxy:
         """An argument, so that the compiled code doesn't depend on the data."""
@@ -86,12 +93,12 @@ class FxGraph:
 
     def _results(self, node: Node, operands: Sequence[Proxy], outermost: Node) -> Sequence[Proxy]:
         primitive, types = node.primitive, [value.type for value in node.outputs]
-        if self._host_call and runs_on_host(node):
-            results = self._call(self._host_call, *operands)
+        if node is outermost and runs_on_host(node):
+            results = self._host_call(*operands)
             return [results[index] for index in range(len(types))]
         if not any(type.size for type in types) and not _involves_others(node):
             return [self.full(type, 0) for type in types]
-        if body := decomposition(node):
+        if body := decomposition(node, self.device):
             return self._inline(body, operands, outermost)
         if isinstance(primitive, Collective):
             self.collectives.append((primitive, outermost))
@@ -113,3 +120,14 @@ def _involves_others(node: Node) -> bool:
     """Whether other ranks may exchange something in this node, even if this one receives nothing."""
     is_collective = isinstance(node.primitive, Collective)
     return isinstance(node.primitive, AllToAll) or (is_collective and node.inputs[0].type.size > 0)
+
+
+def _may_view_an_argument(node: Any) -> bool:
+    while node.op == "call_function" and (node.target is operator.getitem or _is_view(node.target)):
+        node = node.args[0]
+    return node.op == "placeholder"
+
+
+def _is_view(op: Any) -> bool:
+    overloads = [getattr(op, name) for name in op.overloads()] if hasattr(op, "overloads") else [op]
+    return any(getattr(each, "is_view", False) for each in overloads)

@@ -1,12 +1,14 @@
 """Compiling an FX graph with Inductor, without Dynamo or autograd. Its private entry points are used only here."""
 
-from collections.abc import Callable, Sequence
+import inspect
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import torch
 from torch._dynamo.exc import SkipFrame
+from torch._dynamo.utils import GmWrapper
 from torch._guards import TracingContext, tracing
-from torch._inductor.compile_fx import compile_fx
+from torch._inductor.compile_fx import compile_fx, compile_fx_inner
 from torch._inductor.custom_graph_pass import CustomGraphPass, get_hash_for_files
 from torch._subclasses import FakeTensorMode
 from torch.fx.experimental.symbolic_shapes import ShapeEnv
@@ -29,6 +31,8 @@ _SETTINGS = {
     "deterministic": True,
     # The planner's order of nodes is the one whose memory it predicted.
     "reorder_for_locality": False,
+    # A result keeps the layout in which it is computed, and its readers are compiled for that.
+    "keep_output_stride": False,
 }
 
 
@@ -61,16 +65,44 @@ class _CloneWrittenState(CustomGraphPass):
 
 
 def compile_graph(
-    module: torch.fx.GraphModule, types: Sequence[TensorType], device: torch.device
-) -> Callable[..., Any]:
-    """The module as a function of contiguous tensors of these types. Compiling allocates none of them."""
-    settings = _SETTINGS | {"post_grad_custom_post_pass": _CloneWrittenState()}
+    module: torch.fx.GraphModule,
+    types: Sequence[TensorType],
+    device: torch.device,
+    strides: Mapping[int, Sequence[int]] | None = None,
+) -> tuple[Callable[[list[Any]], Sequence[Any]], list[Any]]:
+    """The module as a function of a list of such tensors, and the strides of its results.
+
+    The arguments are contiguous, unless `strides` has their position. The function empties the list, and so can free
+    each after its last use. Compiling allocates no tensor.
+    """
+    settings = _SETTINGS | {
+        "post_grad_custom_post_pass": _CloneWrittenState(),
+        "unsafe_marked_cacheable_functions": _traced_functions(module),
+    }
     # Without a ShapeEnv, Inductor would bypass its cache.
     with FakeTensorMode(shape_env=ShapeEnv(), static_shapes=True) as mode:
         examples = [torch.empty(type.shape, dtype=torch_dtype(type.dtype), device=device) for type in types]
+        for index, own in (strides or {}).items():
+            examples[index] = examples[index].new_empty_strided(types[index].shape, own)
+    context, reported = TracingContext(mode), list[Any]()
+    context.output_strides = reported  # which a hit in the cache of traced graphs fills
+
+    def compile_and_report(*arguments: Any, **keywords: Any) -> Any:
+        code = compile_fx_inner(*arguments, **keywords)
+        reported[:] = context.output_strides or ()
+        return code
+
+    boxed: Any = GmWrapper(module, list)
     try:
-        with tracing(TracingContext(mode)):
-            compiled: Any = compile_fx(module, examples, config_patches=settings)
+        with tracing(context):
+            compiled: Any = compile_fx(boxed, examples, compile_and_report, settings)
     except SkipFrame as error:  # such as for bfloat16 on a GPU that lacks it
         raise TypeError(f"PyTorch can't compile this step for {device}: {error}. Try float16.") from None
-    return compiled
+    return compiled, reported
+
+
+def _traced_functions(module: torch.fx.GraphModule) -> dict[str, str]:
+    """A hash of the source of each Python function in the graph. Without one, every run would trace it again."""
+    functions = {node.target for node in module.graph.nodes if inspect.isfunction(node.target)}
+    named = {f"{each.__module__}.{each.__name__}": inspect.getfile(each) for each in functions}
+    return {name: get_hash_for_files((file,)).hex() for name, file in sorted(named.items())}

@@ -101,9 +101,9 @@ def _block_function(
     body = body_graph(fused, types)
     fx = FxGraph(body, device, IndexChecks())
     constants = [from_numpy(constant.value.read()).to(device) for constant in fx.constants]
-    function: Callable[..., Sequence[torch.Tensor]] = fx.module.forward
-    if is_compiled:
-        from .inductor import compile_graph
+    if not is_compiled:
+        return lambda operands: fx.module.forward(*operands, *constants)
+    from .inductor import compile_graph
 
-        function = compile_graph(fx.module, fx.argument_types, device)
-    return lambda operands: function(*operands, *constants)
+    function, _ = compile_graph(fx.module, fx.argument_types, device)
+    return lambda operands: function([*operands, *constants])

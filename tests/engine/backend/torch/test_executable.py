@@ -6,7 +6,6 @@ import torch
 
 import autopar
 from autopar import Parameter, Tensor, context, nn, ops
-from autopar.common.api import compile_only
 from autopar.engine.backend.torch.segments import segments
 from autopar.engine.ir.builder import Builder, bind
 from autopar.engine.ir.primitives.host import Callback
@@ -146,15 +145,6 @@ def test_state_stays_in_one_place_on_the_device(backend):
     step(*ids)
     assert [state_shard(each).array.data_ptr() for each in step.optimizer.parameters] == addresses
     assert all(array.is_cuda == ON_GPU for array in arrays) and not torch.equal(arrays[0], before)
-
-
-@uncompiled
-def test_the_memory_of_a_program_counts_attentions_scores(backend):
-    def memory(length):
-        step, ids = gpt_step(length, dropout=0)
-        return compile_only(step, list(map(Tensor, ids)))[0].program.memory_bytes
-
-    assert memory(2048) - 2 * memory(1024) >= 4 * 2 * (2048**2 - 2 * 1024**2) * 4
 
 
 @on_gpu

@@ -28,6 +28,10 @@ class Generators(msgspec.Struct):
     def now() -> "Generators":
         return Generators(dict(np.random.get_state(legacy=False)), random.getstate())
 
+    def are_current(self) -> bool:
+        now, then = (msgspec.json.encode(each, enc_hook=np.ndarray.tolist) for each in (self.now(), self))
+        return now == then
+
     def restore(self) -> None:
         np.random.set_state(self.numpy)
         random.setstate(self.python)
@@ -75,7 +79,7 @@ class Position(_Heading):
 
     @property
     def ends_epoch(self) -> bool:
-        return all(self.step_in_epoch >= reading.size for reading in self.readings)
+        return all(0 <= reading.size <= self.step_in_epoch for reading in self.readings)
 
     def as_tensor(self) -> Tensor:
         return Tensor(np.frombuffer(msgspec.json.encode(self, enc_hook=np.ndarray.tolist), np.uint8))

@@ -21,6 +21,8 @@ from ._position import KEY, DataPass, Generators, Position, Reading
 from ._storage.files import bytes_of
 
 Batches = Generator[Batch, None, None]
+Place = tuple[int, int, int]
+"""Of a checksum: its pass, its column, and whether it is a sum over rows."""
 
 
 class Reader:
@@ -31,6 +33,8 @@ class Reader:
         self.size = size_of(dataset)
         self._shard = (0, 1) if context._options().full_batch else (LAUNCH.rank, LAUNCH.ranks)
         self._passes: list[DataPass] = []
+        self._passes_adjoin = True
+        """Whether in the last replay one pass left the generators as the next had found them."""
 
     @property
     def pass_count(self) -> int:
@@ -94,7 +98,7 @@ class Reader:
         if is_dealt_anew:
             remaining = self._replay_other_shards(position, wanted)
         else:
-            remaining = self._replay_own_shard(position, wanted, bool(own))
+            remaining = self._replay_own_shard(position, wanted, own)
         self._with_checksums, self.pass_count = with_checksums, saved.pass_count
         position.restore_random_keys(cells)
         if own:
@@ -104,16 +108,19 @@ class Reader:
         self.pass_count = next_number
         return None
 
-    def _replay_own_shard(self, position: Position, wanted: list[DataPass], is_recorded: bool) -> Batches:
+    def _replay_own_shard(self, position: Position, wanted: list[DataPass], own: Reading | None) -> Batches:
+        is_recorded = own is not None
         remaining, found = self._replay(wanted, is_recorded)
         differing = {
             place for place, crc in _checksums(wanted).items() if is_recorded and found.get(place) != crc
         }
         if not on_any_rank(bool(differing)):
             return remaining
-        # A column that is new at each reading, as randomly augmented images are, proves nothing.
+        # A column that is new at each reading, as randomly augmented images are, proves nothing. Restored
+        # generators repeat it, unless something else drew from them between the batches of that run.
+        is_exact = own is not None and own.generators.are_current() and self._passes_adjoin
         remaining.close()
-        remaining, again = self._replay(wanted, False)
+        remaining, again = self._replay(wanted, is_exact)
         remaining.close()
         if on_any_rank(any(again.get(place) == found.get(place) for place in differing)):
             raise _other_data(position, "its batches had other values or another order")
@@ -143,13 +150,12 @@ class Reader:
         if isinstance(self._dataset, Dataset):
             self._dataset._salt = salt
 
-    def _replay(
-        self, passes: list[DataPass], with_generators: bool
-    ) -> tuple[Batches, dict[tuple[int, int], int]]:
+    def _replay(self, passes: list[DataPass], with_generators: bool) -> tuple[Batches, dict[Place, int]]:
         """Read as much of these passes as was read then. Gives the rest of the last, and the checksums."""
         for earlier in passes:
             self.pass_count = earlier.number
             if with_generators:
+                self._passes_adjoin = earlier is passes[0] or earlier.start.are_current()
                 earlier.start.restore()
             remaining = self.next_pass()
             for _ in itertools.islice(remaining, earlier.batches):
@@ -190,9 +196,14 @@ def _totals(readings: Sequence[Reading], passes: int) -> tuple[int, Counter[tupl
     return sum(rows for _, _, rows, _ in distinct), sums
 
 
-def _checksums(passes: list[DataPass]) -> dict[tuple[int, int], int]:
-    """By the places of the pass and of the column."""
-    return {(at, column): crc for at, each in enumerate(passes) for column, crc in enumerate(each.checksums)}
+def _checksums(passes: list[DataPass]) -> dict[Place, int]:
+    """The sums don't depend on the order, so they also tell other data in a source that shuffles in its own way."""
+    return {
+        (at, column, is_sum): number
+        for at, each in enumerate(passes)
+        for is_sum, numbers in enumerate((each.checksums, each.row_sums))
+        for column, number in enumerate(numbers)
+    }
 
 
 def _other_data(position: Position, difference: str) -> ValueError:

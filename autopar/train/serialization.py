@@ -7,12 +7,14 @@ from collections.abc import Callable, Collection, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
+import ml_dtypes
 import numpy as np
 
 from .._keys import warn_of_no_effect
 from .._namespace import LeftOut, leave_out_names
 from ..common.parameter import Parameter
 from ..common.tensor import Tensor
+from ..engine.capture.state import peek
 from ..engine.ir.types import is_float
 from ..nn import Cell, Optimizer
 from ..parallel._sliced import build_searched_strategy, merge_sliced_parameter
@@ -260,6 +262,14 @@ def _load(
     return missing, [key for key in stored if renamed[key] not in used]
 
 
+def _overflows(value: Tensor, dtype: np.dtype) -> bool:
+    if ml_dtypes.finfo(dtype).maxexp >= ml_dtypes.finfo(value.dtype.dtype).maxexp:
+        return False
+    array = peek(value).read()  # which, unlike `asnumpy`, leaves the tensor on the disk
+    with np.errstate(over="ignore"):
+        return bool(np.isinf(array.astype(dtype)).sum() > np.isinf(array).sum())
+
+
 def _require_fit(key: str, value: Any, parameter: Parameter, is_strict: bool) -> None:
     if not isinstance(value, Tensor):
         raise TypeError(f"'{key}' should be a Parameter or a Tensor, but got {type(value).__name__}")
@@ -267,11 +277,13 @@ def _require_fit(key: str, value: Any, parameter: Parameter, is_strict: bool) ->
     if fits and value.dtype is not parameter.dtype:
         given, own = value.dtype.dtype, parameter.dtype.dtype
         if is_strict or not {given.kind, own.kind} <= {"i", "u"}:
-            fits = not is_strict and is_float(given) and is_float(own)
+            fits = not is_strict and is_float(given) and is_float(own) and not _overflows(value, own)
         elif not np.can_cast(given, own):
             fits = np.array_equal(integers := value.asnumpy(), integers.astype(own))
     if not fits:
         raise RuntimeError(
             f"'{key}' is {value.dtype} of shape {value.shape}, but the network's Parameter is "
             f"{parameter.dtype} of shape {parameter.shape}"
+            + ", which can't hold its values"
+            * (value.shape == parameter.shape and not is_strict)
         )

@@ -12,6 +12,7 @@ from autopar import (
     Parameter,
     Tensor,
     context,
+    float16,
     load_checkpoint,
     load_param_into_net,
     nn,
@@ -136,3 +137,10 @@ def test_no_value_is_changed_to_fit_another_kind_of_dtype():
         with pytest.raises(RuntimeError, match="Int8"):
             load_param_into_net(net, {"count": Tensor(value)})
     assert load_param_into_net(net, {"count": Tensor(np.array([7]))}) == ([], []) and net.count.item() == 7
+
+
+def test_a_value_that_would_overflow_its_parameter_is_refused():
+    net = nn.Dense(1, 1, has_bias=False, dtype=float16)
+    load_param_into_net(net, {"weight": Tensor([[-np.inf]])})
+    with pytest.raises(RuntimeError, match="can't hold its values"):
+        load_param_into_net(net, {"weight": Tensor([[1e6]])})

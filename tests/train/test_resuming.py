@@ -147,7 +147,7 @@ def test_a_resumed_run_can_be_resumed(tmp_path):
 def test_other_data_is_refused_wherever_it_differs(tmp_path, data):
     saved_run(tmp_path, data())
     changed = [ROWS + (np.arange(6) == row)[:, None].astype(np.float32) for row in range(6)]
-    for rows in [*changed, ROWS[:, :4]]:
+    for rows in [*changed, ROWS[:, :4], np.stack([ROWS[0] * 2, ROWS[1]])]:
         load_checkpoint(tmp_path / "p-2_1.ckpt", (model := new_model(1)).train_network)
         with pytest.raises(ValueError, match=r"from step 1 of epoch 2.*other data"):
             model.train(3, data(rows), initial_epoch=2)
@@ -164,6 +164,38 @@ def test_noise_that_no_seed_decides_is_not_taken_for_other_data(tmp_path):
     load_checkpoint(tmp_path / "p-2_1.ckpt", (model := new_model(1)).train_network)
     model.train(3, noisy(), log := Log(), initial_epoch=2)
     assert [step for _, step, _ in log.steps] == [5, 6, 7, 8, 9]
+
+
+def test_a_callback_that_draws_is_not_taken_for_other_data(tmp_path):
+    class Drawing(autopar.Callback):
+        def step_begin(self, run_context):
+            if run_context.original_args().cur_step_num == self.step:
+                np.random.rand()
+
+    for Drawing.step in (1, 4):
+        new_model(1).train(2, augmented(), [Drawing(), ModelCheckpoint(f"p{Drawing.step}", tmp_path)])
+        load_checkpoint(tmp_path / f"p{Drawing.step}-2_2.ckpt", (model := new_model(1)).train_network)
+        model.train(2, augmented(), log := Log(), initial_epoch=2)
+        assert len(log.steps) == 1
+
+
+def test_other_rows_are_noticed_in_an_order_that_no_seed_decides(tmp_path):
+    def own_order(rows=ROWS):
+        return dataset.GeneratorDataset(
+            lambda: iter(random.SystemRandom().sample(list(zip(*rows, strict=True)), 6)), ["x", "y"]
+        ).batch(2)
+
+    saved_run(tmp_path, own_order())
+    load_checkpoint(tmp_path / "p-2_3.ckpt", (model := new_model(1)).train_network)
+    with pytest.raises(ValueError, match="other data"):
+        model.train(3, own_order(ROWS + 1), initial_epoch=2)
+
+
+def test_data_without_an_end_goes_on_within_its_one_epoch(tmp_path):
+    new_model(1).train(1, shuffled().repeat(), [ModelCheckpoint("p", tmp_path), whole := Log(), StopAt(5)])
+    load_checkpoint(tmp_path / "p-1_4.ckpt", (model := new_model(1)).train_network)
+    model.train(1, shuffled().repeat(), [log := Log(), StopAt(5)])
+    assert log.steps == whole.steps[4:]
 
 
 def test_the_weights_alone_start_a_new_run_with_its_own_seed(tmp_path):

@@ -237,6 +237,27 @@ def check_a_model_goes_on_within_an_epoch_of_uneven_shards():
         train(8, "p-2_2.ckpt")
 
 
+def check_one_replica_saves_the_place_of_all():
+    def train(shift=0, callbacks=None, resumed=None):
+        def rows():
+            for index in np.random.permutation(4):  # All ranks must draw one order.
+                yield X[index] + shift * RANK, Y[index]
+
+        set_mode("data_parallel")
+        step = trainer(network := nn.Dense(2, 6), nn.SGD)
+        if resumed:
+            autopar.load_checkpoint(HERE / "replicas" / resumed, step)
+        data = dataset.GeneratorDataset(rows, ["x", "y"], num_shards=RANKS, shard_id=RANK).batch(1)
+        autopar.Model(step).train(3, data, callbacks, initial_epoch=2 if resumed else 0)
+        return network.weight.asnumpy()
+
+    undisturbed = train(callbacks=None if RANK else autopar.ModelCheckpoint("p", HERE / "replicas"))
+    barrier()
+    same(train(resumed="p-3_1.ckpt"), undisturbed)
+    with raises(ValueError, "other data"):
+        train(1, resumed="p-3_1.ckpt")
+
+
 def check_the_ranks_of_a_host_share_one_copy_of_a_large_file():
     autopar.save_checkpoint({"a": ar(5)}, file := HERE / "large.ckpt")
     with mock.patch.multiple(_private_copy, _SHARED_BYTES=0, _TIMESTAMP_SECONDS=0):

@@ -42,6 +42,7 @@ ROW_WISE = [
     lambda x, w: ops.tanh(ops.stop_gradient(x)),
     lambda x, w: x @ w,
     lambda x, w: x.new_ones(x.shape),
+    lambda x, w: ops.ones((x.shape[0], 4)),
     lambda x, w: ops.rand_like(x) // 1 + 2,
     lambda x, w: x - w[0],
     lambda x, w: x[:, ::-1],
@@ -130,6 +131,8 @@ def check_rows_that_would_be_wrong_are_refused():
     with raises(ValueError, "this rank's one row"):
         (one,) = next(iter(NumpySlicesDataset(ar(12), **SHARDED).batch(1)))
         autopar.jit(lambda x: x * 2)(one) - one
+    with raises(ValueError, "the number of this rank's rows"):
+        autopar.jit(lambda x, count: x.sum() / count)(x, x.shape[0])
     with refused("some rows twice"):
         total(*next(iter(NumpySlicesDataset(ar(12), num_shards=2, shard_id=RANK % 2).batch(2))))
     data = NumpySlicesDataset(ar(12), **SHARDED).batch(2)
@@ -168,7 +171,13 @@ def check_each_rank_draws_its_own_numbers():
     assert len(np.unique(on_all_ranks([x.item() for _ in range(2) for (x,) in data]))) == 4 * RANKS
     assert np.random.rand() == np.random.RandomState(0).rand()
     (x,) = next(iter(NumpySlicesDataset(np.ones((RANKS, 64), np.float32), **SHARDED).batch(1)))
-    for drawn in (ops.dropout(x), ops.randn_like(x), ops.bernoulli(x), ops.multinomial(x, 9)):
+    for drawn in (
+        ops.dropout(x),
+        ops.randn_like(x),
+        ops.bernoulli(x),
+        ops.randn(x.shape),
+        ops.multinomial(x, 9),
+    ):
         assert len(np.unique(autopar.jit(lambda x: x + 0)(drawn).asnumpy(), axis=0)) == RANKS
 
 

@@ -105,7 +105,7 @@ class Compilable:
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         if current_builder() is not None:
             return self._inline(*args, **kwargs)
-        options, is_graph_mode = self._call_options(), context.get_context("mode") == context.GRAPH_MODE
+        options, is_graph_mode = self._call_options(), context._general["mode"] == context.GRAPH_MODE
         try:
             if (
                 options.tensors_are_global
@@ -120,7 +120,7 @@ class Compilable:
 
     def _call_compiled(self, args: Sequence[Any], kwargs: dict[str, Any], options: Options) -> Any:
         compiled, arguments = self._compiled(), _as_tensors(args, kwargs)
-        if context.get_context("precompile_only"):
+        if context._general["precompile_only"]:
             compiled.compile(_as_whole(arguments, options), options)
             return None
         if compiled.needs_data and not options.tensors_are_global:

@@ -110,7 +110,7 @@ def _names_dim_first(args: Sequence[Any], kwargs: dict[str, Any]) -> bool:
 
 
 def _conversion(dtype: dtypes.Type) -> Callable[..., Any]:
-    return lambda self: self.astype(dtype)
+    return lambda self: self.to(dtype)
 
 
 class _Namesake:
@@ -172,8 +172,9 @@ class TensorMethods:
     def astype(self, dtype: Any, copy: bool = True) -> Any:
         return _function("cast")(self, dtype)
 
-    def to(self, dtype: Any, non_blocking: bool = False, copy: bool = False) -> Any:
-        return self.astype(dtype)
+    def to(self: Any, dtype: Any, non_blocking: bool = False, copy: bool = False) -> Any:
+        """Itself if it has that dtype, so that a write to the result lands."""
+        return self if dtype is self.dtype and not (copy or self._is_number) else self.astype(dtype)
 
     def transpose(self: Any, *axes: Any, **named: Any) -> Any:
         """Two axes are swapped. Anything else is the order of all axes, as in `permute`."""
@@ -276,7 +277,7 @@ class TensorMethods:
         return self.view(other.shape)
 
     def type_as(self, other: Any) -> Any:
-        return self.astype(other.dtype)
+        return self.to(other.dtype)
 
     def trace(self: Any, offset: int = 0, axis1: int = 0, axis2: int = 1, dtype: Any = None) -> Any:
         return self.diagonal(offset, axis1, axis2).sum(-1, dtype=dtype)

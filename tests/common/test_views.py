@@ -151,3 +151,10 @@ def test_a_write_through_asnumpy_lands_or_is_refused():
     for array in (early, net.weight.asnumpy(), net.weight[0].asnumpy()):
         with pytest.raises(ValueError, match="read-only"):
             array[:] = 0
+
+
+def test_a_conversion_to_its_own_dtype_is_the_tensor_itself():
+    x = Tensor([1.0, 2.0])
+    x.float()[0] = 7
+    x.to(x.dtype, copy=True)[1] = 7
+    assert x.tolist() == [7, 2]

@@ -4,6 +4,7 @@ import ast
 import functools
 import importlib
 import inspect
+import linecache
 from collections.abc import Callable
 from types import CellType, CodeType, FunctionType, MethodType
 from typing import Any
@@ -33,6 +34,12 @@ def convert(function: Callable[..., Any]) -> Callable[..., Any]:
     if isinstance(call, FunctionType) and is_users_file(call.__code__.co_filename):
         return MethodType(convert(call), function)
     return function
+
+
+def stays_unconverted(code: CodeType) -> bool:
+    """Whether it is a generator or has no source. Special methods don't count, as `dataclasses` generates them."""
+    has_source = code.co_name.startswith("__") or linecache.getlines(code.co_filename)
+    return bool(code.co_flags & _SUSPENDS) or not has_source
 
 
 def _convert_function(function: FunctionType) -> FunctionType:

@@ -5,7 +5,8 @@ import io
 import os
 import random
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager
 from types import BuiltinMethodType, FrameType, FunctionType, MethodType, ModuleType
 from typing import Any
 
@@ -13,9 +14,9 @@ import numpy as np
 
 from ..ir.origin import is_library_file, user_line
 from .convert import convert
-from .errors import refusal
+from .errors import CaptureError, refusal
 from .locations import BufferCopy
-from .source import is_users_code, module_of
+from .source import is_users_code, is_users_file, module_of
 from .state import current_scope, depend_on
 
 _SYSTEM = frozenset(
@@ -68,28 +69,53 @@ def _is_pure(builtin: BuiltinMethodType) -> bool:
 
 def _watched(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
     """Call a library's Python function, and refuse it just before it makes an impure call, however deep down."""
-    name, function = function.__name__, convert(function)
-    if sys.getprofile() is not None:
-        return function(*args, **kwargs)
     start, where = sys._getframe(), user_line()
-    refusals: list[Exception] = []
 
-    def watch(frame: FrameType | None, event: str, builtin: Any) -> None:
-        if event != "c_call" or _is_pure(builtin):
+    def check(frame: FrameType | None, builtin: Any) -> None:
+        if _is_pure(builtin):
             return
         while frame and frame is not start:
             if _is_exempt(frame):
                 return
             frame = frame.f_back
-        refusals.append(_must_run(name, where))
-        raise refusals[0]
+        raise _must_run(function.__name__, where)
 
-    sys.setprofile(watch)
+    with _checking_c_calls(check):
+        return convert(function)(*args, **kwargs)
+
+
+def watching_unconverted() -> AbstractContextManager[None]:
+    """Refuse the impure calls of the user's generators and functions without source, which no rewrite sees."""
+
+    def check(frame: FrameType, builtin: Any) -> None:
+        if is_users_file(frame.f_code.co_filename) and (builtin is print or not _is_pure(builtin)):
+            raise _must_run(builtin.__name__, (frame.f_code.co_filename, frame.f_lineno))
+
+    return _checking_c_calls(check)
+
+
+@contextmanager
+def _checking_c_calls(check: Callable[[FrameType, Any], None]) -> Iterator[None]:
+    refusals: list[Exception] = []
+
+    def hook(frame: FrameType, event: str, builtin: Any) -> None:
+        try:
+            if event == "c_call":
+                check(frame, builtin)
+        except CaptureError as error:
+            refusals.append(error)
+            raise
+
+    before = sys.getprofile()
+    if before is not None and not callable(before):  # a profiler in C, which couldn't be put back
+        yield
+        return
+    sys.setprofile(hook)
     try:
-        return function(*args, **kwargs)
+        yield
     finally:
-        sys.setprofile(None)
-        if refusals:  # the library may have caught it
+        sys.setprofile(before)
+        if refusals:  # the code in between may have caught it
             raise refusals[0]
 
 

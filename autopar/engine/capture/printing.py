@@ -16,6 +16,7 @@ from .state import current_scope, depend_on, read
 from .trees import leaves, map_leaves, with_leaves
 
 _LEVELS = {name.lower(): level for name, level in logging.getLevelNamesMapping().items()}
+_LEVELS["exception"] = logging.ERROR
 
 
 class _Verbatim(str):

@@ -25,6 +25,7 @@ from typing import Any
 
 import numpy as np
 
+from .convert import stays_unconverted
 from .locations import (
     ArrayCopy,
     ArrayItems,
@@ -77,6 +78,7 @@ class Reach:
         self.tensors: list[Variable] = []
         self.iterators: dict[int, str] = {}
         """The name of each iterator whose position is hidden, by its id."""
+        self.has_unconverted_code = False
         self._subscripts: dict[str, set[Any]] = defaultdict(set)
         self._indexed: list[dict[Any, Any]] = []
         self._dict_names: set[str] = set()
@@ -161,6 +163,7 @@ class Reach:
             held = (cell.get() for cell in cells_of(function))
             self._pending += (("", item) for item in held if callable(item))  # what a decorator wraps
             return
+        self.has_unconverted_code |= stays_unconverted(function.__code__)
         names = names_in(function.__code__)
         self._read |= names.read
         self._name(names.read | names.written | (names.globals & LIBRARY_STATE.keys()))

@@ -7,7 +7,7 @@ there as the graph's state, and the function is called again to tell a change th
 import functools
 import warnings
 from collections.abc import Callable, Sequence
-from contextlib import ExitStack
+from contextlib import ExitStack, nullcontext
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -27,7 +27,7 @@ from .effects import (
 )
 from .errors import FROM_TRACING, explaining_lost_variables, refusal
 from .guards import Guards
-from .impure import DRAWS
+from .impure import DRAWS, watching_unconverted
 from .locations import (
     ArrayCopy,
     Cell,
@@ -146,7 +146,8 @@ class _Trace:
             self.undo.callback(restore, reach.contents)
             self.scope.watched = list(filter(is_beyond_snapshots, reach.contents))
             self.scope.outside = reach.objects
-            returned = self._call()
+            with watching_unconverted() if reach.has_unconverted_code else nullcontext():
+                returned = self._call()
             if any(tensor in self.sources or not self.scope.made(tensor) for tensor in self.scope.stale):
                 raise stale_alias()
             changes = changes_since(reach.contents)

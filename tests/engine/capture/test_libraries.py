@@ -164,6 +164,17 @@ def files(path):
 
 
 @script(falls_back=True)
+def a_generator_that_reads_a_file(path):
+    path.write_text("1")
+
+    def lines():
+        with open(path) as file:
+            yield from file
+
+    return lambda x: x * sum(map(int, lines())), lambda step: path.write_text(str(step + 1))
+
+
+@script(falls_back=True)
 def an_object_written_in_c(path):
     (waiting := queue.SimpleQueue()).put(1)
     return lambda x: x * waiting.get_nowait(), lambda step: waiting.put(step + 1)

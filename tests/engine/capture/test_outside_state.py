@@ -326,7 +326,8 @@ def test_the_context_is_guarded():
 
 def test_each_rank_gets_back_its_rows_of_a_written_argument():
     script = """
-        from autopar import Tensor, communication, context, nn
+        import pytest
+        from autopar import Parameter, Tensor, communication, context, jit, nn
 
         class Net(nn.Cell):
             total = Tensor(0.0)
@@ -341,6 +342,9 @@ def test_each_rank_gets_back_its_rows_of_a_written_argument():
         for _ in range(3):
             net(x := Tensor([[1.0, 2.0], [3.0]][rank]))
         assert (x.tolist(), float(net.total)) == ([[7, 8], [9]][rank], 72)
+        weight = Parameter(Tensor([1.0, 2.0]))
+        with pytest.raises(ValueError, match="read-only copy"):
+            jit(lambda: weight[:1])()[0] = 7
     """
     assert run_ranks(2, script).returncode == 0
 

@@ -29,7 +29,7 @@ def doubled(x, times):
         lambda x, i, weight, held: [weight, weight[1]],
         lambda x, i, weight, held: [held, held.T],
         lambda x, i, weight, held: [(y := x * 2)[0], y],
-        lambda x, i, weight, held: [x.copy(), weight * 1],
+        lambda x, i, weight, held: [x.copy(), weight * 1, x.float(), held.to(held.dtype)],
         lambda x, i, weight, held: [(y := x * 2)[0], y.T],
         lambda x, i, weight, held: [x if i else held, weight[0] if i else x[1] * 2],
         lambda x, i, weight, held: [(weight if i else x * 1)[1], y := x * 2, x if i else y],

@@ -23,7 +23,8 @@ import autopar
 from autopar import context, nn
 from autopar.engine.ir.builder import evaluate
 from autopar.engine.backend.cpu.lowering import lower
-from autopar.engine.backend.cpu.lowering.buckets import partition_in_buckets
+from autopar.engine.backend.cpu.backend import MPI
+from autopar.engine.spmd.buckets import partition_in_buckets
 from autopar.engine.backend.cpu.collectives.progress_thread import progress_thread
 from autopar.engine.backend.cpu.collectives.mpi import bind_collective
 from autopar.engine.backend.cpu.executable import CpuExecutable
@@ -31,8 +32,8 @@ from tests.engine.lockstep import blocks
 from tests.engine.random_plans import random_plan
 
 autopar.communication.init()
-rank, chance, joined = autopar.communication.get_rank(), random.Random(0), set()
-x = np.random.default_rng(0).standard_normal((7, 9), np.float32)
+rank, chance, started = autopar.communication.get_rank(), random.Random(0), set()
+x = np.random.default_rng(0).standard_normal((14, 9), np.float32)
 
 def training(**settings):
     context.set_auto_parallel_context(full_batch=True, **settings)
@@ -45,22 +46,25 @@ def losses(**settings):
     return [float(step(x, x)) for _ in range(3)]
 
 sharded = losses(parallel_mode="auto_parallel", strategy="zero2")
-np.testing.assert_allclose(sharded, losses(parallel_mode="stand_alone"), 1e-5)
+np.testing.assert_allclose(sharded, alone := losses(parallel_mode="stand_alone"), 1e-5)
+progress_thread().overlaps = True
+in_loop = losses(parallel_mode="auto_parallel", strategy="zero3", grad_accumulation_step=2)
+np.testing.assert_allclose(in_loop, alone, 1e-5)
+context.reset_auto_parallel_context()
 
 # Random plans, with room for a few small buckets at a time, or for all.
-progress_thread().overlaps = True
 graph = autopar.parallel.plan(training(), x, x)._chosen.graph
 operands = [x, x, *(np.random.default_rng(0).random(value.shape).astype(value.dtype) for value in graph.state)]
-for spare in (4096, 1 << 20, 1 << 20):
-    plan = random_plan(graph, chance, shapes=[(2, 2)])
-    local = partition_in_buckets(plan, rank, spare)
-    joined |= {part.name for node in local.nodes for part in getattr(node.primitive, "parts", ())[1:]}
+plans = [random_plan(graph, chance, shapes=[(2, 2)]) for _ in range(2)]
+for plan, spare, scatters in [(plans[0], 8192, True), (plans[0], 8192, False), (plans[1], 1 << 20, True)]:
+    local, _ = partition_in_buckets(plan, rank, 0, spare, MPI._replace(has_reduce_scatter=scatters))
+    started |= {node.primitive.collective.name for node in local.nodes if node.primitive.name.startswith("start")}
     own = [np.array(block, order="C") for block in blocks(operands, plan.input_shardings + plan.state_shardings, rank)]
     outputs = CpuExecutable(lower(local), bind_collective).run(own[:2], own[2:])
     expected = blocks(evaluate(graph, operands), plan.output_shardings + plan.state_shardings, rank)
     for found, wanted in zip(outputs + own[2:], expected, strict=True):
         np.testing.assert_allclose(found, wanted, 1e-4, 1e-5, strict=True)
-assert joined == {"all_gather", "all_reduce", "reduce_scatter"}, joined
+assert started == {"all_gather", "all_reduce", "reduce_scatter", "all_to_all"}, started
 
 print("host", os.uname().nodename, flush=True)
 autopar.ops.all_reduce(autopar.ops.ones(1))

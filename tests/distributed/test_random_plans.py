@@ -33,7 +33,8 @@ for graph, inputs, state in cases:
     kinds |= {event.step.kind for event in SpmdGraph(plan).events if isinstance(event, Reshard)}
     own_state = [backend.from_host(np.array(x, order="C")) for x in blocks(state, plan.state_shardings, rank)]
     own_inputs = [backend.from_host(np.asarray(x)) for x in blocks(inputs, plan.input_shardings, rank)]
-    outputs = backend.load(backend.lower(plan, rank)).run(own_inputs, own_state)
+    spare_bytes = chance.choice([0, 1 << 12, 1 << 20])
+    outputs = backend.load(backend.lower(plan, rank, 0, spare_bytes)).run(own_inputs, own_state)
     expected = blocks(evaluate(graph, [*inputs, *state]), plan.output_shardings + plan.state_shardings, rank)
     for found, wanted in zip([*outputs, *own_state], expected, strict=True):
         found = backend.to_host(found, wanted.dtype)

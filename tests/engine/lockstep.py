@@ -8,7 +8,8 @@ from autopar.engine.ir.check import check
 from autopar.engine.ir.primitives import collective
 from autopar.engine.ir.primitives.reduction import COMBINERS
 from autopar.engine.ir.types import region_slices
-from autopar.engine.spmd.partition import partition
+from autopar.engine.ir.views import VIEWS
+from autopar.engine.spmd.buckets import partition_in_buckets
 
 
 def cut(array, sizes):
@@ -44,10 +45,17 @@ def run_together(graphs, operands):
         arrays = dict(zip((*graph.inputs, *graph.state), own, strict=True))
         for node in graph.nodes:
             read = [arrays[value] for value in node.inputs]
-            if isinstance(node.primitive, collective.Collective):
+            if isinstance(node.primitive, collective.Start):
+                results = [(yield node.primitive.collective, read[0].copy())]
+                if node.primitive.is_donated and read[0].flags.writeable:
+                    read[0][...] = 77
+            elif isinstance(node.primitive, collective.Wait):
+                results = read[:1]
+            elif isinstance(node.primitive, collective.Collective):
                 results = [(yield node.primitive, *read)]
             else:
                 results = node.primitive.results(*read)
+                results = results if isinstance(node.primitive, VIEWS) else list(map(np.array, results))
             assert [result.shape for result in results] == [value.shape for value in node.outputs]
             arrays.update(zip(node.outputs, results, strict=True))
         yield None, [arrays[value] for value in (*graph.outputs, *graph.updates)]
@@ -63,7 +71,7 @@ def run_together(graphs, operands):
             assert all(primitives[rank].group == group for rank in group)
             results = exchange([primitives[rank] for rank in group], [arrays[rank] for rank in group])
             for rank, result in zip(group, results, strict=True):
-                arriving[rank] = result
+                arriving[rank] = result.copy()
 
 
 def blocks(arrays, shardings, rank):
@@ -73,15 +81,17 @@ def blocks(arrays, shardings, rank):
     ]
 
 
-def assert_computes(plan, operands, expected):
-    """Every rank ends with its block of each `expected` output and update."""
+def assert_computes(plan, operands, expected, spare_bytes=0, transport=None, tolerance=1e-9):
+    """Every rank ends with its block of each `expected` output and update. With `spare_bytes`, through buckets."""
     ranks = range(plan.mesh.size)
     assert not any(sharding.partial for sharding in plan.output_shardings + plan.state_shardings)
-    graphs = [partition(plan, rank) for rank in ranks]
+    graphs = [partition_in_buckets(plan, rank, 0, spare_bytes, transport)[0] for rank in ranks]
     found = run_together(
         graphs, [blocks(operands, plan.input_shardings + plan.state_shardings, rank) for rank in ranks]
     )
     for rank in ranks:
         wanted = blocks(expected, plan.output_shardings + plan.state_shardings, rank)
         for own, right in zip(found[rank], wanted, strict=True):
-            np.testing.assert_allclose(own, right, 1e-9, 1e-9, err_msg=str(graphs[rank]), strict=True)
+            np.testing.assert_allclose(
+                own, right, tolerance, tolerance, err_msg=str(graphs[rank]), strict=True
+            )

@@ -53,11 +53,18 @@ def plan_together(
     planning = _Planning(graph, inputs, state, options, limit // _SPARE_SHARE)
 
     def find() -> Any:
-        return planning.find(measured_ranks).to_choices()
+        try:
+            plan = planning.find(measured_ranks)
+        except DoesNotFit:
+            if not planning.spare_bytes:
+                raise
+            planning.spare_bytes = 0  # Overlap is the last thing to go.
+            plan = planning.find(measured_ranks)
+        return planning.spare_bytes, plan.to_choices()
 
-    facts = planning.cluster, inputs, state, measured_ranks
     while True:
-        choices = consistency.from_first_rank(
+        facts = planning.cluster, inputs, state, measured_ranks, planning.spare_bytes
+        planning.spare_bytes, choices = consistency.from_first_rank(
             activity, functools.partial(cached_choices, find, graph, options, *facts)
         )
         plan = planning.from_choices(choices)
@@ -66,9 +73,12 @@ def plan_together(
         plan, fullest = plan.with_memory(needs), needs.index(max(needs))
         if plan.peak_bytes <= limit:
             break
-        if fullest in measured_ranks:
+        if fullest not in measured_ranks:
+            measured_ranks.append(fullest)
+        elif planning.spare_bytes:
+            planning.spare_bytes = 0
+        else:
             raise StageDoesNotFit(plan) if plan.stage_count > 1 else DoesNotFit(plan.fullest)
-        measured_ranks.append(fullest)
     return plan, lambda: program
 
 
@@ -84,8 +94,8 @@ class _Planning:
     def __init__(
         self, graph: Graph, inputs: Shardings, state: Shardings, options: Options, spare_bytes: int = 0
     ) -> None:
-        """`spare_bytes` are for overlapping communication, in a step without micro-batches or stages."""
-        self._spare_bytes = 0 if loop_of(graph) else spare_bytes
+        self.spare_bytes = spare_bytes
+        """For overlapping communication. All ranks must have the same, or they would form different buckets."""
         self._graph, self._options = graph, options
         self.backend = backend_for(options.runs_on)
         self.cluster = load_cluster(options.cluster) if options.cluster else self.backend.default_cluster
@@ -121,11 +131,10 @@ class _Planning:
         return self._lower(plan.stage_plan(stage), ranks.index(rank), ranks.start)
 
     def _lower(self, plan: FittedPlan, rank: int, first_rank: int = 0) -> Program:
-        key = rank, first_rank, plan.original, plan.shardings
+        key = rank, first_rank, self.spare_bytes, plan.original, plan.shardings
         program = next((program for known, program in self._lowered if known == key), None)
         if program is None:
-            spare_bytes = self._spare_bytes if plan.mesh.size == self._options.devices else 0
-            program = self.backend.lower(plan.as_fed, rank, first_rank, spare_bytes)
+            program = self.backend.lower(plan.as_fed, rank, first_rank, self.spare_bytes)
             self._lowered.append((key, program))
         return program
 

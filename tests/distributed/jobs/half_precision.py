@@ -81,6 +81,8 @@ def sent_by_pytorch(step):
         def __torch_dispatch__(self, op, types, args=(), kwargs=None):
             if op.namespace == "_c10d_functional":
                 sent.append(args[0])
+            elif op.namespace == "c10d":
+                sent.extend(args[0] if isinstance(args[0], list) else args[:1])
             return op(*args, **kwargs or {})
 
     with Spy():

@@ -21,6 +21,7 @@ from ...util import disk_cache
 from ..base import Backend, Channels, Wait, backend_for
 from .device import TorchDevice
 from .executable import TorchExecutable
+from .in_flight import as_bytes
 from .process_groups import process_group
 from .profiler import MESSAGE
 from .program import TorchProgram, lower, with_inductor_kernels
@@ -61,7 +62,7 @@ class TorchBackend(Backend):
         return self.device.memory_limit
 
     def lower(self, plan: ShardingPlan, rank: int, first_rank: int = 0, spare_bytes: int = 0) -> TorchProgram:
-        return lower(plan, rank, first_rank)
+        return lower(plan, rank, first_rank, spare_bytes, self.device.torch)
 
     def load(self, program: TorchProgram, channels: Channels | None = None) -> TorchExecutable:
         return TorchExecutable(program.outline, self.device, channels)
@@ -82,7 +83,7 @@ class TorchBackend(Backend):
             whole[region_index(own)] = block
         group = process_group(ranks, self.device.torch)
         with self.device.plain_errors():
-            join().wait(ranks, lambda: group.allreduce(_bytes(whole)).wait())
+            join().wait(ranks, lambda: group.allreduce(as_bytes(whole)).wait())
         return whole
 
     def connect(self, links: Sequence[tuple[int, int]]) -> None:
@@ -100,7 +101,7 @@ class TorchBackend(Backend):
         may in turn be waiting for that kernel.
         """
         if self.device.is_first_step:
-            return backend_for(DeviceChoice()).send(self.to_host(_bytes(array), _BYTE), peer)
+            return backend_for(DeviceChoice()).send(self.to_host(as_bytes(array), _BYTE), peer)
         return self._message(self._link(LAUNCH.rank, peer).send, array, 1, peer)
 
     def receive(self, array: torch.Tensor, peer: int) -> Wait:
@@ -110,7 +111,7 @@ class TorchBackend(Backend):
 
         def wait() -> None:
             arrived()
-            _bytes(array).copy_(self.from_host(staged))
+            as_bytes(array).copy_(self.from_host(staged))
 
         return wait
 
@@ -121,18 +122,13 @@ class TorchBackend(Backend):
     def _message(self, start: Any, array: torch.Tensor, position: int, peer: int) -> Wait:
         watched = functools.partial(join().wait, (peer,))
         with self.device.plain_errors():
-            work = watched(start, [_bytes(array)], position, 0)
+            work = watched(start, [as_bytes(array)], position, 0)
 
         def wait() -> None:
             with self.device.plain_errors(), torch.profiler.record_function(MESSAGE):
                 watched(work.wait)
 
         return wait
-
-
-def _bytes(array: torch.Tensor) -> torch.Tensor:
-    """The memory of a contiguous tensor. Every transport can carry bytes."""
-    return array.view(-1).view(torch.uint8)
 
 
 def create(device: DeviceChoice) -> TorchBackend:

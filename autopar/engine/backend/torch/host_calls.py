@@ -1,4 +1,4 @@
-"""The nodes that run in Python between compiled segments: messages, control flow, callbacks and users' ops."""
+"""The nodes that run in Python between compiled segments: messages, starts and waits, control flow and users' code."""
 
 from collections.abc import Callable, Sequence
 
@@ -6,18 +6,21 @@ import torch
 
 from ...ir.graph import Graph, Node
 from ...ir.primitive import Opaque
-from ...ir.primitives.collective import Collective
+from ...ir.primitives.collective import Collective, Start, Wait
 from ...ir.primitives.control import ControlFlow
 from ...ir.primitives.pipeline import Receive, Send
 from ..base import Channels, Executable
 from .device import TorchDevice
+from .in_flight import starting, waiting
 
 HostCall = Callable[..., Sequence[torch.Tensor]]
 
 
 def runs_on_host(node: Node) -> bool:
     primitive = node.primitive
-    return isinstance(primitive, Send | Receive | Opaque) and not isinstance(primitive, Collective)
+    if isinstance(primitive, Collective):
+        return isinstance(primitive, Start | Wait)
+    return isinstance(primitive, Send | Receive | Opaque)
 
 
 def host_call(
@@ -54,6 +57,10 @@ def host_call(
         return [device.from_host(result.copy()) for result in primitive.results(*arrays)]
 
     match primitive:
+        case Start():
+            return starting(node, device)
+        case Wait():
+            return waiting(node)
         case Send():
             return send
         case Receive():

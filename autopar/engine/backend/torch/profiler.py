@@ -4,10 +4,11 @@ import contextlib
 import os
 import time
 import warnings
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager
 from typing import Any
 
+import torch
 from torch.autograd import DeviceType
 from torch.profiler import ProfilerActivity, profile, record_function
 
@@ -20,6 +21,20 @@ MESSAGE = "pipeline message"
 
 _STEP = "autopar step"
 _COLLECTIVE, _WAIT = "_c10d_functional::", "_c10d_functional::wait_tensor"
+_ON_HOST = "autopar::"
+
+
+def communicating(node: Node, call: Callable[..., Any]) -> Callable[..., Any]:
+    """The call that carries out a node on the host, which a profile shows with the node's name and line."""
+    label = f"{_ON_HOST}{node.primitive.name} {node.attribution}"
+
+    def recorded(*operands: Any) -> Any:
+        if not torch.autograd._profiler_enabled():
+            return call(*operands)
+        with record_function(label):
+            return call(*operands)
+
+    return recorded
 
 
 @contextlib.contextmanager
@@ -75,8 +90,12 @@ def _on_cpu(step: Any, origins: Iterator[str]) -> Iterator[_Event]:
         is_collective = event.name.startswith(_COLLECTIVE)
         if is_collective and event.name != _WAIT:
             lines = list(filter(None, [next(origins, "")]))
-        name = event.name.rpartition("::")[2]
-        yield name, lines * is_collective, is_collective or name == MESSAGE, first, last
+        if event.name.startswith(_ON_HOST):
+            name, _, origin = event.name.removeprefix(_ON_HOST).partition(" ")
+            yield name, list(filter(None, [origin])), True, first, last
+        else:
+            name = event.name.rpartition("::")[2]
+            yield name, lines * is_collective, is_collective or name == MESSAGE, first, last
         done = last
 
 

@@ -3,18 +3,21 @@
 from collections.abc import Collection
 from dataclasses import dataclass, replace
 
+import torch
 from msgspec import structs
 
-from ...ir.graph import Graph, Node
-from ...ir.primitives.attention import Attention
-from ...ir.primitives.composite import body_graph
-from ...ir.primitives.contraction import Contract
 from ...planner.cost.peak_memory import PeakMemory
 from ...sharding.cluster import Cluster
 from ...sharding.plan import ShardingPlan
+from ...spmd.buckets import partition_in_buckets
 from ...spmd.outline import Outline, outline
-from ...spmd.partition import partition
+from ...spmd.overlap import Transport
 from ...spmd.schedule import Part
+from .attention import most_scores_bytes
+
+_NCCL = Transport(least_bytes=4 << 20, most_bytes=128 << 20, alone_bytes=8 << 20)
+_GLOO = Transport(least_bytes=512 << 10, most_bytes=32 << 20, alone_bytes=8 << 20, has_reduce_scatter=False)
+"""Its reduce-scatter is an all-reduce, which sends twice the bytes."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -27,27 +30,16 @@ class TorchProgram:
         return self.outline.parts.keys()
 
 
-def lower(plan: ShardingPlan, rank: int, first_rank: int) -> TorchProgram:
+def lower(
+    plan: ShardingPlan, rank: int, first_rank: int, spare_bytes: int, device: torch.device
+) -> TorchProgram:
     """Inductor assigns buffers only as it compiles, which is too slow for a search. So memory is predicted."""
-    graph = partition(plan, rank, first_rank)
+    transport = _NCCL if device.type == "cuda" else _GLOO
+    graph, bucket_bytes = partition_in_buckets(plan, rank, first_rank, spare_bytes, transport)
     predicted = PeakMemory(replace(plan, cluster=with_inductor_kernels(plan.cluster))).peak_bytes
-    return TorchProgram(outline(graph), predicted + _most_scores_bytes(graph))
+    return TorchProgram(outline(graph), predicted + bucket_bytes + most_scores_bytes(graph, device))
 
 
 def with_inductor_kernels(cluster: Cluster) -> Cluster:
     """The cluster with the kernel model that describes Inductor's fusion, whatever the device."""
     return structs.replace(cluster, device=structs.replace(cluster.device, kernels="gpu"))
-
-
-def _most_scores_bytes(graph: Graph) -> int:
-    """Attention runs as its matmuls and softmax, and so stores scores, which the kernel model doesn't expect."""
-
-    def scores_bytes(node: Node, attention: Attention) -> int:
-        body = body_graph(attention, node.input_types)
-        matmuls = [each for each in body.nodes if isinstance(each.primitive, Contract)]
-        stored = {value for each in matmuls for value in (*each.inputs, *each.outputs)}
-        return sum(value.type.nbytes for value in stored - {*body.inputs, *body.outputs})
-
-    return max(
-        (scores_bytes(x, x.primitive) for x in graph.nodes if isinstance(x.primitive, Attention)), default=0
-    )

@@ -1,10 +1,11 @@
-"""The collective primitives: all-reduce, all-gather, reduce-scatter, all-to-all and broadcast.
+"""The collective primitives: all-reduce, all-gather, reduce-scatter, all-to-all, broadcast, and starts and waits.
 
 Each acts on this rank's own C-contiguous value, and splits or concatenates only along the leading axis, so that every
 message is one contiguous range of bytes. Any size may be 0.
 """
 
 from dataclasses import dataclass, field
+from typing import Any
 
 from ..factors import Combine
 from ..graph import Value
@@ -107,6 +108,40 @@ class BroadcastFrom(Collective):
     def gradient(self, d_out: Value, out: Value, x: Value) -> Value:
         total = AllReduce(self.group, self.rank)(d_out)
         return total if self.rank == self.root else zeros_like(x)
+
+
+@dataclass(frozen=True)
+class Start(Collective):
+    """Starts a collective that sums, gathers or exchanges flat parts of equal size. Only a Wait may read the result."""
+
+    collective: Collective
+    is_donated: bool = field(default=False, repr=False)
+    """Whether it may overwrite its operand."""
+
+    @property
+    def name(self) -> str:
+        return f"start_{self.collective.name}"
+
+    @property
+    def attributes(self) -> dict[str, Any]:
+        return self.collective.attributes
+
+    def infer(self, x: TensorType) -> TensorType:
+        return self.collective.infer(x)
+
+
+@dataclass(frozen=True)
+class Wait(Collective):
+    """Gives the result of a Start's collective. A second operand is state that it sends, which must not change."""
+
+    collective: Collective = field(repr=False)
+
+    @property
+    def name(self) -> str:
+        return f"wait_{self.collective.name}"
+
+    def infer(self, in_flight: TensorType, *held: TensorType) -> TensorType:
+        return in_flight
 
 
 def _share(combine: Combine, d_out: Value, out: Value, x: Value) -> Value:

@@ -3,7 +3,6 @@
 import functools
 import math
 from collections.abc import Callable, Sequence
-from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -25,10 +24,12 @@ from ....ir.primitives.collective import (
     BroadcastFrom,
     Collective,
     ReduceScatter,
+    Start,
+    Wait,
 )
 from ....ir.primitives.reduction import COMBINERS
 from ....ir.types import BOOL, accumulator, is_float
-from ..lowering.bucket_primitives import FinishBucket, Joinable, StartBucket
+from ..allocator import address
 from .progress_thread import progress_thread
 from .shared_memory import SharedMemoryCollectives, shared_memory_of
 
@@ -48,18 +49,10 @@ def bind_in_graph(primitive: Collective, operands: list[np.ndarray], results: li
 
 def bind_collective(primitive: Collective, operands: list[np.ndarray], results: list[np.ndarray]) -> Bound:
     """A call that carries out the primitive on these arrays. The group's ranks must bind it together."""
-    if isinstance(primitive, StartBucket):
-        return _starting(primitive, operands, *results)
-    if isinstance(primitive, FinishBucket):
-        (buffer,) = operands
-        arrived = buffer[buffer.size - sum(result.size for result in results) :]
-        return _in_sequence(
-            functools.partial(progress_thread().finish, primitive.number, primitive.group),
-            *(
-                functools.partial(np.copyto, *pair)
-                for pair in _packed(primitive.parts, results, arrived, AllGather)
-            ),
-        )
+    if isinstance(primitive, Start):
+        return _starting(primitive.collective, *operands, *results)
+    if isinstance(primitive, Wait):
+        return functools.partial(progress_thread().finish, address(results[0]), primitive.group)
     (sent,), (received,) = operands, results
     if isinstance(primitive, AllReduce | ReduceScatter) and (wide := accumulator(sent.dtype)) != sent.dtype:
         if sent.nbytes >= _HALVED_BYTES:
@@ -100,51 +93,19 @@ def _in_half_precision(primitive: AllReduce | ReduceScatter, sent: np.ndarray, r
     return _in_sequence(*calls)
 
 
-def _starting(bucket: StartBucket, operands: Sequence[np.ndarray], buffer: np.ndarray) -> Bound:
-    world, first = join(), bucket.parts[0]
-    sent, received = np.split(buffer, [sum(operand.size for operand in operands)])
-    packing = [
-        functools.partial(np.copyto, target, chunk)
-        for chunk, target in _packed(bucket.parts, operands, sent, ReduceScatter)
-    ]
-    group = world.group(bucket.group)
-    if isinstance(first, AllReduce):
-        start = functools.partial(group.Iallreduce, sent, received, _operation(first.combine, buffer.dtype))
-    else:
-        first = replace(
-            first,
-            sizes=tuple(map(sum, zip(*(part.attributes["sizes"] for part in bucket.parts), strict=True))),
-        )
-        if isinstance(first, ReduceScatter):
-            start = functools.partial(
-                group.Ireduce_scatter, sent, received, first.sizes, _operation(first.combine, buffer.dtype)
-            )
-        else:
-            counts = [size * buffer.itemsize for size in first.sizes]
-            start = functools.partial(
-                group.Iallgatherv, as_bytes(sent), (as_bytes(received), counts, world.mpi.BYTE)
-            )
+def _starting(collective: Collective, sent: np.ndarray, received: np.ndarray) -> Bound:
+    """Start a collective, under the address of its result. One that can't overlap just blocks."""
     size = max(sent.nbytes, received.nbytes)
-    if shared_memory_of(bucket.group) or size > MAX_MESSAGE_BYTES:
-        return _in_sequence(*packing, bind_collective(first, [sent], [received]))
-    return _in_sequence(
-        *packing, lambda: progress_thread().add_bucket(bucket.number, start(), bucket.group, size)
-    )
-
-
-def _packed(
-    parts: Sequence[Joinable],
-    arrays: Sequence[np.ndarray],
-    whole: np.ndarray,
-    splitting: type[AllGather | ReduceScatter],
-) -> list[tuple[np.ndarray, np.ndarray]]:
-    """The chunks of a bucket's arrays, each with its slice of `whole`. Those of one rank are adjacent."""
-    split = [
-        _parts(array, part.sizes) if isinstance(part, splitting) else [_flat(array)]
-        for part, array in zip(parts, arrays, strict=True)
-    ]
-    chunks = [chunk for of_rank in zip(*split, strict=True) for chunk in of_rank]
-    return list(zip(chunks, np.split(whole, np.cumsum(list(map(len, chunks)))[:-1]), strict=True))
+    if shared_memory_of(collective.group) or not 0 < size <= MAX_MESSAGE_BYTES:
+        return bind_collective(collective, [sent], [received])
+    group, key = join().group(collective.group), address(received)
+    if isinstance(collective, AllReduce | ReduceScatter):
+        call = group.Iallreduce if isinstance(collective, AllReduce) else group.Ireduce_scatter_block
+        start = functools.partial(call, sent, received, _operation(collective.combine, sent.dtype))
+    else:
+        call = group.Iallgather if isinstance(collective, AllGather) else group.Ialltoall
+        start = functools.partial(call, as_bytes(sent), as_bytes(received))
+    return lambda: progress_thread().add_bucket(key, start(), collective.group, size)
 
 
 def _through_shared_memory(

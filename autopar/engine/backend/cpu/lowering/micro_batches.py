@@ -13,6 +13,7 @@ from ....ir.primitive import Primitive
 from ....spmd.outline import Outline
 from ....spmd.schedule import Part
 from .arena import lay_out
+from .in_flight import received_in_place
 from .kernel import Argument
 from .program import Call, KernelCall
 from .statements import Operation, PrimitiveCall
@@ -62,7 +63,7 @@ def translate_parts(outline: Outline) -> tuple[Translation, list[Buffer]]:
         for value, first in outline.accumulators.items() if part is Part.PROLOGUE else ():
             translator.assign(homes[value].view, View.filled(value.type, first))
         translator.operations.append(_boundary())
-    return Translation(translator.operations, inputs, state, outputs), accumulators
+    return Translation(received_in_place(translator.operations), inputs, state, outputs), accumulators
 
 
 def split_at_boundaries(operations: Sequence[Operation]) -> list[list[Operation]]:

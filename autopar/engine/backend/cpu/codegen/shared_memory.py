@@ -12,9 +12,9 @@ from .emitter import NAME, Index, LLVMFunction, LLVMSource
 from .jit import load
 
 _LANES = 16
-_SPINS = 1 << 15
+_SPINS = 1 << 12
 """How often a rank spins on another before it starts to yield its core at each poll."""
-_MAX_POLLS = _SPINS + 1024
+_MAX_POLLS = _SPINS + 16
 
 
 class Opcode(IntEnum):

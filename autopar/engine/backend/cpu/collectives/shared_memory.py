@@ -14,6 +14,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from ....distributed.polling import poll
 from ....distributed.world import join
 from ....ir.factors import Combine
 from ....ir.types import INT64
@@ -175,8 +176,12 @@ class SharedMemoryCollectives:
         return run
 
     def _resume(self, run_from: Callable[[int], int | None], row: int | None) -> None:
-        while row := row and run_from(row):
+        def is_done() -> bool:
+            nonlocal row
             self._group.Iprobe()  # The rank that is late may be waiting for MPI to move a message of ours.
+            return not (row := row and run_from(row))
+
+        poll(is_done)
 
 
 def _span(array: np.ndarray) -> _Chunk:

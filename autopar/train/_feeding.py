@@ -51,7 +51,7 @@ def batches(dataset: Any) -> Generator[Batch, None, None]:
 
 def on_any_rank(is_so: bool) -> bool:
     """Whether it is so on any rank of the job. All of them must ask."""
-    if not _has_company():
+    if not has_company():
         return is_so
     if world.join().checked_barrier(world.fingerprint_of("asks whether to stop", is_so)):
         return is_so
@@ -60,10 +60,11 @@ def on_any_rank(is_so: bool) -> bool:
 
 def from_all_ranks(detail: Any) -> list[Any]:
     """The `detail` of each rank that trains with this one, by way of JSON. All of them must ask."""
-    return world.join().all_gather_object("recorded a Model's place", detail) if _has_company() else [detail]
+    return world.join().all_gather_object("recorded a Model's place", detail) if has_company() else [detail]
 
 
-def _has_company() -> bool:
+def has_company() -> bool:
+    """Whether other ranks train with this one."""
     is_alone = context.get_auto_parallel_context("parallel_mode") == context.ParallelMode.STAND_ALONE
     return LAUNCH.ranks > 1 and not is_alone and not context.get_context("precompile_only")
 

@@ -54,7 +54,7 @@ class Reading(msgspec.Struct):
     """One rank's progress through its data."""
 
     shard: tuple[int, int]
-    """The rank and the number of ranks, or 0 and 1 for the whole data."""
+    """The rank, and the number of ranks that trained together."""
     size: int
     passes: list[DataPass]
     """The current one, after the one before it."""

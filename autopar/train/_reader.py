@@ -11,12 +11,12 @@ from typing import Any
 import msgspec
 import numpy as np
 
-from .. import context
 from ..dataset import Dataset
 from ..engine.capture.trees import leaves
 from ..engine.distributed.launch import LAUNCH
+from ..engine.runtime.consistency import all_equal
 from ..nn import Cell
-from ._feeding import Batch, batches, from_all_ranks, on_any_rank, size_of
+from ._feeding import Batch, batches, from_all_ranks, has_company, on_any_rank, size_of
 from ._position import KEY, DataPass, Generators, Position, Reading
 from ._storage.files import bytes_of
 
@@ -31,7 +31,7 @@ class Reader:
     def __init__(self, dataset: Any, with_checksums: bool) -> None:
         self._dataset, self._with_checksums = dataset, with_checksums
         self.size = size_of(dataset)
-        self._shard = (0, 1) if context._options().full_batch else (LAUNCH.rank, LAUNCH.ranks)
+        self._shard = (LAUNCH.rank, LAUNCH.ranks) if has_company() else (0, 1)
         self._passes: list[DataPass] = []
         self._passes_adjoin = True
         """Whether in the last replay one pass left the generators as the next had found them."""
@@ -71,15 +71,13 @@ class Reader:
         )
 
     def nearest(self, position: Position) -> Reading:
-        """This rank's reading in that run, or else the first rank's."""
-        return self._own(position) or position.readings[0]
-
-    def _own(self, position: Position) -> Reading | None:
-        return next((each for each in position.readings if each.shard == self._shard), None)
+        """This rank's reading in that run, or the first rank's if that had another number of ranks."""
+        return next((each for each in position.readings if each.shard == self._shard), position.readings[0])
 
     def has_size_of(self, position: Position) -> bool:
         """Whether the data has as many batches as that run's. All ranks must ask."""
-        sizes = [own.size] if (own := self._own(position)) else [each.size for each in position.readings]
+        own = [each for each in position.readings if each.shard == self._shard]
+        sizes = [each.size for each in own or position.readings]
         return not on_any_rank(self.size not in sizes)
 
     def resume(self, position: Position, cells: Sequence[Cell]) -> Batches | None:
@@ -88,49 +86,53 @@ class Reader:
         Those before them are read again, and compared with what that run read. Then the random state is that
         run's, also in the ops of `cells`.
         """
-        own, saved = self._own(position), self.nearest(position)
+        saved = self.nearest(position)
         next_number = max(saved.pass_count, saved.passes[-1].number + 1)
-        is_dealt_anew = saved.shard[1] != self._shard[1]
+        is_dealt_anew = saved.shard != self._shard
         if not (is_dealt_anew and position.ends_epoch) and not self.has_size_of(position):
             raise _other_data(position, f"it had {saved.size} batches, and this has {self.size}")
         wanted = saved.passes[-1:] if position.ends_epoch else saved.passes
         with_checksums, self._with_checksums = self._with_checksums, True
+        # On another number of ranks, generators can go on only if all ranks had, and have, the same.
+        with_generators = not is_dealt_anew or all(
+            all_equal([each.generators for each in readings])
+            for readings in (position.readings, self.readings({}))
+        )
         if is_dealt_anew:
-            remaining = self._replay_other_shards(position, wanted)
+            remaining = self._replay_other_shards(position, wanted, with_generators)
         else:
-            remaining = self._replay_own_shard(position, wanted, own)
+            remaining = self._replay_own_shard(position, wanted, saved)
         self._with_checksums, self.pass_count = with_checksums, saved.pass_count
         position.restore_random_keys(cells)
-        if own:
-            own.generators.restore()
+        if with_generators:
+            saved.generators.restore()
         if first := next(remaining, None):
             return _chained(first, remaining)
         self.pass_count = next_number
         return None
 
-    def _replay_own_shard(self, position: Position, wanted: list[DataPass], own: Reading | None) -> Batches:
-        is_recorded = own is not None
-        remaining, found = self._replay(wanted, is_recorded)
-        differing = {
-            place for place, crc in _checksums(wanted).items() if is_recorded and found.get(place) != crc
-        }
+    def _replay_own_shard(self, position: Position, wanted: list[DataPass], own: Reading) -> Batches:
+        remaining, found = self._replay(wanted, True)
+        differing = {place for place, crc in _checksums(wanted).items() if found.get(place) != crc}
         if not on_any_rank(bool(differing)):
             return remaining
         # A column that is new at each reading, as randomly augmented images are, proves nothing. Restored
         # generators repeat it, unless something else drew from them between the batches of that run.
-        is_exact = own is not None and own.generators.are_current() and self._passes_adjoin
+        is_exact = own.generators.are_current() and self._passes_adjoin
         remaining.close()
         remaining, again = self._replay(wanted, is_exact)
         remaining.close()
         if on_any_rank(any(again.get(place) == found.get(place) for place in differing)):
             raise _other_data(position, "its batches had other values or another order")
-        return self._replay(wanted, is_recorded)[0]
+        return self._replay(wanted, True)[0]
 
-    def _replay_other_shards(self, position: Position, wanted: list[DataPass]) -> Batches:
+    def _replay_other_shards(
+        self, position: Position, wanted: list[DataPass], with_generators: bool
+    ) -> Batches:
         """The same on another number of ranks, where only the set of all ranks' rows can be compared."""
         if position.ends_epoch:
             wanted = [msgspec.structs.replace(wanted[-1], batches=sys.maxsize)]
-        remaining, _ = self._replay(wanted, False)
+        remaining, _ = self._replay(wanted, with_generators)
         rows, sums = _totals(position.readings, len(wanted))
         rows_now, sums_now = _totals(self.readings({}), len(wanted))
         if not sums or (rows, sums) == (rows_now, sums_now):
@@ -144,7 +146,7 @@ class Reader:
         _, again = _totals(self.readings({}), len(wanted))
         if any(again.get(place) == sums_now.get(place) != total for place, total in sums.items()):
             raise _other_data(position, "its rows had other values or another order")
-        return self._replay(wanted, False)[0]
+        return self._replay(wanted, with_generators)[0]
 
     def _set_salt(self, salt: int) -> None:
         if isinstance(self._dataset, Dataset):

@@ -15,7 +15,7 @@ from ..ir.primitives.elementwise import Cast, Elementwise, multiply, sqrt
 from ..ir.primitives.markers import Marker, ShardingConstraint
 from ..ir.primitives.shape import Broadcast, Reshape, Transpose
 from ..ir.types import BOOL, TensorType
-from .match_attention import with_attention
+from .fuse_attention import with_attention
 
 _FAR_SMALLER = 16
 
@@ -27,7 +27,7 @@ def simplify(graph: Graph) -> Graph:
     """The canonical graph, with attention fused. It can't be differentiated again, since its markers are gone."""
     canonical = canonicalize(graph)
     fused = with_attention(canonical)
-    return canonical if fused is canonical else prune(fused)
+    return canonical if fused is canonical else canonicalize(fused)
 
 
 def canonicalize(graph: Graph) -> Graph:

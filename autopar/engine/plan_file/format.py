@@ -6,6 +6,7 @@ import os
 import re
 import warnings
 from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -13,6 +14,7 @@ import msgspec
 
 from ..ir.graph import Graph, Value
 from ..ir.origin import user_line
+from ..ir.primitives.attention import Attention
 from ..ir.primitives.fused_scores import FusedAttention
 from ..ir.types import Shape
 from ..passes.loop_phases import phased
@@ -22,7 +24,7 @@ from ..planner.pipeline.stage_assignment import is_everywhere
 from ..sharding.sharding import Mesh, Sharding
 from ..util.atomic_write import write_atomically
 from ..util.toml import SettingsError, convert
-from .op_calls import can_be_constrained, numbered, op_calls, operand_slices, with_constraints
+from .op_calls import OpCall, can_be_constrained, numbered, op_calls, operand_slices, with_constraints
 
 FORMAT = "autopar plan"
 VERSION = 2
@@ -167,7 +169,9 @@ class PlanFile:
             if (saved := ops.get(call.name))
             and saved.shapes == tuple(value.shape for value in call.operands)
             and not call.is_constrained
+            and not _is_attention(call)
         }
+        constrained |= _attention_constraints(graph, ops)
         return phased(with_constraints(graph, constrained)), StateConstraints(
             tuple(shardings), stages, tuple(owner_stages) * (stages > 1)
         )
@@ -177,6 +181,26 @@ def saved_shardings(path: str | os.PathLike[str]) -> dict[str, tuple[Shape, Shar
     """The whole shape and the sharding of each Parameter in a plan file."""
     parameters = _read(Path(path).expanduser()).parameters
     return {name: (saved.shape, saved.sharding()) for name, saved in parameters.items()}
+
+
+def _is_attention(call: OpCall) -> bool:
+    return any(isinstance(node.primitive, Attention) for node in call.nodes)
+
+
+def _attention_constraints(graph: Graph, ops: dict[str, _Op]) -> dict[OpCall, tuple[tuple[int, ...], ...]]:
+    """The saved slices of each Attention's queries, from which those of its other operands follow.
+
+    Its entry may have the name and the operands of the ops that a model once wrote out by hand.
+    """
+    found = {}
+    for call in filter(_is_attention, op_calls(graph)):
+        saved = ops.get(call.name) or ops.get(call.name.replace("scaled_dot_product_", ""))
+        queries, consumers = next(iter(call.operands.items()))
+        if saved and queries.shape in saved.shapes and not call.is_constrained:
+            found[replace(call, operands={queries: consumers})] = (
+                saved.slices[saved.shapes.index(queries.shape)],
+            )
+    return found
 
 
 def _ops_from_version_1(ops: dict[str, _Op], graph: Graph, captured: Graph) -> dict[str, _Op]:

@@ -122,7 +122,7 @@ def attend(
     if dropout_p := float(fraction("dropout_p", known(dropout_p))):
         scores = (*query.shape[:-1], key.shape[-2])
         first = (*map(range, scores[:-1]), range(1))
-        terms = [*terms, ("counters", wrap(random.counters(global_stream.draw(query), scores, first)))]
+        terms = [*terms, ("counters", wrap(random.counters(global_stream.draw(query, key), scores, first)))]
     attention = Attention(scale, band, tuple(role for role, _ in terms), dropout_p)
     out, _ = lift(bind, attention, [query, key, value, *(term for _, term in terms)])
     return out.astype(dtype)

@@ -24,6 +24,7 @@ from ...ir.primitives.reduction import reduce, sum_to
 from ...ir.primitives.shape import broadcast, reshape
 from ...ir.types import INT32, Shape, TensorType, accumulator
 from . import attention_kernels, query_blocks
+from .device import compiles
 from .rules import Context, rule
 
 
@@ -59,7 +60,8 @@ def attention_body(node: Node, device: torch.device) -> Graph:
         return _by_kernel(primitive, types, device) or body_graph(primitive, types)
     if query_blocks.first_block(primitive, types) == types:
         return body_graph(primitive, types)
-    call = _Call(query_blocks.run, (query_blocks.register(primitive, types),), primitive.result_types(*types))
+    settings = query_blocks.register(primitive, types), compiles()
+    call = _Call(query_blocks.run, settings, primitive.result_types(*types))
     return trace(lambda *operands: bind(call, operands), types)
 
 

@@ -25,7 +25,7 @@ from .attention import attention_body
 from .dtypes import is_integral
 
 
-def decomposition(node: Node, device: torch.device = torch.device("cpu")) -> Graph | None:  # noqa: B008
+def decomposition(node: Node, device: torch.device) -> Graph | None:
     """A graph that computes the node, or None if it has a rule of its own."""
     if isinstance(node.primitive, FusedAttention):
         return attention_body(node, device)

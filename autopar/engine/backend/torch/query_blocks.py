@@ -13,7 +13,6 @@ from ...ir.primitives.composite import body_graph
 from ...ir.primitives.creation import Constant
 from ...ir.primitives.fused_scores import Axes, FusedScores
 from ...ir.types import TensorType, accumulator
-from .device import compiles
 from .dtypes import from_numpy, torch_dtype
 
 MOST_SCORES = 1 << 22
@@ -58,12 +57,12 @@ def register(fused: FusedScores, types: Types) -> str:
     return name
 
 
-def run(name: str, *operands: torch.Tensor) -> list[torch.Tensor]:
-    return _run(name, list(operands))
+def run(name: str, is_compiled: bool, *operands: torch.Tensor) -> list[torch.Tensor]:
+    return _run(name, is_compiled, list(operands))
 
 
 @torch.library.custom_op("autopar::query_blocks", mutates_args=())
-def _run(name: str, operands: list[torch.Tensor]) -> list[torch.Tensor]:
+def _run(name: str, is_compiled: bool, operands: list[torch.Tensor]) -> list[torch.Tensor]:
     fused, types = _loops[name]
     device, results = operands[0].device, fused.result_types(*types)
     totals = [torch.zeros(x.shape, dtype=torch_dtype(accumulator(x.dtype)), device=device) for x in results]
@@ -79,14 +78,14 @@ def _run(name: str, operands: list[torch.Tensor]) -> list[torch.Tensor]:
         own = [
             part(x, axes, block).contiguous() for x, axes in zip(operands, fused.operand_axes, strict=True)
         ]
-        found = _block_function(fused, _resized(fused, types, block[1]), device, compiles())(own)
+        found = _block_function(fused, _resized(fused, types, block[1]), device, is_compiled)(own)
         for total, axes, term in zip(totals, fused.result_axes, found, strict=True):
             part(total, axes, block).add_(term)
     return [total.to(torch_dtype(x.dtype)) for total, x in zip(totals, results, strict=True)]
 
 
 @_run.register_fake
-def _(name: str, operands: list[torch.Tensor]) -> list[torch.Tensor]:
+def _(name: str, is_compiled: bool, operands: list[torch.Tensor]) -> list[torch.Tensor]:
     fused, types = _loops[name]
     return [operands[0].new_empty(x.shape, dtype=torch_dtype(x.dtype)) for x in fused.result_types(*types)]
 

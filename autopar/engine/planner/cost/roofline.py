@@ -16,6 +16,7 @@ import numpy as np
 from ...ir.graph import Graph, Node, Value
 from ...ir.primitive import Primitive
 from ...ir.primitives.composite import Composite, body_graph
+from ...ir.primitives.fused_scores import FusedAttention
 from ...ir.types import FLOAT64, TensorType, is_float
 from ...ir.uses import cached_per_graph
 from ...sharding.cluster import Device
@@ -45,6 +46,8 @@ class GpuKernelModel:
     def seconds(self, node: Node, strategy: Strategy) -> float:
         cost, kernel_nodes = self._costs[node]
         shares, work_share = cost.local_shares(strategy)
+        if isinstance(cost.primitive, FusedAttention):
+            work_share *= cost.primitive.visible_share(cost.types, strategy.inputs[0].slices)
         arithmetic = cost.arithmetic.vector_flops * self._vector_flop * work_share
         memory = self._byte * sum(map(operator.mul, cost.traffic, shares))
         if cost.is_matmul:

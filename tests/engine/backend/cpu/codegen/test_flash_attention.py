@@ -279,7 +279,7 @@ def test_weights_that_are_returned_are_kept():
     check(compiled(function, inputs), inputs)
 
 
-def test_a_pin_within_is_honoured():
+def test_a_pin_that_splits_the_keys_is_honoured():
     autopar.set_auto_parallel_context(parallel_mode="semi_auto_parallel", device_num=2, full_batch=True)
     mix = ops.BatchMatMul().shard(((1, 1, 1, 2), (1, 1, 2, 1)))
     step = compiled(lambda q, k, v: mix(ops.softmax(SCORES["divide"](q, k)), v), inputs_for()[:3])

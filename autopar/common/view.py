@@ -80,10 +80,10 @@ class View(Tensor):
     def _value(self) -> Value:
         if self._source is self._base._value and _is_fixed_on_device(self._source) and not is_tracing():
             return self._derived
-        source = read(self._base)
         indices = (peek(index) for step in self._steps for index in step.indices)
-        if any(_has_ended(value) and value.data is None for value in (source, *indices)):
+        if any(_has_ended(value) and value.data is None for value in (peek(self._base), *indices)):
             return self._derived  # only its type is of use
+        source = read(self._base)
         if source is not self._source or _has_ended(self._derived):
             value = source
             for step in self._steps:

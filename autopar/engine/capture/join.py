@@ -110,7 +110,7 @@ def _origins(*items: Any) -> tuple[Variable, ...]:
         if isinstance(item, Slot):
             found += item.origins
         elif isinstance(item, Variable) and not (item._persistent or item._is_number):
-            found.append(item if item._base is None else item._base)
+            found += [item] if item._base is None else [item._base, *item._base._may_be]
     return tuple(found)
 
 
@@ -183,15 +183,17 @@ def _candidate(content: Any) -> Value:
         return constant(0, INT64)
     root, base = current_scope().root, content._base
     owner = content if base is None else base
-    if base is not None and (base._candidate is not None or content._viewer()[1]):
-        return minimum(number := _candidate(base), -number)
+    is_lost = "_strides" in content._traits()  # what a path gives is contiguous
+    is_lost |= base is not None and (base._candidate is not None or bool(content._viewer()[1]))
     if owner._candidate is not None:
-        return owner._candidate
-    if root.made(owner) and owner._home is not root:
+        number = owner._candidate
+    elif root.made(owner) and owner._home is not root:
         return constant(0, INT64)
-    assert root.candidates is not None
-    root.candidates.append(content)
-    return constant(len(root.candidates), INT64)
+    else:
+        assert root.candidates is not None
+        root.candidates.append(owner if is_lost else content)
+        number = constant(len(root.candidates), INT64)
+    return minimum(number, -number) if is_lost else number
 
 
 def fits(template: Any, merged: Any) -> bool:

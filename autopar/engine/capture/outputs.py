@@ -1,6 +1,7 @@
 """The graph's outputs: the tensors that leave a trace, and how the caller's objects are made from them after a run."""
 
 import copy
+import functools
 import itertools
 from collections import defaultdict, deque
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
@@ -66,10 +67,17 @@ class GraphOutputs:
 
     def may_be_chosen(self) -> bool:
         """Whether a branch or loop decides if a tensor that leaves shares its elements with another."""
-        return any(map(self._may_be_chosen, {_owner(tensor) for tensor in self._left}))
+        return any(map(self._may_be_chosen, self._owners))
 
     def shared(self) -> list[SharedResult | ChosenResult]:
         """How the tensors that leave come to share their elements as they would op by op. Bases come first."""
+        hidden = set()
+        for origin, owners in self._common_origins().items():
+            if origin._home is self._scope and origin not in self._scope.origins:
+                self._place(origin)
+                self._left[origin] = None
+            else:  # computed in a branch or loop, where no output can stand for it
+                hidden.update(owners)
         views = defaultdict(list)
         for tensor in self._left:
             if tensor._base is not None:
@@ -81,7 +89,7 @@ class GraphOutputs:
         owners = [tensor for tensor in self._left if tensor._base is None]
         found = [
             *(self._shared(self._places[tensor], tensor) for tensor in owners if self._is_outside(tensor)),
-            *(self._chosen(tensor) for tensor in owners if self._may_be_chosen(tensor)),
+            *(self._chosen(tensor, tensor in hidden) for tensor in owners if self._may_be_chosen(tensor)),
             *(self._shared(self._places[view], view) for group in views.values() for view in group),
         ]
         return [result for result in found if result]
@@ -90,11 +98,30 @@ class GraphOutputs:
         if tensor not in self._scope.origins and not tensor._may_be:
             return False
         others = possible_aliases(tensor, self._scope)
-        return bool(tensor._may_be) or any(other._may_be or self._is_visible(other) for other in others)
+        return bool(tensor._may_be) or any(
+            other._may_be or self._is_outside(other) or other in self._owners for other in others
+        )
 
-    def _chosen(self, tensor: Variable) -> ChosenResult:
+    @functools.cached_property
+    def _owners(self) -> set[Variable]:
+        return set(map(_owner, self._left))
+
+    def _common_origins(self) -> dict[Variable, list[Variable]]:
+        """The computed tensors whose elements several that leave may have, each with those."""
+        found = defaultdict(list)
+        for owner in dict.fromkeys(map(_owner, self._left)):
+            pending, seen = [owner], set()
+            while pending:
+                if (origin := pending.pop()) not in seen and not self._is_outside(origin):
+                    seen.add(origin)
+                    found[origin].append(owner)
+                    pending += self._scope.origins.get(origin, ())
+        return {origin: owners for origin, owners in found.items() if len(owners) > 1}
+
+    def _chosen(self, tensor: Variable, has_hidden_twin: bool) -> ChosenResult:
         assert tensor._candidate is not None and self._scope.candidates is not None
-        place, options = self._places[tensor], {}
+        place = self._places[tensor]
+        options: dict[int, SharedResult | None] = {0: None} if has_hidden_twin else {}
         for number, other in enumerate(self._scope.candidates, 1):
             if self._is_visible(_owner(other)):
                 is_alike = (other.shape, other.dtype) == (tensor.shape, tensor.dtype)  # type: ignore[attr-defined]

@@ -1,5 +1,9 @@
 """A compiled call's results and arguments share elements as they do op by op."""
 
+import os
+import random
+import runpy
+
 import numpy as np
 import pytest
 
@@ -131,3 +135,44 @@ def test_a_row_at_a_tensor_index_leaves_a_branch_or_loop():
 
     for n in map(Tensor, range(3)):
         assert autopar.jit(rows)(square(), n).tolist() == rows(square(), n).tolist()
+
+
+VALUES = ["x", "x.T", "w", "x * 2", "a", "b", "a.T", "b + a", "a.reshape(2, 2)", "b.contiguous()"]
+STATEMENTS = [
+    "if i: a = {}",
+    "b = {} if i == 1 else {}",
+    "for _ in range(i): a, b = {}, {}",
+    "if i == 2: return {}, b",
+]
+
+
+@pytest.mark.parametrize("seed", range(int(os.environ.get("AUTOPAR_TEST_PROGRAMS", 8))))
+def test_generated_programs_share_elements_or_refuse_writes(seed, tmp_path):
+    rng = random.Random(seed)
+    lines = [line.format(*rng.choices(VALUES, k=2)) for line in rng.choices(STATEMENTS, k=2)]
+    text = "\n    ".join(["def program(x, i, w):", "a = b = x * 3", *lines, "return a[:], b"])
+    (path := tmp_path / "program.py").write_text(text)
+    program = runpy.run_path(str(path))["program"]
+    compiled, weight = autopar.jit(program), Parameter(square())
+
+    def outcome(call, i):
+        weight.set_data(square())
+        a, b = call(x := square(), Tensor(i), weight)
+        a[0] += 10
+        b[1] += 100
+        return [tensor.tolist() for tensor in (a, b, x, weight)]
+
+    for i in range(3):
+        try:
+            assert outcome(compiled, i) == outcome(program, i), text
+        except ValueError as error:
+            assert "read-only copy" in str(error)
+
+
+def test_a_loop_carries_a_view_of_a_parameter():
+    def turned(weight, times):
+        for _ in range(times):
+            weight = weight.T
+        return weight * 1
+
+    assert autopar.jit(turned)(Parameter(square()), Tensor(1)).tolist() == square().T.tolist()

@@ -50,9 +50,15 @@ class ReshardStep(NamedTuple):
     def is_collective(self) -> bool:
         return self.kind not in (ReshardKind.SLICE, ReshardKind.TO_PARTIAL)
 
+    def shard_bytes(self, whole: TensorType) -> tuple[int, int]:
+        """The bytes of the largest shard before and after it, in the dtype that travels."""
+        if self.source.partial:
+            whole = TensorType(whole.shape, self.source.local_dtype(whole.dtype))
+        return self.source.most_bytes(whole), self.target.most_bytes(whole)
+
     def bytes_sent(self, whole: TensorType) -> int:
         """The bytes that the busiest rank sends."""
-        return self.kind.bytes_sent(self.ranks, self.source.most_bytes(whole), self.target.most_bytes(whole))
+        return self.kind.bytes_sent(self.ranks, *self.shard_bytes(whole))
 
 
 @functools.lru_cache(maxsize=1 << 12)

@@ -6,8 +6,10 @@ import math
 from collections.abc import Iterable
 from typing import NamedTuple
 
+import numpy as np
+
 from ..ir.factors import Combine
-from ..ir.types import Region, Shape, TensorType, region_shape
+from ..ir.types import Region, Shape, TensorType, region_shape, with_headroom
 
 
 class Mesh(NamedTuple):
@@ -140,12 +142,20 @@ class Sharding(NamedTuple):
         """The shard that `rank` holds of a tensor of `shape`. No rank's is larger than rank 0's."""
         return tuple(dim.span(size, self.mesh, rank) for dim, size in zip(self.dims, shape, strict=True))
 
+    def local_dtype(self, dtype: np.dtype) -> np.dtype:
+        """The dtype of the shards. A partial sum of float16 is float32, since it may overflow where the whole doesn't.
+
+        One of bfloat16 stays so, as in Megatron-LM. It is an activation's, which is rounded to bfloat16 anyway, and
+        the next layer waits for its bytes. Weights' gradients are float32 in the graph.
+        """
+        return with_headroom(dtype) if self.partial and self.combine == "sum" else dtype
+
     def local_type(self, whole: TensorType, rank: int) -> TensorType:
-        return whole.with_shape(region_shape(self.region(whole.shape, rank)))
+        return TensorType(region_shape(self.region(whole.shape, rank)), self.local_dtype(whole.dtype))
 
     def most_bytes(self, whole: TensorType) -> int:
         """The size of the largest shard, which is rank 0's."""
-        count = whole.dtype.itemsize
+        count = (self.local_dtype(whole.dtype) if self.partial else whole.dtype).itemsize
         for (axes, block_size, _), size in zip(self.dims, whole.shape, strict=True):
             count *= -(size // block_size // -self.mesh.extent(axes)) * block_size if axes else size
         return count

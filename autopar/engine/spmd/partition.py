@@ -6,18 +6,22 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
+import numpy as np
+
 from ..ir.attribution import attributed_to
 from ..ir.builder import Builder, bind
 from ..ir.factors import LocalShard
 from ..ir.graph import Graph, Value
+from ..ir.primitive import Primitive
 from ..ir.primitives.collective import AllGather, AllReduce, AllToAll, Collective, ReduceScatter
 from ..ir.primitives.contraction import Contract
-from ..ir.primitives.elementwise import Elementwise, cast
+from ..ir.primitives.elementwise import cast
 from ..ir.primitives.indexing import Scatter
 from ..ir.primitives.markers import ShardingConstraint
-from ..ir.primitives.shape import Rearrangement, concat, pad, reshape, slice_axis, transpose, zeros_like
+from ..ir.primitives.reduction import Reduce
+from ..ir.primitives.shape import concat, pad, reshape, slice_axis, transpose, zeros_like
 from ..ir.primitives.windows import Convolution
-from ..ir.types import FLOAT16, Shape, overlap, region_shape, with_headroom
+from ..ir.types import FLOAT32, Shape, overlap, region_shape, with_headroom
 from ..sharding.plan import ShardingPlan
 from ..sharding.reshard import ReshardKind, ReshardStep
 from ..sharding.sharding import Sharding
@@ -53,10 +57,7 @@ def partition(plan: ShardingPlan, rank: int, first_rank: int = 0, orders: AxisOr
 
 
 class Partitioner:
-    """The SPMD partitioner: records one rank's share of each event of an SPMD graph.
-
-    It keeps partial sums of float16 in float32, since one may overflow where the whole doesn't.
-    """
+    """The SPMD partitioner: records one rank's share of each event of an SPMD graph."""
 
     def __init__(
         self, builder: Builder, plan: ShardingPlan, rank: int, first_rank: int, orders: AxisOrders | None
@@ -88,38 +89,40 @@ class Partitioner:
             group = tuple(first + rank for rank in collective.group)
             collective = replace(collective, group=group, rank=first + self._rank)
         back = [order.index(axis) for axis in range(value.ndim)]
-        dtype = leaving.dtype if reshard.target.sharding.partial else value.dtype
+        dtype = _local_dtype(reshard.target)
         return LocalReshard(collective, operand, lambda arrived: cast(transpose(end(arrived), back), dtype))
 
     def finish(self) -> Graph:
         ends = self.spmd_graph.inputs, self.spmd_graph.outputs, self.spmd_graph.state, self.spmd_graph.updates
-        return self._builder.finish(*(list(map(self._narrow, end)) for end in ends))
+        return self._builder.finish(*([self.shards[each] for each in end] for end in ends))
 
-    def _narrow(self, each: ShardedValue) -> Value:
-        return cast(self.shards[each], each.value.dtype)
-
-    def _needs_headroom(self, event: Compute) -> bool:
-        """Whether the node makes a partial sum of float16, or passes on one that is kept in float32."""
-        if not any(each.sharding.partial and each.value.dtype == FLOAT16 for each in event.results):
-            return False
-        if isinstance(event.node.primitive, Contract | Convolution | Scatter):
-            return True
-        is_wide = any(self.shards[each].dtype != each.value.dtype for each in event.operands)
-        return is_wide and isinstance(event.node.primitive, Elementwise | Rearrangement)
+    def _with_headroom(self, event: Compute) -> tuple[Primitive, list[Value]]:
+        """The node's primitive and operands, in float32 if it makes or reads a partial sum that is kept in that."""
+        primitive, operands = event.node.primitive, [self.shards[each] for each in event.operands]
+        makes, reads = (
+            any(_local_dtype(each) != each.value.dtype for each in side)
+            for side in (event.results, event.operands)
+        )
+        if reads or (makes and isinstance(primitive, Convolution | Reduce | Scatter)):
+            return primitive, [cast(x, with_headroom(x.dtype)) for x in operands]
+        if makes and isinstance(primitive, Contract):
+            return replace(primitive, dtype=FLOAT32), operands
+        return primitive, operands
 
     def _compute(self, event: Compute) -> Sequence[Value]:
-        primitive, sides = event.node.primitive, (event.operands, event.results)
-        if self._needs_headroom(event):
-            operands = [cast(self.shards[each], with_headroom(each.value.dtype)) for each in event.operands]
-        else:
-            operands = list(map(self._narrow, event.operands))
+        (primitive, operands), sides = self._with_headroom(event), (event.operands, event.results)
         is_replicated = all(each.sharding.is_replicated for side in sides for each in side)
         if is_replicated and not isinstance(primitive, ShardingConstraint):
             return bind(primitive, operands)
         regions = (
             tuple(each.sharding.region(each.value.shape, self._rank) for each in side) for side in sides
         )
-        return primitive.partition_rule(LocalShard(*regions), *operands)
+        results = primitive.partition_rule(LocalShard(*regions), *operands)
+        return list(map(cast, results, map(_local_dtype, event.results)))
+
+
+def _local_dtype(each: ShardedValue) -> np.dtype:
+    return each.sharding.local_dtype(each.value.dtype)
 
 
 def _reshard(

@@ -21,12 +21,13 @@ from autopar.engine.ir.primitives.markers import ShardingConstraint
 from autopar.engine.ir.primitives.reduction import Argsort, CumulativeSum, reduce
 from autopar.engine.ir.primitives.shape import broadcast, concat, pad, reshape, slice_axis, transpose
 from autopar.engine.ir.random import bits, uniform
-from autopar.engine.ir.types import FLOAT64, INT64, TensorType
+from autopar.engine.ir.types import BFLOAT16, FLOAT16, FLOAT64, INT64, TensorType
 from autopar.engine.ir.uses import Pass
 from autopar.engine.planner.search.search import search
 from autopar.engine.sharding.cluster import Cluster
 from autopar.engine.sharding.plan import ShardingPlan
 from autopar.engine.sharding.sharding import Mesh, Sharding, batch_sharding
+from autopar.engine.sharding.spmd_graph import SpmdGraph
 from autopar.engine.spmd.partition import partition
 from tests.engine.backend.test_random_graphs import GRAPHS, RandomGraph
 from tests.engine.lockstep import assert_computes, run_together
@@ -60,6 +61,23 @@ def test_partial_sums_of_float16_do_not_overflow(seed):
     operands = [x, np.ones(6, np.float16)]
     plan = random_plan(graph_of(sums, *operands), random.Random(seed))
     assert_computes(plan, operands, [np.float16([[1], [1]]), np.float16([[-1], [-1]])])
+
+
+@pytest.mark.parametrize("dtype", [FLOAT16, BFLOAT16], ids=str)
+def test_a_partial_sum_is_priced_in_the_dtype_in_which_it_travels(dtype):
+    graph = graph_of(lambda x: [-contract("ik,jk->ij", x, x)], np.ones((12, 12), dtype))
+    reduced = set()
+    for seed in range(30):
+        plan = random_plan(graph, random.Random(seed))
+        steps = [each for each in SpmdGraph(plan).reshards if each.step.is_collective]
+        nodes = [node for node in partition(plan, 0).nodes if isinstance(node.primitive, Collective)]
+        for (step, source, *_), node in zip(steps, nodes, strict=True):
+            assert step.shard_bytes(source.value.type) == (
+                node.inputs[0].type.nbytes,
+                node.outputs[0].type.nbytes,
+            )
+            reduced |= {node.inputs[0].dtype.name} if node.primitive.attributes.get("combine") else set()
+    assert reduced == {"float32" if dtype == FLOAT16 else "bfloat16"}
 
 
 @pytest.mark.parametrize("seed", range(12))

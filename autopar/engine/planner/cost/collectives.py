@@ -19,7 +19,7 @@ from ...sharding.sharding import Mesh, Sharding
 def step_seconds(step: ReshardStep, whole: TensorType, cluster: Cluster) -> float:
     if step.kind is ReshardKind.SLICE:
         return 0.0
-    before, after = step.source.most_bytes(whole), step.target.most_bytes(whole)
+    before, after = step.shard_bytes(whole)
     memory_rate = cluster.device.memory_gb_per_second * 1e9
     if step.kind is ReshardKind.TO_PARTIAL:
         return after / memory_rate

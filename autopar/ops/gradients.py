@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from ..common.api import Compilable, home_of
+from ..common.dtype import float32
 from ..common.parameter import Parameter
 from ..common.tensor import Tensor, wrap
 from ..engine.autodiff import pull_back, recording, watch
@@ -19,7 +20,7 @@ from ..engine.ir.origin import user_line
 from ..engine.ir.primitives.elementwise import cast
 from ..engine.ir.primitives.markers import StopGradient
 from ..engine.ir.primitives.shape import broadcast, full, or_zeros, reshape, zeros_like
-from ..engine.ir.types import ShapeError
+from ..engine.ir.types import FLOAT32, ShapeError
 from ._base import lift, op
 
 __all__ = ["GradOperation", "grad", "jvp", "stop_gradient", "value_and_grad", "vjp"]
@@ -29,7 +30,8 @@ Pullback = Callable[[Any], tuple[tuple[Any, ...], Any]]
 
 def linearize(function: Callable[..., Any], inputs: Sequence[Any], weights: Any = ()) -> tuple[Any, Pullback]:
     """Call `function(*inputs)`. Gives its result, and a function from the result's cotangent (None for ones)
-    to the gradients of the inputs and of the weights, nested as those are. A frozen weight's is zero."""
+    to the gradients of the inputs and of the weights, nested as those are. A frozen weight's is zero, and that
+    of a 16-bit one with a master is float32."""
     with recording() as tape, ExitStack() as stack:
         # A Parameter stays the same reference, since the function may write to it or reach it another way.
         aliases = {leaf: watch(read(leaf)) for leaf in leaves((inputs, weights), Parameter)}
@@ -41,15 +43,23 @@ def linearize(function: Callable[..., Any], inputs: Sequence[Any], weights: Any 
     outputs = list(map(read, leaves(result)))
     is_frozen = [False] * len(leaves(watched))
     is_frozen += [isinstance(weight, Parameter) and not weight.requires_grad for weight in leaves(weights)]
+    masters = {alias for weight, alias in aliases.items() if _trains_in_float32(weight)}
 
     def pullback(sens: Any) -> tuple[tuple[Any, ...], Any]:
         with attributed_to(new_call("grad").with_tags(backward=True)):
-            found = pull_back(tape, outputs, fit_cotangents(result, sens, "'sens'", fill=1), by)
+            found = pull_back(tape, outputs, fit_cotangents(result, sens, "'sens'", fill=1), by, masters)
             kept = [None if frozen else each for each, frozen in zip(found, is_frozen, strict=True)]
-            gradients = list(map(wrap, or_zeros(kept, by)))
+            gradients = [
+                wrap(cast(each, FLOAT32) if value in masters else each)
+                for each, value in zip(or_zeros(kept, by), by, strict=True)
+            ]
         return with_leaves((watched, weights), gradients)
 
     return result, pullback
+
+
+def _trains_in_float32(weight: Parameter) -> bool:
+    return weight.dtype is float32 or (weight.itemsize == 2 and weight._has_master)
 
 
 def fit_cotangents(tree: Any, given: Any, what: str, fill: float = 0) -> list[Value]:

@@ -1,20 +1,24 @@
 """The backward pass over a tape of recorded nodes, whether they were traced or ran eagerly."""
 
 from collections import Counter, defaultdict
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import contextmanager, nullcontext
 
 from ..ir.attribution import attributed_to
 from ..ir.builder import Builder, current_builder
 from ..ir.graph import Node, Value
 from ..ir.primitive import Backward, Cotangents
-from ..ir.primitives.markers import Watch
-from ..ir.primitives.shape import Slice, concat, pad
-from ..ir.types import BOOL
+from ..ir.primitives.elementwise import Cast, cast
+from ..ir.primitives.markers import ShardingConstraint, Watch
+from ..ir.primitives.pipeline import LoopInvariant
+from ..ir.primitives.shape import Rearrangement, Slice, concat, pad
+from ..ir.types import BOOL, FLOAT32, accumulator
 
 Tape = list[Node]
 
 _FEW_SLICES = 8
+_PASS_WEIGHTS_ON = (Cast, LoopInvariant, Rearrangement, ShardingConstraint, Watch)
+"""The primitives whose VJP rules take a cotangent of any dtype."""
 
 
 @contextmanager
@@ -34,10 +38,18 @@ def watch(value: Value) -> Value:
 
 
 def pull_back(
-    tape: Tape, results: Sequence[Value], cotangents: Cotangents, by: Sequence[Value]
+    tape: Tape,
+    results: Sequence[Value],
+    cotangents: Cotangents,
+    by: Sequence[Value],
+    masters: Collection[Value] = (),
 ) -> Cotangents:
-    """The VJP of `tape`: from the cotangents of `results` to those of the watched values `by`."""
-    active = _depending_on(by, tape)
+    """The VJP of `tape`: from the cotangents of `results` to those of the watched values `by`.
+
+    Those that are `masters` get float32 cotangents. Their sums over the batch are never rounded to 16 bits, so
+    neither are the parts that micro-batches and ranks add up.
+    """
+    active, weights = _depending_on(by, tape), _forms_of(masters, tape)
     many_slices = _many_slices(tape)
     found: dict[Value, Value] = {}
     slices: dict[Value, list[tuple[Slice, Value]]] = defaultdict(list)
@@ -51,7 +63,8 @@ def pull_back(
     def accumulate(values: Sequence[Value], terms: Cotangents) -> None:
         for value, term in zip(values, terms, strict=True):
             if term is not None and value in active:
-                found[value] = found[value] + term if value in found else term
+                own = cast(term, FLOAT32) if value in weights else term
+                found[value] = found[value] + own if value in found else own
 
     accumulate(results, cotangents)
     for node in reversed(tape):
@@ -64,7 +77,7 @@ def pull_back(
                 if node in many_slices:
                     slices[node.inputs[0]].append((node.primitive, arriving[0]))  # type: ignore[arg-type]
                     continue
-                backward = Backward(node.inputs, node.outputs, arriving, wanted, through)
+                backward = Backward(node.inputs, node.outputs, arriving, wanted, through, weights)
                 accumulate(node.inputs, node.primitive.pull_back(backward))
     return list(map(total, by))
 
@@ -105,6 +118,15 @@ def through(
     by = [value for value, is_wanted in zip(watched, wanted, strict=True) if is_wanted]
     found = dict(zip(by, pull_back(tape, results, cotangents, by), strict=True))
     return [found.get(value) for value in watched]
+
+
+def _forms_of(masters: Collection[Value], tape: Tape) -> set[Value]:
+    """The masters, and their views and casts to 16 bits."""
+    found = set(masters)
+    for node in tape:
+        if isinstance(node.primitive, _PASS_WEIGHTS_ON) and found.issuperset(node.inputs):
+            found.update(value for value in node.outputs if accumulator(value.dtype) == FLOAT32)
+    return found
 
 
 def _depending_on(sources: Sequence[Value], tape: Tape) -> set[Value]:

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 
 from ..capture.state import Variable
 from ..ir.graph import Graph
+from ..ir.masters import masters
 from ..ir.types import Shape
 from ..ir.uses import Pass, uses
 from ..sharding.plan import ShardingPlan
@@ -11,7 +12,10 @@ from ..sharding.sharding import Sharding
 
 
 def optimizer_state(graph: Graph, variables: Sequence[Variable]) -> tuple[int, ...]:
-    """The indices of the state that only the update reads, but for Parameters with `parallel_optimizer=False`."""
+    """The indices of the master weights and of the state that only the update reads.
+
+    Parameters with `parallel_optimizer=False` are left out.
+    """
     consumers, trains = uses(graph), graph.has_backward_pass
     return tuple(
         index
@@ -21,7 +25,7 @@ def optimizer_state(graph: Graph, variables: Sequence[Variable]) -> tuple[int, .
         and getattr(variable, "parallel_optimizer", False)
         # An optimizer that is called by itself is a graph with no passes to tell apart.
         and (
-            all(use.in_pass is Pass.UPDATE for use in consumers[value])
+            value in masters(graph) or all(use.in_pass is Pass.UPDATE for use in consumers[value])
             if trains
             else not getattr(variable, "requires_grad", True)
         )

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Container, Sequence
 from dataclasses import dataclass
 from typing import Any, ClassVar, Protocol
 
@@ -13,7 +13,7 @@ import numpy as np
 from .builder import bind
 from .factors import FactorRule, LocalShard
 from .graph import Graph, Value
-from .types import TensorType
+from .types import FLOAT32, TensorType
 
 Cotangents = Sequence[Value | None]
 """None stands for zeros."""
@@ -40,6 +40,12 @@ class Backward:
     wanted: Sequence[bool]
     through: Differentiate
     """The VJP of a traced function, for primitives that have a body."""
+    weights: Container[Value]
+    """The values whose cotangents are float32, even if they are 16-bit: master weights, their casts and views."""
+
+    def cotangent_dtype(self, operand: Value) -> np.dtype:
+        """The dtype in which a rule should add up the terms of the operand's cotangent."""
+        return FLOAT32 if operand in self.weights else operand.dtype
 
 
 @dataclass(frozen=True)

@@ -6,6 +6,7 @@ from dataclasses import replace
 from ..ir.attribution import Attribution, attributed_to
 from ..ir.builder import Builder, bind
 from ..ir.graph import Graph, Node, Value, constant
+from ..ir.masters import rounds_to_half
 from ..ir.primitives.creation import Constant, Iota
 from ..ir.primitives.elementwise import Cast, Elementwise
 from ..ir.primitives.indexing import Gather
@@ -67,8 +68,12 @@ def _by_dependence(graph: Graph) -> dict[Node, Phase]:
 
 
 def _add_the_independent(graph: Graph, head: Node, phases: dict[Node, Phase]) -> None:
-    """Put each loop-invariant node in the first phase that needs it; in the loop, only if light or a gradient."""
+    """Put each loop-invariant node in the first phase that needs it; in the loop, only if light or a gradient.
+
+    A weight's 16-bit cast stays ahead of the loop, so that it is made and gathered once a step.
+    """
     needed: dict[Value, set[Phase]] = defaultdict(set)
+    state = set(graph.state)
     for value in (*graph.outputs, *graph.updates):
         needed[value].add(Phase.AFTER)
     is_ahead = False
@@ -76,7 +81,10 @@ def _add_the_independent(graph: Graph, head: Node, phases: dict[Node, Phase]) ->
         is_ahead |= node is head
         if node not in phases:
             wanted = set().union(*(needed[value] for value in node.outputs))
-            if wanted == {Phase.LOOP} and (isinstance(node.primitive, LIGHT) or node.tags.backward):
+            is_light = isinstance(node.primitive, LIGHT) and not (
+                rounds_to_half(node) and node.inputs[0] in state
+            )
+            if wanted == {Phase.LOOP} and (is_light or node.tags.backward):
                 phases[node] = Phase.LOOP
             elif wanted <= {Phase.AFTER} and not (is_ahead and node.primitive.has_effects):
                 phases[node] = Phase.AFTER

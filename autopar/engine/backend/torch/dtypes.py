@@ -81,8 +81,12 @@ def cast(x: Proxy, source: np.dtype, target: np.dtype) -> Proxy:
     return _convert(x, target)
 
 
-def matmul(op: Any, operands: Sequence[Proxy], source: np.dtype, target: np.dtype) -> Proxy:
-    """`aten.mm` or `aten.bmm` with a result of `target`."""
+def matmul(
+    op: Any, operands: Sequence[Proxy], source: np.dtype, target: np.dtype, device: torch.device | None = None
+) -> Proxy:
+    """`aten.mm` or `aten.bmm` with a result of `target`. Only CUDA's can be wider than their operands."""
+    if source != target and device is not None and device.type == "cuda":
+        return op.dtype(*operands, torch_dtype(target))
     return op(*(cast(x, source, target) for x in operands))
 
 

@@ -81,9 +81,13 @@ class Contract(Primitive):
         (a, b), (d_out,) = backward.inputs, backward.cotangents
         assert d_out is not None
         d_out = cast(d_out, a.dtype)  # so that the backward products are as narrow as this one
+        transposes = [
+            (Contract(self.result, self.right, self.left), d_out, b),
+            (Contract(self.left, self.result, self.right), a, d_out),
+        ]
         return [
-            Contract(self.result, self.right, self.left)(d_out, b) if backward.wanted[0] else None,
-            Contract(self.left, self.result, self.right)(a, d_out) if backward.wanted[1] else None,
+            (matmul.unrounded if operand in backward.weights else matmul)(*pair) if wanted else None
+            for (matmul, *pair), operand, wanted in zip(transposes, (a, b), backward.wanted, strict=True)
         ]
 
     def factors(self, a: TensorType, b: TensorType) -> FactorRule:

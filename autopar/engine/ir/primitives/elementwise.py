@@ -55,7 +55,9 @@ class Elementwise(Primitive):
         arguments = (*backward.cotangents, *backward.outputs, *backward.inputs)
         partials = self.partials or [None] * len(backward.inputs)
         return [
-            sum_to(partial(*arguments), operand.shape) if partial and wanted else None
+            sum_to(cast(partial(*arguments), backward.cotangent_dtype(operand)), operand.shape)
+            if partial and wanted
+            else None
             for operand, partial, wanted in zip(backward.inputs, partials, backward.wanted, strict=True)
         ]
 
@@ -78,9 +80,11 @@ class Cast(Primitive):
     def evaluate(self, x: np.ndarray) -> np.ndarray:
         return x.astype(self.dtype)
 
-    def gradient(self, d_out: Value, out: Value, x: Value) -> Value:
+    def pull_back(self, backward: Backward) -> Cotangents:
+        (x,), (d_out,) = backward.inputs, backward.cotangents
+        assert d_out is not None
         truncates = is_float(x.dtype) and self.dtype.kind in "iu"
-        return zeros_like(x) if truncates else cast(d_out, x.dtype)
+        return [zeros_like(x) if truncates else cast(d_out, backward.cotangent_dtype(x))]
 
     def factors(self, x: TensorType) -> FactorRule:
         return FactorRule(inputs=[axis_factors(x.ndim)], outputs=[axis_factors(x.ndim)])

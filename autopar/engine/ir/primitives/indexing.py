@@ -13,7 +13,7 @@ import numpy as np
 
 from ..factors import Combine, Dimensions, FactorRule, LocalShard, axis_factors
 from ..graph import Value
-from ..primitive import Primitive
+from ..primitive import Backward, Cotangents, Primitive
 from ..types import INT64, ShapeError, TensorType, accumulator
 from .elementwise import cast, equal, maximum, select
 from .reduction import COMBINERS, neutral
@@ -63,8 +63,11 @@ class Gather(Primitive):
         picked[inside] = table.reshape(math.prod(outer), *features)[rows]
         return picked
 
-    def gradient(self, d_out: Value, out: Value, table: Value, indices: Value) -> tuple[Value, None]:
-        return Scatter(table.shape[self.batch], self.batch)(d_out, indices), None
+    def pull_back(self, backward: Backward) -> Cotangents:
+        (table, indices), (d_out,) = backward.inputs, backward.cotangents
+        assert d_out is not None
+        updates = cast(d_out, backward.cotangent_dtype(table))
+        return [Scatter(table.shape[self.batch], self.batch)(updates, indices), None]
 
     def factors(self, table: TensorType, indices: TensorType) -> FactorRule:
         rows, picks, picked = _dimensions(self.batch, indices.ndim - self.batch, table.ndim - self.batch - 1)

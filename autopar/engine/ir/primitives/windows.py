@@ -2,7 +2,7 @@
 
 import math
 from dataclasses import dataclass, replace
-from typing import Literal
+from typing import Any, Literal
 
 import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
@@ -12,6 +12,7 @@ from ..graph import Value
 from ..primitive import Backward, Cotangents, Primitive
 from ..types import ShapeError, TensorType, accumulator
 from .contraction import Contract
+from .elementwise import cast
 from .shape import Rearrangement, along, as_slice
 
 
@@ -104,6 +105,12 @@ class Convolution(Primitive):
     result: ConvTensor = "features"
     padding: tuple[tuple[int, int], ...] = ()
     """The zeros before and after the image along each axis, which the windows' lengths include."""
+    dtype: np.dtype | None = None
+    """As Contract's: float32, for a result of 16-bit operands that isn't rounded."""
+
+    @property
+    def attributes(self) -> dict[str, Any]:
+        return {name: value for name, value in super().attributes.items() if value is not None}
 
     @property
     def inside(self) -> list[range]:
@@ -133,19 +140,21 @@ class Convolution(Primitive):
         if a.dtype != b.dtype:
             raise TypeError(f"{a} and {b} can't be convolved: their dtypes differ")
         sizes = self._channels(a, b)
-        return a.with_shape(
-            (*(sizes[letter] for letter in _CHANNELS[self.result]), *self._extent(self.result))
-        )
+        shape = (*(sizes[letter] for letter in _CHANNELS[self.result]), *self._extent(self.result))
+        return TensorType(shape, a.dtype if self.dtype is None else self.dtype)
 
     def as_contraction(self) -> Contract:
         """The equivalent matmul, over an image that has been unfolded along each of its spatial axes in turn."""
         counts, sizes = "XYZ"[: len(self.windows)], "xyz"[: len(self.windows)]
         spatial: dict[ConvTensor, str] = {"image": counts + sizes, "kernel": sizes, "features": counts}
-        return Contract(*(_CHANNELS[role] + spatial[role] for role in (*self.operands, self.result)))
+        left, right, result = (_CHANNELS[role] + spatial[role] for role in (*self.operands, self.result))
+        return Contract(left, right, result)
 
     def evaluate(self, a: np.ndarray, b: np.ndarray) -> np.ndarray:
         # Each matmul is arranged so that copies into or out of the image move whole rows.
         matmul = self.as_contraction()
+        if self.dtype is not None:
+            a, b = a.astype(self.dtype), b.astype(self.dtype)
         if self.result == "image":
             return self._folded(matmul.evaluate(a, b))
         if any(map(any, self.padding)):
@@ -170,8 +179,14 @@ class Convolution(Primitive):
     def pull_back(self, backward: Backward) -> Cotangents:
         (d_out,) = backward.cotangents
         assert d_out is not None
-        known = {self.result: d_out, **dict(zip(self.operands, backward.inputs, strict=True))}
-        transposes = [replace(self, result=role) for role in self.operands]
+        known = dict(zip(self.operands, backward.inputs, strict=True))
+        transposes = [
+            replace(
+                self, result=role, dtype=None if (wide := backward.cotangent_dtype(x)) == x.dtype else wide
+            )
+            for role, x in known.items()
+        ]
+        known[self.result] = cast(d_out, backward.inputs[0].dtype)
         return [
             transpose(*(known[role] for role in transpose.operands)) if wanted else None
             for transpose, wanted in zip(transposes, backward.wanted, strict=True)

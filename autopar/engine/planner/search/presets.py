@@ -9,6 +9,7 @@ from enum import Enum, auto
 from typing import NamedTuple
 
 from ...ir.graph import Graph, Node, Value
+from ...ir.masters import masters
 from ...ir.primitives.contraction import Contract
 from ...ir.primitives.windows import Convolution
 from ...ir.uses import Pass
@@ -76,6 +77,7 @@ class AxisRoles:
                 from_inputs.update(node.outputs)
             elif in_pass[node] is not Pass.UPDATE and not self._weights.isdisjoint(node.inputs):
                 self._weights.update(value for value in node.outputs if value not in self._batched)
+        self._parameters -= masters(graph)
         self._weights -= set(graph.state) - self._parameters
 
     def of_node(self, node: Node, space: StrategySpace) -> AxisRole:

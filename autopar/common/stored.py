@@ -14,6 +14,7 @@ from typing import Any, BinaryIO
 import numpy as np
 import safetensors
 
+from ..engine.capture.state import peek
 from ..engine.ir.graph import Source, Value
 from ..engine.ir.types import BFLOAT16, Region, TensorType, index_within, overlap, region_shape
 from ._private_copy import private_copy
@@ -176,6 +177,18 @@ class _Blocks(Source):
 def from_blocks(type: TensorType, blocks: Sequence[Block]) -> Tensor:
     """The tensor that these blocks make up. They are read, and converted, only as far as a rank needs them."""
     return wrap(Value(type, _Blocks(type.dtype, blocks)))
+
+
+def is_stored(tensor: Tensor) -> bool:
+    """Whether the tensor's values are still on the disk."""
+    return isinstance(peek(tensor).data, _Blocks)
+
+
+def read_as(tensor: Tensor, dtype: Type) -> Tensor:
+    """The tensor in another dtype. Values that are still on the disk stay there, and are converted from the file's."""
+    if isinstance(data := peek(tensor).data, _Blocks):
+        return from_blocks(TensorType(tensor.shape, as_numpy(dtype)), data.blocks)
+    return Tensor(tensor, dtype)
 
 
 def lazy_tensor(array: np.ndarray, dtype: Type | None = None) -> Tensor:

@@ -197,5 +197,5 @@ def from_pretrained(
     except ValueError as error:
         raise PretrainedError(f"{folder}: {error}") from None
     for name, parameter in model.parameters_dict().items():
-        parameter.set_data(lazy_tensor(weights[name], dtype))
+        parameter.set_data(lazy_tensor(weights[name], parameter.dtype))
     return model

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 
 from .. import nn, ops
-from ..common.dtype import Type, float32
+from ..common.dtype import Type, float32, float64
 from ..common.initializer import HeNormal
 from ..common.tensor import Tensor
 from ._parts import dense
@@ -22,7 +22,8 @@ class NormedConvolution(nn.Cell):
         self.convolution = nn.Conv2d(
             inputs, outputs, size, stride, "pad", size // 2, weight_init=weights, dtype=dtype
         )
-        self.norm = nn.BatchNorm2d(outputs, dtype=dtype)
+        # No optimizer keeps masters of the running statistics, so 16 bits would lose their updates.
+        self.norm = nn.BatchNorm2d(outputs, dtype=float64 if dtype is float64 else float32)
 
     def construct(self, x: Tensor) -> Tensor:
         return self.norm(self.convolution(x))
@@ -80,5 +81,7 @@ class ResNet(Renamable):
         self.fc = dense(widths[-1], classes, dtype)
 
     def construct(self, images: Tensor) -> Tensor:
-        x = self.stages(self.pool(ops.relu(self.stem(images))))
+        weight = self.stem.convolution.weight
+        x = images.astype(weight.dtype) if weight.itemsize == 2 else images
+        x = self.stages(self.pool(ops.relu(self.stem(x))))
         return self.fc(x.mean((2, 3)))

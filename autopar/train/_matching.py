@@ -17,7 +17,7 @@ _OPTIMIZER_STATE = {
         "exp_avg_sq_row",
     ),
     *("lamb_m", "lamb_v", "linear", "mean_grad", "mean_square", "moment", "moment1", "moment2", "moments"),
-    *("prev", "stat", "step_size", "vhat", "accu_grads"),
+    *("prev", "stat", "step_size", "vhat", "accu_grads", "master_weight"),
 }
 """What optimizers, here and in MindSpore, put before a weight's name to name their state for it."""
 

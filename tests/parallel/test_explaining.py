@@ -80,8 +80,8 @@ def test_the_listed_collectives_add_up():
 def test_bytes_count_by_dtype(dtype, itemsize):
     net, plan = small_llama(dtype, strategy="data_parallel")
     found, count = plan.to_dict(baselines=False), sum(weight.size for weight in net.trainable_params())
-    assert found["comm_bytes"] == pytest.approx(2 * 3 / 4 * count * itemsize, rel=0.03)
-    assert found["peak_bytes"] > count * (itemsize + 2 * 4)
+    assert found["comm_bytes"] == pytest.approx(2 * 3 / 4 * count * 4, rel=0.03)  # gradients are float32
+    assert found["peak_bytes"] > count * (itemsize + 2 * 4 + 4 * (itemsize < 4))
     assert f"a device holds {count * itemsize / 1024:.1f} KiB" in plan.summary()
 
 

@@ -118,6 +118,7 @@ def test_a_plan_of_release_0_1_places_every_parameter(tmp_path):
     step = nn.TrainOneStepCell(net, nn.Momentum(net.trainable_params(), 0.1, 0.9))
     parallel.plan(step, Tensor(np.ones((4, 2), np.float32)))
     before, after = (json.loads(path.read_text())["parameters"] for path in (old, new))
+    del after["momentum"]  # which that release kept as a number
     assert len(after) == len(before)
     assert after == {
         name: before.get(name.replace("bn2d.", "")) or before[re.sub(r"(?=\d)", "layers.", name)]

@@ -63,12 +63,24 @@ class Adam(WithMoments):
         self.use_amsgrad = typed("use_amsgrad", use_amsgrad, bool)
         self.use_lazy = typed("use_lazy", use_lazy, bool)
         self.use_offload = typed("use_offload", use_offload, bool)
+        shape = (1,) if isinstance(self, LazyAdam) else ()
+        self.beta1_power, self.beta2_power = (
+            Parameter(ops.ones(shape), requires_grad=False) for _ in range(2)
+        )
         if use_amsgrad:
             if use_nesterov or use_lazy:
                 raise ValueError(
                     "For 'Adam', 'use_amsgrad' can't be combined with 'use_nesterov' or 'use_lazy'"
                 )
             self.vhat = self._state("vhat")
+
+    def _powers(self) -> tuple[Tensor, Tensor]:
+        return self.beta1_power.reshape(()), self.beta2_power.reshape(())
+
+    def _updater(self) -> Update:
+        ops.assign(self.beta1_power, self.beta1_power * self.beta1)
+        ops.assign(self.beta2_power, self.beta2_power * self.beta2)
+        return self._update
 
     def _update(self, index: int, gradient: Tensor, rate: Tensor) -> None:
         if self.use_amsgrad:
@@ -86,20 +98,16 @@ class Adam(WithMoments):
         corrected = rate * ops.sqrt(1 - power2) / (1 - power1)
         ops.apply_gradient_descent(weight, corrected, mean / (ops.sqrt(largest) + self.eps))
 
-    def _as_mindspore_state(self, values: Named) -> Named:
-        steps, betas = int(self.global_step), {"beta1_power": self.beta1, "beta2_power": self.beta2}
-        shape = (1,) if isinstance(self, LazyAdam) else ()
-        return values | {
-            self._beside_step(name): Tensor(beta**steps).reshape(shape) for name, beta in betas.items()
-        }
-
-    def _from_mindspore_state(self, values: Named) -> Named:
-        """MindSpore 1 counts steps only for a schedule, so the count is worked out from a power."""
-        power = values.get(self._beside_step("beta2_power"))
-        if power is None or int(values.get(self.global_step.name, 0)) or not self.beta2:
-            return values
-        steps = round(math.log(max(float(power), 1e-45)) / math.log(self.beta2))
-        return values | {self.global_step.name: Tensor([steps], self.global_step.dtype)}
+    def _complete(self, values: Named) -> None:
+        """The count of steps and the powers follow from each other. MindSpore 1 counts only for a schedule."""
+        super()._complete(values)
+        steps, power = int(values.get(self.global_step.name, 0)), values.get(self.beta2_power.name)
+        if not steps and power is not None and self.beta2:
+            steps = round(math.log(max(float(power), 1e-45)) / math.log(self.beta2))
+            values[self.global_step.name] = Tensor([steps], self.global_step.dtype)
+        for own, beta in ((self.beta1_power, self.beta1), (self.beta2_power, self.beta2)):
+            if self.global_step.name in values:
+                values.setdefault(own.name, Tensor(beta**steps, own.dtype))
 
 
 class LazyAdam(Adam):

@@ -90,7 +90,7 @@ class FTRL(Optimizer):
         super().__init__(learning_rate, params, weight_decay, loss_scale)
         if self.dynamic_lr or self.is_group_lr:
             raise ValueError("For 'FTRL', the learning rate should be one number, for all steps and groups")
-        number("learning_rate", float(learning_rate), above=0)
+        self.lr = number("learning_rate", float(learning_rate), above=0)
         self.lr_power = number("lr_power", lr_power, at_most=0)
         self.l1, self.l2 = number("l1", l1, at_least=0), number("l2", l2, at_least=0)
         self.use_locking = typed("use_locking", use_locking, bool)

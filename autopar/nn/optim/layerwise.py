@@ -12,8 +12,9 @@ from ...ops._settings import typed
 from ...ops.function._operands import widened
 from ...ops.function.updates import running_mean
 from .._bounds import number
+from ._state import state_for
 from .adam import WithMoments
-from .optimizer import Named, Optimizer, state_for
+from .optimizer import Named, Optimizer
 
 __all__ = ["LARS", "AdaFactor", "Lamb"]
 
@@ -86,6 +87,7 @@ class LARS(Optimizer):
         for shared in (
             "global_step",
             "learning_rate",
+            "master_weights",
             "_rates",
             "_decays",
             "_default_decay",
@@ -97,6 +99,10 @@ class LARS(Optimizer):
         optimizer._decays, optimizer.loss_scale = (0.0,) * self.param_length, 1.0
         self._publish_settings()
         optimizer._publish_settings()
+
+    def _complete(self, values: Named) -> None:
+        for name in ("fake_lr", "fake_param"):  # MindSpore's placeholders
+            values.pop(self._beside_step(name), None)
 
     def _rescaled(self, index: int, gradient: Tensor, rate: Tensor) -> Tensor:
         weight, decay = widened(self.parameters[index]), self._decay_at(self._decays[index], 0)
@@ -154,16 +160,21 @@ class AdaFactor(Optimizer):
         self.relative_step, self.warmup_init = relative_step, warmup_init
         if self.beta1:
             self.exp_avg = self._state("exp_avg")
-        self._squares = [_square_state(parameter) for parameter in self.parameters]
-        self.exp_avg_sq = ParameterTuple(state for states in self._squares for state in states)
+        squares = zip(*map(_square_state, self.parameters), strict=True)
+        self.exp_avg_sq_row, self.exp_avg_sq_col, self.exp_avg_sq = map(ParameterTuple, squares)
+
+    @property
+    def step(self) -> Tensor:
+        """The number of steps taken."""
+        return self._step().reshape(1)
 
     def _root_mean_square(self, index: int, square: Tensor) -> Tensor:
-        states, keep = self._squares[index], 1 - self._step() ** -self.decay_rate
-        if len(states) == 1:
-            return ops.sqrt(ops.assign(states[0], running_mean(states[0], square, keep)))
+        whole, keep = self.exp_avg_sq[index], 1 - self._step() ** -self.decay_rate
+        if square.ndim < 2:
+            return ops.sqrt(ops.assign(whole, running_mean(whole, square, keep)))
         rows, columns = (
             ops.assign(state, running_mean(state, ops.mean(square, axis), keep))
-            for state, axis in zip(states, (-1, -2), strict=True)
+            for state, axis in ((self.exp_avg_sq_row[index], -1), (self.exp_avg_sq_col[index], -2))
         )
         shares = rows / ops.mean(rows, -1, True)
         return ops.expand_dims(ops.sqrt(shares), -1) * ops.expand_dims(ops.sqrt(columns), -2)
@@ -181,28 +192,35 @@ class AdaFactor(Optimizer):
         ops.assign(self.parameters[index], weight * (1 - rate * self._decay(index)) - step)
 
     def _mindspore_names(self) -> dict[str, str]:
-        return {
-            state.name: re.sub(r"(exp_avg_sq\w*)\.", r"\1_", state.name, count=1) for state in self.exp_avg_sq
-        }
+        states = (*self.exp_avg_sq_row, *self.exp_avg_sq_col, *self.exp_avg_sq)
+        return {state.name: re.sub(r"(exp_avg_sq\w*)\.", r"\1_", state.name, count=1) for state in states}
 
     def _as_mindspore_state(self, values: Named) -> Named:
         names = self._mindspore_names()
         renamed = {names.get(name, name): value for name, value in values.items()}
-        return renamed | {self._beside_step("afactor_step"): self._step().reshape(1)}
+        return renamed | {self._beside_step("afactor_step"): self.step}
 
     def _from_mindspore_state(self, values: Named) -> Named:
         names = {theirs: ours for ours, theirs in self._mindspore_names().items()}
         renamed = {names.get(name, name): value for name, value in values.items()}
         if (steps := renamed.pop(self._beside_step("afactor_step"), None)) is not None:
             renamed[self.global_step.name] = steps.astype(self.global_step.dtype)
-        return renamed
+        return super()._from_mindspore_state(renamed)
+
+    def _complete(self, values: Named) -> None:
+        super()._complete(values)
+        for index, weight in enumerate(self.parameters):
+            for unused in (
+                [self.exp_avg_sq] if weight.ndim > 1 else [self.exp_avg_sq_row, self.exp_avg_sq_col]
+            ):
+                values.setdefault(unused[index].name, unused[index].value())
 
 
 def _square_state(parameter: Parameter) -> list[Parameter]:
-    shape = parameter.shape
-    if len(shape) < 2:
-        return [state_for(parameter, "exp_avg_sq", shape)]
+    """The means of the rows, of the columns, and of the elements. As in MindSpore, an unused one has one element."""
+    shape, unused = parameter.shape, (1,)
+    shapes = (shape[:-1], shape[:-2] + shape[-1:], unused) if len(shape) > 1 else (unused, unused, shape)
     return [
-        state_for(parameter, "exp_avg_sq_row", shape[:-1]),
-        state_for(parameter, "exp_avg_sq_col", shape[:-2] + shape[-1:]),
+        state_for(parameter, f"exp_avg_sq{suffix}", own)
+        for suffix, own in zip(("_row", "_col", ""), shapes, strict=True)
     ]

@@ -1,5 +1,6 @@
 """What all optimizers share: parameter groups, learning rates, weight decay and loss scale."""
 
+import warnings
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NamedTuple
 
@@ -7,9 +8,9 @@ import numpy as np
 
 from ... import ops
 from ..._keys import warn_of_no_effect
-from ...common.dtype import float32, float64, int32
-from ...common.initializer import initializer
+from ...common.dtype import float32, int32
 from ...common.parameter import Parameter, ParameterTuple
+from ...common.stored import read_as
 from ...common.tensor import Tensor
 from ...engine.capture.state import depend_on
 from ...ops._settings import typed
@@ -17,6 +18,7 @@ from ...ops.function._operands import widened
 from .._bounds import number
 from ..cell import Cell
 from ..layer._weights import SparseTable
+from ._state import in_master_precision, is_half, master_of, state_for
 
 __all__ = ["Optimizer"]
 
@@ -27,6 +29,9 @@ Update = Callable[[int, Tensor, Tensor], None]
 Named = dict[str, Any]
 
 _GROUP_KEYS = ("params", "lr", "weight_decay", "grad_centralization", "order_params")
+_NO_MASTER = (
+    "'{}' became 16-bit after its optimizer was made, so it loses small updates. Call set_dtype first."
+)
 
 
 class _Settings(NamedTuple):
@@ -51,6 +56,8 @@ class Optimizer(Cell):
 
     A subclass defines `construct(gradients)`, with the public methods below. For a schedule to move on, it adds 1 to
     `global_step`.
+
+    Each 16-bit Parameter has a float32 copy in `master_weights`, which takes the updates, also those of a subclass.
     """
 
     _takes_rows = False
@@ -61,6 +68,7 @@ class Optimizer(Cell):
     weight_decay: Decay | tuple[Decay, ...]
     decay_flags: tuple[bool, ...]
     reciprocal_scale: float
+    master_weights: tuple[Parameter, ...] = ()
 
     def __init__(
         self,
@@ -83,6 +91,7 @@ class Optimizer(Cell):
         settings = self._settings(given if self.is_group else [{"params": given}])
         self.parameters = ParameterTuple(settings)
         self._rates, self._decays, self._centralized = zip(*settings.values(), strict=True)
+        self.master_weights = ParameterTuple(map(master_of, filter(is_half, self.parameters)))
         self.param_length = len(self.parameters)
         self.hyper_map, self.map_ = ops.HyperMap(), ops.Map()
         self.map_reverse, self.hyper_map_reverse = ops.Map(None, True), ops.HyperMap(None, True)
@@ -125,9 +134,11 @@ class Optimizer(Cell):
             raise ValueError("'order_params' should hold the Parameters of the groups, all and only those")
         return {parameter: settings[parameter] for parameter in ordered}
 
+    def _is_built_in(self) -> bool:
+        return type(self).construct is Optimizer.construct
+
     def __setattr__(self, name: str, value: Any) -> None:
-        is_built_in = type(self).construct is Optimizer.construct
-        if is_built_in and name in ("weight_decay", "decay_flags", "reciprocal_scale"):
+        if self._is_built_in() and name in ("weight_decay", "decay_flags", "reciprocal_scale"):
             raise AttributeError(
                 f"'{name}' is fixed when {type(self).__name__} is made. For a weight decay that changes, give it a "
                 "Cell of the step as 'weight_decay'"
@@ -144,6 +155,10 @@ class Optimizer(Cell):
             weight_decay=decays if self.is_group else decays[0],
             decay_flags=tuple(decay != 0 for decay in self._decays),
             reciprocal_scale=1 / self.loss_scale,
+            need_scale=self.loss_scale != 1,
+            exec_weight_decay=any(decay != 0 for decay in self._decays),
+            dynamic_weight_decay=any(isinstance(decay, Cell) for decay in self._decays),
+            params=tuple(self.parameters),
         )
 
     def get_weight_decay(self) -> Any:
@@ -226,8 +241,25 @@ class Optimizer(Cell):
         return values
 
     def _from_mindspore_state(self, values: Named) -> Named:
-        """The reverse. Values that aren't MindSpore's stay as they are."""
+        """The reverse, for a checkpoint of any origin. The optimizer's values may stand under a prefix."""
+        values, weights = dict(values), set(self.parameters)
+        marks = [own.name for own in self._params.values() if own._kept_for is None and own not in weights]
+        for prefix in {
+            key.removesuffix(name) for key in values for name in marks if f".{key}".endswith(f".{name}")
+        }:
+            own = {
+                key.removeprefix(prefix): values.pop(key) for key in list(values) if key.startswith(prefix)
+            }
+            self._complete(own)
+            values |= {prefix + name: value for name, value in own.items()}
         return values
+
+    def _complete(self, values: Named) -> None:
+        """Add the state that a checkpoint lacks but that follows from the rest, and remove what has no use here."""
+        for master in self.master_weights:
+            weight = None if master._kept_for is None else values.get(master._kept_for.name)
+            if isinstance(weight, Tensor) and master.name not in values:
+                values[master.name] = read_as(weight, float32)
 
     def _step(self) -> Tensor:
         """In `_update`, the number of this step, from 1."""
@@ -241,34 +273,32 @@ class Optimizer(Cell):
         """What updates each Parameter in this step. It may work out once what they all share."""
         return self._update
 
+    def _construct(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        depend_on((self, "frozen"), lambda: [parameter.requires_grad for parameter in self.parameters])
+        with in_master_precision(() if self._is_built_in() else self.master_weights):
+            return super()._construct(args, kwargs)
+
     def construct(self, gradients: Sequence[Tensor]) -> Any:
         if len(gradients) != len(self.parameters):
             raise ValueError(
                 f"the optimizer has {len(self.parameters)} Parameters, but got {len(gradients)} gradients"
             )
-        depend_on((self, "frozen"), lambda: [parameter.requires_grad for parameter in self.parameters])
         rates = self._rates_now()
         ops.assign_add(self.global_step, 1)
         gradients = gradients if self._decouples_decay else self._with_penalty(gradients, 1)
-        update = self._updater()
+        update, masters = self._updater(), {master._kept_for: [master] for master in self.master_weights}
         for index, gradient in enumerate(self.scale_grad(self.gradients_centralization(gradients))):
-            if self.parameters[index].requires_grad:
-                update(index, widened(gradient), rates[index])
+            if (weight := self.parameters[index]).requires_grad:
+                if is_half(weight) and weight not in masters:
+                    warnings.warn(_NO_MASTER.format(weight.name), stacklevel=1)
+                with in_master_precision(masters.get(weight, ())):
+                    update(index, widened(gradient), rates[index])
         return True
 
 
 def updated_rows(parameter: Parameter, gradient: Tensor) -> Tensor | None:
     """The mask of the rows that a sparse gradient holds, or None for a dense gradient."""
     return (gradient != 0).any(1, True) if isinstance(parameter, SparseTable) else None
-
-
-def state_for(parameter: Parameter, prefix: str, shape: Sequence[int], fill: float = 0.0) -> Parameter:
-    """Something that an optimizer keeps about a Parameter. It is never in half precision."""
-    values = initializer(fill, tuple(shape), float64 if parameter.dtype is float64 else float32)
-    name = f"{prefix}.{parameter.name}"
-    state = Parameter(values, name, False, parameter.layerwise_parallel, parameter.parallel_optimizer)
-    state._kept_for = parameter
-    return state
 
 
 def _as_rate(rate: Any, name: str) -> Rate:

@@ -185,10 +185,13 @@ class TrainOneStepCell(Cell):
         loss, pullback = linearize(lambda: self.network(*inputs), (), self.weights)
         return loss, pullback(map_leaves(lambda _: sens, loss))[1]
 
+    def _update(self, gradients: Sequence[Tensor]) -> None:
+        self.optimizer(gradients)
+
     def construct(self, *inputs: Any) -> Any:
         loss, gradients = self._loss_and_gradients(inputs, self.sens)
         gradients = self.grad_reducer(gradients)
-        self.optimizer(gradients)
+        self._update(gradients)
         if self.return_grad:
             return loss, {weight.name: each for weight, each in zip(self.weights, gradients, strict=True)}
         return loss

@@ -15,6 +15,7 @@ from ...ops.function._operands import widened
 from .._bounds import number
 from ..cell import Cell
 from ..optim import Optimizer
+from ..optim._state import in_master_precision
 from .cell_wrapper import TrainOneStepCell
 
 __all__ = ["DynamicLossScaleUpdateCell", "FixedLossScaleUpdateCell", "TrainOneStepWithLossScaleCell"]
@@ -110,8 +111,12 @@ class TrainOneStepWithLossScaleCell(TrainOneStepCell):
         gradients = self.grad_reducer(tuple(widened(gradient) / scale for gradient in gradients))
         used = [each for each, weight in zip(gradients, self.weights, strict=True) if weight.requires_grad]
         overflow = self.get_overflow_status(None, used)
-        with _undone_if(self.process_loss_scale(overflow), self.optimizer):
-            self.optimizer(gradients)
+        skips = self.process_loss_scale(overflow)
+        with (
+            in_master_precision(getattr(self.optimizer, "master_weights", ())),
+            _undone_if(skips, self.optimizer),
+        ):
+            self._update(gradients)
         return loss, overflow, self.scale_sense.value()
 
 

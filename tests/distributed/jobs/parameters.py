@@ -183,4 +183,18 @@ def check_wrong_device_num_is_refused():
         nn.Dense(6, 2)(X)
 
 
+def check_gradients_are_not_rounded_between_ranks_or_micro_batches():
+    """Each part of the sum, and the whole, needs more digits than bfloat16 has."""
+    x = np.ones((4 * RANKS, 64), np.float32)
+    x[0::2] = 256
+    for dtype, strategy in [(autopar.bfloat16, "zero1"), (autopar.float32, "zero3")]:
+        set_mode(full_batch=True, strategy=strategy, grad_accumulation_step=2)
+        net = nn.Dense(64, 32, "zeros", has_bias=False, dtype=dtype).to_float(autopar.bfloat16)
+        loss = nn.WithLossCell(net, lambda y, _: y.astype(autopar.float32).sum())
+        step = nn.TrainOneStepCell(loss, nn.SGD(net.trainable_params(), 1.0))
+        step(x, x)
+        (master,) = step.optimizer.master_weights or [net.weight]
+        assert (master.asnumpy() == -257 * 2 * RANKS).all()
+
+
 run_checks(globals())

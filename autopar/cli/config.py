@@ -14,7 +14,7 @@ from msgspec import Meta
 from msgspec.structs import replace
 
 from ..engine.planner.search.presets import STRATEGY_NAMES
-from ..engine.sharding.cluster import load_cluster, parse_bytes
+from ..engine.sharding.cluster import Device, load_cluster, parse_bytes
 from ..engine.util.toml import SettingsError, convert, find_config, read_toml
 from .launch.launcher import MAX_RANKS
 
@@ -24,7 +24,7 @@ FIELD = re.compile(r"\{(\w[\w .-]*)\}")
 
 _CHOICES = {
     "model.family": ("gpt", "llama"),
-    "model.dtype": ("float32", "bfloat16", "float16"),
+    "model.dtype": ("auto", "float32", "bfloat16", "float16"),
     "data.format": ("auto", "text", "jsonl"),
     "train.decay": ("linear", "cosine", "none"),
     "parallel.gradient_compression": ("none", "bfloat16"),
@@ -61,7 +61,7 @@ class Model(msgspec.Struct, frozen=True):
     kv_heads: SizeOrDefault = 0
     mlp_width: SizeOrDefault = 0
     tie_embeddings: bool = False
-    dtype: str = "float32"
+    dtype: str = "auto"
 
 
 class Lora(msgspec.Struct, frozen=True):
@@ -151,6 +151,17 @@ def load_job(path: Path, changes: Sequence[str] = ()) -> JobConfig:
 def load_without_devices(path: Path) -> JobConfig:
     """A run's job without [parallel], whose cluster file may be gone by now."""
     return _checked(read_toml(path) | {"parallel": {}}, str(path), path.parent)
+
+
+def with_dtype(job: JobConfig, dtype: str) -> JobConfig:
+    """The job with `dtype` in place of "auto"."""
+    return replace(job, model=replace(job.model, dtype=dtype)) if job.model.dtype == "auto" else job
+
+
+def best_dtype(device: Device) -> str:
+    """What "auto" stands for: bfloat16 on a GPU that has matmuls of it."""
+    has_it = device.kernels == "gpu" and device.matmul_gflops and device.matmul_gflops.bfloat16
+    return "bfloat16" if has_it else "float32"
 
 
 def as_toml(job: JobConfig) -> str:

@@ -33,7 +33,7 @@ def config_of(model: GPT | Llama) -> dict[str, Any]:
             "n_inner": block.expand.out_channels,
             "layer_norm_epsilon": model.norm.epsilon,
             "resid_pdrop": block.dropout.p,
-            "attn_pdrop": block.attention.dropout.p,
+            "attn_pdrop": block.attention.dropout,
             "embd_pdrop": model.dropout.p,
         }
     return shared | {

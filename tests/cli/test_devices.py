@@ -14,6 +14,7 @@ SMALL = Path(__file__).parent / "fixtures/job-v1.toml"
 SHORT = [
     "--set",
     "train.steps=4",
+    "model.dtype=float32",
     "checkpoint.every=2",
     "checkpoint.keep=0",
     "data.held_out=0.002",
@@ -45,7 +46,7 @@ def test_pytorch_gives_the_cpus_losses(on_cpu, tmp_path, changes):
 
 def test_a_compiled_job_with_dropout_gives_the_cpus_losses(tmp_path):
     for kind in ("cpu", "inductor"):
-        flags = ["--out", tmp_path / kind, "--verify", "--set", "sample.length=0"]
+        flags = ["--out", tmp_path / kind, "--verify", "--set", "sample.length=0", "model.dtype=float32"]
         autopar("train", SMALL, *flags, env=ENVIRONMENTS[kind])
     np.testing.assert_allclose(losses_of(tmp_path / "inductor"), losses_of(tmp_path / "cpu"), atol=1e-4)
 

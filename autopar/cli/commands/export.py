@@ -18,9 +18,14 @@ from ..training.run_folder import RunFolder
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
-    parser.usage = "%(prog)s DIR OUT"
+    parser.usage = "%(prog)s DIR OUT [--dtype DTYPE]"
     parser.add_argument("run", type=Path, metavar="DIR", help="a folder of `autopar train`")
     parser.add_argument("out", type=Path, metavar="OUT", help="a new or empty folder")
+    parser.add_argument(
+        "--dtype",
+        choices=("float32", "bfloat16", "float16"),
+        help="default: the run's model.dtype. float32 keeps the master weights of a 16-bit run",
+    )
 
 
 def _write_json(file: Path, table: dict[str, Any]) -> None:
@@ -48,7 +53,7 @@ def execute(arguments: argparse.Namespace) -> int:
     run, out = RunFolder(arguments.run), arguments.out.resolve()
     if out.exists() and (not out.is_dir() or any(out.iterdir())):
         raise CommandError(f"{arguments.out} exists, and nothing is overwritten. Give a new or empty folder.")
-    job, model, step = trained_model(run)
+    job, model, step = trained_model(run, arguments.dtype)
     out.parent.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory(prefix=f".{out.name}.", dir=out.parent) as scratch:
         folder = Path(scratch, "model")

@@ -13,9 +13,10 @@ from ...engine.planner.pipeline.plan import Plan
 from ...engine.planner.pipeline.stage_search import StageDoesNotFit
 from ...engine.report.comparison import scaling
 from ...engine.report.html import page
+from ...engine.sharding.cluster import Cluster, load_cluster
 from ...engine.util.formatting import table
 from ...engine.util.gc import collector_paused
-from ..config import JobConfig
+from ..config import JobConfig, best_dtype, with_dtype
 from ..errors import CommandError
 from ..launch.launcher import rank_count
 from ..training.build import build, description_of, use_devices
@@ -65,7 +66,8 @@ def _check_page(file: Path, sources: list[Path]) -> None:
 
 def _plans(job: JobConfig, counts: list[int]) -> list[parallel.Plan]:
     """A plan for each count: the minimum-memory one where none fits. Raises DoesNotFit if none fits at any count."""
-    _, _, step = build(job, description_of(job))
+    cluster = load_cluster(job.parallel.cluster) if job.parallel.cluster else Cluster()
+    _, _, step = build(with_dtype(job, best_dtype(cluster.device)), description_of(job))
     ids = Tensor(shape=(job.train.batch, job.model.context), dtype=int32)
     plans, failures = [], {}
     for devices in counts:

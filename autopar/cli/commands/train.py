@@ -14,7 +14,7 @@ from msgspec.structs import replace
 from ...engine.distributed.resources import memory_for
 from ...engine.util.formatting import size_text
 from ...models.pretrained import COMPANIONS, locate
-from ..config import JobConfig, as_toml, load_without_devices, require_same_training
+from ..config import JobConfig, as_toml, load_without_devices, require_same_training, with_dtype
 from ..data.batches import TextData, batch_bytes, token_bytes
 from ..data.corpus import is_json_lines, looks_like_json_lines
 from ..data.tokenizer import Bytes, Subwords
@@ -126,7 +126,8 @@ def _to_resume(job: JobConfig, folder: RunFolder) -> tuple[JobConfig, int]:
     job = _pinned(
         replace(job, model=replace(job.model, revision=job.model.revision or earlier.model.revision))
     )
-    require_same_training(job, earlier, folder.path)
+    job = with_dtype(job, earlier.model.dtype)
+    require_same_training(job, with_dtype(earlier, job.model.dtype), folder.path)
     require_same_data(job, folder)
     require_same_weights(job, folder)
     return job, done

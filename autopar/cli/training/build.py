@@ -1,7 +1,9 @@
 """The model builder: from a job's config to its model and training step, which `plan` only compiles."""
 
 import math
+from collections.abc import Sequence
 from pathlib import Path
+from typing import Any
 
 from ... import context, nn, ops
 from ...common import dtype
@@ -41,19 +43,28 @@ class WarmUpAndDecay(nn.Cell):
 
 
 class ClippedStep(nn.TrainOneStepCell):
-    def __init__(self, loss: nn.Cell, optimizer: nn.Optimizer, clip_norm: float) -> None:
-        super().__init__(loss, optimizer)
-        self.clip_norm = clip_norm
+    """A step whose gradients have a joint norm of at most `clip_norm`, if that isn't 0."""
 
-    def construct(self, *inputs: Tensor) -> Tensor:
-        loss, gradients = self._loss_and_gradients(inputs, self.sens)
-        gradients = self.grad_reducer(gradients)
+    clip_norm = 0.0
+
+    def _update(self, gradients: Sequence[Tensor]) -> None:
         self.optimizer(ops.clip_by_global_norm(gradients, self.clip_norm) if self.clip_norm else gradients)
-        return loss
+
+
+class ScaledStep(nn.TrainOneStepWithLossScaleCell, ClippedStep):
+    """The step for float16, with dynamic loss scaling. It clips the gradients once they are unscaled."""
+
+    def __init__(self, loss: nn.Cell, optimizer: nn.Optimizer) -> None:
+        super().__init__(loss, optimizer, nn.DynamicLossScaleUpdateCell(2**16, 2, 2000))  # as PyTorch's
+
+
+def _dtype_of(model: Model) -> dtype.Type:
+    """A job that has no device yet is built as on a CPU."""
+    return float32 if model.dtype == "auto" else getattr(dtype, model.dtype)
 
 
 def _new_model(sizes: Model) -> GPT | Llama:
-    shared = {
+    shared: dict[str, Any] = {
         "vocabulary": sizes.vocabulary,
         "context": sizes.context,
         "layers": sizes.layers,
@@ -61,7 +72,7 @@ def _new_model(sizes: Model) -> GPT | Llama:
         "heads": sizes.heads,
         "mlp_width": sizes.mlp_width,
         "tie_embeddings": sizes.tie_embeddings,
-        "dtype": getattr(dtype, sizes.dtype),
+        "dtype": _dtype_of(sizes),
     }
     if sizes.family == "llama":
         return Llama(**shared, kv_heads=sizes.kv_heads)
@@ -87,7 +98,7 @@ def model_of(job: JobConfig, description: Path | None = None) -> GPT | Llama:
     chosen, lora = job.model, job.lora
     if not chosen.pretrained:
         return _new_model(chosen)
-    precision = getattr(dtype, chosen.dtype)
+    precision = _dtype_of(chosen)
     if description:
         loaded = described_in(description, precision, chosen.dropout)
     else:
@@ -118,7 +129,9 @@ def build(job: JobConfig, description: Path | None = None) -> tuple[GPT | Llama,
         {"params": [weight for weight in weights if weight.ndim == 1], "weight_decay": 0.0},
     ]
     optimizer = nn.AdamW(groups, WarmUpAndDecay(job.train), beta2=0.99)
-    return model, loss, ClippedStep(loss, optimizer, job.train.clip_norm).set_train()
+    step = (ScaledStep if job.model.dtype == "float16" else ClippedStep)(loss, optimizer)
+    step.clip_norm = job.train.clip_norm
+    return model, loss, step.set_train()
 
 
 def use_devices(parallel: Parallel, devices: int, accumulate: int = 1) -> None:

@@ -1,13 +1,16 @@
 """A run's checkpoints, in FOLDER/checkpoints/step-N: all that it takes to resume exactly.
 
-The schedule follows from the optimizer's step count, and the position in the data from N.
+The schedule follows from the optimizer's step count, and the position in the data from N. A 16-bit weight follows
+from its float32 master, so that is saved in its place, and under its name.
 """
 
 import re
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from pathlib import Path
+from typing import Any
 
 from ...common.parameter import Parameter
+from ...common.stored import read_as
 from ...common.tensor import Tensor
 from ...train._random_state import random_state, restore_random_state
 from ...train._storage import files, saving
@@ -34,9 +37,23 @@ def newest(run: Path) -> tuple[int, Path] | None:
 class Checkpointer:
     """Saves and restores a run's checkpoints. Every rank has one, and makes the same calls."""
 
-    def __init__(self, run: Path, parameters: Iterable[Parameter], keep: int) -> None:
-        """`keep` is the number of newest checkpoints to keep, or 0 for all."""
-        self._run, self._parameters, self._keep = run, _named(list(parameters)), keep
+    def __init__(
+        self,
+        run: Path,
+        parameters: Iterable[Parameter],
+        keep: int,
+        masters: Iterable[Parameter] = (),
+        optional: Collection[str] = (),
+    ) -> None:
+        """`keep` is the number of newest checkpoints to keep, or 0 for all. One may lack the `optional` names."""
+        self._run, self._keep, self._optional = run, keep, optional
+        self._parameters = _named(list(parameters))
+        self._rounded: dict[str, Parameter] = {}
+        for master in masters:
+            weight = master._kept_for
+            assert weight is not None
+            self._rounded[weight.name] = weight
+            self._parameters[weight.name] = self._parameters.pop(master.name)
         self._team = saving.participants_for("looked through the run's checkpoints", {})
         self.step = 0
         """The last step that was saved or restored."""
@@ -57,14 +74,15 @@ class Checkpointer:
         return self.step
 
     def _load(self, path: Path) -> None:
-        saved = saving.load(path)
+        saved: dict[str, Any] = {name: self._parameters[name].value() for name in self._optional}
+        saved |= saving.load(path)
         for name, own in self._parameters.items():
             if not isinstance(value := saved.get(name), Tensor) or value.shape != own.shape:
                 raise ValueError(
                     f"{path} is of another model or optimizer: it has no '{name}' of shape {own.shape}"
                 )
-        for name, parameter in self._parameters.items():
-            parameter.set_data(saved[name])
+        for name, parameter in (*self._parameters.items(), *self._rounded.items()):
+            parameter.set_data(read_as(saved[name], parameter.dtype))
         restore_random_state([], saved)
 
     def save(self, step: int) -> None:

@@ -1,5 +1,8 @@
 """Loading a run's trained model, for `generate` and `export`."""
 
+from msgspec.structs import replace
+
+from ...common.stored import read_as
 from ...models import GPT, Llama
 from ...train.serialization import load_checkpoint
 from ..config import JobConfig, load_without_devices
@@ -10,11 +13,15 @@ from .inputs import require_same_weights
 from .run_folder import RunFolder
 
 
-def trained_model(folder: RunFolder) -> tuple[JobConfig, GPT | Llama, int]:
-    """The run's job, its model as the newest checkpoint has it, and that checkpoint's step."""
+def trained_model(folder: RunFolder, dtype: str | None = None) -> tuple[JobConfig, GPT | Llama, int]:
+    """The run's job, its model as the newest checkpoint has it, and that checkpoint's step.
+
+    `dtype` replaces the run's `model.dtype`.
+    """
     if not folder.config.exists():
         raise CommandError(f"{folder.path} is no folder of `autopar train`: it has no {folder.config.name}")
     job = load_without_devices(folder.config)
+    job = replace(job, model=replace(job.model, dtype=dtype or job.model.dtype))
     if not (saved := newest(folder.path)):
         again = f"--resume {folder.path}" if folder.tokens.exists() else folder.config
         raise CommandError(f"the run in {folder.path} has no checkpoint. `autopar train {again}` trains it.")
@@ -31,5 +38,5 @@ def trained_model(folder: RunFolder) -> tuple[JobConfig, GPT | Llama, int]:
             raise CommandError(
                 f"{checkpoint} isn't of the run's model: it has no {parameter.name} of shape {parameter.shape}"
             )
-        parameter.set_data(weights[parameter.name])
+        parameter.set_data(read_as(weights[parameter.name], parameter.dtype))
     return job, model, step

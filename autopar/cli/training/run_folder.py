@@ -27,6 +27,8 @@ class Metrics(msgspec.Struct, omit_defaults=True):
     step_seconds: float
     eval_loss: float | msgspec.UnsetType | None = msgspec.UNSET
     eval_loss_before: float | msgspec.UnsetType | None = msgspec.UNSET
+    skipped: bool = False
+    """Whether float16 overflowed, so that the step only lowered the loss scale."""
 
 
 class RunFolder:

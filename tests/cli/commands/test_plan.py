@@ -77,6 +77,15 @@ def test_when_nothing_fits_the_command_fails(capsys):
     assert not out and f"{2**30} bytes" in err and "embedding_table" in err
 
 
+@pytest.mark.parametrize(
+    ("cluster", "dtype"), [("a100-80gb", "bfloat16"), ("v100-32gb", "float32"), ("cpu-host", "float32")]
+)
+def test_auto_is_bfloat16_on_a_gpu_that_has_it(capsys, cluster, dtype):
+    out, _ = plan(capsys, "gpt-tiny", "--set", "model.layers=1", "--devices", 1, "--cluster", cluster)
+    assert f" {dtype}[" in next(line for line in out.splitlines() if line.startswith("head.weight"))
+    assert ("master_weight" in out) == (dtype == "bfloat16")
+
+
 def test_another_cluster_gives_another_time(capsys, tmp_path):
     (tmp_path / "slow.toml").write_text('version = 1\n[device]\ngflops = 1\nmemory = "1TiB"')
     fast, slow = (

@@ -9,7 +9,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from autopar import load_checkpoint
+from autopar import load_checkpoint, save_checkpoint
 from autopar.cli import main
 from autopar.cli.training.checkpointer import Checkpointer, CheckpointError, newest, saved_steps
 from tests.cli.helpers import autopar, finish, start, wait_until
@@ -56,6 +56,7 @@ def test_on_other_ranks_a_run_goes_on_to_rounding(undisturbed, killed):
     np.testing.assert_allclose(losses_of(killed), losses_of(undisturbed), rtol=1e-5)
     got, expected = state_of(killed), state_of(undisturbed)
     assert got.keys() == expected.keys()
+    assert 'dtype = "auto"' not in (undisturbed / "config.toml").read_text()
     assert [got[name] == expected[name] for name in ("global_step", "random_key")] == [True, True]
     assert sorted(path.name for path in (killed / "checkpoints").iterdir()) == ["step-6", "step-7"]
 
@@ -66,6 +67,44 @@ def test_a_run_that_release_0_1_wrote_goes_on(tmp_path):
     autopar("train", "--resume", run, "--set", "train.steps=3")
     assert losses_of(run)[:2] == before and state_of(run)["global_step"] == 3
     assert (run / "inputs.json").read_text() == SMALL.with_name("inputs-v1.json").read_text()
+
+
+def half_precision_run(tmp_path, dtype):
+    """A run of release 0.1, whose checkpoint has 16-bit weights and no loss scale."""
+    shutil.copytree(SMALL.with_name("run-v0"), tmp_path / "run-v0")  # for its text
+    return shutil.copytree(SMALL.with_name(f"run-v0-{dtype}"), tmp_path / "run")
+
+
+def test_an_old_bfloat16_run_goes_on_with_master_weights_and_in_its_own_dtype(tmp_path):
+    run = half_precision_run(tmp_path, "bfloat16")
+    before = state_of(run)
+    autopar("train", "--resume", run, "--set", "train.steps=3", "model.dtype=auto")
+    after = state_of(run)
+    assert after.keys() == before.keys() and 'dtype = "bfloat16"' in (run / "config.toml").read_text()
+    old, new = before["norm.gamma"], after["norm.gamma"]
+    assert (old.dtype.name, new.dtype.name) == ("bfloat16", "float32")
+    # The last step's rate is less than half of bfloat16's last place at 1.
+    assert abs(new - old).min() > 0 and abs(new - old).max() < 0.002
+    for name, flags, dtype in [("half", [], old.dtype), ("whole", ["--dtype", "float32"], new.dtype)]:
+        assert main(["export", str(run), str(tmp_path / name), *flags]) == 0
+        exported = load_checkpoint(tmp_path / name / "model.safetensors")["transformer.ln_f.weight"]
+        np.testing.assert_array_equal(exported.asnumpy(), new.astype(dtype), strict=True)
+
+
+def test_an_old_float16_run_skips_its_overflows_and_resumes_exactly(tmp_path):
+    run = half_precision_run(tmp_path, "float16")
+    checkpoint = run / "checkpoints/step-2"
+    save_checkpoint(load_checkpoint(checkpoint), checkpoint, append_dict={"scale_sense": 2.0**21})
+    autopar("train", "--resume", run, "--set", "train.steps=9", "checkpoint.every=1", "checkpoint.keep=0")
+    skipped = [line.count("skipped") for line in (run / "metrics.jsonl").read_text().splitlines()]
+    losses, state = losses_of(run), state_of(run)
+    assert skipped[2] and not skipped[-1]
+    assert (state["global_step"], state["scale_sense"]) == (9 - sum(skipped), 2 ** (21 - sum(skipped)))
+    for step in range(4, 10):
+        shutil.rmtree(run / f"checkpoints/step-{step}")
+    autopar("train", "--resume", run)
+    assert losses_of(run) == losses
+    np.testing.assert_equal(state_of(run), state)
 
 
 def test_changed_data_and_damaged_tokens_are_refused(tmp_path, capsys):

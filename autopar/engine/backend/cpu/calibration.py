@@ -13,9 +13,9 @@ from ...ir.builder import Builder
 from ...ir.graph import Value
 from ...ir.primitives.collective import AllGather, AllReduce, Collective, ReduceScatter
 from ...ir.primitives.contraction import contract
-from ...ir.primitives.elementwise import cast
-from ...ir.primitives.reduction import CumulativeSum
-from ...ir.types import BFLOAT16, FLOAT32, Shape, TensorType
+from ...ir.primitives.shape import reshape
+from ...ir.primitives.windows import Fold, Window
+from ...ir.types import FLOAT32, Shape, TensorType
 from ...sharding.cluster import Cluster, Device, Link, NumPy
 from .collectives.mpi import Bound, bind_collective
 from .executable import CpuExecutable, allocate
@@ -53,7 +53,8 @@ def _polynomial(x: Value) -> Value:
 
 def _in_numpy(x: Value) -> Value:
     """Three unary ops that fall back to NumPy."""
-    return cast(cast(CumulativeSum(0)(x), BFLOAT16), FLOAT32)
+    fold = Fold(0, Window(x.type.size, 1))
+    return functools.reduce(lambda y, _: fold(reshape(y, (*y.shape, 1))), range(3), x)
 
 
 def hosts_of_job() -> list[int]:

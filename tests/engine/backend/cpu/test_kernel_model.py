@@ -18,8 +18,8 @@ from autopar.engine.backend.cpu.lowering.statements import GENERATED_FUNCTIONS
 from autopar.engine.ir.builder import Builder, trace
 from autopar.engine.ir.primitives import elementwise
 from autopar.engine.ir.primitives.contraction import contract
-from autopar.engine.ir.primitives.reduction import CumulativeSum
-from autopar.engine.ir.primitives.windows import Convolution, Window
+from autopar.engine.ir.primitives.reduction import Argsort
+from autopar.engine.ir.primitives.windows import Convolution, Fold, Window
 from autopar.engine.ir.types import BFLOAT16, FLOAT32, FLOAT64, TensorType
 from autopar.engine.planner.cost.cost_model import CostModel
 from autopar.engine.planner.memory.fit import Problem, fit
@@ -108,8 +108,13 @@ def test_the_model_loads_neither_the_lowering_nor_llvm():
     assert "kernel_model" in loaded and not re.search("llvmlite|lowering", loaded)
 
 
+def test_a_few_of_many_cost_far_less_than_a_sort():
+    few, whole = (seconds(graph_of(Argsort(1, True, count), (8, 50_000))) for count in (50, None))
+    assert 5 * few < whole
+
+
 def test_numpy_is_costed_only_on_a_device_that_uses_it():
-    graph = graph_of(CumulativeSum(0), (10**6,))
+    graph = graph_of(Fold(0, Window(10**6, 1)), (10**6, 1))
     assert seconds(graph) == pytest.approx(7e-6 + 2e6 * 2e-9, rel=0.01)
     assert seconds(graph, Device(100, 10, vector_gflops=50)) == kernel_seconds(operations=1e6, elements=2e6)
 

@@ -6,7 +6,9 @@ from types import MappingProxyType
 
 from ....ir.graph import Graph
 from ....ir.primitives.fused_scores import FusedScores
+from ....ir.primitives.reduction import ALONG_AXIS
 from ....spmd.outline import outline
+from .along_axis import along_axis_kernel
 from .attention import attention_kernel
 from .fusion import Group, fuse
 from .in_place import written_in_place
@@ -14,7 +16,7 @@ from .kernel import build_kernel
 from .micro_batches import lay_out_parts, split_at_boundaries, translate_parts
 from .program import Call, CpuProgram, KernelCall
 from .schedule import without_dead
-from .statements import PrimitiveCall
+from .statements import PrimitiveCall, is_native
 from .views import Buffer
 
 
@@ -43,8 +45,11 @@ def calls_of(groups: list[Group]) -> tuple[Call, ...]:
 
     def call(group: Group) -> Call:
         if isinstance(first := group.operations[0], PrimitiveCall):
-            is_attention = isinstance(first.primitive, FusedScores)
-            return KernelCall(*attention_kernel(first), first.attributions) if is_attention else first
+            if isinstance(first.primitive, FusedScores):
+                return KernelCall(*attention_kernel(first), first.attributions)
+            if isinstance(first.primitive, ALONG_AXIS) and is_native(first.operands[0].dtype):
+                return KernelCall(*along_axis_kernel(first), first.attributions)
+            return first
         kernel, arguments = build_kernel(group, lambda x: x.home != "arena" or consumers[x] != {group})
         return KernelCall(
             kernel, arguments, tuple(dict.fromkeys(operation.attribution for operation in group.operations))

@@ -4,7 +4,8 @@ from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import replace
 
-from .statements import Operation, Statement
+from ....ir.primitives.reduction import ALONG_AXIS
+from .statements import Operation, Statement, is_native
 from .views import Buffer, View
 
 
@@ -53,4 +54,6 @@ def _takes_copy(writers: Sequence[Operation]) -> bool:
 
 def _is_kernel(operation: Operation) -> bool:
     """Only a kernel looks up its addresses at every step, as an output's needs."""
-    return isinstance(operation, Statement)
+    if isinstance(operation, Statement):
+        return True
+    return isinstance(operation.primitive, ALONG_AXIS) and is_native(operation.operands[0].dtype)

@@ -103,8 +103,8 @@ def _transpose(dtype: np.dtype, side: int) -> LLVMSource:
             # The hardware follows too few streams to fetch the next tiles of either side.
             for row in (source + reading * j, target + writing * j):
                 (row + _TILES_AHEAD * side).prefetch()
-    with function.when(rows.at_most(columns) < side), function.loop(rows) as i, function.loop(columns) as j:
-        (target + j * writing + i).store((source + i * reading + j).load(1))
+    with function.when(rows.at_most(columns) < side), function.loop(rows) as y, function.loop(columns) as x:
+        (target + x * writing + y).store((source + y * reading + x).load(1))
     return function.finish()
 
 

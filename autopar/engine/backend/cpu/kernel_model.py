@@ -16,6 +16,7 @@ from ...ir.primitives.composite import Composite, body_graph
 from ...ir.primitives.contraction import Contract
 from ...ir.primitives.elementwise import Elementwise
 from ...ir.primitives.fused_scores import FusedAttention, FusedScores
+from ...ir.primitives.reduction import ALONG_AXIS, Argsort
 from ...ir.primitives.shape import Pad
 from ...ir.primitives.windows import Convolution
 from ...ir.types import FLOAT32, TensorType, accumulator
@@ -35,6 +36,8 @@ _LIBRARY_CALL = 300
 """The time of a call of the C library for one element, in additions."""
 _SOFTMAX = 26
 """The time of attention's softmax for one score, in additions."""
+_SCAN, _SORT = 30, 400
+"""The time to add an element to a cumulative sum or make it a sort key, and to sort a key, in additions."""
 _WEIGHT_REORDERING = 3
 """The time that a convolution takes to reorder its weight, or that one's gradient, in reads of it."""
 
@@ -124,7 +127,7 @@ class CpuKernelModel:
 
 
 def runs_in_numpy(primitive: Primitive) -> bool:
-    return not isinstance(primitive, (*FUSIBLE, *MATMULS))
+    return not isinstance(primitive, (*FUSIBLE, *MATMULS, *ALONG_AXIS))
 
 
 @cached_per_graph
@@ -159,6 +162,10 @@ def _arithmetic(primitive: Primitive, operands: tuple[TensorType, ...]) -> Arith
             _arithmetic(each.primitive, each.input_types) for each in body_graph(primitive, operands).nodes
         ]
         return Arithmetic(sum(each.matmul_flops for each in body), sum(each.vector_flops for each in body))
+    if isinstance(primitive, ALONG_AXIS):
+        # The top k sorts about four keys for each that it gives.
+        keys = min(operands[0].size, 4 * primitive.infer(*operands).size) * isinstance(primitive, Argsort)
+        return Arithmetic(vector_flops=_SCAN * operands[0].size + _SORT * keys * _width(operands[0]))
     count: float = primitive.flops(*operands)
     if isinstance(primitive, MATMULS):
         return Arithmetic(matmul_flops=count * _width(primitive.infer(*operands)))

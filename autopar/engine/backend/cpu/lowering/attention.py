@@ -60,7 +60,7 @@ def attend(translator: Translator, node: Node, operands: list[View]) -> Sequence
     """Translate a node that `has_kernel`. Its results lie in memory as their consumers want them."""
     primitive = node.primitive
     assert isinstance(primitive, FusedAttention)
-    orders = list(map(translator.wanted_order, node.outputs))
+    orders = [_wanted_order(translator, value) for value in node.outputs]
     if not isinstance(primitive, FusedScores):
         body = body_graph(primitive, node.input_types)
         fused = _fused_node(body)
@@ -86,6 +86,12 @@ def attend(translator: Translator, node: Node, operands: list[View]) -> Sequence
         PrimitiveCall(primitive, tuple(targets), tuple(operands), translator.attribution)
     )
     return [translator.converted(sums, x.dtype) for sums, x in zip(targets, node.outputs, strict=True)]
+
+
+def _wanted_order(translator: Translator, result: Value) -> Sequence[int]:
+    """The order of a consumer that transposes the result. The backward pass reads it too, but in any order."""
+    orders = (each.order for each in translator.consumers[result] if isinstance(each, Transpose))
+    return next(orders, range(result.ndim))
 
 
 def _is_sum(primitive: FusedScores, axes: Axes) -> bool:

@@ -257,8 +257,7 @@ def _load(
                 f". Both '{prefixes[0]}' and '{prefixes[1]}' have values for them: choose with specify_prefix"
             )
         warnings.warn(f"these Parameters were not loaded {source}: {listed}", stacklevel=3)
-    for optimizer in optimizers:
-        used |= optimizer._as_mindspore_state(dict.fromkeys(used, optimizer.global_step)).keys()
+    used |= set(renamed.values()) - values.keys()  # what an optimizer has taken in another form
     return missing, [key for key in stored if renamed[key] not in used]
 
 

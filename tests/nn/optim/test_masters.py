@@ -87,8 +87,7 @@ def test_mindspores_state_loads_whole(name):
     )
     own = {key.partition("/")[2]: value for key, value in saved.items() if key.startswith(f"{name}/")}
     optimizer = with_weights(AS_MINDSPORES[name])
-    missing, unused = autopar.load_param_into_net(optimizer, own)
-    assert not missing and (not unused or name in ("plain", "lars"))
+    assert autopar.load_param_into_net(optimizer, own) == ([], [])
     if name == "lars":
         assert optimizer.opt.momentum.item() == pytest.approx(0.8)
         return

@@ -37,7 +37,9 @@ from .tensor import Tensor
 
 __all__ = ["jit", "ms_function"]
 
+_ONLY_TENSORS = frozenset({Tensor})
 _op_by_op = ContextVar("op_by_op", default=False)
+_chosen = context._general.chosen  # read directly, at every call
 
 
 class Programs(dict[Hashable, CompiledFunction]):
@@ -75,7 +77,7 @@ class Compilable:
         return options if self._takes_rows else options._replace(full_batch=True)
 
     def _asks_for_graph(self) -> bool:
-        return self._always_compiles() or context._general.chosen.get("mode") == context.GRAPH_MODE
+        return self._always_compiles() or _chosen.get("mode") == context.GRAPH_MODE
 
     def _traced(self, *args: Any, **kwargs: Any) -> Any:
         current_scope().asks_for_graph = self._asks_for_graph
@@ -105,7 +107,7 @@ class Compilable:
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         if current_builder() is not None:
             return self._inline(*args, **kwargs)
-        options, is_graph_mode = self._call_options(), context._general["mode"] == context.GRAPH_MODE
+        options, is_graph_mode = self._call_options(), _chosen.get("mode") != context.PYNATIVE_MODE
         try:
             if (
                 options.tensors_are_global
@@ -120,7 +122,7 @@ class Compilable:
 
     def _call_compiled(self, args: Sequence[Any], kwargs: dict[str, Any], options: Options) -> Any:
         compiled, arguments = self._compiled(), _as_tensors(args, kwargs)
-        if context._general["precompile_only"]:
+        if _chosen.get("precompile_only"):
             compiled.compile(_as_whole(arguments, options), options)
             return None
         if compiled.needs_data and not options.tensors_are_global:
@@ -198,7 +200,7 @@ def _why_too_deep(arguments: Any) -> str:
 
 
 def _as_tensors(args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
-    if not kwargs and set(map(type, args)) == {Tensor}:
+    if not kwargs and _ONLY_TENSORS.issuperset(map(type, args)):
         return args, kwargs
     # Not copied: a program only reads its inputs.
     return map_leaves(Tensor.from_numpy, (args, kwargs), np.ndarray)

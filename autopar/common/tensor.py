@@ -14,6 +14,7 @@ import numpy as np
 
 from .. import context
 from ..engine.capture.errors import number_as_key, refusal
+from ..engine.capture.signatures import PLAIN_CLASSES
 from ..engine.capture.source import is_users_code, is_users_file
 from ..engine.capture.state import Variable, peek, read, write
 from ..engine.capture.trees import leaves, map_leaves
@@ -42,7 +43,6 @@ class Tensor(TensorMethods, Variable):
     """
 
     __array_priority__ = 100  # so that `array * tensor` comes here
-    _is_plain = True
     _strides: tuple[int, ...] | None = None
     """Of a view, and of its stand-in: its strides in its base's memory, which decide whether a reshape copies."""
 
@@ -254,6 +254,9 @@ class Tensor(TensorMethods, Variable):
 
     def _has_data(self) -> bool:
         return peek(self).data is not None and not is_tracing()
+
+
+PLAIN_CLASSES.add(Tensor)
 
 
 def from_dlpack(array: Any) -> Tensor:

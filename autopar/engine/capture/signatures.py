@@ -5,8 +5,11 @@ from typing import Any
 
 import numpy as np
 
-from .state import Variable, is_plain, peek
+from .state import Variable, peek
 from .trees import children, inputs_of, map_leaves
+
+PLAIN_CLASSES: set[type] = set()
+"""The API's classes of tensors that are neither views nor Parameters."""
 
 
 def signature(arguments: Any) -> Any:
@@ -32,8 +35,16 @@ def inputs_and_signature(
     arguments: tuple[Sequence[Any], dict[str, Any]],
 ) -> tuple[Sequence[Variable], Hashable]:
     args, kwargs = arguments
-    if not kwargs and all(map(is_plain, args)):  # The usual call needs no tree traversal.
-        return args, tuple([arg._value.type for arg in args])
+    key: list[Any] = []
+    for (
+        arg
+    ) in args:  # The usual call, of tensors that are no more than their Values, needs no tree traversal.
+        if type(arg) not in PLAIN_CLASSES or len(arg.__dict__) != 2:
+            break
+        key += arg._value.type.shape, arg._value.type.dtype
+    else:
+        if not kwargs:
+            return args, tuple(key)
     return inputs_of(arguments), signature(arguments)
 
 

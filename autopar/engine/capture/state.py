@@ -133,11 +133,6 @@ class Scope:
         _current.reset(self._token)
 
 
-def is_plain(item: Any) -> bool:
-    """Whether it is a tensor that is no more than its Value. Only a class that says so itself has such."""
-    return "_is_plain" in vars(type(item)) and len(item.__dict__) == 2
-
-
 def is_number(item: Any) -> bool:
     return item._is_number if isinstance(item, Variable) else isinstance(item, bool | int | float)
 

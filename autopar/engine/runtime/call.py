@@ -110,10 +110,11 @@ def _feed(
     index = region_index(placement.mine) if arrival is None and placement.is_split else None
 
     def feed(tensor: Variable) -> DeviceArray:
-        data = peek(tensor).data
-        if isinstance(data, Shard) and data.backend is backend:
-            return data.array[index] if index else data.array
-        array = data if isinstance(data, np.ndarray) else _given(tensor)
+        array = tensor._value.data
+        if not isinstance(array, np.ndarray):
+            if isinstance(array, Shard) and array.backend is backend:
+                return array.array[index] if index else array.array
+            array = _given(tensor)
         return backend.from_host(array[index] if index else array)
 
     return feed

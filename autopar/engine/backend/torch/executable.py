@@ -1,6 +1,7 @@
 """An outlined step as calls of compiled regions, ready to run."""
 
 import contextlib
+import functools
 from collections.abc import Iterator, Sequence
 from typing import Any
 
@@ -18,6 +19,7 @@ from .device import TorchDevice
 from .dtypes import stored_number, torch_dtype
 from .index_errors import IndexChecks
 from .loader import FAULT, Call, Loader
+from .replay import replay_for
 from .segments import with_computed_outputs
 
 
@@ -42,7 +44,11 @@ class TorchExecutable(Executable):
         self._has_channels, self._has_run = bool(channels), False
         self._fault = self._full(IndexChecks.FAULT, 0) if self._checks else None
         """It outlasts a step, so that the steps queued behind a bad index update no state either."""
-        self._communicates = bool(channels) or any(x.collectives for own in self._parts.values() for x in own)
+        self._has_checked = False
+        """Whether an index has been checked since the fault was last sent to the host."""
+        calls = [call for own in self._parts.values() for call in own]
+        self._communicates = bool(channels) or any(call.collectives for call in calls)
+        self._replay = replay_for(device, calls, (*outline.inputs, *self._results))
         self._tensors: dict[Value, torch.Tensor] = {}
         self._saved: dict[int, list[torch.Tensor]] = {}
         """The activations of each micro-batch that awaits its backward part."""
@@ -58,8 +64,21 @@ class TorchExecutable(Executable):
         profiled, self._profiled_step = self._profiled_step, contextlib.nullcontext()
         if self._has_channels:
             self._device.is_first_step, self._has_run = not self._has_run, True
+        for index, (value, tensor) in enumerate(zip(self._outline.inputs, inputs, strict=True)):
+            if tensor.shape != value.shape or tensor.dtype != torch_dtype(value.dtype):
+                raise ValueError(f"input {index} is {tensor.dtype}{list(tensor.shape)}, not {value.type}")
+        step = functools.partial(super().run, state=state, actions=actions)
         with self._device.running(), profiled:
-            return super().run(inputs, state, actions)
+            self._device.faults.raise_any()
+            if self._replay and self._timings is None:
+                outputs = self._replay.run(step, inputs, (*actions, *map(torch.Tensor.data_ptr, state)))
+                self._has_checked = bool(self._checks)
+            else:
+                outputs = step(inputs)
+            self._report_fault()
+            if self._timings is not None:
+                self._device.synchronize()
+            return outputs
 
     @contextlib.contextmanager
     def timed(self) -> Iterator[list[Timing]]:
@@ -72,13 +91,10 @@ class TorchExecutable(Executable):
             yield timings
 
     def _begin(self, inputs: Sequence[torch.Tensor], state: Sequence[torch.Tensor]) -> None:
-        device, outline, tensors = self._device, self._outline, self._tensors
-        device.faults.raise_any()
+        outline, tensors = self._outline, self._tensors
         tensors.update(zip(outline.state, state, strict=True))
         state_memory = {tensor.untyped_storage().data_ptr() for tensor in state} if inputs else set()
-        for index, (value, tensor) in enumerate(zip(outline.inputs, inputs, strict=True)):
-            if tensor.shape != value.shape or tensor.dtype != torch_dtype(value.dtype):
-                raise ValueError(f"input {index} is {tensor.dtype}{list(tensor.shape)}, not {value.type}")
+        for value, tensor in zip(outline.inputs, inputs, strict=True):
             # The step would overwrite an input that lies in its state.
             if not tensor.is_contiguous() or tensor.untyped_storage().data_ptr() in state_memory:
                 tensor = tensor.clone(memory_format=torch.contiguous_format)
@@ -92,27 +108,22 @@ class TorchExecutable(Executable):
         tensors = self._tensors
         if action.part is Part.BACKWARD:
             tensors.update(zip(self._saved_values, self._saved.pop(action.micro_batch), strict=True))
-        has_checked = False
         for call in self._parts[action.part]:
-            if has_checked and call.on_host:
+            if call.on_host:
                 self._report_fault()
-                has_checked = False
             call.run(tensors)
-            has_checked |= call.has_checks
+            self._has_checked |= call.has_checks
             if self._timings is not None:
                 self._collectives_run += call.collectives
-        if has_checked:
-            self._report_fault()
         if action.part is Part.FORWARD and Part.BACKWARD in self._parts:
             self._saved[action.micro_batch] = list(map(tensors.pop, self._saved_values))
 
     def _report_fault(self) -> None:
-        assert self._fault is not None
-        self._device.faults.add(self._checks, self._fault, self._communicates)
+        if self._has_checked and self._fault is not None:
+            self._has_checked = False
+            self._device.faults.add(self._checks, self._fault, self._communicates)
 
     def _outputs(self) -> list[torch.Tensor]:
-        if self._timings is not None:
-            self._device.synchronize()
         return [self._tensors[value] for value in self._results]
 
     def _end(self) -> None:

@@ -1,6 +1,8 @@
 """Compiling an FX graph with Inductor, without Dynamo or autograd. Its private entry points are used only here."""
 
+import functools
 import inspect
+import os
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -13,9 +15,12 @@ from torch._inductor.custom_graph_pass import CustomGraphPass, get_hash_for_file
 from torch._subclasses import FakeTensorMode
 from torch.fx.experimental.symbolic_shapes import ShapeEnv
 
+from ...distributed.launch import LAUNCH
 from ...ir.types import TensorType
+from ...util import disk_cache
 from .collectives import c10d
 from .dtypes import aten, torch_dtype
+from .inductor_cache import evict
 
 _SETTINGS = {
     # Every 16-bit result is rounded, fused or not, as on the CPU back end.
@@ -88,6 +93,7 @@ def compile_graph(
     context.output_strides = reported  # which a hit in the cache of traced graphs fills
 
     def compile_and_report(*arguments: Any, **keywords: Any) -> Any:
+        _bound_cache()
         code = compile_fx_inner(*arguments, **keywords)
         reported[:] = context.output_strides or ()
         return code
@@ -99,6 +105,14 @@ def compile_graph(
     except SkipFrame as error:  # such as for bfloat16 on a GPU that lacks it
         raise TypeError(f"PyTorch can't compile this step for {device}: {error}. Try float16.") from None
     return compiled, reported
+
+
+@functools.cache
+def _bound_cache() -> None:
+    """Once in a process that adds to the cache, unless the user has given Inductor a folder of their own."""
+    folder = disk_cache.directory() / "inductor"
+    if LAUNCH.local_rank == 0 and os.environ.get("TORCHINDUCTOR_CACHE_DIR") == str(folder):
+        evict(folder)
 
 
 def _traced_functions(module: torch.fx.GraphModule) -> dict[str, str]:

@@ -41,6 +41,7 @@ class _Code(NamedTuple):
 class Call:
     """A segment, ready to run on a table of tensors."""
 
+    region: Region
     function: Callable[[list[Any]], Sequence[Any]]
     arguments: tuple[Value, ...]
     constants: list[Any]
@@ -105,6 +106,7 @@ class Loader:
             *(host_call(node, self._device, self._channels, self._load_body) for node in host_nodes),
         ]
         return Call(
+            region,
             run,
             (*segment.state, *[FAULT] * bool(self._checks), *segment.inputs),
             constants,

@@ -12,6 +12,7 @@ from ...distributed.world import join
 from ...ir.graph import Graph, Node, Value
 from ...ir.types import Shape
 from ...spmd.schedule import Part
+from ...util.gc import collector_paused
 from ..base import Channels, Executable
 from .device import TorchDevice, compiles
 from .fx_graph import FxGraph
@@ -116,6 +117,7 @@ class Loader:
             [instance.nodes[node] for _, node in fx.collectives],
         )
 
+    @collector_paused
     def _code(self, region: Region, layouts: tuple[Strides, ...]) -> _Code:
         device, graph = self._device.torch, region.graph
         fx = FxGraph(graph, device, self._checks, region.owned)

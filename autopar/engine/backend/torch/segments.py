@@ -12,11 +12,13 @@ from ...ir.primitives.fused_scores import FusedAttention
 from ...ir.primitives.indexing import CheckIndices
 from ...ir.uses import cached_per_graph
 from ...ir.views import bases
+from ...util.gc import collector_paused
 from .boundaries import Boundaries
 from .cuts import FREE, POINTWISE, groups
 from .host_calls import runs_on_host
 
 
+@collector_paused
 def segments(graph: Graph) -> list[Graph]:
     """Graphs that share `graph`'s Values and, run in order, do what it does.
 

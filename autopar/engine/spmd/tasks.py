@@ -13,11 +13,9 @@ from ..ir.primitives.creation import Constant
 from ..ir.primitives.elementwise import Cast
 from ..ir.primitives.indexing import CheckIndices
 from ..ir.primitives.pipeline import Accumulate, Receive
-from ..ir.primitives.shape import Concat, Pad
 from ..ir.primitives.windows import Convolution
 from ..ir.tags import Phase
 from ..ir.views import VIEWS
-from ..passes.loop_phases import LIGHT
 from ..sharding.reshard import ReshardKind
 from ..sharding.spmd_graph import Compute, Reshard, ShardedValue
 from .schedule import Part
@@ -34,7 +32,7 @@ class Task:
     is_update: bool = False
     """Whether it follows the backward pass."""
     is_urgent: bool = False
-    """Whether the forward or backward pass, or a node with effects, waits for it."""
+    """Whether the forward or backward pass, or a node with effects, needs it. If not, it may be deferred."""
     is_given: bool = False
     """Whether it only casts or rearranges what its part of the step starts with, such as a weight."""
 
@@ -99,7 +97,8 @@ def _tasks(events: Sequence[Event], first_update: int, first_backward: int) -> l
         if task.is_update and earliest and not task.is_given:
             task.before.append(tasks[earliest - 1])
         if primitive := task.primitive:
-            is_work = not (task.is_update or isinstance(primitive, (*LIGHT, *VIEWS, Accumulate, Concat, Pad)))
+            # Deferring a node keeps its other operands alive, which is free only if they are scalars.
+            is_work = not task.is_update and sum(x.value.type.size > 1 for x in reads) > 1
             task.is_urgent = is_work or primitive.has_effects
         if (task.is_urgent and position < first_backward) or isinstance(primitive, CheckIndices):
             earliest = position + 1

@@ -9,7 +9,7 @@ from autopar import communication, context, nn
 
 communication.init()
 context.set_auto_parallel_context(parallel_mode="auto_parallel", full_batch=True, strategy="data_parallel")
-net = nn.Dense(16, 4)
+net = nn.SequentialCell(nn.Dense(16, 4), nn.Dense(4, 1 << 15), nn.Dense(1 << 15, 4))
 step = nn.TrainOneStepCell(nn.WithLossCell(net, nn.MSELoss()), nn.SGD(net.trainable_params()))
 for _ in range(60):
     step(np.ones((8, 16), np.float32), np.ones((8, 4), np.float32))
@@ -30,6 +30,10 @@ def test_the_trace_has_every_ranks_calls_inside_their_steps(tmp_path, backend):
         assert sum(event["cat"] == "step" for event in own) == 50
         assert {event["cat"] for event in own} == {"step", "kernel", "collective"}
         assert any("script.py:10" in origin for event in own for origin in event["args"]["from"])
+        if backend != "cpu":  # which overlaps only between hosts
+            for name in ("start_all_reduce", "wait_all_reduce"):
+                found = next(event for event in own if event["name"] == name)
+                assert found["cat"] == "collective" and "script.py:10" in found["args"]["from"][0]
         for event in own:
             if event["cat"] == "step":
                 step = event

@@ -1,6 +1,7 @@
 """What the jobs share. Each job is one script of many checks, since starting ranks is what takes the time."""
 
 import contextlib
+import os
 
 import numpy as np
 
@@ -11,6 +12,12 @@ from autopar.engine.runtime.shards import state_shard
 
 init()
 RANK, RANKS = get_rank(), get_group_size()
+
+if IS_TORCH := os.environ.get("AUTOPAR_BACKEND") in ("torch", "gpu"):
+    from autopar.engine.backend.torch import program
+
+    # The buckets that large models get on NCCL, scaled to these: one for each layer, with its weight alone.
+    program._GLOO = program._NCCL = program._NCCL._replace(least_bytes=1, alone_bytes=4096)
 
 
 def set_mode(parallel_mode="auto_parallel", mode=context.GRAPH_MODE, **settings):

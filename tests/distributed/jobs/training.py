@@ -1,29 +1,29 @@
 """Training gives the one-rank numbers, under plans of each kind that the search finds unaided."""
 
 import numpy as np
-from harness import RANKS, alone, close, held, is_sharded, noise, run_checks, set_mode, trainer
+from harness import IS_TORCH, RANKS, alone, close, held, is_sharded, noise, run_checks, set_mode, trainer
 
 from autopar import nn
 from autopar.common.api import compile_only
 
 
-def mlp(inputs, width, outputs):
-    layers = [nn.Dense(inputs, width), nn.GELU(), nn.Dropout(p=0.25), nn.Dense(width, outputs)]
+def mlp(inputs, width, outputs, dropout):
+    layers = [nn.Dense(inputs, width), nn.GELU(), nn.Dropout(p=dropout), nn.Dense(width, outputs)]
     return nn.SequentialCell(layers)
 
 
-def train(batch, inputs, width, outputs):
-    network = mlp(inputs, width, outputs)
+def train(batch, inputs, width, outputs, dropout):
+    network = mlp(inputs, width, outputs, dropout)
     step = trainer(network, nn.SGD, 0.5)
     x, y = noise(batch, inputs), noise(batch, outputs, seed=1)
     losses = [float(step(x, y)) for _ in range(3)]
     return step, network, losses, tuple(weight.asnumpy() for weight in network.trainable_params())
 
 
-def trains_as_one_rank(*sizes, **settings):
-    _, _, *expected = alone(train, *sizes)
+def trains_as_one_rank(*sizes, dropout=0.25, **settings):
+    _, _, *expected = alone(train, *sizes, dropout)
     set_mode(full_batch=True, **settings)
-    step, network, *got = train(*sizes)
+    step, network, *got = train(*sizes, dropout)
     close(got, tuple(expected))
     return step, network
 
@@ -43,6 +43,17 @@ def check_small_model_splits_its_batch():
 def check_hand_made_data_parallel_plan():
     _, network = trains_as_one_rank(5, 100, 411, 30, strategy="data_parallel")
     assert not any(map(is_sharded, network.trainable_params()))
+
+
+def check_collectives_that_overlap():
+    """With uneven shards. The CPU back end overlaps only between hosts."""
+    sizes = 4 * RANKS, 50, 31, 2
+    for settings in [{"strategy": "zero2"}, {"strategy": "zero3", "grad_accumulation_step": 2}]:
+        step, _ = trains_as_one_rank(*sizes, dropout=0.0, **settings)
+        if IS_TORCH:
+            parts = step._compiled().latest.program.outline.parts.values()
+            names = {node.primitive.name for part in parts for node in part.nodes}
+            assert {"start_reduce_scatter", "start_all_gather"} <= names, names
 
 
 def check_train_evaluate_train():

@@ -9,12 +9,14 @@ import pytest
 
 from autopar import Tensor, context, nn, ops
 from autopar.common.api import compile_only
+from autopar.engine.backend.base import backend_for
 from autopar.engine.ir.builder import evaluate
 from autopar.engine.ir.check import check
 from autopar.engine.ir.primitives.collective import AllGather, AllToAll, Collective, Start, Wait
 from autopar.engine.ir.primitives.contraction import Contract
 from autopar.engine.ir.types import BFLOAT16
 from autopar.engine.ir.views import bases
+from autopar.engine.options import DeviceChoice
 from autopar.engine.spmd.buckets import partition_in_buckets
 from autopar.engine.spmd.outline import outline
 from autopar.engine.spmd.overlap import Transport
@@ -165,6 +167,12 @@ def test_buckets_in_flight_stay_within_the_spare_memory(strategy):
         peaks.append(max(itertools.accumulate(changes, initial=0)))
         assert peaks[-1] <= counted <= spare_bytes
     assert peaks[0] < peaks[2] < peaks[-1]
+
+
+def test_pytorchs_program_counts_its_buckets():
+    backend, plan = backend_for(DeviceChoice("torch")), compiled("data_parallel").stage_plan
+    plain, overlapping = (backend.lower(plan, 0, 0, spare_bytes).memory_bytes for spare_bytes in (0, 9000))
+    assert plain + 4 * LAYER_SIZE <= overlapping <= plain + 9000
 
 
 @pytest.mark.parametrize("settings", [{}, {"pipeline_stages": 2}], ids=["micro-batches", "pipeline"])

@@ -351,8 +351,12 @@ def test_planning_outlasts_the_timeout():
         init()
         context.set_auto_parallel_context(timeout=1.5)
         compute.__code__ = compute.__code__.replace(co_filename=autopar.engine.planner.__file__)
+        def wait_for_compiler(seconds): time.sleep(seconds)
+        inductor = os.path.join(autopar.engine.__path__[0], "backend", "torch", "inductor.py")
+        wait_for_compiler.__code__ = wait_for_compiler.__code__.replace(co_filename=inductor)
         time.sleep(5)
         compute(3 * RANK)
+        wait_for_compiler(3 * RANK)
         ops.all_reduce(ops.ones(1))
     """
     run_ranks(2, START + textwrap.dedent(script))

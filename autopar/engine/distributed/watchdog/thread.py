@@ -42,11 +42,14 @@ _TERMINATING = tuple(
         "engine/backend/cpu/lowering",
         "engine/backend/cpu/codegen",
         "engine/backend/torch/fx_graph",
-        "engine/backend/torch/inductor",
+        "engine/backend/torch/regions",
+        "engine/backend/torch/segments",
         "train/_storage",
     )
 )
 """Path prefixes of code that terminates: planning, compiling, saving, loading. Tracing and steps run user loops."""
+_COMPILING = str(_PACKAGE / "engine/backend/torch/inductor")
+"""Code that terminates although this process may be idle: it waits for compilers, its own or another rank's."""
 
 _TIMED_OUT = """{culprits} kept the others waiting for more than the timeout of {seconds:g} s:
 {ranks}
@@ -130,7 +133,7 @@ class Watchdog:
                 self._ask()
 
     def _observe(self, wait: PendingWait | None, elapsed: float, computes: bool) -> Status:
-        location, will_end = _location_of(self._watched)
+        location, will_end = _location_of(self._watched, computes)
         seconds = self._status.seconds
         if wait:
             whom = (
@@ -147,7 +150,7 @@ class Watchdog:
         description = (
             f"{'computing' if computes else 'idle'}{location} ({self._processes[self._everyone.rank]})"
         )
-        return Status(seconds if computes and will_end else seconds + elapsed, description)
+        return Status(seconds if will_end else seconds + elapsed, description)
 
     def _is_leader(self) -> bool:
         """Whether this rank queries and judges for all. The lowest waiting rank does, since it gets a head start."""
@@ -220,13 +223,13 @@ def _work_of_others() -> float:
     return time.process_time() - time.thread_time()
 
 
-def _location_of(thread: int) -> tuple[str, bool]:
+def _location_of(thread: int, computes: bool) -> tuple[str, bool]:
     """The user's line that a thread is at, and whether the code that it has called there is sure to terminate."""
     will_end = False
     if top := sys._current_frames().get(thread):
         for frame, line in traceback.walk_stack(top):
             file = frame.f_code.co_filename
-            will_end |= file.startswith(_TERMINATING)
+            will_end |= file.startswith(_COMPILING) or (computes and file.startswith(_TERMINATING))
             if not is_library_file(file) and not file.startswith(_INSTALLED + _GENERATED):
                 return f" at {file}:{line}", will_end
     return "", will_end

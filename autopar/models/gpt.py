@@ -46,7 +46,8 @@ class CausalAttention(nn.Cell):
             dropout = self.dropout if self.training else 0.0
             mixed = ops.scaled_dot_product_attention(query, key, value, dropout_p=dropout, is_causal=True)
         else:
-            mixed = ops.scaled_dot_product_attention(query, *cache.extended(self, key, value), cache.visible)
+            key, value = cache.extended(self, key, value)
+            mixed = ops.scaled_dot_product_attention(query, key, value, cache.visible)
         return self.output(mixed.swapaxes(1, 2).reshape(x.shape))
 
 

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 import autopar
-from autopar import Parameter, Tensor, context, nn, ops, parallel
+from autopar import Parameter, Tensor, context, models, nn, ops, parallel
 from autopar.common.api import _cell_graph_executor, compile_only
 from autopar.common.initializer import initializer
 from autopar.engine.plan_file import format as plan_file
@@ -123,6 +123,33 @@ def test_version_1_keeps_the_ops_that_fusion_renumbers(tmp_path):
     before, after = (json.loads(path.read_text()) for path in (old, new))
     assert (before["version"], after["version"]) == (1, 2) and after["parameters"] == before["parameters"]
     assert attention_plan(2048, strategy_ckpt_load_file=new)[1] == matmuls
+
+
+@pytest.mark.parametrize("family", ["gpt", "llama"])
+def test_a_bundled_models_plan_from_before_the_attention_primitive(family, tmp_path):
+    """The files hold Megatron's split. Llama's Cell had another name, and GPT wrote its attention out."""
+    old, new = FIXTURE.with_name(f"plan-v2-{family}.json"), tmp_path / "plan.json"
+    context.set_auto_parallel_context(
+        parallel_mode="auto_parallel",
+        device_num=2,
+        full_batch=True,
+        strategy_ckpt_load_file=old,
+        strategy_ckpt_save_file=new,
+    )
+    model = {"gpt": models.GPT, "llama": models.Llama}[family](
+        vocabulary=16, context=64, layers=1, width=32, heads=2
+    )
+    parallel.plan(training(model, nn.SGD), Tensor(shape=(4, 64), dtype=autopar.int32), blank(4, 64, 16))
+    before, after = (json.loads(path.read_text()) for path in (old, new))
+    assert after["parameters"] == before["parameters"]
+    matmuls = [
+        [op for name, op in file["ops"].items() if name.endswith("MatMul")] for file in (before, after)
+    ]
+    assert matmuls[0] == matmuls[1] and len(matmuls[0]) > 6
+    assert next(op for name, op in after["ops"].items() if name.endswith("attention"))["slices"][0][:2] == [
+        1,
+        2,
+    ]
 
 
 def test_the_newest_version_is_always_written(tmp_path):

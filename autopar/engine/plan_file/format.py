@@ -24,7 +24,7 @@ from ..planner.pipeline.stage_assignment import is_everywhere
 from ..sharding.sharding import Mesh, Sharding
 from ..util.atomic_write import write_atomically
 from ..util.toml import SettingsError, convert
-from .op_calls import OpCall, can_be_constrained, numbered, op_calls, operand_slices, with_constraints
+from .op_calls import OpCall, Slices, can_be_constrained, numbered, op_calls, operand_slices, with_constraints
 
 FORMAT = "autopar plan"
 VERSION = 2
@@ -158,20 +158,14 @@ class PlanFile:
         for index, entry in entries.items():
             if entry.stages == stages and not shardings[index]:
                 shardings[index], owner_stages[index] = entry.sharding(), entry.stage
-        ops = (
-            contents.ops
-            if contents.version == VERSION
-            else _ops_from_version_1(contents.ops, graph, captured)
-        )
-        constrained = {
-            call: saved.slices
+        ops = {_without_classes(name): entry for name, entry in contents.ops.items()} | contents.ops
+        if contents.version == 1:
+            ops = _ops_from_version_1(ops, graph, captured)
+        constrained = dict(
+            found
             for call in op_calls(graph)
-            if (saved := ops.get(call.name))
-            and saved.shapes == tuple(value.shape for value in call.operands)
-            and not call.is_constrained
-            and not _is_attention(call)
-        }
-        constrained |= _attention_constraints(graph, ops)
+            if not call.is_constrained and (found := _saved_slices(call, ops))
+        )
         return phased(with_constraints(graph, constrained)), StateConstraints(
             tuple(shardings), stages, tuple(owner_stages) * (stages > 1)
         )
@@ -183,24 +177,32 @@ def saved_shardings(path: str | os.PathLike[str]) -> dict[str, tuple[Shape, Shar
     return {name: (saved.shape, saved.sharding()) for name, saved in parameters.items()}
 
 
-def _is_attention(call: OpCall) -> bool:
-    return any(isinstance(node.primitive, Attention) for node in call.nodes)
+def _without_classes(name: str) -> str:
+    return re.sub(r"-\w+/", "/", name)
 
 
-def _attention_constraints(graph: Graph, ops: dict[str, _Op]) -> dict[OpCall, tuple[tuple[int, ...], ...]]:
-    """The saved slices of each Attention's queries, from which those of its other operands follow.
+def _entry(name: str, ops: dict[str, _Op]) -> _Op | None:
+    """An op's entry, though a Cell's class has been renamed, or the op has replaced attention written by hand."""
+    names = name, _without_classes(name), _without_classes(name).replace("scaled_dot_product_", "")
+    return next((ops[each] for each in names if each in ops), None)
 
-    Its entry may have the name and the operands of the ops that a model once wrote out by hand.
-    """
-    found = {}
-    for call in filter(_is_attention, op_calls(graph)):
-        saved = ops.get(call.name) or ops.get(call.name.replace("scaled_dot_product_", ""))
-        queries, consumers = next(iter(call.operands.items()))
-        if saved and queries.shape in saved.shapes and not call.is_constrained:
-            found[replace(call, operands={queries: consumers})] = (
-                saved.slices[saved.shapes.index(queries.shape)],
-            )
-    return found
+
+def _saved_slices(call: OpCall, ops: dict[str, _Op]) -> tuple[OpCall, Sequence[Slices]] | None:
+    """The call, with the operands that the file constrains, and their slices."""
+    if not (saved := _entry(call.name, ops)):
+        return None
+    shapes = tuple(value.shape for value in call.operands)
+    if any(
+        isinstance(node.primitive, Attention) for node in call.nodes
+    ):  # The rest follows from the queries.
+        call, shapes = replace(call, operands=dict([next(iter(call.operands.items()))])), shapes[:1]
+    elif shapes == saved.shapes:
+        return call, saved.slices
+    elif not len({*shapes}) == len(shapes) == len(saved.shapes):  # or else they may just be in another order
+        return None
+    if not {*shapes} <= {*saved.shapes}:
+        return None
+    return call, [saved.slices[saved.shapes.index(shape)] for shape in shapes]
 
 
 def _ops_from_version_1(ops: dict[str, _Op], graph: Graph, captured: Graph) -> dict[str, _Op]:
@@ -211,7 +213,7 @@ def _ops_from_version_1(ops: dict[str, _Op], graph: Graph, captured: Graph) -> d
     fused = {node.tags.call for node in graph.nodes if isinstance(node.primitive, FusedAttention)}
     if not fused:
         return ops
-    unfused = {call.tags.call: ops.get(call.name) for call in op_calls(canonicalize(captured))}
+    unfused = {call.tags.call: _entry(call.name, ops) for call in op_calls(canonicalize(captured))}
     return {
         call.name: saved
         for call in op_calls(graph)

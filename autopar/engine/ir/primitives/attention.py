@@ -38,9 +38,8 @@ class Attention(FusedAttention):
         optional = {"band": self.band != Band() and tuple(self.band), "terms": " ".join(self.roles)}
         return {"scale": self.scale} | {name: value for name, value in optional.items() if value}
 
-    def infer(
-        self, q: TensorType, k: TensorType, v: TensorType, *terms: TensorType
-    ) -> tuple[TensorType, ...]:
+    def infer(self, *operands: TensorType) -> tuple[TensorType, ...]:
+        q, k, v, *terms = operands
         if not (is_float(q.dtype) and q.dtype == k.dtype == v.dtype):
             raise TypeError(
                 f"queries, keys and values should be floats of one dtype, but are {q}, {k} and {v}"

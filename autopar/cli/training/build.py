@@ -1,7 +1,8 @@
 """The model builder: from a job's config to its model and training step, which `plan` only compiles."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -50,12 +51,24 @@ class ClippedStep(nn.TrainOneStepCell):
     def _update(self, gradients: Sequence[Tensor]) -> None:
         self.optimizer(ops.clip_by_global_norm(gradients, self.clip_norm) if self.clip_norm else gradients)
 
+    @contextmanager
+    def without_skips(self) -> Iterator[None]:
+        """Inside the block a step makes its update, so that there is one to verify."""
+        yield
+
 
 class ScaledStep(nn.TrainOneStepWithLossScaleCell, ClippedStep):
     """The step for float16, with dynamic loss scaling. It clips the gradients once they are unscaled."""
 
     def __init__(self, loss: nn.Cell, optimizer: nn.Optimizer) -> None:
         super().__init__(loss, optimizer, nn.DynamicLossScaleUpdateCell(2**16, 2, 2000))  # as PyTorch's
+
+    @contextmanager
+    def without_skips(self) -> Iterator[None]:
+        scale = float(self.scale_sense)
+        self.scale_sense.set_data(min(scale, 2.0**8))
+        yield
+        self.scale_sense.set_data(scale)
 
 
 def _dtype_of(model: Model) -> dtype.Type:

@@ -107,7 +107,8 @@ def train(job: JobConfig, folder: RunFolder, device: str, verifies: bool) -> Non
         raise CommandError(f"The job can't be planned: {error}") from None
     write(folder.plan, f"{plan}\n")  # its first paragraph is the summary
     if verifies:
-        checked = parallel.verify(take_step, *data.training_batch(done + 1))
+        with take_step.without_skips():
+            checked = parallel.verify(take_step, *data.training_batch(done + 1))
         write(folder.verified, f"{checked}\n")
         if not checked:
             raise CommandError("The sharded step differs from one rank's, so nothing was trained.")

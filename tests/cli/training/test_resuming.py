@@ -95,7 +95,16 @@ def test_an_old_float16_run_skips_its_overflows_and_resumes_exactly(tmp_path):
     run = half_precision_run(tmp_path, "float16")
     checkpoint = run / "checkpoints/step-2"
     save_checkpoint(load_checkpoint(checkpoint), checkpoint, append_dict={"scale_sense": 2.0**21})
-    autopar("train", "--resume", run, "--set", "train.steps=9", "checkpoint.every=1", "checkpoint.keep=0")
+    autopar(
+        "train",
+        "--resume",
+        run,
+        "--verify",
+        "--set",
+        "train.steps=9",
+        "checkpoint.every=1",
+        "checkpoint.keep=0",
+    )
     skipped = [line.count("skipped") for line in (run / "metrics.jsonl").read_text().splitlines()]
     losses, state = losses_of(run), state_of(run)
     assert skipped[2] and not skipped[-1]

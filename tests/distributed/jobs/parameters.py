@@ -190,7 +190,7 @@ def check_gradients_are_not_rounded_between_ranks_or_micro_batches():
     for dtype, strategy in [(autopar.bfloat16, "zero1"), (autopar.float32, "zero3")]:
         set_mode(full_batch=True, strategy=strategy, grad_accumulation_step=2)
         net = nn.Dense(64, 32, "zeros", has_bias=False, dtype=dtype).to_float(autopar.bfloat16)
-        loss = nn.WithLossCell(net, lambda y, _: y.astype(autopar.float32).sum())
+        loss = nn.WithLossCell(net, lambda y, _: ops.l2_loss(y.astype(autopar.float32) + 1))
         step = nn.TrainOneStepCell(loss, nn.SGD(net.trainable_params(), 1.0))
         step(x, x)
         (master,) = step.optimizer.master_weights or [net.weight]

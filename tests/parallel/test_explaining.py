@@ -65,7 +65,13 @@ def test_parameters_are_the_models_and_the_rest_is_the_optimizers():
     found = plan_of(net, 2, *[Tensor(shape=(8, 4), dtype=autopar.float32)] * 2).to_dict(baselines=False)
     assert set(found["parameters"]) == set(net.parameters_dict())
     moments = {f"moment{k}.{weight.name}" for weight in net.trainable_params() for k in (1, 2)}
-    assert set(found["optimizer_state"]) == {*moments, "global_step", "learning_rate"}
+    assert set(found["optimizer_state"]) == {
+        *moments,
+        "global_step",
+        "learning_rate",
+        "beta1_power",
+        "beta2_power",
+    }
 
 
 def test_the_listed_collectives_add_up():

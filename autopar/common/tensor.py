@@ -25,7 +25,7 @@ from ..engine.ir.primitives.elementwise import cast
 from ..engine.ir.primitives.shape import concat, reshape
 from ..engine.ir.provenance import marked_shape
 from ..engine.ir.types import FLOAT32, FLOAT64, Region, TensorType, is_float
-from ..engine.runtime import dlpack
+from ..engine.runtime import dlpack, fingerprints
 from .dtype import Type, as_numpy, float32, pytype_to_dtype
 from .tensor_methods import TensorMethods
 
@@ -127,6 +127,7 @@ class Tensor(TensorMethods, Variable):
             return read_only(array)
         if isinstance(value.data, np.ndarray):
             value.data = array  # the same elements, which may have been a broadcast
+        fingerprints.note_shared(array)
         return array
 
     def copy(self) -> Tensor:

@@ -18,6 +18,7 @@ from ..engine.ir.graph import Source, Value
 from ..engine.ir.primitives.elementwise import bitwise_and, select
 from ..engine.ir.primitives.shape import broadcast, full, pad, reshape, slice_axis, transpose
 from ..engine.ir.types import BOOL, Shape, TensorType
+from ..engine.runtime.fingerprints import note_shared
 from .dtype import Type, pytype_to_dtype
 from .tensor import Tensor, is_updated_in_place, read_only, wrap
 
@@ -131,6 +132,7 @@ class View(Tensor):
             self._source = None  # the base may have been given other memory
             value = read(self)
         array = np.require(value.read(), requirements=("C", "W"))
+        note_shared(array)
         is_copy = isinstance(whole.data, np.ndarray) and not np.may_share_memory(array, whole.data)
         return read_only(array) if (is_copy and array.size) or is_updated_in_place(whole) else array
 

@@ -12,6 +12,7 @@ from ..ir.graph import Value, constant
 from ..ir.types import BFLOAT16
 from ..options import DeviceChoice
 from ..sharding.sharding import Mesh, Sharding
+from .fingerprints import note_shared
 from .placements import Placement
 from .shards import Shard, place, state_shard
 
@@ -44,6 +45,7 @@ def exported(value: Value) -> Any:
     array = shard.array if shard else value.read()
     if not array.flags.writeable or min(array.strides, default=0) < 0:  # which not every consumer can take
         array = array.copy()
+    note_shared(array)
     # NumPy's DLPack lacks bfloat16.
     return _torch().exported_from_host(array) if value.dtype == BFLOAT16 else array
 

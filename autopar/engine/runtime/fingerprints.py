@@ -1,6 +1,8 @@
 """Fingerprints: short hashes of tensors and graphs, for ranks to compare."""
 
 import re
+import sys
+import weakref
 import zlib
 
 import numpy as np
@@ -16,6 +18,9 @@ _LINE_WORDS = 512
 _WEIGHTS = np.random.default_rng(0).integers(2**64, size=_LINE_WORDS, dtype=np.uint64) | np.uint64(1)
 _SMALL_BYTES = 16 << 10
 
+_unshared: dict[int, tuple[int, weakref.ref[np.ndarray]]] = {}
+"""The checksums of the input arrays that nothing can write to, by their ids."""
+
 
 def checksum(array: np.ndarray) -> int:
     """A hash of the array's bytes, at the speed of memory: the CRC of a weighted sum of each 4 KiB line."""
@@ -29,10 +34,28 @@ def checksum(array: np.ndarray) -> int:
 
 def of_input(value: Value) -> int:
     """A hash of an input that all ranks must have alike. A graph's result on a device is known by its call, unread."""
+    if isinstance(value.data, np.ndarray):
+        return _of_array(value)
     data = value.data
     if isinstance(data, Shard) and value.is_global and data.is_on_device and not data.mutable:
         return data.fingerprint
-    return checksum(data) if isinstance(data, np.ndarray) else of_value(value)
+    return of_value(value)
+
+
+def _of_array(value: Value) -> int:
+    """The checksum of a value's array. It is kept if nothing else refers to the array's memory, until `note_shared`."""
+    if known := _unshared.get(key := id(value.data)):
+        return known[0]
+    is_sole_reference = sys.getrefcount(value.data) == 2  # the value's, and the argument
+    found = checksum(array := value.read())
+    if is_sole_reference and array.flags.owndata and array.nbytes > _SMALL_BYTES:
+        _unshared[key] = found, weakref.ref(array, lambda _: _unshared.pop(key, None))
+    return found
+
+
+def note_shared(array: np.ndarray) -> None:
+    """Declare that the user's code gets this array, and may write to it."""
+    _unshared.pop(id(array if array.base is None else array.base), None)
 
 
 def of_value(value: Value) -> int:

@@ -13,6 +13,7 @@ import numpy as np
 from ....ir.types import INT32
 from .emitter import Index, LLVMFunction, LLVMSource
 from .pointers import Pointer
+from .transposes import transposed
 from .vectors import Vector
 
 _COPIED_TOGETHER = 16
@@ -125,7 +126,7 @@ def pack_by_transposing(packing: Packing, width: int, lanes: int) -> LLVMSource:
         target = packer.panels + first // width * packer.panel_size + first % width
         for word, left in packer.each_vector(lanes):
             square = [packing.along(column + word * packing.terms, lanes, left) for column in columns]
-            for j, row in enumerate(_transposed(square)):
+            for j, row in enumerate(transposed(square)):
                 (target + (word + j) * width).store(row)
     return packer.function.finish()
 
@@ -139,14 +140,3 @@ def pack_rows(packing: Packing, lanes: int) -> LLVMSource:
         for word, left in packer.each_vector(lanes):
             (target + word).store(packing.along(source + word * packing.terms, lanes, left))
     return packer.function.finish()
-
-
-def _transposed(rows: list[Vector]) -> list[Vector]:
-    """In-register transpose: interleaves the upper rows with the lower, once for each bit of a row's number."""
-    size, half = len(rows), len(rows) // 2
-    halves = [
-        [lane + side for lane in range(start, start + half) for side in (0, size)] for start in (0, half)
-    ]
-    for _ in range(size.bit_length() - 1):
-        rows = [rows[row].shuffled(lanes, rows[row + half]) for row in range(half) for lanes in halves]
-    return rows

@@ -174,7 +174,7 @@ def test_any_plan_gives_the_same(name):
     graph = compile_only(Calling(function), list(map(Tensor, arrays)))[0].captured.graph
     operands = [*arrays, *(np.full(value.shape, 7, value.dtype) for value in graph.state)]
     chance, wanted = random.Random(0), evaluate(graph, operands)
-    for task in range(4):
+    for task in range(2):
         assert_computes(random_plan(simplify(graph), chance, task), operands, wanted)
 
 

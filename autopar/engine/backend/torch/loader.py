@@ -131,7 +131,10 @@ class Loader:
             strides = dict(enumerate(layouts, len(graph.state) + bool(self._checks)))
             compiled = compile_graph(fx.module, fx.argument_types, device, strides)
             code = _with_contiguous(region, _Code(fx, *compiled))
-        return code._replace(run=join().watched(sorted(set().union(*groups)), code.run)) if groups else code
+        run: Callable[..., Any] = (
+            join().watched(sorted(set().union(*groups)), code.run) if groups else code.run
+        )
+        return code._replace(run=run)
 
     def _load_body(self, body: Graph) -> Executable:
         if (key := structure(body)) not in self._bodies:

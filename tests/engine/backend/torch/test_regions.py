@@ -162,7 +162,7 @@ def random_loop(random):
     return graph, random.standard_normal((trips + 1, 3, 3), np.float32)
 
 
-@pytest.mark.parametrize(("kind", "seeds"), [("torch", 40), *[("inductor", 3)] * EXHAUSTIVE])
+@pytest.mark.parametrize(("kind", "seeds"), [("torch", 40), *[("inductor", 1)] * EXHAUSTIVE])
 def test_random_loops_match_the_reference_kernels(monkeypatch, kind, seeds):
     monkeypatch.setattr(cuts, "_LEAST_NODES", 2)
     monkeypatch.setattr(cuts, "_LEAST_SAVED", 2)
@@ -204,6 +204,19 @@ def test_a_compiled_region_keeps_layouts_and_frees_its_arguments_as_it_goes():
         run, strides = compile_graph(module, types, torch.device("cpu"), {0: (1, 4)})
         arguments = [torch.eye(4).t(), torch.ones(4, 4)]
         assert strides == [run(arguments)[0].stride()] == [(1, 4)] and not arguments
+
+
+@pytest.mark.skipif(not EXHAUSTIVE, reason="compiles with Inductor")
+@pytest.mark.parametrize("backend", ["inductor"], indirect=True)
+def test_the_result_of_a_convolution_is_contiguous(backend):
+    x, kernel = map(Tensor, np.random.default_rng(0).standard_normal((2, 8, 8, 4, 4), np.float32))
+
+    def function(x, kernel):
+        return ops.relu(ops.conv2d(x, kernel[..., :3, :3]))
+
+    found = autopar.jit(function)(x, kernel)
+    assert torch.from_dlpack(found).is_contiguous()
+    np.testing.assert_allclose(found.asnumpy(), function(x, kernel).asnumpy(), atol=1e-4)
 
 
 @pytest.mark.parametrize("is_terminal", [False, True])

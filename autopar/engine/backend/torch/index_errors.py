@@ -27,7 +27,8 @@ class IndexChecks(dict[CheckIndices, int]):
         least, most = aten.amin(indices), aten.amax(indices)
         is_low = least < check.allowed.start
         fails = aten.logical_and(aten.logical_or(is_low, most >= check.allowed.stop), fault[0] == 0)
-        found = aten.stack([aten.full_like(least, self[check]), aten.where(is_low, least, most)])
+        index = aten.repeat(aten.where(is_low, least, most), [2])
+        found = aten.select_scatter(index, aten.full_like(least, self[check]), 0, 0)  # a stack wouldn't fuse
         return aten.where(fails, found, fault)
 
     def unless(self, fault: Proxy, new: Proxy, old: Proxy) -> Proxy:

@@ -6,6 +6,7 @@ from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, Protocol
 
 import numpy as np
+import torch
 from torch.fx import Proxy
 
 from ...ir.factors import Combine
@@ -20,12 +21,30 @@ from ...ir.primitives.reduction import Argsort, CumulativeSum, Reduce, neutral
 from ...ir.primitives.shape import Broadcast, Concat, Pad, Reshape, Slice, Transpose
 from ...ir.primitives.windows import Convolution, Unfold
 from ...ir.types import INT64, TensorType
-from .dtypes import aten, cast, is_integral, matmul, sort_key, wide_dtype
+from . import layouts
+from .dtypes import aten, cast, is_integral, sort_key, wide_dtype
 from .elementwise import elementwise
+from .products import contraction, convolution, with_bias
+
+_LEAST_EMBEDDING_WIDTH = 32
+
+
+@torch.library.custom_op("autopar::sum_rows", mutates_args=())
+def _sum_rows(updates: torch.Tensor, indices: torch.Tensor, rows: int) -> torch.Tensor:
+    """An embedding's gradient by ATen's own kernel, which is deterministic and splits up a row that is often named.
+
+    Inductor would replace that with `index_put`, which adds a row's updates one by one. The index `rows` is dropped.
+    """
+    return aten.embedding_dense_backward(updates, indices, rows + 1, rows, False)
+
+
+_sum_rows.register_fake(lambda updates, indices, rows: updates.new_empty(rows + 1, updates.shape[1]))
 
 
 class Emitter(Protocol):
     """What rules need of the FX graph that they add to, besides their operands."""
+
+    device: torch.device
 
     def full(self, type: TensorType, number: Any) -> Proxy: ...
 
@@ -50,6 +69,8 @@ def rule(primitive: Primitive, context: Context, *operands: Proxy) -> Any:
 
 @rule.register
 def _(primitive: Elementwise, context: Context, *operands: Proxy) -> Proxy:
+    if primitive.function == "add" and (biased := with_bias(operands, context.operands)) is not None:
+        return biased
     return elementwise(primitive, operands, context.operands[-1].dtype)
 
 
@@ -106,11 +127,8 @@ def _(primitive: Pad, context: Context, x: Proxy) -> Proxy:
         return context.emit.full(context.result, 0)
     axis, rising = primitive.axis, _rising(primitive.indices)
     x = x if rising == primitive.indices else aten.flip(x, [axis])
-    if rising.step > 1:
-        zeros = context.emit.full(context.result, 0)
-        return aten.slice_scatter(zeros, x, axis, rising[0], rising[-1] + 1, rising.step)
-    later_axes = [0, 0] * (context.result.ndim - 1 - axis)
-    return aten.constant_pad_nd(x, [*later_axes, rising[0], primitive.size - 1 - rising[-1]])
+    arguments = x, axis, primitive.size, rising[0], rising[-1] + 1, rising.step
+    return x.tracer.create_proxy("call_function", layouts.pad, arguments, {})
 
 
 def _rising(indices: range) -> range:
@@ -119,9 +137,8 @@ def _rising(indices: range) -> range:
 
 @rule.register
 def _(primitive: Concat, context: Context, *parts: Proxy) -> Proxy:
-    return aten.cat(
-        [part for part, type in zip(parts, context.operands, strict=True) if type.size], primitive.axis
-    )
+    filled = [part for part, type in zip(parts, context.operands, strict=True) if type.size]
+    return parts[0].tracer.create_proxy("call_function", layouts.concat, (filled, primitive.axis), {})
 
 
 @rule.register
@@ -168,63 +185,16 @@ def _(primitive: Argsort, context: Context, x: Proxy) -> Proxy:
 
 @rule.register
 def _(primitive: Contract, context: Context, a: Proxy, b: Proxy) -> Proxy:
-    """One matmul, or a batch of them. Letters keep their operand's order, so that reshapes stay views."""
-    sizes, result = primitive.sizes(*(type.shape for type in context.operands)), primitive.result
-    if not all(sizes.values()):
+    if not all(type.size for type in context.operands):
         return context.emit.full(context.result, 0)
-    left, right = primitive.left, primitive.right
-    batch = [letter for letter in result if letter in left and letter in right]
-    if next((letter in right for letter in result if letter not in batch), False):
-        a, b, left, right = b, a, right, left  # so that the result lies in memory in its own order
-    rows = [letter for letter in left if letter not in right]
-    columns = [letter for letter in right if letter not in left]
-    summed = [letter for letter in left if letter not in result]
-
-    def matrices(x: Proxy, letters: str, *groups: list[str]) -> Proxy:
-        groups = (batch, *groups) if batch else groups
-        ordered = aten.permute(x, [letters.index(letter) for group in groups for letter in group])
-        return aten.reshape(ordered, [math.prod(sizes[letter] for letter in group) for group in groups])
-
-    pair = matrices(a, left, rows, summed), matrices(b, right, summed, columns)
-    product = matmul(aten.bmm if batch else aten.mm, pair, context.operands[0].dtype, context.result.dtype)
-    order = batch + rows + columns
-    unfolded = aten.reshape(product, [sizes[letter] for letter in order])
-    return aten.permute(unfolded, [order.index(letter) for letter in result])
+    return contraction(primitive, (*context.operands, context.result), context.emit.device, a, b)
 
 
 @rule.register
 def _(primitive: Convolution, context: Context, a: Proxy, b: Proxy) -> Proxy:
     if not all(type.size for type in context.operands):
         return context.emit.full(context.result, 0)
-    windows, inside, roles = primitive.windows, primitive.inside, (*primitive.operands, primitive.result)
-    types = dict(zip(roles, (*context.operands, context.result), strict=True))
-    groups, outs, *kernel_rest = types["kernel"].shape
-    kernel_type = context.operands[0].with_shape((groups * outs, *kernel_rest))
-
-    def merged(x: Proxy, role: str) -> Proxy:
-        """ATen's tensors have the groups and the channels on one axis."""
-        return aten.flatten(x, 0, 1) if role == "kernel" else aten.flatten(x, 1, 2)
-
-    a, b = map(merged, (a, b), roles)
-    # ATen pads both sides alike, so any more on one side is an op of its own.
-    sides = [(span.start, window.length - span.stop) for window, span in zip(windows, inside, strict=True)]
-    both = list(map(min, sides))
-    extra = [side - min(pair) for pair in reversed(sides) for side in pair]
-    geometry = [window.stride for window in windows], both, [window.dilation for window in windows]
-    if primitive.result == "image":
-        unread = [(window.length - window.span) % window.stride for window in windows]
-        result = aten.convolution(b, a, None, *geometry, True, unread, groups)
-        result = aten.constant_pad_nd(result, [-side for side in extra]) if any(extra) else result
-    else:
-        image = aten.constant_pad_nd(a, extra) if any(extra) else a
-        settings = (*geometry, False, [0] * len(windows), groups)
-        if primitive.result == "features":
-            result = aten.convolution(image, b, None, *settings)
-        else:
-            shaped = context.emit.full(kernel_type, 0)  # only its shape is read
-            result = aten.convolution_backward(b, image, shaped, None, *settings, [False, True, False])[1]
-    # cuDNN has no result wider than its operands, so such a one is rounded once.
-    return cast(aten.reshape(result, context.result.shape), context.operands[0].dtype, context.result.dtype)
+    return convolution(primitive, (*context.operands, context.result), context.emit.device, a, b)
 
 
 def _rows(context: Context, indices: Proxy, rows: int) -> tuple[Proxy, Proxy]:
@@ -270,6 +240,8 @@ def _(primitive: Scatter, context: Context, updates: Proxy, indices: Proxy) -> P
 
     def scattered(updates: Proxy) -> Proxy:
         updates = aten.reshape(updates, [picks.size, width])
+        if combine == "sum" and width >= _LEAST_EMBEDDING_WIDTH and not is_integral(wide):
+            return torch.ops.autopar.sum_rows(updates, flat, rows)
         if combine == "sum":
             return aten.index_put(table, [flat], updates, True)
         each = aten.expand(aten.reshape(flat, [-1, 1]), [picks.size, width])

@@ -9,7 +9,7 @@ import ml_dtypes
 import numpy as np
 import pytest
 
-from autopar.engine.backend.torch.rules import rule
+from autopar.engine.backend.torch.fx_graph import rule  # with every file's rules registered
 from autopar.engine.ir import primitives
 from autopar.engine.ir import random as random_numbers
 from autopar.engine.ir.builder import evaluate, trace
@@ -17,8 +17,10 @@ from autopar.engine.ir.primitive import Opaque, Primitive
 from autopar.engine.ir.primitives import elementwise as ew
 from autopar.engine.ir.primitives.collective import Collective
 from autopar.engine.ir.primitives.composite import Composite
+from autopar.engine.ir.primitives.contraction import contract
 from autopar.engine.ir.primitives.indexing import Gather, Scatter
 from autopar.engine.ir.primitives.reduction import Argsort, CumulativeSum, reduce
+from autopar.engine.ir.primitives.shape import broadcast, concat, pad, reshape, transpose
 from autopar.engine.ir.primitives.windows import Convolution, Fold, Unfold, Window
 from autopar.engine.ir.types import BFLOAT16, TensorType, is_float
 from tests.backends import EXHAUSTIVE, run_in_torch
@@ -184,6 +186,40 @@ def test_an_index_outside_the_table_picks_zeros_and_writes_nothing(dtype):
         }
 
     check(both, [table, indices], "torch")
+
+
+@pytest.mark.parametrize("dtype", FLOATS, ids=str)
+def test_the_gradient_of_an_embedding(dtype):
+    numbers = np.random.default_rng(0)
+    updates, indices = numbers.integers(-3, 4, (2, 9, 40)).astype(dtype), numbers.integers(-2, 7, (2, 9))
+    check(lambda *both: {batch: Scatter(5, batch)(*both) for batch in (0, 1)}, [updates, indices], "torch")
+
+
+def test_a_matmul_and_what_is_added_to_it():
+    shapes = [(3, 3, 2), (2, 3), (2, 3, 3), (3,), (1, 1, 3), (3, 1), (3, 3), (1, 1, 1, 3)]
+    arrays = [np.random.default_rng(0).normal(size=shape) for shape in shapes]
+
+    def sums(x, weight, heads, *terms):
+        products = [contract("abk,kn->abn", x, weight), contract("abk,kn->anb", x, weight)]
+        products += [contract("ka,kbn->abn", weight, heads), reshape(products[0], (3, 9))]
+        return {
+            (i, term.shape): product + term for i, product in enumerate(products[:3]) for term in terms
+        } | {"merged": products[3] + reshape(terms[3], (9,))}
+
+    check(sums, arrays, "torch")
+
+
+@pytest.mark.parametrize("order", list(itertools.permutations(range(3))), ids=str)
+def test_concatenating_and_padding_in_any_order_of_memory(order):
+    def joined(x):
+        x, found = transpose(x, order), {}
+        for axis, size in enumerate(x.shape):
+            found["concat", axis] = concat([broadcast(reduce("max", x, [axis]), x.shape), x], axis)
+            for step in (1, 2):
+                found["pad", axis, step] = pad(x, axis, range(1, 1 + size * step, step), 3 * size)
+        return found
+
+    check(joined, [np.arange(24.0).reshape(2, 3, 4)], "torch")
 
 
 @pytest.mark.parametrize(

@@ -18,6 +18,7 @@ from torch.fx.experimental.symbolic_shapes import ShapeEnv
 from ...distributed.launch import LAUNCH
 from ...ir.types import TensorType
 from ...util import disk_cache
+from . import stores
 from .collectives import c10d
 from .dtypes import aten, torch_dtype
 from .inductor_cache import evict
@@ -38,11 +39,14 @@ _SETTINGS = {
     "reorder_for_locality": False,
     # A result keeps the layout in which it is computed, and its readers are compiled for that.
     "keep_output_stride": False,
+    # The rule for convolutions has chosen their layouts.
+    "layout_optimization": False,
+    **stores.SETTINGS,
 }
 
 
-class _CloneWrittenState(CustomGraphPass):
-    """A pass that clones state which the graph writes, where Inductor would use its memory as if it didn't.
+class _LastPass(CustomGraphPass):
+    """Clones state which the graph writes, where Inductor would use its memory as if it didn't. Then chooses stores.
 
     Inductor removes clones as no-ops. Then a swap gives two Parameters the same value, and the all-reduce of a
     Parameter happens in place, so that the Parameter's update overwrites the sum.
@@ -64,9 +68,10 @@ class _CloneWrittenState(CustomGraphPass):
                         clone = graph.call_function(aten.clone.default, (source,))
                     clone.meta["val"] = source.meta["val"].clone()
                     call.update_arg(position, clone)
+        stores.choose_stores(graph)
 
     def uuid(self) -> bytes:
-        return get_hash_for_files((__file__,))
+        return get_hash_for_files((__file__, stores.__file__))
 
 
 def compile_graph(
@@ -81,7 +86,7 @@ def compile_graph(
     each after its last use. Compiling allocates no tensor.
     """
     settings = _SETTINGS | {
-        "post_grad_custom_post_pass": _CloneWrittenState(),
+        "post_grad_custom_post_pass": _LastPass(),
         "unsafe_marked_cacheable_functions": _traced_functions(module),
     }
     # Without a ShapeEnv, Inductor would bypass its cache.

@@ -1,11 +1,14 @@
 """Losses."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from ...common.dtype import float16, float_type, int64
 from ...common.tensor import Tensor
-from ...engine.ir.primitives.markers import StopGradient
+from ...engine.ir.graph import Value
+from ...engine.ir.primitive import Cotangents
+from ...engine.ir.primitives import elementwise
+from ...engine.ir.primitives.markers import OwnGradient, StopGradient
 from ...engine.ir.primitives.reduction import reduce
 from ...engine.ir.types import ShapeError
 from .._base import lift, op, promote
@@ -168,6 +171,14 @@ def sparse_softmax_cross_entropy_with_logits(logits: Tensor, labels: Tensor) -> 
     return cross_entropy(logits, class_numbers(logits, labels))
 
 
+def _log_total_gradient(
+    arguments: Sequence[Value], results: Sequence[Value], cotangents: Sequence[Value]
+) -> Cotangents:
+    """The softmax, computed afresh from the logits. What it shared with the forward pass would be kept in float32."""
+    (x, greatest), (log_total,), (d_out,) = arguments, results, cotangents
+    return [d_out * elementwise.exp(-log_total - (greatest - x)), None]
+
+
 def weighted_nll(
     scores: Tensor,
     target: Tensor,
@@ -190,8 +201,9 @@ def weighted_nll(
     labels = checked(where(counts, target, 0), range(x.shape[axis]))
     log_total: Tensor | float = 0.0
     if from_logits:
-        x = x - lift(StopGradient(), lift(reduce, "max", x, [axis]))
-        log_total = log(sum(exp(x), axis, True))
+        greatest = lift(StopGradient(), lift(reduce, "max", x, [axis]))
+        log_total = log(sum(exp(shifted := x - greatest), axis, True))
+        x, log_total = shifted, lift(OwnGradient(2, _log_total_gradient), x, greatest, log_total)
     # A mask and a sum rather than a gather, since these fuse with the softmax and its gradient.
     picked = sum(where(one_hot(labels, x.shape[axis], True, False, axis=axis), x, 0), axis, True)
     losses, shares = (log_total - picked).reshape(labels.shape), counts.astype(x.dtype)

@@ -7,21 +7,14 @@ import statistics
 import tempfile
 import time
 from collections import defaultdict
-from collections.abc import Sequence
 from pathlib import Path
 
 import numpy as np
 
-from . import environment, workloads
+from . import environment, on_device, workloads
 from .contenders import AUTOPAR, CONTENDERS, EAGER, JAX, PEAK, PLAIN_DDP, TWO_RANKS, compare, running
+from .tables import print_table
 from .workloads import Case
-
-
-def print_table(rows: Sequence[Sequence[str]]) -> None:
-    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-    lines = [[row[0].ljust(widths[0]), *map(str.rjust, row[1:], widths[1:])] for row in rows]
-    lines.insert(1, ["-" * widths[0], *("-" * (width - 1) + ":" for width in widths[1:])])
-    print(*(f"| {' | '.join(line)} |" for line in lines), "", sep="\n", flush=True)
 
 
 def steps(arguments: argparse.Namespace) -> None:
@@ -115,22 +108,51 @@ def growth(arguments: argparse.Namespace) -> None:
     print_table(rows)
 
 
+def on_a_device(arguments: argparse.Namespace) -> None:
+    cases = [
+        case._replace(batch=case.batch * arguments.batch, width=case.width * arguments.width)
+        for case in on_device.CASES[arguments.device]
+        if case.workload in arguments.workloads
+    ]
+    chosen = [x for x in on_device.contenders(arguments.device) if re.search(arguments.contenders, x.name)]
+    on_device.run(cases, chosen, arguments.seconds / len(chosen), not arguments.warm)
+
+
 def main() -> None:
     parts = {part.__name__: part for part in (steps, start, tiny, growth)}
     parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
-    parser.add_argument("--parts", nargs="+", choices=parts, default=list(parts))
-    parser.add_argument("--workloads", nargs="+", choices=workloads.NAMES, default=workloads.NAMES)
+    parser.add_argument(
+        "--device",
+        choices=["cpu", *on_device.CASES],
+        default="cpu",
+        help="'torch' runs the GPU's benchmark at small sizes on CPU tensors",
+    )
+    parser.add_argument(
+        "--parts", nargs="+", choices=parts, default=list(parts), help="of the CPU's benchmark"
+    )
+    parser.add_argument("--workloads", nargs="+", choices=(*workloads.NAMES, *workloads.DEVICE_NAMES))
     parser.add_argument("--contenders", default="", metavar="PATTERN", help="only those whose names match")
     parser.add_argument("--batch", type=float, default=1, help="multiplies the batch sizes")
     parser.add_argument("--width", type=float, default=1, help="multiplies the layers' widths")
     parser.add_argument("--seconds", type=float, default=15, help="how long the turns of one workload last")
-    parser.add_argument("--chart", type=Path, metavar="FILE", help="where to draw the step times")
+    parser.add_argument("--chart", type=Path, metavar="FILE", help="where to draw the CPU's step times")
     parser.add_argument("--avx2", action="store_true", help="hold every contender to AVX2")
+    parser.add_argument(
+        "--warm", action="store_true", help="let a device's contenders use their usual caches"
+    )
     arguments = parser.parse_args()
+    is_cpu = arguments.device == "cpu"
+    names = workloads.NAMES if is_cpu else workloads.DEVICE_NAMES
+    arguments.workloads = arguments.workloads or names
+    if not set(arguments.workloads) <= set(names):
+        parser.error(f"the workloads of --device {arguments.device} are {', '.join(names)}")
+    known = [each.name for each in (CONTENDERS if is_cpu else on_device.contenders(arguments.device))]
+    if not any(re.search(arguments.contenders, name) for name in known):
+        parser.error(f"--contenders matches none of: {'; '.join(known)}")
     if arguments.avx2:
         os.environ.update(environment.AVX2)
-    for name in arguments.parts:
-        parts[name](arguments)
+    for part in map(parts.__getitem__, arguments.parts) if is_cpu else [on_a_device]:
+        part(arguments)
 
 
 if __name__ == "__main__":

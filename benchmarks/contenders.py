@@ -68,6 +68,10 @@ class Report(NamedTuple):
     loss: float
     seconds: float
     peak_mib: float
+    examples: int
+    """The tokens or images of a step, if it classifies them."""
+    age: float
+    """The seconds since the framework's import began."""
 
 
 @contextmanager
@@ -79,8 +83,8 @@ def running(
     with serving(arguments, contender.ranks, contender.threads, {**contender.variables, **variables}) as ask:
 
         def steps(count: int = 1) -> Report:
-            losses, seconds, peaks = np.transpose(ask("steps", count))
-            return Report(float(losses.mean()), seconds.max(), peaks.sum())
+            losses, seconds, peaks, examples, ages = np.transpose(ask("steps", count))
+            return Report(float(losses.mean()), seconds.max(), peaks.sum(), examples[0], ages.max())
 
         yield steps
 

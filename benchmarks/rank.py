@@ -15,8 +15,10 @@ def main(case: str, described: str, folder: str) -> None:
     contender = Contender(*json.loads(described))
     if contender.device != "gpu":
         jobs.take_cores(contender.threads)
+    workload, began = workloads.load(*json.loads(case)), time.perf_counter()
     framework = importlib.import_module(f"benchmarks.with_{contender.framework}")
-    train = framework.make_step(workloads.load(*json.loads(case)), contender, Path(folder))
+    train, examples = framework.make_step(workload, contender, Path(folder)), workload.y.size
+    del workload  # whose weights would count as the contender's memory
 
     def steps(count: int) -> list[float]:
         """Reading a loss waits for its step. A GPU is left to run ahead, as in training, until the last."""
@@ -25,10 +27,9 @@ def main(case: str, described: str, folder: str) -> None:
             result = train()
             if contender.device != "gpu" or not left:
                 loss = float(result)
-        seconds = (time.perf_counter() - start) / count
-        if contender.device == "gpu":
-            return [loss, seconds, framework.peak_gpu_bytes() / 2**20]
-        return [loss, seconds, resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1024]
+        end, resident = time.perf_counter(), 1024 * resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+        peak = framework.peak_gpu_bytes() if contender.device == "gpu" else resident
+        return [loss, (end - start) / count, peak / 2**20, examples, end - began]
 
     jobs.serve(Path(folder), steps)
 

@@ -122,7 +122,7 @@ def test_every_primitive_has_a_rule():
         for kind in without
         if issubclass(kind, Collective) or not issubclass(kind, Composite | Opaque)
     }
-    decomposed, outlined, host = {"Fold"}, {"Accumulate"}, {"Send", "Receive"}
+    decomposed, outlined, host = {"Fold"}, {"Accumulate"}, {"Send", "Receive", "Start", "Wait"}
     assert left == decomposed | outlined | host and len(concrete) > 40
 
 

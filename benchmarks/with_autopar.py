@@ -80,11 +80,12 @@ class CNN(nn.Cell):
 
 
 def _bundled(workload: Workload) -> nn.Cell:
-    net = {"llama": Llama, "resnet": ResNet}[workload.name](**workload.sizes)
+    dtype = autopar.bfloat16 if workload.is_mixed else autopar.float32
+    net = {"llama": Llama, "resnet": ResNet}[workload.name](**workload.sizes, dtype=dtype)
     matrices = [each for each in net.trainable_params() if each.ndim > 1]
     for parameter, weight in zip(matrices, workload.weights, strict=True):
         parameter.set_data(Tensor(weight))
-    return net.to_float(autopar.bfloat16) if workload.is_mixed else net
+    return net
 
 
 def _cross_entropy(logits: Tensor, labels: Tensor) -> Tensor:

@@ -199,21 +199,22 @@ def weighted_nll(
         raise ShapeError(f"logits of shape {x.shape} don't fit labels of shape {target.shape}")
     counts = target != ignore_index
     labels = checked(where(counts, target, 0), range(x.shape[axis]))
+    greatest: Tensor | float = 0.0
     log_total: Tensor | float = 0.0
     if from_logits:
         greatest = lift(StopGradient(), lift(reduce, "max", x, [axis]))
-        log_total = log(sum(exp(shifted := x - greatest), axis, True))
-        x, log_total = shifted, lift(OwnGradient(2, _log_total_gradient), x, greatest, log_total)
+        log_total = log(sum(exp(x - greatest), axis, True))
+        log_total = lift(OwnGradient(2, _log_total_gradient), x, greatest, log_total)
     # A mask and a sum rather than a gather, since these fuse with the softmax and its gradient.
     picked = sum(where(one_hot(labels, x.shape[axis], True, False, axis=axis), x, 0), axis, True)
-    losses, shares = (log_total - picked).reshape(labels.shape), counts.astype(x.dtype)
+    losses, shares = (log_total - (picked - greatest)).reshape(labels.shape), counts.astype(x.dtype)
     by_class: Tensor | float = 1.0
     if weight is not None:
         by_class = per_channel("weight", weight.astype(x.dtype), x, axis)
         by_label = gather(weight.astype(x.dtype), labels, 0)
         losses, shares = losses * by_label, shares * by_label
     if fraction("label_smoothing", smoothing):
-        losses = (1 - smoothing) * losses + smoothing * mean((log_total - x) * by_class, axis)
+        losses = (1 - smoothing) * losses + smoothing * mean((log_total + greatest - x) * by_class, axis)
     return where(counts, losses, 0), sum(shares)
 
 

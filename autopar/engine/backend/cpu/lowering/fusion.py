@@ -77,9 +77,11 @@ def fuse(operations: Sequence[Operation]) -> list[Group]:
 
     edges.sort(key=lambda edge: math.floor(times[edge[1]] - times[edge[0]]))
     # Matmuls take their epilogues last, or one would take the first statements of a softmax away from the rest. The
-    # second sweep retries what the first one's merges have made possible.
-    for with_matmuls in (False, False, True):
-        for earlier, later in edges:
+    # second sweep retries what the first one's merges have made possible. Only a matmul's rounding comes before all,
+    # so that its float32 sums aren't stored.
+    roundings = [edge for edge in edges if _is_rounding(*edge)]
+    for swept, with_matmuls in ((roundings, True), (edges, False), (edges, False), (edges, True)):
+        for earlier, later in swept:
             first, second = groups[earlier], groups[later]
             if first is second or ((first.has_matmul or second.has_matmul) and not with_matmuls):
                 continue
@@ -105,6 +107,13 @@ def fuse(operations: Sequence[Operation]) -> list[Group]:
     ordered = list(nx.lexicographical_topological_sort(order, key=lambda group: group.time))
     updates = update_pass(operations)
     return hoisted(ordered, lambda group: group.before, lambda group: updates.issuperset(group.operations))
+
+
+def _is_rounding(earlier: Operation, later: Operation) -> bool:
+    if not (isinstance(earlier, Statement) and isinstance(later, Statement)):
+        return False
+    is_narrower = later.target.dtype.itemsize < earlier.target.dtype.itemsize
+    return (earlier.operation, later.operation) == ("matmul", "convert") and is_narrower
 
 
 def _shared_splits(first: Group, second: Group) -> set[int] | None:

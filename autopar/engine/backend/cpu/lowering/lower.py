@@ -17,6 +17,7 @@ from .micro_batches import lay_out_parts, split_at_boundaries, translate_parts
 from .program import Call, CpuProgram, KernelCall
 from .schedule import without_dead
 from .statements import PrimitiveCall, is_native
+from .upcasts import with_repeated_upcasts
 from .views import Buffer
 
 
@@ -24,7 +25,8 @@ def lower(graph: Graph) -> CpuProgram:
     """Lower a graph. This reads no tensor's data and generates no machine code, so the graph may be of any size."""
     parts = outline(graph)
     (operations, inputs, state, outputs), accumulators = translate_parts(parts)
-    groups = list(map(fuse, split_at_boundaries(written_in_place(without_dead(operations)))))
+    operations_by_part = split_at_boundaries(written_in_place(without_dead(operations)))
+    groups = with_repeated_upcasts(list(map(fuse, operations_by_part)))
     remaining = iter(calls_of([group for part in groups for group in part]))
     calls = {
         part: list(itertools.islice(remaining, len(own)))

@@ -16,7 +16,8 @@ from .workloads import Case
 
 CASES = {
     "gpu": [Case("llama-0.5b"), Case("llama-small"), Case("resnet-50")],
-    # The same code at sizes for a core. Compiling through C++ takes minutes for more layers.
+    # The same code at sizes for a core. Compiling through C++ takes minutes for more layers. PyTorch has no
+    # float32 result of 16-bit operands there, so autopar's weight gradients cost what float32 matmuls do.
     "torch": [
         Case("llama-0.5b", batch=1 / 4, width=1 / 4, depth=1 / 8, length=1 / 8),
         Case("llama-small", batch=1 / 4, depth=1 / 2),

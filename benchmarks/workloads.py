@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 import numpy as np
+from ml_dtypes import bfloat16
 
 MLP_WIDTHS = (1024, 4096, 4096, 1024)
 TINY_WIDTHS = (32, 32, 32, 32)
@@ -82,7 +83,6 @@ FIRST_LOSSES = {
     "gpt": (5.98642, 5.69166, 5.47421),
     "cnn": (2.52166, 2.49566, 2.44971),
     "llama": (8.07197, 6.06338, 4.26668),
-    "llama-bf16": (8.07197, 6.06338, 4.26668),
 }
 
 GIGAFLOPS = {"fc": 6.58, "mlp": 9.13, "gpt": 42.68, "cnn": 18.75, "llama": 22.15, "llama-bf16": 22.15}
@@ -134,7 +134,9 @@ def load(name: str, batch: float = 1, width: float = 1, depth: float = 1, length
         return generator.standard_normal(shape, np.float32)
 
     def matrices(*shapes: tuple[int, ...]) -> list[np.ndarray]:
-        return [normal(*shape) * np.float32(math.prod(shape[1:]) ** -0.5) for shape in shapes]
+        """For mixed precision they are bfloat16 numbers, so that everyone's master weights start equal."""
+        drawn = (normal(*shape) * np.float32(math.prod(shape[1:]) ** -0.5) for shape in shapes)
+        return [each.astype(bfloat16).astype(np.float32) if is_mixed else each for each in drawn]
 
     def wide(size: int) -> int:
         return _scaled(size, width, HEADS)

@@ -6,9 +6,10 @@ import pkgutil
 import pytest
 
 import benchmarks
-from benchmarks import planning_speed
-from benchmarks.contenders import AUTOPAR, PEAK, compare
+from benchmarks import on_device, planning_speed
+from benchmarks.contenders import AUTOPAR, EAGER, PEAK, compare, require_equal_losses
 from benchmarks.workloads import FIRST_LOSSES, Case
+from tests.backends import EXHAUSTIVE
 
 PEERS = {"jax", "matplotlib", "torch", "transformers"}
 
@@ -29,3 +30,16 @@ def test_the_contenders_take_turns():
 def test_planning_is_timed_in_every_stage():
     step, inputs, cluster, _ = planning_speed.case("fc")
     assert len(planning_speed.measure(step, inputs, cluster, 2)) == len(planning_speed.COLUMNS)
+
+
+def test_a_device_is_timed(monkeypatch, capsys):
+    monkeypatch.setenv("AUTOPAR_TORCH_COMPILE", "0")
+    case = Case("llama-small", batch=1 / 16, width=1 / 8, depth=1 / 4, length=1 / 8)
+    on_device.run([case], on_device.contenders("torch")[: 5 if EXHAUSTIVE else 2], 0, is_cold=False)
+    printed = capsys.readouterr().out  # The run has compared the losses.
+    assert "tokens/s" in printed and "times the speed of" in printed
+
+
+def test_unequal_losses_end_a_benchmark():
+    with pytest.raises(SystemExit, match="PyTorch eager starts with"):
+        require_equal_losses(Case("llama-small"), {AUTOPAR: [6.0, 5.8, 5.6], EAGER: [6.0, 6.0, 6.0]})

@@ -1,6 +1,7 @@
 """What lowering makes of a graph: how many calls, and how much memory."""
 
 import numpy as np
+import pytest
 
 import autopar
 from autopar import Tensor, nn, ops
@@ -124,3 +125,16 @@ def test_an_outer_product_is_made_in_the_order_that_its_reader_wants():
     graph = trace(lambda x, y: [transpose(contract("bi,bo->io", x, y), [1, 0])], floats((1, 30), (1, 50)))
     (call,) = lower(graph).calls
     assert call.kernel.loops == (50, 30)
+
+
+@pytest.mark.parametrize(("ranks", "smoothing"), [(1, 0.0), (1, 0.1), (2, 0.0)])
+def test_the_logits_of_a_16_bit_model_are_never_stored_in_float32(ranks, smoothing):
+    def loss(logits, labels):
+        return ops.cross_entropy(logits.astype(autopar.float32), labels, label_smoothing=smoothing)
+
+    net = nn.Dense(16, 50_000, has_bias=False, dtype=autopar.bfloat16)
+    step = nn.TrainOneStepCell(nn.WithLossCell(net, loss), nn.SGD(net.trainable_params(), 0.1))
+    if ranks > 1:
+        autopar.set_auto_parallel_context(parallel_mode="auto_parallel", device_num=ranks, full_batch=True)
+    batch = [Tensor(shape=(256, 16), dtype=autopar.bfloat16), Tensor(shape=(256,), dtype=autopar.int32)]
+    assert 2 <= compile_only(step, batch)[0].program.arena_bytes / (256 * 50_000 / ranks) < 2.5

@@ -114,10 +114,11 @@ class AttentionBody:
             total = reduce("sum", powers, [self.keys])
             # Unless the query sees no key, the total includes exp(0).
             weights = self._dropped(powers * (1 / maximum(total, 1)), terms)
-            return [self._mixed(weights, v, self.axes[2], self.of_queries), largest + log(total)]
+            return [self._mixed(weights, v, self.axes[2], self.of_queries), largest, total]
 
-        out, lse = self._fused(body, [], [self.of_queries, self.per_query])
-        return [cast(out, self.operands[0].dtype), lse]
+        out, largest, total = self._fused(body, [], [self.of_queries, self.per_query, self.per_query])
+        # Outside the kernel, the logarithm takes a vector of queries at a time.
+        return [cast(out, self.operands[0].dtype), largest + log(total)]
 
     def backward(
         self, wanted: Sequence[int], out: Value, lse: Value, d_out: Value, d_lse: Value | None = None

@@ -65,10 +65,10 @@ def attend(translator: Translator, node: Node, operands: list[View]) -> Sequence
         body = body_graph(primitive, node.input_types)
         fused = _fused_node(body)
         assert isinstance(fused.primitive, FusedScores)
-        for result, axes, order in zip(fused.outputs, fused.primitive.result_axes, orders, strict=True):
-            own = [axes.index(axis) for axis in order[:-1] if axis in axes] if WIDTH in axes else []
-            rest = [axis for axis in range(result.ndim) if axis not in own]
-            translator.consumers[result] = [Transpose((*own, *rest))]
+        for result, axes, order in zip(fused.outputs, fused.primitive.result_axes, orders, strict=False):
+            if WIDTH in axes:  # It lacks the leading axes that the node's result is broadcast along.
+                kept = [*axes[:-2], len(order) - 2, len(order) - 1]
+                translator.consumers[result] = [Transpose(tuple(kept.index(x) for x in order if x in kept))]
         return translator.graph(body, operands, translator.attribution)
 
     scores = primitive.score_count(*node.input_types)

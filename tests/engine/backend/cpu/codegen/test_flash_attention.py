@@ -270,6 +270,17 @@ def test_memory_is_linear_in_the_length():
     assert arena(8192) <= 8.1 * arena(1024)
 
 
+@pytest.mark.parametrize("shared", [1, 2])
+def test_results_are_written_in_the_order_of_their_consumers(shared):
+    def function(*rows):
+        heads = (x.reshape(2, 64, 2, -1, 8).transpose(0, 2, 3, 1, 4) for x in map(ops.tanh, rows))
+        return ops.square(ops.scaled_dot_product_attention(*heads).transpose(0, 3, 1, 2, 4).reshape(128, -1))
+
+    inputs = [np.ones((2, 64, width), np.float32) for width in (16 * shared, 16, 16)]
+    step = compiled(autopar.grad(function, (0, 1, 2)), inputs)
+    assert not [call for call in step.program.calls if "copy" in call.name]
+
+
 def test_weights_that_are_returned_are_kept():
     def function(q, k, v, kept):
         weights = ops.softmax(MASKS["where"](SCORES["divide"](q, k), kept))

@@ -1,6 +1,6 @@
 """Write a model for one device; autopar finds how to shard it and trains it over MPI."""
 
-from . import amp, common, communication, context, dataset, nn, ops, parallel, train
+from . import amp, boost, common, communication, context, dataset, nn, ops, parallel, train
 from ._namespace import leave_out_names, publish
 from .common import *
 from .common import dtype
@@ -13,6 +13,7 @@ __version__ = "0.1.0"
 publish(
     __name__,
     "amp",
+    "boost",
     "common",
     "communication",
     "context",

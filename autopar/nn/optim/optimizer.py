@@ -69,6 +69,9 @@ class Optimizer(Cell):
     decay_flags: tuple[bool, ...]
     reciprocal_scale: float
     master_weights: tuple[Parameter, ...] = ()
+    use_parallel = False
+    """The planner shards an optimizer, so a subclass updates every Parameter."""
+    _target = "CPU"
 
     def __init__(
         self,
@@ -159,7 +162,31 @@ class Optimizer(Cell):
             exec_weight_decay=any(decay != 0 for decay in self._decays),
             dynamic_weight_decay=any(isinstance(decay, Cell) for decay in self._decays),
             params=tuple(self.parameters),
+            _parameters=self.parameters,
+            optim_filter=(True,) * self.param_length,
         )
+
+    @property
+    def target(self) -> str:
+        """The device that a script asks for. An update runs where its Parameter is."""
+        return self._target
+
+    @target.setter
+    def target(self, value: str) -> None:
+        self._set_base_target(value)
+
+    def _set_base_target(self, value: str) -> None:
+        warn_of_no_effect("an optimizer's target", ", where an update runs beside its Parameter")
+        self._target = value
+
+    def _is_dynamic_lr_or_weight_decay(self) -> bool:
+        return self.dynamic_lr or any(isinstance(decay, Cell) for decay in self._decays)
+
+    def flatten_gradients(self, gradients: Sequence[Tensor]) -> Sequence[Tensor]:
+        """The gradients as they are: each is dense, and has its Parameter's shape."""
+        return gradients
+
+    _grad_sparse_indices_deduplicate = flatten_gradients
 
     def get_weight_decay(self) -> Any:
         """This step's weight decay times `loss_scale`; with groups, one for each Parameter."""
@@ -294,6 +321,11 @@ class Optimizer(Cell):
                 with in_master_precision(masters.get(weight, ())):
                     update(index, widened(gradient), rates[index])
         return True
+
+
+def opt_init_args_register(init: Callable[..., None]) -> Callable[..., None]:
+    """Decorates a subclass's `__init__`. Nothing here rebuilds an optimizer, so its arguments aren't kept."""
+    return init
 
 
 def updated_rows(parameter: Parameter, gradient: Tensor) -> Tensor | None:

@@ -1,6 +1,6 @@
 """Cells: layers, losses, optimizers and the wrappers that train them."""
 
-from .._namespace import publish
+from .._namespace import leave_out_names, publish
 from .cell import *
 from .dynamic_lr import *
 from .grad import *
@@ -13,3 +13,4 @@ from .wrap import *
 from .wrap import MicroBatchInterleaved, PipelineCell
 
 publish(__name__)
+leave_out_names(__name__, "GraphCell", "thor")

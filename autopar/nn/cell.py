@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import types
 import warnings
 from collections import OrderedDict
 from collections.abc import Callable, Iterator
@@ -16,16 +15,18 @@ from ..common.tensor import Tensor
 from ..engine.capture.convert import convert
 from ..engine.capture.trees import replacing
 from ..engine.ir.attribution import current_origin, inside_cell, marked
-from ..engine.ir.builder import current_builder, is_tracing
+from ..engine.ir.builder import is_tracing
 from ..ops._settings import at_least
-from ..ops.own_gradient import HookBackward, refuse_in_graph, with_own_gradient
+from ..ops.own_gradient import with_own_gradient
+from ._hooks import Hooks
+from ._state_dict import StateDict
 
 __all__ = ["Cell"]
 
 _RECOMPUTE_SETTINGS = ("mp_comm_recompute", "parallel_optimizer_comm_recompute", "recompute_slice_activation")
 
 
-class Cell(Compilable):
+class Cell(Compilable, Hooks, StateDict):
     """Subclass it, make Parameters and other Cells its attributes, and define `construct`.
 
     In graph mode a call from plain Python is compiled, once for each signature of its inputs. A change to
@@ -40,7 +41,7 @@ class Cell(Compilable):
     _attribute = ""
     _float_type: Type | None = None
     _recompute: tuple[bool | None, bool] = (None, False)
-    _hooks: tuple[Callable[..., Any], ...] = ()
+    _declared_inputs: Any = None
 
     def __new__(cls, *args: Any, **kwargs: Any) -> Self:
         self = super().__new__(cls)
@@ -67,7 +68,7 @@ class Cell(Compilable):
         with inside_cell(name, vars(self).get("pipeline_stage")), marked(*self._recompute):
             if self._float_type is not None:
                 args, kwargs = replacing(self._in_float_type, (args, kwargs), Tensor)
-            if self._hooks and current_builder():
+            if self._pre_hooks or self._forward_hooks or self._backward_hooks:
                 return self._construct_with_hooks(args, kwargs)
             return self._construct(args, kwargs)
 
@@ -85,20 +86,6 @@ class Cell(Compilable):
             "Parameter data type. Keep the Parameter in an outer Cell, and pass it in as an input."
         )
 
-    def _construct_with_hooks(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        refuse_in_graph("A Cell's backward hook")
-        arrived: list[Any] = []
-
-        def leaving(gradients: Any) -> Any:
-            for hook in self._hooks:
-                replaced = hook(f"{type(self).__name__}({id(self)})", arrived[-1], gradients)
-                gradients = gradients if replaced is None else replaced
-            return gradients
-
-        passed = HookBackward(leaving)(*args)
-        result = self._construct((passed,) if len(args) == 1 else passed, kwargs)
-        return HookBackward(arrived.append)(*result if isinstance(result, tuple) else [result])
-
     def _in_float_type(self, tensor: Tensor) -> Tensor:
         is_other_float = tensor.dtype in float_type and tensor.dtype is not self._float_type
         return tensor.astype(self._float_type) if is_other_float else tensor
@@ -112,6 +99,15 @@ class Cell(Compilable):
     def compile(self, *inputs: Any) -> None:
         """Compile for inputs like these, and run nothing."""
         compile_only(self, inputs)
+
+    def set_inputs(self, *inputs: Any, **kwargs: Any) -> None:
+        """Declare inputs whose shapes vary. `get_inputs` gives them back; each shape that comes is compiled."""
+        if inputs and kwargs:
+            raise ValueError("For 'set_inputs', give the inputs by position or by name, not both")
+        self._declared_inputs = inputs or kwargs
+
+    def get_inputs(self) -> Any:
+        return self._declared_inputs
 
     def __setattr__(self, name: str, value: Any) -> None:
         if name == "pipeline_stage":
@@ -218,6 +214,13 @@ class Cell(Compilable):
     def init_parameters_data(self, auto_parallel_mode: bool = False) -> None:
         """Does nothing: values are drawn when they are needed."""
 
+    def apply(self, fn: Callable[[Cell], Any]) -> Self:
+        """Call `fn` with each Cell below it, children first, and then with itself."""
+        for cell in self.cells():
+            cell.apply(fn)
+        fn(self)
+        return self
+
     def _set_everywhere(self, name: str, value: Any) -> Self:
         for _, cell in self.cells_and_names():
             setattr(cell, name, value)
@@ -277,16 +280,6 @@ class Cell(Compilable):
     def set_comm_fusion(self, fusion_type: int, recurse: bool = True) -> Self:
         warnings.warn("set_comm_fusion has no effect in autopar", stacklevel=2)
         return self
-
-    def register_backward_hook(self, hook_fn: Callable[..., Any]) -> Any:
-        """In pynative mode, call `hook_fn(cell_id, arriving, leaving)` with the gradients of the Cell's outputs
-        and inputs. It may return others for the inputs. `remove()` on the result ends that."""
-        self._hooks = (*self._hooks, hook_fn)
-
-        def remove() -> None:
-            self._hooks = tuple(hook for hook in self._hooks if hook is not hook_fn)
-
-        return types.SimpleNamespace(remove=remove)
 
     def extend_repr(self) -> str:
         return ""

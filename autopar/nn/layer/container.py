@@ -1,11 +1,19 @@
-"""Cells that hold a list of others."""
+"""Cells that hold others, in a list or by name."""
 
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import ItemsView, Iterable, Iterator, KeysView, Mapping, ValuesView
 from typing import Any, Self
 
 from ..cell import Cell
 
-__all__ = ["CellList", "SequentialCell"]
+__all__ = ["CellDict", "CellList", "SequentialCell"]
+
+
+def _prefix_in(container: Cell) -> str:
+    """What the names of its Parameters have before their paths from there."""
+    for path, parameter in container.parameters_and_names():
+        if f".{parameter.name}".endswith(f".{path}"):
+            return parameter.name.removesuffix(path)
+    return ""
 
 
 class CellList(Cell):
@@ -19,7 +27,7 @@ class CellList(Cell):
         self.extend(cells)
 
     def append(self, cell: Cell) -> Self:
-        self._put(str(len(self)), cell, self._prefix())
+        self._put(str(len(self)), cell, _prefix_in(self))
         return self
 
     def extend(self, cells: Iterable[Cell]) -> Self:
@@ -47,7 +55,7 @@ class CellList(Cell):
         return part.extend(chosen)
 
     def __setitem__(self, index: int, cell: Cell) -> None:
-        self._put(list(self._cells)[index], cell, self._prefix())
+        self._put(list(self._cells)[index], cell, _prefix_in(self))
 
     def __delitem__(self, index: int | slice) -> None:
         items = list(self._cells.items())
@@ -71,16 +79,9 @@ class CellList(Cell):
             if isinstance(cell, CellList) and cell is not self and cell._siblings and cell.parameters_dict()
         }
         for name, rival in rivals.items():
-            if not rival._prefix():
+            if not _prefix_in(rival):
                 rival.update_parameters_name(f"{name}.")
         return f"{self._attribute}." if rivals else ""
-
-    def _prefix(self) -> str:
-        """What the names of its Parameters have before their paths from here."""
-        for path, parameter in self.parameters_and_names():
-            if f".{parameter.name}".endswith(f".{path}"):
-                return parameter.name.removesuffix(path)
-        return ""
 
     def _put(self, name: str, cell: Cell, prefix: str) -> None:
         if not isinstance(cell, Cell):
@@ -94,7 +95,7 @@ class CellList(Cell):
 
     def _refill(self, items: list[tuple[str, Cell]]) -> None:
         """Hold these instead. Those that were numbered are numbered anew."""
-        prefix = self._prefix()
+        prefix = _prefix_in(self)
         self._aliases.clear()
         for name in list(self._cells):
             delattr(self, name)
@@ -113,7 +114,63 @@ class SequentialCell(CellList):
         for name, cell in given.items() if isinstance(given, Mapping) else ():
             self._put(name, cell, "")
 
+    @property
+    def cell_list(self) -> list[Cell]:
+        return list(self)
+
     def construct(self, x: Any) -> Any:
         for cell in self:
             x = cell(x)
         return x
+
+
+class CellDict(Cell):
+    """Cells by name, from a dict or from pairs."""
+
+    def __init__(self, cells: Any = (), *, auto_prefix: bool = True) -> None:
+        super().__init__(auto_prefix)
+        self.update(cells)
+
+    def update(self, cells: Any) -> None:
+        for name, cell in dict(cells).items():
+            self[name] = cell
+
+    def __setitem__(self, name: str, cell: Cell) -> None:
+        if not (isinstance(name, str) and isinstance(cell, Cell)):
+            raise TypeError(f"a CellDict holds Cells by string, but got {type(cell).__name__} for {name!r}")
+        if not name or "." in name or (hasattr(self, name) and name not in self):
+            raise KeyError(f"a key of a CellDict should have no dot, and be no attribute, but got {name!r}")
+        prefix = _prefix_in(self) or (self._attribute and f"{self._attribute}.")
+        setattr(self, name, cell)
+        if self._auto_prefix:
+            cell.update_parameters_name(f"{prefix}{name}.")
+
+    def __getitem__(self, name: str) -> Cell:
+        return self._cells[name]
+
+    def __delitem__(self, name: str) -> None:
+        self.pop(name)
+
+    def __len__(self) -> int:
+        return len(self._cells)
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._cells)
+
+    def keys(self) -> KeysView[str]:
+        return self._cells.keys()
+
+    def values(self) -> ValuesView[Cell]:
+        return self._cells.values()
+
+    def items(self) -> ItemsView[str, Cell]:
+        return self._cells.items()
+
+    def pop(self, key: str) -> Cell:
+        cell = self[key]
+        delattr(self, key)
+        return cell
+
+    def clear(self) -> None:
+        for name in list(self):
+            del self[name]

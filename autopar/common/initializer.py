@@ -18,11 +18,14 @@ from .tensor import Tensor
 
 __all__ = [
     "Constant",
+    "Dirac",
     "HeNormal",
     "HeUniform",
+    "Identity",
     "Initializer",
     "Normal",
     "One",
+    "Orthogonal",
     "TruncatedNormal",
     "Uniform",
     "XavierNormal",
@@ -232,6 +235,55 @@ class HeUniform(HeNormal):
         return Uniform(math.sqrt(3) * self._deviation(type.shape))._draws(type)
 
 
+@dataclass
+class Dirac(_ByRegion):
+    """The weight of a convolution that passes each channel of each group on unchanged."""
+
+    groups: int = 1
+
+    def _draws(self, type: TensorType) -> Source:
+        if len(type.shape) < 2 or type.shape[0] % self.groups:
+            raise ValueError(f"a weight of shape {type.shape} has no {self.groups} groups of output channels")
+
+        def draw(region: Region) -> np.ndarray:
+            output, input, *window = np.ix_(*map(np.asarray, region))
+            is_one = output % (type.shape[0] // self.groups) == input
+            for place, length in zip(window, type.shape[2:], strict=True):
+                is_one = is_one & (place == length // 2)
+            return is_one
+
+        return _Drawn(type.dtype, draw)
+
+
+class Identity(Dirac):
+    def __init__(self) -> None:
+        super().__init__()
+
+
+@dataclass
+class Orthogonal(Initializer):
+    """`gain` times orthonormal rows, or columns if those are fewer. Axes after the first count as one."""
+
+    gain: float = 1.0
+
+    def _initialize(self, array: np.ndarray) -> None:
+        array[...] = self._source(TensorType(array.shape, array.dtype)).read(tuple(map(range, array.shape)))
+
+    def _source(self, type: TensorType) -> Source:
+        if len(type.shape) < 2:
+            raise ValueError(f"'Orthogonal' needs 2 or more dimensions, but got shape {type.shape}")
+        rows, columns, gain = type.shape[0], math.prod(type.shape[1:]), self.gain
+        tall = TensorType((max(rows, columns), min(rows, columns)), np.dtype(np.float64))
+        normal = Normal(1.0)._draws(tall)  # now, so that its key doesn't depend on when it is read
+
+        def fill(array: np.ndarray) -> None:
+            q, r = np.linalg.qr(normal.read(tall.region))
+            q *= gain * np.sign(np.diag(r))  # without the signs, some rotations would be likelier
+            array[...] = (q.T if rows < columns else q).reshape(array.shape)
+
+        return _Filled(type, fill)
+
+
 _BY_NAME: dict[str, Callable[[], Initializer]] = {
     "zero": Zero,
     "zeros": Zero,
@@ -244,6 +296,9 @@ _BY_NAME: dict[str, Callable[[], Initializer]] = {
     "xavieruniform": XavierUniform,
     "henormal": HeNormal,
     "heuniform": HeUniform,
+    "dirac": Dirac,
+    "identity": Identity,
+    "orthogonal": Orthogonal,
 }
 
 

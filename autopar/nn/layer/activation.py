@@ -34,9 +34,13 @@ __all__ = [
     "Sigmoid",
     "SoftShrink",
     "Softmax",
+    "Softmax2d",
+    "Softmin",
     "Softplus",
     "Softsign",
     "Tanh",
+    "Tanhshrink",
+    "Threshold",
     "get_activation",
 ]
 
@@ -138,6 +142,34 @@ class Softmax(_Activation):
         super().__init__(softmax=ops.Softmax(axis))
 
 
+class Softmax2d(Softmax):
+    """Over the channels of images."""
+
+    def __init__(self) -> None:
+        super().__init__(-3)
+
+
+class Softmin(Softmax):
+    def construct(self, x: Tensor) -> Tensor:
+        return super().construct(-x)
+
+
+class Tanhshrink(Cell):
+    def construct(self, x: Tensor) -> Tensor:
+        return x - ops.tanh(x)
+
+
+class Threshold(Cell):
+    """Puts `value` in place of what is at most `threshold`."""
+
+    def __init__(self, threshold: float, value: float) -> None:
+        super().__init__()
+        self.threshold, self.value = typed("threshold", threshold, float), typed("value", value, float)
+
+    def construct(self, input_x: Tensor) -> Tensor:
+        return ops.where(input_x <= self.threshold, self.value, input_x)
+
+
 class LogSoftmax(_Activation):
     def __init__(self, axis: int = -1) -> None:
         super().__init__(log_softmax=ops.LogSoftmax(axis))
@@ -209,7 +241,7 @@ def get_activation(name: str | None) -> Cell | None:
     """A new layer from its name, such as "relu" or "fast_gelu"."""
     if name is None:
         return None
-    layers = {key.lower(): globals()[key] for key in __all__ if key != "get_activation"}
+    layers = {key.lower(): globals()[key] for key in __all__ if key not in ("Threshold", "get_activation")}
     key = name.lower().replace("_", "")
     if key not in layers:
         raise KeyError(f"there is no activation '{name}': choose from {', '.join(layers)}")

@@ -1,11 +1,14 @@
 """The plainest layers."""
 
 import math
+from collections.abc import Sequence
 from typing import Any
 
 from ... import ops
 from ...common.dtype import Type, float32
+from ...common.initializer import Uniform
 from ...common.tensor import Tensor
+from ...ops._base import axis_of, call_as
 from ...ops._settings import at_least, choice, fraction, typed
 from ...ops.function._operands import like
 from ...ops.function.padding import check_pairs
@@ -15,6 +18,7 @@ from .activation import get_activation
 from .legacy import ClipByNorm, MatMul, Norm, Range
 
 __all__ = [
+    "BiDense",
     "ClipByNorm",
     "Dense",
     "Dropout",
@@ -24,11 +28,13 @@ __all__ = [
     "Flatten",
     "Identity",
     "L1Regularizer",
+    "Linear",
     "MatMul",
     "Norm",
     "OneHot",
     "Pad",
     "Range",
+    "Unflatten",
 ]
 
 
@@ -68,6 +74,7 @@ class Dense(Cell):
                 f"For 'Dense', 'activation' should be a name, a Cell or an op, but got {activation!r}"
             )
         self.activation = get_activation(activation) if isinstance(activation, str) else activation
+        self.activation_flag = self.activation is not None
 
     def construct(self, x: Tensor) -> Tensor:
         # Scripts pin these ops as MindSpore applies them, to a matrix.
@@ -79,6 +86,50 @@ class Dense(Cell):
 
     def extend_repr(self) -> str:
         return f"input_channels={self.in_channels}, output_channels={self.out_channels}, has_bias={self.has_bias}"
+
+
+class Linear(Dense):
+    """Dense, with PyTorch's names for its settings."""
+
+    def __init__(
+        self,
+        in_features: int,
+        out_features: int,
+        bias: bool = True,
+        weight_init: Any = None,
+        bias_init: Any = None,
+        dtype: Type | None = None,
+    ) -> None:
+        super().__init__(in_features, out_features, weight_init, bias_init, bias, dtype=dtype or float32)
+        self.in_features, self.out_features = in_features, out_features
+
+
+class BiDense(Cell):
+    """For each output channel, `input1 @ weight[channel] @ input2 + bias[channel]`."""
+
+    def __init__(
+        self,
+        in1_channels: int,
+        in2_channels: int,
+        out_channels: int,
+        weight_init: Any = None,
+        bias_init: Any = None,
+        has_bias: bool = True,
+        dtype: Type = float32,
+    ) -> None:
+        super().__init__()
+        self.in1_channels = at_least("in1_channels", in1_channels)
+        self.in2_channels = at_least("in2_channels", in2_channels)
+        self.out_channels, self.has_bias = at_least("out_channels", out_channels), has_bias
+        inits = (Uniform(in1_channels**-0.5) if init is None else init for init in (weight_init, bias_init))
+        shape = (out_channels, in1_channels, in2_channels)
+        self.weight, self.bias = weight_and_bias(
+            shape, out_channels, next(inits), next(inits), has_bias, dtype
+        )
+
+    def construct(self, input1: Tensor, input2: Tensor) -> Tensor:
+        y = ops.einsum("...i,oij,...j->...o", input1, like(self.weight, input1), input2)
+        return y if self.bias is None else y + like(self.bias, y)
 
 
 class Dropout(Cell):
@@ -127,6 +178,16 @@ class Flatten(Cell):
         if x.ndim == self.start_dim == 1:  # a vector is a batch of numbers
             return ops.expand_dims(x, 1)
         return ops.flatten(x, start_dim=self.start_dim, end_dim=self.end_dim)
+
+
+class Unflatten(Cell):
+    def __init__(self, axis: int, unflattened_size: Sequence[int]) -> None:
+        super().__init__()
+        self.axis, self.unflattened_size = typed("axis", axis, int), tuple(unflattened_size)
+
+    def construct(self, input_x: Tensor) -> Tensor:
+        axis = call_as("Unflatten", axis_of, self.axis, input_x.ndim)
+        return input_x.reshape(*input_x.shape[:axis], *self.unflattened_size, *input_x.shape[axis + 1 :])
 
 
 class Identity(Cell):

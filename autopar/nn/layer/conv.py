@@ -55,9 +55,10 @@ class _Conv(Cell):
             weight_init = ops.expand_dims(weight_init, 2)
         shape = (whole, *rest[1:], rest[0]) if self.data_format.endswith("C") else (whole, *rest)
         self.weight, self.bias = weight_and_bias(shape, out_channels, weight_init, bias_init, has_bias, dtype)
+        self.weight_init, self.bias_init = weight_init, bias_init
         self.bias_add = ops.BiasAdd(self.data_format)
         shared = ("kernel_size", "stride", "pad_mode", "dilation", "group", "data_format")
-        self._make_op(pad=self.padding, **{name: getattr(self, name) for name in shared})
+        self._make_op(pad=self._margins, **{name: getattr(self, name) for name in shared})
 
     def _check(self) -> None:
         rank, missing = self._rank, int(self._rank == 1)
@@ -65,9 +66,10 @@ class _Conv(Cell):
         self.data_format = choice("data_format", self.data_format, FORMATS[rank + missing])
         for name in ("kernel_size", "stride", "dilation"):
             setattr(self, name, (1,) * missing + per_axis(name, getattr(self, name), rank))
-        self.padding = (0, 0) * missing + margins("padding", self.padding, rank, self.pad_mode)
-        self.output_padding = (0,) * missing + per_axis("output_padding", self.output_padding, rank, 0)
-        if any(self.output_padding) and not (self._transposed and self.pad_mode == "pad"):
+        self._margins = (0, 0) * missing + margins("padding", self.padding, rank, self.pad_mode)
+        self.padding = self._margins if missing else self.padding
+        self._extra = (0,) * missing + per_axis("output_padding", self.output_padding, rank, 0)
+        if any(self._extra) and not (self._transposed and self.pad_mode == "pad"):
             raise ValueError("'output_padding' is for a transposed convolution whose 'pad_mode' is 'pad'")
         for name in ("in_channels", "out_channels"):
             if at_least(name, getattr(self, name)) % at_least("group", self.group):
@@ -149,7 +151,7 @@ class _Transposed(_Conv):
 
     def _convolve(self, x: Tensor, weight: Tensor) -> Tensor:
         op = self.conv2d_transpose
-        lengths = op.sweep.image_lengths(op.lengths(x.shape), self.kernel_size, self.output_padding)
+        lengths = op.sweep.image_lengths(op.lengths(x.shape), self.kernel_size, self._extra)
         rest = (
             (*lengths, self.out_channels) if self.data_format.endswith("C") else (self.out_channels, *lengths)
         )
@@ -212,7 +214,7 @@ class Conv3dTranspose(_Conv):
 
     def _make_op(self, **settings: Any) -> None:
         self.conv3d_transpose = ops.Conv3DTranspose(
-            self.in_channels, self.out_channels, output_padding=self.output_padding, **settings
+            self.in_channels, self.out_channels, output_padding=self._extra, **settings
         )
 
     def _convolve(self, x: Tensor, weight: Tensor) -> Tensor:

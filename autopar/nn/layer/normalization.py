@@ -8,11 +8,21 @@ from ...common.dtype import Type, float32
 from ...common.tensor import Tensor
 from ...ops._base import call_as
 from ...ops._settings import at_least, fraction, typed
-from ...ops.function._operands import require_ndim
+from ...ops.function._operands import require_ndim, widened
 from ..cell import Cell
 from ._weights import weight_of
 
-__all__ = ["BatchNorm1d", "BatchNorm2d", "BatchNorm3d", "GroupNorm", "LayerNorm", "RMSNorm"]
+__all__ = [
+    "BatchNorm1d",
+    "BatchNorm2d",
+    "BatchNorm3d",
+    "GroupNorm",
+    "InstanceNorm1d",
+    "InstanceNorm2d",
+    "InstanceNorm3d",
+    "LayerNorm",
+    "RMSNorm",
+]
 
 
 class _BatchNorm(Cell):
@@ -44,7 +54,10 @@ class _BatchNorm(Cell):
             raise ValueError(
                 f"'use_batch_statistics' should be bool or None, but got {use_batch_statistics!r}"
             )
-        self.use_batch_statistics = use_batch_statistics
+        self.use_batch_statistics, self.format = use_batch_statistics, data_format
+        self.gamma_init, self.beta_init = gamma_init, beta_init
+        self.moving_mean_init, self.moving_var_init = moving_mean_init, moving_var_init
+        self.momentum = 1 - fraction("momentum", momentum)  # as in MindSpore, the new value's weight
         held = self._holder()
         held.moving_mean = weight_of(moving_mean_init, (num_features,), dtype, "mean")
         held.moving_variance = weight_of(moving_var_init, (num_features,), dtype, "variance")
@@ -52,7 +65,7 @@ class _BatchNorm(Cell):
         held.beta = weight_of(beta_init, (num_features,), dtype)
         held.moving_mean.requires_grad = held.moving_variance.requires_grad = False
         held.gamma.requires_grad = held.beta.requires_grad = typed("affine", affine, bool)
-        self.bn_train = ops.BatchNorm(True, eps, 1 - fraction("momentum", momentum), data_format)
+        self.bn_train = ops.BatchNorm(True, eps, self.momentum, data_format)
         self.bn_infer = ops.BatchNorm(False, eps, data_format=data_format)
 
     def _holder(self) -> Any:
@@ -135,6 +148,7 @@ class LayerNorm(Cell):
         self.normalized_shape, self.epsilon = tuple(normalized_shape), epsilon
         self.gamma = weight_of(gamma_init, normalized_shape, dtype)
         self.beta = weight_of(beta_init, normalized_shape, dtype)
+        self.begin_norm_axis, self.begin_params_axis = begin_norm_axis, begin_params_axis
         self.layer_norm = ops.LayerNorm(begin_norm_axis, begin_params_axis, epsilon)
 
     def construct(self, x: Tensor) -> Tensor:
@@ -163,10 +177,58 @@ class GroupNorm(Cell):
         self.num_groups, self.num_channels, self.eps = num_groups, num_channels, typed("eps", eps, float)
         self.gamma = weight_of(gamma_init, (num_channels,), dtype)
         self.beta = weight_of(beta_init, (num_channels,), dtype)
-        self.gamma.requires_grad = self.beta.requires_grad = typed("affine", affine, bool)
+        self.affine = self.gamma.requires_grad = self.beta.requires_grad = typed("affine", affine, bool)
 
     def construct(self, x: Tensor) -> Tensor:
         return ops.group_norm(x, self.num_groups, self.gamma, self.beta, self.eps)
+
+
+class InstanceNorm2d(Cell):
+    """Normalizes each channel of each sample by its own statistics, in and out of training.
+
+    As in MindSpore it has moving averages, which it never reads; `momentum` weights the new value.
+    """
+
+    _rank: ClassVar[int] = 2
+
+    def __init__(
+        self,
+        num_features: int,
+        eps: float = 1e-5,
+        momentum: float = 0.1,
+        affine: bool = True,
+        gamma_init: Any = "ones",
+        beta_init: Any = "zeros",
+        dtype: Type = float32,
+    ) -> None:
+        super().__init__()
+        self.num_features, self.eps = at_least("num_features", num_features), typed("eps", eps, float)
+        self.momentum = fraction("momentum", momentum)
+        self.moving_mean = weight_of("zeros", num_features, dtype, "mean")
+        self.moving_variance = weight_of("ones", num_features, dtype, "variance")
+        self.gamma, self.beta = (weight_of(init, num_features, dtype) for init in (gamma_init, beta_init))
+        self.moving_mean.requires_grad = self.moving_variance.requires_grad = False
+        self.gamma.requires_grad = self.beta.requires_grad = typed("affine", affine, bool)
+
+    def construct(self, x: Tensor) -> Tensor:
+        call_as(type(self).__name__, require_ndim, "x", x, self._rank + 2)
+        y = ops.group_norm(x, self.num_features, self.gamma, self.beta, self.eps)
+        if self.training:
+            axes, wide = tuple(range(2, x.ndim)), ops.stop_gradient(widened(x))
+            for old, new in (
+                (self.moving_mean, wide.mean(axes)),
+                (self.moving_variance, ops.var(wide, axes, 1)),
+            ):
+                old.set_data(old + (new.mean(0) - old) * self.momentum)
+        return y
+
+
+class InstanceNorm1d(InstanceNorm2d):
+    _rank = 1
+
+
+class InstanceNorm3d(InstanceNorm2d):
+    _rank = 3
 
 
 class RMSNorm(Cell):

@@ -90,8 +90,9 @@ class MaxPool2d(Cell):
         data_format: str | None = None,
     ) -> None:
         super().__init__()
-        self.kernel_size, self.stride, self.pad_mode = kernel_size, stride, pad_mode
+        self.kernel_size, self.stride, self.pad_mode = kernel_size, stride, str(pad_mode).upper()
         padding, data_format = _format_by_position(padding, data_format)
+        self.format, self.return_indices = data_format or "NCHW", return_indices
         combine = functools.partial(window_maxima, return_indices=return_indices)
         self.max_pool = _Pool(
             "MaxPool",
@@ -135,9 +136,10 @@ class AvgPool2d(Cell):
         data_format: str | None = None,
     ) -> None:
         super().__init__()
-        self.kernel_size, self.stride, self.pad_mode = kernel_size, stride, pad_mode
+        self.kernel_size, self.stride, self.pad_mode = kernel_size, stride, str(pad_mode).upper()
         padding, data_format = _format_by_position(padding, data_format)
-        is_same = str(pad_mode).lower() == "same" and (self._rank == 3 or ceil_mode)
+        self.format = data_format or "NCHW"
+        is_same = self.pad_mode == "SAME" and (self._rank == 3 or ceil_mode)
         counted = (kernel_size if is_same else padding) if count_include_pad else 0
         combine = functools.partial(window_means, counted_padding=counted, divisor=divisor_override)
         self.avg_pool = _Pool(

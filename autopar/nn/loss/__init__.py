@@ -2,5 +2,6 @@
 
 from ..._namespace import publish
 from .loss import *
+from .margins import *
 
 publish(__name__)

@@ -88,7 +88,7 @@ class MAELoss(L1Loss):
 class SmoothL1Loss(LossBase):
     def __init__(self, beta: float = 1.0, reduction: str = "none") -> None:
         super().__init__(reduction)
-        self.smooth_l1_loss = ops.SmoothL1Loss(beta)
+        self.beta, self.smooth_l1_loss = beta, ops.SmoothL1Loss(beta)
 
     def construct(self, logits: Tensor, labels: Tensor) -> Tensor:
         return in_float32(lambda x, y: self.get_loss(self.smooth_l1_loss(x, y)), logits, labels)

@@ -1,5 +1,6 @@
 """In data_parallel each rank has its own model and batch, and only gradients are shared."""
 
+import functools
 import itertools
 
 import numpy as np
@@ -25,6 +26,26 @@ def check_gradients_are_summed_or_averaged():
         loss = trainer(network, nn.SGD, 0.1)(*map(Tensor, batch(RANK)))
         close(loss, np.mean(errors[RANK][1] ** 2))
         close(network.weight, start - 0.1 * total / (RANKS if mean else 1))
+
+
+def check_sync_batch_norm_is_one_device_s_batch_norm():
+    def session(layer, ranks, mode):
+        x, y = (Tensor(np.concatenate([noise(2 + r, 3, 2, seed=r + k) for r in ranks])) for k in (0, 9))
+        context.set_context(mode=mode)
+        gradient = autopar.grad(lambda x: (layer(x) * y).sum())(x)
+        return [each.asnumpy().copy() for each in (gradient, layer(x), layer.moving_variance)]
+
+    halves = [list(range(RANKS // 2)), list(range(RANKS // 2, RANKS))]
+    for mode, groups in zip(MODES, (None, halves), strict=True):
+        members = halves[RANK >= RANKS // 2] if groups else range(RANKS)
+        *by_row, variance = alone(functools.partial(session, nn.BatchNorm1d(3).set_train(), members, mode))
+        start = sum(2 + rank for rank in members if rank < RANK)
+        set_mode("data_parallel", mode)
+        found = session(nn.SyncBatchNorm(3, process_groups=groups).set_train(), [RANK], mode)
+        for ours, wanted in zip(
+            found, [*(each[start:][: 2 + RANK] for each in by_row), variance], strict=True
+        ):
+            close(ours, wanted)
 
 
 def check_stand_alone_ranks_share_nothing():

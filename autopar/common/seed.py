@@ -1,6 +1,7 @@
 """The streams of random numbers. They depend on the seed and the order of draws, never on the plan."""
 
 import contextvars
+import functools
 import itertools
 
 import numpy as np
@@ -24,8 +25,19 @@ def _key(*parts: int) -> Value:
     return constant(key)
 
 
-dataset_shard = contextvars.ContextVar("dataset_shard", default=0)
-"""The shard for which a dataset is now running the user's code."""
+class DatasetRow:
+    """A row that a dataset is computing, perhaps ahead of the step and in a worker, with its own random numbers."""
+
+    def __init__(self, shard: int, seed: int) -> None:
+        self.shard, self._seed, self.has_drawn = shard, seed, False
+
+    @functools.cached_property
+    def generator(self) -> np.random.Generator:
+        self.has_drawn = True
+        return np.random.default_rng(self._seed)
+
+
+dataset_row = contextvars.ContextVar[DatasetRow | None]("dataset_row", default=None)
 
 
 class Stream(Variable):
@@ -43,11 +55,13 @@ class Stream(Variable):
 
         The `operands` are those of the op that draws, and may be such rows.
         """
+        if (row := dataset_row.get()) and current_builder() is None:
+            return _key(*self.seeds, int(row.generator.integers(2**63)))
         key = read(self)
         write(self, random.next_key(key))
         options = context._options()
         shards = [each.shard for each in (rows, *(peek(item).rows for item in leaves(operands))) if each]
-        share = options.rank if options.is_replica else max([dataset_shard.get(), *shards])
+        share = options.rank if options.is_replica else max([row.shard if row else 0, *shards])
         return key + _key(share) if share else key
 
     def bits(self, shape: Shape, *operands: object, rows: Rows | None = None) -> Value:

@@ -1,8 +1,11 @@
 """Datasets: a source of rows, and stages such as `shuffle`, `map` and `batch`."""
 
-from .._namespace import publish
-from . import config
+from .._namespace import leave_out_names, publish
+from . import config, engine, transforms, vision
+from .images import *
 from .pipeline import *
+from .samplers import *
 from .sources import *
 
-publish(__name__, "config")
+publish(__name__, "config", "transforms", "vision")
+leave_out_names(__name__, *engine.LEFT_OUT)

@@ -1,4 +1,4 @@
-"""One pass over a shard of the data: its random numbers, and its last rows.
+"""One pass over a shard of the data: its order, and its last rows.
 
 A pass is a function of the seed and its number. So all ranks shuffle alike without talking, and a run can be taken
 up at any epoch.
@@ -6,17 +6,18 @@ up at any epoch.
 
 from __future__ import annotations
 
-import random as python_random
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
+from contextlib import ExitStack
+from dataclasses import dataclass, field
 from enum import Enum, auto
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
 from .. import context
-from ..common.seed import dataset_shard
 from ..engine.distributed.launch import LAUNCH
 from . import config
+from ._draws import GlobalSeeds
 
 Row = tuple[np.ndarray, ...]
 
@@ -73,51 +74,41 @@ def usual_tail() -> Tail:
     return Tail.DROPPED if context._options().input_slices else Tail.PADDED
 
 
-def _swap_generator(new: np.random.BitGenerator) -> np.random.BitGenerator:
-    """Put `new` behind the functions of `numpy.random`, and return the one that was there."""
-    old = np.random.get_bit_generator()  # type: ignore[attr-defined]
-    np.random.set_bit_generator(new)  # type: ignore[attr-defined]
-    return old
+@dataclass
+class Shared:
+    """What the stages of one pass tell each other."""
 
+    reads_ahead: bool = False
+    """Whether workers may run. Not for a count or a look, nor after a source that shares the reader's generators."""
+    seeds: GlobalSeeds = field(default_factory=GlobalSeeds.now)
+    order: int | None = None
+    """A checksum of the source's order. It gives other numbers to ranks whose own samplers deal them other rows."""
+    has_drawn: bool = False
+    """Whether a user's function drew random numbers."""
+    has_workers: bool = False
+    workers: set[ExitStack] = field(default_factory=set)
 
-def _swap_state(new: tuple[Any, ...]) -> tuple[Any, ...]:
-    """Give Python's `random` the state `new`, and return the one that it had."""
-    old = python_random.getstate()
-    python_random.setstate(new)
-    return old
+    def close(self) -> None:
+        for stack in list(self.workers):
+            stack.close()
 
 
 class Pass(NamedTuple):
     key: tuple[int, ...]
     """Which pass it is, and within each `repeat` which round."""
     tail: Tail
+    shared: Shared
     salt: int = 0
-    """Changes the shard's own random numbers, and not the order of the rows."""
+    """Changes the rows' random numbers, and not their order."""
+    batch_rows: int = 1
+    """How many of this stage's rows the reader takes at once."""
+    order_seed: int | None = None
+    """Within a `split`: the seed of the one order that all passes have."""
 
     def random(self, *stage: int) -> np.random.Generator:
-        return np.random.default_rng([config.get_seed(), *self.key, *stage])
-
-    def with_own_numbers(
-        self, function: Callable[[Any], Row], source: Shard, stage: int
-    ) -> Callable[[Any], Row]:
-        """The user's `function`, with random numbers of the shard's own: after `set_seed`, all ranks' are alike."""
-        if source.total == 1:
-            return function
-        seed = [config.get_seed(), *self.key, stage, source.number, source.total + self.salt]
-        own, own_state = np.random.MT19937(seed), python_random.Random(str(seed)).getstate()
-
-        def call(item: Any) -> Row:
-            nonlocal own_state
-            usual, token = _swap_generator(own), dataset_shard.set(source.number)
-            usual_state = _swap_state(own_state)
-            try:
-                return function(item)
-            finally:
-                _swap_generator(usual)
-                own_state = _swap_state(usual_state)
-                dataset_shard.reset(token)
-
-        return call
+        """The generator of a stage's order."""
+        key = [config.get_seed(), *self.key] if self.order_seed is None else [self.order_seed, 0]
+        return np.random.default_rng([*key, *stage])
 
 
 class Shard(NamedTuple):
@@ -127,3 +118,5 @@ class Shard(NamedTuple):
     total: int = 1
     is_shuffled: bool = False
     """Whether each pass deals the rows out anew."""
+    is_stated: bool = False
+    """Whether the user gave a number of shards, even 1."""

@@ -2,22 +2,39 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import itertools
-import warnings
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
 
-from ..common.tensor import Tensor
-from ..engine.capture.state import peek
 from ..engine.ir.graph import Rows
 from ..engine.ir.origin import user_line
 from ..engine.runtime import replicas
 from ..engine.runtime.batch_inputs import latest_rows
 from ..ops._settings import at_least, typed
-from ._passes import Pass, Row, Shard, Tail, is_replica, joins_rows, like, shares, usual_tail, with_shares
+from . import config
+from ._draws import advance_globals
+from ._iterator import PassIterator, as_tensor
+from ._mapping import Mapper
+from ._passes import (
+    Pass,
+    Row,
+    Shard,
+    Shared,
+    Tail,
+    is_replica,
+    joins_rows,
+    like,
+    shares,
+    usual_tail,
+    with_shares,
+)
+from ._splitting import split_positions
+from ._workers import Job, beside_workers
+from .transforms.transforms import steps_of
 
 __all__ = ["Dataset"]
 
@@ -43,9 +60,9 @@ def as_names(names: Names) -> list[str]:
     return listed
 
 
-def ignore_workers(num_parallel_workers: int | None) -> None:
-    if num_parallel_workers not in (None, 1):
-        warnings.warn("num_parallel_workers has no effect in autopar: each rank reads its rows", stacklevel=3)
+def refuse_cache(cache: Any) -> None:
+    if cache is not None:
+        raise NotImplementedError("autopar has no DatasetCache: leave 'cache' out")
 
 
 class Dataset:
@@ -70,6 +87,7 @@ class Dataset:
         """Of a source: the pass of which each line last read only the first row."""
         self._passes = self._source._unused_pass
         self._is_new, self._salt = True, 0
+        self._classes: dict[str, int] = {}
 
     @property
     def _passes(self) -> int:
@@ -103,26 +121,36 @@ class Dataset:
         operations: Callable[..., Any] | Sequence[Callable[..., Any]],
         input_columns: Names | None = None,
         output_columns: Names | None = None,
-        column_order: Names | None = None,
         num_parallel_workers: int | None = None,
+        **kwargs: Any,
     ) -> Dataset:
-        """Apply functions of NumPy arrays, one after another, to `input_columns`: by default the first."""
-        ignore_workers(num_parallel_workers)
-        functions = [operations] if callable(operations) else list(operations)
+        """Apply transforms or functions of NumPy arrays, in turn, to `input_columns`: by default the first.
+
+        With `python_multiprocessing=False`, no process is forked. `column_order` does what `project` does.
+        """
+        if isinstance(num_parallel_workers, str | list | tuple):
+            raise TypeError(
+                "the fourth argument of 'map' is 'num_parallel_workers': give 'column_order' by name"
+            )
+        refuse_cache(kwargs.pop("cache", None))
+        column_order, forks = kwargs.pop("column_order", None), kwargs.pop("python_multiprocessing", None)
+        for name, value in kwargs.items():
+            if name not in ("max_rowsize", "offload") and (name, value) != ("callbacks", None):
+                raise TypeError(f"'map' takes no argument {name!r}")
         inputs = as_names(input_columns or self._names[0])
         outputs, places = as_names(output_columns or inputs), self._places(inputs)
         others = [place for place in range(len(self._names)) if place not in places]
         names = as_names([*outputs, *(self._names[place] for place in others)])
 
-        def mapped(row: Row) -> Row:
-            values = tuple(row[place] for place in places)
-            for function in functions:
-                values = result if isinstance(result := function(*values), tuple) else (result,)
-            results = as_row(values, outputs, "the last operation of 'map'")
-            return like(row, (*results, *(row[place] for place in others)))
+        finish = functools.partial(as_row, names=outputs, what="the last operation of 'map'")
+        mapper = Mapper(steps_of(operations), finish, num_parallel_workers, forks)
+
+        def select(row: Row) -> Row:
+            return tuple(row[place] for place in places)
 
         def rows(now: Pass) -> Iterator[Row]:
-            return map(now.with_own_numbers(mapped, self._shard, self._depth + 1), self._rows(now))
+            for _, results, row in mapper(self._rows(now), select, now, self._shard, self._depth + 1):
+                yield like(row, (*results, *(row[place] for place in others)))
 
         renamed = dict(zip(inputs, outputs, strict=True)) if len(inputs) == len(outputs) else None
         in_place = names if renamed is None else [renamed.get(name, name) for name in self._names]
@@ -142,7 +170,6 @@ class Dataset:
         self, batch_size: int, drop_remainder: bool = False, num_parallel_workers: int | None = None
     ) -> Dataset:
         """Stack each `batch_size` rows. The last batch may be smaller, unless `drop_remainder`."""
-        ignore_workers(num_parallel_workers)
         at_least("batch_size", batch_size)
         fewest = batch_size if typed("drop_remainder", drop_remainder, bool) else 1
 
@@ -151,12 +178,17 @@ class Dataset:
                 Tail.DROPPED if drop_remainder and tail is Tail.PADDED else tail
             )  # for batches of one shape
 
+        def stack(_: int, group: Sequence[Row]) -> Row:
+            own, average = (sum(each) / batch_size for each in zip(*map(shares, group), strict=True))
+            group = [row for row in group if shares(row)[0]] or group
+            return with_shares(map(_stacked, self._names, zip(*group, strict=True)), own, average)
+
         def rows(now: Pass) -> Iterator[Row]:
-            remaining = iter(self._rows(now._replace(tail=inner(now.tail))))
-            while len(group := list(itertools.islice(remaining, batch_size))) >= fewest:
-                own, average = (sum(each) / batch_size for each in zip(*map(shares, group), strict=True))
-                group = [row for row in group if shares(row)[0]] or group
-                yield with_shares(map(_stacked, self._names, zip(*group, strict=True)), own, average)
+            before = now._replace(tail=inner(now.tail), batch_rows=now.batch_rows * batch_size)
+            remaining = iter(self._rows(before))
+            groups = iter(lambda: tuple(itertools.islice(remaining, batch_size)), ())
+            jobs = (Job(0, group, None) for group in groups if len(group) >= fewest)
+            return (job.values for job in beside_workers(stack, jobs, now))
 
         def size(tail: Tail) -> int:
             count = self._size(inner(tail))
@@ -194,9 +226,27 @@ class Dataset:
             return itertools.islice(self._rows(now), count)
 
         def size(tail: Tail) -> int:
-            return sum(1 for _ in rows(Pass((0,), tail)))  # the source may have no end to count to
+            return sum(1 for _ in rows(Pass((0,), tail, Shared())))  # the source may have no end to count to
 
         return Dataset(self._names, rows, size, self)
+
+    def split(self, sizes: Sequence[float], randomize: bool = True) -> tuple[Dataset, ...]:
+        """Parts with so many rows, or such fractions of them. No row is ever in two. Shard them afterwards."""
+        if self._shard.total > 1:
+            raise RuntimeError(
+                "a sharded dataset can't be split: split it whole, then call use_sampler on a part"
+            )
+        seed = config.get_seed()
+        parts = split_positions(self.get_dataset_size(), sizes, seed if randomize else None)
+        return tuple(self._part(positions, seed, randomize) for positions in parts)
+
+    def _part(self, positions: np.ndarray, seed: int, randomize: bool) -> Dataset:
+        is_kept = np.bincount(positions).astype(bool)
+
+        def rows(now: Pass) -> Iterator[Row]:
+            return itertools.compress(self._rows(now._replace(order_seed=seed)), is_kept)
+
+        return Dataset(self._names, rows, lambda _: len(positions), self)
 
     def _places(self, names: Sequence[str]) -> list[int]:
         for name in names:
@@ -205,7 +255,16 @@ class Dataset:
         return [self._names.index(name) for name in names]
 
     def _first_row(self) -> Row:
-        return next(iter(self._rows(Pass((self._passes,), Tail.REPEATED))), ())
+        return next(iter(self._rows(Pass((self._passes,), Tail.REPEATED, Shared()))), ())
+
+    def _read(self, number: int) -> Iterator[Row]:
+        """The rows of a pass. Its workers end with it."""
+        with contextlib.closing(Shared(reads_ahead=True)) as shared:
+            for count, row in enumerate(self._rows(Pass((number,), usual_tail(), shared, self._salt))):
+                # Another dataset should draw other numbers. Ranks' generators must stay alike, though.
+                if count == 1 and shared.has_drawn and not self._shard.is_stated:
+                    advance_globals()
+                yield row
 
     def _next_pass(self, as_arrays: bool = False) -> Iterator[tuple[Any, ...]]:
         """The rows of a new pass, as Tensors. One that is left early counts too, unless it was only a look.
@@ -222,7 +281,7 @@ class Dataset:
         source._looks[line] = number
         if shard.total > 1 and joins_rows():
             origin = Rows(shard.number, shard.total, number if shard.is_shuffled else 0)
-        for count, row in enumerate(self._rows(Pass((number,), usual_tail(), self._salt))):
+        for count, row in enumerate(self._read(number)):
             self._is_spent |= count > 0 and number == self._passes
             if count == 1:
                 source._unused_pass = number + 1
@@ -236,7 +295,7 @@ class Dataset:
             if origin:
                 latest_rows[:] = row
             with replicas.weighing(own / average):
-                yield row if as_arrays else tuple(_tensor(column, origin) for column in row)
+                yield row if as_arrays else tuple(as_tensor(column, origin) for column in row)
         source._looks.pop(line, None)
         self._passes = source._unused_pass = max(self._passes, number + 1)
 
@@ -245,17 +304,23 @@ class Dataset:
         columns: Names | None = None,
         num_epochs: int = -1,
         output_numpy: bool = False,
-        do_copy: bool = True,
+        do_copy: bool = False,
     ) -> Iterator[list[Any]]:
         """Gives each row as a list of new Tensors. After the last it starts again, for `num_epochs` passes."""
         places = self._places(as_names(columns or self._names))
-        return _Iterator(self, num_epochs, output_numpy, lambda row: [row[place] for place in places])
+        return PassIterator(
+            lambda: self._next_pass(output_numpy), num_epochs, lambda row: [row[place] for place in places]
+        )
 
     def create_dict_iterator(
-        self, num_epochs: int = -1, output_numpy: bool = False
+        self, num_epochs: int = -1, output_numpy: bool = False, do_copy: bool = False
     ) -> Iterator[dict[str, Any]]:
         """The same, with each row as a dict by column name."""
-        return _Iterator(self, num_epochs, output_numpy, lambda row: dict(zip(self._names, row, strict=True)))
+        return PassIterator(
+            lambda: self._next_pass(output_numpy),
+            num_epochs,
+            lambda row: dict(zip(self._names, row, strict=True)),
+        )
 
     def __iter__(self) -> Iterator[list[Any]]:
         return self.create_tuple_iterator(num_epochs=1)
@@ -268,6 +333,14 @@ class Dataset:
 
     def get_col_names(self) -> list[str]:
         return list(self._names)
+
+    def num_classes(self) -> int | None:
+        """The number of an `ImageFolderDataset`'s classes."""
+        return len(self.get_class_indexing()) or None
+
+    def get_class_indexing(self) -> dict[str, int]:
+        """An `ImageFolderDataset`'s label for each folder."""
+        return dict(self._source._classes)
 
     def get_batch_size(self) -> int:
         return self._batch_size
@@ -285,40 +358,9 @@ class Dataset:
         """Does nothing: each pass starts from the beginning."""
 
 
-def _tensor(column: np.ndarray, origin: Rows | None) -> Tensor:
-    tensor = Tensor(column)
-    peek(tensor).rows = origin._replace(length=len(column)) if origin and column.ndim else None
-    return tensor
-
-
 def _stacked(name: str, values: Sequence[np.ndarray]) -> np.ndarray:
     if len(shapes := {value.shape for value in values}) > 1:
         raise RuntimeError(
             f"column {name!r} has shapes {sorted(shapes)} in one batch: pad them to one in 'map'"
         )
     return np.stack(values)
-
-
-class _Iterator:
-    """Stops at the end of each pass, and can then be iterated again."""
-
-    def __init__(self, dataset: Dataset, passes: int, as_arrays: bool, convert: Callable[[Any], Any]) -> None:
-        self._as_arrays = as_arrays
-        self._dataset, self._passes_left, self._convert = dataset, passes, convert
-        self._remaining: Iterator[tuple[Any, ...]] | None = None
-
-    def __iter__(self) -> _Iterator:
-        return self
-
-    def __next__(self) -> Any:
-        if self._remaining is None:
-            if not self._passes_left:
-                raise RuntimeError("the iterator has made its 'num_epochs' passes: create another")
-            self._remaining, self._passes_left = (
-                self._dataset._next_pass(self._as_arrays),
-                self._passes_left - 1,
-            )
-        if (row := next(self._remaining, None)) is None:
-            self._remaining = None
-            raise StopIteration
-        return self._convert(row)

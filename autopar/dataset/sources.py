@@ -1,24 +1,26 @@
 """Where rows come from, and how they are dealt out to shards."""
 
+from __future__ import annotations
+
 import copy
-import gzip
-import inspect
 import itertools
-import math
-import os
 import sys
 import zlib
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from ..ops._settings import at_least
-from ._passes import Pass, Row, Shard, Tail, with_shares
-from .pipeline import Dataset, Names, as_names, as_row, ignore_workers
+from ..common.dtype import Type
+from ..common.seed import global_stream
+from ..engine.capture.state import peek
+from ._draws import global_states
+from ._mapping import Mapper, Step
+from ._passes import Pass, Row, Shard, Shared, Tail, like, with_shares
+from .pipeline import Dataset, Names, as_names, as_row
+from .samplers import Sampling, is_one_shot, select_sampler
 
-__all__ = ["GeneratorDataset", "MnistDataset", "NumpySlicesDataset"]
+__all__ = ["GeneratorDataset", "NumpySlicesDataset"]
 
 
 def _dealt(items: Iterable[Any], shard: Shard, tail: Tail, read: Callable[[Any], Row]) -> Iterator[Row]:
@@ -36,8 +38,7 @@ def _dealt(items: Iterable[Any], shard: Shard, tail: Tail, read: Callable[[Any],
 
 
 def _restartable(source: Any) -> Callable[[], Iterable[Any]]:
-    # A generator or a `zip` can be read only once, so its items are kept. A class's own `__iter__` starts over.
-    if isinstance(source, Iterator) and not inspect.isfunction(type(source).__iter__):
+    if is_one_shot(source):  # so its items are kept
         (kept,) = itertools.tee(map(copy.deepcopy, source), 1)
         return lambda: copy.copy(kept)
     if isinstance(source, Iterable):
@@ -47,11 +48,97 @@ def _restartable(source: Any) -> Callable[[], Iterable[Any]]:
     return source
 
 
-class GeneratorDataset(Dataset):
+def _watched(items: Callable[[], Iterable[Any]], now: Pass) -> Iterator[Any]:
+    """An iterable's items. If it draws from the reader's generators, reading ahead would change both their numbers."""
+    before, key = global_states(), peek(global_stream)
+    for count, item in enumerate(items()):
+        if count == 0:
+            now.shared.reads_ahead &= before == global_states() and key is peek(global_stream)
+        yield item
+
+
+def _share(total: int, sampling: Sampling, tail: Tail) -> int:
+    """How many of so many rows each shard gets."""
+    shards = sampling.shard.total
+    return min((total + (0 if tail is Tail.DROPPED else shards - 1)) // shards, sampling.limit or sys.maxsize)
+
+
+class Slices:
+    """Rows that are in memory already, and need no workers."""
+
+    def __init__(self, columns: Iterable[Any]) -> None:
+        self._columns = [np.asarray(column) for column in columns]
+        lengths = [len(column) for column in self._columns]
+        if len(set(lengths)) != 1:
+            raise ValueError(f"the columns should have one length, but have lengths {lengths}")
+
+    def __len__(self) -> int:
+        return len(self._columns[0])
+
+    def __getitem__(self, index: Any) -> Row:
+        return tuple(np.array(column[index]) for column in self._columns)
+
+
+class IndexedDataset(Dataset):
+    """A source that can read any row. A sampler chooses among the `indices`, and `reader` reads those."""
+
+    def __init__(
+        self,
+        names: Sequence[str],
+        indices: np.ndarray,
+        reader: Slices | Mapper,
+        sampling: Sampling,
+        labels: np.ndarray | None = None,
+    ) -> None:
+        self._indices, self._reader, self._all_labels = indices, reader, labels
+        self._sample(names, sampling)
+
+    def _sample(self, names: Sequence[str], sampling: Sampling) -> None:
+        reader, shard = self._reader, sampling.shard
+
+        def rows(now: Pass) -> Iterator[Row]:
+            order = self._order(sampling, now)
+            if now.shared.order is None:
+                now.shared.order = zlib.crc32(order.tobytes())
+            dealt = itertools.islice(_dealt(order, shard, now.tail, lambda index: (index,)), sampling.limit)
+            if isinstance(reader, Slices):
+                return (like(row, reader[row[0]]) for row in dealt)
+            return (like(job.row, job.values) for job in reader(dealt, tuple, now, shard, 0))
+
+        def size(tail: Tail) -> int:
+            first = Pass((self._passes,), tail, Shared())
+            return _share(len(self._order(sampling, first)), sampling, tail)
+
+        Dataset.__init__(self, names, rows, size)
+        self._shard, self._sampling = shard, sampling
+
+    def _order(self, sampling: Sampling, now: Pass) -> np.ndarray:
+        labels = None if self._all_labels is None else self._all_labels[self._indices]
+        return self._indices[sampling.order(len(self._indices), labels, now)]
+
+    def use_sampler(self, new_sampler: Any) -> None:
+        """Replace the sampler, for instance to shard a part that `split` gave. Call it before adding stages."""
+        if not hasattr(self, "_reader"):
+            raise ValueError("a sampler needs a source with __getitem__ and __len__")
+        classes = self._classes
+        self._sample(self._names, select_sampler(None, new_sampler, None, None, None))
+        self._classes = classes
+
+    def _part(self, positions: np.ndarray, seed: int, randomize: bool) -> Dataset:
+        if not hasattr(self, "_reader"):
+            return super()._part(positions, seed, randomize)
+        order = self._order(self._sampling, Pass((0,), Tail.DROPPED, Shared(), order_seed=seed))
+        sampling = select_sampler(None, None, randomize and self._shard.is_shuffled, None, None)
+        part = IndexedDataset(self._names, order[positions], self._reader, sampling, self._all_labels)
+        part._classes = self._classes
+        return part
+
+
+class GeneratorDataset(IndexedDataset):
     """Rows from Python: an object with `__getitem__` and `__len__`, an iterable, or a generator function.
 
-    The first kind is shuffled unless `shuffle=False`. Shard `shard_id` gets every `num_shards`-th row, at most
-    `num_samples` of them. `sampler` lists the indices to read instead.
+    The first kind is shuffled unless `shuffle=False`, and can have a `sampler` and workers. Shard `shard_id` gets
+    every `num_shards`-th row, at most `num_samples` of them.
     """
 
     def __init__(
@@ -63,82 +150,75 @@ class GeneratorDataset(Dataset):
         num_samples: int | None = None,
         num_parallel_workers: int | None = 1,
         shuffle: bool | None = None,
-        sampler: Iterable[int] | None = None,
+        sampler: Any = None,
         num_shards: int | None = None,
         shard_id: int | None = None,
         python_multiprocessing: bool = True,
+        max_rowsize: int | None = None,
+        batch_sampler: None = None,
+        collate_fn: None = None,
     ) -> None:
-        ignore_workers(num_parallel_workers)  # without which `python_multiprocessing` means nothing
         if not column_names or schema is not None:
             raise ValueError("a GeneratorDataset needs 'column_names', and takes no 'schema'")
-        if (num_shards is None) != (shard_id is None):
-            raise RuntimeError("give 'num_shards' and 'shard_id' together")
-        shards = at_least("num_shards", 1 if num_shards is None else num_shards)
-        if (shard := at_least("shard_id", shard_id or 0, 0)) >= shards:
-            raise ValueError(f"'shard_id' should be less than 'num_shards', but got {shard} and {shards}")
-        limit = at_least("num_samples", num_samples or 0, 0) or None
+        if batch_sampler is not None or collate_fn is not None:
+            raise NotImplementedError("autopar has no 'batch_sampler' or 'collate_fn': use 'batch' and 'map'")
         names = as_names(column_names)
-        types = column_types or [None] * len(names)
+        types = [
+            each.dtype if isinstance(each, Type) else each for each in column_types or [None] * len(names)
+        ]
 
         def converted(item: Any) -> Row:
             return tuple(map(np.asarray, as_row(item, names, "the source"), types))
 
         if hasattr(source, "__getitem__") and hasattr(source, "__len__"):
-            is_shuffled = sampler is None if shuffle is None else shuffle
-            mine = Shard(shard, shards, is_shuffled)
-            order = np.arange(len(source)) if sampler is None else np.fromiter(sampler, np.int64)
+            step = Step([lambda index: converted(source[int(index)])], False, source)
+            mapper = Mapper([step], tuple, num_parallel_workers, python_multiprocessing)
+            sampling = select_sampler(num_samples, sampler, shuffle, num_shards, shard_id)
+            reader = source if isinstance(source, Slices) else mapper
+            super().__init__(names, np.arange(len(source)), reader, sampling)
+            return
+        if sampler is not None:
+            raise ValueError("'sampler' needs a source with __getitem__ and __len__")
+        if shuffle:
+            raise ValueError(
+                "shuffle=True needs a source with __getitem__ and __len__: leave it out, and call .shuffle(n)"
+            )
+        restart, sampling = (
+            _restartable(source),
+            select_sampler(num_samples, None, False, num_shards, shard_id),
+        )
+        shard, limit = sampling.shard, sampling.limit
 
-            def items(now: Pass) -> Iterable[Any]:
-                indices = now.random().permutation(order) if is_shuffled else order
-                read = now.with_own_numbers(lambda index: converted(source[index]), mine, 0)
-                return _dealt(map(int, indices), mine, now.tail, read)
-
-            total: Callable[[], int] = order.__len__
-        else:
-            if sampler is not None:
-                raise ValueError("'sampler' needs a source with __getitem__ and __len__")
-            if shuffle:
-                raise ValueError(
-                    "shuffle=True needs a source with __getitem__ and __len__: leave it out, and call .shuffle(n)"
-                )
-            restart, mine = _restartable(source), Shard(shard, shards)
-
-            def items(now: Pass) -> Iterable[Any]:
-                return _dealt(map(converted, restart()), mine, now.tail, tuple)
-
-            def total() -> int:
-                if hasattr(source, "__len__"):
-                    return len(source)
-                return sum(1 for _ in itertools.islice(restart(), limit and limit * shards))
-
-        def size(tail: Tail) -> int:
-            return min(
-                (total() + (0 if tail is Tail.DROPPED else shards - 1)) // shards, limit or sys.maxsize
+        def rows(now: Pass) -> Iterator[Row]:
+            return itertools.islice(
+                _dealt(map(converted, _watched(restart, now)), shard, now.tail, tuple), limit
             )
 
-        super().__init__(names, lambda now: itertools.islice(items(now), limit), size)
-        self._shard = mine
+        def size(tail: Tail) -> int:
+            if hasattr(source, "__len__"):
+                return _share(len(source), sampling, tail)
+            return _share(
+                sum(1 for _ in itertools.islice(restart(), limit and limit * shard.total)), sampling, tail
+            )
 
-
-class _Slices:
-    def __init__(self, columns: Iterable[Any]) -> None:
-        self._columns = [np.asarray(column) for column in columns]
-        lengths = [len(column) for column in self._columns]
-        if len(set(lengths)) != 1:
-            raise ValueError(f"the columns should have one length, but have lengths {lengths}")
-
-    def __len__(self) -> int:
-        return len(self._columns[0])
-
-    def __getitem__(self, index: int) -> Row:
-        return tuple(column[index] for column in self._columns)
+        Dataset.__init__(self, names, rows, size)
+        self._shard = shard
 
 
 class NumpySlicesDataset(GeneratorDataset):
-    """The rows of arrays: of one, of a tuple of them or of a dict. Then come `GeneratorDataset`'s arguments,
-    from `num_samples` on."""
+    """The rows of arrays: of one, of a tuple of them or of a dict."""
 
-    def __init__(self, data: Any, column_names: Names | None = None, *others: Any, **options: Any) -> None:
+    def __init__(
+        self,
+        data: Any,
+        column_names: Names | None = None,
+        num_samples: int | None = None,
+        num_parallel_workers: int | None = 1,
+        shuffle: bool | None = None,
+        sampler: Any = None,
+        num_shards: int | None = None,
+        shard_id: int | None = None,
+    ) -> None:
         if isinstance(data, Mapping):
             column_names, data = column_names or list(data), tuple(data.values())
         columns = data if isinstance(data, tuple) else (data,)
@@ -147,48 +227,15 @@ class NumpySlicesDataset(GeneratorDataset):
             raise ValueError(
                 f"there are {len(names)} column names, but {len(columns)} columns: give them as a tuple"
             )
-        super().__init__(_Slices(columns), names, None, None, *others, **options)
-
-
-class MnistDataset(NumpySlicesDataset):
-    """MNIST's IDX files in a folder, gzipped or not: "image" is uint8 [28, 28, 1], and "label" uint32.
-
-    `usage` is "train", "test" or "all", which is whichever of the two the folder has.
-    """
-
-    def __init__(
-        self,
-        dataset_dir: str | os.PathLike[str],
-        usage: str | None = None,
-        *others: Any,
-        **options: Any,
-    ) -> None:
-        prefixes = {"train": ["train"], "test": ["t10k"], "all": ["t10k", "train"]}.get(usage or "all")
-        if prefixes is None:
-            raise ValueError(f"'usage' should be 'train', 'test' or 'all', but got {usage!r}")
-        folder = Path(dataset_dir)
-        present = [prefix for prefix in prefixes if _find(folder, f"{prefix}-images")] or prefixes[-1:]
-        images = np.concatenate([_read_idx(folder, f"{prefix}-images", 3) for prefix in present])
-        labels = np.concatenate([_read_idx(folder, f"{prefix}-labels", 1) for prefix in present])
         super().__init__(
-            {"image": images[..., None], "label": labels.astype(np.uint32)}, None, *others, **options
+            Slices(columns),
+            names,
+            None,
+            None,
+            num_samples,
+            num_parallel_workers,
+            shuffle,
+            sampler,
+            num_shards,
+            shard_id,
         )
-
-
-def _find(folder: Path, stem: str) -> Path | None:
-    return min((path for path in folder.glob(f"{stem}[-.]idx?-ubyte*") if path.is_file()), default=None)
-
-
-def _read_idx(folder: Path, stem: str, ndim: int) -> np.ndarray:
-    if (path := _find(folder, stem)) is None:
-        raise ValueError(f"there is no file {stem}-idx{ndim}-ubyte in {folder}")
-    data = path.read_bytes()
-    try:
-        data = gzip.decompress(data) if data.startswith(b"\x1f\x8b") else data
-    except (OSError, EOFError, zlib.error) as error:
-        raise ValueError(f"{path} is damaged ({error}): download it again") from None
-    start = 4 + 4 * ndim
-    shape = [int.from_bytes(data[place : place + 4]) for place in range(4, start, 4)]
-    if data[:4] != bytes([0, 0, 8, ndim]) or len(data) != start + math.prod(shape):
-        raise ValueError(f"{path} is cut short, or is not an IDX file of bytes: download it again")
-    return np.frombuffer(data, np.uint8, offset=start).reshape(shape)

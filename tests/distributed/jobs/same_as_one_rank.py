@@ -9,7 +9,7 @@ from harness import RANK, RANKS, alone, ar, close, noise, raises, run_checks, se
 
 import autopar
 from autopar import Parameter, Tensor, context, nn, ops
-from autopar.dataset import GeneratorDataset, NumpySlicesDataset
+from autopar.dataset import GeneratorDataset, NumpySlicesDataset, vision
 from autopar.engine.distributed.world import World
 from autopar.engine.runtime import replicas
 from autopar.engine.runtime.shards import state_shard
@@ -152,6 +152,18 @@ def check_no_row_is_repeated():
         close(np.sort(np.concatenate(seen)), ar(rows))
     alike = NumpySlicesDataset(np.ones(RANKS), **SHARDED).batch(1)
     assert same(*next(alike.create_tuple_iterator(output_numpy=True))).shape == (RANKS,)
+
+
+def check_workers_give_the_one_rank_batches():
+    def batches(size, workers, **shards):
+        source = NumpySlicesDataset(noise(4 * RANKS + 1, 3, 3), **shards).map(vision.RandomCrop(2))
+        data = source.map(lambda x: x + np.random.rand(), num_parallel_workers=workers).batch(size)
+        same = autopar.jit(lambda x: x + 0)
+        return np.concatenate([np.sort(same(x).asnumpy(), 0) for _ in range(2) for (x,) in data])
+
+    expected = alone(lambda: batches(RANKS, 1, num_shards=1, shard_id=0))
+    set_mode()
+    close(batches(1, 2, **SHARDED), expected)
 
 
 def check_each_rank_draws_its_own_numbers():

@@ -40,7 +40,7 @@ class Packing(NamedTuple):
 
     def along(self, source: Pointer, lanes: int, count: Index | None = None) -> Vector:
         """The words of adjacent terms. If `count` terms are left, the rest are 0."""
-        mask = count and Vector.first_lanes(source.function, count, lanes * self.terms)
+        mask = None if count is None else Vector.first_lanes(source.function, count, lanes * self.terms)
         terms = source.load(lanes * self.terms, mask=mask)
         if self.terms == 1:
             return terms.to(self.dtype)

@@ -45,6 +45,8 @@ class _Chain:
     scale: float = 1.0
     bands: set[Band] = field(default_factory=set)
     terms: list[tuple[Role, Value]] = field(default_factory=list)
+    has_finite_fill: bool = False
+    """Whether a band hides scores with a number such as -1e9."""
 
 
 def declared(scores: Scores, masks: StaticMasks) -> dict[Node, Sequence[Node]] | None:
@@ -75,6 +77,8 @@ class _Reader:
         # Where a plain softmax sees no key, a mask would keep NaN out of some gradients, and a bias out of none.
         roles = {role for role, _ in self.forward.terms}
         _require(self.gives_zeros or not roles or roles == {"bias"})
+        # If a term hides all of a query's band, as left padding does, the filled scores get the weight.
+        _require(not roles or not self.forward.has_finite_fill)
         _require(not roles or self.order == sorted(self.order))
 
     def _made_by(self, value: Value) -> Node:
@@ -125,6 +129,7 @@ class _Reader:
         )
         if role == "mask" and is_whole and (band := self.masks.band(term, hides)) is not None:
             chain.bands.add(band)
+            chain.has_finite_fill |= not is_exact
             return
         # One that the kernel would otherwise make of small tensors must not be stored.
         is_made = term in self.producers and self.scores.is_computed_inside(self.producers[term])

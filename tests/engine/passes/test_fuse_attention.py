@@ -41,6 +41,10 @@ FORMS = {
     "rows without keys": (lambda s, b: ops.where(Tensor(DISTANCE > 3), s, -1e9), GATHERED),
     "a fill that weighs": (lambda s, b: ops.where(causal(), s, -2), GATHERED),
     "padding": (lambda s, b: s * 0.3 + ops.stop_gradient(b), DECLARED),
+    "filled, and padded on the left": (
+        lambda s, b: ops.where(causal(), s, -1e9) + Tensor(np.where(POSITIONS < 3, -np.inf, 0), s.dtype),
+        GATHERED,
+    ),
     "a scaled bias": (lambda s, b: (s + ops.stop_gradient(b)) * 0.3, GATHERED),
     "a stopped gradient": (lambda s, b: stopped(s), GATHERED),
     "a learnt bias": (lambda s, b: ops.where(causal(), s + b, -math.inf), GATHERED),

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 from collections.abc import Iterable
 from typing import Any
 
@@ -28,8 +29,8 @@ class Parameter(Tensor):
     _persistent = True
     _kept_for: Parameter | None = None
     """The Parameter of which it is an optimizer's state."""
-    _has_master = False
-    """Whether it is 16-bit and an optimizer keeps it in float32 too. Its gradient is then float32."""
+    _master: Parameter | None = None
+    """If it is 16-bit, the float32 copy that its optimizers share. Its gradient is then float32."""
     _lent: np.ndarray | None = None
     """The array that `asnumpy` gave of its present memory."""
 
@@ -72,8 +73,12 @@ class Parameter(Tensor):
 
     def __deepcopy__(self, memo: Any) -> Tensor:
         lent, self._lent = self._lent, None
-        twin = super().__deepcopy__(memo)
+        twin: Any = super().__deepcopy__(memo)
         self._lent = lent
+        # A copied optimizer's state is kept for the copied weights. A weight that is copied alone has no master.
+        twin._master, twin._kept_for = None, copy.deepcopy(self._kept_for, memo)
+        if self._kept_for is not None and self._kept_for._master is self:
+            twin._kept_for._master = twin
         return twin
 
     @property

@@ -59,7 +59,7 @@ def linearize(function: Callable[..., Any], inputs: Sequence[Any], weights: Any 
 
 
 def _trains_in_float32(weight: Parameter) -> bool:
-    return weight.dtype is float32 or (weight.itemsize == 2 and weight._has_master)
+    return weight.dtype is float32 or (weight.itemsize == 2 and weight._master is not None)
 
 
 def fit_cotangents(tree: Any, given: Any, what: str, fill: float = 0) -> list[Value]:

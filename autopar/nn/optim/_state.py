@@ -30,8 +30,13 @@ def is_half(weight: Parameter) -> bool:
 
 
 def master_of(weight: Parameter) -> Parameter:
-    """A new master. It takes the weight's values at the first update, or now those of a file that has more digits."""
-    master, weight._has_master = state_for(weight, "master_weight", weight.shape), True
+    """The weight's master. Its optimizers share one, since each would discard the small updates of the others.
+
+    A master takes the weight's values at the first update, or now those of a file, which may have more digits.
+    """
+    master = weight._master
+    if master is None or master.shape != weight.shape:
+        master = weight._master = state_for(weight, "master_weight", weight.shape)
     return master.set_data(read_as(weight, float32)) if is_stored(weight) else master
 
 

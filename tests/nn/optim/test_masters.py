@@ -1,5 +1,6 @@
 """Master weights of 16-bit Parameters, and the state that MindSpore's optimizers have."""
 
+import copy
 from pathlib import Path
 
 import numpy as np
@@ -43,6 +44,23 @@ def test_small_updates_add_up_and_a_write_from_outside_holds(mode, make, dtype):
     weight[1] = 3
     optimizer((ops.ones(2, dtype),))
     assert optimizer.master_weights[0].tolist() == [1 - 34 * 2**-13, 3 - 2**-13]
+
+
+def test_two_optimizers_of_one_weight_add_up_their_small_updates():
+    weight = Parameter(ops.ones(1, bfloat16), "w")
+    optimizers = [nn.SGD([weight], rate * 2.0**-11) for rate in (1, 3)]
+    for optimizer in optimizers * 8:
+        optimizer((ops.ones(1),))
+    assert weight.item() == 1 - 2**-6
+
+
+def test_a_copied_optimizer_has_masters_of_the_copied_weights():
+    original = nn.SGD([Parameter(ops.ones(1, bfloat16), "w")], 2.0**-11)
+    original((ops.ones(1),))
+    twin = copy.deepcopy(original)
+    for _ in range(7):
+        twin((ops.ones(1),))
+    assert (twin.parameters[0].item(), original.master_weights[0].item()) == (1 - 2**-8, 1 - 2**-11)
 
 
 def test_a_weight_that_became_16_bit_too_late_warns():

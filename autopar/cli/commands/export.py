@@ -24,7 +24,8 @@ def configure(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--dtype",
         choices=("float32", "bfloat16", "float16"),
-        help="default: the run's model.dtype. float32 keeps the master weights of a 16-bit run",
+        default="float32",
+        help="default: float32. 16 bits halve the files, but round small updates away",
     )
 
 

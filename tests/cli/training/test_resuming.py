@@ -85,7 +85,7 @@ def test_an_old_bfloat16_run_goes_on_with_master_weights_and_in_its_own_dtype(tm
     assert (old.dtype.name, new.dtype.name) == ("bfloat16", "float32")
     # The last step's rate is less than half of bfloat16's last place at 1.
     assert abs(new - old).min() > 0 and abs(new - old).max() < 0.002
-    for name, flags, dtype in [("half", [], old.dtype), ("whole", ["--dtype", "float32"], new.dtype)]:
+    for name, flags, dtype in [("half", ["--dtype", "bfloat16"], old.dtype), ("whole", [], new.dtype)]:
         assert main(["export", str(run), str(tmp_path / name), *flags]) == 0
         exported = load_checkpoint(tmp_path / name / "model.safetensors")["transformer.ln_f.weight"]
         np.testing.assert_array_equal(exported.asnumpy(), new.astype(dtype), strict=True)

@@ -26,7 +26,7 @@ from ..training.build import build
 from ..training.checkpointer import newest
 from ..training.inputs import record_or_check_tokens, require_same_data, require_same_weights
 from ..training.loss_curve import loss_curve
-from ..training.progress import Display, printable
+from ..training.progress import Display
 from ..training.run_folder import RunFolder
 from .arguments import add_job_arguments, chosen_job
 from .profile import add_profile_argument, profiling
@@ -179,7 +179,7 @@ def _follow(
     # -P: a file in the working directory must not stand in for a module that the trainer imports.
     trainer = ["-P", "-m", "autopar.cli.training.trainer", str(folder.path), arguments.device]
     trainer += ["--verify"] * arguments.verify
-    command, logged = command_for(job.parallel.ranks, trainer, hosts), log.tell()
+    command = command_for(job.parallel.ranks, trainer, hosts)
     streams = {"stdin": subprocess.DEVNULL, "stdout": log, "stderr": log}
     with Ranks(command, True, arguments.max_restarts, display.say, **streams) as ranks, display:
         while (status := ranks.wait(_POLL_SECONDS)) is None:
@@ -187,7 +187,7 @@ def _follow(
         display.catch_up()
 
     if not ranks.stopped_by:
-        sys.stderr.write(printable(folder.log.read_bytes()[logged:].decode(errors="replace")))
+        sys.stderr.write(display.messages())
     history, unit = folder.history(), (Subwords if job.model.pretrained else Bytes).unit
     if any(metrics.loss is not None for metrics in history):
         with contextlib.suppress(OSError) if status else contextlib.nullcontext():  # the failure matters more

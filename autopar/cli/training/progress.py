@@ -2,6 +2,7 @@
 
 import bisect
 import math
+import re
 import statistics
 import time
 import unicodedata
@@ -14,6 +15,8 @@ from ..config import JobConfig
 from .run_folder import Metrics, RunFolder
 
 _SECONDS_BETWEEN_LINES = 5
+_COMPILING = re.compile(r"autopar: (compiling .* \d+ s)\n")
+"""A back end's report of its progress, in the ranks' log."""
 
 
 def printable(text: str) -> str:
@@ -50,6 +53,7 @@ class Display:
         self._unshown = [folder.device, folder.plan, folder.verified]
         self._seconds: list[float] = []
         self._last_line_at = -math.inf
+        self._log_start = self._log_read = folder.log.stat().st_size
 
     def __enter__(self) -> Self:
         if self._console.is_interactive:
@@ -74,6 +78,7 @@ class Display:
                 continue
             self.say("\n{}\n".format(report.partition("\n\n")[0]) if file is self._folder.plan else report)
             self._bar.update(self._task, description="compiling")
+        self._show_compiling()
         self._shown = history[-1].step if history else 0  # a restart goes back to a checkpoint
         self._seconds = [metrics.step_seconds for metrics in history[-20:]]
         for metrics in arrived:
@@ -85,6 +90,22 @@ class Display:
         if arrived:
             self._bar.update(self._task, completed=arrived[-1].step, description=self._describe(arrived[-1]))
         self._bar.refresh()
+
+    def messages(self) -> str:
+        """What the ranks have logged during this command, and has not been shown."""
+        logged = self._folder.log.read_bytes()[self._log_start :].decode(errors="replace")
+        return printable(_COMPILING.sub("", logged))
+
+    def _show_compiling(self) -> None:
+        with self._folder.log.open("rb") as log:
+            log.seek(self._log_read)
+            lines, newline, _ = log.read().rpartition(b"\n")
+        self._log_read += len(lines + newline)
+        for report in _COMPILING.findall((lines + newline).decode(errors="replace")):
+            if self._console.is_interactive:
+                self._bar.update(self._task, description=printable(report))
+            else:
+                self.say(report)
 
     def _say_step(self, metrics: Metrics) -> None:
         steps = str(self._job.train.steps)

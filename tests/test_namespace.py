@@ -35,8 +35,8 @@ def test_a_slip_gets_the_nearest_name():
 @pytest.mark.parametrize(
     ("statement", "use", "error"),
     [
-        ("import autopar.numpy as mnp", "mnp.ones(3)", NotImplementedError),
-        ("from autopar import numpy as mnp", "2 * mnp.pi", NotImplementedError),
+        ("import autopar.numpy as mnp", "mnp.polyval(3)", NotImplementedError),
+        ("from autopar.numpy import fft", "2 * fft.fft", NotImplementedError),
         ("from autopar import SparseTensor", "SparseTensor.from_dense", AttributeError),
         ("from autopar.ops.operations.comm_ops import NeighborExchange as N", "N()", NotImplementedError),
         (
@@ -47,7 +47,7 @@ def test_a_slip_gets_the_nearest_name():
         ("from autopar.ops.operations import _inner_ops as inner", "inner.Range()", NotImplementedError),
         ("from autopar import export, load", "load('x')", NotImplementedError),
         ("from autopar.train.serialization import export, load", "load('x')", NotImplementedError),
-        ("from autopar.numpy import ones", "ones(3)", NotImplementedError),
+        ("from autopar.ops import ROIAlign", "ROIAlign(3)", NotImplementedError),
         ("import autopar.nn.probability.distribution as msd", "msd.Normal()", NotImplementedError),
         ("from autopar.nn.probability.distribution import Beta", "class B(Beta): pass", NotImplementedError),
     ],

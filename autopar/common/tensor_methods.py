@@ -13,6 +13,7 @@ from ..engine.capture.errors import refusal
 from ..engine.capture.operators import branch_on, deliberate
 from ..engine.capture.state import is_number
 from . import dtype as dtypes
+from .in_place import InPlaceMethods
 
 
 @functools.cache
@@ -123,7 +124,7 @@ class _Namesake:
 _namesake: Any = _Namesake()
 
 
-class TensorMethods:
+class TensorMethods(InPlaceMethods):
     """There are no in-place operators: `x += 1` gives a new tensor, as MindSpore's does on a CPU."""
 
     __add__, __radd__ = _operator("add")
@@ -158,6 +159,13 @@ class TensorMethods:
     gather_nd = gather_elements = index_select = take = repeat_interleave = scatter = _namesake
     nonzero = masked_select = unsorted_segment_min = unsorted_segment_max = multinomial = _namesake
     bitwise_not = hardshrink = bernoulli = random_categorical = _namesake
+    addcmul = addcdiv = addmm = addmv = addr = addbmm = baddbmm = ger = inner = cross = _namesake
+    arccos = arcsin = arctan = arctan2 = arccosh = arcsinh = arctanh = deg2rad = rad2deg = sinc = _namesake
+    frac = logit = xlogy = logaddexp = logaddexp2 = hypot = fmax = fmin = true_divide = heaviside = _namesake
+    copysign = signbit = isposinf = isneginf = invert = bitwise_left_shift = bitwise_right_shift = _namesake
+    aminmax = nansum = nanmean = cummax = cummin = bincount = argwhere = diff = is_floating_point = _namesake
+    hsplit = vsplit = dsplit = fliplr = flipud = rot90 = swapdims = diagflat = reverse_sequence = _namesake
+    index_fill = select_scatter = slice_scatter = fold = unfold = _namesake
 
     max, min = _extreme("max"), _extreme("min")
     var, std = _dispersion("var", correction=1), _dispersion("std", correction=0)
@@ -207,6 +215,32 @@ class TensorMethods:
     def sort(self, *args: Any, stable: bool = True, **kwargs: Any) -> Any:
         """It is always stable."""
         return _function("sort")(self, *args, **kwargs)
+
+    def median(self: Any, *args: Any, **kwargs: Any) -> Any:
+        """With no arguments, that of all elements. Else the values and positions along an axis."""
+        found = _function("median")(self if args or kwargs else self.ravel(), *args, **kwargs)
+        return found if args or kwargs else found[0]
+
+    def index_add(self, *args: Any, **kwargs: Any) -> Any:
+        """Both `index_add(dim, index, source)` and `index_add(indices, y, axis)`, of a copy."""
+        if _names_dim_first(args, kwargs):
+            return _function("replacing.with_index_added")(self, *args, **kwargs)
+        return _function("index_add")(_function("identity")(self), *args, **kwargs)
+
+    def index_put(self: Any, indices: Sequence[Any], values: Any, accumulate: bool = False) -> Any:
+        return _function("replacing.index_put")(self, indices, values, accumulate)
+
+    def masked_scatter(self: Any, mask: Any, source: Any) -> Any:
+        return _function("replacing.masked_scatter")(self, mask, source)
+
+    def select(self: Any, dim: int, index: int) -> Any:
+        return self[(slice(None),) * range(self.ndim)[dim] + (index,)]
+
+    def allclose(self: Any, other: Any, *args: Any, **kwargs: Any) -> Any:
+        return bool(self.isclose(other, *args, **kwargs).all())
+
+    def type(self: Any, dtype: Any = None) -> Any:
+        return str(self.dtype) if dtype is None else self.to(dtype)
 
     def top_k(self, k: int, sorted: bool = True) -> Any:
         return _function("topk")(self, k)
@@ -288,6 +322,14 @@ class TensorMethods:
     def new_ones(self: Any, size: Any, dtype: Any = None) -> Any:
         return _function("creation.new_full")(self, size, 1, dtype)
 
+    new_empty = new_zeros
+
+    def new_full(self: Any, size: Any, fill_value: Any, *, dtype: Any = None) -> Any:
+        return _function("creation.new_full")(self, size, fill_value, dtype)
+
+    def is_contiguous(self: Any) -> Any:
+        return _function("array.is_contiguous")(self)
+
     def contiguous(self: Any) -> Any:
         """Itself, unless it is a view whose elements are out of order or apart: then a copy."""
         return _function("array.contiguous")(self)
@@ -301,9 +343,12 @@ class TensorMethods:
     def numel(self: Any) -> int:
         return self.size
 
+    ndimension, nelement = dim, numel
+
     @property
     def strides(self: Any) -> tuple[int, ...]:
         return tuple(self.itemsize * math.prod(self.shape[axis + 1 :]) for axis in range(self.ndim))
 
     bool, int, long = map(_conversion, (dtypes.bool_, dtypes.int32, dtypes.int64))
     half, float, double = map(_conversion, (dtypes.float16, dtypes.float32, dtypes.float64))
+    bfloat16, byte, short = map(_conversion, (dtypes.bfloat16, dtypes.uint8, dtypes.int16))

@@ -1,6 +1,6 @@
 """Operations on tensors, as functions and as classes, and their gradients."""
 
-from .._namespace import publish
+from .._namespace import leave_out_names, publish
 from . import composite, custom, functional, primitive
 from .custom import *
 from .function import *
@@ -8,6 +8,7 @@ from .gradients import *
 from .language import *
 from .legacy.arrays import *
 from .legacy.maths import *
+from .mapping import *
 from .operations import *
 from .own_gradient import *
 from .primitive import *
@@ -16,3 +17,8 @@ from .primitive import *
 vars(primitive)["PrimitiveWithInfer"] = custom.PrimitiveWithInfer
 
 publish(__name__)
+leave_out_names(
+    __name__,
+    *["CTCLoss", "DynamicRNN", "NMSWithMask", "ROIAlign", "RandomChoiceWithMask"],
+    *["HistogramSummary", "ImageSummary", "ScalarSummary", "TensorSummary"],
+)

@@ -3,7 +3,7 @@
 from .._namespace import publish
 from .function import *
 from .gradients import GradOperation
-from .language import HyperMap, Map, MultitypeFuncGraph, hyper_map
+from .language import HyperMap, Map, MultitypeFuncGraph, add_flags, hyper_map
 from .legacy.gradients import grad_all
 
 publish(__name__)

@@ -7,5 +7,6 @@ from .language import *
 from .legacy.arrays import *
 from .legacy.gradients import grad
 from .legacy.maths import *
+from .mapping import *
 
 publish(__name__)

@@ -6,19 +6,22 @@ from collections.abc import Callable, Sequence
 from types import NoneType
 from typing import Any
 
+from ..common.dtype import Type, float_type
 from ..common.parameter import Parameter
 from ..common.tensor import Tensor
 from ..engine.capture import operators
 from ..engine.capture.convert import convert
-from ..engine.capture.trees import rebuild
+from ..engine.capture.trees import map_leaves, rebuild
 
 __all__ = [
     "HyperMap",
     "Map",
     "MultitypeFuncGraph",
+    "add_flags",
     "hyper_map",
     "make_range",
     "make_tuple",
+    "mixed_precision_cast",
     "partial",
     "scalar_to_array",
     "switch",
@@ -109,6 +112,16 @@ class HyperMap(Map):
 hyper_map = HyperMap()
 partial = functools.partial
 tuple_len = len
+
+
+def add_flags(fn: Callable[..., Any] | None = None, **flags: bool) -> Any:
+    """A decorator that changes nothing: the flags are hints for MindSpore's compiler."""
+    return add_flags if fn is None else fn
+
+
+def mixed_precision_cast(dtype: Type, x: Any) -> Any:
+    """Cast the tensors of floats, and leave the rest."""
+    return map_leaves(lambda leaf: leaf.astype(dtype) if leaf.dtype in float_type else leaf, x)
 
 
 def make_tuple(*items: Any) -> tuple[Any, ...]:

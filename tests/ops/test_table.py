@@ -18,7 +18,7 @@ EXCEPTIONS = {
     "they are for other hardware": "NPUAllocFloatStatus NPUClearFloatStatus NPUGetFloatStatus",
     "they need other ranks": "AllGather AllReduce AlltoAll Broadcast ReduceScatter "
     "all_gather all_reduce all_to_all broadcast reduce_scatter",
-    "their shapes depend on the data, so they can't be compiled or sharded": "Unique unique",
+    "their shapes depend on the data, so they can't be compiled or sharded": "Unique bincount unique",
 }
 
 

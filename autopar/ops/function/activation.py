@@ -31,10 +31,13 @@ __all__ = [
     "sigmoid",
     "silu",
     "softmax",
+    "softmin",
     "softplus",
     "softshrink",
     "softsign",
     "tanh",
+    "tanhshrink",
+    "threshold",
 ]
 
 
@@ -186,3 +189,19 @@ def softmax(x: Tensor, axis: Axes = -1, dtype: Type | None = None) -> Tensor:
 @op
 def log_softmax(x: Tensor, axis: Axes = -1) -> Tensor:
     return lift(composite.LogSoftmax(axes_of(axis, x.ndim)), _floats(x))
+
+
+@op
+def softmin(x: Tensor, axis: int = -1, *, dtype: Type | None = None) -> Tensor:
+    return softmax(-x, axis, dtype)
+
+
+@op
+def tanhshrink(x: Tensor) -> Tensor:
+    return x - tanh(x)
+
+
+@op
+def threshold(x: Tensor, thr: float, value: float) -> Tensor:
+    """`value` where `x` is at most `thr`."""
+    return where(x <= thr, value, x)

@@ -16,14 +16,31 @@ from ...engine.ir.graph import Value
 from ...engine.ir.provenance import rows_of
 from ...engine.ir.types import ShapeError, broadcast_shapes, is_float
 from .._base import Operand, as_tensor, has_data, int_of, ints_of, known, op
-from .elementwise import cast, exp, log, log1p, minimum, where
-from .indexing import pick
+from ..gradients import stop_gradient
+from ._operands import widened
+from .activation import softmax
+from .elementwise import cast, clamp, exp, log, log1p, minimum, where
+from .indexing import one_hot, pick
 from .reduction import amax, cumsum
 from .sorting import argsort, searchsorted, topk
 
 __all__ = [
-    "bernoulli", "laplace", "multinomial", "normal", "rand", "rand_like", "randint", "randn",
-    "randn_like", "random_categorical", "randperm", "shuffle", "standard_laplace", "standard_normal",
+    "bernoulli",
+    "gumbel_softmax",
+    "laplace",
+    "multinomial",
+    "normal",
+    "rand",
+    "rand_like",
+    "randint",
+    "randint_like",
+    "randn",
+    "randn_like",
+    "random_categorical",
+    "randperm",
+    "shuffle",
+    "standard_laplace",
+    "standard_normal",
     "uniform",
 ]  # fmt: skip
 
@@ -152,3 +169,18 @@ def multinomial(x: Tensor, num_samples: int, replacement: bool = True, seed: See
 @op
 def random_categorical(logits: Tensor, num_sample: int, seed: Seed = 0, dtype: Type = int64) -> Tensor:
     return cast(multinomial(exp(logits - amax(logits, -1, True)), num_sample, seed=seed), dtype)
+
+
+@op
+def randint_like(x: Tensor, low: int, high: int, seed: Seed = None, *, dtype: Type | None = None) -> Tensor:
+    return cast(randint(low, high, x.shape, seed), dtype or x.dtype)
+
+
+@op
+def gumbel_softmax(logits: Tensor, tau: float = 1.0, hard: bool = False, dim: int = -1) -> Tensor:
+    """A sample of the Gumbel-softmax distribution. With `hard` it is one-hot, with the soft sample's gradient."""
+    wide = widened(logits)
+    soft = softmax((wide - log(-log(clamp(rand_like(wide), 1e-20)))) / tau, dim)
+    if hard:
+        soft = one_hot(soft.argmax(dim), soft.shape[dim], axis=dim) + (soft - stop_gradient(soft))
+    return cast(soft, logits.dtype)

@@ -25,18 +25,41 @@ def inert(**defaults: Any) -> dict[str, Key]:
     return {name: Key(default, works=False) for name, default in defaults.items()}
 
 
+_warned: dict[Any, Any] = {}
+
+
 def warn_of_no_effect(what: str, more: str = "") -> None:
-    warnings.warn_explicit(f"{what} has no effect in autopar{more}", UserWarning, *user_line())
+    """Under Python's default filter it warns once for each text and line."""
+    message = f"{what} has no effect in autopar{more}"
+    warnings.warn_explicit(message, UserWarning, *user_line(), registry=_warned)
+
+
+def accepted(what: str, more: str = "") -> Callable[..., None]:
+    """A function that takes any arguments, and warns that it has no effect."""
+
+    def ignore(*args: Any, **kwargs: Any) -> None:
+        """Has no effect, and warns of that."""
+        warn_of_no_effect(what, more)
+
+    return ignore
 
 
 class Settings:
-    def __init__(self, setter: str, keys: Mapping[str, Key]) -> None:
-        self.setter = setter
-        self.keys = keys
+    def __init__(
+        self,
+        setter: str,
+        keys: Mapping[str, Key],
+        parent: "Settings | None" = None,
+        own: Collection[str] = (),
+    ) -> None:
+        """A key that isn't chosen has its value in `parent`, unless it is one of `own`."""
+        self.setter, self.keys, self._parent, self._own = setter, keys, parent, own
         self.chosen: dict[str, Any] = {}
 
     def __getitem__(self, name: str) -> Any:
-        return self.chosen[name] if name in self.chosen else self._key(name).default
+        if name in self.chosen:
+            return self.chosen[name]
+        return self._parent[name] if self._parent and name not in self._own else self._key(name).default
 
     def update(self, values: Mapping[str, Any]) -> None:
         for name, value in values.items():

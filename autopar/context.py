@@ -1,176 +1,116 @@
 """Process-wide settings: the execution mode, and how work is shared among ranks."""
 
+import copy
 import functools
 import os
 import warnings
+import weakref
+from collections.abc import Collection, Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
 from typing import Any
 
-from ._keys import Key, Settings, inert, warn_of_no_effect
+from . import _context_keys as keys
+from ._context_keys import COMPATIBLE, DEBUG, GRAPH_MODE, LAX, PYNATIVE_MODE, RELEASE, STRICT, ParallelMode
+from ._keys import Settings, warn_of_no_effect
 from .engine.backend.base import backend_for
 from .engine.distributed import shutdown
 from .engine.distributed.launch import LAUNCH
 from .engine.distributed.resources import share_cores
-from .engine.distributed.watchdog.hang_detection import TIMEOUT, timeout_of
+from .engine.distributed.watchdog.hang_detection import TIMEOUT
 from .engine.distributed.world import require_one_job
 from .engine.driver.devices import GPU, named_device, why_no_gpu
 from .engine.ir.origin import user_line
 from .engine.options import DeviceChoice, Options
 from .engine.plan_file.format import PlanFile
-from .engine.planner.search.presets import STRATEGY_NAMES
-from .engine.sharding.cluster import parse_bytes
 
 __all__ = [
+    "COMPATIBLE",
+    "DEBUG",
     "GRAPH_MODE",
+    "LAX",
     "PYNATIVE_MODE",
+    "RELEASE",
+    "STRICT",
     "ParallelMode",
     "get_auto_parallel_context",
     "get_context",
+    "get_ps_context",
     "reset_auto_parallel_context",
+    "reset_ps_context",
     "set_auto_parallel_context",
     "set_context",
+    "set_deterministic",
     "set_device",
+    "set_ps_context",
 ]
 
-GRAPH_MODE = 0
-PYNATIVE_MODE = 1
+_REPLICA_MODES = (ParallelMode.DATA_PARALLEL, ParallelMode.HYBRID_PARALLEL)
 
 
-class ParallelMode:
-    STAND_ALONE = "stand_alone"
-    DATA_PARALLEL = "data_parallel"
-    HYBRID_PARALLEL = "hybrid_parallel"
-    SEMI_AUTO_PARALLEL = "semi_auto_parallel"
-    AUTO_PARALLEL = "auto_parallel"
-    MODE_LIST = (STAND_ALONE, DATA_PARALLEL, HYBRID_PARALLEL, SEMI_AUTO_PARALLEL, AUTO_PARALLEL)
+class _ParallelSettings(Settings):
+    """The process's parallel context, or the settings of one AutoParallel, whose `parent` is that."""
+
+    def __init__(self, setter: str, parent: Settings | None = None, own: Collection[str] = ()) -> None:
+        super().__init__(setter, keys.PARALLEL_KEYS, parent, own)
+        self.plan_files: dict[str, PlanFile | None] = {}
+
+    def __deepcopy__(self, memo: Any) -> "_ParallelSettings":
+        twin = copy.copy(self)
+        twin.chosen, twin.plan_files = dict(self.chosen), dict(self.plan_files)
+        return twin
+
+    def choose(self, **settings: Any) -> None:
+        """`update`, with the keys that say the same in other words."""
+        if isinstance(files := settings.get("strategy_ckpt_config"), dict):
+            for name in files.keys() & {"load_file", "save_file"}:
+                settings.setdefault(f"strategy_ckpt_{name}", files[name])
+        if "dataset_strategy" in settings:
+            dataset = settings["dataset_strategy"]
+            if settings.setdefault("full_batch", dataset == "full_batch") != (dataset == "full_batch"):
+                raise ValueError(
+                    f"dataset_strategy={dataset!r} contradicts full_batch={settings['full_batch']}"
+                )
+        elif "full_batch" in settings:
+            settings["dataset_strategy"] = keys.DATASET_STRATEGIES[settings["full_batch"] is True]
+        if modes := [settings[key] for key in keys.SEARCH_KEYS if key in settings]:
+            if modes[0] != modes[-1]:
+                raise ValueError(
+                    f"{' and '.join(keys.SEARCH_KEYS)} are two names of one key, but got {modes}"
+                )
+            settings.update(dict.fromkeys(keys.SEARCH_KEYS, modes[0]))
+        if settings.get("parallel_mode", ParallelMode.STAND_ALONE) != ParallelMode.STAND_ALONE:
+            require_one_job()
+        self.update(settings)
+        if "recursive_programming" in modes:
+            warn_of_no_effect("search_mode='recursive_programming'", ", whose one search serves every mode")
+        for key in ("enable_parallel_optimizer", *keys.PLAN_FILE_KEYS, "pipeline_stages"):
+            is_new = self[key] != self.keys[key].default and not settings.keys().isdisjoint(
+                [key, "parallel_mode"]
+            )
+            if is_new and self["parallel_mode"] in _REPLICA_MODES:
+                warn_of_no_effect(key, " unless parallel_mode is one of the automatic modes")
+        for key in settings.keys() & keys.PLAN_FILE_KEYS:
+            self.plan_files[key] = PlanFile(settings[key]) if settings[key] else None
+        _options_of.cache_clear()
+        if LAUNCH.ranks > 1 and self["parallel_mode"] != ParallelMode.STAND_ALONE:
+            shutdown.install_exit_barrier()
 
 
-_MAX_DEVICES = 4096
-_MAX_MICRO_BATCHES = 65536
-_DATASET_STRATEGIES = ("data_parallel", "full_batch")
-_SEARCH_MODES = ("dynamic_programming", "recursive_programming", "sharding_propagation")
-_SEARCH_KEYS = ("search_mode", "auto_parallel_search_mode")
-_PLAN_FILE_KEYS = ("strategy_ckpt_load_file", "strategy_ckpt_save_file")
-_GROUP_MODES = ("all_group_parallel", "same_server_group_parallel", "no_group_parallel")
+_general = Settings("set_context", keys.GENERAL_KEYS)
+_parallel = _ParallelSettings("set_auto_parallel_context")
+_parameter_server = Settings("set_ps_context", keys.PARAMETER_SERVER_KEYS)
 
-
-def _check_dataset_strategy(strategy: str | tuple[Any, ...]) -> None:
-    message = (
-        f"For 'set_auto_parallel_context', 'dataset_strategy' should be one of {_DATASET_STRATEGIES}, or a "
-        f"tuple of positive slice counts for each input, such as ((4, 2), (4,)), but got {strategy!r}"
-    )
-    if isinstance(strategy, str):
-        if strategy not in _DATASET_STRATEGIES:
-            raise ValueError(message)
-    elif not all(isinstance(counts, tuple) and all(type(n) is int for n in counts) for counts in strategy):
-        raise TypeError(message)
-    elif not strategy or any(count < 1 for counts in strategy for count in counts):
-        raise ValueError(message)
-
-
-def _limit_in_bytes(limit: float | str | None) -> Any:
-    try:
-        return None if limit is None else parse_bytes(f"{limit:f}" if isinstance(limit, float) else limit)
-    except ValueError as error:
-        raise ValueError(f"For 'set_auto_parallel_context', 'memory_limit': {error}") from None
-
-
-def _check_timeout(seconds: float) -> None:
-    timeout_of(seconds, "For 'set_auto_parallel_context', 'timeout'")
-
-
-def _check_fusion(fusion: dict[str, Any]) -> None:
-    keys = {
-        "mode": Key("auto", ("auto", "size", "index")),
-        "config": Key(None, types=(int, float, list, type(None))),
-    }
-    kind = Key({}, check=Settings("comm_fusion", keys).update)
-    Settings("comm_fusion", dict.fromkeys(("allreduce", "allgather", "reducescatter"), kind)).update(fusion)
-
-
-def _check_optimizer_config(config: dict[str, Any]) -> None:
-    keys = {"gradient_accumulation_shard": Key(True), "parallel_optimizer_threshold": Key(64)}
-    Settings("parallel_optimizer_config", keys).update(config)
-
-
-def _check_gpu_config(config: dict[str, Any]) -> None:
-    keys = {"matmul_allow_tf32": Key(False), "conv_allow_tf32": Key(False)}
-    keys |= inert(conv_fprop_algo="normal", conv_dgrad_algo="normal", conv_wgrad_algo="normal")
-    Settings("gpu_config", keys).update(config)
-
-
-_general = Settings(
-    "set_context",
-    {
-        "mode": Key(GRAPH_MODE, (GRAPH_MODE, PYNATIVE_MODE)),
-        "device_target": Key("CPU", ("CPU", "GPU", "Ascend")),
-        "device_id": Key(0, range(_MAX_DEVICES)),
-        "gpu_config": Key({}, check=_check_gpu_config),
-        "precompile_only": Key(False),
-        "check_bprop": Key(False),
-        **inert(
-            enable_graph_kernel=False,
-            enable_reduce_precision=True,
-            enable_sparse=False,
-            graph_kernel_flags="",
-            max_call_depth=1000,
-            max_device_memory="1024GB",
-            pynative_synchronize=False,
-            reserve_class_name_in_scope=True,
-            save_graphs=False,
-            save_graphs_path="",
-            variable_memory_max_size="0GB",
-        ),
-    },
-)
-
-_parallel = Settings(
-    "set_auto_parallel_context",
-    {
-        "parallel_mode": Key(ParallelMode.STAND_ALONE, ParallelMode.MODE_LIST),
-        "device_num": Key(LAUNCH.ranks, range(1, _MAX_DEVICES + 1)),
-        "global_rank": Key(LAUNCH.rank, range(_MAX_DEVICES)),
-        "full_batch": Key(False),
-        "gradients_mean": Key(False),
-        "gradient_compression": Key("none", ("none", "bfloat16")),
-        "grad_accumulation_step": Key(1, range(1, _MAX_MICRO_BATCHES + 1)),
-        "pipeline_stages": Key(1, range(1, _MAX_DEVICES + 1)),
-        "cluster": Key(None, types=(str, os.PathLike, type(None))),
-        "memory_limit": Key(None, types=(int, float, str, type(None)), check=_limit_in_bytes),
-        "timeout": Key(TIMEOUT.seconds, types=(int, float), check=_check_timeout),
-        "strategy": Key("auto", STRATEGY_NAMES),
-        "dataset_strategy": Key("data_parallel", types=(str, tuple), check=_check_dataset_strategy),
-        "parameter_broadcast": Key(False),
-        "enable_parallel_optimizer": Key(False),
-        **dict.fromkeys(_PLAN_FILE_KEYS, Key("", types=(str, os.PathLike))),
-        **dict.fromkeys(_SEARCH_KEYS, Key(_SEARCH_MODES[0], _SEARCH_MODES)),
-        "sharding_propagation": Key(False),
-        "communi_parallel_mode": Key(_GROUP_MODES[0], _GROUP_MODES, works=False),
-        "comm_fusion": Key({"allreduce": {"mode": "auto", "config": 64}}, works=False, check=_check_fusion),
-        "parallel_optimizer_config": Key(
-            {"gradient_accumulation_shard": True}, works=False, check=_check_optimizer_config
-        ),
-        **inert(
-            all_reduce_fusion_config=[],
-            all_reduce_fusion_split_sizes=[],
-            enable_all_reduce_fusion=False,
-            enable_alltoall=False,
-            gradient_fp32_sync=True,
-            group_ckpt_save_file="",
-            loss_repeated_mean=True,
-            optimizer_weight_shard_aggregated_save=False,
-            optimizer_weight_shard_size=-1,
-        ),
-    },
-)
-
-_plan_files: dict[str, PlanFile | None] = {}
+_in_force = ContextVar("parallel settings", default=_parallel)
+_of_cells: weakref.WeakKeyDictionary[Any, _ParallelSettings] = weakref.WeakKeyDictionary()
+"""The settings of each AutoParallel that is alive, the oldest first."""
 
 
 def set_context(**settings: Any) -> None:
     """Set `mode` (GRAPH_MODE or PYNATIVE_MODE), `device_target`, `device_id`, `gpu_config` or `precompile_only`."""
     target_before, id_before = _general["device_target"], _general["device_id"]
     _general.update(settings)
-    _options.cache_clear()
+    _options_of.cache_clear()
     target, is_new_id = _general["device_target"], _general["device_id"] != id_before
     if _takes_gpu():
         backend_for(_gpu())  # now, when all ranks are here, since they may have to share out the GPUs
@@ -189,6 +129,11 @@ def set_device(device_target: str, device_id: int | None = None) -> None:
     set_context(device_target=device_target, **{} if device_id is None else {"device_id": device_id})
 
 
+def set_deterministic(deterministic: bool) -> None:
+    """Has no effect: it chooses among kernels that autopar doesn't have."""
+    set_context(deterministic="ON" if deterministic else "OFF")
+
+
 def get_context(attr_key: str) -> Any:
     return _general[attr_key]
 
@@ -198,50 +143,48 @@ def set_auto_parallel_context(**settings: Any) -> None:
 
     `device_num` and `global_rank` start as the launcher's, and need setting only to compile for another job.
     """
-    if "dataset_strategy" in settings:
-        dataset = settings["dataset_strategy"]
-        if settings.setdefault("full_batch", dataset == "full_batch") != (dataset == "full_batch"):
-            raise ValueError(f"dataset_strategy={dataset!r} contradicts full_batch={settings['full_batch']}")
-    elif "full_batch" in settings:
-        settings["dataset_strategy"] = _DATASET_STRATEGIES[settings["full_batch"] is True]
-    if modes := [settings[key] for key in _SEARCH_KEYS if key in settings]:
-        if modes[0] != modes[-1]:
-            raise ValueError(f"{' and '.join(_SEARCH_KEYS)} are two names of one key, but got {modes}")
-        settings.update(dict.fromkeys(_SEARCH_KEYS, modes[0]))
-    if settings.get("parallel_mode", ParallelMode.STAND_ALONE) != ParallelMode.STAND_ALONE:
-        require_one_job()
-    _parallel.update(settings)
+    _parallel.choose(**settings)
     TIMEOUT.chosen = _parallel.chosen.get("timeout")
-    if "recursive_programming" in modes:
-        warn_of_no_effect("search_mode='recursive_programming'", ", whose one search serves every mode")
-    for key in ("enable_parallel_optimizer", *_PLAN_FILE_KEYS):
-        if (
-            _ranks_are_replicas()
-            and _parallel[key]
-            and not settings.keys().isdisjoint([key, "parallel_mode"])
-        ):
-            warn_of_no_effect(key, " unless parallel_mode is one of the automatic modes")
-    is_staged = _parallel["pipeline_stages"] > 1 and not settings.keys().isdisjoint(
-        ["pipeline_stages", "parallel_mode"]
-    )
-    if is_staged and _ranks_are_replicas():
-        warn_of_no_effect("pipeline_stages", " unless parallel_mode is one of the automatic modes")
-    for key in settings.keys() & _PLAN_FILE_KEYS:
-        _plan_files[key] = PlanFile(settings[key]) if settings[key] else None
-    _options.cache_clear()
-    if LAUNCH.ranks > 1 and _parallel["parallel_mode"] != ParallelMode.STAND_ALONE:
-        shutdown.install_exit_barrier()
 
 
 def get_auto_parallel_context(attr_key: str) -> Any:
-    return _parallel[attr_key]
+    """A key's value: inside a call of an `AutoParallel`, that Cell's."""
+    return _in_force.get()[attr_key]
 
 
 def reset_auto_parallel_context() -> None:
     _parallel.chosen.clear()
+    _parallel.plan_files.clear()
     TIMEOUT.chosen = None
-    _plan_files.clear()
-    _options.cache_clear()
+    _options_of.cache_clear()
+
+
+def set_ps_context(**settings: Any) -> None:
+    """Refuses `enable_ps=True`: autopar has no parameter server."""
+    if settings.get("enable_ps"):
+        raise NotImplementedError(
+            "autopar has no parameter server. Leave out enable_ps, and use parallel_mode='auto_parallel', which "
+            "shards large tables over the ranks."
+        )
+    _parameter_server.update(settings)
+
+
+def get_ps_context(attr_key: str) -> Any:
+    return _parameter_server[attr_key]
+
+
+def reset_ps_context() -> None:
+    _parameter_server.chosen.clear()
+
+
+@contextmanager
+def _using(settings: _ParallelSettings | None) -> Iterator[None]:
+    """Let all that reads the parallel context inside the block see `settings`, unless they are None."""
+    token = _in_force.set(settings or _in_force.get())
+    try:
+        yield
+    finally:
+        _in_force.reset(token)
 
 
 def _tensors_are_global() -> bool:
@@ -250,7 +193,7 @@ def _tensors_are_global() -> bool:
 
 def _ranks_are_replicas() -> bool:
     """Whether each rank trains its own copy of the model on its own batch."""
-    return _parallel["parallel_mode"] in (ParallelMode.DATA_PARALLEL, ParallelMode.HYBRID_PARALLEL)
+    return _options().is_replica
 
 
 def _takes_gpu() -> bool:
@@ -271,27 +214,42 @@ def _device() -> DeviceChoice:
     return _gpu() if named.is_gpu or _takes_gpu() else named
 
 
-@functools.cache
 def _options() -> Options:
-    limit = _limit_in_bytes(_parallel["memory_limit"])
-    job = Options(_parallel["device_num"], _parallel["global_rank"], memory_limit=limit)
-    job = job._replace(micro_batches=_parallel["grad_accumulation_step"], runs_on=_device())
-    if _parallel["parallel_mode"] == ParallelMode.STAND_ALONE:
+    return _options_of(_in_force.get())
+
+
+def _options_for_data() -> Options:
+    """Those of the calls that a dataset's batches are for. With no mode in the context, the latest AutoParallel's."""
+    settings = _in_force.get()
+    is_unset = settings is _parallel and "parallel_mode" not in settings.chosen
+    return _options_of([settings, *_of_cells.values()][-1] if is_unset else settings)
+
+
+@functools.cache
+def _options_of(settings: _ParallelSettings) -> Options:
+    job = Options(
+        settings["device_num"],
+        settings["global_rank"],
+        memory_limit=keys.limit_in_bytes(settings["memory_limit"]),
+        micro_batches=settings["grad_accumulation_step"],
+        runs_on=_device(),
+    )
+    if settings["parallel_mode"] == ParallelMode.STAND_ALONE:
         return job
-    job = job._replace(parameter_broadcast=_parallel["parameter_broadcast"])
-    if _ranks_are_replicas():
+    job = job._replace(parameter_broadcast=settings["parameter_broadcast"])
+    if settings["parallel_mode"] in _REPLICA_MODES:
         return job._replace(is_replica=True)
-    cluster = _parallel["cluster"]
+    cluster, dataset = settings["cluster"], settings["dataset_strategy"]
     return job._replace(
         tensors_are_global=True,
-        full_batch=_parallel.chosen.get("full_batch"),
+        full_batch=settings.chosen.get("full_batch"),
         cluster=cluster and os.fspath(cluster),
-        strategy=_parallel["strategy"],
-        stages=_parallel.chosen.get("pipeline_stages", None if job.micro_batches > 1 else 1),
-        input_slices=dataset if isinstance(dataset := _parallel["dataset_strategy"], tuple) else (),
-        shards_optimizer=_parallel["enable_parallel_optimizer"],
-        load_from=_plan_files.get("strategy_ckpt_load_file"),
-        save_to=_plan_files.get("strategy_ckpt_save_file") if LAUNCH.rank == 0 else None,
+        strategy=settings["strategy"],
+        stages=settings.chosen.get("pipeline_stages", None if job.micro_batches > 1 else 1),
+        input_slices=tuple(map(keys.as_input_sharding, dataset)) if isinstance(dataset, tuple) else (),
+        shards_optimizer=settings["enable_parallel_optimizer"],
+        load_from=settings.plan_files.get("strategy_ckpt_load_file"),
+        save_to=settings.plan_files.get("strategy_ckpt_save_file") if LAUNCH.rank == 0 else None,
     )
 
 

@@ -4,8 +4,10 @@ from .._namespace import publish
 from . import dtype, initializer
 from .api import *
 from .dtype import *
+from .layout import *
 from .parameter import *
 from .seed import *
+from .symbol import *
 from .tensor import *
 
 publish(__name__, "dtype")

@@ -2,9 +2,8 @@
 
 from collections.abc import Callable, Sequence
 from typing import Any
-from weakref import WeakKeyDictionary
 
-from ..engine.plan_file.op_calls import Slices, operand_slices
+from ..engine.plan_file.op_calls import operand_slices
 from ..engine.runtime.compiled_step import CompiledStep
 from ..engine.sharding.sharding import Sharding
 
@@ -12,9 +11,6 @@ from ..engine.sharding.sharding import Sharding
 class _CellGraphExecutor:
     def __init__(self, compile_only: Callable[[Any, Sequence[Any]], tuple[CompiledStep, bool]]) -> None:
         self._compile_only = compile_only
-        self.ops_named = 0
-        self._strategies: WeakKeyDictionary[CompiledStep, dict[str, list[Slices]]] = WeakKeyDictionary()
-        """Kept, so that a plan's ops keep their numbers."""
 
     def compile(
         self,
@@ -32,14 +28,12 @@ class _CellGraphExecutor:
         """The slice counts of each op's operands, in the forward pass of the plan that was made last."""
         if (step := obj._compiled().latest) is None:
             raise RuntimeError(f"this {type(obj).__name__} has no plan yet: compile it first")
-        if step not in self._strategies:
-            calls = operand_slices(step.stage_plan)
-            self._strategies[step] = {
-                "/".join(["Default", *call.origin.cells[1:], f"{call.origin.op}-op{number}"]): slices
-                for number, (call, slices) in enumerate(calls.items(), self.ops_named)
-            }
-            self.ops_named += len(calls)
-        return {name: list(map(list, slices)) for name, slices in self._strategies[step].items()}
+        return {
+            "/".join(["Default", *call.origin.cells[1:], f"{call.origin.op}-op{number}"]): list(
+                map(list, slices)
+            )
+            for number, (call, slices) in enumerate(operand_slices(step.stage_plan).items())
+        }
 
 
 def parameter_layouts(step: CompiledStep | None) -> dict[str, tuple[Any, ...]]:

@@ -9,11 +9,12 @@ import traceback
 import warnings
 from collections.abc import Callable, Hashable, Iterable, Sequence
 from contextvars import ContextVar
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 
 from .. import context
+from .._keys import warn_of_no_effect
 from ..engine.capture.convert import convert
 from ..engine.capture.effects import reached_twice
 from ..engine.capture.errors import FROM_TRACING, CaptureError
@@ -35,11 +36,17 @@ from ._guarded import guard_library_state
 from ._legacy_hooks import _CellGraphExecutor, parameter_layouts
 from .tensor import Tensor
 
-__all__ = ["jit", "ms_function"]
+__all__ = ["jit", "jit_class", "lazy_inline", "ms_function", "no_inline"]
 
 _ONLY_TENSORS = frozenset({Tensor})
 _op_by_op = ContextVar("op_by_op", default=False)
 _chosen = context._general.chosen  # read directly, at every call
+_TWO_SETTINGS = (
+    "{}:{}: this call reaches an AutoParallel while other parallel settings are in force, but one graph has only "
+    "one set. Call each AutoParallel from plain Python, or give the whole function to one."
+)
+
+R = TypeVar("R")
 
 
 class Programs(dict[Hashable, CompiledFunction]):
@@ -47,9 +54,18 @@ class Programs(dict[Hashable, CompiledFunction]):
 
     def __init__(self, owner: Any) -> None:
         self.owner = owner
+        self.settings: dict[Hashable, context._ParallelSettings | None] = {}
+        """Those of the AutoParallel that each function calls."""
 
     def __deepcopy__(self, memo: Any) -> Programs:
         return Programs(None)
+
+
+class OtherSettings(BaseException):
+    """A trace has reached an AutoParallel, and must begin again with its settings. No user's handler catches it."""
+
+    def __init__(self, settings: context._ParallelSettings) -> None:
+        self.settings = settings
 
 
 class Compilable:
@@ -71,6 +87,32 @@ class Compilable:
     def _known_parameters(self) -> Iterable[Variable]:
         """Those that it is known to use without being traced."""
         return ()
+
+    def _parallel_settings(self) -> context._ParallelSettings | None:
+        """The parallel settings that its calls have in place of the context's: those of the AutoParallel in it."""
+        if not context._of_cells:
+            return None
+        programs, key = self._programs_and_key()
+        if key not in programs.settings:
+            cells: Iterable[Any] = getattr(programs.owner, "cells_and_names", tuple)()
+            found = [context._of_cells[cell] for _, cell in cells if cell in context._of_cells]
+            programs.settings[key] = found[0] if len(found) == 1 else None
+        return programs.settings[key]
+
+    def _with_parallel_settings(self, work: Callable[..., R], *args: Any) -> R:
+        """`work(*args)` under its settings, which a trace may be the first to find."""
+        settings = self._parallel_settings()
+        try:
+            if settings is None:
+                return work(*args)
+            with context._using(settings):
+                return work(*args)
+        except OtherSettings as reached:
+            if settings or context._in_force.get() is not context._parallel:
+                raise RuntimeError(_TWO_SETTINGS.format(*user_line())) from None
+            programs, key = self._programs_and_key()
+            programs.settings[key] = reached.settings
+        return self._with_parallel_settings(work, *args)
 
     def _call_options(self) -> Options:
         options = context._options()
@@ -107,6 +149,9 @@ class Compilable:
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         if current_builder() is not None:
             return self._inline(*args, **kwargs)
+        return self._with_parallel_settings(self._call_from_python, args, kwargs)
+
+    def _call_from_python(self, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
         options, is_graph_mode = self._call_options(), _chosen.get("mode") != context.PYNATIVE_MODE
         try:
             if (
@@ -243,29 +288,65 @@ class _Jitted(Compilable):
         return self if instance is None else _Jitted(self._function.__get__(instance, owner))
 
 
-def jit(fn: Callable[..., Any] | None = None, input_signature: Any = None) -> Any:
+def jit(
+    function: Callable[..., Any] | None = None,
+    input_signature: Any = None,
+    *,
+    capture_mode: str = "ast",
+    jit_level: str = "O0",
+    dynamic: int = 0,
+    fullgraph: bool = False,
+    backend: str = "",
+    **options: Any,
+) -> Any:
     """Compile a function or method in pynative mode too. Use it as `@jit` or `@jit()`.
 
-    `input_signature` has no effect: a graph is built for each signature that the calls have.
+    The other arguments have no effect: the whole function becomes a graph for each signature that the calls have.
     """
-    if input_signature is not None:
-        warnings.warn("jit's input_signature has no effect in autopar", stacklevel=2)
-    return jit if fn is None else functools.update_wrapper(_Jitted(fn), fn, updated=())
+    given = {"input_signature": input_signature, "dynamic": dynamic, "backend": backend, **options}
+    given |= {"capture_mode": capture_mode != "ast", "jit_level": jit_level != "O0"}
+    for name, value in given.items():
+        if isinstance(value, Tensor) or value:
+            warn_of_no_effect(f"jit's {name}")
+    return jit if function is None else functools.update_wrapper(_Jitted(function), function, updated=())
 
 
 ms_function = jit
 
 
+def jit_class(cls: type[R]) -> type[R]:
+    """Gives the class as it is: a graph may use the objects of any."""
+    if not isinstance(cls, type):
+        raise TypeError(f"jit_class decorates a class, but got {cls!r}")
+    return cls
+
+
+def lazy_inline(fn: Callable[..., Any] | None = None, attrs: Any = None, policy: Any = None) -> Any:
+    """Decorates a Cell's `__init__`, and changes nothing: only one micro-batch is compiled in any case."""
+    return lazy_inline if fn is None else fn
+
+
+def no_inline(fn: Callable[..., Any] | None = None) -> Any:
+    """Decorates a function, and changes nothing."""
+    return no_inline if fn is None else fn
+
+
 def compile_only(net: Callable[..., Any], inputs: Sequence[Any]) -> tuple[CompiledStep, bool]:
     """Take `net` through every stage but the last, for inputs of their global shapes. Says if that was new."""
     compilable = _compilable(net)
-    return compilable._compiled().compile(_as_tensors(tuple(inputs), {}), compilable._call_options())
+    compile, arguments = compilable._compiled().compile, _as_tensors(tuple(inputs), {})
+    return compilable._with_parallel_settings(lambda: compile(arguments, compilable._call_options()))
 
 
 def prepare(net: Callable[..., Any], inputs: Sequence[Any]) -> tuple[BoundCall, Sequence[Variable]]:
     """Do all that a compiled call of `net` does before its program runs."""
     compilable = _compilable(net)
-    return compilable._compiled().prepared(_as_tensors(tuple(inputs), {}), compilable._call_options())
+    prepared, arguments = compilable._compiled().prepared, _as_tensors(tuple(inputs), {})
+    return compilable._with_parallel_settings(lambda: prepared(arguments, compilable._call_options()))
+
+
+def settings_of(net: Callable[..., Any]) -> context._ParallelSettings | None:
+    return _compilable(net)._parallel_settings()
 
 
 def _compilable(net: Callable[..., Any]) -> Compilable:

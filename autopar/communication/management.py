@@ -8,11 +8,17 @@ from ..engine.distributed import shutdown, world
 from ..engine.distributed.launch import LAUNCH, Launch
 
 __all__ = [
+    "HCCL_WORLD_COMM_GROUP",
+    "MCCL_WORLD_COMM_GROUP",
+    "NCCL_WORLD_COMM_GROUP",
     "GlobalComm",
     "create_group",
     "destroy_group",
     "get_group_rank_from_world_rank",
     "get_group_size",
+    "get_local_rank",
+    "get_local_rank_size",
+    "get_process_group_ranks",
     "get_rank",
     "get_world_rank_from_group_rank",
     "init",
@@ -30,7 +36,8 @@ class GlobalComm:
 
 # MindSpore names the world after the backend.
 HCCL_WORLD_COMM_GROUP, NCCL_WORLD_COMM_GROUP = "hccl_world_group", "nccl_world_group"
-_WORLD_NAMES = ("world_group", "mccl_world_group", HCCL_WORLD_COMM_GROUP, NCCL_WORLD_COMM_GROUP)
+MCCL_WORLD_COMM_GROUP = "mccl_world_group"
+_WORLD_NAMES = ("world_group", MCCL_WORLD_COMM_GROUP, HCCL_WORLD_COMM_GROUP, NCCL_WORLD_COMM_GROUP)
 
 _groups: dict[str, tuple[int, ...]] = {}
 
@@ -62,6 +69,26 @@ def get_rank(group: str = GlobalComm.WORLD_COMM_GROUP) -> int:
 def get_group_size(group: str = GlobalComm.WORLD_COMM_GROUP) -> int:
     """The number of ranks in the group. With `precompile_only`, the world is the job that is compiled for."""
     return len(_members(group, _job().ranks))
+
+
+def get_local_rank(group: str = GlobalComm.WORLD_COMM_GROUP) -> int:
+    """This process's rank among those on its host."""
+    return _local(group).local_rank
+
+
+def get_local_rank_size(group: str = GlobalComm.WORLD_COMM_GROUP) -> int:
+    """The number of ranks on this host."""
+    return _local(group).on_this_host
+
+
+def _local(group: str) -> Launch:
+    if not _is_world(group):
+        raise ValueError(f"local ranks are known only for the world's group, not for {group!r}")
+    return _job()
+
+
+def get_process_group_ranks(group: str = GlobalComm.WORLD_COMM_GROUP) -> list[int]:
+    return list(_members(group, _job().ranks))
 
 
 def get_group_rank_from_world_rank(world_rank_id: int, group: str) -> int:

@@ -2,6 +2,7 @@
 
 from typing import NamedTuple
 
+from .ir.mesh import NamedSharding
 from .plan_file.format import PlanFile
 
 
@@ -36,7 +37,7 @@ class Options(NamedTuple):
     """Bytes a rank. None stands for the cluster file's, or else for what the rank has."""
     parameter_broadcast: bool = False
     """Whether Parameters that differ between ranks take rank 0's values."""
-    input_slices: tuple[tuple[int, ...], ...] = ()
+    input_slices: tuple[tuple[int, ...] | NamedSharding, ...] = ()
     """How the block that a rank is given of each input is cut, if not just by rows."""
     shards_optimizer: bool = False
     sharded_state: tuple[int, ...] = ()

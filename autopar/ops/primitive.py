@@ -1,4 +1,4 @@
-"""Ops as objects, which hold attributes and can be pinned to a layout."""
+"""Ops as objects, which hold attributes and sharding constraints."""
 
 from __future__ import annotations
 
@@ -10,18 +10,16 @@ from typing import Any, Self
 
 from .. import context
 from .._keys import warn_of_no_effect
-from ..common.tensor import wrap
+from ..common.layout import Layout
+from ..common.tensor import Tensor, wrap
 from ..common.view import detached
-from ..engine.capture.state import read, substituted
-from ..engine.capture.trees import leaves, map_leaves, with_leaves
-from ..engine.ir.attribution import current_attribution, current_origin, marked
-from ..engine.ir.builder import is_tracing
-from ..engine.ir.primitives.markers import ShardingConstraint
-from ._base import call_as, refuse_when_run
+from ..engine.capture.state import read
+from ..engine.capture.trees import leaves, map_leaves
+from ..engine.ir.attribution import marked
+from ._base import call_as
+from ._constraints import Strategy, check_strategy, constrained, constraints_apply, entries_of, slices_of
 
-__all__ = ["Primitive", "constexpr", "prim_attr_register"]
-
-Strategy = tuple[tuple[int, ...], ...]
+__all__ = ["Primitive", "constexpr", "prim_attr_register", "reshard"]
 
 
 class Primitive:
@@ -44,8 +42,8 @@ class Primitive:
         self.name = name or self.name
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        pinned = (self.in_strategy or self.out_strategy) and is_tracing() and context._tensors_are_global()
-        compute = self._compute_pinned if pinned else self.compute
+        is_constrained = (self.in_strategy or self.out_strategy) and constraints_apply()
+        compute = self._compute_pinned if is_constrained else self.compute
         if self._recompute is None:
             return call_as(self.name, compute, *args, **kwargs)
         with marked(self._recompute, with_results=True):
@@ -62,6 +60,19 @@ class Primitive:
     def set_prim_instance_name(self, instance_name: str) -> Self:
         return self.add_prim_attr("instance_name", instance_name)
 
+    def del_prim_attr(self, name: str) -> Self:
+        if name in self.attrs:
+            del self.attrs[name], vars(self)[name]
+        return self
+
+    def set_device(self, device_target: str) -> Self:
+        if device_target != context.get_context("device_target"):
+            warn_of_no_effect("Primitive.set_device", ", where all of a rank's ops run on one device")
+        return self.add_prim_attr("primitive_target", device_target)
+
+    def place(self, role: str, rank_id: int) -> None:
+        raise NotImplementedError("autopar has no parameter server to place an op on: use shard")
+
     def set_stage(self, stage: int) -> Self:
         warn_of_no_effect("set_stage", ": a stage is made of Cells, so set a Cell's pipeline_stage")
         return self.add_prim_attr("stage", stage)
@@ -70,13 +81,9 @@ class Primitive:
         self.add_prim_attr("input_names", inputs).add_prim_attr("output_names", outputs)
 
     def shard(self, in_strategy: Strategy | None = None, out_strategy: Strategy | None = None) -> Self:
-        """Pin the op's layout: for each tensor, into how many slices each of its dimensions is cut."""
-        for name, strategy in {"in_strategy": in_strategy, "out_strategy": out_strategy}.items():
-            if strategy is not None and not _is_strategy(strategy):
-                raise TypeError(
-                    f"For '{self.name}', '{name}' should be a tuple with a tuple of ints for each "
-                    f"tensor, such as ((2, 1), (1, 1)), but got {strategy!r}"
-                )
+        """Constrain the op's operands and results: each by a `Layout`, or by a slice count for each dimension."""
+        check_strategy(self.name, "in_strategy", in_strategy)
+        check_strategy(self.name, "out_strategy", out_strategy)
         self.in_strategy, self.out_strategy = in_strategy, out_strategy
         return self
 
@@ -89,56 +96,28 @@ class Primitive:
 
     def _strategy_is_of_result(self, operands: Sequence[Any]) -> bool:
         """As in MindSpore, an op that makes new dimensions may have one entry, which cuts its result."""
-        entries = [slices for slices in self.in_strategy or () if slices]
+        entries = list(map(slices_of, entries_of(self.in_strategy)))
         makes_dimensions = not any(x.ndim for x in operands) or self.name in ("OneHot", "Tile")
         return makes_dimensions and len(entries) == 1 and all(x.ndim < len(entries[0]) for x in operands)
 
     def _compute_pinned(self, *args: Any, **kwargs: Any) -> Any:
         with ExitStack() as stack:
             if self._strategy_is_of_result(leaves((args, kwargs))):
-                return _pin(self.compute(*args, **kwargs), self.in_strategy, stack)
-            strategy = self.in_strategy
-            if strategy and "manual_split" in self.attrs:
-                # There the ids' entry says which rank's rows each id counts in, and is no layout.
-                refuse_when_run(
-                    "'manual_split' can't be run: remove it, and give ids that count in the whole table"
-                )
-                strategy = strategy[:1]
-            args, kwargs = _pin((args, kwargs), strategy, stack)
-            # A view would be derived again, from the Parameter without its pin.
-            return _pin(map_leaves(detached, self.compute(*args, **kwargs)), self.out_strategy, stack)
+                return constrained(self.compute(*args, **kwargs), self.in_strategy, stack)
+            args, kwargs = constrained((args, kwargs), self.in_strategy, stack)
+            # A view would be derived again, from the Parameter without its constraint.
+            return constrained(map_leaves(detached, self.compute(*args, **kwargs)), self.out_strategy, stack)
 
 
-def _is_strategy(strategy: Any) -> bool:
-    return isinstance(strategy, tuple | list) and all(
-        isinstance(slices, tuple | list) and all(isinstance(count, int) for count in slices)
-        for slices in strategy
-    )
-
-
-def _pin(tree: Any, strategy: Strategy | None, stack: ExitStack) -> Any:
-    tensors, origin = leaves(tree), current_origin()
-    # A scalar has nothing to cut, so it needs no entry, and may have an empty one.
-    entries = [tuple(slices) for slices in strategy or () if slices]
-    places = [place for place, tensor in enumerate(tensors) if tensor.ndim][: len(entries)]
-    if [tensors[place].ndim for place in places] != list(map(len, entries)) or any(
-        min(slices) < 1 for slices in entries
-    ):
-        shapes = " and ".join(str(tensor.shape) for tensor in tensors)
-        raise RuntimeError(
-            f"{origin.file}:{origin.line}: For '{origin.op}', the strategy {strategy} doesn't fit shapes "
-            f"{shapes}: give a positive slice count for each dimension of each tensor"
-        )
-    pins = [
-        ShardingConstraint(slices, current_attribution().tags.call)(read(tensors[place]))
-        for place, slices in zip(places, entries, strict=True)
-    ]
-    for place, pin in zip(places, pins, strict=True):
-        if tensors[place]._persistent and sum(other is tensors[place] for other in tensors) == 1:
-            stack.enter_context(substituted(tensors[place], pin))  # the op may write to it
-        else:
-            tensors[place] = wrap(pin)
-    return with_leaves(tree, tensors)
+def reshard(tensor: Tensor, layout: Layout) -> Tensor:
+    """The tensor, which at this point of a graph has the sharding that `layout` says."""
+    if not isinstance(tensor, Tensor) or not isinstance(layout, Layout):
+        kinds = f"{type(tensor).__name__} and {type(layout).__name__}"
+        raise TypeError(f"For 'reshard', give a Tensor and a Layout, but got {kinds}")
+    if not (entries_of([layout]) and constraints_apply()):
+        return tensor
+    with ExitStack() as stack:
+        return wrap(read(call_as("reshard", constrained, tensor, [layout], stack)))
 
 
 def prim_attr_register(init: Callable[..., None]) -> Callable[..., None]:

@@ -1,15 +1,15 @@
 """How a network is sharded."""
 
-from .algo_parameter_config import get_algo_parameters, reset_algo_parameters, set_algo_parameters
-from .planning import Plan, plan
-from .verification import Verification, verify
+from .._namespace import leave_out_names, publish
+from ..train._sliced import build_searched_strategy, merge_sliced_parameter
+from . import auto_parallel, nn
+from .algo_parameter_config import *
+from .auto_parallel import *
+from .checkpoint_transform import *
+from .planning import *
+from .replicas import *
+from .shard import *
+from .verification import *
 
-__all__ = [
-    "Plan",
-    "Verification",
-    "get_algo_parameters",
-    "plan",
-    "reset_algo_parameters",
-    "set_algo_parameters",
-    "verify",
-]
+publish(__name__, "nn")
+leave_out_names(__name__, "restore_group_info_list", "set_op_strategy_config")

@@ -1,5 +1,11 @@
-"""Not implemented: its names can be imported, and raise when used."""
+"""The Cells that run a network in micro-batches."""
 
-from .._namespace import leave_out_module
+from ..nn.wrap.micro_batches import (
+    GradAccumulation,
+    MicroBatchInterleaved,
+    Pipeline,
+    PipelineCell,
+    PipelineGradReducer,
+)
 
-leave_out_module(__name__, "layers", "loss", "moe", "op_parallel_config", "transformer")
+__all__ = ["GradAccumulation", "MicroBatchInterleaved", "Pipeline", "PipelineCell", "PipelineGradReducer"]

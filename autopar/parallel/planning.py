@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from .. import context
-from ..common.api import compile_only
+from ..common.api import compile_only, settings_of
 from ..engine.planner.pipeline.plan import Plan as StagedPlan
 from ..engine.report.comparison import Comparison
 from ..engine.report.html import page
@@ -64,4 +64,5 @@ def plan(net: Callable[..., Any], *inputs: Any) -> Plan:
     `Tensor(shape=..., dtype=...)`.
     """
     compiled, _ = compile_only(net, inputs)
-    return Plan(compiled.plan, input_shardings(compiled.graph.inputs, context._options()))
+    with context._using(settings_of(net)):
+        return Plan(compiled.plan, input_shardings(compiled.graph.inputs, context._options()))

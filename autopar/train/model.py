@@ -1,8 +1,9 @@
 """The loops of training and evaluation."""
 
+import functools
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, closing, contextmanager
-from typing import Any
+from typing import Any, TypeVar, cast
 
 from .. import context, nn
 from ..common.dtype import float32
@@ -19,6 +20,18 @@ from .serialization import _cells, _optimizers
 __all__ = ["Model"]
 
 Callbacks = Callback | Sequence[Callback] | None
+F = TypeVar("F", bound=Callable[..., Any])
+
+
+def _in_its_settings(method: F) -> F:
+    """Let a Model's loop and callbacks see the settings of its network's AutoParallel, if it has one."""
+
+    @functools.wraps(method)
+    def run(self: "Model", *args: Any, **kwargs: Any) -> Any:
+        with context._using(self._train_network._parallel_settings()):
+            return method(self, *args, **kwargs)
+
+    return cast(F, run)
 
 
 class Model:
@@ -50,8 +63,6 @@ class Model:
             raise ValueError("For 'Model', 'loss_scale_manager' needs an 'optimizer'")
         else:
             self._train_network = amp.cast_with_loss(network, loss_fn, settings)
-        if context._tensors_are_global():
-            self._train_network.set_auto_parallel()  # only a flag, which old scripts read
         self._metric_fns = _as_metrics(metrics)
         if eval_indexes is not None and len(eval_indexes) != 3:
             raise ValueError(f"For 'Model', 'eval_indexes' should have three items, but got {eval_indexes}")
@@ -74,6 +85,7 @@ class Model:
     def predict_network(self) -> nn.Cell:
         return self._network
 
+    @_in_its_settings
     def train(
         self,
         epoch: int,
@@ -92,6 +104,7 @@ class Model:
         _check_sink_size(train_dataset, dataset_sink_mode, sink_size)
         self._train(epoch, train_dataset, callbacks, initial_epoch, lambda run: None)
 
+    @_in_its_settings
     def fit(
         self,
         epoch: int,
@@ -180,6 +193,7 @@ class Model:
         whole_epochs = position.epoch - (not position.ends_epoch)
         return position if initial_epoch in (position.epoch, whole_epochs) else None
 
+    @_in_its_settings
     def eval(
         self, valid_dataset: Any, callbacks: Callbacks = None, dataset_sink_mode: bool = False
     ) -> dict[str, Any]:
@@ -203,6 +217,7 @@ class Model:
     def predict(self, *predict_data: Any) -> Any:
         return self._network.set_train(False)(*predict_data)
 
+    @_in_its_settings
     def infer_predict_layout(self, *predict_data: Any) -> dict[str, tuple[Any, ...]]:
         """Compile for `predict`, for inputs of their global shapes, and give `parameter_layout_dict`."""
         if not context._tensors_are_global():

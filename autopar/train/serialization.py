@@ -17,17 +17,19 @@ from ..common.tensor import Tensor
 from ..engine.capture.state import peek
 from ..engine.ir.types import is_float
 from ..nn import Cell, Optimizer
-from ..parallel._sliced import build_searched_strategy, merge_sliced_parameter
-from . import _position
+from . import _conversion, _position
 from ._matching import current_names, prefixes_for
 from ._random_state import random_state, restore_random_state
+from ._sliced import build_searched_strategy, merge_sliced_parameter
 from ._storage import saving
 
 __all__ = [
     "build_searched_strategy",
+    "ckpt_to_safetensors",
     "load_checkpoint",
     "load_param_into_net",
     "merge_sliced_parameter",
+    "safetensors_to_ckpt",
     "save_checkpoint",
 ]
 
@@ -193,6 +195,28 @@ def load_checkpoint(
     if net is not None:
         _load(net, chosen, strict_load, f"from {ckpt_file_name}", items.keys() - chosen.keys())
     return chosen
+
+
+def ckpt_to_safetensors(
+    file_path: str | os.PathLike[str],
+    save_path: str | os.PathLike[str] | None = None,
+    name_map: Mapping[str, str] | None = None,
+    file_name_regex: str | None = None,
+    processes_num: int = 1,
+) -> None:
+    """Write a ".ckpt" file, or each in a folder, as safetensors: beside it, or in the folder `save_path`."""
+    _conversion.convert_files(file_path, "safetensors", save_path, name_map, file_name_regex)
+
+
+def safetensors_to_ckpt(
+    file_path: str | os.PathLike[str],
+    save_path: str | os.PathLike[str] | None = None,
+    name_map: Mapping[str, str] | None = None,
+    file_name_regex: str | None = None,
+    processes_num: int = 1,
+) -> None:
+    """The reverse of `ckpt_to_safetensors`."""
+    _conversion.convert_files(file_path, "ckpt", save_path, name_map, file_name_regex)
 
 
 def _as_tuple(prefixes: Prefixes) -> tuple[str, ...]:

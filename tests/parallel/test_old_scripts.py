@@ -12,11 +12,7 @@ from autopar.communication import GlobalComm, create_group, destroy_group, init,
 from autopar.ops import GradOperation, PrimitiveWithInfer
 from autopar.ops import operations as P
 from autopar.ops.operations.comm_ops import _VirtualDataset
-from autopar.parallel import _cost_model_context as cost_model
-from autopar.parallel import _utils
-from autopar.parallel._auto_parallel_context import auto_parallel_context
-from autopar.parallel._sliced import build_searched_strategy, merge_sliced_parameter
-from autopar.parallel._utils import _reset_op_id
+from autopar.parallel import build_searched_strategy, merge_sliced_parameter
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*has no effect in autopar")
 
@@ -66,7 +62,6 @@ class WithGradients(nn.Cell):
 def compiled(network, *inputs):
     net = WithGradients(network)
     net.set_auto_parallel()
-    _reset_op_id()
     _cell_graph_executor.compile(net, *inputs, phase="train", auto_parallel_mode=True)
     return net
 
@@ -114,7 +109,7 @@ def test_the_strategy_of_a_range_is_that_of_its_result():
 
 def test_what_places_an_op_by_hand_warns():
     on(2)
-    lookup = P.EmbeddingLookup().shard(((2, 1), (1, 2))).add_prim_attr("manual_split", (5, 3))
+    lookup = P.EmbeddingLookup().shard(((2, 1), (1, 1)))
     with pytest.warns(UserWarning, match="set_stage has no effect"):
         net = Apply(lookup.set_stage(0), ones(8, 4), 0)
     assert parallel.plan(net, ones(4, 2, dtype=np.int32)).to_dict(False)["parameters"] == {"weight": [2, 1]}
@@ -229,33 +224,11 @@ def test_wrong_communication_is_refused(use, reason):
 
 def test_settings_are_kept_until_reset():
     parallel.set_algo_parameters(fully_use_devices=False)
-    cost_model.set_cost_model_context(device_memory_capacity=32.0, run_phase=1)
-    cost_model._set_algo_single_loop(False)
-    auto_parallel_context().set_device_num(4)
-    auto_parallel_context().set_strategy_search_mode("sharding_propagation")
-
-    def observed():
-        return [
-            parallel.get_algo_parameters("fully_use_devices"),
-            cost_model.get_cost_model_context("device_memory_capacity"),
-            cost_model._get_algo_single_loop(),
-            auto_parallel_context().get_device_num_is_set(),
-            context.get_auto_parallel_context("auto_parallel_search_mode"),
-        ]
-
-    assert observed() == [False, 32, False, True, "sharding_propagation"]
-    parallel.reset_algo_parameters(), cost_model.reset_cost_model_context(), auto_parallel_context().reset()
-    assert observed() == [True, 16 << 30, True, False, "dynamic_programming"]
+    assert parallel.get_algo_parameters("fully_use_devices") is False
+    parallel.reset_algo_parameters()
+    assert parallel.get_algo_parameters("fully_use_devices") is True
     with pytest.raises(ValueError, match="from 1 to 1024"):
         parallel.set_algo_parameters(tensor_slice_align_size=0)
-
-
-def test_a_ranks_rows_are_placed_in_the_whole_batch():
-    assert _utils._to_full_shapes([[32, 128], [12], []], 16) == [(512, 128), (192,), ()]
-    rows, scale = _utils._to_full_tensor(Tensor([[1, 2]]), 3, 1, 0.5)
-    assert (rows.asnumpy().tolist(), scale.item()) == ([[0, 0], [1, 2], [0, 0]], 0.5)
-    with pytest.raises(ValueError, match="no rank 3 among 3"):
-        _utils._to_full_tensor(rows, 3, 3)
 
 
 def test_what_a_scripts_own_dropout_layer_uses():

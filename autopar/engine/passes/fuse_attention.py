@@ -10,6 +10,7 @@ from dataclasses import replace
 from typing import Any
 
 from ..ir.graph import Graph, Node, Value
+from ..ir.mesh import Mesh, NamedSharding
 from ..ir.primitives.composite import Softmax
 from ..ir.primitives.contraction import Contract
 from ..ir.primitives.elementwise import Cast, Elementwise
@@ -50,12 +51,16 @@ def with_attention(graph: Graph) -> Graph:
 def _replacements(scores: Scores, masks: StaticMasks) -> dict[Node, Sequence[Node]]:
     """The nodes that take each sink's place. The constraints on the ops within become one on the queries."""
     found = scores.replacements()
-    slices = _constrained_slices(scores)
+    slices, mesh, mesh_axes = _constraints(scores)
     found = declared(scores, masks) or found
     (queries, axes), _ = scores.rows(scores.sources[0])
     if slices and _reads_as(scores, queries, axes):
         first = scores.sinks[0]
         marker = ShardingConstraint(tuple(slices.get(axis, 1) for axis in axes), scores.softmax.tags.call)
+        if mesh and all(axis in mesh_axes for axis, count in slices.items() if count > 1):
+            marker = replace(
+                marker, sharding=NamedSharding(mesh, tuple(mesh_axes.get(axis, ()) for axis in axes))
+            )
         constraint = Node(marker, (queries,), (Value(queries.type),), *scores.attribution(first))
         readers = (
             replace(node, inputs=tuple(constraint.outputs[0] if x is queries else x for x in node.inputs))
@@ -71,9 +76,12 @@ def _reads_as(scores: Scores, value: Value, axes: Axes) -> bool:
     return all(own == axes for node in matmuls for x, own in scores.rows(node) if x is value)
 
 
-def _constrained_slices(scores: Scores) -> dict[int | None, int]:
-    """The slice count of each axis of the scores that the user's constraints on the ops within name."""
+def _constraints(
+    scores: Scores,
+) -> tuple[dict[int | None, int], Mesh | None, dict[int | None, tuple[int, ...]]]:
+    """What the user's constraints on the ops within say of the scores' axes: slice counts, a mesh and its axes."""
     found: dict[int | None, int] = {}
+    mesh, mesh_axes = None, dict[int | None, tuple[int, ...]]()
     for node in (*scores.inside, *scores.sinks):
         for position, value in enumerate(node.inputs):
             marker = getattr(scores.index.producers.get(value), "primitive", None)
@@ -90,7 +98,12 @@ def _constrained_slices(scores: Scores) -> dict[int | None, int]:
                     raise NoMatch("shard() splits the keys or a head's width")
                 if axis is not None and found.setdefault(axis, count) != count:
                     raise NoMatch("shard() splits its ops in different ways")
-    return found
+            if named := marker.sharding:
+                mesh = mesh or named.mesh
+                for axis, own in zip(axes, named.axes, strict=True):
+                    if axis is not None and (named.mesh != mesh or mesh_axes.setdefault(axis, own) != own):
+                        raise NoMatch("shard() gives its ops different Layouts")
+    return found, mesh, mesh_axes
 
 
 def _warn_if_attention(index: GraphIndex, softmax: Node, reason: str) -> None:

@@ -27,8 +27,8 @@ from ..util.toml import SettingsError, convert
 from .op_calls import OpCall, Slices, can_be_constrained, numbered, op_calls, operand_slices, with_constraints
 
 FORMAT = "autopar plan"
-VERSION = 2
-"""Version 2 added stages, and names a fused attention as one op. Version 1 names the ops inside it."""
+VERSION = 3
+"""Version 3 added `ranks`. Version 2 added stages, and names a fused attention as one op, not the ops inside it."""
 SIZE_LIMIT = 32 << 20
 
 Natural = Annotated[int, msgspec.Meta(ge=0)]
@@ -45,10 +45,16 @@ class _Parameter(msgspec.Struct, forbid_unknown_fields=True, omit_defaults=True)
     stage: Natural = 0
     stages: Count = 1
     """The number of stages, written only for a pipeline. `mesh` is then the stage's."""
+    ranks: tuple[Natural, ...] = ()
+    """The mesh's ranks, written only if they are out of order."""
 
     def __post_init__(self) -> None:
         if self.stage >= self.stages:
             raise ValueError("'stage' should be less than 'stages'")
+        if self.ranks and (
+            len(self.ranks) != math.prod(self.mesh) or sorted(self.ranks) != list(range(len(self.ranks)))
+        ):
+            raise ValueError("'ranks' should list each rank of 'mesh' once")
         used = [axis for axes in self.axes for axis in axes]
         if not len(self.shape) == len(self.slices) == len(self.axes) == len(self.granules):
             raise ValueError("'shape', 'slices', 'axes' and 'granules' should each have an item a dimension")
@@ -65,10 +71,11 @@ class _Parameter(msgspec.Struct, forbid_unknown_fields=True, omit_defaults=True)
             tuple(dim.axes for dim in sharding.dims),
             tuple(dim.block_size for dim in sharding.dims),
         )
-        return _Parameter(value.shape, sharding.slices, sharding.mesh.shape, axes, granules, stage, stages)
+        mesh = sharding.mesh
+        return _Parameter(value.shape, sharding.slices, mesh.shape, axes, granules, stage, stages, mesh.ranks)
 
     def sharding(self) -> Sharding:
-        sharding = Sharding.replicated(Mesh(self.mesh), len(self.shape))
+        sharding = Sharding.replicated(Mesh(self.mesh, self.ranks), len(self.shape))
         for dimension, axes in enumerate(self.axes):
             for axis in axes:
                 sharding = sharding.split(self.shape, dimension, axis, self.granules[dimension])
@@ -95,8 +102,8 @@ class _Contents(msgspec.Struct):
 class PlanFile:
     """A plan file to load or to save. It is read once, and collects the plans of all the job's graphs."""
 
-    def __init__(self, path: str | os.PathLike[str]) -> None:
-        self.path = Path(path).expanduser()
+    def __init__(self, path: str | os.PathLike[str], *copies: str | os.PathLike[str]) -> None:
+        self.path, *self._copies = (Path(each).expanduser() for each in (path, *copies))
         self._contents: _Contents | None = None
         self._has_fitted = False
 
@@ -122,10 +129,8 @@ class PlanFile:
                     self._contents.ops[name] = _Op(
                         tuple(value.shape for value in call.operands), tuple(slices)
                     )
-        try:
-            write_atomically(self.path.resolve(), [_text(self._contents).encode()])
-        except OSError as error:
-            raise SettingsError(f"{self.path}: the plan can't be saved: {error.strerror}") from None
+        for path in (self.path, *self._copies):
+            _write(path, self._contents)
 
     def apply(
         self, graph: Graph, captured: Graph, given: StateConstraints, devices: int
@@ -175,6 +180,27 @@ def saved_shardings(path: str | os.PathLike[str]) -> dict[str, tuple[Shape, Shar
     """The whole shape and the sharding of each Parameter in a plan file."""
     parameters = _read(Path(path).expanduser()).parameters
     return {name: (saved.shape, saved.sharding()) for name, saved in parameters.items()}
+
+
+def saved_devices(path: str | os.PathLike[str]) -> int:
+    return _read(Path(path).expanduser()).devices
+
+
+def merge_plan_files(sources: Sequence[Path], target: Path) -> None:
+    """Write one file with the entries of all the sources. Where two have an entry, the first counts."""
+    merged, *others = map(_read, sources)
+    for path, other in zip(sources[1:], others, strict=True):
+        if (other.devices, other.version) != (merged.devices, merged.version):
+            raise SettingsError(f"{path} and {sources[0]} are plans of different jobs")
+        merged.parameters, merged.ops = other.parameters | merged.parameters, other.ops | merged.ops
+    _write(target, merged)
+
+
+def _write(path: Path, contents: _Contents) -> None:
+    try:
+        write_atomically(path.resolve(), [_text(contents).encode()])
+    except OSError as error:
+        raise SettingsError(f"{path}: the plan can't be saved: {error.strerror}") from None
 
 
 def _without_classes(name: str) -> str:

@@ -15,9 +15,10 @@ from ..ir.graph import Rows, Value
 from ..ir.origin import user_line
 from ..ir.provenance import RowCount
 from ..options import Options
+from ..sharding.sharding import Sharding
 from . import fingerprints
 from .consistency import all_equal
-from .input_sharding import sliced_sharding, slices_of, whole_type
+from .input_sharding import stated_shardings, whole_type
 from .placements import Placement
 from .shards import split_shard
 
@@ -60,8 +61,8 @@ def global_inputs(
         value.as_global() if kind == Kind.WHOLE else Value(value.type, rows=Rows(world.rank, world.size))
         for value, kind in zip(inputs, kinds, strict=True)
     ]
-    shards, slices = list(map(split_shard, inputs)), slices_of(marked, options)
-    are_rows = [kind == Kind.ROWS and not counts for kind, counts in zip(kinds, slices, strict=True)]
+    shards, stated = list(map(split_shard, inputs)), stated_shardings(marked, options)
+    are_rows = [kind == Kind.ROWS and not named for kind, named in zip(kinds, stated, strict=True)]
     alike = [
         (str(value.dtype), value.shape[rows:], shard and str(shard.placement.sharding))
         for value, rows, shard in zip(inputs, are_rows, shards, strict=True)
@@ -75,10 +76,12 @@ def global_inputs(
         own = inputs[index].type
         marked[index] = Value(own.resized(0, edges[-1]), rows=marked[index].rows)
         arrivals[index] = tuple((range(*pair), *own.region[1:]) for pair in itertools.pairwise(edges))
-    for index, counts in enumerate(slices):
-        if counts:
-            marked[index] = Value(type := whole_type(inputs[index].type, counts), rows=marked[index].rows)
-            arrivals[index] = Placement(type, sliced_sharding(type, counts, world.size), world.rank).regions
+    for index, named in enumerate(stated):
+        if named:
+            marked[index] = Value(
+                type := whole_type(inputs[index].type, named.slices), rows=marked[index].rows
+            )
+            arrivals[index] = Placement(type, Sharding.of(named, type.shape), world.rank).regions
     return marked, arrivals
 
 

@@ -1,35 +1,52 @@
 """Inputs of which each rank passes one shard, as `dataset_strategy` says.
 
-The shards are numbered in row-major order, and rank `r` has shard `r` modulo their number.
+With slice counts, the shards are numbered in row-major order, and rank `r` has shard `r` modulo their number.
 """
 
 import math
 from collections.abc import Sequence
 
 from ..ir.graph import Value
+from ..ir.mesh import Mesh, NamedSharding, SubAxis
 from ..ir.origin import user_line
 from ..ir.types import TensorType
 from ..options import Options
-from ..sharding.sharding import Mesh, Sharding
+from ..sharding.sharding import Sharding
 from .call import is_rows, sharding_of
 
 SliceCounts = tuple[int, ...]
 
 
-def slices_of(inputs: Sequence[Value], options: Options) -> list[SliceCounts | None]:
-    """Each input's slice counts. None if it isn't sharded, or only by rows, whose counts may then differ by rank."""
-    found: list[SliceCounts | None] = [None] * len(inputs)
+def stated_shardings(inputs: Sequence[Value], options: Options) -> list[NamedSharding | None]:
+    """Each input's sharding. None if it isn't sharded, or only by rows, whose counts may then differ by rank."""
+    found: list[NamedSharding | None] = [None] * len(inputs)
     for index, value in enumerate(inputs) if options.input_slices and options.devices > 1 else ():
         if is_rows(value, options):
-            slices = options.input_slices[index] if index < len(options.input_slices) else ()
-            if len(slices) != value.ndim or options.devices % math.prod(slices):
+            entry = options.input_slices[index] if index < len(options.input_slices) else ()
+            named = entry if isinstance(entry, NamedSharding) else _in_order(entry)
+            if len(named.axes) != value.ndim or options.devices % named.mesh.size:
                 raise RuntimeError(
                     "{}:{}: ".format(*user_line())
                     + f"dataset_strategy={options.input_slices} doesn't fit input {index}, of shape {value.shape}: "
                     f"give it a slice count for each dimension, with a product that divides {options.devices}"
                 )
-            found[index] = None if slices[0] == options.devices else slices
+            is_by_rows = named.sub_axes[0] == (SubAxis(1, options.devices),) and not named.mesh.ranks
+            found[index] = None if is_by_rows else _repeated(named, options.devices)
     return found
+
+
+def _in_order(slices: SliceCounts) -> NamedSharding:
+    return NamedSharding(Mesh(slices), tuple((axis,) for axis in range(len(slices))))
+
+
+def _repeated(named: NamedSharding, devices: int) -> NamedSharding:
+    """The sharding on all `devices`, by copies of its mesh, and without axes of size 1."""
+    shape, ranks, _ = named.mesh
+    copies = range(0, devices, math.prod(shape))
+    sizes = {axis: size for axis, size in enumerate((len(copies), *shape), -1) if size > 1}
+    mesh = Mesh(tuple(sizes.values()), tuple(first + rank for first in copies for rank in ranks))
+    kept = list(sizes)
+    return NamedSharding(mesh, tuple(tuple(kept.index(a) for a in axes if a in kept) for axes in named.axes))
 
 
 def whole_type(shard: TensorType, slices: SliceCounts) -> TensorType:
@@ -39,26 +56,16 @@ def whole_type(shard: TensorType, slices: SliceCounts) -> TensorType:
 def whole_types(inputs: Sequence[Value], options: Options) -> list[TensorType]:
     """The inputs' global types, if every rank passed inputs of these shapes."""
     return [
-        whole_type(value.type, slices or (options.devices, *[1] * (value.ndim - 1)))
+        whole_type(value.type, named.slices if named else (options.devices, *[1] * (value.ndim - 1)))
         if is_rows(value, options)
         else value.type
-        for value, slices in zip(inputs, slices_of(inputs, options), strict=True)
+        for value, named in zip(inputs, stated_shardings(inputs, options), strict=True)
     ]
-
-
-def sliced_sharding(whole: TensorType, slices: SliceCounts, devices: int) -> Sharding:
-    counts: list[tuple[int | None, int]] = [(None, devices // math.prod(slices)), *enumerate(slices)]
-    axes = {dimension: count for dimension, count in counts if count > 1}
-    sharding = Sharding.replicated(Mesh(tuple(axes.values())), whole.ndim)
-    for axis, dimension in enumerate(axes):
-        if dimension is not None:
-            sharding = sharding.split(whole.shape, dimension, axis)
-    return sharding
 
 
 def input_shardings(whole: Sequence[Value], options: Options) -> tuple[Sharding | None, ...]:
     """The sharding of each input: by `dataset_strategy`, or else by `sharding_of`."""
     return tuple(
-        sliced_sharding(value.type, slices, options.devices) if slices else sharding_of(value, options)
-        for value, slices in zip(whole, slices_of(whole, options), strict=True)
+        Sharding.of(named, value.shape) if named else sharding_of(value, options)
+        for value, named in zip(whole, stated_shardings(whole, options), strict=True)
     )

@@ -1,4 +1,4 @@
-"""The user's sharding constraints (`Primitive.shard`), as a slice count for each factor of a node."""
+"""The user's sharding constraints (`shard`), as a slice count, and maybe mesh axes, for each factor."""
 
 import itertools
 import math
@@ -7,7 +7,10 @@ from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 from ..ir.graph import Graph, Node, Value
+from ..ir.mesh import SubAxis
+from ..ir.primitives.elementwise import Cast
 from ..ir.primitives.markers import ShardingConstraint
+from ..ir.primitives.pipeline import LoopInvariant
 from ..ir.types import Shape
 from .strategies import Dimension, OpFactor, StrategySpace
 
@@ -16,28 +19,77 @@ class ConstraintError(RuntimeError):
     """A user's sharding constraint that no plan for these devices can meet."""
 
 
+class _Cut(NamedTuple):
+    """What a constraint requires of one dimension."""
+
+    slices: int
+    sub_axes: tuple[SubAxis, ...]
+
+
+def _cuts(constraint: ShardingConstraint) -> tuple[_Cut, ...]:
+    named = constraint.sharding.sub_axes if constraint.sharding else [()] * len(constraint.slices)
+    return tuple(map(_Cut, constraint.slices, named))
+
+
 class _ConstrainedValue(NamedTuple):
     """A value whose sharding a constraint fixes."""
 
     constraint: ShardingConstraint
     shape: Shape
     """The shape of the operand that the user constrained."""
-    slices: tuple[int | None, ...]
-    """The slice count of each dimension. None for one that doesn't come from that operand."""
+    cuts: tuple[_Cut | None, ...]
+    """The cut of each dimension. None for one that doesn't come from that operand."""
 
 
 class Constraints:
     def __init__(self, graph: Graph, devices: int) -> None:
         self._devices = devices
         self._constrained: dict[Value, _ConstrainedValue] = {}
+        self._of_state: dict[Value, Node] = {}
+        """The first constraint that binds each Parameter."""
+        states = {value: value for value in graph.state}
+        named = []
         for node in graph.nodes:
-            if isinstance(node.primitive, ShardingConstraint):
-                self._constrained[node.outputs[0]] = _ConstrainedValue(
-                    node.primitive, node.inputs[0].shape, node.primitive.slices
-                )
-            else:
+            if (
+                isinstance(node.primitive, Cast | LoopInvariant | ShardingConstraint)
+                and node.inputs[0] in states
+            ):
+                states[node.outputs[0]] = states[node.inputs[0]]
+            if not isinstance(marker := node.primitive, ShardingConstraint):
                 self._pass_on(node)
+                continue
+            (value,), (result,) = node.inputs, node.outputs
+            self._constrained[result] = _ConstrainedValue(marker, value.shape, _cuts(marker))
+            if marker.binds_state and value in states:
+                self._of_state.setdefault(states[value], node)
+            if marker.sharding:
+                named.append(node)
+        self.ranks = self._rank_order(named)
+        """The order of the ranks in the constraints' meshes, as `Mesh.ranks`. None if they leave it open."""
+        orders = (cut.sub_axes for each in self._constrained.values() for cut in each.cuts if cut)
+        self.axis_orders = tuple(sorted({order for order in orders if order != tuple(sorted(order))}))
         _warn_of_inner_constraints(graph)
+
+    def _rank_order(self, nodes: Sequence[Node]) -> tuple[int, ...] | None:
+        found = None
+        for node in nodes:
+            constrained = self._constrained_operands(node)
+            sharding = constrained[0].constraint.sharding
+            assert sharding is not None
+            if sharding.mesh.size != self._devices:
+                reason = f"its Layout has {sharding.mesh.size} devices, but a stage has {self._devices}"
+                raise _error(node, constrained, reason)
+            if math.prod(sharding.slices) > 1:
+                if found not in (None, sharding.mesh.ranks):
+                    raise _error(node, constrained, "the Layouts of one stage must have the same rank_list")
+                found = sharding.mesh.ranks
+        return found
+
+    def applied_to_state(self, value: Value, space: StrategySpace) -> StrategySpace:
+        """The shardings in which a Parameter may be kept. Raises ConstraintError."""
+        if (node := self._of_state.get(value)) is None:
+            return space
+        return self._narrowed(node, space, self._constrained_operands(node))
 
     def applied(self, node: Node, space: StrategySpace) -> StrategySpace:
         """The node's strategy space under the constraints. Raises ConstraintError.
@@ -45,20 +97,28 @@ class Constraints:
         A dimension that the node needs replicated is sharded by the ShardingConstraint before it, and then gathered.
         """
         constrained = self._constrained_operands(node)
-        if not constrained:
-            return space
+        return self._narrowed(node, space, constrained) if constrained else space
+
+    def _narrowed(
+        self, node: Node, space: StrategySpace, constrained: dict[int, _ConstrainedValue]
+    ) -> StrategySpace:
         factors = []
         for factor in space.factors:
-            counts = {
-                operand.slices[axis]
+            cuts = [
+                cut
                 for index, operand in constrained.items()
-                if (axis := factor.dimensions[index]) is not None
-            } - {None}
-            if len(counts) > 1:
+                if (axis := factor.dimensions[index]) is not None and (cut := operand.cuts[axis])
+            ]
+            if len({cut.slices for cut in cuts}) > 1 or len({cut.sub_axes for cut in cuts} - {()}) > 1:
                 raise _error(
                     node, constrained, "the operands must be sharded alike in the dimensions that they share"
                 )
-            factors.append(factor._replace(slices=counts.pop()) if counts else factor)
+            factors.append(factor._replace(**max(cuts)._asdict()) if cuts else factor)
+        named = sorted(sub_axis for factor in factors for sub_axis in factor.sub_axes)
+        if any(later.before < math.prod(earlier) for earlier, later in itertools.pairwise(named)):
+            raise _error(
+                node, constrained, "one mesh axis can't shard two of the op's independent dimensions"
+            )
         if (fitted := _on_devices(factors, self._devices)) is None:
             raise _error(node, constrained, _misfit(factors, self._devices))
         linear = tuple(
@@ -68,9 +128,10 @@ class Constraints:
 
     def block_sizes(self) -> Iterator[tuple[Dimension, int]]:
         """The block sizes of constraints that leave devices empty. Neighbouring ops may need them too."""
-        for value, (_, _, slices) in self._constrained.items():
+        for value, (_, _, cuts) in self._constrained.items():
             factors = [
-                OpFactor(size, (), slices=count) for size, count in zip(value.shape, slices, strict=True)
+                OpFactor(size, (), slices=cut.slices if cut else None)
+                for size, cut in zip(value.shape, cuts, strict=True)
             ]
             for axis, factor in enumerate(_on_devices(factors, self._devices) or ()):
                 yield (value, axis), factor.block_sizes[0]
@@ -96,11 +157,11 @@ class Constraints:
         if not operand.constraint.binds_work:
             return
         rule = node.primitive.factors(*node.input_types)
-        counts = dict(zip(rule.inputs[index], operand.slices, strict=True))
-        counts.pop(None, None)
+        cuts = dict(zip(rule.inputs[index], operand.cuts, strict=True))
+        cuts.pop(None, None)
         for value, factors in zip(node.outputs, rule.outputs, strict=True):
-            if counts.keys() <= set(factors):  # else it is a reduction, and the work is done
-                self._constrained[value] = operand._replace(slices=tuple(map(counts.get, factors)))
+            if cuts.keys() <= set(factors):  # else it is a reduction, and the work is done
+                self._constrained[value] = operand._replace(cuts=tuple(map(cuts.get, factors)))
 
 
 def _on_devices(factors: Sequence[OpFactor], devices: int) -> tuple[OpFactor, ...] | None:
@@ -143,7 +204,8 @@ def _misfit(factors: Sequence[OpFactor], devices: int) -> str:
 def _error(node: Node, constrained: dict[int, _ConstrainedValue], reason: str) -> ConstraintError:
     origin = node.origin
     what = " and ".join(
-        f"shape {operand.shape} into {operand.constraint.slices}" for operand in constrained.values()
+        f"shape {shape} into {constraint.sharding or constraint.slices}"
+        for constraint, shape, _ in constrained.values()
     )
     return ConstraintError(f"{origin.file}:{origin.line}: For '{origin.op}', can't shard {what}: {reason}")
 

@@ -12,17 +12,24 @@ FREE_AXES = 2
 
 
 def meshes(
-    devices: int, constraints: Collection[tuple[OpFactor, ...]], settled: Collection[Mesh]
+    devices: int,
+    constraints: Collection[tuple[OpFactor, ...]],
+    settled: Collection[Mesh],
+    ranks: tuple[int, ...] | None = None,
 ) -> list[Mesh]:
     """The meshes on which all sharding constraints can be met, the fewest axes first.
 
     Parameters that are `settled` on a mesh keep the graph on it, or on its coarsest refinement that meets them.
+    `ranks` is the order of the ranks, if the constraints fix it.
     """
+    if ranks is None:
+        ranks = max((mesh.ranks for mesh in settled), default=())
+    settled = [mesh for mesh in settled if mesh.ranks == ranks]
     found: list[Mesh] = []
     for axes in range(1, devices.bit_length()):
         suiting = [
             mesh
-            for mesh in map(Mesh, _shapes(devices, axes))
+            for mesh in (Mesh(shape, ranks) for shape in _shapes(devices, axes))
             if all(other.parts_in(mesh) for other in settled)
             and all(next(constrained_assignments(factors, mesh.shape), None) for factors in constraints)
         ]
@@ -35,7 +42,7 @@ def meshes(
             break
     if not found and not settled:
         raise ConstraintError(f"no mesh of {devices} devices meets all the sharding constraints")
-    return found or meshes(devices, constraints, ())
+    return found or meshes(devices, constraints, (), ranks)
 
 
 def _shapes(devices: int, axes: int) -> Iterator[tuple[int, ...]]:

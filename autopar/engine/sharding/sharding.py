@@ -1,53 +1,14 @@
-"""Device meshes, and the sharding of a tensor over one: JAX's NamedSharding, or DTensor's placements."""
+"""The sharding of a tensor over a device mesh: JAX's NamedSharding, or DTensor's placements."""
 
 import functools
 import itertools
-import math
-from collections.abc import Iterable
 from typing import NamedTuple
 
 import numpy as np
 
 from ..ir.factors import Combine
+from ..ir.mesh import Mesh, NamedSharding
 from ..ir.types import Region, Shape, TensorType, region_shape, with_headroom
-
-
-class Mesh(NamedTuple):
-    """The ranks as an array of `shape`, numbered in row-major order."""
-
-    shape: tuple[int, ...]
-
-    @property
-    def size(self) -> int:
-        return math.prod(self.shape)
-
-    def extent(self, axes: Iterable[int]) -> int:
-        count = 1
-        for axis in axes:  # several times as quick as math.prod, which matters to the search
-            count *= self.shape[axis]
-        return count
-
-    def stride(self, axis: int) -> int:
-        return math.prod(self.shape[axis + 1 :])
-
-    def coordinate(self, rank: int, axis: int) -> int:
-        return rank // self.stride(axis) % self.shape[axis]
-
-    def group(self, rank: int, *axes: int) -> tuple[int, ...]:
-        """The ranks that differ from `rank` only along `axes`, itself included. The last axis varies fastest."""
-        ranks = [rank]
-        for axis in axes:
-            stride, own = self.stride(axis), self.coordinate(rank, axis)
-            ranks = [other + (index - own) * stride for other in ranks for index in range(self.shape[axis])]
-        return tuple(ranks)
-
-    def parts_in(self, finer: "Mesh") -> list[range] | None:
-        """For each axis, the axes of `finer` that it falls into. None if `finer` doesn't refine this mesh."""
-        before = [finer.extent(range(axis)) for axis in range(len(finer.shape) + 1)]
-        edges = [self.extent(range(axis)) for axis in range(len(self.shape) + 1)]
-        if self.size != finer.size or not set(edges) <= set(before):
-            return None
-        return [range(before.index(start), before.index(stop)) for start, stop in itertools.pairwise(edges)]
 
 
 class DimSharding(NamedTuple):
@@ -92,6 +53,14 @@ class Sharding(NamedTuple):
     @functools.cache
     def replicated(mesh: Mesh, ndim: int) -> "Sharding":
         return Sharding(mesh, (DimSharding(),) * ndim)
+
+    @staticmethod
+    def of(named: NamedSharding, shape: Shape) -> "Sharding":
+        sharding = Sharding.replicated(named.mesh, len(shape))
+        for dimension, axes in enumerate(named.axes):
+            for axis in axes:
+                sharding = sharding.split(shape, dimension, axis)
+        return sharding
 
     def split(self, shape: Shape, dimension: int, axis: int = 0, block_size: int = 1) -> "Sharding":
         """This sharding, with `dimension` sharded over the mesh's `axis` as well."""
@@ -139,7 +108,7 @@ class Sharding(NamedTuple):
         return not self.partial and not any(dim.axes for dim in self.dims)
 
     def region(self, shape: Shape, rank: int) -> Region:
-        """The shard that `rank` holds of a tensor of `shape`. No rank's is larger than rank 0's."""
+        """The shard that `rank` holds of a tensor of `shape`. None is larger than that of the mesh's first rank."""
         return tuple(dim.span(size, self.mesh, rank) for dim, size in zip(self.dims, shape, strict=True))
 
     def local_dtype(self, dtype: np.dtype) -> np.dtype:
@@ -154,7 +123,7 @@ class Sharding(NamedTuple):
         return TensorType(region_shape(self.region(whole.shape, rank)), self.local_dtype(whole.dtype))
 
     def most_bytes(self, whole: TensorType) -> int:
-        """The size of the largest shard, which is rank 0's."""
+        """The size of the largest shard, which is that of the mesh's first rank."""
         count = (self.local_dtype(whole.dtype) if self.partial else whole.dtype).itemsize
         for (axes, block_size, _), size in zip(self.dims, whole.shape, strict=True):
             count *= -(size // block_size // -self.mesh.extent(axes)) * block_size if axes else size

@@ -9,6 +9,7 @@ from typing import NamedTuple
 
 from ..ir.factors import Combine
 from ..ir.graph import Graph, Node, Value
+from ..ir.mesh import SubAxis, resolve
 from ..ir.types import Shape
 from .sharding import Mesh, Sharding
 
@@ -44,6 +45,8 @@ class OpFactor(NamedTuple):
     """The block sizes in which it may be sharded."""
     slices: int | None = None
     """The number of shards that a constraint requires."""
+    sub_axes: tuple[SubAxis, ...] = ()
+    """The mesh axes that make those shards, if the constraint names them."""
 
 
 class PassPartial(NamedTuple):
@@ -66,6 +69,8 @@ class StrategySpace(NamedTuple):
     factors: tuple[OpFactor, ...]
     linear: tuple[PassPartial, ...] = ()
     combine: Combine = "sum"
+    axis_orders: tuple[tuple[SubAxis, ...], ...] = ()
+    """Besides the mesh's own, the orders in which several axes may shard one factor: those of the constraints."""
 
     @property
     def axis_uses(self) -> tuple[AxisUse, ...]:
@@ -90,8 +95,8 @@ class StrategySpace(NamedTuple):
             if axis is not None
         ):
             return self
-        factors = tuple((factor.size > 1, factor.dimensions, factor.slices) for factor in self.factors)
-        return tuple(map(len, self.shapes)), self.operands, factors, self.linear, self.combine
+        factors = tuple((each.size > 1, each.dimensions, each.slices, each.sub_axes) for each in self.factors)
+        return tuple(map(len, self.shapes)), self.operands, factors, *self[3:]
 
     def assignments(self, mesh: Mesh) -> Iterator[AxisAssignment]:
         for assignment in constrained_assignments(self.constrained, mesh.shape):
@@ -100,7 +105,7 @@ class StrategySpace(NamedTuple):
             )
 
     def strategies(self, assignment: AxisAssignment, mesh: Mesh) -> Iterator[Strategy]:
-        """The assignment's strategies: one for each choice of block sizes, or none if it would mix reduce ops."""
+        """The assignment's strategies: one for each choice of block sizes and axis orders. None mixes reduce ops."""
         split: dict[OpFactor, tuple[int, ...]] = {}
         passing = []
         for axis, axis_use in enumerate(assignment):
@@ -110,13 +115,17 @@ class StrategySpace(NamedTuple):
                 passing.append((axis, axis_use.indices))
         if passing and self.combine != "sum":
             return
-        for block_sizes in itertools.product(*(factor.block_sizes for factor in split)):
+        ways = [
+            itertools.product(self._orders(factor, axes, mesh), factor.block_sizes)
+            for factor, axes in split.items()
+        ]
+        for way in itertools.product(*ways):
             shardings = []
             for index, shape in enumerate(self.shapes):
                 is_result = index >= self.operands
                 partial = [axis for axis, indices in passing if is_result or index in indices]
                 dims = []
-                for (factor, axes), steps in zip(split.items(), block_sizes, strict=True):
+                for factor, (axes, steps) in zip(split, way, strict=True):
                     if (dimension := factor.dimensions[index]) is not None:
                         dims.append((dimension, axes, steps * shape[dimension] // factor.size))
                     elif is_result:
@@ -124,11 +133,27 @@ class StrategySpace(NamedTuple):
                 shardings.append(_sharding(mesh, shape, tuple(dims), tuple(partial), self.combine))
             yield Strategy(tuple(shardings[: self.operands]), tuple(shardings[self.operands :]))
 
+    def _orders(self, factor: OpFactor, axes: tuple[int, ...], mesh: Mesh) -> Iterable[tuple[int, ...]]:
+        """The orders in which `axes` may shard the factor."""
+        found = [] if factor.sub_axes else [axes]
+        for sub_axes in [factor.sub_axes] if factor.sub_axes else self.axis_orders:
+            if set(axes) <= set(order := resolve(sub_axes, mesh.shape) or ()):
+                found.append(tuple(axis for axis in order if axis in axes))
+        return dict.fromkeys(found)
+
 
 def constrained_assignments(
     factors: tuple[OpFactor, ...], sizes: tuple[int, ...]
 ) -> Iterator[AxisAssignment]:
-    """The assignments that give each factor exactly its slice count. Those that keep the axes in order come first."""
+    """The assignments that give each factor exactly its slice count, and its axes if it names them.
+
+    Those that keep the axes in order come first.
+    """
+    named: dict[int, int] = {}
+    for index, factor in enumerate(factors):
+        if (axes := resolve(factor.sub_axes, sizes)) is None or not named.keys().isdisjoint(axes):
+            return iter(())
+        named.update(dict.fromkeys(axes, index))
 
     def assignment(left: tuple[int, ...], axis: int) -> Iterator[AxisAssignment]:
         if math.prod(sizes[axis:]) % math.prod(left):
@@ -137,10 +162,12 @@ def constrained_assignments(
             yield ()
             return
         for index, count in enumerate(left):
-            if count % sizes[axis] == 0:
+            is_free = axis not in named and not factors[index].sub_axes
+            if count % sizes[axis] == 0 and (is_free or named.get(axis) == index):
                 rest = (*left[:index], count // sizes[axis], *left[index + 1 :])
                 yield from ((factors[index], *later) for later in assignment(rest, axis + 1))
-        yield from ((None, *later) for later in assignment(left, axis + 1))
+        if axis not in named:
+            yield from ((None, *later) for later in assignment(left, axis + 1))
 
     return assignment(tuple(factor.slices or 1 for factor in factors), 0)
 
@@ -171,8 +198,10 @@ class StrategySpaces:
         devices: int,
         given: Mapping[Value, Sharding],
         constrained: Iterable[tuple[Dimension, int]] = (),
+        axis_orders: tuple[tuple[SubAxis, ...], ...] = (),
     ) -> None:
-        """`constrained` has the block sizes that sharding constraints need."""
+        """`constrained` and `axis_orders` are the block sizes and the orders that sharding constraints need."""
+        self._axis_orders = axis_orders
         self._spaces: dict[Node, StrategySpace] = {}
         self._factors_along: dict[Dimension, list[tuple[Node, OpFactor]]] = defaultdict(list)
         known: dict[object, StrategySpace] = {}
@@ -182,7 +211,9 @@ class StrategySpaces:
         coarse += constrained
         for node in graph.nodes:
             key = node.primitive, *(value.type for value in node.inputs)
-            space = self._spaces[node] = known.get(key) or known.setdefault(key, _space(node))
+            if key not in known:
+                known[key] = _space(node)._replace(axis_orders=axis_orders)
+            space = self._spaces[node] = known[key]
             for factor in space.factors:
                 for dimension, stride in _strides(node, factor):
                     self._factors_along[dimension].append((node, factor))
@@ -201,7 +232,8 @@ class StrategySpaces:
         factors = [
             OpFactor(size, (axis,), (1, *block_sizes.get(axis, ()))) for axis, size in enumerate(value.shape)
         ]
-        return StrategySpace((value.shape,), 1, tuple(factor for factor in factors if factor.size > 1))
+        shardable = tuple(factor for factor in factors if factor.size > 1)
+        return StrategySpace((value.shape,), 1, shardable, axis_orders=self._axis_orders)
 
     def tied_to(self, dimensions: Iterable[Dimension]) -> set[Dimension]:
         """The dimensions that share a factor with these, at any remove."""

@@ -7,22 +7,19 @@ from ... import context
 from ...common.parameter import Parameter, ParameterTuple
 from ...common.tensor import Tensor
 from ...engine.capture.convert import convert
-from ...engine.capture.micro_batches import is_batch, summed
-from ...engine.capture.trees import leaves, map_leaves
-from ...engine.ir.origin import user_line
-from ...ops._settings import at_least, choice, typed
+from ...engine.capture.trees import map_leaves
+from ...ops._settings import typed
 from ...ops.function._operands import widened
 from ...ops.gradients import GradOperation, linearize
 from ..cell import Cell
 from ..legacy import VirtualDatasetCellTriple, _VirtualDatasetCell  # noqa: F401
 from ..optim import Optimizer
 from .grad_reducer import DistributedGradReducer
+from .micro_batches import GradAccumulationCell, MicroBatchInterleaved, PipelineCell  # noqa: F401
 
 __all__ = [
     "ForwardValueAndGrad",
-    "MicroBatchInterleaved",
     "ParameterUpdate",
-    "PipelineCell",
     "TrainOneStepCell",
     "VirtualDatasetCellTriple",
     "WithEvalCell",
@@ -44,39 +41,6 @@ class WithLossCell(Cell):
 
     def construct(self, data: Any, label: Any) -> Tensor:
         return self._loss_fn(self._backbone(data), label)
-
-
-class PipelineCell(Cell):
-    """Runs the network on `micro_size` equal parts of the batch, and adds up its results, and so its gradients.
-
-    With one stage that is gradient accumulation. With `pipeline_stages`, the parts follow one another through them.
-    `stage_config` sets the `pipeline_stage` of the network's Cells, by their dotted paths.
-    """
-
-    def __init__(self, network: Cell, micro_size: int, stage_config: dict[str, int] | None = None) -> None:
-        super().__init__(auto_prefix=False)
-        self.network, self.micro_size = network, at_least("micro_size", micro_size)
-        for path, stage in (stage_config or {}).items():
-            cells = dict(network.cells_and_names())
-            cells[choice("stage_config", path, cells)].pipeline_stage = stage
-
-    def construct(self, *inputs: Any) -> Any:
-        for place, tensor in enumerate(leaves(inputs)):
-            if is_batch(tensor) and (tensor.shape[0] % self.micro_size or not tensor.shape[0]):
-                raise ValueError(
-                    "{}:{}: ".format(*user_line())
-                    + f"For '{type(self).__name__}', input {place} has {tensor.shape[0]} rows, which don't make "
-                    f"{self.micro_size} equal micro-batches. Choose a batch that is a multiple of {self.micro_size}."
-                )
-        return summed(convert(self.network), inputs, self.micro_size)
-
-
-class MicroBatchInterleaved(PipelineCell):
-    """The same sum as `PipelineCell` gives, over `interleave_num` parts. It may stand inside one."""
-
-    def __init__(self, network: Cell, interleave_num: int = 2) -> None:
-        super().__init__(network, at_least("interleave_num", interleave_num))
-        self.interleave_num = interleave_num
 
 
 class WithEvalCell(Cell):

@@ -8,6 +8,7 @@ import numpy as np
 
 from ..factors import FactorRule, LocalShard, axis_factors
 from ..graph import Value
+from ..mesh import NamedSharding
 from ..primitive import Backward, Cotangents, Primitive
 from ..types import TensorType
 from .shape import or_zeros
@@ -75,6 +76,10 @@ class ShardingConstraint(Marker):
     call: int = field(repr=False)
     binds_work: bool = field(default=True, repr=False)
     """Whether it also holds past the nodes that only prepare the value, such as a reshape before a matmul."""
+    sharding: NamedSharding | None = None
+    """Which rank holds which shard. Without it, the search chooses the mesh axes."""
+    binds_state: bool = False
+    """Whether a Parameter is also kept in that sharding between steps."""
 
     foldable = False
 

@@ -82,7 +82,10 @@ class CostGraph:
         self._known: dict[Hashable, DecisionVariable] = {}
         self._uses, in_pass = uses(graph), passes(graph)
         self._constraints = Constraints(graph, devices)
-        self._spaces = StrategySpaces(graph, devices, given, self._constraints.block_sizes())
+        self.ranks = self._constraints.ranks
+        self._spaces = StrategySpaces(
+            graph, devices, given, self._constraints.block_sizes(), self._constraints.axis_orders
+        )
         self._roles = AxisRoles(graph, self._spaces, in_pass)
         self._varying = {*graph.inputs, *graph.state}
         self._partial: set[Value] = set()
@@ -94,6 +97,8 @@ class CostGraph:
 
         for value in (*(value for value in graph.inputs if value in given), *graph.state):
             space = self._spaces.of_value(value)
+            if value not in given:
+                space = self._constraints.applied_to_state(value, space)
             is_state = value not in graph.inputs
             role = self._roles.of_state(value) if is_state else AxisRole()
             self._sources[value] = self._add_sharding(value, space, role, given.get(value), held=is_state)

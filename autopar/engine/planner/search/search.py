@@ -61,7 +61,12 @@ class Search:
             for value, sharding in zip(values, shardings, strict=True)
             if sharding is not None
         }
-        self._settled = {sharding.mesh for sharding in state_shardings or () if sharding}
+        # What all ranks hold whole, such as the random key, is no reason to put them in another order.
+        self._settled = {
+            each.mesh
+            for each in state_shardings or ()
+            if each and not (each.is_replicated and each.mesh.ranks)
+        }
         self.model = CostModel(graph, self.cluster)
         self._reshard_costs = ReshardCosts(self.cluster)
         self._tables: dict[Mesh, CostTables] = {}
@@ -138,9 +143,8 @@ class Search:
 
     @functools.cached_property
     def meshes(self) -> list[Mesh]:
-        return meshes(
-            self.devices, {decision.space.constrained for decision in self.costs.kinds}, self._settled
-        )
+        constraints = {decision.space.constrained for decision in self.costs.kinds}
+        return meshes(self.devices, constraints, self._settled, self.costs.ranks)
 
     def tables(self, mesh: Mesh) -> CostTables:
         if mesh not in self._tables:

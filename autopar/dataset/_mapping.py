@@ -71,7 +71,7 @@ class Mapper:
 
     def _function(self, number: int, now: Pass, shard: Shard, stage: int) -> Function:
         functions, is_own, _ = self._steps[number]
-        finish = self._finish if number == len(self._steps) - 1 else tuple
+        finish = self._finish if number == len(self._steps) - 1 else tuple if is_own else _copied
         key, shared, seeds = (
             (config.get_seed(), now.key, now.salt, stage, number),
             now.shared,
@@ -119,6 +119,11 @@ class Mapper:
             yield from in_processes(
                 function, jobs, now, count, window_for(first.values, count, now), self._line
             )
+
+
+def _copied(values: Values) -> Values:
+    """A user's results, safe from its next call, which may come before the next step has read them."""
+    return tuple(value.copy() if isinstance(value, np.ndarray) else value for value in values)
 
 
 _warned: dict[Any, Any] = {}

@@ -55,11 +55,11 @@ def in_threads(function: Function, jobs: Iterator[Job], now: Pass, count: int, w
         yield from _ahead(function, jobs, now, [work] * count, window, stack)
 
 
-def beside_workers(function: Function, jobs: Iterator[Job], now: Pass) -> Iterator[Job]:
-    """In one thread and one job ahead, if the stages before it turn out to have workers."""
+def beside_workers(function: Function, jobs: Iterator[Job], now: Pass, count: int) -> Iterator[Job]:
+    """In `count` threads, each one job ahead, if the stages before it turn out to have workers."""
     yield from in_reader(function, itertools.islice(jobs, 1))
     if now.shared.has_workers and now.shared.reads_ahead:
-        yield from in_threads(function, jobs, now, 1, 1)
+        yield from in_threads(function, jobs, now, count, count)
     else:
         yield from in_reader(function, jobs)
 
@@ -107,7 +107,7 @@ def _ahead(
                 failure = error
             if not chunk:
                 return
-            pending.append((chunk, future := Future()))
+            pending.append((chunk, future := Future[Message]()))
             tasks.put((future, [job[:2] for job in chunk]))
 
     stack.callback(stop)

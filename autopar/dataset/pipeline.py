@@ -46,11 +46,12 @@ _EMPTY_BATCH = (
 )
 
 
-def as_row(item: Any, names: Sequence[str], what: str) -> Row:
+def as_row(item: Any, names: Sequence[str], what: str, copy: bool = True) -> Row:
+    """The columns as arrays. A user's are copied, since a function may fill one buffer again and again."""
     columns = item if isinstance(item, tuple) or (isinstance(item, list) and len(names) > 1) else (item,)
     if len(columns) != len(names):
         raise RuntimeError(f"{what} should give a value for each of {list(names)}, but gave {len(columns)}")
-    return tuple(map(np.array, columns))  # copies, since a source may fill one buffer again and again
+    return tuple(np.array(column, copy=copy or None) for column in columns)
 
 
 def as_names(names: Names) -> list[str]:
@@ -142,8 +143,9 @@ class Dataset:
         others = [place for place in range(len(self._names)) if place not in places]
         names = as_names([*outputs, *(self._names[place] for place in others)])
 
-        finish = functools.partial(as_row, names=outputs, what="the last operation of 'map'")
-        mapper = Mapper(steps_of(operations), finish, num_parallel_workers, forks)
+        steps = steps_of(operations)
+        finish = functools.partial(as_row, names=outputs, what="the last operation of 'map'", copy=not steps[-1].is_own)
+        mapper = Mapper(steps, finish, num_parallel_workers, forks)
 
         def select(row: Row) -> Row:
             return tuple(row[place] for place in places)
@@ -171,6 +173,7 @@ class Dataset:
     ) -> Dataset:
         """Stack each `batch_size` rows. The last batch may be smaller, unless `drop_remainder`."""
         at_least("batch_size", batch_size)
+        threads = at_least("num_parallel_workers", 1 if num_parallel_workers is None else num_parallel_workers)
         fewest = batch_size if typed("drop_remainder", drop_remainder, bool) else 1
 
         def inner(tail: Tail) -> Tail:
@@ -188,7 +191,7 @@ class Dataset:
             remaining = iter(self._rows(before))
             groups = iter(lambda: tuple(itertools.islice(remaining, batch_size)), ())
             jobs = (Job(0, group, None) for group in groups if len(group) >= fewest)
-            return (job.values for job in beside_workers(stack, jobs, now))
+            return (job.values for job in beside_workers(stack, jobs, now, threads))
 
         def size(tail: Tail) -> int:
             count = self._size(inner(tail))

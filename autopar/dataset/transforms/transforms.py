@@ -105,7 +105,7 @@ class RandomChoice(_Combined):
     """One of the transforms."""
 
     def _chosen(self) -> Sequence[Operation]:
-        return [self.transforms[generator().integers(len(self.transforms))]]
+        return [self.transforms[int(generator().integers(len(self.transforms)))]]
 
 
 class RandomOrder(_Combined):

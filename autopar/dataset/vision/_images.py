@@ -29,6 +29,7 @@ def pillow() -> Any:
         import PIL.ImageOps
     except ImportError:
         raise ImportError("this needs the package Pillow: run `pip install 'autopar[vision]'`") from None
+    PIL.Image.preinit()  # the common formats first, since `open` tries them in order
     PIL.Image.init()
     return PIL
 
@@ -130,7 +131,7 @@ def interval(
 
 
 def uniform(bounds: Range) -> float:
-    return bounds[0] if bounds[0] == bounds[1] else generator().uniform(*sorted(bounds))
+    return bounds[0] if bounds[0] == bounds[1] else generator().uniform(min(bounds), max(bounds))
 
 
 class ImageOperation(TensorOperation):

@@ -63,7 +63,7 @@ def _padded(image: Image, sides: Sequence[int], fill: Color = 0, mode: Border = 
     def pad(array: np.ndarray) -> np.ndarray:
         if mode != Border.CONSTANT:
             widths = [(top, bottom), (left, right), (0, 0)][: array.ndim]
-            return np.pad(array, widths, Border(mode).value)  # type: ignore[call-overload]
+            return np.pad(array, widths, Border(mode).value)
         height, width = array.shape[:2]
         shape = (top + height + bottom, left + width + right, *array.shape[2:])
         result = np.full(shape, color_for(array, fill), array.dtype)
@@ -75,7 +75,7 @@ def _padded(image: Image, sides: Sequence[int], fill: Color = 0, mode: Border = 
 
 def _place(outer: tuple[int, int], inner: tuple[int, int]) -> list[int]:
     """A random corner for the `inner` size."""
-    return generator().integers(np.subtract(outer, inner) + 1).tolist()
+    return [int(generator().integers(whole - part + 1)) for whole, part in zip(outer, inner, strict=True)]
 
 
 @dataclass(eq=False)

@@ -199,10 +199,6 @@ class Cell(Compilable, Hooks, StateDict):
     def trainable_params(self, recurse: bool = True) -> list[Parameter]:
         return [parameter for parameter in self.get_parameters(recurse) if parameter.requires_grad]
 
-    def infer_param_pipeline_stage(self) -> list[Parameter]:
-        """What to give the optimizer of a pipeline: all trainable Parameters, since every rank builds one graph."""
-        return self.trainable_params()
-
     def untrainable_params(self, recurse: bool = True) -> list[Parameter]:
         return [parameter for parameter in self.get_parameters(recurse) if not parameter.requires_grad]
 

@@ -61,7 +61,6 @@ class WithGradients(nn.Cell):
 
 def compiled(network, *inputs):
     net = WithGradients(network)
-    net.set_auto_parallel()
     _cell_graph_executor.compile(net, *inputs, phase="train", auto_parallel_mode=True)
     return net
 

@@ -233,7 +233,7 @@ def test_a_pinned_pipeline_compiles_for_any_rank_through_model(rank, is_shared):
     if is_shared:
         blocks[1].weight = blocks[0].weight
     net = nn.PipelineCell(nn.WithLossCell(blocks, lambda x, label: x), 4)
-    model = Model(net, optimizer=nn.Lamb(net.infer_param_pipeline_stage(), 0.01))
+    model = Model(net, optimizer=nn.Lamb(net.trainable_params(), 0.01))
     model.train(
         1,
         autopar.dataset.NumpySlicesDataset((np.ones((1, 32, 64), np.float32),) * 2),

@@ -16,6 +16,7 @@ from ..engine.capture.convert import convert
 from ..engine.capture.trees import replacing
 from ..engine.ir.attribution import current_origin, inside_cell, marked
 from ..engine.ir.builder import is_tracing
+from ..ops._constraints import CallConstraints, Strategy
 from ..ops._settings import at_least
 from ..ops.own_gradient import with_own_gradient
 from ._hooks import Hooks
@@ -42,6 +43,7 @@ class Cell(Compilable, Hooks, StateDict):
     _float_type: Type | None = None
     _recompute: tuple[bool | None, bool] = (None, False)
     _declared_inputs: Any = None
+    _constraints: CallConstraints | None = None
 
     def __new__(cls, *args: Any, **kwargs: Any) -> Self:
         self = super().__new__(cls)
@@ -73,7 +75,8 @@ class Cell(Compilable, Hooks, StateDict):
             return self._construct(args, kwargs)
 
     def _construct(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        result = convert(self.construct)(*args, **kwargs)
+        construct, constrained = convert(self.construct), self._constraints
+        result = constrained(construct, *args, **kwargs) if constrained else construct(*args, **kwargs)
         if not hasattr(self, "bprop"):
             return result
         return with_own_gradient(
@@ -254,9 +257,15 @@ class Cell(Compilable, Hooks, StateDict):
     def get_flags(self) -> dict[str, bool]:
         return self._flags
 
-    def set_auto_parallel(self) -> None:
-        """Set the flag `auto_parallel`. The context's `parallel_mode` alone decides how a Cell is run."""
-        self.add_flags(auto_parallel=True)
+    def shard(
+        self,
+        in_strategy: Strategy,
+        out_strategy: Strategy | None = None,
+        parameter_plan: dict[str, Any] | None = None,
+    ) -> Self:
+        """Constrain the sharding of its inputs, outputs and named Parameters, by slice counts or `Layout`s."""
+        self._constraints = CallConstraints(self, in_strategy, out_strategy, parameter_plan)
+        return self
 
     def recompute(self, mode: bool = True, output_recompute: bool = False, **settings: bool) -> Self:
         """Keep its inputs and outputs for the backward pass, and compute what lies between them again there.

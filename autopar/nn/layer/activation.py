@@ -213,7 +213,7 @@ class Hardtanh(Cell):
 class GLU(Cell):
     def __init__(self, axis: int = -1) -> None:
         super().__init__()
-        self.axis = axis
+        self.axis = self.dim = axis
 
     def construct(self, x: Tensor) -> Tensor:
         return ops.glu(x, self.axis)

@@ -156,6 +156,7 @@ class Dropout1d(Cell):
     def __init__(self, p: float = 0.5) -> None:
         super().__init__()
         self.p = fraction("p", p)
+        self.keep_prob = 1 - self.p
 
     def construct(self, x: Tensor) -> Tensor:
         return self._drop(x, self.p, self.training)
@@ -223,7 +224,7 @@ class OneHot(Cell):
         dtype: Type = float32,
     ) -> None:
         super().__init__()
-        self.onehot, self.depth = ops.OneHot(axis), depth
+        self.onehot, self.depth, self.dtype = ops.OneHot(axis), depth, dtype
         self.on_value, self.off_value = Tensor(on_value, dtype), Tensor(off_value, dtype)
 
     def construct(self, indices: Tensor) -> Tensor:

@@ -54,6 +54,7 @@ class Embedding(Cell):
         super().__init__()
         self.vocab_size = at_least("vocab_size", vocab_size)
         self.embedding_size = at_least("embedding_size", embedding_size)
+        self.dtype = dtype
         self.use_one_hot, self.padding_idx = typed("use_one_hot", use_one_hot, bool), padding_idx
         table = handed_on(initializer(embedding_table, (vocab_size, embedding_size), dtype))
         if padding_idx is not None:

@@ -80,9 +80,8 @@ class _Recurrent(Cell):
 
     def _use(self, nonlinearity: str) -> None:
         activations = {"tanh": ops.tanh, "relu": ops.relu}
-        self._step = functools.partial(
-            _plain_step, activations[choice("nonlinearity", nonlinearity, activations)]
-        )
+        self.nonlinearity = choice("nonlinearity", nonlinearity, activations)
+        self._step = functools.partial(_plain_step, activations[self.nonlinearity])
 
 
 class _OneStep(_Recurrent):

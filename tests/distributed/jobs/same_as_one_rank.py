@@ -257,4 +257,23 @@ def check_the_mean_of_large_float16_gradients_is_finite():
     close(nn.DistributedGradReducer([Parameter(large)])([Tensor(large)])[0], large)
 
 
+def check_layers_of_images_and_sequences():
+    def losses():
+        network = nn.SequentialCell(
+            nn.ReflectionPad2d(1),
+            nn.Unfold([1, 2, 2, 1], [1, 2, 2, 1], [1, 1, 1, 1]),
+            nn.SyncBatchNorm(4),
+            nn.InstanceNorm2d(4),
+            nn.PixelShuffle(2),
+            nn.Flatten(1, 2),
+            nn.TransformerEncoderLayer(4, 2, 4, 0.0, batch_first=True),
+        )
+        step = trainer(network, nn.SGD, 0.1)
+        return [float(step(Tensor(noise(RANKS, 1, 2, 2)), Tensor(noise(RANKS, 4, 4)))) for _ in range(2)]
+
+    expected = alone(losses)
+    set_mode(full_batch=True)
+    close(losses(), expected, 1e-4)
+
+
 run_checks(globals())

@@ -270,3 +270,12 @@ def test_certain_predictions_have_finite_losses(mode, dtype, worst):
         Tensor(np.array([0, 1, 0, 1], dtype)), Tensor(np.array([0, 1, 1, 0], dtype))
     )
     assert_allclose(losses.asnumpy(), [0, 0, worst, worst], rtol=1e-3)
+
+
+def test_layers_keep_their_settings_as_mindspore_s_do():
+    conv, norm = (
+        nn.Conv2d(1, 1, 3, pad_mode="pad", padding=1, bias_init="ones"),
+        nn.BatchNorm2d(1, momentum=0.75),
+    )
+    assert (conv.kernel_size, conv.padding, conv.bias_init) == ((3, 3), 1, "ones")
+    assert (norm.momentum, norm.gamma_init, nn.MaxPool2d().pad_mode) == (0.25, "ones", "VALID")

@@ -1,6 +1,6 @@
 """`Model`, which runs the loops of training and evaluation, and what it is configured with."""
 
-from .._namespace import publish
+from .._namespace import leave_out_names, publish
 from ..nn.metrics import *
 from .amp import build_train_network
 from .callback import *
@@ -10,3 +10,4 @@ from .model import *
 from .serialization import *
 
 publish(__name__)
+leave_out_names(__name__, "SummaryRecord")

@@ -50,6 +50,10 @@ def advance_globals() -> None:
     random.random()
 
 
+def drop_waiting_normal() -> None:
+    np.random.set_bit_generator(np.random.get_bit_generator())  # type: ignore[attr-defined]
+
+
 @contextmanager
 def drawing_for(shard: int, seed: int) -> Iterator[DatasetRow]:
     """Give the random transforms and ops a generator of this seed."""
@@ -61,10 +65,16 @@ def drawing_for(shard: int, seed: int) -> Iterator[DatasetRow]:
 
 
 @contextmanager
-def seeded_globals(spare: np.random.MT19937, numpy_seed: int, python_seed: int) -> Iterator[None]:
-    """Seed `numpy.random` and `random`, and afterwards leave them as they were. The first runs on `spare`."""
+def seeded_globals(
+    spare: np.random.MT19937, numpy_seed: int, python_seed: int, keeps_normal: bool = True
+) -> Iterator[None]:
+    """Seed `numpy.random` and `random`, and afterwards leave them as they were. The first runs on `spare`.
+
+    NumPy makes normal numbers in pairs, and a swap drops the one that is waiting. To keep it doubles the cost.
+    """
     usual = np.random.get_bit_generator()  # type: ignore[attr-defined]
-    numpy_state, python_state = np.random.get_state(legacy=False), random.getstate()
+    numpy_state = np.random.get_state(legacy=False) if keeps_normal else None
+    python_state = random.getstate()
     np.random.set_bit_generator(spare)  # type: ignore[attr-defined]
     np.random.seed(np.frombuffer(numpy_seed.to_bytes(16), np.uint32))
     random.seed(python_seed)
@@ -72,6 +82,6 @@ def seeded_globals(spare: np.random.MT19937, numpy_seed: int, python_seed: int) 
         yield
     finally:
         np.random.set_bit_generator(usual)  # type: ignore[attr-defined]
-        if numpy_state["has_gauss"]:  # the spare normal number, which a swap drops; `set_state` is slow
+        if numpy_state and numpy_state["has_gauss"]:
             np.random.set_state(numpy_state)
         random.setstate(python_state)

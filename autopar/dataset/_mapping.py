@@ -11,6 +11,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from ..common.seed import global_stream
+from ..engine.capture.state import peek
 from ..engine.distributed.resources import own_cores
 from ..engine.ir.origin import user_line
 from ..ops._settings import at_least
@@ -86,12 +88,15 @@ class Mapper:
                     return finish(chained(functions, values))
             with (
                 drawing_for(shard.number, seed ^ seeds.ops) as row,
-                seeded_globals(spare, digest(seed, seeds.numpy), digest(seeds.python, seed)),
+                seeded_globals(spare, digest(seed, seeds.numpy), digest(seeds.python, seed), shared.is_look),
             ):
-                before = place == shard.number and global_states()
+                if place != shard.number:
+                    return finish(chained(functions, values))
+                before, stream = global_states(), peek(global_stream)
                 results = finish(chained(functions, values))
-                if before and (row.has_drawn or before != global_states()):
-                    shared.has_drawn = True
+                shared.has_swapped = True
+                shared.has_drawn |= row.has_drawn or before != global_states()
+                shared.reads_ahead &= stream is peek(global_stream)  # a compiled call draws as the step does
                 return results
 
         return apply

@@ -60,7 +60,11 @@ def like(row: Row, columns: Iterable[np.ndarray]) -> Row:
 
 def joins_rows() -> bool:
     """Whether compiled calls join the ranks' rows into one batch."""
-    return LAUNCH.ranks > 1 and context._options().devices > 1 and not context.get_context("precompile_only")
+    return (
+        LAUNCH.ranks > 1
+        and context._options_for_data().devices > 1
+        and not context.get_context("precompile_only")
+    )
 
 
 def is_replica() -> bool:
@@ -71,7 +75,7 @@ def usual_tail() -> Tail:
     if LAUNCH.ranks == 1:
         return Tail.REPEATED
     # With slice counts, the ranks' inputs must have one shape.
-    return Tail.DROPPED if context._options().input_slices else Tail.PADDED
+    return Tail.DROPPED if context._options_for_data().input_slices else Tail.PADDED
 
 
 @dataclass
@@ -85,6 +89,10 @@ class Shared:
     """A checksum of the source's order. It gives other numbers to ranks whose own samplers deal them other rows."""
     has_drawn: bool = False
     """Whether a user's function drew random numbers."""
+    has_swapped: bool = False
+    """Whether one ran, on generators of its own."""
+    is_look: bool = True
+    """Whether the reader has yet to ask for a second row. Until then its generators are left exactly as they were."""
     has_workers: bool = False
     workers: set[ExitStack] = field(default_factory=set)
 
@@ -95,7 +103,7 @@ class Shared:
 
 class Pass(NamedTuple):
     key: tuple[int, ...]
-    """Which pass it is, and within each `repeat` which round."""
+    """Which pass it is, and within each `repeat` which round. Empty, it is any pass, to be counted."""
     tail: Tail
     shared: Shared
     salt: int = 0

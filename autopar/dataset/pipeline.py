@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 import functools
 import itertools
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -10,28 +9,20 @@ from typing import Any
 
 import numpy as np
 
-from ..engine.ir.graph import Rows
-from ..engine.ir.origin import user_line
-from ..engine.runtime import replicas
-from ..engine.runtime.batch_inputs import latest_rows
 from ..ops._settings import at_least, typed
 from . import config
-from ._draws import advance_globals
-from ._iterator import PassIterator, as_tensor
 from ._mapping import Mapper
 from ._passes import (
     Pass,
     Row,
-    Shard,
     Shared,
     Tail,
-    is_replica,
-    joins_rows,
     like,
     shares,
     usual_tail,
     with_shares,
 )
+from ._reading import PassIterator, Readable
 from ._splitting import split_positions
 from ._workers import Job, beside_workers
 from .transforms.transforms import steps_of
@@ -39,11 +30,6 @@ from .transforms.transforms import steps_of
 __all__ = ["Dataset"]
 
 Names = str | Sequence[str]
-
-_EMPTY_BATCH = (
-    "shard {shard.number} of {shard.total} is one row short, and has none for a batch that other ranks have. "
-    "In data_parallel, batch with drop_remainder=True or with another size, or give 'num_samples'."
-)
 
 
 def as_row(item: Any, names: Sequence[str], what: str, copy: bool = True) -> Row:
@@ -66,7 +52,7 @@ def refuse_cache(cache: Any) -> None:
         raise NotImplementedError("autopar has no DatasetCache: leave 'cache' out")
 
 
-class Dataset:
+class Dataset(Readable):
     """Rows of named columns. Each stage gives a new Dataset, and nothing is read until one is iterated."""
 
     def __init__(
@@ -76,29 +62,12 @@ class Dataset:
         size: Callable[[Tail], int],
         parent: Dataset | None = None,
     ) -> None:
-        self._names, self._rows, self._size = list(names), rows, functools.cache(size)
+        super().__init__(rows, parent)
+        self._names, self._size = list(names), functools.cache(size)
         self._depth: int = parent._depth + 1 if parent else 0
         self._batch_size: int = parent._batch_size if parent else 1
         self._repeat_count: int = parent._repeat_count if parent else 1
-        self._shard: Shard = parent._shard if parent else Shard()
-        self._source: Dataset = parent._source if parent else self
-        self._unused_pass = 0
-        """Of a source: where a new stage starts, so that a pipeline that is built each epoch is shuffled anew."""
-        self._looks: dict[tuple[str, int], int] = {}
-        """Of a source: the pass of which each line last read only the first row."""
-        self._passes = self._source._unused_pass
-        self._is_new, self._salt = True, 0
-        self._classes: dict[str, int] = {}
-
-    @property
-    def _passes(self) -> int:
-        """The number of the pass under way, or else of the next."""
-        return self._number
-
-    @_passes.setter
-    def _passes(self, number: int) -> None:
-        self._number, self._is_spent, self._is_new = number, False, False
-        self._begun_at: set[tuple[str, int]] = set()
+        self._classes: dict[str, int] = parent._classes if parent else {}
 
     def __bool__(self) -> bool:
         return True
@@ -144,7 +113,9 @@ class Dataset:
         names = as_names([*outputs, *(self._names[place] for place in others)])
 
         steps = steps_of(operations)
-        finish = functools.partial(as_row, names=outputs, what="the last operation of 'map'", copy=not steps[-1].is_own)
+        finish = functools.partial(
+            as_row, names=outputs, what="the last operation of 'map'", copy=not steps[-1].is_own
+        )
         mapper = Mapper(steps, finish, num_parallel_workers, forks)
 
         def select(row: Row) -> Row:
@@ -173,7 +144,9 @@ class Dataset:
     ) -> Dataset:
         """Stack each `batch_size` rows. The last batch may be smaller, unless `drop_remainder`."""
         at_least("batch_size", batch_size)
-        threads = at_least("num_parallel_workers", 1 if num_parallel_workers is None else num_parallel_workers)
+        threads = at_least(
+            "num_parallel_workers", 1 if num_parallel_workers is None else num_parallel_workers
+        )
         fewest = batch_size if typed("drop_remainder", drop_remainder, bool) else 1
 
         def inner(tail: Tail) -> Tail:
@@ -257,51 +230,6 @@ class Dataset:
                 raise ValueError(f"there is no column {name!r}: the columns are {self._names}")
         return [self._names.index(name) for name in names]
 
-    def _first_row(self) -> Row:
-        return next(iter(self._rows(Pass((self._passes,), Tail.REPEATED, Shared()))), ())
-
-    def _read(self, number: int) -> Iterator[Row]:
-        """The rows of a pass. Its workers end with it."""
-        with contextlib.closing(Shared(reads_ahead=True)) as shared:
-            for count, row in enumerate(self._rows(Pass((number,), usual_tail(), shared, self._salt))):
-                # Another dataset should draw other numbers. Ranks' generators must stay alike, though.
-                if count == 1 and shared.has_drawn and not self._shard.is_stated:
-                    advance_globals()
-                yield row
-
-    def _next_pass(self, as_arrays: bool = False) -> Iterator[tuple[Any, ...]]:
-        """The rows of a new pass, as Tensors. One that is left early counts too, unless it was only a look.
-
-        A look takes one row, and one rank may have it alone. Another from the same line shows a loop over epochs.
-        """
-        line, source = user_line(), self._source
-        if self._is_spent or line in self._begun_at:
-            self._passes += 1
-        elif self._is_new:
-            self._passes = max(self._passes, source._looks.get(line, -1) + 1)
-        self._begun_at.add(line)
-        number, shard, origin = self._passes, self._shard, None
-        source._looks[line] = number
-        if shard.total > 1 and joins_rows():
-            origin = Rows(shard.number, shard.total, number if shard.is_shuffled else 0)
-        for count, row in enumerate(self._read(number)):
-            self._is_spent |= count > 0 and number == self._passes
-            if count == 1:
-                source._unused_pass = number + 1
-                source._looks.pop(line, None)
-            own, average = shares(row)
-            if not own and is_replica():  # its own mean of no rows would be NaN
-                raise ValueError(_EMPTY_BATCH.format(shard=shard))
-            if not own and not joins_rows():
-                continue
-            row = row if own else tuple(column[:0] if column.ndim else column for column in row)
-            if origin:
-                latest_rows[:] = row
-            with replicas.weighing(own / average):
-                yield row if as_arrays else tuple(as_tensor(column, origin) for column in row)
-        source._looks.pop(line, None)
-        self._passes = source._unused_pass = max(self._passes, number + 1)
-
     def create_tuple_iterator(
         self,
         columns: Names | None = None,
@@ -343,7 +271,7 @@ class Dataset:
 
     def get_class_indexing(self) -> dict[str, int]:
         """An `ImageFolderDataset`'s label for each folder."""
-        return dict(self._source._classes)
+        return dict(self._classes)
 
     def get_batch_size(self) -> int:
         return self._batch_size

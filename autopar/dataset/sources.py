@@ -106,8 +106,7 @@ class IndexedDataset(Dataset):
             return (like(job.row, job.values) for job in reader(dealt, tuple, now, shard, 0))
 
         def size(tail: Tail) -> int:
-            first = Pass((self._passes,), tail, Shared())
-            return _share(len(self._order(sampling, first)), sampling, tail)
+            return _share(len(self._order(sampling, Pass((), tail, Shared()))), sampling, tail)
 
         Dataset.__init__(self, names, rows, size)
         self._shard, self._sampling = shard, sampling

@@ -1,0 +1,127 @@
+"""Reading a dataset: the count of its passes, and Tensors that are marked as its rows."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any
+
+import numpy as np
+
+from ..common.tensor import Tensor
+from ..engine.capture.state import peek
+from ..engine.ir.graph import Rows
+from ..engine.ir.origin import user_line
+from ..engine.runtime import replicas
+from ..engine.runtime.batch_inputs import latest_rows
+from ._draws import advance_globals, drop_waiting_normal
+from ._passes import Pass, Row, Shard, Shared, Tail, is_replica, joins_rows, shares, usual_tail
+
+_EMPTY_BATCH = (
+    "shard {shard.number} of {shard.total} is one row short, and has none for a batch that other ranks have. "
+    "In data_parallel, batch with drop_remainder=True or with another size, or give 'num_samples'."
+)
+
+
+class Readable:
+    """The part of a Dataset that chooses its next pass, and reads it."""
+
+    def __init__(self, rows: Callable[[Pass], Iterable[Row]], parent: Readable | None) -> None:
+        self._rows = rows
+        self._shard: Shard = parent._shard if parent else Shard()
+        self._source: Readable = parent._source if parent else self
+        self._unused_pass = 0
+        """Of a source: where a new stage starts, so that a pipeline that is built each epoch is shuffled anew."""
+        self._looks: dict[tuple[str, int], int] = {}
+        """Of a source: the pass of which each line last read only the first row."""
+        self._passes = self._source._unused_pass
+        self._is_new, self._salt = True, 0
+
+    @property
+    def _passes(self) -> int:
+        """The number of the pass under way, or else of the next."""
+        return self._number
+
+    @_passes.setter
+    def _passes(self, number: int) -> None:
+        self._number, self._is_spent, self._is_new = number, False, False
+        self._begun_at: set[tuple[str, int]] = set()
+
+    def _first_row(self) -> Row:
+        return next(iter(self._rows(Pass((self._passes,), Tail.REPEATED, Shared()))), ())
+
+    def _read(self, number: int) -> Iterator[Row]:
+        """The rows of a pass. Its workers end with it."""
+        with contextlib.closing(Shared(reads_ahead=True)) as shared:
+            for count, row in enumerate(self._rows(Pass((number,), usual_tail(), shared, self._salt))):
+                # Another dataset should draw other numbers. Ranks' generators must stay alike, though.
+                if count == 1 and shared.has_drawn and not self._shard.is_stated:
+                    advance_globals()
+                if count and shared.has_swapped:  # whether or not workers computed this row
+                    drop_waiting_normal()
+                yield row
+                shared.is_look = False
+            if shared.has_swapped:
+                drop_waiting_normal()
+
+    def _next_pass(self, as_arrays: bool = False) -> Iterator[tuple[Any, ...]]:
+        """The rows of a new pass, as Tensors. One that is left early counts too, unless it was only a look.
+
+        A look takes one row, and one rank may have it alone. Another from the same line shows a loop over epochs.
+        """
+        line, source = user_line(), self._source
+        if self._is_spent or line in self._begun_at:
+            self._passes += 1
+        elif self._is_new:
+            self._passes = max(self._passes, source._looks.get(line, -1) + 1)
+        self._begun_at.add(line)
+        number, shard, origin = self._passes, self._shard, None
+        source._looks[line] = number
+        if shard.total > 1 and joins_rows():
+            origin = Rows(shard.number, shard.total, number if shard.is_shuffled else 0)
+        for count, row in enumerate(self._read(number)):
+            self._is_spent |= count > 0 and number == self._passes
+            if count == 1:
+                source._unused_pass = number + 1
+                source._looks.pop(line, None)
+            own, average = shares(row)
+            if not own and is_replica():  # its own mean of no rows would be NaN
+                raise ValueError(_EMPTY_BATCH.format(shard=shard))
+            if not own and not joins_rows():
+                continue
+            row = row if own else tuple(column[:0] if column.ndim else column for column in row)
+            if origin:
+                latest_rows[:] = row
+            with replicas.weighing(own / average):
+                yield row if as_arrays else tuple(_tensor(column, origin) for column in row)
+        source._looks.pop(line, None)
+        self._passes = source._unused_pass = max(self._passes, number + 1)
+
+
+def _tensor(column: np.ndarray, origin: Rows | None) -> Tensor:
+    tensor = Tensor(column)
+    peek(tensor).rows = origin._replace(length=len(column)) if origin and column.ndim else None
+    return tensor
+
+
+class PassIterator:
+    """Stops at the end of each pass, and can then be iterated again."""
+
+    def __init__(
+        self, start: Callable[[], Iterator[Any]], passes: int, convert: Callable[[Any], Any]
+    ) -> None:
+        self._start, self._passes_left, self._convert = start, passes, convert
+        self._remaining: Iterator[tuple[Any, ...]] | None = None
+
+    def __iter__(self) -> PassIterator:
+        return self
+
+    def __next__(self) -> Any:
+        if self._remaining is None:
+            if not self._passes_left:
+                raise RuntimeError("the iterator has made its 'num_epochs' passes: create another")
+            self._remaining, self._passes_left = self._start(), self._passes_left - 1
+        if (row := next(self._remaining, None)) is None:
+            self._remaining = None
+            raise StopIteration
+        return self._convert(row)

@@ -4,7 +4,8 @@ import os
 import time
 from collections.abc import Callable
 
-_BUSY_SECONDS = 0.004
+_BUSY_SECONDS = 0.025
+"""Longer than a wait within a step, where a core that slept would be late."""
 _DELAY_SHARE = 1 / 32
 """The most that sleeping adds to a wait."""
 _LONGEST_SLEEP = 0.01

@@ -207,7 +207,7 @@ class _Iterated(BuiltinSampler):
         self._recent: dict[tuple[int, ...] | None, np.ndarray] = {}
 
     def _order(self, size: int, labels: Labels, now: Pass) -> np.ndarray:
-        key = (now.key or next(reversed(self._recent), (0,))) if now.order_seed is None else None
+        key = (now.key or [(0,), *self._recent][-1]) if now.order_seed is None else None
         while key not in self._recent:
             is_skipped = key is not None and self._readings < key[0]
             order = self._read(size, digest(config.get_seed(), (self._readings,) if is_skipped else key))

@@ -21,7 +21,7 @@ from ...util import disk_cache
 from . import stores
 from .collectives import c10d
 from .dtypes import aten, torch_dtype
-from .inductor_cache import evict
+from .inductor_cache import evict, rebuilding_unfinished
 
 _SETTINGS = {
     # Every 16-bit result is rounded, fused or not, as on the CPU back end.
@@ -74,6 +74,7 @@ class _LastPass(CustomGraphPass):
         return get_hash_for_files((__file__, stores.__file__))
 
 
+@rebuilding_unfinished
 def compile_graph(
     module: torch.fx.GraphModule,
     types: Sequence[TensorType],

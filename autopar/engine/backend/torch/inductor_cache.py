@@ -1,23 +1,54 @@
-"""A bound on the size of Inductor's cache, from which PyTorch never deletes anything."""
+"""The upkeep of Inductor's cache, from which PyTorch never deletes anything: neither old entries nor broken ones."""
 
 import contextlib
+import functools
 import os
+import re
 import shutil
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import NamedTuple
+from typing import NamedTuple, ParamSpec, TypeVar
 
 MOST_BYTES = 4 << 30
 _IN_USE_SECONDS = 3600
 """A running job may be about to load what was used this recently."""
 _HASH_LENGTH = 32
 
+P = ParamSpec("P")
+T = TypeVar("T")
+
 
 class _Entry(NamedTuple):
     last_used: float
     nbytes: int
     path: Path
+
+
+def rebuilding_unfinished(build: Callable[P, T]) -> Callable[P, T]:
+    """Deletes each library that a killed linker left unfinished, which Inductor takes for built, and builds again."""
+
+    @functools.wraps(build)
+    def retrying(*arguments: P.args, **keywords: P.kwargs) -> T:
+        deleted = set()
+        while True:
+            try:
+                return build(*arguments, **keywords)
+            except (ImportError, OSError, RuntimeError) as error:
+                library = _unfinished_library(str(error))
+                if library is None or library in deleted:
+                    raise
+                deleted.add(library)
+                library.unlink(missing_ok=True)
+
+    return retrying
+
+
+def _unfinished_library(message: str) -> Path | None:
+    """The file of the cache that the dynamic loader's message is about."""
+    folder = os.environ.get("TORCHINDUCTOR_CACHE_DIR")
+    found = re.search(r"(/.+\.so): (file too short|invalid ELF header)", message)
+    return Path(found[1]) if folder and found and Path(found[1]).is_relative_to(folder) else None
 
 
 def evict(folder: Path, most_bytes: int = MOST_BYTES) -> None:

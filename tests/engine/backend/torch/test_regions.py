@@ -1,5 +1,6 @@
 """Cutting a step into regions: what is shared, what crosses a cut, and that the results are the CPU back end's."""
 
+import ctypes
 import os
 import time
 import weakref
@@ -12,7 +13,7 @@ import autopar
 from autopar import Parameter, Tensor, nn, ops
 from autopar.common.api import compile_only
 from autopar.engine.backend.torch import cuts, loader, progress
-from autopar.engine.backend.torch.inductor_cache import evict
+from autopar.engine.backend.torch.inductor_cache import evict, rebuilding_unfinished
 from autopar.engine.backend.torch.regions import instances
 from autopar.engine.backend.torch.repeats import Repeat, repeats
 from autopar.engine.backend.torch.segments import segments, with_computed_outputs
@@ -234,6 +235,17 @@ def test_progress_is_shown_only_once_it_has_taken_a_while(monkeypatch, capfd, is
     shown += capfd.readouterr().err
     assert "compiling: done in" in shown and "body" not in shown
     assert shown.count("\n") == 2 - is_terminal and ("\r" in shown) == is_terminal
+
+
+def test_an_unfinished_library_is_built_again_unless_it_is_not_the_caches(tmp_path, monkeypatch):
+    monkeypatch.setenv("TORCHINDUCTOR_CACHE_DIR", str(tmp_path / "cache"))
+    (tmp_path / "cache").mkdir()
+    empty, headless, foreign = (tmp_path / name for name in ("cache/a.so", "cache/b.so", "c.so"))
+    empty.touch(), headless.write_bytes(bytes(4096)), foreign.touch()
+    load = rebuilding_unfinished(lambda *paths: [ctypes.CDLL(x) if x.exists() else "built" for x in paths])
+    assert load(empty, headless) == ["built", "built"]
+    with pytest.raises(OSError, match="file too short"):
+        load(foreign)
 
 
 def test_the_cache_loses_whole_entries_oldest_first(tmp_path):

@@ -112,6 +112,8 @@ class Backend(ABC):
     """Whether its arrays are NumPy's."""
     prefetches: bool
     """Whether a receive may be started long before its message is sent."""
+    overlaps = True
+    """Whether `lower` has a use for spare memory in this job."""
     default_cluster: Cluster
     """The cluster to plan for if the user names none."""
 

@@ -21,7 +21,7 @@ from ..planner.pipeline.stage_search import StageDoesNotFit, StageSearch
 from ..planner.search.presets import StrategyError
 from ..planner.search.search import search
 from ..runtime import consistency
-from ..runtime.compiled_step import Shardings
+from ..runtime.compiled_step import CompiledStep, Shardings
 from ..sharding.cluster import load_cluster
 from .optimizer_state import fully_sharded
 from .plan_cache import cached_choices
@@ -80,6 +80,25 @@ def plan_together(
         else:
             raise StageDoesNotFit(plan) if plan.stage_count > 1 else DoesNotFit(plan.fullest)
     return plan, lambda: program
+
+
+def add_overlap(activity: str, step: CompiledStep, options: Options) -> None:
+    """Lower a step that each rank planned alone again, with buckets in the memory that its plan leaves.
+
+    Buckets need the other ranks, since all must form the same.
+    """
+    step.is_planned_alone = False
+    if not step.backend.overlaps:
+        return
+    world, ranks = join(), step.plan.ranks(step.plan.stage_of(step.rank))
+    limits, needs = zip(
+        *world.all_gather_object(activity, [_memory_limit(options), step.program.memory_bytes]), strict=True
+    )
+    limit = min(limits)
+    spare_bytes = max(0, min(limit // _SPARE_SHARE, limit - max(needs)))
+    program = step.backend.lower(step.stage_plan.as_fed, ranks.index(step.rank), ranks.start, spare_bytes)
+    if max(world.all_gather_object(activity, program.memory_bytes)) <= limit:
+        step.program = program
 
 
 def _memory_limit(options: Options) -> int | None:

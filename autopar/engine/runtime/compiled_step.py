@@ -78,6 +78,8 @@ class CompiledStep:
         stage = plan.stage_of(rank)
         self.stage_plan, self._stage = plan.stage_plan(stage), plan.split.stages[stage]
         self.inputs, self.state, self.outputs = (placements(plan, end, rank) for end in ENDS)
+        self.is_planned_alone = False
+        """Whether this rank planned it without the others, so that its program overlaps no collective yet."""
         self.executable: Executable | None = None
         self._channels: PipelineChannels | None = None
         self._held: list[Value] | None = None

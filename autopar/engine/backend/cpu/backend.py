@@ -32,6 +32,7 @@ MPI = Transport(least_bytes=256 << 10, most_bytes=512 << 10, alone_bytes=256 << 
 class CpuBackend(Backend):
     name = "the CPU"
     is_host = prefetches = True
+    overlaps = _SPANS_HOSTS
     default_cluster = Cluster()
 
     def memory_limit(self) -> int:

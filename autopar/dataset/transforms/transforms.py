@@ -81,8 +81,7 @@ class Compose(_Combined):
 
     def __call__(self, *values: Any) -> Any:
         result = super().__call__(*values)
-        own = [each for each in self.transforms if isinstance(each, TensorOperation)]
-        if own and not any(each._is_of_pillow() for each in own):
+        if not any(isinstance(each, TensorOperation) and each._is_of_pillow() for each in self.transforms):
             return result
         return tuple(map(np.asarray, result if isinstance(result, tuple) else (result,)))
 

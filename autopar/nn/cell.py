@@ -43,7 +43,7 @@ class Cell(Compilable, Hooks, StateDict):
     _float_type: Type | None = None
     _recompute: tuple[bool | None, bool] = (None, False)
     _declared_inputs: Any = None
-    _constraints: CallConstraints | None = None
+    _call_constraints: CallConstraints | None = None
 
     def __new__(cls, *args: Any, **kwargs: Any) -> Self:
         self = super().__new__(cls)
@@ -75,7 +75,7 @@ class Cell(Compilable, Hooks, StateDict):
             return self._construct(args, kwargs)
 
     def _construct(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        construct, constrained = convert(self.construct), self._constraints
+        construct, constrained = convert(self.construct), self._call_constraints
         result = constrained(construct, *args, **kwargs) if constrained else construct(*args, **kwargs)
         if not hasattr(self, "bprop"):
             return result
@@ -264,7 +264,7 @@ class Cell(Compilable, Hooks, StateDict):
         parameter_plan: dict[str, Any] | None = None,
     ) -> Self:
         """Constrain the sharding of its inputs, outputs and named Parameters, by slice counts or `Layout`s."""
-        self._constraints = CallConstraints(self, in_strategy, out_strategy, parameter_plan)
+        self._call_constraints = CallConstraints(self, in_strategy, out_strategy, parameter_plan)
         return self
 
     def recompute(self, mode: bool = True, output_recompute: bool = False, **settings: bool) -> Self:

@@ -104,3 +104,11 @@ def test_an_optimizer_in_the_style_of_mindspores_own():
     for _ in range(2):
         optimizer((Tensor(np.float32([1])),))
     assert weight == -11
+    assert isinstance(optimizer.weight_decay, Tensor)  # a MultitypeFuncGraph chooses by that
+
+
+def test_declared_inputs_leave_each_shape_its_own_graph():
+    net, declared = nn.ReLU(), Tensor(shape=[None], dtype=autopar.float32)
+    net.set_inputs(declared)
+    assert net.get_inputs()[0] is declared
+    assert [net(Tensor([1.0] * length)).shape for length in (1, 2)] == [(1,), (2,)]

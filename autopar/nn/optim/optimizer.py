@@ -65,7 +65,7 @@ class Optimizer(Cell):
     """As in MindSpore, `weight_decay` outside groups spares Parameters with "gamma" or "beta" in their names."""
     _decouples_decay = False
     """Whether `_update` decays the weights itself. If not, the decay is an L2 penalty."""
-    weight_decay: Decay | tuple[Decay, ...]
+    weight_decay: Tensor | Cell | tuple[Tensor | Cell, ...]
     decay_flags: tuple[bool, ...]
     reciprocal_scale: float
     master_weights: tuple[Parameter, ...] = ()
@@ -151,7 +151,7 @@ class Optimizer(Cell):
     def _publish_settings(self) -> None:
         """Set the attributes that a subclass's `construct` may read or replace."""
         decays = tuple(
-            decay if isinstance(decay, Cell) else decay * self.loss_scale
+            decay if isinstance(decay, Cell) else Tensor(decay * self.loss_scale, float32)
             for decay in (self._decays if self.is_group else [self._default_decay])
         )
         vars(self).update(
@@ -191,7 +191,7 @@ class Optimizer(Cell):
     def get_weight_decay(self) -> Any:
         """This step's weight decay times `loss_scale`; with groups, one for each Parameter."""
 
-        def now(decay: Decay) -> Tensor:
+        def now(decay: Tensor | Cell) -> Tensor:
             return (
                 self._decay_at(decay, 0) * self.loss_scale
                 if isinstance(decay, Cell)

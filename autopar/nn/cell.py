@@ -113,6 +113,9 @@ class Cell(Compilable, Hooks, StateDict):
         return self._declared_inputs
 
     def __setattr__(self, name: str, value: Any) -> None:
+        if isinstance(member := getattr(type(self), name, None), property) and member.fset:
+            member.fset(self, value)
+            return
         if name == "pipeline_stage":
             at_least(name, value, 0)
         held = self._params.get(name)
@@ -126,7 +129,7 @@ class Cell(Compilable, Hooks, StateDict):
         if not isinstance(value, Parameter):
             self._params.pop(name, None)
         if isinstance(replaced := vars(self).get(name), ParameterTuple):
-            for key in [key for key, member in self._params.items() if any(member is p for p in replaced)]:
+            for key in [key for key, own in self._params.items() if any(own is p for p in replaced)]:
                 if key not in vars(self):  # else it is also an attribute of its own
                     del self._params[key]
         if not isinstance(value, Cell):

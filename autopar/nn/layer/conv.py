@@ -55,7 +55,7 @@ class _Conv(Cell):
             weight_init = ops.expand_dims(weight_init, 2)
         shape = (whole, *rest[1:], rest[0]) if self.data_format.endswith("C") else (whole, *rest)
         self.weight, self.bias = weight_and_bias(shape, out_channels, weight_init, bias_init, has_bias, dtype)
-        self.weight_init, self.bias_init = weight_init, bias_init
+        vars(self).update(weight_init=weight_init, bias_init=bias_init)  # a Parameter here is not its own
         self.bias_add = ops.BiasAdd(self.data_format)
         shared = ("kernel_size", "stride", "pad_mode", "dilation", "group", "data_format")
         self._make_op(pad=self._margins, **{name: getattr(self, name) for name in shared})

@@ -55,8 +55,8 @@ class _BatchNorm(Cell):
                 f"'use_batch_statistics' should be bool or None, but got {use_batch_statistics!r}"
             )
         self.use_batch_statistics, self.format = use_batch_statistics, data_format
-        self.gamma_init, self.beta_init = gamma_init, beta_init
-        self.moving_mean_init, self.moving_var_init = moving_mean_init, moving_var_init
+        vars(self).update(gamma_init=gamma_init, beta_init=beta_init)  # a Parameter here is not its own
+        vars(self).update(moving_mean_init=moving_mean_init, moving_var_init=moving_var_init)
         self.momentum = 1 - fraction("momentum", momentum)  # as in MindSpore, the new value's weight
         held = self._holder()
         held.moving_mean = weight_of(moving_mean_init, (num_features,), dtype, "mean")

@@ -279,3 +279,4 @@ def test_layers_keep_their_settings_as_mindspore_s_do():
     )
     assert (conv.kernel_size, conv.padding, conv.bias_init) == ((3, 3), 1, "ones")
     assert (norm.momentum, norm.gamma_init, nn.MaxPool2d().pad_mode) == (0.25, "ones", "VALID")
+    assert list(shapes(nn.Conv2d(1, 1, 3, weight_init=conv.weight))) == ["weight"]

@@ -2,6 +2,7 @@ import importlib.util
 
 import pytest
 
+from tests.backends import EXHAUSTIVE
 from tests.mpi import ROOT, run_ranks
 
 
@@ -16,3 +17,14 @@ def test_lenet_reads_held_out_digits():
 
 def test_physics_informed_net_finds_the_closed_form():
     assert last_number("physics_informed.py") < 0.005
+
+
+def test_the_pipeline_has_the_losses_of_one_rank():
+    alone, together = (
+        [
+            float(line.split()[-1])
+            for line in run_ranks(ranks, ROOT / "examples/pipeline.py").stdout.splitlines()
+        ]
+        for ranks in (None, 8 if EXHAUSTIVE else 4)
+    )
+    assert together == pytest.approx(alone, rel=1e-4) and alone[-1] < alone[0] / 2

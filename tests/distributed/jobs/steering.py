@@ -7,6 +7,14 @@ from pathlib import Path
 from unittest import mock
 
 import numpy as np
+from auto_parallel import (  # noqa: F401
+    check_a_converted_checkpoint_trains_on_under_another_plan,
+    check_a_loop_over_shards_of_unequal_length,
+    check_a_model_trains_and_saves_by_its_networks_settings,
+    check_a_rank_holds_the_block_of_its_layout,
+    check_ranks_hand_in_the_blocks_of_a_layout,
+    check_two_cells_with_different_settings_take_turns,
+)
 from harness import RANK, RANKS, alone, close, held, noise, run_checks, set_mode, trainer
 
 import autopar

@@ -1,6 +1,6 @@
 """Tensors, Parameters, dtypes, seeds and `jit`."""
 
-from .._namespace import publish
+from .._namespace import leave_out_names, publish
 from . import dtype, initializer
 from .api import *
 from .dtype import *
@@ -11,3 +11,4 @@ from .symbol import *
 from .tensor import *
 
 publish(__name__, "dtype")
+leave_out_names(__name__, "RowTensor")

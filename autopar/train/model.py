@@ -8,6 +8,7 @@ from typing import Any, TypeVar, cast
 from .. import context, nn
 from ..common.dtype import float32
 from ..common.tensor import Tensor
+from ..context import ParallelMode
 from ..ops._settings import at_least
 from . import _position, amp
 from ._feeding import batches, on_any_rank, size_of
@@ -17,7 +18,7 @@ from ._run import EvalOnly, Run
 from .callback import Callback, _InternalCallbackParam
 from .serialization import _cells, _optimizers
 
-__all__ = ["Model"]
+__all__ = ["Model", "ParallelMode"]
 
 Callbacks = Callback | Sequence[Callback] | None
 F = TypeVar("F", bound=Callable[..., Any])

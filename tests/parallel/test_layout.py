@@ -119,10 +119,10 @@ def test_an_interleaved_axis_has_no_devices():
     assert blocks(*constrained(planned(lambda x: ops.reshard(x, layout), Tensor(W)))) == RECORDED[0]["blocks"]
 
 
-def test_a_call_constrains_its_inputs_outputs_and_parameters():
+@pytest.mark.parametrize("shard", [parallel.shard, nn.Cell.shard])
+def test_a_call_constrains_its_inputs_outputs_and_parameters(shard):
     dense = nn.Dense(48, 24, has_bias=False)
-    plan = {"self.weight": CUBE(("mp", "dp"), "sp")}
-    sharded = parallel.shard(dense, (CUBE("dp", "mp"),), ((1, 8),), plan)
+    sharded = shard(dense, (CUBE("dp", "mp"),), ((1, 8),), {"self.weight": CUBE(("mp", "dp"), "sp")})
     plan = planned(sharded, Tensor(W, autopar.float32))
     _, given, result = constrained(plan)
     assert (blocks(plan.state_shardings[0]), blocks(given)) == (RECORDED[3]["blocks"], RECORDED[0]["blocks"])

@@ -9,9 +9,10 @@ import pytest
 
 import autopar
 from autopar import Parameter, Tensor, context, models, nn, ops, parallel
-from autopar.common.api import _cell_graph_executor, compile_only
+from autopar.common.api import compile_only
 from autopar.common.initializer import initializer
 from autopar.engine.plan_file import format as plan_file
+from tests.parallel.helpers import slices_by_op
 
 FIXTURE = Path(__file__).with_name("fixtures") / "plan-v1.json"
 
@@ -45,9 +46,7 @@ def shardings(net, *inputs, **settings):
 
 
 def products(net):
-    return [
-        slices for name, slices in _cell_graph_executor._get_shard_strategy(net).items() if "MatMul" in name
-    ]
+    return [slices for name, slices in slices_by_op(net).items() if "MatMul" in name]
 
 
 def test_a_loaded_plan_takes_the_place_of_the_constraints_that_made_it(tmp_path):
@@ -102,7 +101,7 @@ def attention_plan(tokens, **settings):
     )
     step, x = training(SelfAttention(), nn.SGD), blank(2, tokens, 32)
     peak = parallel.plan(step, x, x).to_dict(baselines=False)["peak_bytes"]
-    ops = _cell_graph_executor._get_shard_strategy(step)
+    ops = slices_by_op(step)
     return peak, [slices for name, slices in ops.items() if "matmul" in name]
 
 
@@ -340,4 +339,4 @@ def test_a_saved_op_may_reshard_inside(tmp_path):
     entry["slices"] = [[4, 1, 1, 1], [4, 1, 1, 1]]
     path.write_text(json.dumps(contents))
     shardings(step := training(nn.Conv2d(4, 8, 3)), *inputs, strategy_ckpt_load_file=path)
-    assert entry["slices"] in _cell_graph_executor._get_shard_strategy(step).values()
+    assert entry["slices"] in slices_by_op(step).values()

@@ -155,6 +155,17 @@ def test_attention_stays_fused_on_the_axes_of_a_layout():
     ]
 
 
+def test_a_stages_layout_rules_out_the_baselines_with_other_stages():
+    context.set_auto_parallel_context(device_num=4)
+    net, x = nn.SequentialCell(nn.Dense(8, 8), nn.Dense(8, 8)), Tensor(shape=(4, 8), dtype=autopar.float32)
+    net[0].matmul.shard((Layout((2,), ("dp",))("dp", "None"),))
+    loss = nn.Pipeline(nn.WithLossCell(net, nn.MSELoss()), 2)
+    step = AutoParallel(nn.TrainOneStepCell(loss, nn.SGD(net.trainable_params())))
+    step.pipeline(2)
+    table = parallel.plan(step, x, x).comparison()
+    assert "_p2_" in table and "_p1_" not in table
+
+
 def test_a_plan_file_keeps_the_order_of_ranks(tmp_path):
     case, x = RECORDED[5], Tensor(X, autopar.float64)
     planned(descent_of(case), x, strategy_ckpt_save_file=tmp_path / "plan.json")

@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 from ..planner.memory.fit import Problem, fit_baseline
 from ..planner.memory.fitted_plan import DoesNotFit
 from ..planner.search.presets import STRATEGIES, StrategyError
+from ..sharding.constraints import ConstraintError
 from ..sharding.sharding import Sharding
 from ..util.formatting import size_text, table, time_text
 from .text import Report
@@ -32,7 +33,7 @@ class Comparison:
                 self.baselines[name] = Report(fit_baseline(problem, name, plan.memory_limit))
             except DoesNotFit as error:
                 self.baselines[name] = Report(error.least)
-            except StrategyError as error:
+            except (ConstraintError, StrategyError) as error:
                 self.inapplicable[name] = str(error)
 
     def plans(self) -> dict[str, Report | str]:

@@ -20,6 +20,7 @@ from ..planner.pipeline.split import Stage
 from ..planner.pipeline.stage_assignment import StageError, is_everywhere
 from ..planner.pipeline.stage_search import StageSearch
 from ..planner.search.presets import StrategyError
+from ..sharding.constraints import ConstraintError
 from ..sharding.sharding import Mesh, Sharding
 from .comparison import Comparison
 from .pipeline import PipelineReport
@@ -44,7 +45,7 @@ def comparison_of(chosen: Report, input_shardings: Sequence[Sharding | None]) ->
                     (stage_of.get(_layer(node), 0) for node in stage_search.forward_nodes), max
                 )
             )
-            with contextlib.suppress(StageError, StrategyError):
+            with contextlib.suppress(ConstraintError, StageError, StrategyError):
                 pipeline = _megatron(stage_search, count, preferred_stages, tensor, chosen.memory_limit)
                 comparison.baselines[f"megatron_t{tensor}_p{count}_d{ranks_per_stage // tensor}"] = (
                     PipelineReport(pipeline)

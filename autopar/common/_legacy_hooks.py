@@ -3,7 +3,6 @@
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from ..engine.plan_file.op_calls import operand_slices
 from ..engine.runtime.compiled_step import CompiledStep
 from ..engine.sharding.sharding import Sharding
 
@@ -23,17 +22,6 @@ class _CellGraphExecutor:
         """Compile without running, loading MPI or reading data. Gives a key, and whether the program is new."""
         step, is_new = self._compile_only(obj, args)
         return f"{phase}.{id(step)}", is_new
-
-    def _get_shard_strategy(self, obj: Any) -> dict[str, list[list[int]]]:
-        """The slice counts of each op's operands, in the forward pass of the plan that was made last."""
-        if (step := obj._compiled().latest) is None:
-            raise RuntimeError(f"this {type(obj).__name__} has no plan yet: compile it first")
-        return {
-            "/".join(["Default", *call.origin.cells[1:], f"{call.origin.op}-op{number}"]): list(
-                map(list, slices)
-            )
-            for number, (call, slices) in enumerate(operand_slices(step.stage_plan).items())
-        }
 
 
 def parameter_layouts(step: CompiledStep | None) -> dict[str, tuple[Any, ...]]:

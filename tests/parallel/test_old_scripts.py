@@ -13,6 +13,7 @@ from autopar.ops import GradOperation, PrimitiveWithInfer
 from autopar.ops import operations as P
 from autopar.ops.operations.comm_ops import _VirtualDataset
 from autopar.parallel import build_searched_strategy, merge_sliced_parameter
+from tests.parallel.helpers import slices_by_op
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*has no effect in autopar")
 
@@ -83,8 +84,8 @@ def test_pins_come_back_by_op(op, strategy, operands, constants):
     net = compiled(
         Apply(op.shard(strategy).add_prim_attr("primitive_target", "CPU"), weight, *constants), *inputs
     )
-    found = _cell_graph_executor._get_shard_strategy(net)
-    assert found[f"Default/network-Apply/{op.name}-op0"] == [list(slices) for slices in strategy if slices]
+    found = slices_by_op(net)
+    assert found[f"WithGradients/network-Apply/{op.name}"] == [list(slices) for slices in strategy if slices]
 
 
 def test_the_strategy_of_one_hot_is_that_of_its_result():
@@ -247,7 +248,7 @@ def test_what_a_scripts_own_dropout_layer_uses():
     generate, apply = P.DropoutGenMask().shard(((8, 1),)), P.DropoutDoMask().shard(((2, 4),))
     with pytest.warns(UserWarning, match="pin of DropoutGenMask has no effect"):
         net = compiled(Apply(lambda weight: apply(weight, generate(weight.shape, 0.5), 0.5), ones(16, 16)))
-    found = _cell_graph_executor._get_shard_strategy(net)
+    found = slices_by_op(net)
     assert [slices[0] for name, slices in found.items() if "DropoutDoMask" in name] == [[2, 4]]
 
 

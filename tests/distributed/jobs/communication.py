@@ -6,7 +6,7 @@ import numpy as np
 from harness import RANK, RANKS, close, noise, raises, run_checks, set_mode
 
 import autopar
-from autopar import Parameter, Tensor, communication, context, nn, ops
+from autopar import Parameter, Tensor, communication, context, mint, nn, ops
 
 MODES = (context.GRAPH_MODE, context.PYNATIVE_MODE)
 UFUNCS = {"sum": np.add, "max": np.maximum, "min": np.minimum, "prod": np.multiply}
@@ -52,6 +52,37 @@ def compare(members, group):
 
 def check_ops_among_all_ranks():
     compare(WORLD, communication.GlobalComm.WORLD_COMM_GROUP)
+
+
+def check_mint_writes_results_to_its_arguments():
+    set_mode("hybrid_parallel", context.PYNATIVE_MODE)
+    dist, xs = mint.distributed, noise(RANKS, RANKS, 2)
+
+    def after(name, target, *args, **kwargs):
+        getattr(dist, name)(target, *args, **kwargs)
+        return ops.stack(target) if isinstance(target, list) else target
+
+    def own():
+        return Tensor(xs[RANK])
+
+    close(after("all_reduce", own(), "max"), xs.max(0))
+    close(after("reduce", own(), 1), xs.sum(0) if RANK == 1 else xs[RANK])
+    close(after("broadcast", own(), 1), xs[1])
+    close(after("all_gather", list(ops.zeros(xs.shape)), own()), xs)
+    close(after("all_gather_into_tensor", ops.zeros((RANKS**2, 2)), own()), xs.reshape(-1, 2))
+    close(after("reduce_scatter", ops.zeros(2), list(own())), xs.sum(0)[RANK])
+    close(after("scatter", ops.zeros(2), list(own()) if RANK == 1 else None, 1), xs[1, RANK])
+    close(after("all_to_all", list(own()), list(own())), xs[:, RANK])
+    close(after("all_to_all_single", own(), own()), xs[:, RANK])
+    dist.gather(own(), list(gathered := ops.zeros(xs.shape)), 1, async_op=True).wait()
+    close(gathered, xs * (RANK == 1))
+    group = dist.new_group([2, 0])
+    assert (dist.get_process_group_ranks(group), dist.get_rank(group)) == ([0, 2], {0: 0, 2: 1}.get(RANK, -1))
+    if RANK in (0, 2):
+        close(after("all_reduce", own(), group=group), xs[0] + xs[2])
+    dist.barrier()
+    normalized = (xs - xs.mean((0, 1))) / xs.std((0, 1))
+    close(mint.nn.SyncBatchNorm(2, eps=0.0).set_train()(own()), normalized[RANK], 1e-4)
 
 
 def check_ops_in_a_group_that_the_others_know_nothing_of():

@@ -29,7 +29,7 @@ __all__ = [
     "int_type",
     "intc",
     "intp",
-    "issubclass_",
+    "long",
     "number",
     "number_type",
     "pytype_to_dtype",
@@ -37,11 +37,15 @@ __all__ = [
     "single",
     "tensor_type",
     "ubyte",
+    "uint",
     "uint8",
     "uint16",
     "uint32",
     "uint64",
     "uint_type",
+    "uintc",
+    "uintp",
+    "ushort",
 ]
 
 _BY_NUMPY: dict[np.dtype, "Type"] = {}
@@ -67,11 +71,11 @@ bool_ = Type("Bool", np.bool_)
 int8 = byte = Type("Int8", np.int8)
 int16 = short = Type("Int16", np.int16)
 int32 = intc = Type("Int32", np.int32)
-int64 = intp = int_ = Type("Int64", np.int64)
+int64 = intp = int_ = long = Type("Int64", np.int64)
 uint8 = ubyte = Type("UInt8", np.uint8)
-uint16 = Type("UInt16", np.uint16)
-uint32 = Type("UInt32", np.uint32)
-uint64 = Type("UInt64", np.uint64)
+uint16 = ushort = Type("UInt16", np.uint16)
+uint32 = uintc = Type("UInt32", np.uint32)
+uint64 = uintp = uint = Type("UInt64", np.uint64)
 bfloat16 = Type("BFloat16", BFLOAT16)
 float16 = half = Type("Float16", np.float16)
 float32 = single = float_ = Type("Float32", np.float32)
@@ -85,7 +89,7 @@ float_type = (bfloat16, float16, float32, float64)
 number_type = (*int_type, *uint_type, *float_type, complex64, complex128)
 
 number, tensor = "Number", "Tensor"
-"""Kinds of types, for `issubclass_` and `MultitypeFuncGraph.register`. `common.tensor` stays the module."""
+"""Kinds of types, for `MultitypeFuncGraph.register`. `common.tensor` stays the module."""
 
 
 def dtype_to_nptype(type_: Type) -> type:
@@ -104,11 +108,6 @@ def pytype_to_dtype(obj: Any) -> Type:
 def tensor_type(dtype: Type) -> Type:
     """The type of a tensor of these elements, which here is the element type itself."""
     return pytype_to_dtype(dtype)
-
-
-def issubclass_(type_: Any, dtype: Type | str) -> bool:
-    """Whether `type_` is `dtype`, or is of the kind `number` or `tensor`."""
-    return type_ in {number: number_type, tensor: (bool_, *number_type)}.get(dtype, (dtype,))  # type: ignore[arg-type]
 
 
 def as_numpy(dtype: Any) -> np.dtype:

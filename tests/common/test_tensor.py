@@ -28,9 +28,6 @@ def test_numpy_gets_the_shape_of_a_traced_tensor_but_not_its_values():
 
 
 def test_kinds_of_types():
-    assert dtype.issubclass_(dtype.int8, dtype.number) and not dtype.issubclass_(dtype.bool_, dtype.number)
-    assert dtype.issubclass_(dtype.tensor_type(dtype.bool_), dtype.tensor)
-    assert not dtype.issubclass_(dtype.int8, dtype.int16)
     kind = ops.MultitypeFuncGraph("kind")
     kind.register(dtype.tensor)(lambda x: "tensor")
     kind.register(dtype.number)(lambda x: "number")

@@ -18,7 +18,7 @@ __all__ = ["conv1d", "conv2d", "conv3d", "conv_transpose1d", "conv_transpose2d",
 
 @dataclass(frozen=True)
 class Sweep:
-    """How a kernel passes over an image to make features. Any two of the three give the third."""
+    """How a kernel passes over an image to make features."""
 
     stride: Any = 1
     pad_mode: str = "valid"
@@ -39,11 +39,6 @@ class Sweep:
         """The transposed convolution, which is the gradient of an image with those `lengths`."""
         ways = self._slides(lengths, kernel.shape[2:])
         return self._apply(ways, "image", self._grouped(kernel, 0), self._grouped(features, 1))
-
-    def kernel(self, features: Tensor, image: Tensor, sizes: Sequence[int]) -> Tensor:
-        """The gradient of a kernel with those `sizes`."""
-        ways = self._slides(image.shape[2:], sizes)
-        return self._apply(ways, "kernel", self._grouped(image, 1), self._grouped(features, 1))
 
     def image_lengths(self, counts: Sequence[int], sizes: Sequence[int], extra: Any = 0) -> list[int]:
         """Of the transposed convolution. Several lengths give as many windows: `extra` chooses among them."""
@@ -75,8 +70,7 @@ class Sweep:
     def _apply(self, ways: Sequence[Slide], result: ConvTensor, a: Tensor, b: Tensor) -> Tensor:
         padding = tuple((way.inside.start, way.window.length - way.inside.stop) for way in ways)
         y = lift(Convolution(tuple(way.window for way in ways), result, padding), *promote(a, b))
-        axis = 0 if result == "kernel" else 1
-        return y.reshape(*y.shape[:axis], y.shape[axis] * y.shape[axis + 1], *y.shape[axis + 2 :])
+        return y.reshape(len(y), y.shape[1] * y.shape[2], *y.shape[3:])
 
 
 def _convolution(rank: int) -> Any:

@@ -11,7 +11,7 @@ from .._settings import Configured
 
 __all__ = [
     "GatherV2", "Pack", "ScalarToArray", "ScalarToTensor", "ScatterNonAliasingAdd", "SparseGatherV2",
-    "TupleToArray", "Unpack", "pack", "scalar_to_tensor", "tensor_slice", "tuple_to_array",
+    "TupleToArray", "Unpack", "scalar_to_tensor", "tensor_slice", "tuple_to_array",
 ]  # fmt: skip
 
 
@@ -31,7 +31,7 @@ ScalarToArray = class_for("ScalarToArray", Tensor)
 ScalarToTensor = class_for("ScalarToTensor", scalar_to_tensor)
 TupleToArray = class_for("TupleToArray", tuple_to_array)
 
-pack, tensor_slice = F.stack, F.slice
+tensor_slice = F.slice
 
 
 @dataclass(eq=False)

@@ -14,8 +14,6 @@ from .. import function as F
 from .._base import Operand, refuse_when_run
 from .._classes import class_for
 from .._settings import Configured, at_least
-from ..function._operands import require_ndim
-from ..function._spatial import extended
 from ..function.dropouts import own_stream, survivors
 from ..operations.nn_ops.activation import GeLU
 from ..operations.nn_ops.convolution import Conv2DTranspose
@@ -31,7 +29,6 @@ __all__ = [
     "NPUAllocFloatStatus",
     "NPUClearFloatStatus",
     "NPUGetFloatStatus",
-    "ReLUV2",
     "ResizeBilinear",
     "UniformCandidateSampler",
 ]
@@ -58,18 +55,6 @@ class Conv2DBackpropInput(Conv2DTranspose):
 class ResizeBilinear(Resizing):
     def compute(self, x: Tensor) -> Tensor:
         return F.resize_bilinear(x, self.size, self.align_corners, self.half_pixel_centers)
-
-
-class ReLUV2(Primitive):
-    """ReLU of an NCHW tensor, and where it is positive: a bit each, in blocks of 16 channels (32 of bytes)."""
-
-    def compute(self, x: Tensor) -> tuple[Tensor, Tensor]:
-        require_ndim("x", x, 4)
-        (batch, channels, height, width), block = x.shape, 32 if x.itemsize == 1 else 16
-        bits = extended(x > 0, 1, 0, -channels % block).reshape(batch, -1, block, height, width)
-        return F.relu(x), _packed(
-            F.transpose(bits, (0, 1, 3, 4, 2)).reshape(batch, -1, height, width, block // 8, 8)
-        )
 
 
 @dataclass(eq=False)

@@ -7,6 +7,7 @@ from ..legacy.updates import *
 from ..own_gradient import HookBackward, InsertGradientOf
 from .array_ops import *
 from .comm_ops import *
+from .debug_ops import *
 from .formula_ops import *
 from .math_ops import *
 from .nn_ops import *

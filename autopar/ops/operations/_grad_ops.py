@@ -1,6 +1,5 @@
-"""MindSpore's path to the gradient ops."""
+"""Not implemented: its names can be imported, and raise when used."""
 
-from ..._namespace import publish
-from ..legacy.gradient_ops import *  # noqa: F403
+from ..._namespace import leave_out_module
 
-publish(__name__)
+leave_out_module(__name__)

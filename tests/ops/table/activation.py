@@ -59,15 +59,6 @@ CASES = [
     ),
     Case("PReLU", ops.PReLU(), [normal(3, 4, 2), normal(4)], lambda x, w: np.where(x > 0, x, x * w[:, None])),
     Case("PReLU of one slope", ops.PReLU(), [normal(5), normal(1)], lambda x, w: np.where(x > 0, x, x * w)),
-    Case(
-        "ReLUV2",
-        ops.ReLUV2(),
-        [normal(3, 8, 1, 2)],
-        lambda x: [
-            x * (x > 0),
-            np.packbits(np.moveaxis(np.concatenate([x > 0, x > 99], 1), 1, -1)[:, None], -1, "little"),
-        ],
-    ),
     Case("Dropout", ops.Dropout(0.7), [normal(6, 5)], None),
     Case("dropout", lambda x: ops.dropout(x, 0.3), [normal(6, 5)], None),
     Case("dropout2d", ops.dropout2d, [normal(3, 4, 2, 2)], None),

@@ -1,7 +1,6 @@
 import numpy as np
 
 from autopar import ops
-from autopar.ops.operations import _grad_ops as G
 
 from . import Case, normal
 
@@ -35,13 +34,6 @@ def transposed(y, w, shape, stride=1, sides=0, dilation=1, groups=1):
     for at_y, at_x, at_w in placements(x, w, stride, sides, dilation, groups)[1]:
         x[at_x] += y[at_y] * w[at_w]
     return x
-
-
-def by_weight(y, x, shape, stride=1, sides=0, dilation=1, groups=1):
-    w = np.zeros(shape)
-    for at_y, at_x, at_w in placements(x, w, stride, sides, dilation, groups)[1]:
-        w[at_w] += y[at_y] @ x[at_x]
-    return w
 
 
 def first(x):
@@ -98,12 +90,6 @@ CASES = [
         lambda y, w: ops.Conv2DBackpropInput(4, 1, pad_list=(1, 0, 0, 1))(y, w, (3, 2, 4, 4)),
         [normal(3, 1, 3, 3), normal(1, 2, 3, 3)],
         lambda y, w: transposed(y, w, (3, 2, 4, 4), 1, (1, 0, 0, 1)),
-    ),
-    Case(
-        "Conv2DBackpropFilter",
-        lambda y, x: G.Conv2DBackpropFilter(4, 1, stride=(2, 2), group=2)(y, x, (4, 1, 2, 3)),
-        [normal(3, 4, 2, 2), normal(3, 2, 5, 5)],
-        lambda y, x: by_weight(y, x, (4, 1, 2, 3), 2, groups=2),
     ),
     Case(
         "Conv3DTranspose",

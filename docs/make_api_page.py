@@ -14,16 +14,26 @@ NAMESPACES = [
     "autopar.ops",
     "autopar.ops.composite",
     "autopar.ops.functional",
-    "autopar.ops.operations._grad_ops",
     "autopar.nn",
+    "autopar.nn.utils",
     "autopar.train",
     "autopar.amp",
     "autopar.dataset",
+    "autopar.dataset.config",
+    "autopar.dataset.transforms",
+    "autopar.dataset.vision",
     "autopar.communication",
     "autopar.parallel",
+    "autopar.runtime",
+    "autopar.profiler",
     "autopar.models",
     "autopar",
 ]
+THIN_LAYERS = {
+    **{f"autopar.mint{part}": "PyTorch" for part in ("", ".nn", ".nn.functional", ".optim", ".distributed")},
+    "autopar.numpy": "NumPy",
+}
+"""These get only a list of names, since another library's manual describes them."""
 WITH_MEMBERS = {"Tensor", "Parameter", "Cell", "Primitive", "Optimizer", "Model", "Dataset", "Plan"}
 
 INTRODUCTION = """\
@@ -92,13 +102,16 @@ def page():
             member = getattr(namespace, name)
             if not inspect.ismodule(member) and (name, id(member)) not in seen:
                 seen.add((name, id(member)))
-                is_legacy = "_grad_ops" in path or any(
+                is_legacy = any(
                     name in vars(module).get("__all__", ()) and vars(module)[name] is member
                     for module in legacy_modules
                 )
                 (legacy if is_legacy else current)[path].append(entry(name, member))
     parts = [INTRODUCTION]
     parts += [f"## `{path}`\n\n" + "\n".join(lines) + "\n" for path, lines in current.items()]
+    for path, library in THIN_LAYERS.items():
+        names = ", ".join(f"`{name}`" for name in sorted(importlib.import_module(path).__all__))
+        parts.append(f"## `{path}`\n\nAs in {library}, with MindSpore's names of arguments: {names}.\n")
     parts.append("## Names that only old scripts use\n")
     parts += [f"### `{path}`\n\n" + "\n".join(lines) + "\n" for path, lines in legacy.items()]
     return "\n".join(parts)

@@ -1,4 +1,5 @@
 import importlib
+import subprocess
 import sys
 import types
 
@@ -6,7 +7,9 @@ import pytest
 
 import autopar
 
-NAMESPACES = "amp common communication context dataset models nn nn.optim ops ops.functional parallel train"
+NAMESPACES = (
+    "amp common communication context dataset mint models nn nn.optim numpy ops ops.functional parallel train"
+)
 LACKING = "has no 'NoSuchName'. If MindSpore has it, it is a part that autopar does not implement"
 
 
@@ -27,6 +30,13 @@ def test_importing_autopar_leaves_the_import_system_alone():
     assert not [finder for finder in sys.meta_path if finder.__module__.startswith("autopar")]
 
 
+def test_the_thin_layers_are_imported_on_first_use():
+    code = (
+        "import sys, autopar; print({'autopar.mint', 'autopar.numpy'} & {*sys.modules}, autopar.mint.ones(1))"
+    )
+    assert subprocess.check_output([sys.executable, "-c", code], text=True) == "set() [1.]\n"
+
+
 def test_a_slip_gets_the_nearest_name():
     with pytest.raises(AttributeError, match="nearest name is 'Dense'"):
         _ = autopar.nn.Dence
@@ -39,11 +49,8 @@ def test_a_slip_gets_the_nearest_name():
         ("from autopar.numpy import fft", "2 * fft.fft", NotImplementedError),
         ("from autopar import SparseTensor", "SparseTensor.from_dense", AttributeError),
         ("from autopar.ops.operations.comm_ops import NeighborExchange as N", "N()", NotImplementedError),
-        (
-            "from autopar.train.summary.summary_record import SummaryRecord as R",
-            "R('x')",
-            NotImplementedError,
-        ),
+        ("from autopar.train.train_thor import ConvertModelUtils as C", "C()", NotImplementedError),
+        ("from autopar.mint.distributed import isend", "isend(1)", NotImplementedError),
         ("from autopar.ops.operations import _inner_ops as inner", "inner.Range()", NotImplementedError),
         ("from autopar import export, load", "load('x')", NotImplementedError),
         ("from autopar.train.serialization import export, load", "load('x')", NotImplementedError),

@@ -27,12 +27,13 @@ from ..engine.ir.provenance import marked_shape
 from ..engine.ir.types import FLOAT32, FLOAT64, Region, TensorType, is_float
 from ..engine.runtime import dlpack, fingerprints
 from .dtype import Type, as_numpy, float32, pytype_to_dtype
+from .symbol import least_size
 from .tensor_methods import TensorMethods
 
 if TYPE_CHECKING:
     from .initializer import Initializer
 
-__all__ = ["Tensor", "from_dlpack"]
+__all__ = ["Tensor", "from_dlpack", "mutable"]
 
 
 class Tensor(TensorMethods, Variable):
@@ -60,6 +61,7 @@ class Tensor(TensorMethods, Variable):
             return
         if shape is None:
             raise TypeError("For 'Tensor', give either 'input_data', or 'shape' and 'dtype'")
+        shape = [least_size(size) for size in shape] if init is None else shape
         if not all(isinstance(size, int | np.integer) and size >= 0 for size in shape):
             raise ValueError(f"For 'Tensor', 'shape' should hold sizes that are known, but got {shape}")
         type = TensorType(tuple(map(int, shape)), as_numpy(dtype or float32))
@@ -146,8 +148,6 @@ class Tensor(TensorMethods, Variable):
     def init_data(self) -> Tensor:
         """Itself: values are drawn when they are needed."""
         return self
-
-    to_tensor = init_data
 
     def assign_value(self, value: Tensor) -> Tensor:
         write(self, read(value))
@@ -258,6 +258,15 @@ class Tensor(TensorMethods, Variable):
 
 
 PLAIN_CLASSES.add(Tensor)
+
+
+def tensor(input_data: Any = None, dtype: Type | None = None, shape: Any = None, init: Any = None) -> Tensor:
+    return Tensor(input_data, dtype, shape, init)
+
+
+def mutable(input_data: Any, dynamic_len: bool = False) -> Any:
+    """Its argument. Tensors are inputs of a graph already, and a new number or length compiles again."""
+    return input_data
 
 
 def from_dlpack(array: Any) -> Tensor:

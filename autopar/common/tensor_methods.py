@@ -233,7 +233,10 @@ class TensorMethods(InPlaceMethods):
     def masked_scatter(self: Any, mask: Any, source: Any) -> Any:
         return _function("replacing.masked_scatter")(self, mask, source)
 
-    def select(self: Any, dim: int, index: int) -> Any:
+    def select(self: Any, dim: Any, index: Any) -> Any:
+        """Both `select(dim, index)`, which is a view, and `select(condition, y)`."""
+        if isinstance(dim, TensorMethods):
+            return self.where(dim, index)
         return self[(slice(None),) * range(self.ndim)[dim] + (index,)]
 
     def allclose(self: Any, other: Any, *args: Any, **kwargs: Any) -> Any:

@@ -17,8 +17,4 @@ from .primitive import *
 vars(primitive)["PrimitiveWithInfer"] = custom.PrimitiveWithInfer
 
 publish(__name__)
-leave_out_names(
-    __name__,
-    *["CTCLoss", "DynamicRNN", "NMSWithMask", "ROIAlign", "RandomChoiceWithMask"],
-    *["HistogramSummary", "ImageSummary", "ScalarSummary", "TensorSummary"],
-)
+leave_out_names(__name__, "CTCLoss", "DynamicRNN", "NMSWithMask", "ROIAlign", "RandomChoiceWithMask")

@@ -1,6 +1,6 @@
 """`Model`, which runs the loops of training and evaluation, and what it is configured with."""
 
-from .._namespace import leave_out_names, publish
+from .._namespace import add_left_out_submodule, publish
 from ..nn.metrics import *
 from .amp import build_train_network
 from .callback import *
@@ -8,6 +8,8 @@ from .dataset_helper import *
 from .loss_scale_manager import *
 from .model import *
 from .serialization import *
+from .summary import SummaryRecord
 
 publish(__name__)
-leave_out_names(__name__, "SummaryRecord")
+add_left_out_submodule(f"{__name__}.node_strategy_pb2")
+add_left_out_submodule(f"{__name__}.train_thor")

@@ -15,6 +15,7 @@ STEP = 1e-6
 EXCEPTIONS = {
     "they are the bases of other ops": "Primitive PrimitiveWithInfer",
     "they take functions, or compute nothing": "HookBackward InsertGradientOf Partial Print print_",
+    "they write summaries": "HistogramSummary ImageSummary ScalarSummary TensorSummary",
     "they are for other hardware": "NPUAllocFloatStatus NPUClearFloatStatus NPUGetFloatStatus",
     "they need other ranks": "AllGather AllReduce AlltoAll Broadcast ReduceScatter "
     "all_gather all_reduce all_to_all broadcast reduce_scatter",

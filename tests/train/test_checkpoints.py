@@ -160,7 +160,7 @@ def test_model_checkpoint_counts_on_and_spares_an_earlier_run(tmp_path):
 
 def test_model_checkpoint_by_the_clock(tmp_path, monkeypatch):
     step = training()
-    monkeypatch.setattr(callback.time, "monotonic", lambda: 20 * int(step.optimizer.global_step))
+    monkeypatch.setattr(callback._checkpoint.time, "monotonic", lambda: 20 * int(step.optimizer.global_step))
     config = CheckpointConfig(None, 30, None, keep_checkpoint_per_n_minutes=2)
     autopar.Model(step).train(1, [(X, Y)] * 17, ModelCheckpoint("net", tmp_path, config))
     assert {path.stem for path in tmp_path.iterdir()} == {"net-1_2", "net-1_8", "net-1_14", "net-1_17"}

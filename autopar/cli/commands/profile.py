@@ -10,11 +10,10 @@ from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
-from typing import Any
 
 import msgspec
 
-from ...engine.runtime.profiler import FOLDER_VARIABLE, RecordedStep
+from ...engine.runtime.profiler import FOLDER_VARIABLE, RecordedStep, chrome_trace
 from ...engine.util.formatting import table, time_text
 from ..errors import CommandError
 
@@ -46,31 +45,13 @@ def profiling(path: Path | None) -> Iterator[None]:
             line for file in sorted(Path(folder).iterdir()) for line in file.read_bytes().split(b"\n")[:-1]
         ]
     steps = [msgspec.json.decode(line, type=RecordedStep) for line in lines]
-    path.write_bytes(msgspec.json.encode({"traceEvents": list(_events(steps)), "displayTimeUnit": "ms"}))
+    path.write_bytes(chrome_trace(steps))
     print(
         _summary(steps),
         f"The trace is in {path}. Open it in Perfetto, or chrome://tracing.",
         sep="\n",
         file=sys.stderr,
     )
-
-
-def _events(steps: Sequence[RecordedStep]) -> Iterator[dict[str, Any]]:
-    first = min((step.whole.start for step in steps), default=0)
-    for rank in sorted({step.rank for step in steps}):
-        yield {"ph": "M", "name": "process_name", "pid": rank, "args": {"name": f"rank {rank}"}}
-    for step in steps:
-        for span in (step.whole, *step.calls):
-            yield {
-                "ph": "X",
-                "name": span.name,
-                "cat": "step" if span is step.whole else "collective" if span.communicates else "kernel",
-                "pid": step.rank,
-                "tid": 0,
-                "ts": 1e6 * (span.start - first),
-                "dur": 1e6 * span.seconds,
-                "args": {"from": span.origins},
-            }
 
 
 def _summary(steps: Sequence[RecordedStep]) -> str:

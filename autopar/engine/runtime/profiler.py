@@ -1,10 +1,15 @@
-"""The profiler behind `--profile`: times the calls of a job's first steps, into one file per rank."""
+"""The profiler behind `--profile` and `autopar.profiler`: times the calls of steps, and writes a trace of them."""
 
 import functools
+import itertools
 import os
 import time
-from collections.abc import Callable, Sequence
+from collections import Counter
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Any
+from weakref import WeakKeyDictionary
 
 import msgspec
 
@@ -38,40 +43,81 @@ class RecordedStep(msgspec.Struct):
     predicted_comm_seconds: float
 
 
+@dataclass(eq=False)
+class Recording:
+    """Hands the first `limit` steps of each program to `sink`."""
+
+    sink: Callable[[RecordedStep], None]
+    limit: float = STEPS_RECORDED
+    counts: Counter[int] = field(default_factory=Counter)
+
+
+recordings: list[Recording] = []
+"""Those that the script has started."""
+
+_programs: WeakKeyDictionary[CompiledStep, int] = WeakKeyDictionary()
+_numbers = itertools.count()
+
+
+@functools.cache
+def _into_folder(folder: str) -> Recording:
+    def append(step: RecordedStep) -> None:
+        with Path(folder, f"{LAUNCH.rank}.jsonl").open("ab") as file:
+            file.write(msgspec.json.encode(step) + b"\n")
+
+    return Recording(append)
+
+
 def runner(step: CompiledStep, name: str) -> StepRunner:
-    """`step.run`, recorded if the job is profiled."""
+    """`step.run`, which is timed whenever a recording wants it."""
     folder = os.environ.get(FOLDER_VARIABLE)
-    return _recorder(step, name, Path(folder)) if folder else step.run
+    of_job = [_into_folder(folder)] if folder else []
+    if step not in _programs:
+        _programs[step] = next(_numbers)
+    program = _programs[step]
 
-
-class _Recorder:
-    count = 0
-
-    def __init__(self, step: CompiledStep, name: str, folder: Path) -> None:
-        self._step, self._name, self._file = step, name, folder / f"{LAUNCH.rank}.jsonl"
-        self._number, self._left = _Recorder.count, STEPS_RECORDED
-        _Recorder.count += 1
-        self._predicted = step.report.step_seconds, step.report.comm_seconds
-
-    def __call__(self, inputs: Sequence[DeviceArray]) -> list[DeviceArray]:
-        executable = self._step.executable
-        if not self._left or executable is None:
-            return self._step.run(inputs)
-        self._left -= 1
-        with executable.timed() as timings:
+    def run(inputs: Sequence[DeviceArray]) -> list[DeviceArray]:
+        wanting = (of_job or recordings) and [
+            each for each in of_job + recordings if each.counts[program] < each.limit
+        ]
+        if not wanting or step.executable is None:
+            return step.run(inputs)
+        with step.executable.timed() as timings:
             epoch, start = time.time(), time.perf_counter()
-            outputs = self._step.run(inputs)
-            whole = TraceEvent(self._name, [], False, epoch, time.perf_counter() - start)
+            outputs = step.run(inputs)
+            whole = TraceEvent(name, [], False, epoch, time.perf_counter() - start)
         calls = [_span(timing, epoch - start) for timing in timings]
-        with self._file.open("ab") as file:
-            file.write(
-                msgspec.json.encode(RecordedStep(LAUNCH.rank, self._number, whole, calls, *self._predicted))
-                + b"\n"
-            )
+        recorded = RecordedStep(
+            LAUNCH.rank, program, whole, calls, step.report.step_seconds, step.report.comm_seconds
+        )
+        for recording in wanting:
+            recording.counts[program] += 1
+            recording.sink(recorded)
         return outputs
 
+    return run
 
-_recorder = functools.cache(_Recorder)
+
+def chrome_trace(steps: Sequence[RecordedStep]) -> bytes:
+    return msgspec.json.encode({"traceEvents": list(_events(steps)), "displayTimeUnit": "ms"})
+
+
+def _events(steps: Sequence[RecordedStep]) -> Iterator[dict[str, Any]]:
+    first = min((step.whole.start for step in steps), default=0)
+    for rank in sorted({step.rank for step in steps}):
+        yield {"ph": "M", "name": "process_name", "pid": rank, "args": {"name": f"rank {rank}"}}
+    for step in steps:
+        for span in (step.whole, *step.calls):
+            yield {
+                "ph": "X",
+                "name": span.name,
+                "cat": "step" if span is step.whole else "collective" if span.communicates else "kernel",
+                "pid": step.rank,
+                "tid": 0,
+                "ts": 1e6 * (span.start - first),
+                "dur": 1e6 * span.seconds,
+                "args": {"from": span.origins},
+            }
 
 
 def _span(timing: Timing, shift: float) -> TraceEvent:

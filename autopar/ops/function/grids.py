@@ -3,6 +3,7 @@
 import itertools
 import math
 from collections.abc import Sequence
+from typing import Any
 
 from ...common.dtype import int64
 from ...common.tensor import Tensor
@@ -11,7 +12,7 @@ from .._base import ints_of, op, promote
 from .._settings import choice
 from ..gradients import stop_gradient
 from ._operands import require_ndim, widened
-from .array import meshgrid, stack
+from .array import expand_dims, meshgrid, stack
 from .creation import arange, ones_like
 from .elementwise import clamp, floor, round, where
 from .indexing import pick
@@ -59,11 +60,11 @@ def grid_sample(
         taps.append(
             [(place.astype(int64) * stride, (place >= 0) & (place < length), share) for place, share in near]
         )
-    total = 0
+    total: Any = 0
     for corner in itertools.product(*taps):
         offsets, inside, shares = zip(*corner, strict=True)
         rows = where(math.prod(each.astype(int64) for each in inside) > 0, sum(offsets), -1)  # -1 picks zeros
-        total = total + pick(table, rows, 1, 1) * math.prod(shares)[..., None]
+        total = total + pick(table, rows, 1, 1) * expand_dims(math.prod(shares), -1)
     return Tensor(total, input.dtype).movedim(-1, 1)
 
 

@@ -1,0 +1,5 @@
+"""Writing TensorBoard's files."""
+
+from .summary_record import SummaryRecord
+
+__all__ = ["SummaryRecord"]

@@ -4,14 +4,12 @@ import numpy as np
 import pytest
 
 import autopar
-from autopar import Parameter, Tensor, context, nn, parallel
-from autopar._checkparam import Validator
+from autopar import Parameter, Tensor, _checkparam, context, nn, parallel
 from autopar.common.api import _cell_graph_executor
 from autopar.common.seed import _get_graph_seed
 from autopar.communication import GlobalComm, create_group, destroy_group, init, release
 from autopar.ops import GradOperation, PrimitiveWithInfer
 from autopar.ops import operations as P
-from autopar.ops.operations.comm_ops import _VirtualDataset
 from autopar.parallel import build_searched_strategy, merge_sliced_parameter
 from tests.parallel.helpers import slices_by_op
 
@@ -195,7 +193,7 @@ def test_communication_ops_compile_for_any_job():
     on(64, 5, "hybrid_parallel")
     create_group("odd", range(1, 64, 2))
     gather, exchange = P.AllGather("odd"), P.AlltoAll(64, 0, 1)
-    net = Apply(lambda weight, x: exchange(gather(weight * _VirtualDataset()(x))), ones(2, 3))
+    net = Apply(lambda weight, x: exchange(gather(weight * x)), ones(2, 3))
     compiled(net, ones(3)), net.compile(ones(3))
     assert net._compiled().latest.graph.outputs[0].shape == (1, 192)
     on(64, 4, "hybrid_parallel")
@@ -233,12 +231,11 @@ def test_settings_are_kept_until_reset():
 
 def test_what_a_scripts_own_dropout_layer_uses():
     name = nn.ReLU().cls_name
-    assert Validator.check_value_type("keep_prob", 0.5, [float], name) == 0.5
-    assert Validator.check_subclass("dtype", autopar.int8, autopar.dtype.number_type, name) is autopar.int8
+    assert _checkparam.check_value_type("keep_prob", 0.5, [float], name) == 0.5
     with pytest.raises(TypeError, match="For 'ReLU', 'count' should be int, but got True"):
-        Validator.check_value_type("count", True, int, name)
-    with pytest.raises(TypeError, match="'dtype' should be"):
-        Validator.check_subclass("dtype", autopar.int8, autopar.dtype.float_type)
+        _checkparam.check_value_type("count", True, int, name)
+    with pytest.raises(TypeError, match="'size' should be int, but got 0"):
+        _checkparam.args_type_check(size=int)(lambda size: size)(0.5)
 
     def mask(seed):
         return P.DropoutGenMask(*_get_graph_seed(seed, "dropout"))((128,), 0.5).asnumpy().tolist()

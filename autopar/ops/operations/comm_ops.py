@@ -11,10 +11,9 @@ from .. import function as F
 from .._base import one_of
 from .._settings import Configured, at_least
 from ..function.communication import COMBINATIONS, WORLD, ReduceOp
-from ..legacy.parallel import _VirtualDataset  # noqa: F401
 
 __all__ = ["AllGather", "AllReduce", "AlltoAll", "Broadcast", "ReduceOp", "ReduceScatter"]
-leave_out_names(__name__, "NeighborExchange", "NeighborExchangeV2", "_MirrorOperator")
+leave_out_names(__name__, "NeighborExchange", "NeighborExchangeV2")
 
 
 @dataclass(eq=False, repr=False)

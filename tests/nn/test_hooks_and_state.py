@@ -108,7 +108,7 @@ def test_an_optimizer_in_the_style_of_mindspores_own():
 
 
 def test_declared_inputs_leave_each_shape_its_own_graph():
-    net, declared = nn.ReLU(), Tensor(shape=[3], dtype=autopar.float32)
+    net, declared = nn.ReLU(), Tensor(shape=[None], dtype=autopar.float32)
     net.set_inputs(declared)
     assert net.get_inputs()[0] is declared
     assert [net(Tensor([1.0] * length)).shape for length in (1, 2)] == [(1,), (2,)]

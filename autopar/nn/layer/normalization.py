@@ -4,7 +4,9 @@ from collections.abc import Sequence
 from typing import Any, ClassVar
 
 from ... import ops
-from ...common.dtype import Type, float32
+from ...common.dtype import Type, float32, float64
+from ...common.initializer import initializer
+from ...common.parameter import Parameter
 from ...common.tensor import Tensor
 from ...ops._base import call_as
 from ...ops._settings import at_least, fraction, typed
@@ -23,6 +25,12 @@ __all__ = [
     "LayerNorm",
     "RMSNorm",
 ]
+
+
+def _moving_average(init: Any, size: int, dtype: Type, name: str) -> Parameter:
+    """It has at least 32 bits: with 16, a step's small change would be rounded away."""
+    start = initializer(init, size, float64 if dtype == float64 else float32)
+    return Parameter(widened(start), name, requires_grad=False)
 
 
 class _BatchNorm(Cell):
@@ -59,11 +67,10 @@ class _BatchNorm(Cell):
         vars(self).update(moving_mean_init=moving_mean_init, moving_var_init=moving_var_init)
         self.momentum = 1 - fraction("momentum", momentum)  # as in MindSpore, the new value's weight
         held = self._holder()
-        held.moving_mean = weight_of(moving_mean_init, (num_features,), dtype, "mean")
-        held.moving_variance = weight_of(moving_var_init, (num_features,), dtype, "variance")
+        held.moving_mean = _moving_average(moving_mean_init, num_features, dtype, "mean")
+        held.moving_variance = _moving_average(moving_var_init, num_features, dtype, "variance")
         held.gamma = weight_of(gamma_init, (num_features,), dtype)
         held.beta = weight_of(beta_init, (num_features,), dtype)
-        held.moving_mean.requires_grad = held.moving_variance.requires_grad = False
         held.gamma.requires_grad = held.beta.requires_grad = typed("affine", affine, bool)
         self.bn_train = ops.BatchNorm(True, eps, self.momentum, data_format)
         self.bn_infer = ops.BatchNorm(False, eps, data_format=data_format)
@@ -204,10 +211,9 @@ class InstanceNorm2d(Cell):
         super().__init__()
         self.num_features, self.eps = at_least("num_features", num_features), typed("eps", eps, float)
         self.momentum = fraction("momentum", momentum)
-        self.moving_mean = weight_of("zeros", num_features, dtype, "mean")
-        self.moving_variance = weight_of("ones", num_features, dtype, "variance")
+        self.moving_mean = _moving_average("zeros", num_features, dtype, "mean")
+        self.moving_variance = _moving_average("ones", num_features, dtype, "variance")
         self.gamma, self.beta = (weight_of(init, num_features, dtype) for init in (gamma_init, beta_init))
-        self.moving_mean.requires_grad = self.moving_variance.requires_grad = False
         self.gamma.requires_grad = self.beta.requires_grad = typed("affine", affine, bool)
 
     def construct(self, x: Tensor) -> Tensor:

@@ -280,3 +280,16 @@ def test_layers_keep_their_settings_as_mindspore_s_do():
     assert (conv.kernel_size, conv.padding, conv.bias_init) == ((3, 3), 1, "ones")
     assert (norm.momentum, norm.gamma_init, nn.MaxPool2d().pad_mode) == (0.25, "ones", "VALID")
     assert list(shapes(nn.Conv2d(1, 1, 3, weight_init=conv.weight))) == ["weight"]
+
+
+@pytest.mark.parametrize("mode", ["pynative"], indirect=True)
+@pytest.mark.parametrize("dtype", [autopar.float16, autopar.bfloat16])
+def test_a_16_bit_batch_norm_s_averages_move_and_load(mode, dtype, tmp_path):
+    layer = nn.BatchNorm1d(2, momentum=0.9999, dtype=dtype).set_train()
+    for _ in range(3):
+        assert layer(ones(4, 2).astype(dtype)).dtype == dtype
+    assert_allclose(layer.moving_variance.asnumpy(), 0.9999**3, 1e-6)
+    narrow = [{"name": name, "data": Tensor([2, 3], dtype)} for name in layer.parameters_dict()]
+    autopar.save_checkpoint(narrow, path := str(tmp_path / "narrow.ckpt"))
+    autopar.load_param_into_net(layer, autopar.load_checkpoint(path))
+    assert_array_equal(layer.moving_variance.asnumpy(), np.float32([2, 3]), strict=True)

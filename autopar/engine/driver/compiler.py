@@ -29,7 +29,7 @@ from ..runtime.eager_collectives import with_group_barriers
 from ..runtime.input_sharding import input_shardings
 from ..util.gc import collector_paused
 from .optimizer_state import optimizer_state
-from .planning import Planned, plan_alone, plan_together
+from .planning import Planned, add_overlap, plan_alone, plan_together
 from .step_cache import STEPS_KEPT, StepCache
 
 _CALLS_KEPT = 4 * STEPS_KEPT
@@ -122,7 +122,9 @@ class CompiledFunction:
         shardings = input_shardings(list(map(peek, inputs_of(arguments))), options)
         if step := self._find(arguments, shardings, options):
             return step, False
-        return self._add(arguments, shardings, options, functools.partial(plan_alone, runs=runs)), True
+        step = self._add(arguments, shardings, options, functools.partial(plan_alone, runs=runs))
+        step.is_planned_alone = True
+        return step, True
 
     def run(self, arguments: Arguments, options: Options) -> Any:
         call, inputs = self.prepared(arguments, options)
@@ -175,8 +177,11 @@ class CompiledFunction:
         )
 
         step = self._find(arguments, shardings, options)
-        if not consistency.all_have(activity, step.fingerprint if step else None) or step is None:
+        fingerprint = step.fingerprint + step.is_planned_alone if step else None
+        if not consistency.all_have(activity, fingerprint) or step is None:
             step = self._add(arguments, shardings, options, functools.partial(plan_together, activity))
+        elif step.is_planned_alone:
+            add_overlap(activity, step, options)
         consistency.require_same_inputs(activity, own, [arrival is None for arrival in arrivals])
         consistency.unify_state(
             activity, step.captured.variables, step.unplaced(), options.parameter_broadcast

@@ -3,7 +3,7 @@
 import numpy as np
 from harness import IS_TORCH, RANKS, alone, close, held, is_sharded, noise, run_checks, set_mode, trainer
 
-from autopar import nn
+from autopar import nn, parallel
 from autopar.common.api import compile_only
 
 
@@ -38,6 +38,17 @@ def check_small_model_splits_its_batch():
     step, _ = trains_as_one_rank(20001, 16, 32, 4)
     compiled, is_new = compile_only(step, [noise(20001, 16), noise(20001, 4)])
     assert not is_new and compiled.stage_plan.input_shardings[0].slices == (RANKS, 1)
+
+
+def check_a_step_that_was_planned_before_it_ran_overlaps_its_collectives():
+    _, _, expected, _ = alone(train, 12, 16, 32, 4, 0.25)
+    set_mode(full_batch=True, strategy="zero3")
+    step, batch = trainer(mlp(16, 32, 4, 0.25), nn.SGD, 0.5), (noise(12, 16), noise(12, 4, seed=1))
+    parallel.plan(step, *batch)
+    close([float(step(*batch)) for _ in range(3)], expected)
+    if IS_TORCH:  # On one host, the CPU back end has nothing to overlap.
+        parts = compile_only(step, batch)[0].program.outline.parts.values()
+        assert any(node.primitive.name == "start_all_gather" for part in parts for node in part.nodes)
 
 
 def check_hand_made_data_parallel_plan():

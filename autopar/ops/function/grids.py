@@ -1,5 +1,6 @@
 """Sampling an image on a grid of positions from -1 to 1, as in spatial transformer networks."""
 
+import functools
 import itertools
 import math
 from collections.abc import Sequence
@@ -14,7 +15,7 @@ from ..gradients import stop_gradient
 from ._operands import require_ndim, widened
 from .array import expand_dims, meshgrid, stack
 from .creation import arange, ones_like
-from .elementwise import clamp, floor, round, where
+from .elementwise import clamp, floor, mul, round, where
 from .indexing import pick
 from .linear import einsum
 
@@ -64,7 +65,7 @@ def grid_sample(
     for corner in itertools.product(*taps):
         offsets, inside, shares = zip(*corner, strict=True)
         rows = where(math.prod(each.astype(int64) for each in inside) > 0, sum(offsets), -1)  # -1 picks zeros
-        total = total + pick(table, rows, 1, 1) * expand_dims(math.prod(shares), -1)
+        total = total + pick(table, rows, 1, 1) * expand_dims(functools.reduce(mul, shares), -1)
     return Tensor(total, input.dtype).movedim(-1, 1)
 
 

@@ -91,6 +91,8 @@ def running(
 
 def require_equal_losses(case: Case, first_losses: Mapping[Contender, Sequence[float]]) -> None:
     """Exits unless everyone's first losses are the recorded ones or, where none are, the first contender's."""
+    from autopar.engine.backend.cpu.codegen import host  # which the peers' processes must not load
+
     expected: Sequence[float] | None = (
         FIRST_LOSSES.get(case.workload) if case == Case(case.workload) else None
     )
@@ -99,7 +101,10 @@ def require_equal_losses(case: Case, first_losses: Mapping[Contender, Sequence[f
         margin = 2e-2 if case.is_mixed else 5e-5
         if case.workload == "cnn" and contender.method in ("ddp", "fsdp"):
             margin = 5e-3  # on CPUs, these can only normalize by each rank's own statistics
-        if not np.allclose(losses, expected, rtol=0, atol=margin):
+        # Without AVX-512, PyTorch computes in float32, and sees updates that bfloat16 weights round away.
+        is_float32 = contender.framework == "torch" and contender.device == "cpu" and host().vector_bytes < 64
+        count = 1 if case.is_mixed and is_float32 else len(losses)
+        if not np.allclose(losses[:count], expected[:count], rtol=0, atol=margin):
             sys.exit(f"{case} in {contender.name} starts with the losses {losses}, not {expected}")
 
 

@@ -9,7 +9,7 @@ import llvmlite.binding as llvm
 
 _L2_SIZE_FILE = Path("/sys/devices/system/cpu/cpu0/cache/index2/size")
 
-_WIDER_FEATURES = {"avx512": ("avx512bf16",), "avx2": ("amx", "avx512", "avx10", "evex512")}
+_WIDER_FEATURES = {"avx2": ("amx", "avx512", "avx10", "evex512")}
 """For each value of AUTOPAR_MAX_ISA, the prefixes of the x86 features that it rules out."""
 
 

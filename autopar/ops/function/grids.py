@@ -64,7 +64,7 @@ def grid_sample(
     total: Any = 0
     for corner in itertools.product(*taps):
         offsets, inside, shares = zip(*corner, strict=True)
-        rows = where(math.prod(each.astype(int64) for each in inside) > 0, sum(offsets), -1)  # -1 picks zeros
+        rows = where(functools.reduce(Tensor.__and__, inside), sum(offsets), -1)  # -1 picks zeros
         total = total + pick(table, rows, 1, 1) * expand_dims(functools.reduce(mul, shares), -1)
     return Tensor(total, input.dtype).movedim(-1, 1)
 

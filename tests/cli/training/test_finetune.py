@@ -228,5 +228,7 @@ def test_clipping_is_by_the_norm_of_all_gradients(limit, moved):
             return -3 * self.a - 4 * self.b
 
     slope = Slope()
-    ClippedStep(slope, nn.SGD(slope.trainable_params(), 1.0), limit)()
+    step = ClippedStep(slope, nn.SGD(slope.trainable_params(), 1.0))
+    step.clip_norm = limit
+    step()
     assert [float(slope.a), float(slope.b)] == pytest.approx(moved)

@@ -29,7 +29,8 @@ def lay_out(calls: Sequence[Call]) -> tuple[dict[Buffer, int], int]:
     slots = list(dict.fromkeys(slot_of.values()))
     starts, size, peak = _best_fit(slots)
     if size > peak * (1 + _TOLERATED_WASTE):
-        starts, size = min((starts, size), _greedy_by_size(slots), key=lambda found: found[1])
+        others = _greedy_by_size(slots), _best_fit(slots, peak)[:2]
+        starts, size = min((starts, size), *others, key=lambda found: found[1])
     return {buffer: starts[slot] for buffer, slot in slot_of.items()}, size
 
 
@@ -50,10 +51,10 @@ def _slots(calls: Sequence[Call]) -> dict[Buffer, _Allocation]:
     return slots
 
 
-def _best_fit(slots: Sequence[_Allocation]) -> tuple[dict[_Allocation, int], int, int]:
+def _best_fit(slots: Sequence[_Allocation], goal: int = 0) -> tuple[dict[_Allocation, int], int, int]:
     """Best-fit allocation in program order, which is quick. Also returns the peak of live bytes."""
     changes = [(slot.first, False, slot) for slot in slots] + [(slot.last, True, slot) for slot in slots]
-    space, starts, alive, peak = _FreeList(), dict[_Allocation, int](), 0, 0
+    space, starts, alive, peak = _FreeList(goal), dict[_Allocation, int](), 0, 0
     for _, is_end, slot in sorted(changes, key=lambda change: change[:2]):
         if is_end:
             space.release(starts[slot], slot.nbytes)
@@ -98,11 +99,14 @@ def _can_overwrite(call: KernelCall) -> Iterator[tuple[Buffer, Buffer]]:
 
 
 class _FreeList:
-    """A best-fit free list, which grows when no hole fits."""
+    """A best-fit free list, which grows when no hole fits.
 
-    def __init__(self) -> None:
-        self.size = 0
-        self.holes: list[tuple[int, int]] = []
+    Its first `goal` bytes fill from both ends, so that the buffers of a chain take turns at them and leave no gaps.
+    """
+
+    def __init__(self, goal: int) -> None:
+        self.size = self._goal = goal
+        self.holes = [(0, goal)] if goal else []
         """Starts and ends, in order."""
 
     def take(self, nbytes: int) -> int:
@@ -115,8 +119,10 @@ class _FreeList:
             return start
         length, start, end = min(fitting)
         index = bisect.bisect_left(self.holes, (start, end))
-        self.holes[index : index + 1] = [(start + nbytes, end)] if length > nbytes else []
-        return start
+        is_top = start > 0 and end == self._goal
+        rest = (start, end - nbytes) if is_top else (start + nbytes, end)
+        self.holes[index : index + 1] = [rest] if length > nbytes else []
+        return end - nbytes if is_top else start
 
     def release(self, start: int, nbytes: int) -> None:
         if not nbytes:

@@ -8,6 +8,7 @@ from .engine.distributed.launch import LAUNCH
 from .engine.distributed.watchdog.hang_detection import TIMEOUT, timeout_of
 from .engine.planner.search.presets import STRATEGY_NAMES
 from .engine.sharding.cluster import parse_bytes
+from .engine.sharding.layout import FRAMEWORKS, MAX_DEVICES, RECOMPUTE_MODES, ZERO_STAGES
 
 GRAPH_MODE = 0
 PYNATIVE_MODE = 1
@@ -27,7 +28,8 @@ class ParallelMode:
 DATASET_STRATEGIES = ("data_parallel", "full_batch")
 SEARCH_KEYS = ("search_mode", "auto_parallel_search_mode")
 PLAN_FILE_KEYS = ("strategy_ckpt_load_file", "strategy_ckpt_save_file")
-_MAX_DEVICES = 4096
+DEGREE_KEYS = {name: f"{name}_parallel" for name in ("data", "tensor", "context", "expert")}
+LAYOUT_KEYS = (*DEGREE_KEYS.values(), "zero")
 _MAX_MICRO_BATCHES = 65536
 _SEARCH_MODES = ("dynamic_programming", "recursive_programming", "sharding_propagation")
 _GROUP_MODES = ("all_group_parallel", "same_server_group_parallel", "no_group_parallel")
@@ -84,7 +86,7 @@ _ALGORITHMS = inert(conv_fprop_algo="normal", conv_dgrad_algo="normal", conv_wgr
 GENERAL_KEYS = {
     "mode": Key(GRAPH_MODE, (GRAPH_MODE, PYNATIVE_MODE)),
     "device_target": Key("CPU", ("CPU", "GPU", "Ascend")),
-    "device_id": Key(0, range(_MAX_DEVICES)),
+    "device_id": Key(0, range(MAX_DEVICES)),
     "gpu_config": _table(
         "gpu_config", {"matmul_allow_tf32": Key(False), "conv_allow_tf32": Key(False), **_ALGORITHMS}
     ),
@@ -135,18 +137,22 @@ GENERAL_KEYS = {
 
 PARALLEL_KEYS = {
     "parallel_mode": Key(ParallelMode.STAND_ALONE, ParallelMode.MODE_LIST),
-    "device_num": Key(LAUNCH.ranks, range(1, _MAX_DEVICES + 1)),
-    "global_rank": Key(LAUNCH.rank, range(_MAX_DEVICES)),
+    "device_num": Key(LAUNCH.ranks, range(1, MAX_DEVICES + 1)),
+    "global_rank": Key(LAUNCH.rank, range(MAX_DEVICES)),
     "full_batch": Key(False),
     "gradients_mean": Key(False),
     "gradient_compression": Key("none", ("none", "bfloat16")),
     "grad_accumulation_step": Key(1, range(1, _MAX_MICRO_BATCHES + 1)),
-    "pipeline_stages": Key(1, range(1, _MAX_DEVICES + 1)),
+    "pipeline_stages": Key(1, range(1, MAX_DEVICES + 1)),
     "pipeline_result_broadcast": Key(True),  # A result is on every rank either way.
     "cluster": Key(None, types=(str, os.PathLike, type(None))),
     "memory_limit": Key(None, types=(int, float, str, type(None)), check=limit_in_bytes),
     "timeout": Key(TIMEOUT.seconds, types=(int, float), check=_check_timeout),
     "strategy": Key("auto", STRATEGY_NAMES),
+    **dict.fromkeys(DEGREE_KEYS.values(), Key(None, range(1, MAX_DEVICES + 1), (int, type(None)))),
+    "zero": Key(None, ZERO_STAGES, (int, type(None))),
+    "recompute": Key("auto", ("auto", *RECOMPUTE_MODES)),
+    "framework": Key(None, FRAMEWORKS, (str, type(None))),
     "dataset_strategy": Key("data_parallel", types=(str, tuple), check=_check_dataset_strategy),
     "parameter_broadcast": Key(False),
     "enable_parallel_optimizer": Key(False),

@@ -81,7 +81,7 @@ class Settings:
         if not isinstance(value, types) or (isinstance(value, bool) and bool not in types):
             expected = " or ".join(kind.__name__ for kind in types)
             raise TypeError(f"For '{self.setter}', '{name}' should be {expected}, but got {value!r}")
-        if key.allowed is not None and value not in key.allowed:
+        if key.allowed is not None and value is not None and value not in key.allowed:
             span = key.allowed
             expected = f"from {span[0]} to {span[-1]}" if isinstance(span, range) else f"one of {list(span)}"
             raise ValueError(f"For '{self.setter}', '{name}' should be {expected}, but got {value!r}")

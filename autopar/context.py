@@ -23,6 +23,7 @@ from .engine.driver.devices import GPU, named_device, why_no_gpu
 from .engine.ir.origin import user_line
 from .engine.options import DeviceChoice, Options
 from .engine.plan_file.format import PlanFile
+from .engine.sharding.layout import ParallelLayout
 
 __all__ = [
     "COMPATIBLE",
@@ -84,7 +85,7 @@ class _ParallelSettings(Settings):
         self.update(settings)
         if "recursive_programming" in modes:
             warn_of_no_effect("search_mode='recursive_programming'", ", whose one search serves every mode")
-        for key in ("enable_parallel_optimizer", *keys.PLAN_FILE_KEYS, "pipeline_stages"):
+        for key in ("enable_parallel_optimizer", *keys.PLAN_FILE_KEYS, *keys.LAYOUT_KEYS, "pipeline_stages"):
             is_new = self[key] != self.keys[key].default and not settings.keys().isdisjoint(
                 [key, "parallel_mode"]
             )
@@ -227,11 +228,13 @@ def _options_for_data() -> Options:
 
 @functools.cache
 def _options_of(settings: _ParallelSettings) -> Options:
+    recompute = None if settings["recompute"] == "auto" else settings["recompute"]
     job = Options(
         settings["device_num"],
         settings["global_rank"],
         memory_limit=keys.limit_in_bytes(settings["memory_limit"]),
         micro_batches=settings["grad_accumulation_step"],
+        layout=ParallelLayout(stages=1, recompute=recompute),
         runs_on=_device(),
     )
     if settings["parallel_mode"] == ParallelMode.STAND_ALONE:
@@ -245,7 +248,12 @@ def _options_of(settings: _ParallelSettings) -> Options:
         full_batch=settings.chosen.get("full_batch"),
         cluster=cluster and os.fspath(cluster),
         strategy=settings["strategy"],
-        stages=settings.chosen.get("pipeline_stages", None if job.micro_batches > 1 else 1),
+        layout=job.layout._replace(
+            **{name: settings[key] for name, key in keys.DEGREE_KEYS.items()},
+            stages=settings.chosen.get("pipeline_stages", None if job.micro_batches > 1 else 1),
+            zero=settings["zero"],
+        ),
+        framework=settings["framework"],
         input_slices=tuple(map(keys.as_input_sharding, dataset)) if isinstance(dataset, tuple) else (),
         shards_optimizer=settings["enable_parallel_optimizer"],
         load_from=settings.plan_files.get("strategy_ckpt_load_file"),

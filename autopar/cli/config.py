@@ -7,7 +7,7 @@ import re
 import tomllib
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated, Any, Literal
 
 import msgspec
 from msgspec import Meta
@@ -15,8 +15,8 @@ from msgspec.structs import replace
 
 from ..engine.planner.search.presets import STRATEGY_NAMES
 from ..engine.sharding.cluster import Device, load_cluster, parse_bytes
+from ..engine.sharding.layout import FRAMEWORKS, MAX_DEVICES, RECOMPUTE_MODES
 from ..engine.util.toml import SettingsError, convert, find_config, read_toml
-from .launch.launcher import MAX_RANKS
 
 VERSION = 1
 FIELD = re.compile(r"\{(\w[\w .-]*)\}")
@@ -29,7 +29,10 @@ _CHOICES = {
     "train.decay": ("linear", "cosine", "none"),
     "parallel.gradient_compression": ("none", "bfloat16"),
     "parallel.strategy": STRATEGY_NAMES,
+    "parallel.recompute": ("auto", *RECOMPUTE_MODES),
+    "parallel.framework": ("any", *FRAMEWORKS),
 }
+_NUMBER_OR_AUTO = ("parallel.zero", "train.accumulate")
 _SIZES = ("family", "layers", "width", "heads", "vocabulary", "kv_heads", "mlp_width", "tie_embeddings")
 """The keys of [model] that a pretrained one decides for itself."""
 _FREE_ON_RESUMING = (
@@ -43,6 +46,8 @@ _FREE_ON_RESUMING = (
 
 Size = Annotated[int, Meta(ge=1, le=2**20)]
 SizeOrDefault = Annotated[int, Meta(ge=0, le=2**22)]
+Degree = Annotated[int, Meta(ge=0, le=MAX_DEVICES)]
+"""0 leaves it to the search."""
 Steps = Annotated[int, Meta(ge=1, le=2**31 - 1)]
 Share = Annotated[float, Meta(ge=0, lt=1)]
 Rate = Annotated[float, Meta(ge=0, le=1e38)]
@@ -109,9 +114,16 @@ class Sample(msgspec.Struct, frozen=True):
 
 
 class Parallel(msgspec.Struct, frozen=True):
-    ranks: Annotated[int, Meta(ge=1, le=MAX_RANKS)] = 2
+    ranks: Annotated[int, Meta(ge=1, le=MAX_DEVICES)] = 2
     strategy: str = "auto"
-    stages: Annotated[int, Meta(ge=0, le=MAX_RANKS)] = 0
+    data: Degree = 0
+    tensor: Degree = 0
+    context: Degree = 0
+    expert: Degree = 0
+    stages: Degree = 0
+    zero: Annotated[int, Meta(ge=0, le=3)] | Literal["auto"] = "auto"
+    recompute: str = "auto"
+    framework: str = "any"
     cluster: str = ""
     memory_limit: int | str = ""
     gradient_compression: str = "none"
@@ -258,7 +270,8 @@ def _changed(job: JobConfig, change: str) -> dict[str, Any]:
     section, dot, name = key.strip().partition(".")
     table = msgspec.to_builtins(job)
     if dot and isinstance(table.get(section), dict):
-        table[section][name] = _value(text, is_text=isinstance(table[section].get(name), str))
+        is_text = isinstance(table[section].get(name), str) and key.strip() not in _NUMBER_OR_AUTO
+        table[section][name] = _value(text, is_text)
     else:
         table[section] = {name: text} if dot else _value(text, is_text=False)
     return table

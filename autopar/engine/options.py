@@ -4,6 +4,7 @@ from typing import NamedTuple
 
 from .ir.mesh import NamedSharding
 from .plan_file.format import PlanFile
+from .sharding.layout import Framework, ParallelLayout
 
 
 class DeviceChoice(NamedTuple):
@@ -44,13 +45,23 @@ class Options(NamedTuple):
     """What that comes to for one graph: the places of the state that no two ranks may both hold."""
     micro_batches: int = 1
     """Into how many a training graph is cut, if it has none of its own."""
-    stages: int | None = 1
-    """Of the pipeline. None leaves their number to the search."""
+    layout: ParallelLayout = ParallelLayout(stages=1)
+    """What the user has pinned."""
+    framework: Framework | None = None
+    """If set, only plans that it can run are searched."""
     owner_stages: tuple[int | None, ...] = ()
     """For one graph: the stage of each of its Parameters that has one already."""
     load_from: PlanFile | None = None
     save_to: PlanFile | None = None
     runs_on: DeviceChoice = DeviceChoice()
+
+    @property
+    def stages(self) -> int | None:
+        """Of the pipeline. None leaves their number to the search."""
+        return self.layout.stages
+
+    def with_stages(self, stages: int | None) -> "Options":
+        return self._replace(layout=self.layout._replace(stages=stages))
 
     @property
     def devices(self) -> int:

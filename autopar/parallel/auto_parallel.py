@@ -94,6 +94,26 @@ class AutoParallel(Cell):
             pipeline_scheduler=scheduler,
         )
 
+    def layout(
+        self,
+        *,
+        data: int | None = None,
+        tensor: int | None = None,
+        context: int | None = None,
+        expert: int | None = None,
+        zero: int | None = None,
+        recompute: str = "auto",
+    ) -> None:
+        """Pin degrees of parallelism, the stage of ZeRO, or what is recomputed. The rest is searched."""
+        self._own.choose(
+            data_parallel=data,
+            tensor_parallel=tensor,
+            context_parallel=context,
+            expert_parallel=expert,
+            zero=zero,
+            recompute=recompute,
+        )
+
     def get_pipeline_stages(self) -> int:
         return self._own["pipeline_stages"]
 

@@ -157,6 +157,13 @@ def use_devices(parallel: Parallel, devices: int, accumulate: int = 1) -> None:
         gradient_compression=parallel.gradient_compression,
         grad_accumulation_step=accumulate,
         strategy=parallel.strategy,
+        data_parallel=parallel.data or None,
+        tensor_parallel=parallel.tensor or None,
+        context_parallel=parallel.context or None,
+        expert_parallel=parallel.expert or None,
+        zero=None if parallel.zero == "auto" else parallel.zero,
+        recompute=parallel.recompute,
+        framework=None if parallel.framework == "any" else parallel.framework,
         cluster=parallel.cluster or None,
         memory_limit=parallel.memory_limit or None,
     )

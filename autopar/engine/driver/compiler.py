@@ -21,6 +21,7 @@ from ..passes.grad_accumulation import accumulating
 from ..passes.loop_phases import loop_of, phased
 from ..passes.simplify import simplify
 from ..planner.pipeline.plan import StateConstraints
+from ..planner.search.presets import StrategyError
 from ..runtime import consistency, replicas
 from ..runtime.batch_inputs import Decisions, global_inputs, refuse_row_counts
 from ..runtime.call import BoundCall, arrival_of
@@ -52,6 +53,12 @@ def compile_function(
     given = state_constraints(graph, captured.variables, options.devices)
     if options.load_from:
         graph, given = options.load_from.apply(graph, captured.graph, given, options.devices)
+    if (
+        options.layout.pins_sharding
+        and options.devices > 1
+        and (why := options.layout.misfit(options.devices))
+    ):
+        raise StrategyError(f"the parallel layout is impossible: {why}")
     state, options = _with_stages(graph, given, options)
     if options.shards_optimizer:
         options = options._replace(sharded_state=optimizer_state(graph, captured.variables))
@@ -86,7 +93,7 @@ def _joint_graph(
 def _with_stages(graph: Graph, given: StateConstraints, options: Options) -> tuple[Shardings, Options]:
     """The required state shardings, and the options with this graph's stages. Placed Parameters take precedence."""
     if given.stages > 1:
-        return given.shardings, options._replace(stages=given.stages, owner_stages=given.owner_stages)
+        return given.shardings, options.with_stages(given.stages)._replace(owner_stages=given.owner_stages)
     is_open = graph.has_backward_pass and not given.holds_weights(graph)
     if options.stages is None:
         may_be_staged = is_open and options.strategy == "auto" and loop_of(graph) is not None
@@ -94,7 +101,7 @@ def _with_stages(graph: Graph, given: StateConstraints, options: Options) -> tup
         may_be_staged = options.stages > 1 and (is_open or any(node.tags.stage for node in graph.nodes))
     if may_be_staged:
         return (None,) * len(graph.state), options
-    return given.shardings, options._replace(stages=1)
+    return given.shardings, options.with_stages(1)
 
 
 def _warn(message: str) -> None:

@@ -95,7 +95,7 @@ def test_a_bad_change_is_refused_by_its_key(change, message):
         (b"[train]\nstpes = 3", r"job.toml.*'train.stpes'.*'train.steps'"),
         (b'[train]\nsteps = "3"', r"job.toml.*train.steps"),
         (b"[train]\nsteps 3", r"job.toml.*line 2"),
-        (b"version = 2\n[new]\nkey = 1", "version 2.*newer"),
+        (b"version = 3\n[new]\nkey = 1", "version 3.*newer"),
         ("version = 1".encode("utf-16"), r"job.toml.*UTF-8"),
     ],
 )

@@ -1,7 +1,7 @@
 """The keys of a job's config, with their defaults and ranges."""
 
 import re
-from typing import Annotated
+from typing import Annotated, Literal
 
 import msgspec
 from msgspec import Meta
@@ -9,7 +9,7 @@ from msgspec.structs import replace
 
 from ...engine.planner.search.presets import STRATEGY_NAMES
 from ...engine.sharding.cluster import Device
-from ..launch.launcher import MAX_RANKS
+from ...engine.sharding.layout import FRAMEWORKS, MAX_DEVICES, RECOMPUTE_MODES
 from .versions import VERSION
 
 FIELD = re.compile(r"\{(\w[\w .-]*)\}")
@@ -26,7 +26,7 @@ CHOICES = {
     "parallel.recompute": ("auto", *RECOMPUTE_MODES),
     "parallel.framework": ("any", *FRAMEWORKS),
 }
-_NUMBER_OR_AUTO = ("parallel.zero", "train.accumulate")
+NUMBER_OR_AUTO = ("parallel.zero", "train.accumulate")
 SIZES = ("family", "layers", "width", "heads", "vocabulary", "kv_heads", "mlp_width", "tie_embeddings")
 """The keys of [model] that a pretrained one decides for itself."""
 ALTERNATIVES = (("steps", "epochs"), ("warmup", "warmup_steps"))

@@ -15,7 +15,7 @@ from msgspec.structs import replace
 from ...engine.sharding.cluster import parse_bytes
 from ...engine.util.toml import SettingsError, convert, find_config, read_toml
 from .checks import check
-from .keys import ALTERNATIVES, CHOICES, SIZES, JobConfig
+from .keys import ALTERNATIVES, CHOICES, NUMBER_OR_AUTO, SIZES, JobConfig
 from .versions import upgraded
 
 _NEW_MODELS_CONTEXT = 64
@@ -105,7 +105,7 @@ def _changed(job: JobConfig, change: str) -> dict[str, Any]:
     section, dot, name = key.strip().partition(".")
     table = msgspec.to_builtins(job)
     if dot and isinstance(table.get(section), dict):
-        is_text = isinstance(table[section].get(name), str) and key.strip() not in _NUMBER_OR_AUTO
+        is_text = isinstance(table[section].get(name), str) and key.strip() not in NUMBER_OR_AUTO
         for pair in ALTERNATIVES:
             if section == "train" and name in pair:
                 table[section] |= dict.fromkeys(pair, 0)

@@ -11,7 +11,7 @@ from typing import Any, ClassVar, Protocol
 import numpy as np
 
 from .builder import bind
-from .factors import Exchange, FactorRule, LocalShard
+from .factors import FactorRule, LocalShard
 from .graph import Graph, Value
 from .types import FLOAT32, TensorType
 
@@ -120,10 +120,6 @@ class Primitive:
         Only a primitive whose attributes hold a shape, or whose result depends on position, overrides this.
         """
         return bind(self, operands)
-
-    def exchange(self, ranks: int, *operands: TensorType) -> Exchange:
-        """The cost of the partition rule among so many Peers, for the largest shards. Needed with a Pair only."""
-        raise NotImplementedError(f"{self.name} has no rule for its communication")
 
     def flops(self, *operands: TensorType) -> int:
         """The number of arithmetic operations on unsharded operands."""

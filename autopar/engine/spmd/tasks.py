@@ -11,6 +11,7 @@ from ..ir.primitive import Primitive
 from ..ir.primitives.contraction import Contract
 from ..ir.primitives.creation import Constant
 from ..ir.primitives.elementwise import Cast
+from ..ir.primitives.experts import ExpertsBase
 from ..ir.primitives.indexing import CheckIndices
 from ..ir.primitives.pipeline import Accumulate, Receive
 from ..ir.primitives.windows import Convolution
@@ -56,7 +57,7 @@ class Task:
 
     @property
     def is_matmul(self) -> bool:
-        return isinstance(self.primitive, Contract | Convolution)
+        return isinstance(self.primitive, Contract | Convolution | ExpertsBase)
 
     @property
     def computes(self) -> bool:

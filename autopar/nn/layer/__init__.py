@@ -8,6 +8,7 @@ from .combined import *
 from .container import *
 from .conv import *
 from .embedding import *
+from .experts import *
 from .image import *
 from .normalization import *
 from .padding import *

@@ -12,6 +12,8 @@ import numpy as np
 from ...distributed.resources import own_cores
 from ...ir.primitives.collective import Collective
 from ...ir.primitives.control import ControlFlow
+from ...ir.primitives.expert_kernels import NumpyLibrary
+from ...ir.primitives.experts import ExpertsBase
 from ...ir.primitives.pipeline import Receive, Send
 from ...ir.types import TensorType
 from ...spmd.schedule import Action, Part
@@ -231,6 +233,9 @@ class CpuExecutable(Executable):
                 self._array(view) if array is None else array
                 for view, array in zip(call.operands, fixed, strict=True)
             ]
+            if isinstance(call.primitive, ExpertsBase):  # whose results are too large to have twice
+                call.primitive.fill(NumpyLibrary(), operands, targets)
+                return
             for target, result in zip(targets, compute(*operands), strict=True):
                 target[...] = result
 

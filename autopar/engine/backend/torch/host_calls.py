@@ -1,4 +1,4 @@
-"""The nodes that run in Python between compiled segments: messages, starts and waits, control flow and users' code."""
+"""The nodes that run in Python between compiled segments: messages, experts, control flow and users' code."""
 
 from collections.abc import Callable, Sequence
 
@@ -8,9 +8,12 @@ from ...ir.graph import Graph, Node
 from ...ir.primitive import Opaque
 from ...ir.primitives.collective import Collective, Start, Wait
 from ...ir.primitives.control import ControlFlow
+from ...ir.primitives.experts import ExpertsBase
 from ...ir.primitives.pipeline import Receive, Send
+from ...ir.primitives.token_exchange import TokenExchange
 from ..base import Channels, Executable
 from .device import TorchDevice
+from .experts import exchange_call, experts_call
 from .in_flight import starting, waiting
 
 HostCall = Callable[..., Sequence[torch.Tensor]]
@@ -19,8 +22,8 @@ HostCall = Callable[..., Sequence[torch.Tensor]]
 def runs_on_host(node: Node) -> bool:
     primitive = node.primitive
     if isinstance(primitive, Collective):
-        return isinstance(primitive, Start | Wait)
-    return isinstance(primitive, Send | Receive | Opaque)
+        return isinstance(primitive, Start | Wait | TokenExchange)
+    return isinstance(primitive, Send | Receive | Opaque | ExpertsBase)
 
 
 def host_call(
@@ -65,6 +68,10 @@ def host_call(
             return send
         case Receive():
             return receive
+        case ExpertsBase():
+            return experts_call(node, device)
+        case TokenExchange():
+            return exchange_call(node, device)
         case ControlFlow():
             return interpret
     return reference_kernel

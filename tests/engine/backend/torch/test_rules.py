@@ -123,6 +123,7 @@ def test_every_primitive_has_a_rule():
         if issubclass(kind, Collective) or not issubclass(kind, Composite | Opaque)
     }
     decomposed, outlined, host = {"Fold"}, {"Accumulate"}, {"Send", "Receive", "Start", "Wait"}
+    host |= {"Experts", "ExpertsGrad", "DispatchTokens", "CombineTokens"}
     assert left == decomposed | outlined | host and len(concrete) > 40
 
 

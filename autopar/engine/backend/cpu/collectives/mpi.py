@@ -27,7 +27,9 @@ from ....ir.primitives.collective import (
     Start,
     Wait,
 )
+from ....ir.primitives.expert_kernels import NumpyLibrary
 from ....ir.primitives.reduction import COMBINERS
+from ....ir.primitives.token_exchange import TokenExchange
 from ....ir.types import BOOL, accumulator, is_float
 from ..allocator import address
 from .progress_thread import progress_thread
@@ -53,6 +55,9 @@ def bind_collective(primitive: Collective, operands: list[np.ndarray], results: 
         return _starting(primitive.collective, *operands, *results)
     if isinstance(primitive, Wait):
         return functools.partial(progress_thread().finish, address(results[0]), primitive.group)
+    if isinstance(primitive, TokenExchange):
+        all_to_all = functools.partial(_all_to_all_rows, primitive)
+        return functools.partial(primitive.fill, NumpyLibrary(), all_to_all, *operands, *results)
     (sent,), (received,) = operands, results
     if isinstance(primitive, AllReduce | ReduceScatter) and (wide := accumulator(sent.dtype)) != sent.dtype:
         if sent.nbytes >= _HALVED_BYTES:
@@ -70,6 +75,15 @@ def bind_collective(primitive: Collective, operands: list[np.ndarray], results: 
     ):
         return _through_shared_memory(shared, primitive, sent, received)
     return _in_sequence(*_through_mpi(primitive, sent, received))
+
+
+def _all_to_all_rows(
+    among: Collective, rows: np.ndarray, send: Sequence[int], receive: Sequence[int]
+) -> np.ndarray:
+    """An all-to-all whose sizes are known only now."""
+    sent, received = np.ascontiguousarray(rows), np.empty((sum(receive), *rows.shape[1:]), rows.dtype)
+    _in_sequence(*_in_pairs(among, _parts(sent, send), _parts(received, receive)))()
+    return received
 
 
 def _in_half_precision(primitive: AllReduce | ReduceScatter, sent: np.ndarray, received: np.ndarray) -> Bound:

@@ -1,0 +1,166 @@
+"""The experts of a mixture of experts: gated MLPs, of which each token passes through those that it chose.
+
+The operands are `x [*tokens, width]`, each token's `choices [*tokens, k]` of distinct experts, their `shares
+[*tokens, k]` in its result, and the stacked weights `gate` and `up [experts, hidden, width]` and `down [experts,
+width, hidden]`. A choice out of bounds adds nothing, which is how a rank that holds some experts ignores the others.
+
+No token is dropped, so one rank may get them all. That is why the three matmuls are one primitive, whose gradient
+computes the hidden layer again: nothing whose size depends on the routing outlives a kernel.
+"""
+
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import ClassVar
+
+import numpy as np
+
+from ..builder import bind
+from ..factors import Dimensions, FactorRule, LocalShard
+from ..graph import Value
+from ..primitive import Backward, Cotangents, Primitive
+from ..types import FLOAT32, ShapeError, TensorType, accumulator, is_float
+from . import expert_kernels
+from .contraction import contract
+from .elementwise import cast
+from .expert_kernels import ACTIVATIONS, Array, ArrayLibrary, NumpyLibrary
+from .indexing import Scatter
+from .shape import or_zeros, reshape
+
+WEIGHTS = range(3, 6)
+"""The positions of the stacked weights among the operands. All others have a row for each token."""
+_WEIGHT_FACTORS = [["experts", "hidden", None], ["experts", "hidden", None], ["experts", None, "hidden"]]
+
+
+@dataclass(frozen=True)
+class ExpertsBase(Primitive):
+    """What `Experts` and its gradient share."""
+
+    activation: str
+
+    kernel: ClassVar[Callable[..., None]]
+    token_results: ClassVar[int]
+    """How many of the first results have a row for each token. The others are stacked like the weights."""
+
+    @property
+    def matmuls(self) -> int:
+        """The number of matmuls for each token and choice."""
+        raise NotImplementedError
+
+    def fill(self, library: ArrayLibrary, operands: Sequence[Array], results: Sequence[Array]) -> None:
+        """Compute the results into contiguous arrays."""
+        tokens = math.prod(operands[0].shape[:-1])
+        for result in results:
+            result[...] = 0
+        matrices = [x if at in WEIGHTS else x.reshape(tokens, x.shape[-1]) for at, x in enumerate(operands)]
+        totals = [x.reshape(tokens, x.shape[-1]) for x in results[: self.token_results]]
+        with np.errstate(all="ignore"):
+            type(self).kernel(library, self.activation, matrices, [*totals, *results[self.token_results :]])
+
+    def evaluate(self, *operands: np.ndarray) -> tuple[np.ndarray, ...]:
+        types = self.result_types(*(TensorType(x.shape, x.dtype) for x in operands))
+        results = tuple(np.empty(type.shape, type.dtype) for type in types)
+        self.fill(NumpyLibrary(), operands, results)
+        return results
+
+    def factors(self, *operands: TensorType) -> FactorRule:
+        rows: Dimensions = [*range(operands[0].ndim - 1), None]
+        inputs = [rows, rows, rows, *_WEIGHT_FACTORS, rows][: len(operands)]
+        outputs = [*[rows] * self.token_results, *_WEIGHT_FACTORS][: len(self.result_types(*operands))]
+        return FactorRule(inputs, outputs)
+
+    def partition_rule(self, shard: LocalShard, *operands: Value) -> Sequence[Value]:
+        x, choices, *others = operands
+        first = shard.inputs[WEIGHTS.start][0].start
+        return bind(self, [x, choices - first if first else choices, *others])
+
+    def flops(self, *operands: TensorType) -> int:
+        return 2 * self.matmuls * operands[1].size * math.prod(operands[WEIGHTS.start].shape[1:])
+
+
+@dataclass(frozen=True)
+class Experts(ExpertsBase):
+    """For each token, the sum over its choices of `share * down @ (activation(gate @ x) * (up @ x))`."""
+
+    kernel = expert_kernels.forward
+    token_results = 1
+
+    @property
+    def matmuls(self) -> int:
+        return 3
+
+    def infer(
+        self, x: TensorType, choices: TensorType, shares: TensorType, *weights: TensorType
+    ) -> TensorType:
+        gate, up, down = weights
+        if not is_float(x.dtype) or {each.dtype for each in weights} != {x.dtype}:
+            raise TypeError(
+                f"the input and the experts' weights should be floats alike, but got {x} and {gate}"
+            )
+        if choices.dtype.kind != "i" or shares != TensorType(choices.shape, accumulator(x.dtype)):
+            raise TypeError(f"choices {choices} and shares {shares} don't suit an input {x}")
+        experts, hidden, width = gate.shape
+        if x.shape != (*choices.shape[:-1], width) or up != gate or down.shape != (experts, width, hidden):
+            raise ShapeError(
+                f"an input {x} doesn't suit choices {choices} and weights {gate}, {up} and {down}"
+            )
+        return x
+
+    def pull_back(self, backward: Backward) -> Cotangents:
+        weights = [backward.inputs[at] for at in WEIGHTS if backward.wanted[at]]
+        is_wide = any(weight in backward.weights for weight in weights)
+        dtype = None if not weights else FLOAT32 if is_wide else weights[0].dtype
+        operands = [*backward.inputs, *or_zeros(backward.cotangents, backward.outputs)]
+        d_x, d_shares, *d_weights = bind(ExpertsGrad(self.activation, dtype), operands)
+        for at, d_weight in enumerate(d_weights):
+            d_weights[at] = cast(d_weight, backward.cotangent_dtype(operands[WEIGHTS[at]]))
+        return [d_x, None, d_shares, *(d_weights or [None] * len(WEIGHTS))]
+
+    def densely(self, x: Value, choices: Value, shares: Value, *weights: Value) -> list[Value]:
+        """The same result from every expert on every token, in primitives that have gradients of any order."""
+        gate, up, down = weights
+        rows, choices, shares = map(as_matrix, (x, choices, shares))
+        by_expert = cast(Scatter(gate.shape[0], batch=1)(shares, choices), x.dtype)
+        gates, ups = (contract("tw,ehw->teh", rows, weight) for weight in (gate, up))
+        hidden = (
+            ACTIVATIONS[self.activation].function(gates) * ups * reshape(by_expert, (*by_expert.shape, 1))
+        )
+        return [reshape(contract("teh,ewh->tw", hidden, down), x.shape)]
+
+
+@dataclass(frozen=True)
+class ExpertsGrad(ExpertsBase):
+    """The VJP of `Experts`, whose cotangent is the last operand: the cotangents of `x`, the shares and the weights."""
+
+    weight_dtype: np.dtype | None
+    """That of the weights' cotangents. None if they aren't wanted."""
+
+    kernel = expert_kernels.backward
+    token_results = 2
+
+    @property
+    def matmuls(self) -> int:
+        return 5 if self.weight_dtype is None else 8
+
+    def infer(self, *operands: TensorType) -> tuple[TensorType, ...]:
+        x, _, shares, *weights, _ = operands
+        if self.weight_dtype is None:
+            return x, shares
+        return x, shares, *(TensorType(weight.shape, self.weight_dtype) for weight in weights)
+
+    def pull_back(self, backward: Backward) -> Cotangents:
+        def densely(*operands: Value) -> list[Value]:
+            *inputs, d_y = operands
+            places = [0, 2, *WEIGHTS][: len(backward.outputs)]
+            wanted = [at in places for at in range(len(inputs))]
+            found = or_zeros(
+                backward.through(Experts(self.activation).densely, inputs, [d_y], wanted), inputs
+            )
+            return [cast(found[at], like.dtype) for at, like in zip(places, backward.outputs, strict=True)]
+
+        return backward.through(densely, backward.inputs, backward.cotangents, backward.wanted)
+
+
+def as_matrix(x: Value) -> Value:
+    """A row for each token."""
+    return reshape(x, (math.prod(x.shape[:-1]), x.shape[-1]))

@@ -59,12 +59,3 @@ def logits(x: Tensor, head: nn.Dense | None, tokens: nn.Embedding) -> Tensor:
 def require_multiple(name: str, size: int, of_name: str, of: int) -> None:
     if of < 1 or size % of:
         raise ValueError(f"'{name}' should be a multiple of '{of_name}', but got {size} and {of}")
-
-
-def checked_length(ids: Tensor, context: int) -> int:
-    if ids.ndim != 2:
-        raise ValueError(f"the token ids should be [batch, length], but their shape is {ids.shape}")
-    length = ids.shape[1]
-    if length > context:
-        raise ValueError(f"the model's context is {context} tokens, but it was given {length}")
-    return length

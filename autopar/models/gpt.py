@@ -8,7 +8,6 @@ from ..common.tensor import Tensor
 from ._parts import (
     TransposedDense,
     activation_named,
-    checked_length,
     dense,
     embedding,
     logits,
@@ -17,6 +16,7 @@ from ._parts import (
 )
 from .decoding import KVCache
 from .naming import Renamable
+from .positions import Positions
 
 __all__ = ["GPT"]
 
@@ -37,17 +37,12 @@ class CausalAttention(nn.Cell):
         batch, length, width = x.shape
         return x.reshape(batch, length, self.heads, width // self.heads).swapaxes(1, 2)
 
-    def construct(self, x: Tensor, cache: KVCache | None = None) -> Tensor:
+    def construct(self, x: Tensor, positions: Positions) -> Tensor:
         if self.is_fused:
             query, key, value = [self.by_head(part) for part in ops.chunk(self.query_key_value(x), 3, -1)]
         else:
             query, key, value = [self.by_head(layer(x)) for layer in (self.query, self.key, self.value)]
-        if cache is None:
-            dropout = self.dropout if self.training else 0.0
-            mixed = ops.scaled_dot_product_attention(query, key, value, dropout_p=dropout, is_causal=True)
-        else:
-            key, value = cache.extended(self, key, value)
-            mixed = ops.scaled_dot_product_attention(query, key, value, cache.visible)
+        mixed = positions.attend(self, query, key, value, self.dropout)
         return self.output(mixed.swapaxes(1, 2).reshape(x.shape))
 
 
@@ -76,8 +71,8 @@ class Block(nn.Cell):
         self.project = matrix(mlp_width, width, dtype, gain)
         self.dropout = nn.Dropout(p=dropout)
 
-    def construct(self, x: Tensor, cache: KVCache | None = None) -> Tensor:
-        x = x + self.dropout(self.attention(self.attention_norm(x), cache))
+    def construct(self, x: Tensor, positions: Positions) -> Tensor:
+        x = x + self.dropout(self.attention(self.attention_norm(x), positions))
         return x + self.dropout(self.project(self.activation(self.expand(self.mlp_norm(x)))))
 
 
@@ -86,7 +81,7 @@ class GPT(Renamable):
 
     `context` is the greatest length, and `mlp_width` is by default 4 times `width`. `dropout` applies to each
     block's two outputs. With `gpt2_layout` the weights have the shapes of GPT-2's files: a block's matrices are
-    `[inputs, outputs]`, and those of queries, keys and values are one.
+    `[inputs, outputs]`, and those of queries, keys and values are one. `segments` is as a Llama's.
     """
 
     def __init__(
@@ -120,13 +115,9 @@ class GPT(Renamable):
         self.norm = nn.LayerNorm((width,), epsilon=epsilon, dtype=dtype)
         self.head = None if tie_embeddings else dense(width, vocabulary, dtype, 0.2, has_bias=False)
 
-    def construct(self, ids: Tensor, cache: KVCache | None = None) -> Tensor:
-        length = checked_length(ids, self.context)
-        x = self.tokens(ids) + self.positions(ops.arange(length) if cache is None else cache.positions)
-        x = self.dropout(x)
-        if cache is None:
-            x = self.blocks(x)
-        else:
-            for block in self.blocks:
-                x = block(x, cache)
+    def construct(self, ids: Tensor, cache: KVCache | None = None, segments: Tensor | None = None) -> Tensor:
+        positions = Positions(ids, self.context, cache, segments)
+        x = self.dropout(self.tokens(ids) + self.positions(positions.indices()))
+        for block in self.blocks:
+            x = block(x, positions)
         return logits(self.norm(x), self.head, self.tokens)

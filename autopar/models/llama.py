@@ -6,9 +6,10 @@ from collections.abc import Collection, Sequence
 from .. import nn, ops
 from ..common.dtype import Type, float32
 from ..common.tensor import Tensor
-from ._parts import activation_named, checked_length, dense, embedding, logits, output_gain, require_multiple
+from ._parts import activation_named, dense, embedding, logits, output_gain, require_multiple
 from .decoding import KVCache
 from .naming import Renamable
+from .positions import Positions
 
 __all__ = ["Llama"]
 
@@ -54,16 +55,11 @@ class GroupedQueryAttention(nn.Cell):
         group = width // (self.kv_heads * self.head_width)
         return x.reshape(batch, length, self.kv_heads, group, self.head_width).transpose(0, 2, 3, 1, 4)
 
-    def construct(self, x: Tensor, cos: Tensor, sin: Tensor, cache: KVCache | None = None) -> Tensor:
+    def construct(self, x: Tensor, cos: Tensor, sin: Tensor, positions: Positions) -> Tensor:
         query = apply_rope(self.by_head(self.query(x)), cos, sin)
         key = apply_rope(self.by_head(self.key(x)), cos, sin)
         value = self.by_head(self.value(x))
-        if cache is None:
-            dropout = self.dropout if self.training else 0.0
-            mixed = ops.scaled_dot_product_attention(query, key, value, dropout_p=dropout, is_causal=True)
-        else:
-            key, value = cache.extended(self, key, value)
-            mixed = ops.scaled_dot_product_attention(query, key, value, cache.visible)
+        mixed = positions.attend(self, query, key, value, self.dropout)
         return self.output(mixed.transpose(0, 3, 1, 2, 4).reshape(*x.shape[:2], -1))
 
 
@@ -91,8 +87,8 @@ class Block(nn.Cell):
         self.mlp_norm = nn.RMSNorm(width, epsilon, dtype=dtype)
         self.mlp = mlp
 
-    def construct(self, x: Tensor, cos: Tensor, sin: Tensor, cache: KVCache | None = None) -> Tensor:
-        x = x + self.attention(self.attention_norm(x), cos, sin, cache)
+    def construct(self, x: Tensor, cos: Tensor, sin: Tensor, positions: Positions) -> Tensor:
+        x = x + self.attention(self.attention_norm(x), cos, sin, positions)
         return x + self.mlp(self.mlp_norm(x))
 
 
@@ -103,6 +99,9 @@ class Llama(Renamable):
     `mlp_width` 8/3 of `width`, rounded up to a multiple of 256. `epsilon` is that of the RMS norms.
     `biases` names the matrices that have one, of query, key, value, output, gate, up and down. `rotary_slowing`
     divides the rate at which each pair of a head's elements turns, as models with a stretched context do.
+
+    In `model(ids, segments=segments)`, each run of equal numbers in a row of `segments` is an example of its own: it
+    sees no other, and its positions start at 0.
     """
 
     def __init__(
@@ -150,17 +149,18 @@ class Llama(Renamable):
         self.norm = nn.RMSNorm(width, epsilon, dtype=dtype)
         self.head = None if tie_embeddings else dense(width, vocabulary, dtype, 0.2, has_bias=False)
 
-    def angles(self, length: int, cache: KVCache | None = None) -> Tensor:
+    def angles(self, positions: Positions) -> Tensor:
         """The RoPE angle of each pair of a head's elements at each position."""
         usual = rope_frequencies(self.rotary_base, self.head_width)
         rates = [rate / slowing for rate, slowing in zip(usual, self.rotary_slowing, strict=True)]
-        positions = ops.arange(length) if cache is None else cache.positions
-        return positions.astype(float32)[:, None] * Tensor(rates, float32)
+        indices = positions.indices().astype(float32)
+        return (indices[:, None] if indices.ndim == 1 else indices[:, None, None, :, None]) * Tensor(rates, float32)
 
-    def construct(self, ids: Tensor, cache: KVCache | None = None) -> Tensor:
-        angles = self.angles(checked_length(ids, self.context), cache)
+    def construct(self, ids: Tensor, cache: KVCache | None = None, segments: Tensor | None = None) -> Tensor:
+        positions = Positions(ids, self.context, cache, segments)
+        angles = self.angles(positions)
         x = self.tokens(ids)
         cos, sin = ops.cos(angles).astype(x.dtype), ops.sin(angles).astype(x.dtype)
         for block in self.blocks:
-            x = block(x, cos, sin, cache)
+            x = block(x, cos, sin, positions)
         return logits(self.norm(x), self.head, self.tokens)

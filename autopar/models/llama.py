@@ -154,7 +154,9 @@ class Llama(Renamable):
         usual = rope_frequencies(self.rotary_base, self.head_width)
         rates = [rate / slowing for rate, slowing in zip(usual, self.rotary_slowing, strict=True)]
         indices = positions.indices().astype(float32)
-        return (indices[:, None] if indices.ndim == 1 else indices[:, None, None, :, None]) * Tensor(rates, float32)
+        return (indices[:, None] if indices.ndim == 1 else indices[:, None, None, :, None]) * Tensor(
+            rates, float32
+        )
 
     def construct(self, ids: Tensor, cache: KVCache | None = None, segments: Tensor | None = None) -> Tensor:
         positions = Positions(ids, self.context, cache, segments)

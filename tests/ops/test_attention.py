@@ -39,6 +39,7 @@ CASES = {
     "learnt for each key": {"bias": (4, 1, KEYS), "is_causal": True, "shared": 2},
     "learnt for each pair": {"bias": (QUERIES, KEYS)},
     "learnt for each score": {"bias": (2, 4, QUERIES, KEYS), "is_causal": True},
+    "capped": {"softcap": 0.8, "bias": (4, 1, KEYS), "window": 9, "is_causal": True, "shared": 2},
     "narrow values": {"width": 3, "is_causal": True, "scale": -0.2},
 }
 
@@ -59,10 +60,20 @@ def arrays_for(shared=4, width=8, bias=None, **_):
 
 
 def written_out(
-    q, k, v, attn_mask=None, is_causal=False, scale=8**-0.5, window=math.inf, segment_ids=None, **_
+    q,
+    k,
+    v,
+    attn_mask=None,
+    is_causal=False,
+    scale=8**-0.5,
+    window=math.inf,
+    segment_ids=None,
+    softcap=None,
+    **_,
 ):
     k, v = (x.repeat_interleave(4 // x.shape[1], 1) for x in (k, v))
     scores, distance = q @ k.mT * scale, torch.arange(QUERIES)[:, None] - torch.arange(KEYS)
+    scores = softcap * torch.tanh(scores / softcap) if softcap else scores
     visible = (distance.abs() < window) & ((distance >= 0) | (not is_causal))
     if segment_ids:
         visible = visible & torch.tensor(segment_ids[0][:, None, :, None] == segment_ids[1][:, None, None])

@@ -35,26 +35,30 @@ def scaled_dot_product_attention(
     *,
     window: int | None = None,
     segment_ids: Tensor | tuple[Tensor, Tensor] | None = None,
+    softcap: float | None = None,
 ) -> Tensor:
     """`softmax(query @ key.T * scale) @ value`, of `[..., length, width]`; `scale` defaults to `width ** -0.5`.
 
     A boolean `attn_mask` is True where a query may look, and a float one is added to the scores. A query sees
     only keys less than `window` positions away, and those of its own segment: `segment_ids` is `[batch, length]`,
     or a pair for queries and keys. A query that may look nowhere gets zeros. With `enable_gqa`, neighbouring
-    heads (axis -3) share a head of keys and values. Memory is linear in the length.
+    heads (axis -3) share a head of keys and values. `softcap` bounds a score x, before any mask, as
+    `softcap * tanh(x / softcap)`. Memory is linear in the length.
     """
     for name, x in (("query", query), ("key", key), ("value", value)):
         if x.ndim < 2 + bool(enable_gqa):
             raise ShapeError(
                 f"'{name}' should be [..., {'heads, ' * enable_gqa}length, width], but is {x.shape}"
             )
+    if softcap is not None and not 0 < softcap < math.inf:
+        raise ValueError(f"'softcap' should be a positive number or None, but got {softcap}")
     reach = None if window is None else int_of(window, "window", 1) - 1
     band = Band(None if reach is None else -reach, 0 if is_causal else reach)
     terms = [] if attn_mask is None else [mask_term(attn_mask)]
     if segment_ids is not None:
         terms += _segment_terms(segment_ids, query, key)
     if not enable_gqa or query.shape[-3] == key.shape[-3] == value.shape[-3]:
-        return attend(query, key, value, terms, dropout_p, scale, band)
+        return attend(query, key, value, terms, dropout_p, scale, band, softcap)
 
     heads, shared = query.shape[-3], key.shape[-3]
     if value.shape[-3] != shared or not shared or heads % shared:
@@ -72,7 +76,7 @@ def scaled_dot_product_attention(
     for _, term in terms:  # Once the heads are grouped, one mask for each head of keys would pass.
         broadcast_shapes(term.shape[-3:-2], (heads,))
     terms = [(role, grouped(term)) for role, term in terms]
-    out = attend(grouped(query), grouped(key), grouped(value), terms, dropout_p, scale, band)
+    out = attend(grouped(query), grouped(key), grouped(value), terms, dropout_p, scale, band, softcap)
     return out.reshape(*out.shape[:-4], heads, *out.shape[-2:])
 
 
@@ -108,6 +112,7 @@ def attend(
     dropout_p: float = 0.0,
     scale: float | None = None,
     band: Band = Band(),  # noqa: B008 (it is immutable)
+    softcap: float | None = None,
 ) -> Tensor:
     """Bind an Attention, of operands whose leading axes may be broadcast."""
     dtype = value.dtype if value.dtype in float_type else float32
@@ -123,7 +128,7 @@ def attend(
         scores = (*query.shape[:-1], key.shape[-2])
         first = (*map(range, scores[:-1]), range(1))
         terms = [*terms, ("counters", wrap(random.counters(global_stream.draw(query, key), scores, first)))]
-    attention = Attention(scale, band, tuple(role for role, _ in terms), dropout_p)
+    attention = Attention(scale, band, tuple(role for role, _ in terms), dropout_p, float(softcap or 0))
     out, _ = lift(bind, attention, [query, key, value, *(term for _, term in terms)])
     return out.astype(dtype)
 

@@ -110,7 +110,12 @@ class _KernelOperands:
 
     def __init__(self, attention: Attention, operands: Sequence[Value], device: torch.device) -> None:
         q, k, v, *terms = self.given = operands
-        if attention.dropout or not attention.scale > 0 or not all(x.type.size for x in operands):
+        if (
+            attention.dropout
+            or attention.softcap
+            or not attention.scale > 0
+            or not all(x.type.size for x in operands)
+        ):
             raise _NoKernel
         self.attention, self.device, self.scores = attention, device, score_shape(q.type, k.type)
         self.leading = q.shape[:-2]

@@ -32,10 +32,16 @@ class Attention(FusedAttention):
     roles: tuple[Role, ...] = ()
     """What each term is."""
     dropout: float = 0.0
+    softcap: float = 0.0
+    """Unless 0, a scaled product x becomes `softcap * tanh(x / softcap)`, before any term applies."""
 
     @property
     def attributes(self) -> dict[str, Any]:
-        optional = {"band": self.band != Band() and tuple(self.band), "terms": " ".join(self.roles)}
+        optional: dict[str, Any] = {
+            "band": self.band != Band() and tuple(self.band),
+            "terms": " ".join(self.roles),
+        }
+        optional["softcap"] = self.softcap
         return {"scale": self.scale} | {name: value for name, value in optional.items() if value}
 
     def infer(self, *operands: TensorType) -> tuple[TensorType, ...]:
@@ -60,7 +66,14 @@ class Attention(FusedAttention):
     def _body(self, operands: Sequence[Value]) -> AttentionBody:
         q, k, v, *terms = operands
         return AttentionBody(
-            q, k, v, list(zip(self.roles, terms, strict=True)), self.scale, self.band, self.dropout
+            q,
+            k,
+            v,
+            list(zip(self.roles, terms, strict=True)),
+            self.scale,
+            self.band,
+            self.dropout,
+            self.softcap,
         )
 
     def pull_back(self, backward: Backward) -> Cotangents:

@@ -15,7 +15,7 @@ from ..types import INT32, accumulator, with_headroom
 from .composite import MaskedSoftmax
 from .contraction import Contract
 from .creation import iota
-from .elementwise import bitwise_and, cast, equal, exp, log, maximum, select, splitmix64
+from .elementwise import bitwise_and, cast, equal, exp, log, maximum, select, splitmix64, tanh
 from .fused_scores import WIDTH, Axes, FusedScores, broadcast_axes, traced_lines
 from .reduction import reduce
 from .shape import reshape
@@ -82,9 +82,18 @@ def band_terms(band: Band, queries: int, keys: int) -> Terms:
 
 class AttentionBody:
     def __init__(
-        self, q: Value, k: Value, v: Value, terms: Terms, scale: float, band: Band, dropout: float
+        self,
+        q: Value,
+        k: Value,
+        v: Value,
+        terms: Terms,
+        scale: float,
+        band: Band,
+        dropout: float,
+        softcap: float,
     ) -> None:
         self.operands, self.scale, self.dropout = (q, k, v, *(term for _, term in terms)), scale, dropout
+        self.softcap = softcap
         self.shape = shape = (*q.shape[:-1], k.shape[-2])
         self.queries, self.keys = q.ndim - 2, q.ndim - 1
         self.dtype, self.sums = with_headroom(q.dtype), accumulator(q.dtype)
@@ -108,7 +117,7 @@ class AttentionBody:
 
     def forward(self) -> Sequence[Value]:
         def body(q: Value, k: Value, v: Value, terms: Terms) -> Sequence[Value]:
-            scores = self._scores(q, k, terms)
+            scores = self._scores(self._products(q, k), terms)
             largest = maximum(reduce("max", scores, [self.keys]), float(np.finfo(self.sums).min))
             powers = exp(scores - largest)
             total = reduce("sum", powers, [self.keys])
@@ -126,12 +135,16 @@ class AttentionBody:
         def body(
             q: Value, k: Value, v: Value, terms: Terms, lse: Value, delta: Value, d_out: Value
         ) -> list[Value]:
-            scores = self._scores(q, k, terms)
+            products = self._products(q, k)
+            scores = self._scores(products, terms)
             # A bias such as -1e9 on a whole row would leave no digits of the log-sum-exp for the total.
             weights = MaskedSoftmax((self.keys,))(scores) if "bias" in dict(terms) else exp(scores - lse)
             d_weights = _matmul(self.of_queries, self.axes[2], self.of_scores).unrounded(d_out, v)
             d_scores = weights * (self._dropped(d_weights, terms) - delta)
-            d_products = cast(d_scores * self.scale, self.dtype)
+            slope: Value | float = self.scale
+            if self.softcap:
+                slope = self.scale - products * products * (self.scale / self.softcap**2)
+            d_products = cast(d_scores * slope, self.dtype)
 
             def cotangent(index: int) -> Value:
                 axes = self.axes[index]
@@ -179,8 +192,13 @@ class AttentionBody:
         axes = (*self.axes, *(axes for _, axes in extra))
         return bind(FusedScores(*lines, axes, tuple(results), self.queries, self.keys), operands)
 
-    def _scores(self, q: Value, k: Value, terms: Terms) -> Value:
-        scores = _matmul(self.of_queries, self.axes[1], self.of_scores).unrounded(q, k) * self.scale
+    def _products(self, q: Value, k: Value) -> Value:
+        products = _matmul(self.of_queries, self.axes[1], self.of_scores).unrounded(q, k)
+        if self.softcap:
+            return tanh(products * (self.scale / self.softcap)) * self.softcap
+        return products * self.scale
+
+    def _scores(self, scores: Value, terms: Terms) -> Value:
         for role, term in terms:
             if role == "bias":
                 scores = scores + cast(term, self.sums)

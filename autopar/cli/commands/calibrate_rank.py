@@ -1,26 +1,46 @@
-"""The program of each rank of `autopar calibrate`. Its arguments are the seconds to spend and the file to write."""
+"""The program of each rank of `autopar calibrate`. Its arguments are the seconds, the file to write and `--device`."""
 
 import sys
 from collections import Counter
 from pathlib import Path
+from typing import Any
 
 import msgspec
 
+from ... import context
 from ...engine import registry
+from ...engine.backend.probing import hosts_of_job
 from ...engine.distributed.launch import LAUNCH
+from ...engine.sharding.cluster import MODEL_OF_KEY, Overlap
+from ..devices import use_device
 
 
-def main(seconds: float, draft: Path) -> None:
-    calibration = registry.load("cpu", "calibration")
-    per_host = max(Counter(calibration.hosts_of_job()).values())
-    cluster = calibration.cluster_of(calibration.Probes().rounds(seconds), LAUNCH.ranks, per_host)
+def main(seconds: float, draft: Path, flag: str) -> None:
+    description, choice = use_device(flag), context._options().runs_on
     if LAUNCH.rank == 0:
-        device = {key: item for key, item in msgspec.to_builtins(cluster.device).items() if item is not None}
-        links: dict[str, object] = {"link": cluster.link} if per_host > 1 else {}
-        if cluster.network:
-            links |= {"devices_per_host": per_host, "network": cluster.network}
-        draft.write_bytes(msgspec.toml.encode({"version": cluster.version, "device": device, **links}))
+        print(description, flush=True)
+    probes = registry.load(choice.backend, "calibration").create(choice)
+    per_host = max(Counter(hosts_of_job()).values())
+    cluster = probes.cluster(probes.rounds(seconds), per_host)
+    if LAUNCH.rank == 0:
+        kernels, table = cluster.device.kernels, _without_none(msgspec.to_builtins(cluster))
+        table["device"] = {
+            key: item for key, item in table["device"].items() if MODEL_OF_KEY.get(key, kernels) == kernels
+        }
+        if per_host == 1:
+            del table["link"]
+        if cluster.overlap == Overlap():
+            del table["overlap"]
+        draft.write_bytes(msgspec.toml.encode(table))
+
+
+def _without_none(table: dict[str, Any]) -> dict[str, Any]:
+    return {
+        key: _without_none(item) if isinstance(item, dict) else item
+        for key, item in table.items()
+        if item is not None
+    }
 
 
 if __name__ == "__main__":
-    main(float(sys.argv[1]), Path(sys.argv[2]))
+    main(float(sys.argv[1]), Path(sys.argv[2]), sys.argv[3])

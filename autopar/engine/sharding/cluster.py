@@ -9,12 +9,18 @@ import msgspec
 
 from ..util.toml import SettingsError, convert, find_config, read_toml
 
-VERSION = 2
-"""Version 2 added `device.kernels` and the keys of the GPU kernel model. Their defaults give version 1."""
+VERSION = 3
+"""Each version added keys whose defaults give the one before.
+
+Version 2 added the GPU kernel model. Version 3 added overlap, the host's dispatch, reserved memory and peak rates.
+"""
 
 # The upper bounds keep out infinity, which TOML allows.
 Rate = Annotated[float, msgspec.Meta(ge=1e-6, le=1e12)]
 Delay = Annotated[float, msgspec.Meta(ge=0, le=1e12)]
+Share = Annotated[float, msgspec.Meta(ge=0, le=1)]
+HiddenShare = Annotated[float, msgspec.Meta(ge=0, lt=1)]
+"""Below 1, since the first bucket or the last has nothing to hide behind, and needless collectives must lose."""
 
 _UNITS = {"": 1} | {
     prefix + mark: base**power
@@ -45,6 +51,14 @@ class MatmulRates(msgspec.Struct, frozen=True):
     bfloat16: Rate | None = None
     float16: Rate | None = None
     float64: Rate | None = None
+    tfloat32: Rate | None = None
+    """For float32, in a job that allows TF32."""
+
+
+class PeakRates(MatmulRates, frozen=True):
+    """The data sheet's GFLOP/s in dense matmuls. They give the MFU, and predict nothing."""
+
+    float32: Rate | None = None
 
 
 class Device(msgspec.Struct, frozen=True):
@@ -64,16 +78,29 @@ class Device(msgspec.Struct, frozen=True):
     matmul_gflops: MatmulRates | None = None
     launch_microseconds: Delay | None = None
     """The fixed time of each kernel. None stands for 0."""
+    dispatch_microseconds: Delay = 0.0
+    """The host's time to queue a kernel. The device waits if its kernels are shorter than this on average."""
+    exposed_traffic: Share = 0.0
+    """The share of a matmul's memory traffic that its arithmetic doesn't hide. It makes narrow matmuls slower."""
+    reserved_memory: int | str | None = None
+    """The part of `memory` that plans leave to the driver, the libraries and the allocator's fragmentation."""
+    name: Annotated[str, msgspec.Meta(max_length=100)] | None = None
+    peak_gflops: PeakRates | None = None
 
     def __post_init__(self) -> None:
-        try:
-            _ = self.memory_bytes
-        except ValueError as error:
-            raise ValueError(f"memory: {error}") from None
+        for key in ("memory", "reserved_memory"):
+            try:
+                _ = getattr(self, key) is None or parse_bytes(getattr(self, key))
+            except ValueError as error:
+                raise ValueError(f"{key}: {error}") from None
+        if self.reserved_memory and (self.memory_bytes or 0) < 1:
+            raise ValueError("reserved_memory is a part of 'memory', so set that too, and to more")
 
     @property
     def memory_bytes(self) -> int | None:
-        return None if self.memory is None else parse_bytes(self.memory)
+        """The memory that a plan may use."""
+        reserved = parse_bytes(self.reserved_memory) if self.reserved_memory else 0
+        return None if self.memory is None else parse_bytes(self.memory) - reserved
 
     @property
     def elementwise_gflops(self) -> float:
@@ -89,6 +116,16 @@ class Link(msgspec.Struct, frozen=True):
     """How fast each rank sends, while all do."""
 
 
+class Overlap(msgspec.Struct, frozen=True):
+    """The most of each collective's time that hides behind compute, if it is of a weight or a weight's gradient."""
+
+    all_gather: HiddenShare = 0.0
+    reduce_scatter: HiddenShare = 0.0
+    all_reduce: HiddenShare = 0.0
+    outside_loop: bool = False
+    """Whether those before and after a loop of micro-batches hide too, behind its first and last one."""
+
+
 class Cluster(msgspec.Struct, frozen=True):
     """Devices and their links. The defaults describe ranks on one host that have a CPU core each."""
 
@@ -99,6 +136,7 @@ class Cluster(msgspec.Struct, frozen=True):
     """The link between hosts. None stands for the same as `link`."""
     devices_per_host: Annotated[int, msgspec.Meta(ge=1, le=1 << 20)] | None = None
     """The number of neighbouring ranks that share a host. None puts all devices on one."""
+    overlap: Overlap = Overlap()
     version: int = VERSION
 
     def __post_init__(self) -> None:
@@ -106,7 +144,9 @@ class Cluster(msgspec.Struct, frozen=True):
             raise ValueError("[network] joins hosts, so set 'devices_per_host' too, above the first table")
 
 
-_MODEL_OF_KEY = {"numpy": "cpu", "matmul_gflops": "gpu", "launch_microseconds": "gpu"}
+MODEL_OF_KEY = {"numpy": "cpu"} | dict.fromkeys(
+    ("matmul_gflops", "launch_microseconds", "dispatch_microseconds", "exposed_traffic"), "gpu"
+)
 """The keys of `[device]` that only one kernel model reads."""
 
 
@@ -126,7 +166,7 @@ def load_cluster(path: str | PathLike[str]) -> Cluster:
             warnings.warn(
                 f"{path}: [network] lacks '{key}', so it is {taken:g}, as on a CPU host", stacklevel=1
             )
-    for key, kernels in _MODEL_OF_KEY.items():
+    for key, kernels in MODEL_OF_KEY.items():
         if key in table.get("device", ()) and cluster.device.kernels != kernels:
             raise SettingsError(
                 f'{path}: device.{key} needs device.kernels = "{kernels}"; set that, or remove it'

@@ -28,7 +28,7 @@ def test_one_rank_keeps_what_it_does_not_measure(tmp_path):
     assert "Replaced the measured rates" in out and "no link to measure" in out
 
 
-@pytest.mark.parametrize("text", ["my notes", "version = 1\n[model]\nlayers = 2", "version = 3"])
+@pytest.mark.parametrize("text", ["my notes", "version = 1\n[model]\nlayers = 2", "version = 4"])
 def test_another_kind_of_file_is_left_alone(tmp_path, text):
     (file := tmp_path / "c.toml").write_text(text)
     _, err = autopar("calibrate", "--out", file, status=2)

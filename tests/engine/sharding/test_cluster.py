@@ -3,7 +3,7 @@ from pathlib import Path
 import pytest
 
 from autopar.engine.planner.search.search import search
-from autopar.engine.sharding.cluster import Cluster, Device, Link, MatmulRates, load_cluster, parse_bytes
+from autopar.engine.sharding.cluster import Cluster, Device, Link, MatmulRates, Overlap, load_cluster, parse_bytes
 from autopar.engine.util.toml import SettingsError
 from tests.engine.planner.search.test_search import mlp_step, slices
 
@@ -19,6 +19,14 @@ def test_version_2_opens():
     rates = MatmulRates(bfloat16=8000, float16=9000, float64=30)
     device = Device(1000, 200.5, kernels="gpu", matmul_gflops=rates, launch_microseconds=4)
     assert load_cluster(FIXTURE.with_name("cluster-v2.toml")) == Cluster(device, Link(5, 25))
+
+
+def test_version_3_opens():
+    found = load_cluster(FIXTURE.with_name("cluster-v3.toml"))
+    device = found.device
+    assert (device.name, device.memory_bytes, device.peak_gflops.bfloat16) == ("Mine", 9 << 30, 10_000)
+    assert (device.dispatch_microseconds, device.exposed_traffic, device.matmul_gflops.tfloat32) == (20, 0.5, 4000)
+    assert found.overlap == Overlap(0.1, 0.2, 0.3, outside_loop=True)
 
 
 def test_a_key_of_the_other_kernel_model_is_refused(tmp_path):
@@ -37,11 +45,11 @@ def test_the_bundled_files_open_and_one_is_the_default():
         path.stem: load_cluster(path) for path in (Path(__file__).parents[3] / "configs/clusters").iterdir()
     }
     assert found["cpu-host"] == Cluster() != found["cpu-ethernet"]
-    assert (found["a100-80gb"].devices_per_host, found["a100-80gb"].device.memory_bytes) == (8, 80 << 30)
+    assert (found["a100-80gb"].devices_per_host, found["a100-80gb"].device.memory_bytes) == (8, 72 << 30)
 
 
 def test_a_bundled_file_goes_by_its_name():
-    assert load_cluster("v100-32gb").device.memory_bytes == 32 << 30
+    assert load_cluster("v100-32gb").device.memory_bytes == 28 << 30
     with pytest.raises(SettingsError, match=r"there is no file v100, and the bundled ones are: .*v100-32gb"):
         load_cluster("v100")
 
@@ -77,7 +85,12 @@ def test_sizes_as_people_write_them(size, count):
         ("version = 1\n[network]", ".network. joins hosts, so set 'devices_per_host' too"),
         ("version = '1'", "version: expected 'int', got 'str'"),
         ("[link]", "missing key 'version'"),
-        ("version = 3\n[hosts]", "version is 3, but this release of autopar reads versions 1 to 2"),
+        ("version = 4\n[hosts]", "version is 4, but this release of autopar reads versions 1 to 3"),
+        ("version = 3\ndevice.reserved_memory = '1GiB'", "device: reserved_memory is a part of 'memory'"),
+        ("version = 3\ndevice = {memory = 9, reserved_memory = 9}", "device: reserved_memory is a part of"),
+        ("version = 3\ndevice = {memory = 9, reserved_memory = '8%'}", "device: reserved_memory: expected a"),
+        ("version = 3\noverlap.all_reduce = 1", "overlap.all_reduce: expected 'float' < 1"),
+        ("version = 3\ndevice.dispatch_microseconds = 9", "device.dispatch_microseconds needs device.kernels"),
         (
             "version = 2\ndevice.kernels = 'tpu'",
             "device.kernels: invalid enum value 'tpu'; expected one of 'cpu', 'gpu'",

@@ -26,6 +26,7 @@ from ...sharding.strategies import Strategy
 from .fusion_model import MATMULS
 from .kernel_model import kernel_model
 from .micro_batches import in_steady_state, messages
+from .weights import gradients, weights
 
 SpmdEvent = Compute | Reshard
 TensorRole = Literal["state", "input", "output", "activation", "gradient", "temporary", "message"]
@@ -45,6 +46,18 @@ class LiveTensor(NamedTuple):
     name: str
     role: TensorRole
     type: TensorType
+
+
+class MemorySplit(NamedTuple):
+    """The bytes at the peak, by what they hold. They add up to it."""
+
+    weights: int
+    """As the passes read them, with their gathered copies."""
+    gradients: int
+    optimizer: int
+    """Its state, with the master weights, and its temporaries."""
+    activations: int
+    """All else: also their gradients, the inputs, the outputs and a pipeline's messages."""
 
 
 @dataclass(eq=False, slots=True)
@@ -86,7 +99,7 @@ class PeakMemory:
     """A plan's memory over the step. State, inputs and outputs are always live, and all else while it is needed."""
 
     def __init__(self, plan: ShardingPlan) -> None:
-        graph = plan.graph
+        self._graph = graph = plan.graph
         self.spmd_graph = SpmdGraph(plan)
         self._ends: list[tuple[TensorRole, tuple[Value, ...], tuple[Sharding, ...]]] = [
             ("input", graph.inputs, plan.input_shardings),
@@ -144,6 +157,28 @@ class PeakMemory:
             if buffer.first <= time <= buffer.last
         ]
         return sorted(held, key=lambda each: -each.type.nbytes)[:count]
+
+    def split(self, total: int | None = None) -> MemorySplit:
+        """The peak by kind. With a `total`, such as a lowered program's, the activations take the difference."""
+        graph, time = self._graph, self._totals.index(self.peak_bytes)
+        held = [pair for _, *ends in self._ends for pair in zip(*ends, strict=True)]
+        held += [(each.value, each.sharding) for each in self._buffers if each.first <= time <= each.last]
+        of_optimizer = {*graph.state} - weights(graph)
+        of_optimizer.update(
+            value
+            for node, in_pass in passes(graph).items()
+            if in_pass is Pass.UPDATE
+            for value in node.outputs
+        )
+        kinds, sizes = (weights(graph), gradients(graph), of_optimizer), [0, 0, 0]
+        for value, sharding in held:
+            if (kind := next((index for index, each in enumerate(kinds) if value in each), None)) is not None:
+                sizes[kind] += sharding.most_bytes(value.type)
+        total = self.peak_bytes if total is None else total
+        # A program may need less than was predicted, as when it never stores a gradient.
+        ends = [0, *(min(end, total) for end in itertools.accumulate((sizes[0], sizes[2], sizes[1]))), total]
+        of_weights, optimizer, of_gradients, activations = (b - a for a, b in itertools.pairwise(ends))
+        return MemorySplit(of_weights, of_gradients, optimizer, activations)
 
     def saved(self) -> dict[Value, int]:
         """The bytes of each activation that is saved for the backward pass."""

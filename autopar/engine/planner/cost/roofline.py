@@ -53,7 +53,8 @@ class GpuKernelModel:
         if cost.is_matmul:
             dtype = next((each.dtype for each in cost.types if is_float(each.dtype)), cost.types[0].dtype)
             arithmetic += cost.arithmetic.matmul_flops * work_share * 1e-9 / self._matmul_gflops(dtype)
-            return self._launch + max(arithmetic, memory)
+            shorter, longer = sorted((arithmetic, memory))
+            return self._launch + longer + self._device.exposed_traffic * shorter
         # Each node is charged for whichever bounds its whole kernel, so that their times add up to the kernel's.
         is_compute_bound = cost.fused_flops * self._vector_flop > cost.fused_bytes * self._byte
         return self._launch / kernel_nodes + (arithmetic if is_compute_bound else memory)
@@ -96,15 +97,17 @@ def _fusion(graph: Graph) -> FusionModel:
 def _costs(graph: Graph) -> dict[Node, tuple[OpCost, int]]:
     """Each node's OpCost, and the number of nodes in its kernel, which share one launch."""
     fusion = _fusion(graph)
-    sizes, costs = Counter(fusion.kernels.values()), op_costs(graph, fusion, _arithmetic)
+    sizes, costs = Counter(fusion.kernels.values()), op_costs(graph, fusion, count_arithmetic)
     return {node: (costs[node], sizes[kernel]) for node, kernel in fusion.kernels.items()}
 
 
-def _arithmetic(primitive: Primitive, operands: tuple[TensorType, ...]) -> Arithmetic:
+def count_arithmetic(primitive: Primitive, operands: tuple[TensorType, ...]) -> Arithmetic:
     """Every pointwise function counts as one operation, and attention as if no key were masked."""
     if isinstance(primitive, MATMULS):
         return Arithmetic(matmul_flops=primitive.flops(*operands))
     if not isinstance(primitive, Composite):
         return Arithmetic(vector_flops=primitive.flops(*operands))
-    body = [_arithmetic(node.primitive, node.input_types) for node in body_graph(primitive, operands).nodes]
+    body = [
+        count_arithmetic(node.primitive, node.input_types) for node in body_graph(primitive, operands).nodes
+    ]
     return Arithmetic(sum(each.matmul_flops for each in body), sum(each.vector_flops for each in body))

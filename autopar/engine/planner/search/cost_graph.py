@@ -25,6 +25,7 @@ from ...sharding.sharding import Mesh, Sharding
 from ...sharding.strategies import PassPartial, Strategy, StrategySpace, StrategySpaces, replicated_strategy
 from ..cost.cost_model import CostModel
 from ..cost.micro_batches import SOURCES, held_copies
+from ..cost.overlap import Window
 from ..solver.series_parallel import SeriesParallelReduction
 from .presets import AxisRole, AxisRoles
 
@@ -62,6 +63,7 @@ class ReshardEdge(NamedTuple):
     staging: tuple[float, float]
     """The cost of staging copies, from `KernelModel.reshard_overhead`."""
     trip_count: int
+    window: Window
 
 
 class _Port(NamedTuple):
@@ -223,9 +225,9 @@ class CostGraph:
             if len(together) > 1 and (waits or len(together) < len(consumers)):
                 port = self._add_reshard_point(value, None)
                 self._reshard_points[value, in_pass] = port.variable
-                self._join(value, source, port, together[0].node)
+                self._join(value, source, port, together[0])
             for use in together:
-                self._join(value, port, self._consumer(use), use.node)
+                self._join(value, port, self._consumer(use), use)
 
     def _add_reshard_point(
         self, value: Value, last_read: Pass | None, held: int = 0, may_be_partial: bool = False
@@ -245,15 +247,16 @@ class CostGraph:
         return self._ends[use.place] if use.node is None else _Port(self._strategies[use.node], use.place)
 
     def _join(
-        self, value: Value, source: _Port, target: _Port, consumer: Node | None, is_second_copy: bool = False
+        self, value: Value, source: _Port, target: _Port, use: Use | None, is_second_copy: bool = False
     ) -> None:
-        """Add an edge towards `consumer`. None stands for the reshard point where the value is held."""
+        """Add an edge towards a `use`. None stands for the reshard point where the value is held."""
         ends = self.decisions[source.variable], source.slot, self.decisions[target.variable], target.slot
         staging, trip_count = (
             self.model.kernels.reshard_overhead(value),
-            reshard_trip_count(self.graph, value, consumer),
+            reshard_trip_count(self.graph, value, use.node if use else None),
         )
-        edge = ReshardEdge(*ends, is_second_copy, staging, trip_count)
+        window = self.model.window(value, use.in_pass if use else None, trip_count)
+        edge = ReshardEdge(*ends, is_second_copy, staging, trip_count, window)
         self.network.add_edge(source.variable, target.variable, edge=edge)
         if is_second_copy:
             self._second_copies.append((source.variable, target.variable))

@@ -14,6 +14,7 @@ from ...sharding.reshard import ReshardStep, next_step
 from ...sharding.sharding import Mesh, Sharding
 from ...sharding.strategies import AxisAssignment, Strategy
 from ..cost.collectives import step_seconds
+from ..cost.overlap import NO_WINDOW, Window
 from .cost_graph import CostGraph, DecisionVariable, ReshardEdge
 from .presets import Holding, Preset
 
@@ -46,7 +47,12 @@ class ReshardCosts:
         return Sharding(mesh, *self._shardings[number][1:])
 
     def seconds(
-        self, mesh: Mesh, whole: TensorType, sources: tuple[int, ...], targets: tuple[int, ...]
+        self,
+        mesh: Mesh,
+        whole: TensorType,
+        sources: tuple[int, ...],
+        targets: tuple[int, ...],
+        window: Window,
     ) -> np.ndarray:
         if (sources, targets) not in self._grids:
             self._grids[sources, targets] = self._grid(sources, targets)
@@ -55,7 +61,14 @@ class ReshardCosts:
         for number in steps:
             if number not in known:
                 known[number] = step_seconds(self._step_on(mesh, number), whole, self._cluster)
-        return np.array([known[number] for number in steps])[grid].sum(axis=0)
+        seconds = [known[number] for number in steps]
+        if window != NO_WINDOW:
+            overlap = self._cluster.overlap
+            seconds = [
+                each and each - window.hidden_seconds(self._step_on(mesh, number), each, overlap)
+                for number, each in zip(steps, seconds, strict=True)
+            ]
+        return np.array(seconds)[grid].sum(axis=0)
 
     def _step(self, mesh: Mesh, number: int) -> ReshardStep:
         kind, source, target, axes = self._step_list[number - 1]
@@ -149,9 +162,18 @@ class CostTables:
             source.shardings[edge.source_slot],
             target.shardings[edge.target_slot],
         )
-        key = whole, source, edge.source_slot, target, edge.target_slot, edge.staging, edge.trip_count
+        key = (
+            whole,
+            source,
+            edge.source_slot,
+            target,
+            edge.target_slot,
+            edge.staging,
+            edge.trip_count,
+            edge.window,
+        )
         if (seconds := self._pairs.get(key)) is None:
-            seconds = self._routes.seconds(self.mesh, whole, sources, targets)[rows][:, columns]
+            seconds = self._routes.seconds(self.mesh, whole, sources, targets, edge.window)[rows][:, columns]
             if any(edge.staging):
                 before, after = (whole.dtype.itemsize * each for each in edge.staging)
                 staging_seconds = (

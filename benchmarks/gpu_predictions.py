@@ -41,7 +41,13 @@ def _model(family: str, layers: int, width: int, heads: int, vocabulary: int, **
 
 
 def _job(
-    model: Mapping[str, Any], cluster: str, ranks: int, batch: int, length: int, accumulate: int = 1, **layout: Any
+    model: Mapping[str, Any],
+    cluster: str,
+    ranks: int,
+    batch: int,
+    length: int,
+    accumulate: int = 1,
+    **layout: Any,
 ) -> Settings:
     """What the layout leaves out isn't used, and the rest of the ranks are data parallel."""
     layout = {"tensor": 1, "context": 1, "stages": 1, "zero": 0, "recompute": "none"} | layout
@@ -76,14 +82,18 @@ PUBLISHED = (
     # Korthikanti et al. 2022, table 5
     Published("GPT 22B", _job(_22B, _A100, 8, 4, 2048, tensor=8, recompute="selective"), 1.10),
     Published("GPT 175B, full", _job(_175B, _A100, 64, 64, 2048, 64, recompute="full", **_MEGATRON), 18.13),
-    Published("GPT 175B, selective", _job(_175B, _A100, 64, 64, 2048, 64, recompute="selective", **_MEGATRON), 13.75),
+    Published(
+        "GPT 175B, selective", _job(_175B, _A100, 64, 64, 2048, 64, recompute="selective", **_MEGATRON), 13.75
+    ),
     # Narayanan et al. 2021, table 1
     Published("GPT 1.7B", _job(_1_7B, _A100, 32, 512, 2048, recompute="full"), 3.53),
     # The Llama 3 paper, table 4
     Published("Llama 3 405B, 8,192 GPUs", _job(_405B, _H100, 8192, 2048, 8192, 32, **_META), tflops=430),
     Published("Llama 3 405B, 16,384 GPUs", _job(_405B, _H100, 16384, 2048, 8192, 16, **_META), tflops=400),
     Published(
-        "Llama 3 405B, 128k tokens", _job(_405B, _H100, 16384, 128, 131072, 16, context=16, **_META), tflops=380
+        "Llama 3 405B, 128k tokens",
+        _job(_405B, _H100, 16384, 128, 131072, 16, context=16, **_META),
+        tflops=380,
     ),
 )
 
@@ -114,9 +124,12 @@ def plan_of(settings: Settings) -> parallel.Plan:
 
 def settings_of(row: Mapping[str, str]) -> Settings:
     layers, width, heads, mlp_width, gpus, tensor, zero, accumulate = (
-        int(row[key]) for key in ("layers", "width", "heads", "mlp_width", "gpus", "tensor", "zero", "accumulate")
+        int(row[key])
+        for key in ("layers", "width", "heads", "mlp_width", "gpus", "tensor", "zero", "accumulate")
     )
-    model = _model("llama", layers, width, heads, 131_072, mlp_width=mlp_width, tie_embeddings=row["tied"] == "1")
+    model = _model(
+        "llama", layers, width, heads, 131_072, mlp_width=mlp_width, tie_embeddings=row["tied"] == "1"
+    )
     batch = int(row["data"]) * int(row["micro_batch"]) * accumulate
     return _job(model, "h100-80gb-efa", gpus, batch, 4096, accumulate, tensor=tensor, zero=zero)
 

@@ -7,6 +7,7 @@ from typing import Any
 
 from ..passes.loop_phases import loop_of
 from ..planner.cost.cost_model import CostModel
+from ..planner.cost.dispatch import event_seconds, idle_seconds
 from ..planner.memory.fitted_plan import FittedPlan
 from ..sharding.plan import ShardingPlan
 from ..util.formatting import counted, size_text, table, time_text
@@ -48,14 +49,16 @@ class Report:
         ]
         self.comm_bytes = sum(map(bytes_sent, self.collectives))
         self.comm_seconds = sum(map(self._model.event_seconds, self.collectives), 0.0)
-        # One device needs no search, so nothing has costed its plan yet.
-        self.step_seconds = plan.seconds if plan.mesh.size > 1 else sum(self.event_seconds, 0.0)
+        if plan.mesh.size > 1:
+            self.step_seconds = plan.seconds + idle_seconds(self.peak_memory, self._model, plan.mesh.size)
+        else:  # One device needs no search, so nothing has costed its plan yet.
+            self.step_seconds = sum(self.event_seconds, 0.0)
         self.lower_bound = plan.lower_bound if plan.mesh.size > 1 or plan.recomputed else self.step_seconds
 
     @functools.cached_property
     def event_seconds(self) -> list[float]:
         """The time of each of `peak_memory.events`."""
-        return list(map(self._model.event_seconds, self.peak_memory.events))
+        return event_seconds(self.peak_memory, self._model)
 
     @functools.cached_property
     def _model(self) -> CostModel:

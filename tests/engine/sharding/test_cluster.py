@@ -3,7 +3,15 @@ from pathlib import Path
 import pytest
 
 from autopar.engine.planner.search.search import search
-from autopar.engine.sharding.cluster import Cluster, Device, Link, MatmulRates, Overlap, load_cluster, parse_bytes
+from autopar.engine.sharding.cluster import (
+    Cluster,
+    Device,
+    Link,
+    MatmulRates,
+    Overlap,
+    load_cluster,
+    parse_bytes,
+)
 from autopar.engine.util.toml import SettingsError
 from tests.engine.planner.search.test_search import mlp_step, slices
 
@@ -25,7 +33,11 @@ def test_version_3_opens():
     found = load_cluster(FIXTURE.with_name("cluster-v3.toml"))
     device = found.device
     assert (device.name, device.memory_bytes, device.peak_gflops.bfloat16) == ("Mine", 9 << 30, 10_000)
-    assert (device.dispatch_microseconds, device.exposed_traffic, device.matmul_gflops.tfloat32) == (20, 0.5, 4000)
+    assert (device.dispatch_microseconds, device.exposed_traffic, device.matmul_gflops.tfloat32) == (
+        20,
+        0.5,
+        4000,
+    )
     assert found.overlap == Overlap(0.1, 0.2, 0.3, outside_loop=True)
 
 
@@ -90,7 +102,10 @@ def test_sizes_as_people_write_them(size, count):
         ("version = 3\ndevice = {memory = 9, reserved_memory = 9}", "device: reserved_memory is a part of"),
         ("version = 3\ndevice = {memory = 9, reserved_memory = '8%'}", "device: reserved_memory: expected a"),
         ("version = 3\noverlap.all_reduce = 1", "overlap.all_reduce: expected 'float' < 1"),
-        ("version = 3\ndevice.dispatch_microseconds = 9", "device.dispatch_microseconds needs device.kernels"),
+        (
+            "version = 3\ndevice.dispatch_microseconds = 9",
+            "device.dispatch_microseconds needs device.kernels",
+        ),
         (
             "version = 2\ndevice.kernels = 'tpu'",
             "device.kernels: invalid enum value 'tpu'; expected one of 'cpu', 'gpu'",

@@ -15,12 +15,14 @@ from ...ir.primitive import Primitive
 from ...ir.primitives.composite import Composite, body_graph
 from ...ir.primitives.contraction import Contract
 from ...ir.primitives.elementwise import Elementwise
+from ...ir.primitives.experts import ExpertsBase
 from ...ir.primitives.fused_scores import FusedAttention, FusedScores
 from ...ir.primitives.reduction import ALONG_AXIS, Argsort
 from ...ir.primitives.shape import Pad
 from ...ir.primitives.windows import Convolution
 from ...ir.types import FLOAT32, TensorType, accumulator
 from ...ir.uses import cached_per_graph
+from ...planner.cost.experts import expert_work
 from ...planner.cost.fusion_model import FUSIBLE, MATMULS, FusionModel, FusionRules
 from ...planner.cost.op_costs import Arithmetic, OpCost, op_costs
 from ...sharding.cluster import Device
@@ -38,6 +40,8 @@ _SOFTMAX = 26
 """The time of attention's softmax for one score, in additions."""
 _SCAN, _SORT = 30, 400
 """The time to add an element to a cumulative sum or make it a sort key, and to sort a key, in additions."""
+_NUMPY_CALL = 3e-6
+"""The seconds of a NumPy function on small arrays."""
 _WEIGHT_REORDERING = 3
 """The time that a convolution takes to reorder its weight, or that one's gradient, in reads of it."""
 
@@ -68,6 +72,10 @@ class CpuKernelModel:
         return self.costs.get(node)
 
     def seconds(self, node: Node, strategy: Strategy) -> float:
+        if isinstance(node.primitive, ExpertsBase):
+            work = expert_work(node.primitive, node.input_types, strategy, widens=True)
+            matmuls = math.hypot(work.matmul_flops * self._flop, work.weight_bytes * self._byte)
+            return matmuls + work.other_bytes * self._byte + work.kernels * _NUMPY_CALL
         cost = self.costs[node]
         shares, work_share = cost.local_shares(strategy)
         flops, additions = cost.arithmetic
@@ -96,6 +104,8 @@ class CpuKernelModel:
         return reordering + together - fused * share
 
     def scratch_bytes(self, node: Node, strategy: Strategy) -> int:
+        if isinstance(node.primitive, ExpertsBase):
+            return expert_work(node.primitive, node.input_types, strategy, widens=True).scratch_bytes
         if not isinstance(node.primitive, FusedAttention | Convolution):
             return 0
         return _scratch_bytes(node.primitive, node.input_types, strategy.inputs)
@@ -167,8 +177,8 @@ def _arithmetic(primitive: Primitive, operands: tuple[TensorType, ...]) -> Arith
         keys = min(operands[0].size, 4 * primitive.infer(*operands).size) * isinstance(primitive, Argsort)
         return Arithmetic(vector_flops=_SCAN * operands[0].size + _SORT * keys * _width(operands[0]))
     count: float = primitive.flops(*operands)
-    if isinstance(primitive, MATMULS):
-        return Arithmetic(matmul_flops=count * _width(primitive.infer(*operands)))
+    if isinstance(primitive, (*MATMULS, ExpertsBase)):
+        return Arithmetic(matmul_flops=count * _width(primitive.result_types(*operands)[0]))
     if isinstance(primitive, Elementwise):
         count *= _additions(primitive.function, _width(operands[-1]))
     return Arithmetic(vector_flops=count)

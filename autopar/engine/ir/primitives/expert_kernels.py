@@ -20,6 +20,7 @@ Array = Any
 
 BLOCK_ROWS = 8192
 """The most tokens of one matmul. It bounds the kernels' memory, however uneven the routing is."""
+_PIECE = 1 << 15
 
 
 class Activation(NamedTuple):
@@ -72,10 +73,19 @@ class NumpyLibrary:
         total += self.cast(a @ b, total)
 
     def activate(self, name: str, x: np.ndarray) -> np.ndarray:
-        return evaluate(_of_a_number(ACTIVATIONS[name].function, x.dtype), [x])[0]
+        return _elementwise(ACTIVATIONS[name].function, x)
 
     def times_slope(self, name: str, d_out: np.ndarray, x: np.ndarray) -> np.ndarray:
-        return d_out * evaluate(_of_a_number(ACTIVATIONS[name].slope, x.dtype), [x])[0]
+        slope = _elementwise(ACTIVATIONS[name].slope, x)
+        return np.multiply(slope, d_out, out=slope)
+
+
+def _elementwise(function: Callable[[Value], Value], x: np.ndarray) -> np.ndarray:
+    """Apply the function piece by piece, so that its intermediate results stay in the cache."""
+    graph, flat, result = _of_a_number(function, x.dtype), x.ravel(), np.empty(x.size, x.dtype)
+    for start in range(0, x.size, _PIECE):
+        (result[start : start + _PIECE],) = evaluate(graph, [flat[start : start + _PIECE]])
+    return result.reshape(x.shape)
 
 
 @functools.cache
@@ -88,7 +98,7 @@ def _of_a_number(function: Callable[[Value], Value], dtype: np.dtype) -> Graph:
     return trace(opened, [TensorType((), dtype)])
 
 
-class _Block(NamedTuple):
+class Block(NamedTuple):
     """Some of the tokens that chose one expert. None is there twice, since a token's choices differ."""
 
     expert: int
@@ -97,7 +107,7 @@ class _Block(NamedTuple):
     """For each token, which of its choices this is."""
 
 
-def _blocks(library: ArrayLibrary, choices: Array, experts: int) -> Iterator[_Block]:
+def blocks(library: ArrayLibrary, choices: Array, experts: int) -> Iterator[Block]:
     flat = library.to_host(choices).ravel()
     order = np.argsort(flat, kind="stable")
     starts = np.searchsorted(flat[order], np.arange(experts + 1)).tolist()
@@ -105,39 +115,47 @@ def _blocks(library: ArrayLibrary, choices: Array, experts: int) -> Iterator[_Bl
     for expert in range(experts):
         for start in range(starts[expert], starts[expert + 1], BLOCK_ROWS):
             own = slice(start, min(start + BLOCK_ROWS, starts[expert + 1]))
-            yield _Block(expert, tokens[own], places[own])
+            yield Block(expert, tokens[own], places[own])
 
 
 def forward(
-    library: ArrayLibrary, activation: str, operands: Sequence[Array], results: Sequence[Array]
+    library: ArrayLibrary, activation: str, block: Block, operands: Sequence[Array], results: Sequence[Array]
 ) -> None:
-    """Add to the result of `Experts`. All that has a row for each token is a matrix."""
-    (x, choices, shares, *stacks), (y,) = operands, results
-    for expert, tokens, places in _blocks(library, choices, len(stacks[0])):
-        gate, up, down = (library.for_matmul(stack[expert]) for stack in stacks)
-        rows = library.for_matmul(x[tokens])
-        hidden = library.activate(activation, rows @ gate.T)
-        hidden *= rows @ up.T
-        y[tokens] += library.cast((hidden @ down.T) * shares[tokens, places][:, None], y)
+    """Add a block's terms to the result of `Experts`. All that has a row for each token is a matrix."""
+    (expert, tokens, places), (x, _, shares, *stacks), (y,) = block, operands, results
+    gate, up, down = (library.for_matmul(stack[expert]) for stack in stacks)
+    rows = library.for_matmul(x[tokens])
+    hidden = library.activate(activation, rows @ gate.T)
+    hidden *= rows @ up.T
+    terms = hidden @ down.T
+    terms *= shares[tokens, places][:, None]
+    y[tokens] += library.cast(terms, y)
 
 
 def backward(
-    library: ArrayLibrary, activation: str, operands: Sequence[Array], results: Sequence[Array]
+    library: ArrayLibrary, activation: str, block: Block, operands: Sequence[Array], results: Sequence[Array]
 ) -> None:
-    """Add to the results of `ExpertsGrad`."""
-    (x, choices, shares, *stacks, d_y), (d_x, d_shares, *d_stacks) = operands, results
-    for expert, tokens, places in _blocks(library, choices, len(stacks[0])):
-        gate, up, down = (library.for_matmul(stack[expert]) for stack in stacks)
-        rows, d_rows = library.for_matmul(x[tokens]), library.for_matmul(d_y[tokens])
-        share = library.cast(shares[tokens, places][:, None], rows)
-        gates, ups, d_hidden = rows @ gate.T, rows @ up.T, d_rows @ down
-        active = library.activate(activation, gates)
-        hidden = active * ups
-        # Taken in the hidden layer, a share's gradient needs no third matmul of the forward pass.
-        d_shares[tokens, places] = (hidden * d_hidden).sum(1, dtype=d_shares.dtype)
-        d_hidden *= share
-        d_gates, d_ups = library.times_slope(activation, d_hidden * ups, gates), d_hidden * active
-        d_x[tokens] += library.cast(d_gates @ gate + d_ups @ up, d_x)
-        factors = (d_gates, rows), (d_ups, rows), (d_rows * share, hidden)
-        for d_stack, (a, b) in zip(d_stacks, factors, strict=False):
-            library.add_product(d_stack[expert], a.T, b)
+    """Add a block's terms to the results of `ExpertsGrad`."""
+    (expert, tokens, places), (x, _, shares, *stacks, d_y), (d_x, d_shares, *d_stacks) = (
+        block,
+        operands,
+        results,
+    )
+    gate, up, down = (library.for_matmul(stack[expert]) for stack in stacks)
+    rows, d_terms = library.for_matmul(x[tokens]), library.for_matmul(d_y[tokens])
+    share = library.cast(shares[tokens, places][:, None], rows)
+    gates, ups, d_hidden = rows @ gate.T, rows @ up.T, d_terms @ down
+    active = library.activate(activation, gates)
+    hidden = active * ups
+    # Taken in the hidden layer, a share's gradient needs no third matmul of the forward pass.
+    d_shares[tokens, places] = (hidden * d_hidden).sum(1, dtype=d_shares.dtype)
+    d_hidden *= share
+    d_terms *= share
+    ups *= d_hidden
+    d_hidden *= active
+    d_gates, d_ups = library.times_slope(activation, ups, gates), d_hidden
+    d_rows = d_gates @ gate
+    library.add_product(d_rows, d_ups, up)
+    d_x[tokens] += library.cast(d_rows, d_x)
+    for d_stack, (a, b) in zip(d_stacks, [(d_gates, rows), (d_ups, rows), (d_terms, hidden)], strict=False):
+        library.add_product(d_stack[expert], a.T, b)

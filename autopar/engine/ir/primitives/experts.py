@@ -29,6 +29,8 @@ from .shape import or_zeros, reshape
 
 WEIGHTS = range(3, 6)
 """The positions of the stacked weights among the operands. All others have a row for each token."""
+IMBALANCE = 1.1
+"""The tokens that the busiest rank's experts are expected to get, as a multiple of their even share."""
 _WEIGHT_FACTORS = [["experts", "hidden", None], ["experts", "hidden", None], ["experts", None, "hidden"]]
 
 
@@ -54,8 +56,10 @@ class ExpertsBase(Primitive):
             result[...] = 0
         matrices = [x if at in WEIGHTS else x.reshape(tokens, x.shape[-1]) for at, x in enumerate(operands)]
         totals = [x.reshape(tokens, x.shape[-1]) for x in results[: self.token_results]]
+        totals += results[self.token_results :]
         with np.errstate(all="ignore"):
-            type(self).kernel(library, self.activation, matrices, [*totals, *results[self.token_results :]])
+            for block in expert_kernels.blocks(library, matrices[1], len(operands[WEIGHTS.start])):
+                type(self).kernel(library, self.activation, block, matrices, totals)
 
     def evaluate(self, *operands: np.ndarray) -> tuple[np.ndarray, ...]:
         types = self.result_types(*(TensorType(x.shape, x.dtype) for x in operands))

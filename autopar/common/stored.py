@@ -195,3 +195,11 @@ def lazy_tensor(array: np.ndarray, dtype: Type | None = None) -> Tensor:
     """`Tensor(array, dtype)`, but unread. `Parameter(...)` and `set_data` leave it so."""
     type = TensorType(array.shape, as_numpy(dtype or array.dtype))
     return from_blocks(type, [(type.region, array)])
+
+
+def lazy_stack(arrays: Sequence[np.ndarray], dtype: Type) -> Tensor:
+    """`lazy_tensor(np.stack(arrays), dtype)`, without reading them."""
+    type = TensorType((len(arrays), *arrays[0].shape), as_numpy(dtype))
+    return from_blocks(
+        type, [((range(at, at + 1), *type.region[1:]), x[None]) for at, x in enumerate(arrays)]
+    )

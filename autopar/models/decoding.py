@@ -21,15 +21,20 @@ class KVCache:
     """One step's view of the KV cache. Its shape is static, so the graph never changes."""
 
     def __init__(self, kept: dict[nn.Cell, list[Parameter]], capacity: int, positions: Tensor) -> None:
-        self._kept, self.positions = kept, positions
+        self._kept, self.capacity, self.positions = kept, capacity, positions
         slots = ops.arange(capacity)
-        self.visible = positions[:, None] >= slots
+        self._distances = positions[:, None] - slots
         self._is_slot_of = slots[:, None] == positions
+
+    def visible(self, window: int | None) -> Tensor:
+        """Which slots each of this step's tokens sees."""
+        is_past = self._distances >= 0
+        return is_past if window is None else is_past & (self._distances < window)
 
     def extended(self, layer: nn.Cell, key: Tensor, value: Tensor) -> list[Parameter]:
         """Store this step's keys and values, `[..., tokens, width]`, and return the layer's whole cache."""
         if layer not in self._kept:
-            shape = (*key.shape[:-2], len(self._is_slot_of), key.shape[-1])
+            shape = (*key.shape[:-2], self.capacity, key.shape[-1])
             # Created outside the graph that is being traced, so that they persist from one step to the next.
             self._kept[layer] = [contextvars.Context().run(_zeros, shape, key) for _ in range(2)]
         is_new = self._is_slot_of.any(1)[:, None]
@@ -91,6 +96,7 @@ def generate(
     if not temperature >= 0:
         raise ValueError(f"'temperature' should be 0 or more, but got {temperature}")
     capacity = min(model.context, len(tokens) + length)  # type: ignore[attr-defined]
+    capacities = [*getattr(model, "short_contexts", ()), capacity]
     decoder, random = Decoder(model, capacity), np.random.default_rng(seed)
     tokens, known, was_training = tokens[-capacity:], 0, model.training
     model.set_train(False)
@@ -98,6 +104,8 @@ def generate(
         for _ in range(length):
             if len(tokens) > capacity:
                 tokens, known = tokens[capacity // 2 + 1 :], 0
+            if (least := min(size for size in capacities if size >= len(tokens))) != decoder.capacity:
+                decoder, known = Decoder(model, least), 0
             logits, known = decoder.read(tokens[known:], known), len(tokens)
             tokens.append(_sample(logits[:vocabulary], temperature, top_k, random))
             yield tokens[-1]

@@ -10,18 +10,18 @@ import numpy as np
 import safetensors.numpy
 
 from ..common.stored import UNSEALED, seal
-from .families import GPT2, LlamaFamily
+from .families import family_of
+from .families.gpt2 import GPT2
 from .gpt import GPT
 from .llama import Llama
+from .naming import Named, unstacked
 from .pretrained import INDEX, WEIGHTS
-
-Named = tuple[str, np.ndarray]
 
 
 def config_of(model: GPT | Llama) -> dict[str, Any]:
     """The config.json of a model built from its sizes alone: with the usual activation, and no biases or scaling."""
     block, (vocabulary, width) = model.blocks[0], model.tokens.embedding_table.shape
-    shared = {"vocab_size": vocabulary, "tie_word_embeddings": model.head is None}
+    shared: dict[str, Any] = {"vocab_size": vocabulary, "tie_word_embeddings": model.head is None}
     if isinstance(model, GPT):
         return shared | {
             "model_type": "gpt2",
@@ -36,15 +36,27 @@ def config_of(model: GPT | Llama) -> dict[str, Any]:
             "attn_pdrop": block.attention.dropout,
             "embd_pdrop": model.dropout.p,
         }
+    if model.experts:
+        shared |= {
+            "model_type": "mixtral",
+            "architectures": ["MixtralForCausalLM"],
+            "num_local_experts": model.experts,
+            "num_experts_per_tok": model.top_k,
+            "router_aux_loss_coef": model.balancing_weight,
+            "intermediate_size": block.mlp.up.shape[1],
+        }
+    else:
+        shared |= {
+            "model_type": "llama",
+            "architectures": ["LlamaForCausalLM"],
+            "intermediate_size": block.mlp.up.out_channels,
+        }
     return shared | {
-        "model_type": "llama",
-        "architectures": ["LlamaForCausalLM"],
         "max_position_embeddings": model.context,
         "num_hidden_layers": len(model.blocks),
         "hidden_size": width,
         "num_attention_heads": width // model.head_width,
         "num_key_value_heads": block.attention.kv_heads,
-        "intermediate_size": block.mlp.up.out_channels,
         "rms_norm_eps": model.norm.eps,
         "rope_theta": model.rotary_base,
     }
@@ -52,11 +64,11 @@ def config_of(model: GPT | Llama) -> dict[str, Any]:
 
 def stored_weights(model: GPT | Llama) -> Iterator[Named]:
     """The weights of such a model, with the names and shapes of its family's files."""
-    parameters = dict(model.parameters_and_names())
+    parameters, family = dict(model.parameters_and_names()), family_of(config_of(model))
     for path, parameter in parameters.items():
         array = parameter.asnumpy()
         if isinstance(model, Llama):
-            yield LlamaFamily.stored_name(path), array
+            yield family.stored_name(path), array
         elif ".query." in path:
             others = [parameters[path.replace("query", part)].asnumpy() for part in ("key", "value")]
             yield (
@@ -65,6 +77,14 @@ def stored_weights(model: GPT | Llama) -> Iterator[Named]:
             )
         elif ".key." not in path and ".value." not in path:
             yield GPT2.stored_name(path), array.T if path.startswith("blocks") else array
+
+
+def write_config(folder: Path, config: dict[str, Any], dtype: str) -> None:
+    """Write the config.json for weights of this dtype, without the keys that name files of the original folder."""
+    kept = {key: value for key, value in config.items() if key not in ("transformers_weights", "auto_map")}
+    # Readers take their precision from here, under one name or the other.
+    kept |= dict.fromkeys(["dtype", "torch_dtype"], dtype)
+    (folder / "config.json").write_text(json.dumps(kept, indent=2) + "\n")
 
 
 def _parts(weights: Iterable[Named], most_bytes: int) -> Iterator[dict[str, np.ndarray]]:
@@ -80,7 +100,7 @@ def _parts(weights: Iterable[Named], most_bytes: int) -> Iterator[dict[str, np.n
 def write_weights(folder: Path, weights: Iterable[Named], file_bytes: int = 2**31) -> None:
     """Write safetensors shards beside the folder's config.json. Only one file's worth is in memory at a time."""
     names, total = [], 0
-    for index, part in enumerate(_parts(weights, file_bytes)):
+    for index, part in enumerate(_parts(unstacked(weights), file_bytes)):
         try:
             safetensors.numpy.save_file(part, folder / f"{index}.part", UNSEALED)
         except safetensors.SafetensorError as error:

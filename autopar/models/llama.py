@@ -1,95 +1,24 @@
-"""A decoder-only transformer, in the manner of Llama."""
+"""A decoder-only transformer in the manner of Llama, with the options that its successors have added."""
 
 import math
 from collections.abc import Collection, Sequence
+from typing import TypeVar
 
 from .. import nn, ops
 from ..common.dtype import Type, float32
+from ..common.initializer import Normal
 from ..common.tensor import Tensor
-from ._parts import activation_named, dense, embedding, logits, output_gain, require_multiple
+from ._parts import dense, embedding, logits, output_gain, require_multiple
+from .blocks import Block, BlockConfig, GatedMLP, GroupedQueryAttention, SparseBlock
 from .decoding import KVCache
 from .naming import Renamable
 from .positions import Positions
+from .rotary import Rotary, rope_frequencies
 
 __all__ = ["Llama"]
 
+T = TypeVar("T")
 _MATRICES = ("query", "key", "value", "output", "gate", "up", "down")
-
-
-def rope_frequencies(base: float, head_width: int) -> list[float]:
-    """The RoPE frequencies (Su et al., "RoFormer", 2021), in radians per position, for each pair in a head."""
-    return [base ** (-index / head_width) for index in range(0, head_width, 2)]
-
-
-def apply_rope(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
-    """Apply RoPE: element i of a head and element i of its second half rotate together, as a point in the plane."""
-    half = x.shape[-1] // 2
-    first, second = x[..., :half], x[..., half:]
-    return ops.concat([first * cos - second * sin, second * cos + first * sin], -1)
-
-
-class GroupedQueryAttention(nn.Cell):
-    """Grouped-query attention (GQA): neighbouring query heads share a head of keys and values."""
-
-    def __init__(
-        self,
-        width: int,
-        heads: int,
-        kv_heads: int,
-        head_width: int,
-        dropout: float,
-        biases: Collection[str],
-        gain: float,
-        dtype: Type,
-    ) -> None:
-        super().__init__()
-        self.kv_heads, self.head_width, self.dropout = kv_heads, head_width, dropout
-        self.query = dense(width, heads * head_width, dtype, has_bias="query" in biases)
-        self.key = dense(width, kv_heads * head_width, dtype, has_bias="key" in biases)
-        self.value = dense(width, kv_heads * head_width, dtype, has_bias="value" in biases)
-        self.output = dense(heads * head_width, width, dtype, gain, has_bias="output" in biases)
-
-    def by_head(self, x: Tensor) -> Tensor:
-        """Reshape to `[batch, kv_heads, heads of the group, length, head_width]`."""
-        batch, length, width = x.shape
-        group = width // (self.kv_heads * self.head_width)
-        return x.reshape(batch, length, self.kv_heads, group, self.head_width).transpose(0, 2, 3, 1, 4)
-
-    def construct(self, x: Tensor, cos: Tensor, sin: Tensor, positions: Positions) -> Tensor:
-        query = apply_rope(self.by_head(self.query(x)), cos, sin)
-        key = apply_rope(self.by_head(self.key(x)), cos, sin)
-        value = self.by_head(self.value(x))
-        mixed = positions.attend(self, query, key, value, self.dropout)
-        return self.output(mixed.transpose(0, 3, 1, 2, 4).reshape(*x.shape[:2], -1))
-
-
-class GatedMLP(nn.Cell):
-    def __init__(
-        self, width: int, mlp_width: int, activation: str, biases: Collection[str], gain: float, dtype: Type
-    ) -> None:
-        super().__init__()
-        self.gate = dense(width, mlp_width, dtype, has_bias="gate" in biases)
-        self.up = dense(width, mlp_width, dtype, has_bias="up" in biases)
-        self.activation = activation_named(activation)
-        self.down = dense(mlp_width, width, dtype, gain, has_bias="down" in biases)
-
-    def construct(self, x: Tensor) -> Tensor:
-        return self.down(self.activation(self.gate(x)) * self.up(x))
-
-
-class Block(nn.Cell):
-    def __init__(
-        self, width: int, attention: GroupedQueryAttention, mlp: GatedMLP, epsilon: float, dtype: Type
-    ) -> None:
-        super().__init__()
-        self.attention_norm = nn.RMSNorm(width, epsilon, dtype=dtype)
-        self.attention = attention
-        self.mlp_norm = nn.RMSNorm(width, epsilon, dtype=dtype)
-        self.mlp = mlp
-
-    def construct(self, x: Tensor, cos: Tensor, sin: Tensor, positions: Positions) -> Tensor:
-        x = x + self.attention(self.attention_norm(x), cos, sin, positions)
-        return x + self.mlp(self.mlp_norm(x))
 
 
 class Llama(Renamable):
@@ -102,6 +31,19 @@ class Llama(Renamable):
 
     In `model(ids, segments=segments)`, each run of equal numbers in a row of `segments` is an example of its own: it
     sees no other, and its positions start at 0.
+
+    The other options make it another family's decoder. The first three may be lists, with an entry for each layer.
+
+    - `window`: a token sees only so many, itself included.
+    - `rotary`: replaces `rotary_base` and `rotary_slowing`. A layer whose entry is None has no positions.
+    - `experts`: the MLP is a mixture of so many, each `expert_width` or else `mlp_width` wide. A token takes `top_k`,
+      whose weights add up to 1 if `normalize_top_k`. `balancing_weight` is that of their balancing loss.
+    - `qk_norm`, `output_norms`: RMS norms on each head's queries and keys, and on a block's two outputs.
+    - `zero_centered_norms`: the norms multiply by `1 + gamma`.
+    - `embedding_scale`, `attention_scale`: factors on the embeddings, and on the scores in place of the usual.
+    - `attention_softcap`, `logit_softcap`: bounds on the scores and the logits, as `cap * tanh(x / cap)`.
+    - `fused`: query, key and value are one matrix, and so are gate and up.
+    - `dropout` applies to a block's two outputs, and looking up `padding_token` gives its embedding no gradient.
     """
 
     def __init__(
@@ -123,6 +65,23 @@ class Llama(Renamable):
         activation: str = "silu",
         biases: Collection[str] = (),
         rotary_slowing: Sequence[float] | None = None,
+        window: int | Sequence[int | None] | None = None,
+        rotary: Rotary | Sequence[Rotary | None] | None = None,
+        experts: int | Sequence[int] = 0,
+        expert_width: int | None = None,
+        top_k: int = 2,
+        normalize_top_k: bool = True,
+        balancing_weight: float = 0.01,
+        qk_norm: bool = False,
+        output_norms: bool = False,
+        zero_centered_norms: bool = False,
+        embedding_scale: float | None = None,
+        attention_scale: float | None = None,
+        attention_softcap: float | None = None,
+        logit_softcap: float | None = None,
+        fused: bool = False,
+        dropout: float = 0.0,
+        padding_token: int | None = None,
     ) -> None:
         super().__init__()
         kv_heads, mlp_width = kv_heads or heads, mlp_width or 256 * math.ceil(8 * width / (3 * 256))
@@ -136,33 +95,106 @@ class Llama(Renamable):
         require_multiple("heads", heads, "kv_heads", kv_heads)
         if not set(biases) <= set(_MATRICES):
             raise ValueError(f"'biases' should list some of {', '.join(_MATRICES)}, but got {biases!r}")
-        self.context, self.head_width, self.rotary_base = context, head_width, rotary_base
-        self.rotary_slowing = rotary_slowing or [1.0] * (head_width // 2)
-        self.tokens = embedding(vocabulary, width, dtype)
-        shared = biases, output_gain(layers), dtype
-
-        def block() -> Block:
-            attention = GroupedQueryAttention(width, heads, kv_heads, head_width, attention_dropout, *shared)
-            return Block(width, attention, GatedMLP(width, mlp_width, activation, *shared), epsilon, dtype)
-
-        self.blocks = nn.CellList([block() for _ in range(layers)])
-        self.norm = nn.RMSNorm(width, epsilon, dtype=dtype)
-        self.head = None if tie_embeddings else dense(width, vocabulary, dtype, 0.2, has_bias=False)
-
-    def angles(self, positions: Positions) -> Tensor:
-        """The RoPE angle of each pair of a head's elements at each position."""
-        usual = rope_frequencies(self.rotary_base, self.head_width)
-        rates = [rate / slowing for rate, slowing in zip(usual, self.rotary_slowing, strict=True)]
-        indices = positions.indices().astype(float32)
-        return (indices[:, None] if indices.ndim == 1 else indices[:, None, None, :, None]) * Tensor(
-            rates, float32
+        if fused and not set(biases) <= {"output", "down"}:
+            raise ValueError(f"with 'fused', only output and down can have 'biases', but got {biases!r}")
+        if logit_softcap is not None and not 0 < logit_softcap < math.inf:
+            raise ValueError(f"'logit_softcap' should be a positive number or None, but got {logit_softcap}")
+        if rotary is None:
+            usual = rope_frequencies(rotary_base, head_width)
+            slowing = rotary_slowing or [1.0] * len(usual)
+            rotary = Rotary(tuple(rate / by for rate, by in zip(usual, slowing, strict=True)))
+        config = BlockConfig(
+            width=width,
+            heads=heads,
+            kv_heads=kv_heads,
+            head_width=head_width,
+            mlp_width=mlp_width,
+            epsilon=epsilon,
+            activation=activation,
+            biases=biases,
+            fused=fused,
+            qk_norm=qk_norm,
+            output_norms=output_norms,
+            zero_centered_norms=zero_centered_norms,
+            attention_scale=attention_scale,
+            attention_softcap=attention_softcap,
+            attention_dropout=attention_dropout,
+            dropout=dropout,
+            output_gain=output_gain(layers),
+            dtype=dtype,
         )
 
-    def construct(self, ids: Tensor, cache: KVCache | None = None, segments: Tensor | None = None) -> Tensor:
-        positions = Positions(ids, self.context, cache, segments)
-        angles = self.angles(positions)
-        x = self.tokens(ids)
-        cos, sin = ops.cos(angles).astype(x.dtype), ops.sin(angles).astype(x.dtype)
+        def block(window: int | None, rotary: Rotary | None, experts: int) -> Block:
+            attention = GroupedQueryAttention(config, window, rotary)
+            if not experts:
+                return Block(config, attention, GatedMLP(config))
+            inner = expert_width or mlp_width
+            mixture = nn.MixtureOfExperts(
+                width,
+                inner,
+                experts,
+                top_k,
+                normalize=normalize_top_k,
+                activation=activation,
+                weight_init=Normal(1 / math.sqrt(width)),
+                down_init=Normal(config.output_gain / math.sqrt(inner)),
+                dtype=dtype,
+            )
+            return SparseBlock(config, attention, mixture)
+
+        windows, counts = _per_layer("window", window, layers), _per_layer("experts", experts, layers)
+        rotaries = _per_layer("rotary", rotary, layers)
+        if any(size is not None and size < 1 for size in windows):
+            raise ValueError(f"'window' should be at least 1 or None, but got {window}")
+        if len(set(counts) - {0}) > 1:
+            raise ValueError(f"'experts' should be 0 or one other number in each layer, but got {experts}")
+        self.context, self.head_width, self.rotary_base = context, head_width, rotary_base
+        self.rotaries = list(dict.fromkeys(filter(None, rotaries)))
+        self.experts, self.top_k = max(counts, default=0), top_k
+        self.balancing_weight = balancing_weight if self.experts else 0.0
+        self.embedding_scale, self.logit_softcap = embedding_scale, logit_softcap
+        self.padding_token = padding_token
+        self.tokens = embedding(vocabulary, width, dtype)
+        self.blocks = nn.CellList(list(map(block, windows, rotaries, counts)))
+        self.norm = config.norm(width)
+        self.head = None if tie_embeddings else dense(width, vocabulary, dtype, 0.2, has_bias=False)
+
+    @property
+    def short_contexts(self) -> list[int]:
+        """The lengths past which a text's earlier tokens are rotated anew, so that a KV cache is outdated."""
+        return [rotary.short_context for rotary in self.rotaries if rotary.short_context]
+
+    def logits_and_load(
+        self,
+        ids: Tensor,
+        cache: KVCache | None = None,
+        segments: Tensor | None = None,
+        mask: Tensor | None = None,
+    ) -> tuple[Tensor, Tensor | None]:
+        """The logits, and for `nn.balancing_loss` the load that the tokens of `mask` put on the experts, if any."""
+        positions, x, total = Positions(ids, self.context, cache, segments), self.tokens(ids), None
+        if self.padding_token is not None:
+            x = ops.where(ids[..., None] == self.padding_token, ops.stop_gradient(x), x)
+        if self.embedding_scale is not None:
+            x = x * self.embedding_scale
+        rotations = {rotary: rotary.at(positions, x.dtype) for rotary in self.rotaries}
         for block in self.blocks:
-            x = block(x, cos, sin, positions)
-        return logits(self.norm(x), self.head, self.tokens)
+            rotation = rotations.get(block.attention.rotary)
+            if isinstance(block, SparseBlock):
+                x, load = block(x, positions, rotation, mask)
+                total = load if total is None else total + load
+            else:
+                x = block(x, positions, rotation)
+        x, cap = logits(self.norm(x), self.head, self.tokens), self.logit_softcap
+        return x if cap is None else ops.tanh(x / cap) * cap, total
+
+    def construct(self, ids: Tensor, cache: KVCache | None = None, segments: Tensor | None = None) -> Tensor:
+        return self.logits_and_load(ids, cache, segments)[0]
+
+
+def _per_layer(name: str, value: T | Sequence[T], layers: int) -> Sequence[T]:
+    if not isinstance(value, Sequence):
+        return [value] * layers
+    if len(value) != layers:
+        raise ValueError(f"'{name}' should have an entry for each of {layers} layers, but has {len(value)}")
+    return value

@@ -1,10 +1,27 @@
 """Parameters that go by the names of a file's tensors, and not by their paths in our Cells."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
+
+import numpy as np
 
 from .. import nn
 from ..common.parameter import Parameter, ParameterTuple
+
+Named = tuple[str, np.ndarray]
+
+
+def expert_names(name: str, shape: tuple[int, ...]) -> list[str]:
+    """The files' tensors that a Parameter stacks, if it is a mixture's: `experts.7.NAME` is `experts.NAME[7]`."""
+    count = shape[0] if ".experts." in name else 0
+    return [name.replace(".experts.", f".experts.{index}.") for index in range(count)]
+
+
+def unstacked(weights: Iterable[Named]) -> Iterator[Named]:
+    """The weights with a tensor for each expert, as files have them."""
+    for name, array in weights:
+        names = expert_names(name, array.shape)
+        yield from zip(names, array, strict=True) if names else [(name, array)]
 
 
 def give_names(model: nn.Cell, names: Mapping[Parameter, str]) -> None:

@@ -1,5 +1,7 @@
 """Where a model's tokens stand, and so which of them each one attends to."""
 
+import functools
+
 from .. import nn, ops
 from ..common.dtype import int32
 from ..common.tensor import Tensor
@@ -31,14 +33,38 @@ class Positions:
             return self.cache.positions
         return ops.arange(self.length) if self.starts is None else ops.arange(self.length) - self.starts
 
-    def attend(self, layer: nn.Cell, query: Tensor, key: Tensor, value: Tensor, dropout: float) -> Tensor:
-        """Causal attention for this layer."""
+    def in_text_longer_than(self, length: int) -> Tensor | bool:
+        """Whether each token's text has more tokens than this. A cached text counts as long as its cache."""
         if self.cache is not None:
-            key, value = self.cache.extended(layer, key, value)
-            return ops.scaled_dot_product_attention(query, key, value, self.cache.visible)
+            return self.cache.capacity > length
+        if self.starts is None or self.length <= length:
+            return self.length > length
+        beyond = self.starts + length
+        start_there = ops.gather_elements(self.starts, 1, ops.minimum(beyond, self.length - 1))
+        return (beyond < self.length) & (start_there == self.starts)
+
+    def attend(
+        self,
+        layer: nn.Cell,
+        query: Tensor,
+        key: Tensor,
+        value: Tensor,
+        dropout: float,
+        window: int | None = None,
+        scale: float | None = None,
+        softcap: float | None = None,
+    ) -> Tensor:
+        """Causal attention for this layer."""
+        attention = functools.partial(ops.scaled_dot_product_attention, query, scale=scale, softcap=softcap)
+        if self.cache is not None:
+            return attention(*self.cache.extended(layer, key, value), self.cache.visible(window))
+        if (
+            window is not None and window >= self.length
+        ):  # it hides nothing, and equal layers are planned once
+            window = None
         dropout = dropout if layer.training else 0.0
-        return ops.scaled_dot_product_attention(
-            query, key, value, dropout_p=dropout, is_causal=True, segment_ids=self.starts
+        return attention(
+            key, value, dropout_p=dropout, is_causal=True, window=window, segment_ids=self.starts
         )
 
 

@@ -1,10 +1,10 @@
 """Models with the weights of a folder in Hugging Face's format, here or on their hub."""
 
+import glob
 import importlib
 import json
 import os
 import re
-from collections.abc import Mapping
 from pathlib import Path
 from types import ModuleType
 from typing import Any
@@ -13,9 +13,11 @@ import numpy as np
 
 from .. import nn
 from ..common.dtype import Type, float32, float_type
-from ..common.stored import lazy_tensor, map_safetensors
-from .families import Family, family_of
+from ..common.stored import map_safetensors
+from .families import family_of
+from .families.base import Family
 from .naming import give_names
+from .weights import load_weights
 
 __all__ = ["from_pretrained"]
 
@@ -26,12 +28,17 @@ COMPANIONS = (
     "tokenizer.json",
     "tokenizer_config.json",
     "special_tokens_map.json",
+    "added_tokens.json",
+    "vocab.json",
+    "merges.txt",
+    "tokenizer.model",
     "chat_template.jinja",
+    "chat_template.json",
+    "additional_chat_templates/*.jinja",
 )
-"""The small files that describe a model and its tokenizer."""
+"""Patterns for the small files that describe a model and its tokenizer."""
 
-_HEAD = "lm_head.weight"
-_COMMIT = re.compile("[0-9a-f]{40}")
+_ADAPTER = "adapter_config.json", "adapter_model.safetensors"
 _HUB_NAME = re.compile(r"(\w[\w.-]*/)?\w[\w.-]*")
 
 
@@ -78,10 +85,6 @@ def locate(name_or_dir: str | os.PathLike[str], revision: str | None = None, wei
             f"{name} is neither a folder nor the name of a model, such as distilbert/distilgpt2"
         )
     hub = from_hub_extra("huggingface_hub")
-    if revision and _COMMIT.fullmatch(revision):  # it can't have changed, so the hub needn't be asked
-        cached = hub.try_to_load_from_cache(name, WEIGHTS, revision=revision)
-        if isinstance(cached, str) and Path(cached).with_name("config.json").exists():
-            return Path(cached).parent
 
     def download(*files: str) -> Path:
         try:
@@ -93,26 +96,42 @@ def locate(name_or_dir: str | os.PathLike[str], revision: str | None = None, wei
                 f"network, and for a gated or private model set HF_TOKEN. The cause: {reason}"
             ) from error
 
-    folder = download(*COMPANIONS)
-    read_family(folder)  # before gigabytes are fetched for nothing
+    folder = download(*COMPANIONS, _ADAPTER[0])
+    named = _named_weights(folder)  # which reads the config, before gigabytes are fetched for nothing
+    if not weights:
+        return folder
     revision = folder.name
-    return download(WEIGHTS, INDEX, "model-*-of-*.safetensors") if weights else folder
+    download(*([glob.escape(named)] if named else [WEIGHTS, INDEX]))
+    return download(*(glob.escape(file.relative_to(folder).as_posix()) for file in weight_files(folder)))
+
+
+def _is_inside(file: object) -> bool:
+    return isinstance(file, str) and not Path(file).is_absolute() and ".." not in Path(file).parts
+
+
+def _named_weights(folder: Path) -> str | None:
+    file = read_family(folder).transformers_weights
+    if file is None or (_is_inside(file) and file.endswith((".safetensors", ".safetensors.index.json"))):
+        return file
+    raise PretrainedError(
+        f"{folder / 'config.json'}: transformers_weights should name a .safetensors or .safetensors.index.json "
+        f"file inside the folder, but is {file!r}"
+    )
 
 
 def weight_files(folder: Path) -> list[Path]:
-    if (folder / WEIGHTS).exists():
-        files = [WEIGHTS]
-    elif (folder / INDEX).exists():
-        weight_map = read_json(folder / INDEX).get("weight_map")
-        files = sorted(set(map(str, weight_map.values()))) if isinstance(weight_map, dict) else []
-        if not files or any(Path(file).name != file for file in files):
-            raise PretrainedError(f"{folder / INDEX}: weight_map should name files in the same folder")
-    else:
+    first = _named_weights(folder) or next((x for x in (WEIGHTS, INDEX) if (folder / x).exists()), None)
+    if first is None:
         raise PretrainedError(
             f"{folder} has no {WEIGHTS}. Pickled weights, such as pytorch_model.bin, are never read, since they "
             "can run code. If you trust them, load the model in transformers and call its save_pretrained(DIR)."
         )
-    return [folder / file for file in files]
+    if not first.endswith(".json"):
+        return [folder / first]
+    weight_map = read_json(folder / first).get("weight_map")
+    if not isinstance(weight_map, dict) or not weight_map or not all(map(_is_inside, weight_map.values())):
+        raise PretrainedError(f"{folder / first}: weight_map should name files inside the model's folder")
+    return [folder / file for file in sorted(set(weight_map.values()))]
 
 
 def _stored_tensors(folder: Path) -> dict[str, np.ndarray]:
@@ -132,38 +151,12 @@ def _stored_tensors(folder: Path) -> dict[str, np.ndarray]:
     return tensors
 
 
-def _some(names: list[str]) -> str:
-    return ", ".join(names[:3]) + (f" and {len(names) - 3} more" if len(names) > 3 else "")
-
-
-def _weights(stored: Mapping[str, np.ndarray], family: Family, model: nn.Cell) -> dict[str, np.ndarray]:
-    """The stored tensors by the Parameters' names, if they are all that the model has and no more."""
-    parameters = model.parameters_dict()
-    weights = {
-        family.prefix + name if family.prefix + name in parameters else name: array
-        for name, array in stored.items()
-        if not re.fullmatch(family.buffers, name)
-    }
-    if _HEAD in weights and _HEAD not in parameters:  # tied: the file may have either name, or both
-        head, table = weights.pop(_HEAD), family.stored_name("tokens.embedding_table")
-        if not np.array_equal(weights.setdefault(table, head)[:8], head[:8]):
-            raise ValueError(
-                f"{_HEAD} differs from {table}, so set tie_word_embeddings to false in config.json"
-            )
-    if missing := [name for name in parameters if name not in weights]:
-        raise ValueError(f"config.json describes a model with {_some(missing)}, which the weights lack")
-    if unused := [name for name in weights if name not in parameters]:
-        raise ValueError(f"the model that config.json describes has no place for {_some(unused)}")
-    for name, array in weights.items():
-        if array.shape != parameters[name].shape:
-            raise ValueError(f"{name} is {array.shape}, but config.json makes it {parameters[name].shape}")
-        if array.dtype.kind in "iub":
-            raise ValueError(f"{name} is {array.dtype}, and autopar doesn't implement quantized weights")
-    return weights
-
-
 def described_in(folder: Path, dtype: Type, dropout: float | None) -> nn.Cell:
     """The model of the folder's config.json, with the names of its files but without their weights."""
+    if (folder / _ADAPTER[0]).exists():
+        raise PretrainedError(
+            f"{folder} has an adapter beside its weights. Merge it, or move {_ADAPTER[0]} away."
+        )
     family = read_family(folder)
     try:
         model = family.build(dtype, dropout)
@@ -193,9 +186,7 @@ def from_pretrained(
     folder = locate(name_or_dir, revision)
     model, stored, family = described_in(folder, dtype, dropout), _stored_tensors(folder), read_family(folder)
     try:
-        weights = _weights(stored, family, model)
+        load_weights(model, family, stored)
     except ValueError as error:
         raise PretrainedError(f"{folder}: {error}") from None
-    for name, parameter in model.parameters_dict().items():
-        parameter.set_data(lazy_tensor(weights[name], parameter.dtype))
     return model

@@ -109,8 +109,19 @@ def test_dropout_is_off_unless_it_is_asked_for(tmp_path, eagerly, config):
         (GPT2, {"n_layer": 1}, "no place for transformer.h.1"),
         (GPT2, {"n_layer": "2"}, "n_layer"),
         (GPT2, {"vocab_size": 38}, r"wte.weight is \(37, 12\), but .* \(38, 12\)"),
-        (LLAMA, {"rope_scaling": {"rope_type": "yarn"}}, "rope_scaling.rope_type: .*'yarn'"),
-        (LLAMA, {"rope_scaling": {"type": "dynamic"}}, "rope_scaling.type: .*'dynamic'"),
+        (LLAMA, {"rope_scaling": {"rope_type": "axial"}}, "rope_scaling.rope_type: .*'axial'"),
+        (LLAMA, {"rope_scaling": {"mrope_section": [1, 1]}}, "rope_scaling: .*'mrope_section'"),
+        (LLAMA, {"rope_scaling": {"type": "longrope"}}, "short_factor and long_factor should each have 2"),
+        (LLAMA, {"is_causal": False}, "is_causal is false"),
+        (GPT2, {"is_causal": None}, "is_causal is null"),
+        (LLAMA, {"per_layer_config": {"1": {"rms_norm_eps": 0.1}}}, "per_layer_config"),
+        (LLAMA, {"auto_map": {"AutoModelForCausalLM": "own.Model"}}, "auto_map"),
+        (LLAMA, {"layer_types": ["full_attention", "sliding_attention"]}, "layer_types disagrees"),
+        (LLAMA, {"model_type": "mistral", "layer_types": ["full_attention"]}, "layer_types has 1 entries"),
+        (LLAMA, {"model_type": "qwen2", "layer_types": ["sliding_attention"] * 2}, "not in use"),
+        (LLAMA | {"attention_bias": True}, {"model_type": "mistral"}, "no place for .*bias"),
+        (LLAMA, {"transformers_weights": "../model.safetensors"}, "transformers_weights should name"),
+        (LLAMA, {"transformers_weights": "adapter_model.bin"}, "transformers_weights should name"),
         (LLAMA, {"rope_parameters": {"partial_rotary_factor": 0.5}}, "partial_rotary_factor"),
         (LLAMA | {"tie_word_embeddings": False}, {"tie_word_embeddings": True}, "lm_head.weight differs"),
         (RESNET, {"downsample_in_bottleneck": True}, "downsample_in_bottleneck"),
@@ -124,11 +135,27 @@ def test_what_is_not_implemented_is_refused_by_name(tmp_path, config, change, me
         from_pretrained(tmp_path)
 
 
-def test_a_sliding_window_is_the_longest_input(tmp_path):
+def test_a_window_in_the_config_of_a_llama_is_its_longest_input(tmp_path):
     tiny.save(tmp_path, LLAMA)
-    (tmp_path / "config.json").write_text(json.dumps(LLAMA | {"model_type": "mistral", "sliding_window": 8}))
+    (tmp_path / "config.json").write_text(json.dumps(LLAMA | {"sliding_window": 8}))
     with pytest.raises(ValueError, match="context is 8 tokens, but it was given 9"):
         from_pretrained(tmp_path)(Tensor(tiny.inputs_for(LLAMA)))
+
+
+def test_a_tied_head_must_equal_the_table_to_its_last_element(tmp_path):
+    weights = tiny.save(tmp_path, LLAMA | {"vocab_size": 2500})
+    head = weights["model.embed_tokens.weight"].copy()
+    head[-1, -1] += 1
+    save_file(weights | {"lm_head.weight": head}, tmp_path / "model.safetensors")
+    with pytest.raises(ValueError, match=r"lm_head\.weight differs"):
+        from_pretrained(tmp_path)
+
+
+def test_a_tensor_under_two_names_is_refused(tmp_path):
+    weights = tiny.save(tmp_path, LLAMA)
+    save_file(weights | {"norm.weight": -weights["model.norm.weight"]}, tmp_path / "model.safetensors")
+    with pytest.raises(ValueError, match=r"model\.norm\.weight twice"):
+        from_pretrained(tmp_path)
 
 
 def test_unusable_weights_are_named(tmp_path):

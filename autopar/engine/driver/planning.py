@@ -6,6 +6,8 @@ from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any
 
+from msgspec import structs
+
 from ..backend.base import Program, backend_for
 from ..distributed.launch import LAUNCH
 from ..distributed.world import join
@@ -118,6 +120,8 @@ class _Planning:
         self._graph, self._options = graph, options
         self.backend = backend_for(options.runs_on)
         self.cluster = load_cluster(options.cluster) if options.cluster else self.backend.default_cluster
+        if options.runs_on.tf32_matmuls:
+            self.cluster = structs.replace(self.cluster, device=self.cluster.device.with_tf32())
         # Any rank may need any row of a micro-batch, so each is given them all.
         self._inputs = () if loop_of(graph) else inputs
         self._state = state

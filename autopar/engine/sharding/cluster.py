@@ -6,6 +6,7 @@ from os import PathLike, fspath
 from typing import Annotated, Literal
 
 import msgspec
+from msgspec.structs import replace
 
 from ..util.toml import SettingsError, convert, find_config, read_toml
 
@@ -106,6 +107,13 @@ class Device(msgspec.Struct, frozen=True):
     def elementwise_gflops(self) -> float:
         return self.vector_gflops or 0.3 * self.gflops
 
+    def with_tf32(self) -> "Device":
+        """The device as a job sees it that allows TF32 in float32 matmuls."""
+        if not (rate := self.matmul_gflops and self.matmul_gflops.tfloat32):
+            return self
+        peak = self.peak_gflops and replace(self.peak_gflops, float32=self.peak_gflops.tfloat32)
+        return replace(self, gflops=rate, vector_gflops=self.elementwise_gflops, peak_gflops=peak)
+
 
 class Link(msgspec.Struct, frozen=True):
     """The interconnect between ranks."""
@@ -171,4 +179,4 @@ def load_cluster(path: str | PathLike[str]) -> Cluster:
             raise SettingsError(
                 f'{path}: device.{key} needs device.kernels = "{kernels}"; set that, or remove it'
             )
-    return msgspec.structs.replace(cluster, version=VERSION)
+    return replace(cluster, version=VERSION)

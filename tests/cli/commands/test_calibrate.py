@@ -15,6 +15,21 @@ def test_two_ranks_write_a_cluster_file(tmp_path):
     assert list(file.parent.iterdir()) == [file]
 
 
+def test_the_pytorch_back_end_is_measured_for_the_gpu_model(tmp_path):
+    (file := tmp_path / "c.toml").write_text("version = 3\ndevice.kernels = 'gpu'\noverlap.all_reduce = 0.5")
+    out, _ = autopar("calibrate", "--out", file, "--seconds", 0, env={"AUTOPAR_BACKEND": "torch"})
+    cluster = load_cluster(file)
+    assert "Device: the CPU through PyTorch" in out and cluster.link != Link()
+    assert cluster.device.matmul_gflops.bfloat16 and cluster.device.dispatch_microseconds
+    assert cluster.overlap.all_reduce == 0.5
+
+    measured = file.read_text()
+    _, err = autopar(
+        "calibrate", "-n", 1, "--out", file, "--seconds", 0, env={"AUTOPAR_BACKEND": "cpu"}, status=2
+    )
+    assert "another kind of device" in err and file.read_text() == measured
+
+
 def test_one_rank_keeps_what_it_does_not_measure(tmp_path):
     file = tmp_path / "c.toml"
     file.write_text(

@@ -42,9 +42,10 @@ class Sizes(NamedTuple):
     """The floats of each array of the bandwidth probe, and of a large collective."""
     repeats: int
     """Of each long probe, since a GPU's clock falls under a lasting load."""
+    tiny_calls: int
 
 
-ON_GPU, ON_CPU = Sizes(8192, 64 << 20, 8), Sizes(128, 1 << 20, 1)
+ON_GPU, ON_CPU = Sizes(8192, 64 << 20, 8, 200), Sizes(64, 1 << 18, 1, 4)
 
 _DTYPES = {
     "bfloat16": BFLOAT16,
@@ -57,7 +58,8 @@ _SINCE_AMPERE = ("bfloat16", "tfloat32")
 _NARROWING = 8
 """A narrow matmul has this many times the rows of a large one, and its width over this."""
 _HEADS, _HEAD_WIDTH = 16, 128
-_TINY_CALLS = 200
+_ATTENTION_TENSORS = 12
+"""The operands and results of attention and of its gradient that are as large as the queries."""
 
 
 class Probes(Calibration):
@@ -80,18 +82,18 @@ class Probes(Calibration):
         self.round()
 
     def round(self) -> list[float]:
-        repeats, finish, seconds = self._sizes.repeats, self._device.synchronize, []
+        (*_, repeats, calls), finish, seconds = self._sizes, self._device.synchronize, []
         for name, call in self._long.items():
             with (self._with_tf32 if name == "tfloat32" else self._device).running():
                 seconds.append(timed([*[call] * repeats, finish]) / repeats)
         with self._device.running():
-            tiny = [self._tiny] * _TINY_CALLS
-            seconds.append(timed(tiny) / _TINY_CALLS)
+            tiny = [self._tiny] * calls
+            seconds.append(timed(tiny) / calls)
             # Queued behind a long kernel, the tiny ones follow each other as fast as the device can start them.
             self._long["float32"]()
-            seconds.append(self._device_seconds(tiny) / _TINY_CALLS)
+            seconds.append(self._device_seconds(tiny) / calls)
             for small, large in self._links:
-                latency = timed([*[small] * _TINY_CALLS, finish]) / _TINY_CALLS if large else NEVER
+                latency = timed([*[small] * calls, finish]) / calls if large else NEVER
                 seconds += [timed([*large, finish]), -all_reduce_max([-latency])[0]]
         return all_reduce_max(seconds)
 
@@ -171,12 +173,14 @@ def device_of(seconds: Mapping[str, float], sizes: Sizes) -> Device:
         count_arithmetic(attention, operands),
         count_arithmetic(AttentionGrad(attention, (0, 1, 2)), (*operands, out, lse, out)),
     )
+    attention_traffic = exposed * _ATTENTION_TENSORS * out.nbytes * byte
+    softmax = beyond(own["attention"], matmul_flops / rates["float16"] + attention_traffic)
     gflops = {name: rounded(rate / 1e9) for name, rate in rates.items()}
     return Device(
         kernels="gpu",
         gflops=gflops.pop("float32"),
         matmul_gflops=MatmulRates(**gflops),
-        vector_gflops=rounded(vector_flops / beyond(own["attention"], matmul_flops / rates["float16"]) / 1e9),
+        vector_gflops=rounded(vector_flops / softmax / 1e9),
         memory_gb_per_second=rounded(1e-9 / byte),
         exposed_traffic=exposed,
         launch_microseconds=rounded(1e6 * seconds["launch"]),

@@ -1,6 +1,7 @@
 """The GPU kernel model, against closed forms."""
 
 import pytest
+from msgspec.structs import replace
 
 import autopar
 from autopar import Tensor, ops
@@ -26,6 +27,12 @@ LAUNCH, BYTE = 5e-6, 1e-11
 def test_a_large_matmul_runs_at_the_rate_of_its_dtype(dtype, rate):
     graph = graph_of(matmul, (4000, 4000), (4000, 4000), dtype=dtype)
     assert seconds(graph, GPU) == pytest.approx(LAUNCH + 2 * 4000**3 / rate)
+
+
+def test_traffic_that_is_exposed_slows_a_narrow_matmul():
+    graph = graph_of(matmul, (4000, 100), (100, 4000))
+    traffic = 4 * (4000**2 + 8e5) * BYTE
+    assert seconds(graph, replace(GPU, exposed_traffic=0.5)) == pytest.approx(LAUNCH + 3.2e-3 + traffic / 2)
 
 
 def test_a_matmul_has_no_epilogue():

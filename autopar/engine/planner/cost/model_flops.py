@@ -14,6 +14,7 @@ from ...ir.primitive import Primitive
 from ...ir.primitives.attention import Attention, AttentionGrad, score_shape
 from ...ir.primitives.attention_body import CAUSAL
 from ...ir.primitives.composite import Composite, body_graph
+from ...ir.primitives.experts import Experts, ExpertsGrad
 from ...ir.types import TensorType
 from ...ir.uses import Pass, cached_per_graph, passes
 from ...sharding.cluster import Device
@@ -45,7 +46,9 @@ def _by_dtype(graph: Graph) -> Counter[np.dtype]:
 
 @functools.lru_cache(maxsize=4096)
 def _flops(primitive: Primitive, operands: tuple[TensorType, ...]) -> int:
-    if isinstance(primitive, MATMULS):
+    if isinstance(primitive, ExpertsGrad):  # Two of its matmuls compute the hidden layer again.
+        return primitive.flops(*operands) * (primitive.matmuls - 2) // primitive.matmuls
+    if isinstance(primitive, (*MATMULS, Experts)):
         return primitive.flops(*operands)
     if isinstance(primitive, AttentionGrad):
         return 2 * _flops(primitive.attention, operands[: primitive.forward_operands])

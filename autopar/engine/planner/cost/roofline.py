@@ -16,11 +16,13 @@ import numpy as np
 from ...ir.graph import Graph, Node, Value
 from ...ir.primitive import Primitive
 from ...ir.primitives.composite import Composite, body_graph
+from ...ir.primitives.experts import ExpertsBase
 from ...ir.primitives.fused_scores import FusedAttention
 from ...ir.types import FLOAT64, TensorType, is_float
 from ...ir.uses import cached_per_graph
 from ...sharding.cluster import Device
 from ...sharding.strategies import Strategy
+from .experts import expert_work
 from .fusion_model import MATMULS, FusionModel, FusionRules
 from .op_costs import Arithmetic, OpCost, op_costs
 
@@ -44,6 +46,11 @@ class GpuKernelModel:
         return self._costs.get(node)
 
     def seconds(self, node: Node, strategy: Strategy) -> float:
+        if isinstance(node.primitive, ExpertsBase):
+            work = expert_work(node.primitive, node.input_types, strategy)
+            arithmetic = work.matmul_flops * 1e-9 / self._matmul_gflops(node.inputs[0].dtype)
+            matmuls = self._matmul_seconds(arithmetic, work.weight_bytes * self._byte)
+            return work.kernels * self._launch + matmuls + work.other_bytes * self._byte
         cost, kernel_nodes = self._costs[node]
         shares, work_share = cost.local_shares(strategy)
         if isinstance(cost.primitive, FusedAttention):
@@ -53,13 +60,14 @@ class GpuKernelModel:
         if cost.is_matmul:
             dtype = next((each.dtype for each in cost.types if is_float(each.dtype)), cost.types[0].dtype)
             arithmetic += cost.arithmetic.matmul_flops * work_share * 1e-9 / self._matmul_gflops(dtype)
-            shorter, longer = sorted((arithmetic, memory))
-            return self._launch + longer + self._device.exposed_traffic * shorter
+            return self._launch + self._matmul_seconds(arithmetic, memory)
         # Each node is charged for whichever bounds its whole kernel, so that their times add up to the kernel's.
         is_compute_bound = cost.fused_flops * self._vector_flop > cost.fused_bytes * self._byte
         return self._launch / kernel_nodes + (arithmetic if is_compute_bound else memory)
 
     def scratch_bytes(self, node: Node, strategy: Strategy) -> int:
+        if isinstance(node.primitive, ExpertsBase):
+            return expert_work(node.primitive, node.input_types, strategy).scratch_bytes
         return 0
 
     def reordered_operands(self, node: Node, strategy: Strategy) -> tuple[int, ...]:
@@ -83,6 +91,10 @@ class GpuKernelModel:
         results = (*self._graph.outputs, *self._graph.updates)
         return self.fusion.stored.union(map(self.fusion.bases.get, results, results))
 
+    def _matmul_seconds(self, arithmetic: float, memory: float) -> float:
+        """A tile's first loads and its store have no arithmetic to hide behind, which tells in narrow matmuls."""
+        return max(arithmetic, memory) + self._device.exposed_traffic * min(arithmetic, memory)
+
     def _matmul_gflops(self, dtype: np.dtype) -> float:
         stated = getattr(self._device.matmul_gflops, dtype.name, None)
         return stated or self._device.gflops / (2 if dtype == FLOAT64 else 1)
@@ -103,7 +115,7 @@ def _costs(graph: Graph) -> dict[Node, tuple[OpCost, int]]:
 
 def count_arithmetic(primitive: Primitive, operands: tuple[TensorType, ...]) -> Arithmetic:
     """Every pointwise function counts as one operation, and attention as if no key were masked."""
-    if isinstance(primitive, MATMULS):
+    if isinstance(primitive, (*MATMULS, ExpertsBase)):
         return Arithmetic(matmul_flops=primitive.flops(*operands))
     if not isinstance(primitive, Composite):
         return Arithmetic(vector_flops=primitive.flops(*operands))

@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Callable, Iterable, Iterator
+import functools
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -23,11 +24,31 @@ _EMPTY_BATCH = (
 )
 
 
-class Readable:
-    """The part of a Dataset that chooses its next pass, and reads it."""
+Names = str | Sequence[str]
 
-    def __init__(self, rows: Callable[[Pass], Iterable[Row]], parent: Readable | None) -> None:
-        self._rows = rows
+
+def as_names(names: Names) -> list[str]:
+    listed = [names] if isinstance(names, str) else list(names)
+    if len(set(listed)) < len(listed):
+        raise ValueError(f"column names should differ, but got {listed}")
+    return listed
+
+
+class Readable:
+    """The part of a Dataset that describes its rows, chooses its next pass, and reads it."""
+
+    def __init__(
+        self,
+        names: Sequence[str],
+        rows: Callable[[Pass], Iterable[Row]],
+        size: Callable[[Tail], int],
+        parent: Readable | None = None,
+    ) -> None:
+        self._names, self._rows, self._size = list(names), rows, functools.cache(size)
+        self._depth: int = parent._depth + 1 if parent else 0
+        self._batch_size: int = parent._batch_size if parent else 1
+        self._repeat_count: int = parent._repeat_count if parent else 1
+        self._classes: dict[str, int] = parent._classes if parent else {}
         self._shard: Shard = parent._shard if parent else Shard()
         self._source: Readable = parent._source if parent else self
         self._unused_pass = 0
@@ -96,6 +117,70 @@ class Readable:
                 yield row if as_arrays else tuple(_tensor(column, origin) for column in row)
         source._looks.pop(line, None)
         self._passes = source._unused_pass = max(self._passes, number + 1)
+
+    def _places(self, names: Sequence[str]) -> list[int]:
+        for name in names:
+            if name not in self._names:
+                raise ValueError(f"there is no column {name!r}: the columns are {self._names}")
+        return [self._names.index(name) for name in names]
+
+    def create_tuple_iterator(
+        self,
+        columns: Names | None = None,
+        num_epochs: int = -1,
+        output_numpy: bool = False,
+        do_copy: bool = False,
+    ) -> Iterator[list[Any]]:
+        """Gives each row as a list of new Tensors. After the last it starts again, for `num_epochs` passes."""
+        places = self._places(as_names(columns or self._names))
+        return PassIterator(
+            lambda: self._next_pass(output_numpy), num_epochs, lambda row: [row[place] for place in places]
+        )
+
+    def create_dict_iterator(
+        self, num_epochs: int = -1, output_numpy: bool = False, do_copy: bool = False
+    ) -> Iterator[dict[str, Any]]:
+        """The same, with each row as a dict by column name."""
+        return PassIterator(
+            lambda: self._next_pass(output_numpy),
+            num_epochs,
+            lambda row: dict(zip(self._names, row, strict=True)),
+        )
+
+    def __iter__(self) -> Iterator[list[Any]]:
+        return self.create_tuple_iterator(num_epochs=1)
+
+    def get_dataset_size(self) -> int:
+        """The number of rows in a pass, which after `batch` are batches. It is the same for every shard."""
+        return self._size(usual_tail())
+
+    __len__ = get_dataset_size
+
+    def get_col_names(self) -> list[str]:
+        return list(self._names)
+
+    def num_classes(self) -> int | None:
+        """The number of an `ImageFolderDataset`'s classes."""
+        return len(self.get_class_indexing()) or None
+
+    def get_class_indexing(self) -> dict[str, int]:
+        """An `ImageFolderDataset`'s label for each folder."""
+        return dict(self._classes)
+
+    def get_batch_size(self) -> int:
+        return self._batch_size
+
+    def get_repeat_count(self) -> int:
+        return self._repeat_count
+
+    def output_shapes(self) -> list[list[int]]:
+        return [list(column.shape) for column in self._first_row()]
+
+    def output_types(self) -> list[np.dtype]:
+        return [column.dtype for column in self._first_row()]
+
+    def reset(self) -> None:
+        """Does nothing: each pass starts from the beginning."""
 
 
 def _tensor(column: np.ndarray, origin: Rows | None) -> Tensor:

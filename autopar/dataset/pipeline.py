@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import itertools
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -19,17 +19,14 @@ from ._passes import (
     Tail,
     like,
     shares,
-    usual_tail,
     with_shares,
 )
-from ._reading import PassIterator, Readable
+from ._reading import Names, Readable, as_names
 from ._splitting import split_positions
 from ._workers import Job, beside_workers
 from .transforms.transforms import steps_of
 
 __all__ = ["Dataset"]
-
-Names = str | Sequence[str]
 
 
 def as_row(item: Any, names: Sequence[str], what: str, copy: bool = True) -> Row:
@@ -40,13 +37,6 @@ def as_row(item: Any, names: Sequence[str], what: str, copy: bool = True) -> Row
     return tuple(np.array(column, copy=copy or None) for column in columns)
 
 
-def as_names(names: Names) -> list[str]:
-    listed = [names] if isinstance(names, str) else list(names)
-    if len(set(listed)) < len(listed):
-        raise ValueError(f"column names should differ, but got {listed}")
-    return listed
-
-
 def refuse_cache(cache: Any) -> None:
     if cache is not None:
         raise NotImplementedError("autopar has no DatasetCache: leave 'cache' out")
@@ -54,20 +44,6 @@ def refuse_cache(cache: Any) -> None:
 
 class Dataset(Readable):
     """Rows of named columns. Each stage gives a new Dataset, and nothing is read until one is iterated."""
-
-    def __init__(
-        self,
-        names: Sequence[str],
-        rows: Callable[[Pass], Iterable[Row]],
-        size: Callable[[Tail], int],
-        parent: Dataset | None = None,
-    ) -> None:
-        super().__init__(rows, parent)
-        self._names, self._size = list(names), functools.cache(size)
-        self._depth: int = parent._depth + 1 if parent else 0
-        self._batch_size: int = parent._batch_size if parent else 1
-        self._repeat_count: int = parent._repeat_count if parent else 1
-        self._classes: dict[str, int] = parent._classes if parent else {}
 
     def __bool__(self) -> bool:
         return True
@@ -206,6 +182,66 @@ class Dataset(Readable):
 
         return Dataset(self._names, rows, size, self)
 
+    def skip(self, count: int) -> Dataset:
+        """All rows but the first `count`."""
+        at_least("count", count, 0)
+
+        def size(tail: Tail) -> int:
+            return -1 if self._size(tail) < 0 else max(self._size(tail) - count, 0)
+
+        return Dataset(self._names, lambda now: itertools.islice(self._rows(now), count, None), size, self)
+
+    def filter(
+        self,
+        predicate: Callable[..., Any],
+        input_columns: Names | None = None,
+        num_parallel_workers: int | None = None,
+    ) -> Dataset:
+        """The rows for whose `input_columns`, by default all, `predicate` is true. Its size takes a pass."""
+        if self._shard.total > 1:
+            raise RuntimeError(
+                "a sharded dataset can't be filtered, as the ranks' sizes would differ: filter its source"
+            )
+        places = self._places(as_names(input_columns or self._names))
+
+        def rows(now: Pass) -> Iterator[Row]:
+            return (row for row in self._rows(now) if predicate(*(row[place] for place in places)))
+
+        def size(tail: Tail) -> int:
+            return -1 if self._size(tail) < 0 else sum(1 for _ in rows(Pass((0,), tail, Shared())))
+
+        return Dataset(self._names, rows, size, self)
+
+    def rename(self, input_columns: Names, output_columns: Names) -> Dataset:
+        old, new = as_names(input_columns), as_names(output_columns)
+        if len(old) != len(new):
+            raise ValueError(f"'rename' needs a new name for each of {old}, but got {new}")
+        renamed = dict(zip(self._places(old), new, strict=True))
+        names = as_names([renamed.get(place, name) for place, name in enumerate(self._names)])
+        return Dataset(names, self._rows, self._size, self)
+
+    def concat(self, datasets: Dataset | Sequence[Dataset]) -> Dataset:
+        """Its rows, and then those of each of the others, which have the same columns."""
+        parts = [self, *([datasets] if isinstance(datasets, Dataset) else datasets)]
+        if len({(frozenset(part._names), part._shard.number, part._shard.total) for part in parts}) > 1:
+            raise ValueError("'concat' needs datasets with the same columns, 'num_shards' and 'shard_id'")
+        parts = [part.project(self._names) for part in parts]
+
+        def size(tail: Tail) -> int:
+            sizes = [part._size(tail) for part in parts]
+            return -1 if min(sizes) < 0 else sum(sizes)
+
+        def rows(now: Pass) -> Iterator[Row]:
+            for number, part in enumerate(parts):  # each draws its own random numbers
+                yield from part._rows(now._replace(key=(*now.key, number)))
+
+        return Dataset(self._names, rows, size, max(parts, key=lambda part: part._shard.is_shuffled))
+
+    __add__ = concat
+
+    def apply(self, apply_func: Callable[[Dataset], Dataset]) -> Dataset:
+        return apply_func(self)
+
     def split(self, sizes: Sequence[float], randomize: bool = True) -> tuple[Dataset, ...]:
         """Parts with so many rows, or such fractions of them. No row is ever in two. Shard them afterwards."""
         if self._shard.total > 1:
@@ -223,70 +259,6 @@ class Dataset(Readable):
             return itertools.compress(self._rows(now._replace(order_seed=seed)), is_kept)
 
         return Dataset(self._names, rows, lambda _: len(positions), self)
-
-    def _places(self, names: Sequence[str]) -> list[int]:
-        for name in names:
-            if name not in self._names:
-                raise ValueError(f"there is no column {name!r}: the columns are {self._names}")
-        return [self._names.index(name) for name in names]
-
-    def create_tuple_iterator(
-        self,
-        columns: Names | None = None,
-        num_epochs: int = -1,
-        output_numpy: bool = False,
-        do_copy: bool = False,
-    ) -> Iterator[list[Any]]:
-        """Gives each row as a list of new Tensors. After the last it starts again, for `num_epochs` passes."""
-        places = self._places(as_names(columns or self._names))
-        return PassIterator(
-            lambda: self._next_pass(output_numpy), num_epochs, lambda row: [row[place] for place in places]
-        )
-
-    def create_dict_iterator(
-        self, num_epochs: int = -1, output_numpy: bool = False, do_copy: bool = False
-    ) -> Iterator[dict[str, Any]]:
-        """The same, with each row as a dict by column name."""
-        return PassIterator(
-            lambda: self._next_pass(output_numpy),
-            num_epochs,
-            lambda row: dict(zip(self._names, row, strict=True)),
-        )
-
-    def __iter__(self) -> Iterator[list[Any]]:
-        return self.create_tuple_iterator(num_epochs=1)
-
-    def get_dataset_size(self) -> int:
-        """The number of rows in a pass, which after `batch` are batches. It is the same for every shard."""
-        return self._size(usual_tail())
-
-    __len__ = get_dataset_size
-
-    def get_col_names(self) -> list[str]:
-        return list(self._names)
-
-    def num_classes(self) -> int | None:
-        """The number of an `ImageFolderDataset`'s classes."""
-        return len(self.get_class_indexing()) or None
-
-    def get_class_indexing(self) -> dict[str, int]:
-        """An `ImageFolderDataset`'s label for each folder."""
-        return dict(self._classes)
-
-    def get_batch_size(self) -> int:
-        return self._batch_size
-
-    def get_repeat_count(self) -> int:
-        return self._repeat_count
-
-    def output_shapes(self) -> list[list[int]]:
-        return [list(column.shape) for column in self._first_row()]
-
-    def output_types(self) -> list[np.dtype]:
-        return [column.dtype for column in self._first_row()]
-
-    def reset(self) -> None:
-        """Does nothing: each pass starts from the beginning."""
 
 
 def _stacked(name: str, values: Sequence[np.ndarray]) -> np.ndarray:

@@ -17,7 +17,8 @@ from ..engine.capture.state import peek
 from ._draws import global_states
 from ._mapping import Mapper, Step
 from ._passes import Pass, Row, Shard, Shared, Tail, like, with_shares
-from .pipeline import Dataset, Names, as_names, as_row
+from ._reading import Names, as_names
+from .pipeline import Dataset, as_row
 from .samplers import Sampling, is_one_shot, select_sampler
 
 __all__ = ["GeneratorDataset", "NumpySlicesDataset"]

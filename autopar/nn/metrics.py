@@ -10,11 +10,15 @@ from ..common.tensor import Tensor
 from ..ops._settings import at_least, typed
 
 __all__ = [
+    "F1",
     "MAE",
     "MSE",
     "Accuracy",
+    "Fbeta",
     "Loss",
     "Metric",
+    "Precision",
+    "Recall",
     "Top1CategoricalAccuracy",
     "Top5CategoricalAccuracy",
     "TopKCategoricalAccuracy",
@@ -53,6 +57,19 @@ class Metric(ABC):
         return np.asarray(data)
 
 
+def _chosen(metric: Metric, names: tuple[str, ...], inputs: tuple[Any, ...]) -> list[np.ndarray]:
+    inputs = inputs if metric.indexes is None else tuple(inputs[index] for index in metric.indexes)
+    if len(inputs) != len(names):
+        raise ValueError(
+            f"'{type(metric).__name__}' takes {' and '.join(names)}, but got {len(inputs)} inputs"
+        )
+    return list(map(metric._convert_data, inputs))
+
+
+def _without_data(metric: Metric) -> RuntimeError:
+    return RuntimeError(f"'{type(metric).__name__}' has seen no data: call update before eval")
+
+
 class _Mean(Metric):
     """The mean of a score for each row."""
 
@@ -66,18 +83,13 @@ class _Mean(Metric):
         self._total, self._rows = 0.0, 0
 
     def update(self, *inputs: Any) -> None:
-        inputs = inputs if self.indexes is None else tuple(inputs[index] for index in self.indexes)
-        if len(inputs) != len(self._inputs):
-            raise ValueError(
-                f"'{type(self).__name__}' takes {' and '.join(self._inputs)}, but got {len(inputs)} inputs"
-            )
-        scores = self._scores(*map(self._convert_data, inputs))
+        scores = self._scores(*_chosen(self, self._inputs, inputs))
         self._total += float(scores.sum(dtype=np.float64))
         self._rows += scores.size
 
     def eval(self) -> float:
         if not self._rows:
-            raise RuntimeError(f"'{type(self).__name__}' has seen no data: call update before eval")
+            raise _without_data(self)
         return self._total / self._rows
 
 
@@ -167,9 +179,74 @@ class Top5CategoricalAccuracy(TopKCategoricalAccuracy):
         super().__init__(5)
 
 
+class _ByClass(Metric):
+    """A weighted harmonic mean of each class's precision and recall: 0 for a class that never occurs."""
+
+    _recall_weight: float
+
+    def __init__(self, eval_type: str = "classification") -> None:
+        if eval_type != "classification":
+            raise NotImplementedError(f"'eval_type' can only be 'classification', but got {eval_type!r}")
+        self.clear()
+
+    def clear(self) -> None:
+        self._counts: np.ndarray | None = None
+
+    def update(self, *inputs: Any) -> None:
+        scores, labels = _chosen(self, _Mean._inputs, inputs)
+        actual, predicted = _classes(scores, labels).ravel().astype(int), scores.argmax(1).ravel()
+        classes = scores.shape[1] if self._counts is None else self._counts.shape[1]
+        if scores.shape[1] != classes or not ((actual >= 0) & (actual < classes)).all():
+            raise ValueError(
+                f"each batch needs scores for {classes} classes, and labels from 0 to {classes - 1}"
+            )
+        counts = [
+            np.bincount(each, minlength=classes) for each in (actual[actual == predicted], actual, predicted)
+        ]
+        self._counts = np.stack(counts) + (0 if self._counts is None else self._counts)
+
+    def eval(self, average: bool = False) -> Any:
+        if self._counts is None:
+            raise _without_data(self)
+        right, actual, predicted = self._counts
+        total = self._recall_weight * actual + (1 - self._recall_weight) * predicted
+        scores = right / np.where(total, total, 1.0)
+        return scores.mean() if average else scores
+
+
+class Precision(_ByClass):
+    """For each class, the share of its predictions that are right."""
+
+    _recall_weight = 0.0
+
+
+class Recall(_ByClass):
+    """For each class, the share of its rows that are found."""
+
+    _recall_weight = 1.0
+
+
+class Fbeta(_ByClass):
+    """For each class, the F-score, in which recall counts `beta` times as much as precision."""
+
+    def __init__(self, beta: float) -> None:
+        if not beta > 0:
+            raise ValueError(f"'beta' should be above 0, but got {beta}")
+        super().__init__()
+        self.beta, self._recall_weight = beta, beta**2 / (1 + beta**2)
+
+
+class F1(Fbeta):
+    def __init__(self) -> None:
+        super().__init__(1.0)
+
+
 _BY_NAME: dict[str, Callable[..., Metric]] = {
     "acc": Accuracy,
     "accuracy": Accuracy,
+    "F1": F1,
+    "precision": Precision,
+    "recall": Recall,
     "loss": Loss,
     "mae": MAE,
     "mse": MSE,

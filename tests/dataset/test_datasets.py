@@ -199,3 +199,17 @@ def test_mnist_files(tmp_path):
         labels.write_bytes(damaged)
         with pytest.raises(ValueError, match=r"train-labels.*download it again"):
             ds.MnistDataset(tmp_path, "train")
+
+
+def test_skip_filter_rename_and_concat():
+    odd = numbers(8).filter(lambda x: x % 2).skip(1)
+    joined = (odd + numbers(2)).rename("x", "y").apply(lambda rows: rows.batch(3))
+    assert (values(joined), len(joined), joined.get_col_names()) == ([[3, 5, 7], [0, 1]], 2, ["y"])
+    with pytest.raises(ValueError, match="same columns"):
+        odd + joined
+    shard = numbers(8, num_shards=2, shard_id=1)
+    assert values(shard + shard) == [1, 3, 5, 7] * 2
+    with pytest.raises(ValueError, match="'num_shards'"):
+        shard + odd
+    with pytest.raises(RuntimeError, match="filter its source"):
+        shard.filter(bool)

@@ -1,5 +1,6 @@
 """What a callback is, and what it is told."""
 
+from collections.abc import Callable
 from typing import Any, Self
 
 
@@ -58,6 +59,25 @@ class Callback:
     def load_state_dict(self, state: dict[str, Any]) -> None:
         """Called after `begin`, in a run that goes on from a checkpoint. By default it sets attributes."""
         vars(self).update(state)
+
+
+class LambdaCallback(Callback):
+    """A callback of functions of the RunContext, each given by its method's name: `on_train_epoch_end=...`."""
+
+    _NAMES = tuple(
+        f"on_{mode}_{part}{end}"
+        for mode in ("train", "eval")
+        for part in ("epoch_", "step_", "")
+        for end in ("begin", "end")
+    )
+
+    def __init__(
+        self, *in_order: Callable[[RunContext], Any] | None, **by_name: Callable[[RunContext], Any] | None
+    ) -> None:
+        if unknown := by_name.keys() - set(self._NAMES[len(in_order) :]):
+            raise TypeError(f"LambdaCallback takes each of {self._NAMES} once, but got {sorted(unknown)}")
+        given = dict(zip(self._NAMES, in_order, strict=False)) | by_name
+        vars(self).update({name: function for name, function in given.items() if function})
 
 
 def _step_in_epoch(run: Any) -> int:

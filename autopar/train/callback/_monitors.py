@@ -1,6 +1,7 @@
-"""Callbacks that print."""
+"""Callbacks that print or record how a run goes."""
 
 import time
+from typing import Any
 
 import numpy as np
 
@@ -18,6 +19,32 @@ def _report(line: str) -> None:
         print(line, flush=True)
 
 
+def mean_loss(run: Any) -> np.floating:
+    """The last step's loss."""
+    return np.mean(widened(leaves(run.net_outputs)[0]).asnumpy())
+
+
+class History(Callback):
+    """Lists each epoch's last loss in `history["net_output"]`, and the metrics of `Model.fit` under their names."""
+
+    def __init__(self) -> None:
+        self.history: dict[str, list[Any]] = {}
+        self.epoch: dict[str, list[int]] | None = None
+
+    def begin(self, run_context: RunContext) -> None:
+        self.epoch = {"epoch": []}
+
+    def epoch_end(self, run_context: RunContext) -> None:
+        run = run_context.original_args()
+        assert self.epoch is not None
+        self.epoch["epoch"].append(run.cur_epoch_num)
+        for name, value in {"net_output": mean_loss(run), **run.get("metrics", {})}.items():
+            self.history.setdefault(name, []).append(value)
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"history": self.history, "epoch": self.epoch}
+
+
 class LossMonitor(Callback):
     """Prints the loss every `per_print_times` steps, or with 0 never, and ends the run if it isn't finite."""
 
@@ -26,7 +53,7 @@ class LossMonitor(Callback):
 
     def step_end(self, run_context: RunContext) -> None:
         run = run_context.original_args()
-        loss = np.mean(widened(leaves(run.net_outputs)[0]).asnumpy())
+        loss = mean_loss(run)
         where = f"epoch: {run.cur_epoch_num} step: {_step_in_epoch(run)}"
         if not np.isfinite(loss):
             raise ValueError(f"{where}: the loss is {loss}, so the run ends. Try a lower learning rate.")

@@ -66,7 +66,7 @@ class Probes(Calibration):
     def __init__(self, choice: DeviceChoice) -> None:
         self._choice, self._device = choice, TorchDevice(choice)
         self._with_tf32 = TorchDevice(choice._replace(tf32_matmuls=True))
-        self._sizes = side, streamed, _ = ON_GPU if choice.is_gpu else ON_CPU
+        self._sizes = side, streamed, *_ = ON_GPU if choice.is_gpu else ON_CPU
         is_old = choice.is_gpu and torch.cuda.get_device_capability() < (8, 0)
         self._long = {
             name: self._matmul(side, side, dtype)

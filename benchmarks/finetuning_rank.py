@@ -30,7 +30,7 @@ def with_autopar(contender: Contender, changes: list[str]) -> Step:
     communication.init()
     use_devices(job.parallel, contender.ranks, job.train.accumulate)
     _, _, take_step = build(job)
-    return lambda inputs, labels: float(take_step(inputs, labels))
+    return lambda inputs, labels: float(take_step(inputs, labels)["loss"])
 
 
 def with_transformers(contender: Contender, config: dict[str, Any]) -> Step:

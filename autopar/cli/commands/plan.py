@@ -6,8 +6,6 @@ import json
 from pathlib import Path
 
 from ... import parallel
-from ...common.dtype import int32
-from ...common.tensor import Tensor
 from ...engine.planner.memory.fitted_plan import DoesNotFit
 from ...engine.planner.pipeline.plan import Plan
 from ...engine.planner.pipeline.stage_search import StageDoesNotFit
@@ -19,7 +17,8 @@ from ...engine.util.gc import collector_paused
 from ..config import JobConfig, best_dtype, with_dtype
 from ..errors import CommandError
 from ..launch.launcher import rank_count
-from ..training.build import build, description_of, use_devices
+from ..training.build import abstract_batch, build, description_of, use_devices
+from ..training.resolving import completed
 from .arguments import add_job_arguments, chosen_job
 
 _MOST_COUNTS = 32
@@ -68,12 +67,11 @@ def _plans(job: JobConfig, counts: list[int]) -> list[parallel.Plan]:
     """A plan for each count: the minimum-memory one where none fits. Raises DoesNotFit if none fits at any count."""
     cluster = load_cluster(job.parallel.cluster) if job.parallel.cluster else Cluster()
     _, _, step = build(with_dtype(job, best_dtype(cluster.device)), description_of(job))
-    ids = Tensor(shape=(job.train.batch, job.model.context), dtype=int32)
     plans, failures = [], {}
     for devices in counts:
         use_devices(job.parallel, devices, job.train.accumulate)
         try:
-            plans.append(parallel.plan(step, ids, ids))
+            plans.append(parallel.plan(step, *abstract_batch(job)))
             plans[-1].comparison()  # now, while the search still has its tables for this count
         except DoesNotFit as error:
             least = error.pipeline if isinstance(error, StageDoesNotFit) else Plan.unstaged(error.least)
@@ -87,6 +85,7 @@ def _plans(job: JobConfig, counts: list[int]) -> list[parallel.Plan]:
 @collector_paused
 def execute(arguments: argparse.Namespace) -> int:
     config, job = chosen_job(arguments, {"parallel.cluster": arguments.cluster})
+    job = completed(job)
     if arguments.html:
         _check_page(arguments.html, [config, Path(job.parallel.cluster)])
     plans = _plans(job, arguments.devices or [job.parallel.ranks])

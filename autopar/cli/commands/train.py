@@ -27,7 +27,9 @@ from ..training.checkpointer import newest
 from ..training.inputs import record_or_check_tokens, require_same_data, require_same_weights
 from ..training.loss_curve import loss_curve
 from ..training.progress import Display
+from ..training.resolving import completed, pinned
 from ..training.run_folder import RunFolder
+from ..training.tensorboard import require_tensorboard
 from .arguments import add_job_arguments, chosen_job
 from .profile import add_profile_argument, profiling
 
@@ -50,20 +52,12 @@ def configure(parser: argparse.ArgumentParser) -> None:
     add_profile_argument(parser)
 
 
-def _pinned(job: JobConfig) -> JobConfig:
-    """The job with its pretrained model pinned to the present folder or commit, so that it stays the same."""
-    if not (name := job.model.pretrained):
-        return job
-    folder = locate(name, job.model.revision or None)
-    if os.path.isdir(name):
-        return replace(job, model=replace(job.model, pretrained=str(folder.absolute())))
-    return replace(job, model=replace(job.model, revision=folder.name))
-
-
 def _require_trainable(job: JobConfig, hosts: Hosts, device: str) -> None:
     reason = why_on_cpu(device)
     if not hosts:  # Other hosts may have GPUs that this one lacks, and their ranks will say.
         require_device(device, reason)
+    if job.train.tensorboard:
+        require_tensorboard()
     if job.model.vocabulary < Bytes.size:
         raise CommandError(f"model.vocabulary: training reads bytes, so it should be at least {Bytes.size}")
     ranks_here = max(hosts.values()) if hosts else job.parallel.ranks
@@ -121,12 +115,10 @@ def _to_resume(job: JobConfig, folder: RunFolder) -> tuple[JobConfig, int]:
     if not folder.config.exists():  # it was killed while it was being set up
         folder.tokens.unlink(missing_ok=True)
         folder.inputs.unlink(missing_ok=True)
-        return _pinned(job), done
+        return completed(pinned(job)), done
     earlier = load_without_devices(folder.config)
-    job = _pinned(
-        replace(job, model=replace(job.model, revision=job.model.revision or earlier.model.revision))
-    )
-    job = with_dtype(job, earlier.model.dtype)
+    job = replace(job, model=replace(job.model, revision=job.model.revision or earlier.model.revision))
+    job = with_dtype(completed(pinned(job)), earlier.model.dtype)
     require_same_training(job, with_dtype(earlier, job.model.dtype), folder.path)
     require_same_data(job, folder)
     require_same_weights(job, folder)
@@ -153,7 +145,7 @@ def execute(arguments: argparse.Namespace) -> int:
             for outdated in (folder.device, folder.plan, folder.verified):
                 outdated.unlink(missing_ok=True)
         else:
-            job, done = _pinned(job), 0
+            job, done = completed(pinned(job)), 0
             _require_trainable(job, hosts, arguments.device)
             with RunFolder.create(arguments.out, config.stem) as folder:
                 log = stack.enter_context(folder.locked_log())

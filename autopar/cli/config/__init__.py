@@ -2,5 +2,17 @@
 
 from ...engine.util.toml import find_config
 from .checks import require_same_training
-from .keys import FIELD, Data, JobConfig, Lora, Model, Parallel, Sample, Train, best_dtype, with_dtype
+from .keys import (
+    FIELD,
+    Data,
+    JobConfig,
+    Lora,
+    Model,
+    Parallel,
+    Sample,
+    Train,
+    batch_shape,
+    best_dtype,
+    with_dtype,
+)
 from .loading import as_toml, load_job, load_without_devices

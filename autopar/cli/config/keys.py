@@ -143,6 +143,11 @@ class JobConfig(msgspec.Struct, frozen=True):
     parallel: Parallel = Parallel()
 
 
+def batch_shape(job: JobConfig) -> tuple[int, ...]:
+    """The shape of a step's token ids. A preference pair is two rows."""
+    return job.train.batch, *[2] * (job.train.objective == "dpo"), job.model.context
+
+
 def with_dtype(job: JobConfig, dtype: str) -> JobConfig:
     """The job with `dtype` in place of "auto"."""
     return replace(job, model=replace(job.model, dtype=dtype)) if job.model.dtype == "auto" else job

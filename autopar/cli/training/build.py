@@ -1,74 +1,22 @@
 """The model builder: from a job's config to its model and training step, which `plan` only compiles."""
 
-import math
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-from ... import context, nn, ops
+from ... import context, nn
 from ...common import dtype
-from ...common.dtype import float32
+from ...common.dtype import float32, int32
 from ...common.parameter import Parameter
 from ...common.seed import set_seed
 from ...common.tensor import Tensor
 from ...models import GPT, Llama, add_lora, from_pretrained
+from ...models.adapters import Adapter, read_adapter
+from ...models.lora import adapter_parameters
 from ...models.pretrained import described_in, locate
-from ..config import JobConfig, Model, Parallel, Train
-from ..data.batches import IGNORED
+from ..config import JobConfig, Model, Parallel, batch_shape
 from ..errors import CommandError
-
-
-class NextTokenLoss(nn.Cell):
-    """Cross-entropy in nats, averaged over the labels that count."""
-
-    def construct(self, logits: Tensor, labels: Tensor) -> Tensor:
-        return ops.cross_entropy(
-            logits.astype(float32).reshape(-1, logits.shape[-1]), labels.reshape(-1), ignore_index=IGNORED
-        )
-
-
-class WarmUpAndDecay(nn.Cell):
-    """A learning-rate schedule: linear warm-up to the peak, then decay towards zero."""
-
-    def __init__(self, train: Train) -> None:
-        super().__init__()
-        self.peak, self.steps, self.decay = train.learning_rate, train.steps, train.decay
-        self.peak_step = max(1, round(train.warmup * train.steps))
-
-    def construct(self, steps_taken: Tensor) -> Tensor:
-        taken = steps_taken.astype(float32)
-        left = ops.minimum((self.steps - taken) / (self.steps - self.peak_step + 1), 1.0)
-        falling = {"linear": left, "cosine": ops.square(ops.sin(left * (math.pi / 2))), "none": 1.0}
-        return self.peak * ops.minimum((taken + 1) / self.peak_step, falling[self.decay])
-
-
-class ClippedStep(nn.TrainOneStepCell):
-    """A step whose gradients have a joint norm of at most `clip_norm`, if that isn't 0."""
-
-    clip_norm = 0.0
-
-    def _update(self, gradients: Sequence[Tensor]) -> None:
-        self.optimizer(ops.clip_by_global_norm(gradients, self.clip_norm) if self.clip_norm else gradients)
-
-    @contextmanager
-    def without_skips(self) -> Iterator[None]:
-        """Inside the block a step makes its update, so that there is one to verify."""
-        yield
-
-
-class ScaledStep(nn.TrainOneStepWithLossScaleCell, ClippedStep):
-    """The step for float16, with dynamic loss scaling. It clips the gradients once they are unscaled."""
-
-    def __init__(self, loss: nn.Cell, optimizer: nn.Optimizer) -> None:
-        super().__init__(loss, optimizer, nn.DynamicLossScaleUpdateCell(2**16, 2, 2000))  # as PyTorch's
-
-    @contextmanager
-    def without_skips(self) -> Iterator[None]:
-        scale = float(self.scale_sense)
-        self.scale_sense.set_data(min(scale, 2.0**8))
-        yield
-        self.scale_sense.set_data(scale)
+from .objectives import NextTokenLoss, Objective, PreferenceLoss
+from .step import ClippedStep, ScaledStep, adamw
 
 
 def _dtype_of(model: Model) -> dtype.Type:
@@ -106,6 +54,13 @@ def description_of(job: JobConfig) -> Path | None:
     return locate(chosen.pretrained, chosen.revision or None, weights=False) if chosen.pretrained else None
 
 
+def adapter_of(job: JobConfig) -> Adapter:
+    try:
+        return read_adapter(job.lora.adapter)
+    except ValueError as error:
+        raise CommandError(f"lora.adapter: {error}") from None
+
+
 def model_of(job: JobConfig, description: Path | None = None) -> GPT | Llama:
     """The model as training starts from it. Given the folder of its config.json, a pretrained one lacks weights."""
     chosen, lora = job.model, job.lora
@@ -125,26 +80,33 @@ def model_of(job: JobConfig, description: Path | None = None) -> GPT | Llama:
         )
     if lora.rank:
         try:
-            add_lora(model, lora.rank, lora.alpha, lora.targets)
+            add_lora(model, lora.rank, lora.alpha, lora.targets, lora.dropout)
+            if lora.adapter:
+                adapter_of(job).fill(model)
         except ValueError as error:
-            raise CommandError(f"lora.targets: {error}") from None
+            raise CommandError(f"lora.{'adapter' if lora.adapter else 'targets'}: {error}") from None
     return model
 
 
-def build(job: JobConfig, description: Path | None = None) -> tuple[GPT | Llama, nn.Cell, ClippedStep]:
-    """The model, its loss, and a training step. No weight is initialized or read until something runs."""
+def objective_of(job: JobConfig, model: nn.Cell) -> Objective:
+    train = job.train
+    return PreferenceLoss(model, train.dpo_beta) if train.objective == "dpo" else NextTokenLoss(model)
+
+
+def build(job: JobConfig, description: Path | None = None) -> tuple[GPT | Llama, Objective, ClippedStep]:
+    """The model, its objective, and a training step. No weight is initialized or read until something runs."""
     set_seed(job.train.seed)
     model = model_of(job, description)
-    loss = nn.WithLossCell(model, NextTokenLoss())
-    weights = model.trainable_params()
-    groups = [
-        {"params": [weight for weight in weights if weight.ndim > 1], "weight_decay": job.train.weight_decay},
-        {"params": [weight for weight in weights if weight.ndim == 1], "weight_decay": 0.0},
-    ]
-    optimizer = nn.AdamW(groups, WarmUpAndDecay(job.train), beta2=0.99)
-    step = (ScaledStep if job.model.dtype == "float16" else ClippedStep)(loss, optimizer)
-    step.clip_norm = job.train.clip_norm
-    return model, loss, step.set_train()
+    objective = objective_of(job, model)
+    optimizer = adamw(model.trainable_params(), job.train)
+    step = (ScaledStep if job.model.dtype == "float16" else ClippedStep)(objective, optimizer).set_train()
+    step.clip_norm = job.train.clip_norm or 0.0
+    return model, objective.set_train(), step
+
+
+def abstract_batch(job: JobConfig) -> list[Tensor]:
+    """A step's inputs, without data."""
+    return [Tensor(shape=batch_shape(job), dtype=int32)] * 2
 
 
 def use_devices(parallel: Parallel, devices: int, accumulate: int = 1) -> None:
@@ -171,5 +133,5 @@ def use_devices(parallel: Parallel, devices: int, accumulate: int = 1) -> None:
 
 def changed_by(step: nn.TrainOneStepCell) -> list[Parameter]:
     """The Parameters that a checkpoint must hold. The frozen weights stay in the pretrained model's files."""
-    frozen = set(step.network.untrainable_params())
+    frozen = set(step.network.untrainable_params()) - adapter_parameters(step.network)
     return [parameter for parameter in step.get_parameters() if parameter not in frozen]

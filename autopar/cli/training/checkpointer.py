@@ -16,6 +16,7 @@ from ...train._random_state import random_state, restore_random_state
 from ...train._storage import files, saving
 from ...train._storage.finiteness import not_finite
 from ...train.serialization import _named
+from .run_folder import RunFolder
 
 
 class CheckpointError(Exception):
@@ -34,6 +35,12 @@ def newest(run: Path) -> tuple[int, Path] | None:
     return max(saved_steps(run).items(), default=None)
 
 
+def best(run: RunFolder, steps: Collection[int]) -> int | None:
+    """Which of these steps has the lowest held-out loss, and of equal ones the first. None if none has one."""
+    measured = [(each.eval_loss, each.step) for each in run.history() if isinstance(each.eval_loss, float)]
+    return min((each for each in measured if each[1] in steps), default=(0, None))[1]
+
+
 class Checkpointer:
     """Saves and restores a run's checkpoints. Every rank has one, and makes the same calls."""
 
@@ -44,9 +51,11 @@ class Checkpointer:
         keep: int,
         masters: Iterable[Parameter] = (),
         optional: Collection[str] = (),
+        keeps_best: bool = False,
     ) -> None:
         """`keep` is the number of newest checkpoints to keep, or 0 for all. One may lack the `optional` names."""
         self._run, self._keep, self._optional = run, keep, optional
+        self._keeps_best, self._folder = keeps_best, RunFolder(run)
         self._parameters = _named(list(parameters))
         self._rounded: dict[str, Parameter] = {}
         for master in masters:
@@ -85,6 +94,10 @@ class Checkpointer:
             parameter.set_data(read_as(saved[name], parameter.dtype))
         restore_random_state([], saved)
 
+    def is_best(self, step: int) -> bool:
+        """Whether this step's held-out loss, which is in the metrics, beats that of every checkpoint."""
+        return self._team.first(lambda: best(self._folder, {step, *saved_steps(self._run)})) == step
+
     def save(self, step: int) -> None:
         """Save a checkpoint, unless a value isn't finite. Older ones are removed only once it is on the disk."""
         if step == self.step:
@@ -103,7 +116,10 @@ class Checkpointer:
         return self._run / "checkpoints" / f"step-{step}"
 
     def _prune(self) -> None:
-        for path in list(saved_steps(self._run).values())[: -self._keep]:
-            files.remove(path)
+        saved = saved_steps(self._run)
+        spared = best(self._folder, saved) if self._keeps_best else None
+        for step in list(saved)[: -self._keep]:
+            if step != spared:
+                files.remove(saved[step])
         for leftover in (self._run / "checkpoints").glob(".step-*.part"):  # of saves that were killed
             files.discard(leftover)

@@ -11,7 +11,7 @@ from typing import Self
 from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeRemainingColumn
 
-from ..config import JobConfig
+from ..config import JobConfig, batch_shape
 from .run_folder import Metrics, RunFolder
 
 _SECONDS_BETWEEN_LINES = 5
@@ -114,6 +114,6 @@ class Display:
         self._last_line_at = time.monotonic()
 
     def _describe(self, metrics: Metrics) -> str:
-        tokens = self._job.train.batch * self._job.model.context
+        tokens = math.prod(batch_shape(self._job))
         rate = tokens / statistics.median(self._seconds)
         return f"loss {math.nan if metrics.loss is None else metrics.loss:.3f}  {rate:,.0f} tokens/s"

@@ -18,15 +18,25 @@ from ..data.corpus import has_examples
 from ..data.tokenizer import Bytes, Subwords, Tokenizer
 from ..errors import CommandError
 
+Measured = float | msgspec.UnsetType | None
+
 
 class Metrics(msgspec.Struct, omit_defaults=True):
-    """A line of metrics.jsonl. A loss that is not finite is written as null."""
+    """A line of metrics.jsonl. A number that is not finite is written as null."""
 
     step: int
     loss: float | None
     step_seconds: float
-    eval_loss: float | msgspec.UnsetType | None = msgspec.UNSET
-    eval_loss_before: float | msgspec.UnsetType | None = msgspec.UNSET
+    learning_rate: Measured = msgspec.UNSET
+    gradient_norm: Measured = msgspec.UNSET
+    tokens_per_second: Measured = msgspec.UNSET
+    mfu: Measured = msgspec.UNSET
+    reward_margin: Measured = msgspec.UNSET
+    reward_accuracy: Measured = msgspec.UNSET
+    eval_loss: Measured = msgspec.UNSET
+    eval_reward_margin: Measured = msgspec.UNSET
+    eval_reward_accuracy: Measured = msgspec.UNSET
+    eval_loss_before: Measured = msgspec.UNSET
     skipped: bool = False
     """Whether float16 overflowed, so that the step only lowered the loss scale."""
 
@@ -46,6 +56,7 @@ class RunFolder:
         self.inputs = path / "inputs.json"
         self.pretrained = path / "pretrained"
         self.checkpoints = path / "checkpoints"
+        self.tensorboard = path / "tensorboard"
         self._history: list[Metrics] = []
         self._inode = self._metrics_read = 0
 

@@ -8,32 +8,26 @@ import sys
 import time
 from pathlib import Path
 
-from ... import communication, context, nn, parallel
+from ... import communication, context, parallel
 from ...engine.backend.base import backend_for
 from ...engine.distributed.signals import should_stop, stop_on_signals
 from ...engine.distributed.world import join
 from ...engine.planner.memory.fitted_plan import DoesNotFit
 from ...engine.planner.search.presets import StrategyError
 from ...engine.sharding.cluster import load_cluster
-from ..config import JobConfig, as_toml, best_dtype, load_job, with_dtype
-from ..data.batches import IGNORED, TextData
+from ..config import JobConfig, as_toml, batch_shape, best_dtype, load_job, with_dtype
+from ..data.batches import TextData
 from ..data.tokenizer import continuation
 from ..devices import use_device
 from ..errors import CommandError
 from ..launch.launcher import EXIT_FATAL
-from .build import ClippedStep, ScaledStep, build, changed_by, use_devices
+from .build import build, changed_by, use_devices
 from .checkpointer import Checkpointer, CheckpointError
+from .evaluation import evaluate
+from .objectives import Objective
 from .run_folder import Metrics, RunFolder
-
-
-def held_out_loss(loss: nn.Cell, data: TextData) -> float:
-    loss.set_train(False)
-    total = counted = 0.0
-    for inputs, labels in data.held_out_batches():
-        count = int((labels != IGNORED).sum())
-        total, counted = total + float(loss(inputs, labels)) * count, counted + count
-    loss.set_train()
-    return total / counted
+from .step import ClippedStep
+from .tensorboard import event_writer
 
 
 def _cap_memory_limit(job: JobConfig) -> None:
@@ -56,23 +50,30 @@ def _dtype_for_devices() -> str:
 def _checkpointer(job: JobConfig, folder: RunFolder, step: ClippedStep) -> Checkpointer:
     parameters, others = changed_by(step), {*step.network.get_parameters(), *step.optimizer.get_parameters()}
     of_loss_scale = [each.name for each in parameters if each not in others]  # it finds its level anew
-    return Checkpointer(
-        folder.path, parameters, job.checkpoint.keep, step.optimizer.master_weights, of_loss_scale
-    )
+    masters, saving = step.optimizer.master_weights, job.checkpoint
+    return Checkpointer(folder.path, parameters, saving.keep, masters, of_loss_scale, saving.keep_best)
 
 
 def _take(step: ClippedStep, number: int, data: TextData) -> tuple[Metrics, str | None]:
     """Take a step. Returns its metrics, and the reason if the run can't go on."""
     started = time.perf_counter()
-    results = step(*data.training_batch(number))
-    loss, overflow, scale = results if isinstance(step, ScaledStep) else (results, False, 1)
-    metrics = Metrics(number, float(loss), time.perf_counter() - started, skipped=bool(overflow))
-    if metrics.skipped and float(scale) <= 1:
+    results = {name: result.item() for name, result in step(*data.training_batch(number)).items()}
+    scale = results.pop("loss_scale", 1)
+    metrics = Metrics(step=number, step_seconds=time.perf_counter() - started, **results)
+    if metrics.skipped and scale <= 1:
         return metrics, (
             f"Step {number} overflows float16 even without a loss scale. "
             "Try a lower train.learning_rate, or model.dtype bfloat16."
         )
-    return metrics, None if metrics.skipped else _if_not_finite(float(loss), number)
+    return metrics, None if metrics.skipped else _if_not_finite(results["loss"], number)
+
+
+def _add_held_out(metrics: Metrics, objective: Objective, data: TextData) -> str | None:
+    """Add the held-out means to a step's metrics. Returns the reason if the run can't go on."""
+    means, _ = evaluate(objective, data.held_out_batches())
+    for name, mean in means.items():
+        setattr(metrics, f"eval_{name}", mean)
+    return _if_not_finite(means["loss"], metrics.step) if means else None
 
 
 def _if_not_finite(loss: float, step: int) -> str | None:
@@ -96,7 +97,7 @@ def train(job: JobConfig, folder: RunFolder, device: str, verifies: bool) -> Non
     use_devices(job.parallel, communication.get_group_size(), job.train.accumulate)
     _cap_memory_limit(job)
     data = TextData(job, folder.tokens)
-    model, loss, take_step = build(job)
+    model, objective, take_step = build(job)
     checkpointer = _checkpointer(job, folder, take_step)
     done = checkpointer.restore()
     if is_writer:
@@ -113,20 +114,25 @@ def train(job: JobConfig, folder: RunFolder, device: str, verifies: bool) -> Non
         if not checked:
             raise CommandError("The sharded step differs from one rank's, so nothing was trained.")
 
-    before = held_out_loss(loss, data) if job.model.pretrained and not done else None
+    record = event_writer(folder) if is_writer and job.train.tensorboard else None
+    before = evaluate(objective, data.held_out_batches())[0] if job.model.pretrained and not done else {}
     for step in range(done + 1, job.train.steps + 1):
         metrics, fault = _take(take_step, step, data)
-        if step == 1 and before is not None:
-            metrics.eval_loss_before = before
-        if not fault and (step % job.train.eval_every == 0 or step == job.train.steps):
-            metrics.eval_loss = held_out = held_out_loss(loss, data)
-            fault = _if_not_finite(held_out, step)
+        metrics.tokens_per_second = math.prod(batch_shape(job)) / metrics.step_seconds
+        if step == 1 and before:
+            metrics.eval_loss_before = before["loss"]
+        evaluates = step % job.train.eval_every == 0 or step == job.train.steps
+        if evaluates and not fault:
+            fault = _add_held_out(metrics, objective, data)
         if is_writer:
             folder.append_metrics(metrics)
+        if record:
+            record(metrics)
         if fault:
             raise CommandError(fault)
         stops = should_stop()
-        if stops or step % job.checkpoint.every == 0 or step == job.train.steps:
+        is_best = evaluates and job.checkpoint.keep_best and checkpointer.is_best(step)
+        if stops or is_best or step % job.checkpoint.every == 0 or step == job.train.steps:
             checkpointer.save(step)
         if stops:
             raise CommandError(f"The job was asked to stop, and saved step {step}.")

@@ -11,7 +11,7 @@ import pytest
 
 from autopar import Tensor
 from autopar.cli.config import Train
-from autopar.cli.training.build import WarmUpAndDecay
+from autopar.cli.training.step import WarmUpAndDecay
 from tests.cli.helpers import autopar, finish, processes_naming, start, wait_until
 
 SMALL = Path(__file__).parents[1] / "fixtures/job-v1.toml"

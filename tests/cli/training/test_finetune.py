@@ -16,10 +16,11 @@ from autopar.cli.config import Data, JobConfig, Model, Train, as_toml, find_conf
 from autopar.cli.data.batches import IGNORED, TextData, token_bytes
 from autopar.cli.data.corpus import token_arrays
 from autopar.cli.data.tokenizer import Subwords
-from autopar.cli.training.build import ClippedStep, WarmUpAndDecay, model_of
+from autopar.cli.training.build import model_of
 from autopar.cli.training.checkpointer import Checkpointer
 from autopar.cli.training.load import trained_model
 from autopar.cli.training.run_folder import RunFolder
+from autopar.cli.training.step import ClippedStep, WarmUpAndDecay
 from tests.cli.helpers import autopar
 from tests.models import tiny
 
@@ -225,10 +226,10 @@ def test_clipping_is_by_the_norm_of_all_gradients(limit, moved):
             self.a, self.b = Parameter(0.0), Parameter(0.0)
 
         def construct(self):
-            return -3 * self.a - 4 * self.b
+            return {"loss": -3 * self.a - 4 * self.b}
 
     slope = Slope()
     step = ClippedStep(slope, nn.SGD(slope.trainable_params(), 1.0))
     step.clip_norm = limit
-    step()
+    assert float(step().get("gradient_norm", 0)) == (5 if limit else 0)
     assert [float(slope.a), float(slope.b)] == pytest.approx(moved)

@@ -1,0 +1,84 @@
+"""The losses of `train.objective`. Each gives a dict of means over the batch, of which "loss" is minimized."""
+
+import copy
+from typing import Self
+
+import numpy as np
+
+from ... import nn, ops
+from ...common.dtype import float32
+from ...common.tensor import Tensor
+from ..data.batches import IGNORED
+
+
+def _cross_entropy(logits: Tensor, labels: Tensor, reduction: str) -> Tensor:
+    """The rows aren't flattened into one, so that the planner can split their length."""
+    classes_second = logits.astype(float32).swapaxes(1, 2)
+    return ops.cross_entropy(classes_second, labels, ignore_index=IGNORED, reduction=reduction)
+
+
+class Objective(nn.Cell):
+    def __init__(self, model: nn.Cell) -> None:
+        super().__init__(auto_prefix=False)
+        self.model = model
+
+    def count(self, labels: np.ndarray) -> int:
+        """The number of terms in the means of a batch with these labels."""
+        raise NotImplementedError
+
+
+class NextTokenLoss(Objective):
+    """Cross-entropy in nats, averaged over the labels that count."""
+
+    def count(self, labels: np.ndarray) -> int:
+        return int((labels != IGNORED).sum())
+
+    def construct(self, ids: Tensor, labels: Tensor, segments: Tensor | None = None) -> dict[str, Tensor]:
+        logits = self.model(ids) if segments is None else self.model(ids, segments=segments)
+        return {"loss": _cross_entropy(logits, labels, "mean")}
+
+
+class PreferenceLoss(Objective):
+    """Direct preference optimization (Rafailov et al., 2023), averaged over the pairs that have labels.
+
+    A batch is `[pairs, 2, length]`: the chosen answer, then the rejected one. An answer's reward is `beta` times the
+    log of its likelihood over that under the reference, which is the model as it is when this Cell is made.
+    """
+
+    def __init__(self, model: nn.Cell, beta: float) -> None:
+        super().__init__(model)
+        self.beta, self.reference = beta, _frozen_copy(model, "reference.")
+
+    def set_train(self, mode: bool = True) -> Self:
+        """The reference never has dropout."""
+        super().set_train(mode)
+        self.reference.set_train(False)
+        return self
+
+    def count(self, labels: np.ndarray) -> int:
+        return int((labels != IGNORED).any((1, 2)).sum())
+
+    def construct(self, ids: Tensor, labels: Tensor) -> dict[str, Tensor]:
+        rows, targets = ids.reshape(-1, ids.shape[-1]), labels.reshape(-1, ids.shape[-1])
+        # Subtracted token by token, since the sums are large and their difference small.
+        before, now = (_cross_entropy(model(rows), targets, "none") for model in (self.reference, self.model))
+        rewards = self.beta * (before - now).sum(-1).reshape(-1, 2)
+        margins = rewards[:, 0] - rewards[:, 1]
+        counts = (labels != IGNORED).any((1, 2)).astype(float32)
+
+        def mean(terms: Tensor) -> Tensor:
+            return (terms * counts).sum() / counts.sum()
+
+        return {
+            "loss": mean(-ops.logsigmoid(margins)),
+            "reward_margin": ops.stop_gradient(mean(margins)),
+            "reward_accuracy": mean((margins > 0).astype(float32)),
+        }
+
+
+def _frozen_copy(model: nn.Cell, prefix: str) -> nn.Cell:
+    """A copy that shares the model's frozen Parameters, and has its own of the others, named with the prefix."""
+    twin = copy.deepcopy(model, {id(shared): shared for shared in model.untrainable_params()})
+    for own in twin.trainable_params():
+        own.name, own.requires_grad = prefix + own.name, False
+    return twin

@@ -54,10 +54,14 @@ class Place(NamedTuple):
 
 
 def adaptable(model: nn.Cell) -> dict[str, Place]:
-    """The linear layers, by their weights' names without ".weight". As is customary, the head is left out."""
+    """The linear layers, by their weights' names without ".weight".
+
+    As is customary, the head is left out, and so are the routers of mixtures of experts.
+    """
     names, places = {parameter: name for name, parameter in model.parameters_and_names()}, {}
     for _, parent in model.cells_and_names():
-        for attribute, cell in () if isinstance(parent, LoraLayer) else parent.name_cells().items():
+        children = {} if isinstance(parent, LoraLayer | nn.MixtureOfExperts) else parent.name_cells()
+        for attribute, cell in children.items():
             layer = cell.layer if isinstance(cell, LoraLayer) else cell
             is_plain = getattr(layer, "activation", None) is None and layer is not getattr(
                 model, "head", None

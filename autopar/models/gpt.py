@@ -76,6 +76,13 @@ class Block(nn.Cell):
         return x + self.dropout(self.project(self.activation(self.expand(self.mlp_norm(x)))))
 
 
+class Blocks(nn.SequentialCell):
+    def construct(self, x: Tensor, positions: Positions) -> Tensor:  # type: ignore[override]
+        for block in self:
+            x = block(x, positions)
+        return x
+
+
 class GPT(Renamable):
     """Token ids `[batch, length]` to logits of each next token, `[batch, length, vocabulary]`.
 
@@ -109,7 +116,7 @@ class GPT(Renamable):
         self.positions = embedding(context, width, dtype)
         self.dropout = nn.Dropout(p=embedding_dropout)
         settings = width, heads, mlp_width or 4 * width, dropout, attention_dropout, epsilon, activation
-        self.blocks = nn.SequentialCell(
+        self.blocks = Blocks(
             [Block(*settings, output_gain(layers), gpt2_layout, dtype) for _ in range(layers)]
         )
         self.norm = nn.LayerNorm((width,), epsilon=epsilon, dtype=dtype)
@@ -118,6 +125,4 @@ class GPT(Renamable):
     def construct(self, ids: Tensor, cache: KVCache | None = None, segments: Tensor | None = None) -> Tensor:
         positions = Positions(ids, self.context, cache, segments)
         x = self.dropout(self.tokens(ids) + self.positions(positions.indices()))
-        for block in self.blocks:
-            x = block(x, positions)
-        return logits(self.norm(x), self.head, self.tokens)
+        return logits(self.norm(self.blocks(x, positions)), self.head, self.tokens)

@@ -145,6 +145,17 @@ def test_the_aliases_of_gpt2_and_a_named_file_count(tmp_path):
     assert_close(from_pretrained(tmp_path)(Tensor(IDS)), oracle.logits_of(oracle.load(tmp_path)))
 
 
+def test_the_text_model_of_a_gemma_that_reads_images_loads_as_the_message_says(tmp_path):
+    sight = {"hidden_size": 4, "intermediate_size": 4, "num_hidden_layers": 1, "num_attention_heads": 1}
+    config = transformers.Gemma3Config(text_config=dict(CONFIGS["gemma3_text"]), vision_config=sight)
+    theirs = transformers.AutoModelForCausalLM.from_config(config)
+    config.save_pretrained(tmp_path)
+    with pytest.raises(ValueError, match=r"save its \.model\.language_model"):
+        from_pretrained(tmp_path)
+    theirs.model.language_model.save_pretrained(tmp_path)
+    assert_close(from_pretrained(tmp_path)(Tensor(IDS)), oracle.logits_of(theirs))
+
+
 def test_yarn_stretches_the_context(root):
     assert from_pretrained(root / "llama").context == 160
 

@@ -33,6 +33,11 @@ def family_of(config: dict[str, Any]) -> Family:
     """Raises ValueError, with the key, for a config that asks for what isn't implemented."""
     kind = config.get("model_type")
     family = BY_MODEL_TYPE.get(str(kind), TimmResNet if "architecture" in config else None)
+    if kind == "gemma3":
+        raise ValueError(
+            "model_type is 'gemma3', which reads images too. To use its text model, load it in transformers, and "
+            "save its .model.language_model and its tokenizer into one folder with save_pretrained(DIR)."
+        )
     if family is None:
         raise ValueError(f"model_type is {kind!r}, and autopar has: {', '.join(BY_MODEL_TYPE)}")
     return family.of(config)

@@ -26,10 +26,19 @@ RANK_COUNTS = {
     "pipeline_uses": (4,),
     "communication": (3,),
     "reshape_matmul": (8,),
+    "ring": (4,),
 }
 
 
-SLOW_IN_PYTORCH = {"parameters", "own_rows", "pipeline_uses", "same_as_one_rank", "script_api", "steering"}
+SLOW_IN_PYTORCH = {
+    "parameters",
+    "own_rows",
+    "pipeline_uses",
+    "ring",
+    "same_as_one_rank",
+    "script_api",
+    "steering",
+}
 # Each rank takes seconds to import PyTorch, so that back end runs a job on one count of ranks.
 RUNS = [
     (job, ranks, backend)

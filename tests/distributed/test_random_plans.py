@@ -6,6 +6,7 @@ from tests.backends import EXHAUSTIVE
 from tests.mpi import run_ranks
 
 SCRIPT = """
+import itertools
 import random
 import sys
 import numpy as np
@@ -17,6 +18,7 @@ from autopar.engine.sharding.spmd_graph import Reshard, SpmdGraph
 from autopar.engine.sharding.reshard import ReshardKind
 from tests.engine.lockstep import blocks
 from tests.engine.spmd.test_partition import FUNCTIONS, graph_of
+from tests.engine.spmd.test_ring_attention import random_case
 from tests.engine.random_plans import random_plan
 from tests.engine.backend.test_random_graphs import RandomGraph
 
@@ -28,8 +30,10 @@ cases = [(graph_of(function, x), [x], []) for function in FUNCTIONS.values()]
 cases += [(case.graph, case.inputs, case.state) for case in map(RandomGraph, range(abs(count)))]
 if count < 0:  # each takes seconds to compile
     cases = chance.sample(cases, -count)
-for graph, inputs, state in cases:
-    plan = random_plan(graph, chance, shapes=[(2, 2), (2, 2), (4,)])
+rings = [(*random_case(seed, [(4,)], [13]), []) for seed in (0, 2)]
+plans = ((random_plan(graph, chance, shapes=[(2, 2), (2, 2), (4,)]), *operands) for graph, *operands in cases)
+for plan, inputs, state in itertools.chain(plans, rings):
+    graph = plan.graph
     kinds |= {event.step.kind for event in SpmdGraph(plan).events if isinstance(event, Reshard)}
     own_state = [backend.from_host(np.array(x, order="C")) for x in blocks(state, plan.state_shardings, rank)]
     own_inputs = [backend.from_host(np.asarray(x)) for x in blocks(inputs, plan.input_shardings, rank)]

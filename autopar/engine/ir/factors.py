@@ -7,7 +7,7 @@ an output that lacks the factor is then partial.
 import math
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass
-from typing import Literal
+from typing import Literal, NamedTuple
 
 from .types import Region, Shape, TensorType
 
@@ -18,6 +18,18 @@ Dimensions = Sequence[Factor | None]
 Combine = Literal["sum", "max", "min", "prod"]
 
 
+class Pair(NamedTuple):
+    """Dimensions that a mesh axis may shard along with `factor`, as a ring does the keys along with the queries.
+
+    The ranks along that axis then communicate inside the primitive's partition rule. If the dimensions are those of
+    another factor, each axis may shard either or both. If not, all axes of `factor` shard them, or none does.
+    """
+
+    factor: Factor
+    dimensions: tuple[int | None, ...]
+    """The dimension in each operand, and then in each result. None has both it and the factor."""
+
+
 @dataclass(frozen=True)
 class FactorRule:
     inputs: Sequence[Dimensions]
@@ -26,6 +38,11 @@ class FactorRule:
     """The reduce op that combines partial results."""
     linear: Sequence[Sequence[int]] = ()
     """Sets of operands in which the primitive is linear: if exactly those are partial sums, so is the result."""
+    pairs: Sequence[Pair] = ()
+
+    def dimensions(self, factor: Factor) -> tuple[int | None, ...]:
+        """The dimension that carries the factor in each operand, and then in each result."""
+        return tuple(side.index(factor) if factor in side else None for side in (*self.inputs, *self.outputs))
 
     def sizes(self, inputs: Sequence[TensorType], outputs: Sequence[TensorType]) -> dict[Factor, int]:
         """The size of each factor, in order of first appearance.
@@ -47,6 +64,43 @@ class LocalShard:
 
     inputs: tuple[Region, ...]
     outputs: tuple[Region, ...]
+    peers: "Peers | None" = None
+    """Given if the strategy shards a Pair."""
+
+
+class Peers(NamedTuple):
+    """The ranks along the mesh axes that shard a Pair."""
+
+    group: tuple[int, ...]
+    rank: int
+    shards: tuple[LocalShard, ...]
+    """Each one's share of the node, in the group's order."""
+
+    @property
+    def position(self) -> int:
+        return self.group.index(self.rank)
+
+
+class Transfer(NamedTuple):
+    """Equal collectives among Peers."""
+
+    kind: Literal["collective-permute", "all-to-all"]
+    nbytes: int
+    """What a rank sends to others in each."""
+    calls: int = 1
+    overlaps: bool = False
+    """Whether the node computes meanwhile."""
+
+
+class Exchange(NamedTuple):
+    """What a partition rule that communicates costs the busiest rank, besides its share of the node's kernel."""
+
+    transfers: tuple[Transfer, ...]
+    scratch_bytes: int = 0
+    copied_bytes: int = 0
+    """The memory traffic of packing messages and merging results."""
+    kernels: int = 0
+    """The number of further kernel launches."""
 
 
 def axis_factors(ndim: int, replicated: Collection[int] = ()) -> list[Factor | None]:

@@ -11,7 +11,7 @@ from typing import Any, ClassVar, Protocol
 import numpy as np
 
 from .builder import bind
-from .factors import FactorRule, LocalShard
+from .factors import Exchange, FactorRule, LocalShard
 from .graph import Graph, Value
 from .types import FLOAT32, TensorType
 
@@ -70,6 +70,9 @@ class Primitive:
 
     factors: ClassVar[Callable[..., FactorRule]]
     """`(*operand types)`: the factor rule, from which the planner derives every sharding strategy."""
+
+    exchange: ClassVar[Callable[..., Exchange] | None] = None
+    """`(ranks, *types of the largest shards)`: the partition rule's cost among Peers, if the factors have a Pair."""
 
     def __call__(self, *operands: Value) -> Value:
         (result,) = bind(self, operands)

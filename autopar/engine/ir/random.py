@@ -37,6 +37,11 @@ def offsets(count: int) -> Value:
     return iota(count, UINT64) * _steps(1)
 
 
+def advanced(counter: Value, count: int) -> Value:
+    """The counter of the element `count` places further along the row."""
+    return counter + _steps(count)
+
+
 def counters(key: Value, shape: Shape, region: Region | None = None) -> Value:
     """The generator's state at each element, whose hash is the element's `bits`."""
     state = splitmix64(key)

@@ -218,12 +218,11 @@ def _saved_slices(call: OpCall, ops: dict[str, _Op]) -> tuple[OpCall, Sequence[S
     if not (saved := _entry(call.name, ops)):
         return None
     shapes = tuple(value.shape for value in call.operands)
-    if any(
-        isinstance(node.primitive, Attention) for node in call.nodes
-    ):  # The rest follows from the queries.
-        call, shapes = replace(call, operands=dict([next(iter(call.operands.items()))])), shapes[:1]
-    elif shapes == saved.shapes:
+    if shapes == saved.shapes:
         return call, saved.slices
+    if any(isinstance(node.primitive, Attention) for node in call.nodes):
+        # It was written by hand then, with other operands. The rest follows from the queries.
+        call, shapes = replace(call, operands=dict([next(iter(call.operands.items()))])), shapes[:1]
     elif not len({*shapes}) == len(shapes) == len(saved.shapes):  # or else they may just be in another order
         return None
     if not {*shapes} <= {*saved.shapes}:

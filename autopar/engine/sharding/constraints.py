@@ -102,13 +102,18 @@ class Constraints:
     def _narrowed(
         self, node: Node, space: StrategySpace, constrained: dict[int, _ConstrainedValue]
     ) -> StrategySpace:
-        factors = []
-        for factor in space.factors:
-            cuts = [
+        def cuts_along(dimensions: Sequence[int | None]) -> list[_Cut]:
+            return [
                 cut
                 for index, operand in constrained.items()
-                if (axis := factor.dimensions[index]) is not None and (cut := operand.cuts[axis])
+                if (axis := dimensions[index]) is not None and (cut := operand.cuts[axis])
             ]
+
+        factors = []
+        for factor in space.factors:
+            if factor.paired and (cuts := cuts_along(factor.paired)):
+                factor = factor._replace(paired_slices=max(cuts).slices)
+            cuts = cuts_along(factor.dimensions)
             if len({cut.slices for cut in cuts}) > 1 or len({cut.sub_axes for cut in cuts} - {()}) > 1:
                 raise _error(
                     node, constrained, "the operands must be sharded alike in the dimensions that they share"

@@ -15,6 +15,7 @@ from ..passes.loop_phases import reshard_attribution
 from .plan import ShardingPlan
 from .reshard import ReshardStep, reshard_steps
 from .sharding import Sharding
+from .strategies import Strategy
 
 
 class ShardedValue(NamedTuple):
@@ -30,6 +31,10 @@ class Compute(NamedTuple):
     node: Node
     operands: tuple[ShardedValue, ...]
     results: tuple[ShardedValue, ...]
+
+    @property
+    def strategy(self) -> Strategy:
+        return Strategy(*(tuple(each.sharding for each in side) for side in (self.operands, self.results)))
 
 
 class Reshard(NamedTuple):

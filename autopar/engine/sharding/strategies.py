@@ -47,6 +47,10 @@ class OpFactor(NamedTuple):
     """The number of shards that a constraint requires."""
     sub_axes: tuple[SubAxis, ...] = ()
     """The mesh axes that make those shards, if the constraint names them."""
+    paired: tuple[int | None, ...] = ()
+    """The dimensions of its Pair, if it has one."""
+    paired_slices: int | None = None
+    """The number of shards that a constraint requires of those."""
 
 
 class PassPartial(NamedTuple):
@@ -58,6 +62,16 @@ class PassPartial(NamedTuple):
 AxisUse = OpFactor | PassPartial | None
 AxisAssignment = tuple[AxisUse, ...]
 """What each mesh axis does: it shards a factor, passes partial sums on, or replicates (None)."""
+
+
+class _Split(NamedTuple):
+    """One way to shard a factor."""
+
+    factor: OpFactor
+    axes: tuple[int, ...]
+    block_size: int
+    paired: tuple[int, ...]
+    """The axes that shard its Pair's dimensions too."""
 
 
 class StrategySpace(NamedTuple):
@@ -95,7 +109,7 @@ class StrategySpace(NamedTuple):
             if axis is not None
         ):
             return self
-        factors = tuple((each.size > 1, each.dimensions, each.slices, each.sub_axes) for each in self.factors)
+        factors = tuple(each._replace(size=each.size > 1) for each in self.factors)
         return tuple(map(len, self.shapes)), self.operands, factors, *self[3:]
 
     def assignments(self, mesh: Mesh) -> Iterator[AxisAssignment]:
@@ -105,7 +119,10 @@ class StrategySpace(NamedTuple):
             )
 
     def strategies(self, assignment: AxisAssignment, mesh: Mesh) -> Iterator[Strategy]:
-        """The assignment's strategies: one for each choice of block sizes and axis orders. None mixes reduce ops."""
+        """The assignment's strategies: one for each choice of block sizes, axis orders and Pairs.
+
+        None mixes reduce ops.
+        """
         split: dict[OpFactor, tuple[int, ...]] = {}
         passing = []
         for axis, axis_use in enumerate(assignment):
@@ -116,7 +133,12 @@ class StrategySpace(NamedTuple):
         if passing and self.combine != "sum":
             return
         ways = [
-            itertools.product(self._orders(factor, axes, mesh), factor.block_sizes)
+            [
+                _Split(factor, order, block_size, paired)
+                for order in self._orders(factor, axes, mesh)
+                for block_size in factor.block_sizes
+                for paired in (self._paired_axes(factor, order, mesh) if factor.paired else [()])
+            ]
             for factor, axes in split.items()
         ]
         for way in itertools.product(*ways):
@@ -124,14 +146,28 @@ class StrategySpace(NamedTuple):
             for index, shape in enumerate(self.shapes):
                 is_result = index >= self.operands
                 partial = [axis for axis, indices in passing if is_result or index in indices]
-                dims = []
-                for factor, (axes, steps) in zip(split, way, strict=True):
+                dims: dict[int, tuple[tuple[int, ...], int]] = {}
+                for factor, axes, steps, _ in way:
                     if (dimension := factor.dimensions[index]) is not None:
-                        dims.append((dimension, axes, steps * shape[dimension] // factor.size))
+                        dims[dimension] = axes, steps * shape[dimension] // factor.size
                     elif is_result:
                         partial += axes
-                shardings.append(_sharding(mesh, shape, tuple(dims), tuple(partial), self.combine))
+                for factor, _, _, paired in way:
+                    if paired and (dimension := factor.paired[index]) is not None:
+                        others, block_size = dims.get(dimension, ((), 1))
+                        dims[dimension] = tuple(sorted(others + paired)) if others else paired, block_size
+                        partial = [axis for axis in partial if axis not in paired]
+                shardings.append(_sharding(mesh, shape, tuple(dims.items()), tuple(partial), self.combine))
             yield Strategy(tuple(shardings[: self.operands]), tuple(shardings[self.operands :]))
+
+    def _paired_axes(self, factor: OpFactor, axes: tuple[int, ...], mesh: Mesh) -> list[tuple[int, ...]]:
+        """The choices among the factor's `axes` of those that shard its Pair's dimensions too."""
+        others = [other for other in self.factors if other.dimensions == factor.paired]
+        if not others:
+            found = [(), axes]
+            return [each for each in found if mesh.extent(each) == factor.paired_slices] or found
+        counts = range(len(axes) + 1 if others[0].slices is None else 1)
+        return [each for count in counts for each in itertools.combinations(axes, count)]
 
     def _orders(self, factor: OpFactor, axes: tuple[int, ...], mesh: Mesh) -> Iterable[tuple[int, ...]]:
         """The orders in which `axes` may shard the factor."""
@@ -176,12 +212,12 @@ def constrained_assignments(
 def _sharding(
     mesh: Mesh,
     shape: Shape,
-    dims: tuple[tuple[int, tuple[int, ...], int], ...],
+    dims: tuple[tuple[int, tuple[tuple[int, ...], int]], ...],
     partial: tuple[int, ...],
     combine: Combine,
 ) -> Sharding:
     sharding = Sharding.replicated(mesh, len(shape))
-    for dimension, axes, block_size in dims:
+    for dimension, (axes, block_size) in dims:
         for axis in axes:
             sharding = sharding.split(shape, dimension, axis, block_size)
     for axis in partial:
@@ -288,9 +324,9 @@ def _strides(node: Node, factor: OpFactor) -> list[tuple[Dimension, int]]:
 
 def _space(node: Node) -> StrategySpace:
     rule = node.primitive.factors(*node.input_types)
-    sides = [list(side) for side in (*rule.inputs, *rule.outputs)]
+    pairs = dict(rule.pairs)
     factors = [
-        OpFactor(size, tuple(side.index(factor) if factor in side else None for side in sides))
+        OpFactor(size, rule.dimensions(factor), paired=pairs.get(factor, ()))
         for factor, size in rule.sizes(node.input_types, [value.type for value in node.outputs]).items()
         if size
     ]

@@ -10,7 +10,7 @@ import numpy as np
 
 from ..ir.attribution import attributed_to
 from ..ir.builder import Builder, bind
-from ..ir.factors import LocalShard
+from ..ir.factors import LocalShard, Peers
 from ..ir.graph import Graph, Value
 from ..ir.primitive import Primitive
 from ..ir.primitives.collective import AllGather, AllReduce, AllToAll, Collective, ReduceScatter
@@ -22,6 +22,7 @@ from ..ir.primitives.reduction import Reduce
 from ..ir.primitives.shape import concat, pad, reshape, slice_axis, transpose, zeros_like
 from ..ir.primitives.windows import Convolution
 from ..ir.types import FLOAT32, Shape, overlap, region_shape, with_headroom
+from ..sharding.pairs import paired_axes
 from ..sharding.plan import ShardingPlan
 from ..sharding.reshard import ReshardKind, ReshardStep
 from ..sharding.sharding import Sharding
@@ -114,11 +115,21 @@ class Partitioner:
         is_replicated = all(each.sharding.is_replicated for side in sides for each in side)
         if is_replicated and not isinstance(primitive, ShardingConstraint):
             return bind(primitive, operands)
-        regions = (
-            tuple(each.sharding.region(each.value.shape, self._rank) for each in side) for side in sides
-        )
-        results = primitive.partition_rule(LocalShard(*regions), *operands)
+        shard = _local_shard(event, self._rank)
+        if axes := paired_axes(event.node, event.strategy):
+            group, first = event.operands[0].sharding.mesh.group(self._rank, *axes), self._first_rank
+            shards = tuple(_local_shard(event, rank) for rank in group)
+            shard = replace(shard, peers=Peers(tuple(first + x for x in group), first + self._rank, shards))
+        results = primitive.partition_rule(shard, *operands)
         return list(map(cast, results, map(_local_dtype, event.results)))
+
+
+def _local_shard(event: Compute, rank: int) -> LocalShard:
+    inputs, outputs = (
+        tuple(each.sharding.region(each.value.shape, rank) for each in side)
+        for side in (event.operands, event.results)
+    )
+    return LocalShard(inputs, outputs)
 
 
 def _local_dtype(each: ShardedValue) -> np.dtype:

@@ -81,7 +81,7 @@ class CpuKernelModel:
         flops, additions = cost.arithmetic
         arithmetic = (flops * self._flop + additions * self._addition) * work_share
         if isinstance(cost.primitive, FusedAttention):
-            arithmetic *= cost.primitive.visible_share(cost.types, strategy.inputs[0].slices)
+            arithmetic *= cost.primitive.visible_share(cost.types, [each.slices for each in strategy.inputs])
 
         if (numpy := self._numpy) and runs_in_numpy(cost.primitive):
             elements = sum(whole.size * share for whole, share in zip(cost.types, shares, strict=True))

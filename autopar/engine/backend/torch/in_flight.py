@@ -11,7 +11,7 @@ import torch
 
 from ...distributed.world import join
 from ...ir.graph import Node
-from ...ir.primitives.collective import AllGather, AllReduce, ReduceScatter, Start, Wait
+from ...ir.primitives.collective import AllGather, AllReduce, CollectivePermute, ReduceScatter, Start, Wait
 from .device import TorchDevice
 from .dtypes import torch_dtype
 from .process_groups import process_group
@@ -37,7 +37,12 @@ def starting(node: Node, device: TorchDevice) -> Callable[..., Sequence[Any]]:
             total = x.contiguous() if primitive.is_donated else x.clone(memory_format=torch.contiguous_format)
             return [InFlight(group.allreduce([total]) if type.size else None, total, total)]
         sent, received = x.contiguous(), torch.empty(type.shape, dtype=dtype, device=device.torch)
-        if not type.size:  # on every rank of the group, since the parts are equal
+        if isinstance(collective, CollectivePermute):
+            sizes = (
+                [rows * dtype.itemsize for rows in each] for each in (collective.receive, collective.send)
+            )
+            work = group.alltoall_base(as_bytes(received), as_bytes(sent), *sizes)
+        elif not type.size:  # on every rank of the group, since the parts are equal
             work = None
         elif isinstance(collective, ReduceScatter):
             work = group._reduce_scatter_base(received, sent)

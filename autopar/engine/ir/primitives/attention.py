@@ -9,12 +9,14 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from ..builder import bind
-from ..factors import Dimensions, FactorRule, LocalShard, broadcast_factors
+from ..factors import Dimensions, Exchange, FactorRule, LocalShard, Pair, broadcast_factors
 from ..graph import Value
 from ..primitive import Backward, Cotangents
 from ..types import Shape, ShapeError, TensorType, accumulator, broadcast_shapes, is_float
 from .attention_body import AttentionBody, Band, Role
 from .fused_scores import FusedAttention
+from .ring_attention import RingAttention
+from .ring_schedule import ring_exchange
 from .shape import or_zeros
 
 
@@ -85,21 +87,32 @@ class Attention(FusedAttention):
         return list(map(found.get, range(len(backward.inputs))))
 
     def factors(self, q: TensorType, k: TensorType, v: TensorType, *terms: TensorType) -> FactorRule:
-        """Every axis of the scores but the keys' may be split."""
+        """Every axis of the scores may be split, but the keys' only along with the queries', as a ring.
+
+        A bias rules that out, since its gradient normalizes whole rows of the scores again.
+        """
         scores = score_shape(q, k)
         of_queries: Dimensions = [*range(q.ndim - 1), None]
         of_keys = [[*broadcast_factors(x.shape[:-2], scores[:-2]), None, None] for x in (k, v)]
         of_terms = [[*broadcast_factors(x.shape, scores)[:-1], None][: x.ndim] for x in terms]
-        return FactorRule([of_queries, *of_keys, *of_terms], [of_queries] * 2)
+        length = q.ndim - 2
+        ring = Pair(length, (None, length, length, *[None] * (len(terms) + 2)))
+        has_ring = q.shape[-2] == k.shape[-2] and "bias" not in self.roles
+        return FactorRule([of_queries, *of_keys, *of_terms], [of_queries] * 2, pairs=[ring] * has_ring)
 
     def partition_rule(self, shard: LocalShard, *operands: Value) -> Sequence[Value]:
+        if shard.peers:
+            return RingAttention(self, shard.peers, operands).forward()
         return bind(self.on_shard(shard), operands)
+
+    def exchange(self, ranks: int, *operands: TensorType) -> Exchange:
+        return ring_exchange(self.band, ranks, operands, self.infer(*operands[:3]), 0)
 
     def on_shard(self, shard: LocalShard) -> "Attention":
         return replace(self, band=self.band.shifted(shard.inputs[0][-2].start))
 
-    def visible_share(self, operands: Sequence[TensorType], slices: Shape) -> float:
-        return self.band.busiest_share(*score_shape(*operands[:2])[-2:], slices[-2])
+    def visible_share(self, operands: Sequence[TensorType], slices: Sequence[Shape]) -> float:
+        return self.band.busiest_share(*score_shape(*operands[:2])[-2:], slices[0][-2], slices[1][-2] > 1)
 
 
 @dataclass(frozen=True)
@@ -127,12 +140,23 @@ class AttentionGrad(FusedAttention):
     def factors(self, *operands: TensorType) -> FactorRule:
         forward = self.attention.factors(*operands[: self.forward_operands])
         of_queries = [forward.outputs[0]] * (len(operands) - self.forward_operands)
-        return FactorRule([*forward.inputs, *of_queries], [forward.inputs[index] for index in self.wanted])
+        pairs = [
+            Pair(factor, (*keys[:3], *[None] * (len(operands) - 3), *(keys[index] for index in self.wanted)))
+            for factor, keys in forward.pairs
+        ]
+        outputs = [forward.inputs[index] for index in self.wanted]
+        return FactorRule([*forward.inputs, *of_queries], outputs, pairs=pairs)
 
     def partition_rule(self, shard: LocalShard, *operands: Value) -> Sequence[Value]:
+        if shard.peers:
+            return RingAttention(self.attention, shard.peers, operands).backward(self)
         return bind(replace(self, attention=self.attention.on_shard(shard)), operands)
 
-    def visible_share(self, operands: Sequence[TensorType], slices: Shape) -> float:
+    def exchange(self, ranks: int, *operands: TensorType) -> Exchange:
+        travelling = sum(index > 0 for index in self.wanted)
+        return ring_exchange(self.attention.band, ranks, operands, self.infer(*operands), travelling)
+
+    def visible_share(self, operands: Sequence[TensorType], slices: Sequence[Shape]) -> float:
         return self.attention.visible_share(operands, slices)
 
 

@@ -11,7 +11,7 @@ import numpy as np
 from .. import random
 from ..builder import bind
 from ..graph import Value
-from ..types import INT32, accumulator, with_headroom
+from ..types import INT32, accumulator, overlap, with_headroom
 from .composite import MaskedSoftmax
 from .contraction import Contract
 from .creation import iota
@@ -43,17 +43,39 @@ class Band(NamedTuple):
             None if high is None or high >= keys - 1 else high,
         )
 
+    @property
+    def is_one_sided(self) -> bool:
+        """Whether it has one limit only, as a causal mask has, so that some queries see far more than others."""
+        return (self.low is None) != (self.high is None)
+
+    def bounds(self, queries: range, keys: range) -> tuple[range, range]:
+        """Those of the queries that see one of the keys, and those of the keys that one of the queries sees."""
+        low = keys.start - queries.stop if self.low is None else self.low
+        high = keys.stop - queries.start if self.high is None else self.high
+        return (
+            overlap(queries, range(keys.start - high, keys.stop - low)),
+            overlap(keys, range(queries.start + low, queries.stop + high)),
+        )
+
     @functools.lru_cache(maxsize=1024)  # noqa: B019 (a Band is two numbers)
-    def busiest_share(self, queries: int, keys: int, slices: int) -> float:
-        """The visible share of the scores of whichever of `slices` equal runs of queries sees the most."""
+    def busiest_share(self, queries: int, keys: int, slices: int, in_ring: bool = False) -> float:
+        """The visible share of the scores of whichever of `slices` equal runs of queries sees the most.
+
+        In a ring, a one-sided band's queries are in zigzag order.
+        """
         if self == Band() or not queries * keys:
             return 1.0
-        low, high = self.within(queries, keys)
-        positions = np.arange(queries)
+        low, high = band = self.within(queries, keys)
+        positions, slices = np.arange(queries), min(slices, queries)
         first = 0 if low is None else np.clip(positions + low, 0, keys)
         stop = np.clip(positions + (keys if high is None else high + 1), 0, keys)
-        runs = np.array_split(np.maximum(stop - first, 0), min(slices, queries))
-        return max(float(run.mean()) for run in runs) / keys
+        seen = np.concatenate([[0], np.cumsum(np.maximum(stop - first, 0))])
+        each, extra = divmod(queries, slices)
+        edges = np.arange(slices + 1) * each + np.minimum(np.arange(slices + 1), extra)
+        middles = edges[:-1] + np.diff(edges) // 2
+        early, late = seen[middles] - seen[edges[:-1]], seen[edges[1:]] - seen[middles]
+        totals = early + (late[::-1] if in_ring and band.is_one_sided else late)
+        return float(totals.max()) / (int(edges[1]) * keys)
 
 
 CAUSAL = Band(high=0)

@@ -1,4 +1,4 @@
-"""The collective primitives: all-reduce, all-gather, reduce-scatter, all-to-all, broadcast, and starts and waits.
+"""The collective primitives: all-reduce, all-gather, reduce-scatter, all-to-all, permute, broadcast, starts and waits.
 
 Each acts on this rank's own C-contiguous value, and splits or concatenates only along the leading axis, so that every
 message is one contiguous range of bytes. Any size may be 0.
@@ -97,6 +97,22 @@ class AllToAll(Collective):
 
 
 @dataclass(frozen=True)
+class CollectivePermute(AllToAll):
+    """An all-to-all in which each rank sends to one rank, and receives from one."""
+
+    @staticmethod
+    def between(
+        group: tuple[int, ...], rank: int, target: int, source: int, sent: int, received: int
+    ) -> "CollectivePermute":
+        """The one that sends and receives so many rows. `target` and `source` are positions in the group."""
+        send, receive = (
+            tuple(rows * (position == peer) for position in range(len(group)))
+            for peer, rows in ((target, sent), (source, received))
+        )
+        return CollectivePermute(group, rank, send, receive)
+
+
+@dataclass(frozen=True)
 class BroadcastFrom(Collective):
     """Every rank gets the operand of the rank `root`, which is one of `group`."""
 
@@ -112,7 +128,7 @@ class BroadcastFrom(Collective):
 
 @dataclass(frozen=True)
 class Start(Collective):
-    """Starts a collective that sums, gathers or exchanges flat parts of equal size. Only a Wait may read the result."""
+    """Starts a permute, or a collective of flat parts of equal size. Only a Wait may read the result."""
 
     collective: Collective
     is_donated: bool = field(default=False, repr=False)

@@ -26,8 +26,8 @@ FEWEST_QUERIES, FEWEST_KEYS = 16, 64
 class FusedAttention(Composite):
     """A pass over attention's scores that a back end runs as one kernel, without storing them."""
 
-    def visible_share(self, operands: Sequence[TensorType], slices: Shape) -> float:
-        """The share of its scores that the busiest rank can't skip, if the first operand is split into `slices`."""
+    def visible_share(self, operands: Sequence[TensorType], slices: Sequence[Shape]) -> float:
+        """The share of its scores that the busiest rank can't skip, if each operand is split into its `slices`."""
         return 1.0
 
 

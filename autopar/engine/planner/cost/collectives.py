@@ -10,6 +10,7 @@ import math
 
 import numpy as np
 
+from ...ir.factors import Transfer
 from ...ir.types import TensorType
 from ...sharding.cluster import Cluster
 from ...sharding.reshard import ReshardKind, ReshardStep
@@ -29,6 +30,17 @@ def step_seconds(step: ReshardStep, whole: TensorType, cluster: Cluster) -> floa
     return latency + byte * step.kind.bytes_sent(step.ranks, before, after) + 2 * copied / memory_rate
 
 
+def transfer_seconds(transfer: Transfer, mesh: Mesh, axes: tuple[int, ...], cluster: Cluster) -> float:
+    """The time of all calls of a node's own collective."""
+    if transfer.kind == "all-to-all":
+        latency, byte = _link(mesh, axes, True, cluster)
+    else:  # All ranks of a permute wait for its slowest link.
+        spans_hosts = _hosts_spanned(mesh, axes, cluster.devices_per_host) > 1
+        link = (spans_hosts and cluster.network) or cluster.link
+        latency, byte = 1e-6 * link.latency_microseconds, 1e-9 / link.gb_per_second
+    return transfer.calls * (latency + byte * transfer.nbytes)
+
+
 @functools.lru_cache(maxsize=1 << 10)
 def _link(mesh: Mesh, axes: tuple[int, ...], is_all_to_all: bool, cluster: Cluster) -> tuple[float, float]:
     """A collective's latency, and its seconds per byte sent.
@@ -42,6 +54,7 @@ def _link(mesh: Mesh, axes: tuple[int, ...], is_all_to_all: bool, cluster: Clust
     return latency, (crossing / far.gb_per_second + (1 - crossing) / near.gb_per_second) / 1e9
 
 
+@functools.lru_cache(maxsize=1 << 10)
 def _hosts_spanned(mesh: Mesh, axes: tuple[int, ...], devices_per_host: int | None) -> int:
     """The number of hosts that the most scattered group spans. Neighbouring ranks share a host."""
     hosts = np.arange(mesh.size).reshape(mesh.shape) // (devices_per_host or mesh.size)

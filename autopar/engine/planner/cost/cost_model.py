@@ -13,6 +13,7 @@ from ...sharding.sharding import Mesh
 from ...sharding.spmd_graph import Compute, Reshard
 from ...sharding.strategies import Strategy, replicated_strategy
 from .collectives import step_seconds
+from .exchanges import exchange_seconds
 from .kernel_model import kernel_model
 from .micro_batches import TRAFFIC, traffic_seconds
 from .overlap import NO_WINDOW, Window, Windows
@@ -36,14 +37,15 @@ class CostModel:
                 self._control_flow[key] = self._body_seconds(node)
             if (found := self._control_flow[key]) is None:
                 found = self.kernels.seconds(node, strategy)
+                if node.primitive.exchange:
+                    found += exchange_seconds(node, strategy, found, self.cluster).total
             self._known[key, strategy] = found
         return node.tags.trip_count * found
 
     def event_seconds(self, event: Compute | Reshard) -> float:
         if isinstance(event, Reshard):
             return self.reshard_seconds(event)
-        inputs, outputs = (tuple(each.sharding for each in side) for side in (event.operands, event.results))
-        return self.seconds(event.node, Strategy(inputs, outputs))
+        return self.seconds(event.node, event.strategy)
 
     def reshard_seconds(self, reshard: Reshard) -> float:
         """The time for which the reshard holds up the compute."""

@@ -18,6 +18,7 @@ from ...ir.graph import Node, Value
 from ...ir.primitives.creation import Constant
 from ...ir.types import BOOL, TensorType
 from ...ir.uses import Pass, passes
+from ...sharding.pairs import exchange_of
 from ...sharding.plan import ShardingPlan
 from ...sharding.reshard import ReshardKind, ReshardStep
 from ...sharding.sharding import Sharding
@@ -246,7 +247,8 @@ class _Liveness:
                 buffer.is_stored, buffer.sources = False, sources
                 buffer.is_tile = time < self.clock or isinstance(node.primitive, MATMULS)
                 buffer.ready = time if buffer.is_tile else ready
-        if nbytes := self._model.scratch_bytes(node, strategy):
+        exchange = exchange_of(node, strategy)
+        if nbytes := self._model.scratch_bytes(node, strategy) + (exchange.scratch_bytes if exchange else 0):
             scratch = Value(TensorType((nbytes,), BOOL))
             self._add_scratch(scratch, Sharding.replicated(strategy.inputs[0].mesh, 1), attribution, time)
 

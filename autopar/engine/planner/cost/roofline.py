@@ -54,7 +54,7 @@ class GpuKernelModel:
         cost, kernel_nodes = self._costs[node]
         shares, work_share = cost.local_shares(strategy)
         if isinstance(cost.primitive, FusedAttention):
-            work_share *= cost.primitive.visible_share(cost.types, strategy.inputs[0].slices)
+            work_share *= cost.primitive.visible_share(cost.types, [each.slices for each in strategy.inputs])
         arithmetic = cost.arithmetic.vector_flops * self._vector_flop * work_share
         memory = self._byte * sum(map(operator.mul, cost.traffic, shares))
         if cost.is_matmul:

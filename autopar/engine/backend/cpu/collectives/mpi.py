@@ -3,12 +3,13 @@
 import functools
 import math
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from ....distributed.transfers import (
     MAX_MESSAGE_BYTES,
+    Message,
     as_bytes,
     finish,
     in_chunks,
@@ -23,6 +24,7 @@ from ....ir.primitives.collective import (
     AllToAll,
     BroadcastFrom,
     Collective,
+    CollectivePermute,
     ReduceScatter,
     Start,
     Wait,
@@ -109,17 +111,34 @@ def _in_half_precision(primitive: AllReduce | ReduceScatter, sent: np.ndarray, r
 
 def _starting(collective: Collective, sent: np.ndarray, received: np.ndarray) -> Bound:
     """Start a collective, under the address of its result. One that can't overlap just blocks."""
-    size = max(sent.nbytes, received.nbytes)
+    is_permute = isinstance(collective, CollectivePermute)
+    size = received.nbytes if is_permute else max(sent.nbytes, received.nbytes)
     if shared_memory_of(collective.group) or not 0 < size <= MAX_MESSAGE_BYTES:
         return bind_collective(collective, [sent], [received])
     group, key = join().group(collective.group), address(received)
-    if isinstance(collective, AllReduce | ReduceScatter):
+    start: Callable[[], Any]
+    if isinstance(collective, CollectivePermute):
+        begin = _start_pairs(collective, _parts(sent, collective.send), _parts(received, collective.receive))
+        start = lambda: _Requests([each for message in begin() for each in message.requests])  # noqa: E731
+    elif isinstance(collective, AllReduce | ReduceScatter):
         call = group.Iallreduce if isinstance(collective, AllReduce) else group.Ireduce_scatter_block
         start = functools.partial(call, sent, received, _operation(collective.combine, sent.dtype))
     else:
         call = group.Iallgather if isinstance(collective, AllGather) else group.Ialltoall
         start = functools.partial(call, as_bytes(sent), as_bytes(received))
     return lambda: progress_thread().add_bucket(key, start(), collective.group, size)
+
+
+class _Requests(NamedTuple):
+    """Several MPI requests as one."""
+
+    requests: list[Any]
+
+    def Test(self) -> bool:
+        return join().mpi.Request.Testall(self.requests)
+
+    def Wait(self) -> None:
+        join().mpi.Request.Waitall(self.requests)
 
 
 def _through_shared_memory(
@@ -180,17 +199,27 @@ def _in_pairs(
     primitive: Collective, sent: Sequence[np.ndarray], received: Sequence[np.ndarray]
 ) -> list[Bound]:
     """Pairwise exchange: send a part to each rank, and receive one from each."""
+    start = _start_pairs(primitive, sent, received)
+    return [lambda: finish(start())]
+
+
+def _start_pairs(
+    primitive: Collective, sent: Sequence[np.ndarray], received: Sequence[np.ndarray]
+) -> Callable[[], list[Message]]:
     me = primitive.position
     others = [(me + step) % len(sent) for step in range(1, len(sent))]
     starts = [
         functools.partial(start, parts[other], primitive.group[other])
         for start, parts in ((start_receiving, received), (start_sending, sent))
         for other in others
+        if parts[other].size
     ]
-    return [
-        functools.partial(np.copyto, received[me], sent[me]),
-        lambda: finish([start() for start in starts]),
-    ]
+
+    def start() -> list[Message]:
+        np.copyto(received[me], sent[me])
+        return [each() for each in starts]
+
+    return start
 
 
 def _parts(array: np.ndarray, rows: Sequence[int]) -> list[np.ndarray]:

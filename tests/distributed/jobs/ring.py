@@ -1,0 +1,91 @@
+"""Ring attention on four ranks gives the one-rank numbers."""
+
+import sys
+from pathlib import Path
+from unittest import mock
+
+import numpy as np
+from harness import RANK, alone, close, run_checks, set_mode
+
+import autopar
+from autopar import Tensor, context, nn, ops
+from autopar.engine.backend.base import backend_for
+from autopar.engine.backend.cpu.collectives import mpi
+from autopar.engine.backend.cpu.collectives.progress_thread import progress_thread
+from autopar.engine.ir.builder import evaluate
+from autopar.engine.ir.primitives.attention import Attention, AttentionGrad
+from autopar.engine.sharding.pairs import paired_axes
+from autopar.models import Llama
+from tests.backends import EXHAUSTIVE
+from tests.engine.lockstep import blocks
+from tests.engine.spmd.test_ring_attention import random_case
+
+FOLDER = Path(sys.argv[1])
+CLUSTER = FOLDER / f"slow-{RANK}.toml"
+CLUSTER.write_text("version = 2\n[device]\ngflops = 0.1\n[link]\nlatency_microseconds = 0\n")
+"""Arithmetic is all that counts here, so the search wants causal attention balanced."""
+
+
+def run_case(seed, lengths):
+    backend = backend_for(context._options().runs_on)
+    plan, arrays = random_case(seed, [(4,), (2, 2)], lengths)
+    inputs = [backend.from_host(x.copy()) for x in blocks(arrays, plan.input_shardings, RANK)]
+    outputs = backend.load(backend.lower(plan, RANK)).run(inputs, [])
+    for found, wanted in zip(
+        outputs, blocks(evaluate(plan.graph, arrays), plan.output_shardings, RANK), strict=True
+    ):
+        np.testing.assert_allclose(backend.to_host(found, wanted.dtype), wanted, 1e-9, 1e-9, strict=True)
+
+
+def check_empty_shards_and_blocks_for_the_flash_kernel():
+    for seed in range(24 if EXHAUSTIVE else 1):
+        run_case(seed, [530] if seed % 3 == 1 else [3])
+
+
+def check_messages_in_flight_as_between_hosts():
+    with (
+        mock.patch.object(mpi, "shared_memory_of", lambda group: None),
+        mock.patch.object(progress_thread(), "overlaps", True),
+    ):
+        for seed in range(8 if EXHAUSTIVE else 1):
+            run_case(seed + 1, [3 if seed % 2 else 13])
+
+
+class Loss(nn.Cell):
+    def __init__(self, model):
+        super().__init__()
+        self.model = model
+
+    def construct(self, ids, labels):
+        return ops.cross_entropy(self.model(ids).swapaxes(1, 2), labels)
+
+
+def train(batch=1, length=130, recompute=False, dtype=autopar.float32, **sizes):
+    sizes = {"layers": 1, "width": 8, "heads": 1, "mlp_width": 8} | sizes
+    model = Llama(vocabulary=11, context=length, dtype=dtype, **sizes)
+    if recompute:
+        model.blocks[0].recompute()
+    step = nn.TrainOneStepCell(Loss(model), nn.SGD(model.trainable_params(), 0.5)).set_train()
+    ids, labels = map(Tensor, np.random.default_rng(0).integers(11, size=(2, batch, length)))
+    return step, np.array([float(step(ids, labels)) for _ in range(3)])
+
+
+def trains_in_a_ring(ranks, settings=None, tolerance=2e-5, **sizes):
+    _, expected = alone(lambda: train(**sizes))
+    set_mode(full_batch=True, cluster=str(CLUSTER), **settings or {})
+    step, losses = train(**sizes)
+    close(losses, expected, tolerance)
+    plan = step._compiled().latest.stage_plan
+    rings = [
+        plan.mesh.extent(paired_axes(node, strategy))
+        for node, strategy in zip(plan.graph.nodes, plan.strategies, strict=True)
+        if isinstance(node.primitive, Attention | AttentionGrad)
+    ]
+    assert set(rings) == {ranks}, rings
+
+
+def check_a_llama_trains_in_a_ring():
+    trains_in_a_ring(4, recompute=True, attention_dropout=0.2)
+
+
+run_checks(globals())

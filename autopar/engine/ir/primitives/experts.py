@@ -16,16 +16,18 @@ from typing import ClassVar
 import numpy as np
 
 from ..builder import bind
-from ..factors import Dimensions, FactorRule, LocalShard
+from ..factors import Dimensions, Exchange, FactorRule, LocalShard, Pair, Peers, Transfer
 from ..graph import Value
 from ..primitive import Backward, Cotangents, Primitive
-from ..types import FLOAT32, ShapeError, TensorType, accumulator, is_float
+from ..types import FLOAT32, ShapeError, TensorType, accumulator, is_float, region_shape
 from . import expert_kernels
+from .collective import AllGather, ReduceScatter
 from .contraction import contract
 from .elementwise import cast
 from .expert_kernels import ACTIVATIONS, Array, ArrayLibrary, NumpyLibrary
 from .indexing import Scatter
 from .shape import or_zeros, reshape
+from .token_exchange import CombineTokens, DispatchTokens
 
 WEIGHTS = range(3, 6)
 """The positions of the stacked weights among the operands. All others have a row for each token."""
@@ -71,12 +73,51 @@ class ExpertsBase(Primitive):
         rows: Dimensions = [*range(operands[0].ndim - 1), None]
         inputs = [rows, rows, rows, *_WEIGHT_FACTORS, rows][: len(operands)]
         outputs = [*[rows] * self.token_results, *_WEIGHT_FACTORS][: len(self.result_types(*operands))]
-        return FactorRule(inputs, outputs)
+        experts = FactorRule(inputs, outputs).dimensions("experts")
+        # A mesh axis that shards both the tokens and the experts is expert parallelism.
+        return FactorRule(inputs, outputs, pairs=[Pair(axis, experts) for axis in range(len(rows) - 1)])
 
     def partition_rule(self, shard: LocalShard, *operands: Value) -> Sequence[Value]:
-        x, choices, *others = operands
-        first = shard.inputs[WEIGHTS.start][0].start
-        return bind(self, [x, choices - first if first else choices, *others])
+        if shard.peers:
+            return self._among(shard.peers, operands)
+        return self._with_experts(_experts_of(shard), *operands)
+
+    def _with_experts(self, own: range, x: Value, choices: Value, *others: Value) -> Sequence[Value]:
+        return bind(self, [x, choices - own.start if own.start else choices, *others])
+
+    def _among(self, peers: Peers, operands: Sequence[Value]) -> Sequence[Value]:
+        """Send each token to its experts' ranks, and add up what they send back."""
+        x, choices, shares, gate, up, down, *cotangents = operands
+        sizes = tuple(math.prod(region_shape(shard.inputs[0][:-1])) for shard in peers.shards)
+        ranks, experts = (peers.group, peers.rank, sizes), tuple(map(_experts_of, peers.shards))
+        all_choices, all_shares = (AllGather(*ranks)(_as_matrix(each)) for each in (choices, shares))
+        rows, *d_rows = (
+            DispatchTokens(*ranks, experts)(_as_matrix(each), all_choices) for each in (x, *cotangents)
+        )
+        terms, *others = self._with_experts(
+            experts[peers.position], rows, all_choices, all_shares, gate, up, down, *d_rows
+        )
+        if cotangents:
+            others[0] = reshape(ReduceScatter(*ranks)(others[0]), shares.shape)
+        return [reshape(CombineTokens(*ranks, experts)(terms, all_choices), x.shape), *others]
+
+    def exchange(self, ranks: int, *shards: TensorType) -> Exchange:  # type: ignore[override]
+        """The messages are those of nearly even routing, and the memory that of any."""
+        x, _, shares, gate, _, _, *cotangents = shards
+        top_k, own = shares.shape[-1], gate.shape[0]
+        # The chance that a token's choices all miss a given rank.
+        missing = math.prod(max(0, 1 - own / max(own, own * ranks - taken)) for taken in range(top_k))
+        copies = min(1, IMBALANCE * (1 - missing))  # of each token, for each rank
+        calls = 2 + len(cotangents)
+        transfers = (
+            Transfer("all-to-all", round((ranks - 1) * copies * x.nbytes), calls),
+            Transfer("all-to-all", (ranks - 1) * shares.nbytes, calls),
+        )
+        # The collectives' buffers have room for all the group's tokens. So may one side of the messages in flight,
+        # while the other has at most `top_k` copies of this rank's.
+        whole = (calls + 1) * ranks * x.nbytes + calls * ranks * shares.nbytes
+        copied = round((4 * calls + 3) * ranks * copies * x.nbytes)
+        return Exchange(transfers, whole + (min(top_k, ranks) + 1) * x.nbytes, copied, 3 * calls + 3 * ranks)
 
     def flops(self, *operands: TensorType) -> int:
         return 2 * self.matmuls * operands[1].size * math.prod(operands[WEIGHTS.start].shape[1:])
@@ -123,7 +164,7 @@ class Experts(ExpertsBase):
     def densely(self, x: Value, choices: Value, shares: Value, *weights: Value) -> list[Value]:
         """The same result from every expert on every token, in primitives that have gradients of any order."""
         gate, up, down = weights
-        rows, choices, shares = map(as_matrix, (x, choices, shares))
+        rows, choices, shares = map(_as_matrix, (x, choices, shares))
         by_expert = cast(Scatter(gate.shape[0], batch=1)(shares, choices), x.dtype)
         gates, ups = (contract("tw,ehw->teh", rows, weight) for weight in (gate, up))
         hidden = (
@@ -165,6 +206,10 @@ class ExpertsGrad(ExpertsBase):
         return backward.through(densely, backward.inputs, backward.cotangents, backward.wanted)
 
 
-def as_matrix(x: Value) -> Value:
+def _experts_of(shard: LocalShard) -> range:
+    return shard.inputs[WEIGHTS.start][0]
+
+
+def _as_matrix(x: Value) -> Value:
     """A row for each token."""
     return reshape(x, (math.prod(x.shape[:-1]), x.shape[-1]))

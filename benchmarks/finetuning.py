@@ -12,7 +12,7 @@ import sys
 
 import numpy as np
 
-from .contenders import AUTOPAR, EAGER, TWO_RANKS, Contender
+from .contenders import AUTOPAR, COMPILED, EAGER, TWO_RANKS, Contender
 from .jobs import serving
 
 CONTENDERS = [
@@ -20,6 +20,7 @@ CONTENDERS = [
     AUTOPAR._replace(name="autopar, 2 threads", threads=2),
     EAGER._replace(name="transformers, 2 threads, tuned malloc", threads=2),
     EAGER._replace(name="transformers, 2 threads", threads=2, tunes_malloc=False),
+    COMPILED._replace(name="transformers, 2 threads, compiled", threads=2),
 ]
 
 

@@ -50,11 +50,15 @@ def with_transformers(contender: Contender, config: dict[str, Any]) -> Step:
     ]
     optimizer = torch.optim.AdamW(groups, train["learning_rate"], (0.9, 0.99), fused=True)
 
+    def loss_of(inputs: torch.Tensor, labels: torch.Tensor) -> torch.Tensor:
+        logits = model(inputs, use_cache=False).logits
+        return torch.nn.functional.cross_entropy(logits.flatten(0, 1), labels.flatten())
+
+    forward = torch.compile(loss_of) if contender.method == "compile" else loss_of
+
     def step(inputs: np.ndarray, labels: np.ndarray) -> float:
         optimizer.zero_grad()
-        logits = model(torch.tensor(inputs), use_cache=False).logits
-        loss = torch.nn.functional.cross_entropy(logits.flatten(0, 1), torch.tensor(labels).flatten().long())
-        del logits
+        loss = forward(torch.tensor(inputs), torch.tensor(labels).long())
         loss.backward()
         torch.nn.utils.clip_grad_norm_(weights, train["clip_norm"], foreach=True)
         optimizer.step()

@@ -10,7 +10,7 @@ from typing import Any
 
 from ...models import GPT, Llama, save_adapter
 from ...models.adapters import ADAPTER_CONFIG
-from ...models.exporting import config_of, stored_weights, write_weights
+from ...models.exporting import config_of, stored_weights, write_config, write_weights
 from ...models.lora import merged_weights
 from ...models.pretrained import read_json
 from ..config import JobConfig
@@ -64,8 +64,7 @@ def _write_model(job: JobConfig, model: GPT | Llama, run: RunFolder, folder: Pat
         _write_byte_tokenizer(folder)
         config = config_of(model) | {"bos_token_id": None, "eos_token_id": Bytes.end}
         weights = stored_weights(model)
-    # Readers take their precision from here, under one name or the other.
-    _write_json(folder / "config.json", config | dict.fromkeys(["dtype", "torch_dtype"], job.model.dtype))
+    write_config(folder, config, job.model.dtype)
     write_weights(folder, weights)
 
 

@@ -12,6 +12,7 @@ from ... import communication, context, parallel
 from ...engine.backend.base import backend_for
 from ...engine.distributed.signals import should_stop, stop_on_signals
 from ...engine.distributed.world import join
+from ...engine.planner.cost.model_flops import model_flops, peak_flops
 from ...engine.planner.memory.fitted_plan import DoesNotFit
 from ...engine.planner.search.presets import StrategyError
 from ...engine.sharding.cluster import load_cluster
@@ -52,6 +53,12 @@ def _checkpointer(job: JobConfig, folder: RunFolder, step: ClippedStep) -> Check
     of_loss_scale = [each.name for each in parameters if each not in others]  # it finds its level anew
     masters, saving = step.optimizer.master_weights, job.checkpoint
     return Checkpointer(folder.path, parameters, saving.keep, masters, of_loss_scale, saving.keep_best)
+
+
+def _seconds_at_peak(plan: parallel.Plan) -> float:
+    """The time of a step at an MFU of 1: at the devices' peak, or if none is stated, their rate in large matmuls."""
+    graph, device = plan._chosen.graph, plan._chosen.fullest.cluster.device
+    return model_flops(graph) / plan._chosen.devices / (peak_flops(graph, device) or 1e9 * device.gflops)
 
 
 def _take(step: ClippedStep, number: int, data: TextData) -> tuple[Metrics, str | None]:
@@ -114,11 +121,13 @@ def train(job: JobConfig, folder: RunFolder, device: str, verifies: bool) -> Non
         if not checked:
             raise CommandError("The sharded step differs from one rank's, so nothing was trained.")
 
+    seconds_at_peak = _seconds_at_peak(plan)
     record = event_writer(folder) if is_writer and job.train.tensorboard else None
     before = evaluate(objective, data.held_out_batches())[0] if job.model.pretrained and not done else {}
     for step in range(done + 1, job.train.steps + 1):
         metrics, fault = _take(take_step, step, data)
         metrics.tokens_per_second = math.prod(batch_shape(job)) / metrics.step_seconds
+        metrics.mfu = seconds_at_peak / metrics.step_seconds
         if step == 1 and before:
             metrics.eval_loss_before = before["loss"]
         evaluates = step % job.train.eval_every == 0 or step == job.train.steps

@@ -9,6 +9,7 @@ from .engine.distributed.watchdog.hang_detection import TIMEOUT, timeout_of
 from .engine.planner.search.presets import STRATEGY_NAMES
 from .engine.sharding.cluster import parse_bytes
 from .engine.sharding.layout import FRAMEWORKS, MAX_DEVICES, RECOMPUTE_MODES, ZERO_STAGES
+from .engine.spmd.schedule import MAX_CHUNKS, SCHEDULE_NAMES
 
 GRAPH_MODE = 0
 PYNATIVE_MODE = 1
@@ -33,7 +34,19 @@ LAYOUT_KEYS = (*DEGREE_KEYS.values(), "zero")
 _MAX_MICRO_BATCHES = 65536
 _SEARCH_MODES = ("dynamic_programming", "recursive_programming", "sharding_propagation")
 _GROUP_MODES = ("all_group_parallel", "same_server_group_parallel", "no_group_parallel")
-_SCHEDULERS = ("1f1b", "gpipe", "seqpipe", "seqvpp", "seqsmartvpp", "zero_bubble_v")
+NEAREST_SCHEDULES = {
+    "gpipe": "1f1b",
+    "seqpipe": "1f1b",
+    "seqvpp": "interleaved",
+    "seqsmartvpp": "interleaved",
+    "zero_bubble_v": "zero_bubble",
+}
+"""MindSpore's other schedulers, and what runs in their place."""
+_PIPELINE_KEYS = {
+    "pipeline_interleave": Key(False),
+    "pipeline_scheduler": Key("1f1b", ("auto", *SCHEDULE_NAMES, *NEAREST_SCHEDULES)),
+    "pipeline_chunks": Key(None, range(1, MAX_CHUNKS + 1), (int, type(None))),
+}
 _PATH = Key("", types=(str, os.PathLike))
 
 
@@ -181,12 +194,9 @@ PARALLEL_KEYS = {
         works=False,
     ),
     "pipeline_config": _table(
-        "pipeline_config",
-        {"pipeline_interleave": Key(False), "pipeline_scheduler": Key(_SCHEDULERS[0], _SCHEDULERS)},
-        {"pipeline_interleave": False, "pipeline_scheduler": _SCHEDULERS[0]},
-        works=False,
+        "pipeline_config", _PIPELINE_KEYS, {"pipeline_interleave": False, "pipeline_scheduler": "1f1b"}
     ),
-    "pipeline_scheduler": Key(_SCHEDULERS[0], _SCHEDULERS, works=False),
+    **_PIPELINE_KEYS,
     **inert(
         all_reduce_fusion_config=[],
         auto_pipeline=False,
@@ -201,7 +211,6 @@ PARALLEL_KEYS = {
         loss_repeated_mean=True,
         optimizer_weight_shard_aggregated_save=False,
         optimizer_weight_shard_size=-1,
-        pipeline_interleave=False,
         pipeline_segments=1,
     ),
 }

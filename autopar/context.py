@@ -24,6 +24,7 @@ from .engine.ir.origin import user_line
 from .engine.options import DeviceChoice, Options
 from .engine.plan_file.format import PlanFile
 from .engine.sharding.layout import ParallelLayout
+from .engine.spmd.schedule import ScheduleRequest
 
 __all__ = [
     "COMPATIBLE",
@@ -82,7 +83,13 @@ class _ParallelSettings(Settings):
             settings.update(dict.fromkeys(keys.SEARCH_KEYS, modes[0]))
         if settings.get("parallel_mode", ParallelMode.STAND_ALONE) != ParallelMode.STAND_ALONE:
             require_one_job()
+        if isinstance(table := settings.get("pipeline_config"), dict):
+            self._check("pipeline_config", table)
+            settings.update(table)
         self.update(settings)
+        if nearest := keys.NEAREST_SCHEDULES.get(scheduler := settings.get("pipeline_scheduler", "")):
+            message = f"autopar has no pipeline_scheduler {scheduler!r}, and runs {nearest!r} in its place"
+            warnings.warn_explicit(message, UserWarning, *user_line())
         if "recursive_programming" in modes:
             warn_of_no_effect("search_mode='recursive_programming'", ", whose one search serves every mode")
         for key in ("enable_parallel_optimizer", *keys.PLAN_FILE_KEYS, *keys.LAYOUT_KEYS, "pipeline_stages"):
@@ -226,6 +233,15 @@ def _options_for_data() -> Options:
     return _options_of([settings, *_of_cells.values()][-1] if is_unset else settings)
 
 
+def _schedule(settings: _ParallelSettings) -> ScheduleRequest:
+    """The schedule that was asked for. MindSpore's default, 1F1B, counts only if the script names it."""
+    name = settings.chosen.get("pipeline_scheduler", "auto")
+    name, chunks = keys.NEAREST_SCHEDULES.get(name, name), settings["pipeline_chunks"]
+    if settings["pipeline_interleave"] and name in ("auto", "1f1b"):
+        name = "interleaved"
+    return ScheduleRequest(None if name == "auto" else name, chunks)
+
+
 @functools.cache
 def _options_of(settings: _ParallelSettings) -> Options:
     recompute = None if settings["recompute"] == "auto" else settings["recompute"]
@@ -254,6 +270,7 @@ def _options_of(settings: _ParallelSettings) -> Options:
             zero=settings["zero"],
         ),
         framework=settings["framework"],
+        schedule=_schedule(settings),
         input_slices=tuple(map(keys.as_input_sharding, dataset)) if isinstance(dataset, tuple) else (),
         shards_optimizer=settings["enable_parallel_optimizer"],
         load_from=settings.plan_files.get("strategy_ckpt_load_file"),

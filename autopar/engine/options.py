@@ -4,7 +4,9 @@ from typing import NamedTuple
 
 from .ir.mesh import NamedSharding
 from .plan_file.format import PlanFile
+from .planner.pipeline.schedule_choice import PipelineRequest
 from .sharding.layout import Framework, ParallelLayout
+from .spmd.schedule import ScheduleRequest
 
 
 class DeviceChoice(NamedTuple):
@@ -49,6 +51,7 @@ class Options(NamedTuple):
     """What the user has pinned."""
     framework: Framework | None = None
     """If set, only plans that it can run are searched."""
+    schedule: ScheduleRequest = ScheduleRequest()
     owner_stages: tuple[int | None, ...] = ()
     """For one graph: the stage of each of its Parameters that has one already."""
     load_from: PlanFile | None = None
@@ -59,6 +62,10 @@ class Options(NamedTuple):
     def stages(self) -> int | None:
         """Of the pipeline. None leaves their number to the search."""
         return self.layout.stages
+
+    @property
+    def pipeline(self) -> PipelineRequest:
+        return PipelineRequest(self.schedule, self.layout, self.framework)
 
     def with_stages(self, stages: int | None) -> "Options":
         return self._replace(layout=self.layout._replace(stages=stages))

@@ -85,13 +85,15 @@ class AutoParallel(Cell):
         output_broadcast: bool = False,
         interleave: bool = False,
         scheduler: str = "1f1b",
+        chunks: int | None = None,
     ) -> None:
-        """Run in so many stages. The schedule is always 1F1B, and every rank gets the result."""
+        """Run in so many stages, by "1f1b", "interleaved", "zero_bubble" or "auto". Every rank gets the result."""
         self._own.choose(
             pipeline_stages=stages,
             pipeline_result_broadcast=output_broadcast,
             pipeline_interleave=interleave,
             pipeline_scheduler=scheduler,
+            pipeline_chunks=chunks,
         )
 
     def layout(

@@ -24,6 +24,7 @@ RANK_COUNTS = {
     "steering": (4,),
     "pipelines": (2, 3),
     "pipeline_uses": (4,),
+    "schedules": (4,),
     "communication": (3,),
     "reshape_matmul": (8,),
     "ring": (4,),

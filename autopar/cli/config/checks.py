@@ -6,6 +6,7 @@ from pathlib import Path
 import msgspec
 
 from ...engine.sharding.cluster import load_cluster
+from ...engine.spmd.schedule import ScheduleRequest
 from ...engine.util.toml import SettingsError
 from .keys import FIELD, SIZES, Data, JobConfig, Lora, Model
 
@@ -25,6 +26,8 @@ def check(job: JobConfig) -> None:
     _check_model(job)
     _check_templates(job.data)
     _check_training(job)
+    if why := ScheduleRequest(job.parallel.schedule, job.parallel.chunks).misfit():
+        raise SettingsError(f"parallel.chunks: {why}")
     if job.parallel.cluster:
         load_cluster(job.parallel.cluster)
 

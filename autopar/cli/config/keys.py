@@ -10,6 +10,7 @@ from msgspec.structs import replace
 from ...engine.planner.search.presets import STRATEGY_NAMES
 from ...engine.sharding.cluster import Device
 from ...engine.sharding.layout import FRAMEWORKS, MAX_DEVICES, RECOMPUTE_MODES
+from ...engine.spmd.schedule import MAX_CHUNKS, SCHEDULE_NAMES
 from .versions import VERSION
 
 FIELD = re.compile(r"\{(\w[\w .-]*)\}")
@@ -23,6 +24,7 @@ CHOICES = {
     "train.decay": ("linear", "cosine", "none"),
     "parallel.gradient_compression": ("none", "bfloat16"),
     "parallel.strategy": STRATEGY_NAMES,
+    "parallel.schedule": ("auto", *SCHEDULE_NAMES),
     "parallel.recompute": ("auto", *RECOMPUTE_MODES),
     "parallel.framework": ("any", *FRAMEWORKS),
 }
@@ -124,6 +126,8 @@ class Parallel(msgspec.Struct, frozen=True):
     context: Degree = 0
     expert: Degree = 0
     stages: Degree = 0
+    schedule: str = "auto"
+    chunks: Annotated[int, Meta(ge=0, le=MAX_CHUNKS)] = 0
     zero: Annotated[int, Meta(ge=0, le=3)] | Literal["auto"] = "auto"
     recompute: str = "auto"
     framework: str = "any"

@@ -124,6 +124,8 @@ def use_devices(parallel: Parallel, devices: int, accumulate: int = 1) -> None:
         context_parallel=parallel.context or None,
         expert_parallel=parallel.expert or None,
         zero=None if parallel.zero == "auto" else parallel.zero,
+        pipeline_scheduler=parallel.schedule,
+        pipeline_chunks=parallel.chunks or None,
         recompute=parallel.recompute,
         framework=None if parallel.framework == "any" else parallel.framework,
         cluster=parallel.cluster or None,

@@ -11,11 +11,12 @@ import numpy as np
 
 from .. import registry
 from ..distributed.transfers import Regions, transfer
+from ..ir.tags import FORWARD, Part
 from ..ir.types import TensorType
 from ..options import DeviceChoice
 from ..sharding.cluster import Cluster
 from ..sharding.plan import ShardingPlan
-from ..spmd.schedule import Action, Part
+from ..spmd.schedule import Action
 
 DeviceArray = Any
 """A back end's own array, with no wrapper: NumPy's or PyTorch's. The runtime only slices it, and assigns to slices."""
@@ -23,7 +24,7 @@ DeviceArray = Any
 Wait = Callable[[], None]
 """Waits for a message. Until it returns, the message's array must be left alone."""
 
-ONE_ACTION = (Action(Part.FORWARD),)
+ONE_ACTION = (Action(FORWARD),)
 
 
 class Timing(NamedTuple):

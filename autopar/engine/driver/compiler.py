@@ -28,6 +28,7 @@ from ..runtime.call import BoundCall, arrival_of
 from ..runtime.compiled_step import CompiledStep, Shardings, state_constraints
 from ..runtime.eager_collectives import with_group_barriers
 from ..runtime.input_sharding import input_shardings
+from ..spmd.schedule import ScheduleRequest
 from ..util.gc import collector_paused
 from .optimizer_state import optimizer_state
 from .planning import Planned, add_overlap, plan_alone, plan_together
@@ -93,7 +94,9 @@ def _joint_graph(
 def _with_stages(graph: Graph, given: StateConstraints, options: Options) -> tuple[Shardings, Options]:
     """The required state shardings, and the options with this graph's stages. Placed Parameters take precedence."""
     if given.stages > 1:
-        return given.shardings, options.with_stages(given.stages)._replace(owner_stages=given.owner_stages)
+        schedule = ScheduleRequest(options.schedule.name or given.schedule)
+        options = options._replace(owner_stages=given.owner_stages, schedule=schedule)
+        return given.shardings, options.with_stages(given.stages)
     is_open = graph.has_backward_pass and not given.holds_weights(graph)
     if options.stages is None:
         may_be_staged = is_open and options.strategy == "auto" and loop_of(graph) is not None

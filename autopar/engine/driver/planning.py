@@ -167,15 +167,25 @@ class _Planning:
 
     @functools.cached_property
     def _stage_search(self) -> StageSearch:
+        options = self._options
         return StageSearch(
-            self._graph, self._options.devices, self.cluster, self._options.owner_stages, self._state
+            self._graph, options.devices, self.cluster, options.owner_stages, self._state, options.pipeline
         )
 
     def _choose(self, measured_ranks: Sequence[int]) -> Plan:
         options, fit_stage = self._options, functools.partial(self._fit, measured_ranks=measured_ranks)
         if options.stages:
             return self._stage_search.as_asked(options.stages, fit_stage)
-        return self._stage_search.fastest(fit_stage, lambda: fit_stage(self._whole, options.devices))
+        return self._stage_search.fastest(
+            fit_stage, lambda: fit_stage(self._whole, options.devices), self._sketch
+        )
+
+    def _sketch(self, stage: Stage, devices: int) -> FittedPlan:
+        """A stage's plan with no memory limit."""
+        unlimited = _Planning(
+            self._graph, self._inputs, self._state, self._options._replace(memory_limit=None)
+        )
+        return unlimited._fit(stage, devices, ())
 
     def _measured(self, plan: Plan, measured_ranks: Sequence[int]) -> Plan:
         """The plan with the memory of its programs. A stage that then exceeds the limit is planned again."""

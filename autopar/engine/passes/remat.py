@@ -70,7 +70,7 @@ class Rematerializer:
                     pending += node.inputs
         for _, node in sorted(found.items()):
             results = tuple(Value(value.type) for value in node.outputs)
-            tags = replace(node.tags, backward=True, is_remat=True)
+            tags = replace(node.tags, backward=True, is_remat=True, part=consumer.tags.part)
             yield self._reading_remats(node, outputs=results, tags=tags)
             self.remats.update(zip(node.outputs, results, strict=True))
 

@@ -8,7 +8,7 @@ import warnings
 from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated, Any, Literal
 
 import msgspec
 
@@ -91,12 +91,14 @@ class _Op(msgspec.Struct, forbid_unknown_fields=True):
             raise ValueError("'slices' should have a count for each dimension of each of 'shapes'")
 
 
-class _Contents(msgspec.Struct):
+class _Contents(msgspec.Struct, omit_defaults=True):
     format: str
     version: int
     devices: Count
     parameters: dict[str, _Parameter]
     ops: dict[str, _Op]
+    schedule: Literal["1f1b", "interleaved", "zero_bubble"] = "1f1b"
+    """That of the training graph. Its chunks follow from the Parameters' stages."""
 
 
 class PlanFile:
@@ -112,6 +114,8 @@ class PlanFile:
         plans, graph, devices = list(map(plan.stage_plan, range(plan.stage_count))), plan.graph, plan.devices
         if self._contents is None or self._contents.devices != devices:
             self._contents = _Contents(FORMAT, VERSION, devices, {}, {})
+        if graph.has_backward_pass:
+            self._contents = msgspec.structs.replace(self._contents, schedule=plan.schedule.name)
         names = {graph.state[index]: name for name, index in _parameters(graph).items()}
         ops = {call.tags.call: call.name for call in op_calls(graph)}
         for stage, own in enumerate(plans):
@@ -172,7 +176,7 @@ class PlanFile:
             if not call.is_constrained and (found := _saved_slices(call, ops))
         )
         return phased(with_constraints(graph, constrained)), StateConstraints(
-            tuple(shardings), stages, tuple(owner_stages) * (stages > 1)
+            tuple(shardings), stages, tuple(owner_stages) * (stages > 1), contents.schedule
         )
 
 

@@ -8,9 +8,9 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
+from ..ir.tags import PartKind
 from ..ir.uses import Pass
 from ..sharding.sharding import Sharding
-from ..spmd.schedule import Part
 from ..util.formatting import counted, size_text, time_text
 from .comparison import Comparison, scaling
 from .inventory import Tensors, most_held
@@ -22,10 +22,11 @@ _COLOURS = ("#2f6db5", "#e69f00", "#009e73", "#cc79a7", "#56b4e9", "#d55e00", "#
 _GREY = "#c3cad6"
 _PASS_COLOURS = {Pass.FORWARD: "#8db4e2", Pass.BACKWARD: "#2f6db5", Pass.UPDATE: "#1b3a61"}
 _PARTS = {
-    Part.PROLOGUE: ("before the micro-batches", _GREY),
-    Part.FORWARD: ("forward", "#9cc3f0"),
-    Part.BACKWARD: ("backward", "#e69f00"),
-    Part.EPILOGUE: ("update", _PASS_COLOURS[Pass.UPDATE]),
+    PartKind.PROLOGUE: ("before the micro-batches", _GREY),
+    PartKind.FORWARD: ("forward", "#9cc3f0"),
+    PartKind.BACKWARD: ("backward", "#e69f00"),
+    PartKind.WEIGHT_GRADIENT: ("weights' gradients", "#009e73"),
+    PartKind.EPILOGUE: ("update", _PASS_COLOURS[Pass.UPDATE]),
 }
 _MOST_LABELS = 32
 
@@ -106,15 +107,15 @@ class _ScheduleChart:
             (row * (stage + 0.5) + 4, f"stage {stage}") for stage in range(0, len(report.schedule), every)
         ]
         self.numbers: list[tuple[float, float, int]] = []
-        paths: dict[Part, list[str]] = {kind: [] for kind in _PARTS}
+        paths: dict[PartKind, list[str]] = {kind: [] for kind in _PARTS}
         for stage, spans in enumerate(report.schedule):
-            for (kind, micro_batch), start, end in spans:
+            for ((kind, _), micro_batch), start, end in spans:
                 x, length = start * scale, (end - start) * scale
                 if length > 0:
                     drawn = length - 1 if length > 4 else length
                     paths[kind].append(f"M{x:.2f} {row * stage + 1}h{drawn:.2f}v{row - 2}h{-drawn:.2f}z")
                 if (
-                    kind in (Part.FORWARD, Part.BACKWARD)
+                    kind in (PartKind.FORWARD, PartKind.BACKWARD)
                     and row >= 12
                     and length >= 4 + 6 * len(str(micro_batch))
                 ):

@@ -7,7 +7,8 @@ from ..ir.primitives.pipeline import Receive, Send
 from ..planner.cost.micro_batches import traffic_seconds
 from ..planner.memory.fitted_plan import FittedPlan
 from ..planner.pipeline.plan import Plan
-from ..planner.pipeline.simulate import Span, timeline
+from ..planner.pipeline.simulate import Span
+from ..planner.pipeline.timing import timeline
 from ..util.formatting import size_text, table, time_text
 from .inventory import State, placed_state
 from .text import Report
@@ -47,7 +48,7 @@ class PipelineReport(Report):
 
     def stages(self) -> list[dict[str, Any]]:
         pipeline = self.pipeline
-        rows = zip(pipeline.representatives, self.schedule, pipeline.split.in_flight_counts(), strict=True)
+        rows = zip(pipeline.representatives, self.schedule, pipeline.split.in_flight, strict=True)
         return [
             self._stage(
                 pipeline.found[representative],

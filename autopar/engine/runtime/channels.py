@@ -161,7 +161,7 @@ def _sending_order(plan: Plan, stage: int) -> Iterator[int]:
         part: [node.primitive.channel for node in nodes if isinstance(node.primitive, Send)]
         for part, nodes in parts_of(plan.split.stages[stage].graph).items()
     }
-    for action in plan.schedule[stage]:
+    for action in plan.actions[stage]:
         yield from sends.get(action.part, ())
 
 

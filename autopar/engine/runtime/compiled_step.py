@@ -93,7 +93,7 @@ class CompiledStep:
 
     @functools.cached_property
     def _actions(self) -> list[Action]:
-        actions = self.plan.schedule[self.plan.stage_of(self.rank)]
+        actions = self.plan.actions[self.plan.stage_of(self.rank)]
         return [action for action in actions if action.part in self.program.parts]
 
     @functools.cached_property

@@ -1,4 +1,4 @@
-"""Outlining: a rank's graph, which may loop over micro-batches, as up to four plain graphs that a schedule runs."""
+"""Outlining: a rank's graph, which may loop over micro-batches, as plain graphs that a schedule runs."""
 
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
@@ -6,14 +6,14 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from ..ir.graph import Graph, Node, Value, constant
+from ..ir.occupancy import ONE_AT_A_TIME, Occupancy
 from ..ir.primitive import Primitive
 from ..ir.primitives.creation import Constant
 from ..ir.primitives.elementwise import Cast, add
 from ..ir.primitives.pipeline import COMBINING, Accumulate, Carried, Carry, MicroBatchIndex, Receive, Send
 from ..ir.primitives.reduction import neutral
-from ..ir.tags import Phase
+from ..ir.tags import EPILOGUE, FORWARD, PROLOGUE, NodeTags, Part, Phase
 from ..passes.loop_phases import loop_of
-from .schedule import Part
 from .subgraphs import subgraphs
 
 
@@ -21,18 +21,18 @@ from .subgraphs import subgraphs
 class Outline:
     """The parts of one rank's step.
 
-    A part's inputs are the step's inputs, state and accumulators, or outputs of earlier parts. The outputs of the
-    forward part are the saved activations of one micro-batch. The state of those two parts is accumulators, and
-    the last part gives the step's outputs and updates its state.
+    A part's inputs are the step's inputs, state and accumulators, or outputs of earlier parts. The outputs of a part
+    of the loop are what one micro-batch saves for its later parts, and its state is accumulators. The last part
+    gives the step's outputs and updates its state.
     """
 
     inputs: tuple[Value, ...]
     state: tuple[Value, ...]
     parts: Mapping[Part, Graph]
-    """In order. The forward part holds the backward pass too, unless other micro-batches run between the two."""
+    """In the order in which one micro-batch goes through them."""
     accumulators: Mapping[Value, Any]
     """The loop-carried values, each with the number that fills it before the first micro-batch."""
-    in_flight: int = 1
+    occupancy: Occupancy = ONE_AT_A_TIME
 
     @property
     def outputs(self) -> tuple[Value, ...]:
@@ -48,40 +48,35 @@ class Outline:
         return sent + sum(x.outputs[0].type.nbytes for x in nodes if isinstance(x.primitive, Receive))
 
 
+def part_of(primitive: Primitive | None, tags: NodeTags) -> Part:
+    """The part of a node, or with None of a reshard, in a step that has a loop."""
+    phase = Phase.LOOP if isinstance(primitive, Accumulate) else tags.phase
+    return (PROLOGUE, tags.part, EPILOGUE)[phase]
+
+
 def parts_of(graph: Graph) -> dict[Part, list[Node]]:
     """The nodes of each part, in the order in which they run."""
-    if not (loop := loop_of(graph)):
-        return {Part.FORWARD: list(graph.nodes)}
-    parts: dict[Part, list[Node]] = {
-        Part.PROLOGUE: [],
-        Part.FORWARD: [],
-        Part.BACKWARD: [],
-        Part.EPILOGUE: [],
-    }
-    in_loop = Part.FORWARD
+    if not loop_of(graph):
+        return {FORWARD: list(graph.nodes)}
+    parts: dict[Part, list[Node]] = {PROLOGUE: [], EPILOGUE: []}
     for node in graph.nodes:
-        if loop.in_flight > 1 and isinstance(node.primitive, Receive) and node.primitive.returns:
-            in_loop = Part.BACKWARD
-        phase = Phase.LOOP if isinstance(node.primitive, Accumulate) else node.tags.phase
-        parts[(Part.PROLOGUE, in_loop, Part.EPILOGUE)[phase]].append(node)
-    if loop.in_flight == 1:
-        del parts[Part.BACKWARD]
-    return parts
+        parts.setdefault(part_of(node.primitive, node.tags), []).append(node)
+    return {part: parts[part] for part in sorted(parts, key=Part.position)}
 
 
 def outline(graph: Graph) -> Outline:
     if not (loop := loop_of(graph)):
-        return Outline(graph.inputs, graph.state, {Part.FORWARD: graph}, {})
+        return Outline(graph.inputs, graph.state, {FORWARD: graph}, {})
     parts = parts_of(graph)
     rewrite = _LoopRewrite(graph, parts)
     results = (*graph.outputs, *graph.updates)
-    needed = [results if part is Part.EPILOGUE else list(rewrite.updates[part].values()) for part in parts]
+    needed = [results if part == EPILOGUE else list(rewrite.updates[part].values()) for part in parts]
     graphs = dict(zip(parts, subgraphs([rewrite.nodes[part] for part in parts], needed), strict=True))
     for part, updates in rewrite.updates.items():
         graphs[part] = _updating(graphs[part], tuple(updates), tuple(updates.values()))
-    last = _updating(graphs[Part.EPILOGUE], graph.state, graph.updates)
-    graphs[Part.EPILOGUE] = replace(last, outputs=graph.outputs)
-    return Outline(graph.inputs, graph.state, graphs, rewrite.accumulators, loop.in_flight)
+    last = _updating(graphs[EPILOGUE], graph.state, graph.updates)
+    graphs[EPILOGUE] = replace(last, outputs=graph.outputs)
+    return Outline(graph.inputs, graph.state, graphs, rewrite.accumulators, loop.occupancy)
 
 
 def _updating(graph: Graph, state: tuple[Value, ...], updates: tuple[Value, ...]) -> Graph:
@@ -122,7 +117,7 @@ class _LoopRewrite:
             return result
 
         def snapshot(accumulator: Value) -> Value:
-            """A copy, since the backward part may read it after later micro-batches have updated the original."""
+            """A copy, since a later part may read it after later micro-batches have updated the original."""
             return emit(Cast(accumulator.dtype), accumulator, result=node.outputs[0])
 
         def update(accumulator: Value, first: Any, new: Value) -> None:

@@ -13,13 +13,12 @@ from ..ir.primitives.creation import Constant
 from ..ir.primitives.elementwise import Cast
 from ..ir.primitives.experts import ExpertsBase
 from ..ir.primitives.indexing import CheckIndices
-from ..ir.primitives.pipeline import Accumulate, Receive
 from ..ir.primitives.windows import Convolution
-from ..ir.tags import Phase
+from ..ir.tags import EPILOGUE, Part
 from ..ir.views import VIEWS
 from ..sharding.reshard import ReshardKind
 from ..sharding.spmd_graph import Compute, Reshard, ShardedValue
-from .schedule import Part
+from .outline import part_of
 
 Event = Compute | Reshard
 
@@ -66,18 +65,14 @@ class Task:
 
 def tasks_by_part(events: Sequence[Event]) -> Iterator[list[Task]]:
     """The tasks of each part of the step. Other micro-batches run between two parts, so nothing moves across."""
-    runs: dict[tuple[Part, bool], list[Event]] = {}
-    in_loop = Part.FORWARD
+    runs: dict[Part, list[Event]] = {}
     for event in events:
         primitive = event.node.primitive if isinstance(event, Compute) else None
-        phase = Phase.LOOP if isinstance(primitive, Accumulate) else _attribution(event).tags.phase
-        # The outliner starts the backward part at this receive, so it runs alone, ahead of the rest.
-        is_first = in_loop is Part.FORWARD and isinstance(primitive, Receive) and primitive.returns
-        in_loop = Part.BACKWARD if is_first else in_loop
-        runs.setdefault(((Part.PROLOGUE, in_loop, Part.EPILOGUE)[phase], not is_first), []).append(event)
-    for (part, _), own in sorted(runs.items()):
+        runs.setdefault(part_of(primitive, _attribution(event).tags), []).append(event)
+    for part in sorted(runs, key=Part.position):
+        own = runs[part]
         backward = [position for position, event in enumerate(own) if _attribution(event).tags.backward]
-        outside = 0 if part is Part.EPILOGUE else len(own)
+        outside = 0 if part == EPILOGUE else len(own)
         yield _tasks(own, backward[-1] + 1 if backward else outside, backward[0] if backward else 0)
 
 

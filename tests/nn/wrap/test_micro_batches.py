@@ -14,8 +14,6 @@ from autopar.common.api import compile_only
 from autopar.engine.capture.trees import leaves
 from autopar.engine.ir.builder import evaluate
 from autopar.engine.passes.loop_phases import unrolled
-from autopar.engine.planner.pipeline.simulate import StageTimes, simulate
-from autopar.engine.spmd.schedule import Part, in_flight, one_forward_one_backward
 from autopar.models import GPT
 from autopar.train import Model
 
@@ -176,27 +174,6 @@ def test_bad_arguments_are_refused(make, message):
         make()
 
 
-@pytest.mark.parametrize(("stages", "count"), [(1, 3), (2, 1), (4, 2), (3, 7)])
-def test_the_schedule_has_the_bubble_of_the_closed_form(stages, count):
-    # With the longer warm-up, only the first and the last stage wait for a link.
-    for warmup_depth, message in ((1, 0), (2, 0.5)):
-        counts = [in_flight(count, stages - 1 - stage, warmup_depth) for stage in range(stages)]
-        schedule = [one_forward_one_backward(count, each) for each in counts]
-        spans = simulate(
-            [StageTimes(0.5, (1, 2), (message, message), 0.25)] * stages, schedule, range(stages - 1)
-        )
-        assert spans[0][-1].end == 0.75 + 3 * (count + stages - 1) + 2 * message * (stages - 1)
-        for actions, most in zip(schedule, counts, strict=True):
-            held = np.cumsum([1 if action.part is Part.FORWARD else -1 for action in actions[1:-1]])
-            assert (len(held), held.max(), held[-1]) == (2 * count, most, 0)
-
-
-def test_the_simulator_refuses_a_schedule_that_would_hang():
-    schedule = [one_forward_one_backward(2, 1), one_forward_one_backward(2, 2)]
-    with pytest.raises(ValueError, match="wait for each other"):
-        simulate([StageTimes(0, (1, 1), (0, 0), 0)] * 2, schedule, [0])
-
-
 @pytest.fixture
 def free_links(tmp_path):
     path = tmp_path / "free.toml"
@@ -244,7 +221,7 @@ def test_a_pinned_pipeline_compiles_for_any_rank_through_model(rank, is_shared):
 
 
 def test_stages_by_hand_have_the_cells_that_name_them(free_links):
-    staged(3, pipeline_stages=3, cluster=free_links)
+    staged(3, pipeline_stages=3, pipeline_scheduler="1f1b", cluster=free_links)
     net = layers(6)
     net[1].pipeline_stage, net[5].pipeline_stage = 1, 2
     stages = parallel.plan(step_of(net, 4), blank(8, 16), blank(8, 16)).to_dict(baselines=False)["stages"]
@@ -359,7 +336,7 @@ def test_memory_counts_the_micro_batches_in_flight_and_a_limit_holds(free_links)
 
 
 def test_a_stage_keeps_neither_what_it_recomputes_nor_more_messages_than_it_counts(free_links):
-    staged(4, pipeline_stages=4, cluster=free_links)
+    staged(4, pipeline_stages=4, pipeline_scheduler="1f1b", cluster=free_links)
     net, activation = nn.SequentialCell([layers(6) for _ in range(4)]), 1024 * 16 * 4
     for stage, block in enumerate(net):
         block.pipeline_stage = stage
@@ -367,7 +344,7 @@ def test_a_stage_keeps_neither_what_it_recomputes_nor_more_messages_than_it_coun
     first = compile_only(step_of(net, 8), [blank(8192, 16)] * 2)[0]
     assert first.program.arena_bytes < 18 * activation  # 6 for each of 4 in flight would be 24
     messages = first.program.memory_bytes - first.program.arena_bytes - 8 * activation
-    assert messages // activation == 4 + 1  # those of the micro-batches in flight, and a gradient
+    assert messages // activation == 2 + 1  # those that may be under way, and a gradient
 
 
 def test_the_cuts_move_until_each_stage_fits(free_links):
@@ -387,7 +364,7 @@ def test_the_cuts_move_until_each_stage_fits(free_links):
 
 def test_a_pipeline_is_not_refused_for_its_predicted_memory():
     def peak(limit):
-        staged(2, pipeline_stages=2, memory_limit=limit)
+        staged(2, pipeline_stages=2, pipeline_scheduler="1f1b", memory_limit=limit)
         net = nn.SequentialCell(layers(1), nn.Dense(16, 512), nn.Dense(512, 16))
         net[1].pipeline_stage = 1
         return compile_only(step_of(net, 2), [blank(1024, 16)] * 2)[0].plan.fullest

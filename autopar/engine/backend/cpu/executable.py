@@ -15,8 +15,9 @@ from ...ir.primitives.control import ControlFlow
 from ...ir.primitives.expert_kernels import NumpyLibrary
 from ...ir.primitives.experts import ExpertsBase
 from ...ir.primitives.pipeline import Receive, Send
+from ...ir.tags import Part
 from ...ir.types import TensorType
-from ...spmd.schedule import Action, Part
+from ...spmd.schedule import Action
 from ..base import Channels, Executable, Timing
 from .allocator import address, allocate
 from .codegen import Target, compile_kernel, host

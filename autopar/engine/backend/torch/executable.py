@@ -9,10 +9,11 @@ import torch
 
 from ...ir.graph import Node, Value
 from ...ir.primitives.indexing import CheckIndices
+from ...ir.tags import PROLOGUE
 from ...ir.types import TensorType
 from ...spmd.outline import Outline
 from ...spmd.outline import outline as outlined
-from ...spmd.schedule import Action, Part
+from ...spmd.schedule import Action
 from ..base import ONE_ACTION, Channels, Executable, Timing
 from . import profiler
 from .device import TorchDevice
@@ -38,9 +39,12 @@ class TorchExecutable(Executable):
         loader = Loader(device, self._checks, channels, lambda body: TorchExecutable(outlined(body), device))
         with device.running():
             self._parts = loader.calls(parts, self._results)
-        self._saved_values = outline.parts[Part.FORWARD].outputs if Part.BACKWARD in outline.parts else ()
+        self._saves = {part: () if part in (PROLOGUE, last) else parts[part].outputs for part in parts}
+        saved = {value for own in self._saves.values() for value in own}
+        self._restores = {part: [x for x in graph.inputs if x in saved] for part, graph in parts.items()}
+        self._last_reader = {value: part for part, own in self._restores.items() for value in own}
         for part, own in self._parts.items():
-            _note_last_uses(own, parts[part].outputs, self._saved_values * (part is Part.BACKWARD))
+            _note_last_uses(own, parts[part].outputs, self._restores[part])
         self._has_channels, self._has_run = bool(channels), False
         self._fault = self._full(IndexChecks.FAULT, 0) if self._checks else None
         """It outlasts a step, so that the steps queued behind a bad index update no state either."""
@@ -50,8 +54,8 @@ class TorchExecutable(Executable):
         self._communicates = bool(channels) or any(call.collectives for call in calls)
         self._replay = replay_for(device, calls, (*outline.inputs, *self._results))
         self._tensors: dict[Value, torch.Tensor] = {}
-        self._saved: dict[int, list[torch.Tensor]] = {}
-        """The activations of each micro-batch that awaits its backward part."""
+        self._saved: dict[tuple[Value, int], torch.Tensor] = {}
+        """What each micro-batch has saved for its later parts."""
         self._collectives_run: list[Node] = []
         self._profiled_step: contextlib.AbstractContextManager[None] = contextlib.nullcontext()
 
@@ -105,18 +109,19 @@ class TorchExecutable(Executable):
             tensors[FAULT] = self._fault
 
     def _execute(self, action: Action) -> None:
-        tensors = self._tensors
-        if action.part is Part.BACKWARD:
-            tensors.update(zip(self._saved_values, self._saved.pop(action.micro_batch), strict=True))
-        for call in self._parts[action.part]:
+        (part, micro_batch), tensors, saved = action, self._tensors, self._saved
+        for value in self._restores[part]:
+            key = value, micro_batch
+            tensors[value] = saved.pop(key) if self._last_reader[value] == part else saved[key]
+        for call in self._parts[part]:
             if call.on_host:
                 self._report_fault()
             call.run(tensors)
             self._has_checked |= call.has_checks
             if self._timings is not None:
                 self._collectives_run += call.collectives
-        if action.part is Part.FORWARD and Part.BACKWARD in self._parts:
-            self._saved[action.micro_batch] = list(map(tensors.pop, self._saved_values))
+        for value in self._saves[part]:
+            saved[value, micro_batch] = tensors.pop(value)
 
     def _report_fault(self) -> None:
         if self._has_checked and self._fault is not None:

@@ -10,8 +10,8 @@ import torch
 
 from ...distributed.world import join
 from ...ir.graph import Graph, Node, Value
+from ...ir.tags import Part
 from ...ir.types import Shape
-from ...spmd.schedule import Part
 from ...util.gc import collector_paused
 from ..base import Channels, Executable
 from .device import TorchDevice, compiles

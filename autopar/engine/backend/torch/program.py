@@ -6,13 +6,13 @@ from dataclasses import dataclass, replace
 import torch
 from msgspec import structs
 
+from ...ir.tags import Part
 from ...planner.cost.peak_memory import PeakMemory
 from ...sharding.cluster import Cluster
 from ...sharding.plan import ShardingPlan
 from ...spmd.buckets import partition_in_buckets
 from ...spmd.outline import Outline, outline
 from ...spmd.overlap import Transport
-from ...spmd.schedule import Part
 from .attention import most_scores_bytes
 
 _NCCL = Transport(least_bytes=4 << 20, most_bytes=128 << 20, alone_bytes=8 << 20)

@@ -9,6 +9,7 @@ from dataclasses import dataclass, field, replace
 
 from ..factors import Combine, FactorRule, LocalShard, axis_factors
 from ..graph import Value
+from ..occupancy import ONE_AT_A_TIME, Occupancy
 from ..primitive import Backward, Cotangents, Opaque, Primitive
 from ..types import INT64, TensorType, accumulator, region_shape
 from .elementwise import add, cast, maximum, minimum, multiply
@@ -39,8 +40,11 @@ class MicroBatchIndex(_InOrder, Opaque):
     """The loop's induction variable, from 0 to `count` - 1."""
 
     count: int
-    in_flight: int = field(default=1, repr=False, compare=False)
-    """The most micro-batches that have had their forward pass and still await their backward pass."""
+    occupancy: Occupancy = field(default=ONE_AT_A_TIME, repr=False, compare=False)
+
+    @property
+    def in_flight(self) -> int:
+        return self.occupancy.in_flight
 
     def infer(self) -> TensorType:
         return TensorType((), INT64)
@@ -122,8 +126,6 @@ class Receive(_InOrder):
     batch: tuple[int, ...]
     """The dimensions that run over the micro-batch."""
     crosses_hosts: bool
-    returns: bool
-    """Whether it comes back from a later stage, for the backward pass of a micro-batch."""
 
     def infer(self) -> TensorType:
         return self.type

@@ -4,13 +4,14 @@ A node's tags give its trip count. A loop-invariant value is resharded once, int
 An accumulator stays partial, and is reduced across ranks once, after the loop.
 """
 
+from collections import Counter
 from collections.abc import Iterator
 from typing import Any
 
 from ...ir.graph import Graph, Node, Value
 from ...ir.primitives.indexing import Gather
 from ...ir.primitives.pipeline import Accumulate, Carried, Carry, MicroBatchIndex, Receive, Send
-from ...ir.tags import Phase
+from ...ir.tags import Part, Phase
 from ...ir.uses import Pass
 from ...passes.loop_phases import loop_of
 from ...sharding.cluster import Cluster
@@ -67,22 +68,32 @@ def batch_dimensions(graph: Graph) -> Iterator[tuple[Value, int]]:
 
 
 def in_steady_state(graph: Graph, buffers: list[Any], end: int) -> list[Any]:
-    """The live ranges of one micro-batch's buffers, extended to the loop's steady state.
+    """The live ranges of one micro-batch's buffers, extended to the fullest moment of the loop.
 
-    Loop-invariant values and accumulators are live throughout, and so are the saved activations of all micro-batches
-    in flight. What follows the loop reuses the activations' memory.
+    Loop-invariant values and accumulators are live throughout, and so is what a part saves for a later one, once
+    for each micro-batch between the two. What follows the loop reuses the activations' memory.
     """
     if not (loop := loop_of(graph)):
         return buffers
+    saved_bytes = Counter[tuple[Part, Part]]()
+    for buffer in buffers:
+        if span := _span(buffer):
+            saved_bytes[span] += buffer.sharding.most_bytes(buffer.value.type)
+    copies = loop.occupancy.at_fullest(saved_bytes)
     found, totals = [], {node.outputs[0] for node in graph.nodes if isinstance(node.primitive, Accumulate)}
     for buffer in buffers:
-        phase, copies = buffer.attribution.tags.phase, 1
+        phase, span = buffer.attribution.tags.phase, _span(buffer)
         if phase is Phase.AFTER and (buffer.value not in totals or buffer.is_scratch):
             continue
         totals.discard(buffer.value)
-        if phase is Phase.LOOP and buffer.is_saved:
-            copies = loop.in_flight
-        if copies > 1 or not (phase is Phase.LOOP or buffer.is_scratch):
+        if span or not (phase is Phase.LOOP or buffer.is_scratch):
             buffer.first, buffer.last = 0, end
-        found += [buffer] * copies
+        found += [buffer] * (copies[span] if span else 1)
     return found
+
+
+def _span(buffer: Any) -> tuple[Part, Part] | None:
+    """The part that makes a buffer in the loop and the last that reads it, if those differ."""
+    tags = buffer.attribution.tags
+    is_saved = tags.phase is Phase.LOOP and buffer.last_part not in (None, tags.part)
+    return (tags.part, buffer.last_part) if is_saved else None

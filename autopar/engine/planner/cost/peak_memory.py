@@ -16,6 +16,7 @@ from typing import Literal, NamedTuple
 from ...ir.attribution import Attribution
 from ...ir.graph import Node, Value
 from ...ir.primitives.creation import Constant
+from ...ir.tags import Part, Phase
 from ...ir.types import BOOL, TensorType
 from ...ir.uses import Pass, passes
 from ...sharding.pairs import exchange_of
@@ -80,6 +81,8 @@ class _LiveRange:
     is_scratch: bool = False
     is_saved: bool = False
     """Whether it is an activation saved for the backward pass."""
+    last_part: Part | None = None
+    """The part of its last consumer in the micro-batch loop."""
 
     @property
     def type(self) -> TensorType:
@@ -298,6 +301,8 @@ class _Liveness:
         for source in sources:
             if source.last < time:
                 source.last = time
+            if consumer.tags.phase is Phase.LOOP:
+                source.last_part = consumer.tags.part
             if consumer.tags.backward and not source.attribution.tags.backward:
                 source.is_saved = True
 

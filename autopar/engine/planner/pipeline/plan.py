@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 
 from ...ir.graph import Graph
 from ...sharding.sharding import Sharding
-from ...spmd.schedule import Schedule
+from ...spmd.schedule import Schedule, Table
 from ..memory.fitted_plan import FittedPlan
 from .split import Split, Stage
 from .stage_assignment import is_everywhere
@@ -25,6 +25,8 @@ class StateConstraints(NamedTuple):
     stages: int = 1
     owner_stages: tuple[int | None, ...] = ()
     """The stage of each Parameter, in a pipeline. Its sharding is then over that stage's ranks."""
+    schedule: str | None = None
+    """The name of the schedule that a plan file gives."""
 
     def holds_weights(self, graph: Graph) -> bool:
         """Whether more than scalars are constrained. All models share some scalars, such as the random key."""
@@ -37,7 +39,7 @@ class Plan:
 
     split: Split
     preferred_stages: Sequence[int]
-    """The preferred stage of each forward node, from which the split can be rebuilt."""
+    """The preferred virtual stage of each forward node, from which the split can be rebuilt."""
     representatives: Sequence[int]
     """For each stage, the first stage with an equal graph."""
     found: Mapping[int, FittedPlan]
@@ -73,9 +75,13 @@ class Plan:
     def ranks(self, stage: int) -> range:
         return range(stage * self.ranks_per_stage, (stage + 1) * self.ranks_per_stage)
 
-    @functools.cached_property
+    @property
     def schedule(self) -> Schedule:
-        return self.split.schedule()
+        return self.split.schedule
+
+    @property
+    def actions(self) -> Table:
+        return self.split.actions
 
     @functools.cached_property
     def stage_plan(self) -> Callable[[int], FittedPlan]:
@@ -127,7 +133,7 @@ class Plan:
         """All but the graph, as plain data for JSON."""
         return {
             "preferred_stages": list(self.preferred_stages),
-            "warmup_depth": self.split.warmup_depth,
+            "schedule": list(self.schedule),
             "representatives": list(self.representatives),
             "stages": [
                 self.found[representative].to_choices() | {"search_seconds": 0}

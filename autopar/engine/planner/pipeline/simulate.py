@@ -1,31 +1,32 @@
-"""The simulator: how long each part of a stage takes, and when the schedule runs it, which gives the bubble.
+"""The simulator: when each stage runs each action of a schedule, given how long its parts take."""
 
-The schedule is synchronous 1F1B, or PipeDream-Flush (Narayanan et al., "Memory-Efficient Pipeline-Parallel DNN
-Training", 2021). `spmd.schedule` builds it.
-"""
-
-import weakref
-from collections.abc import Collection, Sequence
+from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
-from ...ir.primitives.pipeline import Receive
-from ...ir.tags import Phase
-from ...passes.loop_phases import loop_of
-from ...sharding.spmd_graph import Reshard
-from ...spmd.schedule import Action, Part, Schedule
-from ..cost.cost_model import CostModel
-from ..memory.fitted_plan import FittedPlan
-from .plan import Plan
+from ...ir.tags import EPILOGUE, PROLOGUE, Part, PartKind
+from ...spmd.schedule import Action, Table
 
 
 class StageTimes(NamedTuple):
-    """The seconds of a stage's parts. The pairs are for one micro-batch: forward, and backward."""
+    """The seconds of one run of each of a stage's parts. A part that isn't listed takes none."""
 
-    before: float
-    passes: tuple[float, float]
-    messages: tuple[float, float]
-    """The transfer time of what each pass receives."""
-    after: float
+    parts: Mapping[Part, float]
+    messages: Mapping[Part, float]
+    """The transfer time of what a part receives. A backward part that isn't listed awaits no gradient."""
+    recomputed: float = 0.0
+    """The part of each micro-batch's time that goes into rematerialization."""
+
+    @property
+    def once(self) -> float:
+        return self.parts.get(PROLOGUE, 0.0) + self.parts.get(EPILOGUE, 0.0)
+
+    @property
+    def each_micro_batch(self) -> float:
+        return sum(self.parts.values()) - self.once
+
+    @property
+    def recomputed_share(self) -> float:
+        return self.recomputed / (self.each_micro_batch or 1)
 
 
 class Span(NamedTuple):
@@ -34,59 +35,61 @@ class Span(NamedTuple):
     end: float
 
 
-_times: weakref.WeakKeyDictionary[FittedPlan, StageTimes] = weakref.WeakKeyDictionary()
+class _Step(NamedTuple):
+    """What the simulator knows of one part of one stage."""
+
+    seconds: float
+    ends: list[float]
+    """When it was done with each micro-batch so far."""
+    awaited: list[float] | None
+    """The `ends` of the part that it awaits."""
+    message: float
+    link: list[float]
+    """Holds the time at which the last message in its direction arrived."""
 
 
-def stage_times(plan: FittedPlan) -> StageTimes:
-    if plan not in _times:
-        model, loop = CostModel(plan.graph, plan.cluster), loop_of(plan.graph)
-        once, passes, messages, is_backward = [0.0, 0.0], [0.0, 0.0], [0.0, 0.0], False
-        for event in plan.peak_memory.events:
-            seconds = model.event_seconds(event)
-            tags = event.tags if isinstance(event, Reshard) else event.node.tags
-            is_backward |= tags.backward
-            if tags.trip_count == 1 if loop else is_backward and not tags.backward:
-                once[tags.phase is Phase.AFTER or not loop] += seconds
-            else:
-                is_message = not isinstance(event, Reshard) and isinstance(event.node.primitive, Receive)
-                (messages if is_message else passes)[is_backward] += seconds / tags.trip_count
-        _times[plan] = StageTimes(once[0], (passes[0], passes[1]), (messages[0], messages[1]), once[1])
-    return _times[plan]
-
-
-def simulate(stages: Sequence[StageTimes], schedule: Schedule, awaiting: Collection[int]) -> list[list[Span]]:
+def simulate(stages: Sequence[StageTimes], table: Table) -> list[list[Span]]:
     """When each stage runs each of its actions.
 
-    A forward pass awaits the message of the stage before. In the `awaiting` stages, a backward pass awaits that of
-    the one after. Each way, a link carries one message at a time.
+    A forward part awaits the message of the virtual stage before, and a backward part that of the one after. Each
+    way, a link carries one message at a time.
     """
+    ends = [{part: list[float]() for part, _ in actions} for actions in table]
+    steps = [_steps(stage, times, ends) for stage, times in enumerate(stages)]
     spans: list[list[Span]] = [[] for _ in stages]
-    ends: dict[tuple[int, Action], float] = {}
-    arrivals = [[0.0, 0.0] for _ in stages]
-    while len(ends) < sum(map(len, schedule)):
-        done = len(ends)
-        for stage, (times, own, actions) in enumerate(zip(stages, spans, schedule, strict=True)):
-            while len(own) < len(actions):
-                action, start = actions[len(own)], own[-1].end if own else 0.0
-                way = action.part is Part.BACKWARD
-                if (action.part is Part.FORWARD and stage > 0) or (way and stage in awaiting):
-                    if (sent := ends.get((stage + 1 if way else stage - 1, action))) is None:
+    left = sum(map(len, table))
+    while left:
+        before = left
+        for own, actions, step_of in zip(spans, table, steps, strict=True):
+            time = own[-1].end if own else 0.0
+            for position in range(len(own), len(actions)):
+                action = actions[position]
+                seconds, done, awaited, message, link = step_of[action.part]
+                if awaited is not None:
+                    if len(awaited) <= action.micro_batch:
                         break
-                    arrivals[stage][way] = max(arrivals[stage][way], sent) + times.messages[way]
-                    start = max(start, arrivals[stage][way])
-                ends[stage, action] = end = start + (times.before, *times.passes, times.after)[action.part]
-                own.append(Span(action, start, end))
-        if len(ends) == done:
+                    link[0] = max(link[0], awaited[action.micro_batch]) + message
+                    time = max(time, link[0])
+                own.append(Span(action, time, time := time + seconds))
+                done.append(time)
+                left -= 1
+        if left == before:
             raise ValueError("the schedule's stages wait for each other")
     return spans
 
 
-def timeline(plan: Plan, warmup_depth: int | None = None) -> list[list[Span]]:
-    """The simulated schedule of a plan; with a `warmup_depth`, that of the same sharding plans at that depth."""
-    times = [stage_times(plan.found[representative]) for representative in plan.representatives]
-    awaiting = plan.split.awaiting if loop_of(plan.graph) else range(plan.stage_count - 1)
-    return simulate(times, plan.split.schedule(warmup_depth), awaiting)
+def _steps(stage: int, times: StageTimes, ends: Sequence[Mapping[Part, list[float]]]) -> dict[Part, _Step]:
+    steps, links = {}, {kind: [0.0] for kind in PartKind}
+    for part, own in ends[stage].items():
+        awaited = None
+        if part.kind is PartKind.FORWARD or (part.kind is PartKind.BACKWARD and part in times.messages):
+            virtual = part.chunk * len(ends) + stage
+            chunk, sender = divmod(virtual - 1 if part.kind is PartKind.FORWARD else virtual + 1, len(ends))
+            awaited = ends[sender].get(Part(part.kind, chunk))
+        seconds, message = times.parts.get(part, 0.0), times.messages.get(part, 0.0)
+        steps[part] = _Step(seconds, own, awaited, message, links[part.kind])
+    return steps
 
 
-def step_seconds(plan: Plan, warmup_depth: int | None = None) -> float:
-    return max(spans[-1].end for spans in timeline(plan, warmup_depth))
+def makespan(spans: Sequence[Sequence[Span]]) -> float:
+    return max(own[-1].end for own in spans)

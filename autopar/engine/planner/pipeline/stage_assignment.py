@@ -1,5 +1,6 @@
 """The stage of every node and Parameter, given a preferred stage for each node of the forward pass.
 
+Stages here are virtual: in an interleaved pipeline of `S` stages, `n` stands for chunk `n // S` of stage `n % S`.
 A preferred stage is a lower bound: the node runs there unless it reads a result of a later stage.
 
 Activations only go to later stages, and gradients only to earlier ones, which is all that the schedule needs. What

@@ -10,12 +10,11 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ...ir.graph import Value
+from ...ir.graph import Node, Value
 from ...ir.origin import user_line
-from ...sharding.cluster import Cluster
+from ...sharding.cluster import Cluster, Link
 from ...sharding.sharding import Mesh
 from ...sharding.strategies import replicated_strategy
-from ...spmd.schedule import in_flight
 from ..cost.cost_model import CostModel
 from .stage_assignment import Dataflow, StageAssignment, StageError
 
@@ -26,6 +25,9 @@ _MOST = 512
 
 _POWER = 8
 """The power of the stages' loads whose sum is minimized. The slowest then counts most, and the others are even."""
+
+_TILT = 1 + 1e-7
+"""Breaks ties so that the larger stages come last, in one run: they hold the least, and few stages differ."""
 
 
 class _Balance(NamedTuple):
@@ -43,11 +45,12 @@ _BALANCES = _Balance(0), _Balance(0.4), _Balance(0.7), _Balance(1), _Balance(1, 
 class StageCuts:
     """The choice of stage boundaries. A boundary at `position` comes before `flow.forward_nodes[position]`."""
 
-    def __init__(self, flow: Dataflow, cluster: Cluster) -> None:
+    def __init__(self, flow: Dataflow, cluster: Cluster, whole_layers: bool = False) -> None:
         self._flow, self._cluster = flow, cluster
+        self._whole_layers = whole_layers and bool(self._between_layers)
         self._micro_batches = max((node.tags.trip_count for node in flow.forward_nodes), default=1)
 
-    def as_labelled(self, count: int) -> list[int] | None:
+    def as_labelled(self, count: int, interleaves: bool) -> list[int] | None:
         """The preferred stages by each Cell's `pipeline_stage`. None if none is set."""
         flow = self._flow
         preferred_stages = [node.tags.stage or 0 for node in flow.forward_nodes]
@@ -59,6 +62,8 @@ class StageCuts:
                 )
         if not any(preferred_stages):
             return None
+        if interleaves:
+            preferred_stages = self.in_chunks(preferred_stages, count)
         if flow.graph.has_backward_pass and (warning := self._label_warning(preferred_stages, count)):
             warnings.warn_explicit(warning, UserWarning, *user_line())
         return preferred_stages
@@ -68,16 +73,17 @@ class StageCuts:
         flow = self._flow
         assignment = StageAssignment(flow, dict(zip(flow.forward_nodes, preferred_stages, strict=True)), {})
         for node, weights in zip(flow.forward_nodes, self._first_reads, strict=True):
-            if weights and node.tags.stage not in (None, stage := assignment.stages[node]):
+            if weights and node.tags.stage not in (None, stage := assignment.stages[node] % count):
                 return (
                     f"{node.attribution} has pipeline_stage {node.tags.stage}, but runs in stage {stage}, "
-                    "since it reads a result of that stage. Number the stages in the order in which they run"
+                    "since it reads a result of that stage. Number the stages in the order in which they run, "
+                    "or set pipeline_interleave"
                 )
-        if idle := set(range(count)) - set(map(assignment.stages.__getitem__, flow.forward_nodes)):
+        if idle := set(range(count)) - {assignment.stages[node] % count for node in flow.forward_nodes}:
             return f"pipeline_stages is {count}, but no Cell has pipeline_stage {min(idle)}, so its ranks stand idle"
         return None
 
-    def around(self, owner_stages: Mapping[Value, int]) -> list[int]:
+    def around(self, owner_stages: Mapping[Value, int], count: int) -> list[int]:
         """The preferred stages that put each node with its Parameters, with the narrowest boundaries between."""
         preferred_stages, stage, last = list[int](), 0, None
         for position, weights in enumerate(self._first_reads):
@@ -88,53 +94,92 @@ class StageCuts:
                     cut = min(reversed(between), key=self._narrowness, default=last + 1)
                 preferred_stages[cut:], last = [stage] * (position - cut), position
             preferred_stages.append(stage)
-        return preferred_stages
+        return self.in_chunks(preferred_stages, count)
 
-    def candidates(self, hosts: Sequence[range]) -> Iterator[list[int]]:
+    def in_chunks(self, preferred_stages: Sequence[int], count: int) -> list[int]:
+        """The virtual stages for these real ones. A chunk begins where the data returns to an earlier Parameter."""
+        nodes, found, reached = self._flow.forward_nodes, list[int](), dict[Value, int]()
+        for node, stage, weights in zip(nodes, preferred_stages, self._first_reads, strict=True):
+            latest = max((reached.get(value, 0) for value in node.inputs), default=0)
+            own = latest - latest % count + stage
+            found.append(own + count if weights and own < latest else max(own, latest))
+            reached.update(dict.fromkeys(node.outputs, found[-1]))
+        # What reads no activation, as a moving mean's decay doesn't, belongs to the chunk that needs it.
+        needed: dict[Value, int] = {}
+        for position, node in reversed(list(enumerate(nodes))):
+            due = min((needed[value] for value in node.outputs if value in needed), default=found[position])
+            found[position] += (due - found[position]) // count * count
+            needed.update({value: min(needed.get(value, due), found[position]) for value in node.inputs})
+        return found
+
+    def candidates(self, hosts: Sequence[range], chunks: int = 1) -> Iterator[list[int]]:
         """The preferred stages that balance time, and then others that trade more and more of that for memory."""
         found = []
         for balance in _BALANCES:
-            if (preferred_stages := self.balanced(hosts, balance)) not in found:
-                found.append(preferred_stages)
-                yield preferred_stages
+            if (edges := self.balanced(hosts, chunks, balance)) not in found:
+                found.append(edges)
+                yield self.preferred_stages(edges)
 
-    def balanced(self, hosts: Sequence[range], balance: _Balance = _BALANCES[0]) -> list[int]:
-        """The preferred stages that balance the load on these hosts, counting the time of the transfers."""
-        count, forward_nodes = len(hosts), self._flow.forward_nodes
-        positions = self._narrow if len(self._narrow) >= count - 1 else self._boundaries
-        if len(positions) < count - 1:
-            raise StageError(
-                f"the forward pass has too few operations for {count} stages: {len(positions) + 1}"
-            )
-        edges = np.array([0, *positions[:: -(len(positions) // -max(_MOST, 2 * count))], len(forward_nodes)])
-        link = (hosts[0] != hosts[-1] and self._cluster.network) or self._cluster.link
-        sending = np.array(self._crossing_bytes)[edges] * 1e-9 / link.gb_per_second
+    def preferred_stages(self, edges: Sequence[int]) -> list[int]:
+        return np.repeat(np.arange(len(edges) - 1), np.diff(edges)).tolist()
+
+    def balanced(
+        self, hosts: Sequence[range], chunks: int = 1, balance: _Balance = _BALANCES[0]
+    ) -> list[int]:
+        """The positions at which the virtual stages begin, and the last one ends. Transfers count as load."""
+        count = len(hosts) * chunks
+        positions = self._positions(count, chunks)
+        edges = np.array(
+            [0, *positions[:: len(positions) // max(_MOST, 2 * count) + 1], len(self._flow.forward_nodes)]
+        )
+        sending = np.array(self.crossing_bytes)[edges] * 1e-9 / self.link(hosts).gb_per_second
         work, held, saved = (
             ahead[edges] - ahead[edges, None] for ahead in (self._work, self._held, self._saved)
         )
         seconds = work + sending + sending[:, None]
         copies = [
-            balance.activations * in_flight(self._micro_batches, later, 1) for later in reversed(range(count))
+            balance.activations * min(self._micro_batches, -(later // -chunks))
+            for later in range(count, 0, -1)
         ]
         all_bytes = held.max() + statistics.mean(copies) * saved.max() or 1
 
-        def costs(stage: int) -> np.ndarray:
-            """The stage's cost if it runs from the boundary of a row to that of a column."""
-            nbytes = held + copies[stage] * saved
+        @functools.lru_cache(maxsize=1)
+        def costs(copies: int) -> np.ndarray:
+            """A stage's cost if it runs from the boundary of a row to that of a column."""
+            nbytes = held + copies * saved
             load = (1 - balance.memory) * seconds / (seconds.max() or 1) + balance.memory * nbytes / all_bytes
             return np.where(edges > edges[:, None], load**_POWER, np.inf)
 
-        least, starts = costs(0)[0], []
+        least, starts = costs(copies[0] * bool(balance.memory))[0], []
         for stage in range(1, count):
-            totals = least[:, None] + costs(stage)
+            totals = least[:, None] * _TILT + costs(copies[stage] * bool(balance.memory))
             least = totals.min(axis=0)
             starts.append(totals.argmin(axis=0))
         ends = itertools.accumulate(reversed(starts), lambda end, start: start[end], initial=len(edges) - 1)
-        return np.searchsorted(sorted(edges[list(ends)]), range(len(forward_nodes)), side="right").tolist()
+        return [0, *sorted(edges[list(ends)].tolist())]
+
+    def _positions(self, count: int, chunks: int) -> list[int]:
+        """The best kind of boundaries of which there are enough. Chunks of whole layers leave few stages unlike."""
+        kinds = [self._between_layers] * (chunks > 1 or self._whole_layers)
+        kinds += [] if self._whole_layers else [self._narrow, self._boundaries]
+        if (positions := next((each for each in kinds if len(each) >= count - 1), None)) is None:
+            pieces = "layers" if self._whole_layers else "operations"
+            wanted = f"{count // chunks} stages" + f" of {chunks} chunks" * (chunks > 1)
+            raise StageError(f"the forward pass has too few {pieces} for {wanted}: {self.most_stages}")
+        return positions
+
+    def link(self, hosts: Sequence[range]) -> Link:
+        """The slowest link between stages on these hosts."""
+        return (hosts[0] != hosts[-1] and self._cluster.network) or self._cluster.link
+
+    @property
+    def layers(self) -> int:
+        """The number of layers. What comes before the first counts as one, and so does what follows the last."""
+        return len(self._between_layers) + 1
 
     @property
     def most_stages(self) -> int:
-        return len(self._boundaries) + 1
+        return self.layers if self._whole_layers else len(self._boundaries) + 1
 
     def seconds(self, start: int = 0, stop: int = -1) -> float:
         """The time of one micro-batch on one device, forward and backward, between two positions."""
@@ -179,7 +224,7 @@ class StageCuts:
         return np.cumsum([0.0, *(sum(value.type.nbytes for value in each) for each in kept)])
 
     @functools.cached_property
-    def _crossing_bytes(self) -> list[int]:
+    def crossing_bytes(self) -> list[int]:
         """The bytes that cross each position."""
         forward_nodes, lives = self._flow.forward_nodes, dict[Value, range]()
         for position, node in enumerate(forward_nodes):
@@ -199,7 +244,7 @@ class StageCuts:
             *(node.origin.cells for node in self._flow.forward_nodes[position - 1 : position + 1]),
             strict=False,
         )
-        return self._crossing_bytes[position], len(
+        return self.crossing_bytes[position], len(
             list(itertools.takewhile(lambda cells: cells[0] == cells[1], paths))
         )
 
@@ -208,6 +253,11 @@ class StageCuts:
         """The positions between two ops, so that each op's gradient is in its stage."""
         pairs = enumerate(itertools.pairwise(self._flow.forward_nodes), 1)
         return [position for position, (before, after) in pairs if before.tags.call != after.tags.call]
+
+    @functools.cached_property
+    def _between_layers(self) -> list[int]:
+        nodes = self._flow.forward_nodes
+        return [at for at in self._boundaries if layer_of(nodes[at - 1]) != layer_of(nodes[at])]
 
     @functools.cached_property
     def _narrow(self) -> list[int]:
@@ -220,5 +270,11 @@ class StageCuts:
         ]
         if len(found) <= _FEW:
             return found
-        widest = statistics.median_low(self._crossing_bytes[position] for position in found)
-        return [position for position in found if self._crossing_bytes[position] <= widest]
+        widest = statistics.median_low(self.crossing_bytes[position] for position in found)
+        return [position for position in found if self.crossing_bytes[position] <= widest]
+
+
+def layer_of(node: Node) -> tuple[str, ...]:
+    """The path of the outermost numbered Cell that the node is in, if any."""
+    cells = node.origin.cells
+    return next((cells[:depth] for depth, cell in enumerate(cells, 1) if cell[:1].isdigit()), ())

@@ -1,13 +1,14 @@
-"""The search over stage counts and boundaries. Each candidate's stages are sharded, and its schedule simulated."""
+"""The search over stage counts, schedules and boundaries. Each candidate's stages are sharded, and it is simulated."""
 
-import bisect
-import contextlib
 import functools
+import itertools
 import math
 import time
-from collections import Counter, defaultdict
+from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
+
+import numpy as np
 
 from ...ir.graph import Graph, Value
 from ...passes.loop_phases import loop_of
@@ -15,30 +16,26 @@ from ...sharding.cluster import Cluster
 from ...sharding.constraints import ConstraintError
 from ...sharding.sharding import Sharding
 from ...sharding.strategies import StrategySpaces
-from ...spmd.schedule import MOST_WARMUP_DEPTH
+from ...spmd.schedule import ONE_F_ONE_B, Schedule
 from ..cost.micro_batches import batch_dimensions
 from ..memory.fitted_plan import DoesNotFit, FittedPlan
 from ..search.presets import StrategyError
-from ..search.search import search
+from .estimates import Estimates, FitStage, Rates
 from .plan import Plan
-from .simulate import stage_times, step_seconds
-from .split import Split, Splitter, Stage
+from .schedule_choice import NOTHING_PINNED, PipelineRequest, memory_order, schedules
+from .split import Split, Splitter
 from .stage_assignment import Dataflow, StageError, staged
 from .stage_cuts import StageCuts
+from .timing import stage_times, step_seconds
 
-_LARGE = 4000
-"""The number of nodes below which planning every stage count is quick."""
+_MOST_SCHEDULES = 3
+"""How many are planned for one stage count."""
 
-_SAMPLE_STAGES, _SAMPLE_REPEATS = 32, 4
-"""The parts into which a large graph is split, and how many must be equal for one to be a sample of the model."""
+_WORTH_TRYING = 0.99
+"""The share of the best time so far that another schedule's estimate must promise."""
 
-_SAMPLE_MARGIN = 0.98
-
-_WORTH_MEMORY = 0.97
-"""The share to which a deeper warm-up must shorten the step, to be worth its memory."""
-
-FitStage = Callable[[Stage, int], FittedPlan]
-"""Plans a stage for a number of devices. Raises DoesNotFit, ConstraintError or StrategyError."""
+_HANDICAP = 1.005
+"""The factor on an estimate for each way in which a schedule takes more memory or messages than 1F1B."""
 
 
 class StageDoesNotFit(DoesNotFit):
@@ -56,6 +53,14 @@ class StageDoesNotFit(DoesNotFit):
         return f"in stage {stage} of a pipeline of {len(self.pipeline.representatives)}, {super().__str__()}"
 
 
+class _TooSlow(Exception):
+    """One stage alone takes longer than the plan to beat."""
+
+    def __init__(self, stage: FittedPlan, seconds: float) -> None:
+        super().__init__()
+        self.stage, self.seconds = stage, seconds
+
+
 class StageSearch:
     """The pipelines of one graph on one cluster."""
 
@@ -66,6 +71,8 @@ class StageSearch:
         cluster: Cluster | None,
         owner_stages: Sequence[int | None] = (),
         shardings: Sequence[Sharding | None] = (),
+        request: PipelineRequest = NOTHING_PINNED,
+        whole_layers: bool = False,
     ) -> None:
         """`owner_stages` and `shardings` are what the state already has."""
         self.graph, self.devices, self.cluster = graph, devices, cluster or Cluster()
@@ -74,11 +81,12 @@ class StageSearch:
             for value, owner_stage in zip(graph.state, owner_stages, strict=False)
             if owner_stage is not None
         }
-        self._shardings = shardings
+        self._shardings, self._request = shardings, request
         self._flow = Dataflow(graph)
         self._micro_batches = loop.count if (loop := loop_of(graph)) else 1
-        self.forward_nodes = self._flow.forward_nodes
-        self.stage_cuts = StageCuts(self._flow, self.cluster)
+        self.stage_cuts = StageCuts(self._flow, self.cluster, whole_layers or bool(request.frameworks))
+        self._estimates = Estimates(graph, self.stage_cuts, self._split)
+        self._rates: dict[int, Rates] = {}
 
     def hosts(self, count: int) -> list[range]:
         """The hosts of each of `count` stages."""
@@ -90,106 +98,49 @@ class StageSearch:
 
     def counts(self) -> list[int]:
         """The stage counts worth trying. With more stages than micro-batches, most would stand idle."""
-        most = min(self.devices, self._micro_batches, self.stage_cuts.most_stages)
-        return [count for count in range(2, most + 1) if self.devices % count == 0]
+        most = min(self._micro_batches, self.stage_cuts.most_stages // (self._request.schedule.chunks or 1))
+        return [count for count in self._request.layout.stage_counts(self.devices) if 1 < count <= most]
 
     def as_asked(self, count: int, fit: FitStage) -> Plan:
         """The plan of `count` stages: where the Parameters are, where their Cells say, or else balanced."""
         if self.devices % count:
             raise StageError(f"pipeline_stages={count} should divide device_num, which is {self.devices}")
-        preferred_stages = (
-            self.stage_cuts.around(self.owner_stages)
-            if self.owner_stages
-            else self.stage_cuts.as_labelled(count)
-        )
-        found = (
-            self._with_best_cuts(count, fit)
-            if preferred_stages is None
-            else self._with_best_warmup(count, preferred_stages, fit)
-        )
+        asked = self._request.schedule
+        if self.owner_stages:
+            preferred_stages: list[int] | None = self.stage_cuts.around(self.owner_stages, count)
+        else:
+            preferred_stages = self.stage_cuts.as_labelled(count, asked.interleaves)
+            if preferred_stages and asked.chunks not in (None, chunks := max(preferred_stages) // count + 1):
+                raise StageError(
+                    f"pipeline_chunks is {asked.chunks}, but the Cells' pipeline_stage makes {chunks}. Number the "
+                    f"stages from 0 to {count - 1} once for each chunk, or leave pipeline_chunks unset"
+                )
+        found = self._with_best_schedule(count, fit, math.inf, preferred_stages)
         assert found is not None
         return found
 
-    def _with_best_cuts(self, count: int, fit: FitStage, to_beat: float = math.inf) -> Plan | None:
-        """The plan with the first boundaries that fit. None and StageDoesNotFit are as for `pipeline`."""
-        failures = []
-        for preferred_stages in self.stage_cuts.candidates(self.hosts(count)):
-            try:
-                return self._with_best_warmup(count, preferred_stages, fit, to_beat)
-            except StageDoesNotFit as error:
-                failures.append(error)
-                if not error.has_room:
-                    break
-        raise min(failures, key=lambda error: error.least.peak_bytes)
-
-    def _with_best_warmup(
-        self, count: int, preferred_stages: Sequence[int], fit: FitStage, to_beat: float = math.inf
-    ) -> Plan | None:
-        """`pipeline`, with a deeper warm-up if that hides the transfers, and fits."""
-        if (found := self.pipeline(count, preferred_stages, fit, to_beat)) is None:
-            return None
-        seconds = step_seconds(found)
-        if step_seconds(found, MOST_WARMUP_DEPTH) >= min(_WORTH_MEMORY * seconds, to_beat):
-            return found
-        known = {
-            found.split.stages[representative].shape: plan for representative, plan in found.found.items()
-        }
-
-        def as_before(stage: Stage, devices: int) -> FittedPlan:
-            """The stage's earlier plan if it still fits, as most do. A measured plan goes back to `fit`."""
-            before = known.get(stage.shape)
-            if before and before.lowered_bytes is None and len(known) == len(found.found):
-                plan = FittedPlan.from_choices(stage.graph, before.to_choices())
-                if plan.peak_bytes <= (plan.memory_limit or math.inf):
-                    return plan
-            return fit(stage, devices)
-
-        with contextlib.suppress(StageDoesNotFit):
-            if ahead := self.pipeline(count, preferred_stages, as_before, seconds, MOST_WARMUP_DEPTH):
-                return min(found, ahead, key=step_seconds)
+    def balanced(self, count: int, fit: FitStage) -> Plan:
+        """The plan of `count` balanced stages, whatever the Cells say."""
+        found = self._with_best_schedule(count, fit, math.inf)
+        assert found is not None
         return found
 
-    def pipeline(
-        self,
-        count: int,
-        preferred_stages: Sequence[int],
-        fit: FitStage,
-        to_beat: float = math.inf,
-        warmup_depth: int = 1,
-    ) -> Plan | None:
-        """The plan of these stages, or None if one alone takes longer than `to_beat`. Raises StageDoesNotFit."""
-        start, split = time.perf_counter(), self._split(count, preferred_stages, warmup_depth)
-        first: dict[Any, int] = {}
-        representatives = [
-            first.setdefault(
-                (stage.shape, *(self._shardings[position] for position in stage.state if self._shardings)),
-                index,
-            )
-            for index, stage in enumerate(split.stages)
-        ]
-        found, fits = {}, True
-        for representative in first.values():
-            try:
-                found[representative] = fit(split.stages[representative], self.devices // count)
-            except DoesNotFit as error:
-                found[representative], fits = error.least, False
-            if self._micro_batches * sum(stage_times(found[representative]).passes) >= to_beat:
-                return None
-        bound = self._micro_batches * self.stage_cuts.seconds() / self.devices
-        pipeline = Plan(split, preferred_stages, representatives, found, time.perf_counter() - start, bound)
-        if not fits:
-            raise StageDoesNotFit(pipeline)
-        return pipeline
+    def fastest(
+        self, fit: FitStage, unstaged: Callable[[], FittedPlan], sketch: FitStage | None = None
+    ) -> Plan:
+        """The fastest plan over all stage counts, 1 included, by best-first search on an optimistic estimate.
 
-    def fastest(self, fit: FitStage, unstaged: Callable[[], FittedPlan]) -> Plan:
-        """The fastest plan over all stage counts, 1 included, by best-first search on an optimistic estimate."""
-        estimates = {count: self._optimistic_seconds(count) for count in [1, *self.counts()]}
+        `sketch` is `fit` without a memory limit, for a few layers that stand for all.
+        """
+        estimates = self.estimates(sketch)
         best, seconds, failures = None, math.inf, list[Exception]()
         for count in sorted(estimates, key=estimates.__getitem__):
-            if estimates[count] >= seconds:
+            if best and estimates[count] >= seconds:
                 break
             try:
-                found = Plan.unstaged(unstaged()) if count == 1 else self._with_best_cuts(count, fit, seconds)
+                found = (
+                    Plan.unstaged(unstaged()) if count == 1 else self._with_best_schedule(count, fit, seconds)
+                )
             except (ConstraintError, DoesNotFit, StageError, StrategyError) as error:
                 failures.append(error)
                 continue
@@ -200,65 +151,150 @@ class StageSearch:
             raise min(too_large, key=lambda error: error.least.peak_bytes, default=failures[0])
         return best
 
+    def estimates(self, sketch: FitStage | None = None) -> dict[int, float]:
+        """For each stage count that the request allows, a time that it is not expected to beat."""
+        layout = self._request.layout
+        allowed = layout.stage_counts(self.devices)
+        counts = [count for count in allowed if count == 1 or count in self.counts()] or allowed
+        found = {}
+        for count in counts:
+            self._rates[count] = self._estimates.rates(self.devices // count, sketch if counts[1:] else None)
+            try:
+                found[count] = min(self._schedules(count).values())
+            except StageError:
+                found[count] = math.inf
+        return found
+
+    def _schedules(self, count: int, preferred_stages: Sequence[int] | None = None) -> dict[Schedule, float]:
+        """The schedules of `count` stages, each with its estimate."""
+        cuts, hosts, ranks, request = self.stage_cuts, self.hosts(count), self.devices // count, self._request
+        if preferred_stages is not None:
+            request = request.in_chunks(max(preferred_stages, default=0) // count + 1)
+
+        @functools.cache
+        def edges(chunks: int) -> Sequence[int]:
+            if preferred_stages is None:
+                return cuts.balanced(hosts, chunks)
+            return np.searchsorted(sorted(preferred_stages), range(count * chunks + 1)).tolist()
+
+        trains = self.graph.has_backward_pass and self._micro_batches > 1
+        rates = self._rates.get(count) or self._estimates.rates(ranks)
+        return {
+            each: self._estimates.seconds(each, hosts, ranks, edges(each.chunks), rates)
+            * _HANDICAP ** (each.splits_backward + each.chunks - 1 + each.warmup_depth - 1)
+            for each in schedules(request, count, self._micro_batches if trains else 1, cuts.layers)
+        }
+
+    def _with_best_schedule(
+        self, count: int, fit: FitStage, to_beat: float, preferred_stages: Sequence[int] | None = None
+    ) -> Plan | None:
+        """The fastest plan of `count` stages, or None if it can't beat `to_beat`. Raises StageDoesNotFit.
+
+        Schedules are planned best first, and what each plan takes corrects the estimates of the others.
+        """
+        estimates = self._schedules(count, preferred_stages)
+        weight = functools.partial(memory_order, stages=count, micro_batches=self._micro_batches)
+        lightest, best = min(estimates, key=weight), None
+        expected, schedule = dict(estimates), min(estimates, key=estimates.__getitem__)
+        for _ in range(_MOST_SCHEDULES):
+            del expected[schedule]
+            try:
+                found = self._with_best_cuts(
+                    count, schedule, fit, to_beat, preferred_stages, schedule == lightest
+                )
+                seconds, stages = step_seconds(found), list(found.found.values())
+                if seconds < to_beat:
+                    best, to_beat = found, seconds
+            except _TooSlow as slow:
+                seconds, stages = max(slow.seconds, estimates[schedule]), [slow.stage]
+            except (StageDoesNotFit, StageError):
+                if schedule == lightest and not best:
+                    raise
+                expected = {each: own for each, own in expected.items() if weight(each) < weight(schedule)}
+                if lightest not in expected and not best:
+                    return None
+                if not expected:
+                    break
+                schedule = min(expected, key=expected.__getitem__) if best else lightest
+                continue
+            # A schedule that holds less may need no recomputation.
+            kept = 1 - max(stage_times(stage).recomputed_share for stage in stages)
+            for each in expected:
+                factor = seconds / estimates[schedule] * (kept if weight(each) < weight(schedule) else 1)
+                expected[each] = estimates[each] * factor
+            if not expected or min(expected.values()) >= _WORTH_TRYING * to_beat:
+                break
+            schedule = min(expected, key=expected.__getitem__)
+        return best
+
+    def _with_best_cuts(
+        self,
+        count: int,
+        schedule: Schedule,
+        fit: FitStage,
+        to_beat: float,
+        preferred_stages: Sequence[int] | None,
+        is_last_resort: bool,
+    ) -> Plan:
+        """The plan with the first boundaries that fit. Only the last resort trades balance for memory."""
+        if preferred_stages is not None:
+            return self._pipeline(count, schedule, preferred_stages, fit, to_beat)
+        candidates, failures = self.stage_cuts.candidates(self.hosts(count), schedule.chunks), []
+        for candidate in itertools.islice(candidates, None if is_last_resort else 1):
+            try:
+                return self._pipeline(count, schedule, candidate, fit, to_beat)
+            except StageDoesNotFit as error:
+                failures.append(error)
+                if not error.has_room:
+                    break
+        raise min(failures, key=lambda error: error.least.peak_bytes)
+
+    def _pipeline(
+        self, count: int, schedule: Schedule, preferred_stages: Sequence[int], fit: FitStage, to_beat: float
+    ) -> Plan:
+        """The plan of these stages. Raises _TooSlow or StageDoesNotFit."""
+        start, split = time.perf_counter(), self._split(self.hosts(count), preferred_stages, schedule)
+        first: dict[Any, int] = {}
+        representatives = [
+            first.setdefault(
+                (stage.shape, *(self._shardings[position] for position in stage.state if self._shardings)),
+                index,
+            )
+            for index, stage in enumerate(split.stages)
+        ]
+        split, found, fits = split.sharing(representatives), {}, True
+        for representative in first.values():
+            try:
+                found[representative] = fit(split.stages[representative], self.devices // count)
+            except DoesNotFit as error:
+                found[representative], fits = error.least, False
+            times = stage_times(found[representative])
+            if (seconds := self._micro_batches * times.each_micro_batch + times.once) >= to_beat:
+                raise _TooSlow(found[representative], seconds)
+        bound = self._micro_batches * self.stage_cuts.seconds() / self.devices
+        pipeline = Plan(split, preferred_stages, representatives, found, time.perf_counter() - start, bound)
+        if not fits:
+            raise StageDoesNotFit(pipeline)
+        return pipeline
+
     def from_choices(self, data: Mapping[str, Any]) -> Plan:
-        representatives = data["representatives"]
-        split = self._split(len(representatives), data["preferred_stages"], data["warmup_depth"])
+        representatives, preferred_stages = data["representatives"], data["preferred_stages"]
+        split = self._split(self.hosts(len(representatives)), preferred_stages, Schedule(*data["schedule"]))
+        split = split.sharing(representatives)
         found = {
             representative: FittedPlan.from_choices(split.stages[representative].graph, choices)
             for representative, choices in zip(sorted(set(representatives)), data["stages"], strict=True)
         }
         return Plan(
-            split,
-            data["preferred_stages"],
-            representatives,
-            found,
-            data["search_seconds"],
-            data["lower_bound"],
+            split, preferred_stages, representatives, found, data["search_seconds"], data["lower_bound"]
         )
 
-    def _split(self, count: int, preferred_stages: Sequence[int], warmup_depth: int) -> Split:
+    def _split(
+        self, hosts: Sequence[range], preferred_stages: Sequence[int], schedule: Schedule = ONE_F_ONE_B
+    ) -> Split:
         return Splitter(
-            staged(self._flow, preferred_stages, self.owner_stages),
-            self.hosts(count),
-            self._batch,
-            warmup_depth,
+            staged(self._flow, preferred_stages, self.owner_stages), hosts, self._batch, schedule
         ).split
-
-    def _optimistic_seconds(self, count: int) -> float:
-        """A time that `count` stages are not expected to beat.
-
-        The estimate assumes perfect scaling within a stage, unless the model repeats its layers: then the search's
-        plan for a few of them, on the ranks of a stage and with no memory limit, stands for all.
-        """
-        micro_batches, ranks_per_stage = self._micro_batches, self.devices // count
-        passes, once = self.stage_cuts.seconds() / self.devices, 0.0
-        if sample := self._sample:
-            with contextlib.suppress(ConstraintError):  # A constraint may need more ranks than a stage has.
-                graph, share = sample
-                times = stage_times(FittedPlan.of(search(graph, ranks_per_stage, self.cluster)))
-                scale = _SAMPLE_MARGIN / share / count
-                passes, once = sum(times.passes) * scale, (times.before + times.after) * scale
-        return (micro_batches + count - 1) * passes + once
-
-    @functools.cached_property
-    def _sample(self) -> tuple[Graph, float] | None:
-        """Some layers of a large model that repeats them, and their share of it."""
-        count = min(_SAMPLE_STAGES, self.stage_cuts.most_stages)
-        if len(self.graph.nodes) < _LARGE or len(self.counts()) < 2:
-            return None
-        hosts = [range(1)] * count
-        preferred_stages = self.stage_cuts.balanced(hosts)
-        with contextlib.suppress(StageError):
-            stages = Splitter(staged(self._flow, preferred_stages, {}), hosts, self._batch).split.stages
-            shapes = [stage.shape for stage in stages]
-            ((shape, repeats),) = Counter(shapes).most_common(1)
-            if repeats >= _SAMPLE_REPEATS:
-                index = shapes.index(shape)
-                own = self.stage_cuts.seconds(
-                    bisect.bisect_left(preferred_stages, index), bisect.bisect_right(preferred_stages, index)
-                )
-                return stages[index].graph, own / self.stage_cuts.seconds()
-        return None
 
     @functools.cached_property
     def _batch(self) -> dict[Value, tuple[int, ...]]:

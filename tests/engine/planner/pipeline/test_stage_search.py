@@ -5,7 +5,7 @@ import pytest
 from autopar.engine.passes.grad_accumulation import accumulating
 from autopar.engine.passes.loop_phases import phased
 from autopar.engine.planner.memory.fit import Problem, fit
-from autopar.engine.planner.pipeline import stage_search
+from autopar.engine.planner.pipeline import estimates, stage_search
 from autopar.engine.sharding.cluster import Cluster, Link
 from autopar.engine.sharding.constraints import ConstraintError
 from tests.engine.planner.search.test_search import mlp_step
@@ -20,9 +20,11 @@ def raising(error):
     return function
 
 
-def fastest(fit_stage):
+def fastest(fit_stage, sketch=None):
     graph = phased(accumulating(mlp_step([512] * 17, 512), 8))
-    return stage_search.StageSearch(graph, 4, SLOW).fastest(fit_stage, lambda: fit(Problem(graph, 4, SLOW)))
+    return stage_search.StageSearch(graph, 4, SLOW).fastest(
+        fit_stage, lambda: fit(Problem(graph, 4, SLOW)), sketch
+    )
 
 
 def fit_stage(stage, devices):
@@ -40,9 +42,7 @@ def test_another_error_in_a_stage_gets_through():
 
 
 def test_another_error_in_the_sampled_layers_gets_through(monkeypatch):
-    monkeypatch.setattr(stage_search, "_LARGE", 0)
-    monkeypatch.setattr(stage_search, "search", raising(ConstraintError("too few ranks")))
-    assert fastest(fit_stage).stage_count > 1
-    monkeypatch.setattr(stage_search, "search", raising(RuntimeError("the search failed")))
+    monkeypatch.setattr(estimates, "_LARGE", 0)
+    assert fastest(fit_stage, raising(ConstraintError("too few ranks"))).stage_count > 1
     with pytest.raises(RuntimeError, match="the search failed"):
-        fastest(fit_stage)
+        fastest(fit_stage, raising(RuntimeError("the search failed")))

@@ -32,7 +32,7 @@ def lower(graph: Graph) -> CpuProgram:
         part: list(itertools.islice(remaining, len(own)))
         for part, own in zip(parts.parts, groups, strict=True)
     }
-    slots, offsets, arena_bytes = lay_out_parts(calls, accumulators, parts.in_flight)
+    slots, offsets, arena_bytes = lay_out_parts(calls, accumulators, parts.occupancy)
     return CpuProgram(
         slots, inputs, state, outputs, MappingProxyType(offsets), arena_bytes, parts.message_bytes
     )

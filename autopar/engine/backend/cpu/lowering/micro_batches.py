@@ -1,17 +1,19 @@
 """Lowering the parts of a step with a micro-batch loop into one arena.
 
-One micro-batch is lowered, and fused only within each part. The forward and the backward part then get a copy
-of their calls for each micro-batch that may be in flight, with its own slot for the saved activations.
+One micro-batch is lowered, and fused only within each part. What a part saves for a later one then gets a slot
+for each micro-batch that may be between the two, and the parts get a copy of their calls for each slot.
 """
 
+import math
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 
 from ....ir.attribution import Attribution
 from ....ir.graph import Value
+from ....ir.occupancy import Occupancy
 from ....ir.primitive import Primitive
+from ....ir.tags import EPILOGUE, PROLOGUE, Part
 from ....spmd.outline import Outline
-from ....spmd.schedule import Part
 from .arena import lay_out
 from .in_flight import received_in_place
 from .kernel import Argument
@@ -55,12 +57,12 @@ def translate_parts(outline: Outline) -> tuple[Translation, list[Buffer]]:
     for part, graph in outline.parts.items():
         results = translator.graph(graph, [tensors[value] for value in (*graph.inputs, *graph.state)])
         targets = [homes[value] for value in graph.state]
-        if part is max(outline.parts):
+        if part == max(outline.parts):
             translator.write([*outputs, *targets], results)
         else:
             tensors.update(zip(graph.outputs, results, strict=False))
             translator.write(targets, results[len(graph.outputs) :])
-        for value, first in outline.accumulators.items() if part is Part.PROLOGUE else ():
+        for value, first in outline.accumulators.items() if part == PROLOGUE else ():
             translator.assign(homes[value].view, View.filled(value.type, first))
         translator.operations.append(_boundary())
     return Translation(received_in_place(translator.operations), inputs, state, outputs), accumulators
@@ -77,21 +79,44 @@ def split_at_boundaries(operations: Sequence[Operation]) -> list[list[Operation]
 
 
 def lay_out_parts(
-    parts: Mapping[Part, Sequence[Call]], accumulators: Sequence[Buffer], in_flight: int
+    parts: Mapping[Part, Sequence[Call]], accumulators: Sequence[Buffer], occupancy: Occupancy
 ) -> tuple[dict[Part, list[list[Call]]], dict[Buffer, int], int]:
     """The calls of each part for each slot, the offsets in the arena, and the arena's size."""
     homes = {buffer: Buffer(buffer.type) for buffer in accumulators}
-    before, forward, backward, after = (_renamed(parts.get(part, ()), homes) for part in Part)
-    outside = _in_arena(before + after)
-    lasting = {buffer: None for buffer in _in_arena(forward + backward) if buffer in outside}
-    read_back = _in_arena(backward)
-    saved = [buffer for buffer in _in_arena(forward) if buffer in read_back and buffer not in lasting]
-    slots = [{buffer: Buffer(buffer.type) for buffer in saved} for _ in range(in_flight - 1)]
-    holding = _boundary([*lasting, *saved, *(buffer for slot in slots for buffer in slot.values())])
-    offsets, arena_bytes = lay_out([*before, holding, *forward, *backward, holding, *after])
-    passes = ([calls, *(_renamed(calls, slot) for slot in slots)] for calls in (forward, backward))
-    copies = dict(zip(Part, ([before], *passes, [after]), strict=True))
+    loop = {part: _renamed(calls, homes) for part, calls in parts.items()}
+    before, after = loop.pop(PROLOGUE, []), loop.pop(EPILOGUE, [])
+    body, outside = [call for calls in loop.values() for call in calls], _in_arena(before + after)
+    lasting = [buffer for buffer in _in_arena(body) if buffer in outside]
+    slots = {
+        buffer: [buffer, *(Buffer(buffer.type) for _ in range(count - 1))]
+        for buffer, count in _slot_counts(loop, occupancy).items()
+        if buffer not in outside
+    }
+    holding = _boundary([*lasting, *(buffer for own in slots.values() for buffer in own)])
+    offsets, arena_bytes = lay_out([*before, holding, *body, holding, *after])
+
+    def for_each_slot(calls: list[Call]) -> list[list[Call]]:
+        own = {buffer: slots[buffer] for buffer in _in_arena(calls) if len(slots.get(buffer, ())) > 1}
+        return [
+            _renamed(calls, {buffer: each[index % len(each)] for buffer, each in own.items()})
+            for index in range(math.lcm(*map(len, own.values())))
+        ]
+
+    copies = {PROLOGUE: [before], EPILOGUE: [after]} | {part: for_each_slot(loop[part]) for part in loop}
     return {part: copies[part] for part in parts}, offsets, arena_bytes
+
+
+def _slot_counts(loop: Mapping[Part, Sequence[Call]], occupancy: Occupancy) -> dict[Buffer, int]:
+    """The slots of each buffer that several parts use. All counts divide the largest, which keeps the copies few."""
+    spans: dict[Buffer, tuple[Part, Part]] = {}
+    for part, calls in loop.items():
+        spans.update({buffer: (spans.get(buffer, (part,))[0], part) for buffer in _in_arena(calls)})
+    needed = {span: int(occupancy.between(*span).max()) for span in set(spans.values()) if span[0] != span[1]}
+    most = max(needed.values(), default=1)
+    counts = {
+        span: next(n for n in range(least, most + 1) if most % n == 0) for span, least in needed.items()
+    }
+    return {buffer: counts[span] for buffer, span in spans.items() if span in counts}
 
 
 def _in_arena(calls: Iterable[Call]) -> dict[Buffer, None]:

@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 from ....ir.attribution import Attribution
-from ....spmd.schedule import Part
+from ....ir.tags import Part
 from .kernel import Argument, Kernel
 from .statements import PrimitiveCall
 from .views import Buffer

@@ -8,13 +8,16 @@ import numpy as np
 from ... import nn, ops
 from ...common.dtype import float32
 from ...common.tensor import Tensor
+from ...ops.function.loss import weighted_nll
 from ..data.batches import IGNORED
 
 
-def _cross_entropy(logits: Tensor, labels: Tensor, reduction: str) -> Tensor:
-    """The rows aren't flattened into one, so that the planner can split their length."""
-    classes_second = logits.astype(float32).swapaxes(1, 2)
-    return ops.cross_entropy(classes_second, labels, ignore_index=IGNORED, reduction=reduction)
+def _cross_entropy(logits: Tensor, labels: Tensor) -> tuple[Tensor, Tensor]:
+    """Each label's loss, and the number of labels that count.
+
+    For `ops.cross_entropy` the logits would be transposed, or flattened so that no plan could split their length.
+    """
+    return weighted_nll(logits, labels, None, IGNORED, from_logits=True, axis=2)
 
 
 class Objective(nn.Cell):
@@ -35,7 +38,8 @@ class NextTokenLoss(Objective):
 
     def construct(self, ids: Tensor, labels: Tensor, segments: Tensor | None = None) -> dict[str, Tensor]:
         logits = self.model(ids) if segments is None else self.model(ids, segments=segments)
-        return {"loss": _cross_entropy(logits, labels, "mean")}
+        losses, count = _cross_entropy(logits, labels)
+        return {"loss": losses.sum() / count}
 
 
 class PreferenceLoss(Objective):
@@ -61,7 +65,7 @@ class PreferenceLoss(Objective):
     def construct(self, ids: Tensor, labels: Tensor) -> dict[str, Tensor]:
         rows, targets = ids.reshape(-1, ids.shape[-1]), labels.reshape(-1, ids.shape[-1])
         # Subtracted token by token, since the sums are large and their difference small.
-        before, now = (_cross_entropy(model(rows), targets, "none") for model in (self.reference, self.model))
+        before, now = (_cross_entropy(model(rows), targets)[0] for model in (self.reference, self.model))
         rewards = self.beta * (before - now).sum(-1).reshape(-1, 2)
         margins = rewards[:, 0] - rewards[:, 1]
         counts = (labels != IGNORED).any((1, 2)).astype(float32)

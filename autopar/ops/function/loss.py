@@ -186,13 +186,14 @@ def weighted_nll(
     ignore_index: int,
     smoothing: float = 0.0,
     from_logits: bool = False,
+    axis: int = 1,
 ) -> tuple[Tensor, Tensor]:
-    """The loss of each label, and the total weight of those that count.
+    """The loss of each label, and the total weight of those that count. `axis` is that of the classes.
 
     The softmax of logits is spelled in plain reductions, so that ranks can share out a large vocabulary.
     """
     x = widened(scores)
-    axis = min(1, x.ndim - 1)
+    axis = min(axis, x.ndim - 1)
     if target.dtype in float_type:
         raise TypeError(f"labels that name classes should be integers, but these are {target.dtype}")
     if target.shape != x.shape[:axis] + x.shape[axis + 1 :]:

@@ -20,11 +20,12 @@ from ..planner.memory.fitted_plan import DoesNotFit, FittedPlan
 from ..planner.pipeline.plan import Plan
 from ..planner.pipeline.split import Stage
 from ..planner.pipeline.stage_search import StageDoesNotFit, StageSearch
-from ..planner.search.presets import StrategyError
+from ..planner.search.presets import SearchSpace, StrategyError
 from ..planner.search.search import search
 from ..runtime import consistency
 from ..runtime.compiled_step import CompiledStep, Shardings
 from ..sharding.cluster import load_cluster
+from ..sharding.layout import ParallelLayout
 from .optimizer_state import fully_sharded
 from .plan_cache import cached_choices
 
@@ -125,6 +126,9 @@ class _Planning:
         # Any rank may need any row of a micro-batch, so each is given them all.
         self._inputs = () if loop_of(graph) else inputs
         self._state = state
+        # One device runs any job, so that a script can be checked against it.
+        layout = options.layout if options.devices > 1 else ParallelLayout(recompute=options.layout.recompute)
+        self._space = SearchSpace(options.strategy, layout._replace(stages=None), options.framework)
         self._lowered: list[tuple[Any, Program]] = []
 
     def find(self, measured_ranks: Sequence[int]) -> Plan:
@@ -211,19 +215,19 @@ class _Planning:
         sharded = set(options.sharded_state)
         measure = functools.partial(self._measure, measured_ranks=measured_ranks) if measured_ranks else None
 
-        def by(strategy: str) -> FittedPlan:
+        def by(space: SearchSpace) -> FittedPlan:
             shardings = state
             if indices := [own for own, index in enumerate(stage.state) if index in sharded]:
                 shardings = fully_sharded(
-                    search(graph, devices, cluster, inputs, state, strategy), state, indices
+                    search(graph, devices, cluster, inputs, state, space), state, indices
                 )
             problem = Problem(graph, devices, cluster, inputs, shardings)
-            return fit(problem, strategy, options.memory_limit, measure)
+            return fit(problem, space.strategy, options.memory_limit, measure, space.layout, space.framework)
 
         try:
-            return by(options.strategy)
+            return by(self._space)
         except StrategyError as error:
-            # A preset says how to train. A job's other graphs, which may have one row, only follow it.
+            # A layout says how to train. A job's other graphs, which may have one row, only follow it.
             if graph.has_backward_pass and not any(state):
                 raise
-            return by("auto").annotated(preset_fallback=str(error))
+            return by(SearchSpace()).annotated(preset_fallback=str(error))

@@ -3,6 +3,7 @@
 The graph is pure, so a rematerialized node gives the same result, random numbers included.
 """
 
+import functools
 from collections.abc import Collection, Iterator, Sequence
 from dataclasses import replace
 from typing import Any
@@ -19,6 +20,18 @@ def can_rematerialize(node: Node) -> bool:
     """Whether a forward node may run twice. An index check may not, since every update waits for the last one."""
     is_once = node.primitive.has_effects or isinstance(node.primitive, CheckIndices | Constant)
     return not (is_once or node.tags.backward)
+
+
+def layer_of(node: Node) -> tuple[str, ...]:
+    """The path of the layer that the node is in, if any: the outermost Cell in a CellList or SequentialCell."""
+    return _layer(node.origin.cells)
+
+
+@functools.lru_cache(maxsize=4096)
+def _layer(cells: tuple[str, ...]) -> tuple[str, ...]:
+    return next(
+        (cells[:depth] for depth, cell in enumerate(cells, 1) if cell.partition("-")[0].isdecimal()), ()
+    )
 
 
 def rematerialize_marked(graph: Graph) -> Graph:

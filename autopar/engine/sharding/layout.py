@@ -4,6 +4,8 @@ import math
 from typing import Literal, NamedTuple, get_args
 
 Recompute = Literal["none", "selective", "full"]
+Axis = Literal["data", "expert", "context", "tensor"]
+"""The roles of a stage's mesh axes, from that with the slowest links to that with the fastest."""
 Framework = Literal["megatron", "torchtitan"]
 RECOMPUTE_MODES: tuple[Recompute, ...] = get_args(Recompute)
 FRAMEWORKS: tuple[Framework, ...] = get_args(Framework)
@@ -32,7 +34,7 @@ class ParallelLayout(NamedTuple):
     @property
     def pins_sharding(self) -> bool:
         """Whether it says anything of how a stage is sharded."""
-        return self._replace(stages=None, recompute=None) != ParallelLayout()
+        return self._replace(stages=None, recompute=None) != UNPINNED
 
     def misfit(self, devices: int) -> str | None:
         """Why no layout with these degrees has `devices` devices, if none has."""
@@ -44,7 +46,9 @@ class ParallelLayout(NamedTuple):
         is_whole = all(pinned.values())
         if not self.data:
             pinned["expert"] = self.expert
-        pinned = {name: degree for name, degree in pinned.items() if degree}
+        pinned = {
+            name: degree for name, degree in pinned.items() if degree and (name, degree) != ("stages", 1)
+        }
         product, text = math.prod(pinned.values()), " x ".join(f"{name}={n}" for name, n in pinned.items())
         if is_whole and product != devices:
             return f"{text} makes {product} devices, but there are {devices}. Change a degree, or unpin one"
@@ -67,6 +71,9 @@ class ParallelLayout(NamedTuple):
         if self.recompute:
             parts.append(f"{'no' if self.recompute == 'none' else self.recompute} recomputation")
         return ", ".join(filter(None, parts))
+
+
+UNPINNED = ParallelLayout()
 
 
 def divisors(number: int) -> list[int]:

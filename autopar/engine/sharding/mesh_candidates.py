@@ -4,11 +4,22 @@ import itertools
 from collections.abc import Collection, Iterator
 
 from .constraints import ConstraintError
+from .layout import ParallelLayout, divisors
 from .sharding import Mesh
 from .strategies import OpFactor, constrained_assignments
 
 FREE_AXES = 2
-"""The most axes of a mesh, unless sharding constraints need more."""
+"""The most axes of a mesh on which any axis may do anything, unless sharding constraints need more."""
+MOST_AXES = 4
+"""The most axes of a mesh whose axes have roles."""
+
+
+def named_mesh(layout: ParallelLayout, ranks: tuple[int, ...] = ()) -> Mesh:
+    """A stage's mesh, with tensor parallelism between neighbouring ranks. The experts' axis is a part of the data's."""
+    data, tensor, context, expert = (degree or 1 for degree in layout[:4])
+    sizes = {"data": data // expert, "expert": expert, "context": context, "tensor": tensor}
+    names = tuple(name for name, size in sizes.items() if size > 1)
+    return Mesh(tuple(map(sizes.__getitem__, names)), ranks, names)
 
 
 def meshes(
@@ -49,9 +60,8 @@ def _shapes(devices: int, axes: int) -> Iterator[tuple[int, ...]]:
     if axes == 1:
         yield (devices,)
         return
-    for first in range(devices // 2, 1, -1):
-        if devices % first == 0:
-            yield from ((first, *rest) for rest in _shapes(devices // first, axes - 1))
+    for first in reversed(divisors(devices)[1:-1]):
+        yield from ((first, *rest) for rest in _shapes(devices // first, axes - 1))
 
 
 def _is_in_order(factors: tuple[OpFactor, ...], mesh: Mesh) -> bool:

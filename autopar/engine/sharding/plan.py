@@ -11,13 +11,24 @@ import msgspec
 from ..ir.graph import Graph, Value
 from ..ir.uses import Pass
 from .cluster import Cluster
+from .layout import Axis
 from .sharding import Mesh, Sharding
 from .strategies import Strategy
 
 ReshardPoint = tuple[Value, Pass | None]
 """Where a value is resharded once for the consumers of one pass or, with None, held for all of them."""
 
-_FINDINGS = ("is_exact", "search_seconds", "memory_price", "seconds", "held_bytes", "lower_bound")
+_FINDINGS = (
+    "is_exact",
+    "search_seconds",
+    "memory_price",
+    "seconds",
+    "held_bytes",
+    "lower_bound",
+    "axes",
+    "zero",
+    "follows_layout",
+)
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -45,6 +56,12 @@ class ShardingPlan:
     """The bytes that the busiest rank holds at the step's peak: state, saved activations and gradients."""
     lower_bound: float = 0.0
     """A lower bound on the `priced_seconds` of all plans on the meshes searched."""
+    axes: tuple[Axis, ...] = ()
+    """The role of each mesh axis: what it mostly shards."""
+    zero: int | None = None
+    """The stage of ZeRO that the plan is nearest to."""
+    follows_layout: bool = False
+    """Whether every sharding is one that those roles and that stage allow."""
 
     @property
     def priced_seconds(self) -> float:
@@ -127,6 +144,9 @@ class _Choices(msgspec.Struct):
     seconds: float
     held_bytes: int
     lower_bound: float
+    axes: tuple[Axis, ...]
+    zero: int | None
+    follows_layout: bool
 
 
 def _values(graph: Graph) -> list[Value]:

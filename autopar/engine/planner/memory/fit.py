@@ -1,6 +1,5 @@
 """The fastest plan that fits in a device's memory, or else the least memory that a plan needs."""
 
-import contextlib
 import functools
 import time
 from collections.abc import Callable, Hashable, Sequence
@@ -8,13 +7,18 @@ from typing import NamedTuple
 
 from ...ir.graph import Graph
 from ...sharding.cluster import Cluster
-from ...sharding.mesh_candidates import FREE_AXES
+from ...sharding.layout import UNPINNED, Framework, ParallelLayout
+from ...sharding.plan import ShardingPlan
 from ...sharding.sharding import Sharding
 from ...util.gc import collector_paused
-from ..search.presets import STRATEGIES, StrategyError
+from ..search.presets import SearchSpace, StrategyError
 from ..search.search import Search
 from .fitted_plan import DoesNotFit, FittedPlan
 from .lagrangian import MultiplierSearch
+from .layout_search import LayoutSearch
+from .lower_bound import bound_within
+from .remat_modes import has_layers, recomputed_in
+from .trade_off import Curve, ModeCurve, TradeOffCurve
 
 _MODEL_ERROR = 1.1
 """The margin over the limit beyond which a predicted peak isn't worth measuring."""
@@ -26,6 +30,8 @@ _MOST_CORRECTIONS = 4
 
 Measure = Callable[[FittedPlan], int]
 """Lowers a plan, and gives the bytes that its program needs."""
+
+MemorySearch = MultiplierSearch | LayoutSearch
 
 
 class Problem(NamedTuple):
@@ -40,27 +46,39 @@ class Problem(NamedTuple):
 
 @collector_paused
 def fit(
-    problem: Problem, strategy: str = "auto", limit: int | None = None, measure: Measure | None = None
+    problem: Problem,
+    strategy: str = "auto",
+    limit: int | None = None,
+    measure: Measure | None = None,
+    layout: ParallelLayout = UNPINNED,
+    framework: Framework | None = None,
 ) -> FittedPlan:
-    """The fastest plan within `limit` bytes a device. Raises DoesNotFit.
+    """The fastest plan within `limit` bytes a device. Raises DoesNotFit or StrategyError.
 
     With `measure`, measured memory decides whether a plan fits. Without it, predicted memory does.
     """
-    fitter = _Fitter(problem, strategy, limit, measure)
+    fitter = _Fitter(problem, SearchSpace(strategy, layout._replace(stages=None), framework), limit, measure)
     if limit is None or fitter.fastest_fits(limit):
         return fitter.measured(fitter.own.fastest)
     best = fitter.constrained(limit)
-    bound = fitter.own.lower_bound(max(limit, best.peak_bytes))
+    bound = fitter.lower_bound(max(limit, best.peak_bytes))
     return fitter.measured(best).annotated(lower_bound=bound, search_seconds=fitter.seconds)
 
 
 @collector_paused
-def fit_baseline(problem: Problem, strategy: str, limit: int | None) -> FittedPlan:
+def fit_baseline(
+    problem: Problem,
+    strategy: str,
+    limit: int | None,
+    layout: ParallelLayout = UNPINNED,
+    framework: Framework | None = None,
+) -> FittedPlan:
     """A quicker `fit`, for a plan that is only compared with. It lowers nothing, and its bound ignores the limit.
 
     If the state alone exceeds the limit, it raises DoesNotFit at once, with the fastest plan.
     """
-    fitter = _Fitter(problem, strategy, limit, None, reuses_measurements=True)
+    space = SearchSpace(strategy, layout._replace(stages=None), framework)
+    fitter = _Fitter(problem, space, limit, None, reuses_measurements=True)
     if limit is not None and fitter.own.least_state > limit:
         raise DoesNotFit(fitter.measured(fitter.own.fastest))
     if limit is None or fitter.fastest_fits(limit):
@@ -68,12 +86,44 @@ def fit_baseline(problem: Problem, strategy: str, limit: int | None) -> FittedPl
     return fitter.measured(fitter.constrained(limit))
 
 
-@functools.lru_cache(maxsize=1)
-def _shared(problem: Problem) -> tuple[Callable[[str], MultiplierSearch], dict[Hashable, int]]:
-    """The MultiplierSearch of each strategy, and the bytes of each measured plan. The baselines reuse both."""
-    search, inputs = Search(*problem), problem.input_shardings
-    whole = tuple(index for index in range(len(problem.graph.inputs)) if not (inputs and inputs[index]))
-    return functools.cache(lambda strategy: MultiplierSearch(search, strategy, whole)), {}
+class _Searches:
+    """What all fits of one problem share: the baselines reuse the search, its plans and their measurements."""
+
+    def __init__(self, problem: Problem) -> None:
+        self.search, inputs = Search(*problem), problem.input_shardings
+        self._whole_inputs = tuple(
+            index for index in range(len(problem.graph.inputs)) if not (inputs and inputs[index])
+        )
+        self.measurements: dict[Hashable, int] = {}
+        self._curves: dict[Hashable, list[Curve]] = {}
+        self._recomputed = functools.cache(functools.partial(recomputed_in, problem.graph))
+        self.own, self.of_layouts = functools.cache(self._own), functools.cache(self._of_layouts)
+
+    def _own(self, space: SearchSpace) -> MemorySearch:
+        if self.search.devices == 1:
+            space.require_one_device()
+        elif not space.is_free:
+            return self.of_layouts(space)
+        return MultiplierSearch(self.search, functools.partial(self._curve, space))
+
+    def _of_layouts(self, space: SearchSpace) -> LayoutSearch:
+        return LayoutSearch(self.search, self.search.layouts(space), functools.partial(self._curve, space))
+
+    def _curve(self, space: SearchSpace, found: ShardingPlan) -> Curve:
+        """The curve of a sharding plan. Equal plans share one, unless they go by different layouts' names."""
+        plan = FittedPlan.of(found, whole_inputs=self._whole_inputs)
+        key = space.recompute_modes, space.framework, plan.mesh, plan.held_bytes, plan.axes, plan.zero
+        curves = self._curves.setdefault(key, [])
+        if same := next((curve for curve in curves if curve.base.shardings == plan.shardings), None):
+            return same
+        modes = {mode: self._recomputed(mode, space.framework) for mode in space.recompute_modes}
+        curves.append(
+            ModeCurve(plan, self.search.model, modes) if modes else TradeOffCurve(plan, self.search.model)
+        )
+        return curves[-1]
+
+
+_shared = functools.lru_cache(maxsize=1)(_Searches)
 
 
 def _hashable(problem: Problem) -> Problem:
@@ -87,18 +137,25 @@ class _Fitter:
     def __init__(
         self,
         problem: Problem,
-        strategy: str,
+        space: SearchSpace,
         limit: int | None,
         measure: Measure | None,
         reuses_measurements: bool = False,
     ) -> None:
         self._start = time.perf_counter()
-        self._problem, self._strategy, self._limit, self._measure = problem, strategy, limit, measure
+        self._problem, self._space, self._limit, self._measure = problem, space, limit, measure
         self._reuses_measurements = reuses_measurements
-        self._search_of, self._measurements = _shared(_hashable(problem))
+        mode, graph = space.layout.recompute, problem.graph
+        if mode not in (None, "none") and graph.has_backward_pass and not has_layers(graph):
+            raise StrategyError(
+                f"recompute={mode!r} acts on layers, but the model has no Cells in a CellList or SequentialCell. "
+                "Mark Cells with recompute() instead"
+            )
+        self._shared = _shared(_hashable(problem))
+        self._measurements = self._shared.measurements
         self._plans: dict[FittedPlan, FittedPlan] = {}
         self._worth_measuring = (limit or 0) * (_MODEL_ERROR if measure else 1)
-        self.own = self._search_of(strategy)
+        self.own = self._shared.own(space)
 
     @property
     def seconds(self) -> float:
@@ -129,26 +186,23 @@ class _Fitter:
 
     def constrained(self, limit: int) -> FittedPlan:
         """The fastest plan that fits, given that the unconstrained optimum doesn't. Raises DoesNotFit."""
-        presets = self._presets()
         best = self._improve(self.own, limit / _HEADROOM if self._measure else limit, limit, None)
-        for preset in presets:
-            best = self._improve(preset, limit, limit, best)
+        if self._space.is_free and self._problem.devices > 1:
+            # The multiplier sees only held bytes and misses transient peaks, so a layout might do better.
+            best = self._improve(self._shared.of_layouts(self._space), limit, limit, best)
         if best := best or self._first_fitting(self.own, limit, None):
             return best
         smallest = map(self.measured, self._min_memory_plans(self.own))
         raise DoesNotFit(min(smallest, key=lambda plan: plan.peak_bytes))
 
-    def _presets(self) -> list[MultiplierSearch]:
-        """The presets that might beat "auto", whose multiplier sees only held bytes and misses transient peaks."""
-        found = []
-        is_free = self._strategy == "auto" and len(self.own.fastest.mesh.shape) <= FREE_AXES
-        for name in STRATEGIES[1:] if is_free and self._problem.devices > 1 else ():
-            with contextlib.suppress(StrategyError):
-                found.append(self._search_of(name))
-        return found
+    def lower_bound(self, limit: int) -> float:
+        """A lower bound on the seconds of the plans that are predicted to fit."""
+        if self._problem.devices == 1 or not self._problem.graph.has_backward_pass:
+            return self.own.fastest.lower_bound
+        return bound_within(limit, self._shared.search, self._space, self.own.known)
 
     def _improve(
-        self, search: MultiplierSearch, target: float, limit: int, best: FittedPlan | None
+        self, search: MemorySearch, target: float, limit: int, best: FittedPlan | None
     ) -> FittedPlan | None:
         """The search's fastest plan that fits, if it beats `best`. An underestimate lowers the target."""
         for attempt in range(_MOST_CORRECTIONS):
@@ -160,15 +214,13 @@ class _Fitter:
             target = plan.peak_bytes - excess * 2**attempt
         return best
 
-    def _first_fitting(
-        self, search: MultiplierSearch, limit: int, best: FittedPlan | None
-    ) -> FittedPlan | None:
+    def _first_fitting(self, search: MemorySearch, limit: int, best: FittedPlan | None) -> FittedPlan | None:
         faster = (
             plan for plan in self._min_memory_plans(search) if best is None or plan.seconds < best.seconds
         )
         return next((plan for plan in faster if self.measured(plan).peak_bytes <= limit), best)
 
-    def _min_memory_plans(self, search: MultiplierSearch) -> list[FittedPlan]:
+    def _min_memory_plans(self, search: MemorySearch) -> list[FittedPlan]:
         """The minimum-memory plans that are worth measuring, fastest first.
 
         They don't depend on the limit, so the figure that DoesNotFit reports works as a limit.

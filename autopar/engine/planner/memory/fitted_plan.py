@@ -11,6 +11,7 @@ from typing import Any
 
 from ...ir.graph import Graph
 from ...passes.remat import rematerialize
+from ...sharding.layout import Recompute
 from ...sharding.plan import ShardingPlan
 from ...sharding.sharding import Sharding
 from ...util.formatting import counted, size_text
@@ -29,6 +30,8 @@ class FittedPlan(ShardingPlan):
     original: Graph
     recomputed: tuple[int, ...] = ()
     """The indices, in `original`, of the rematerialized nodes."""
+    recompute: Recompute | None = None
+    """The mode that chose them, if they weren't chosen one by one."""
     whole_inputs: tuple[int, ...] = ()
     """The indices of the inputs that every rank is given in full."""
     memory_limit: int | None = None
@@ -85,7 +88,7 @@ class FittedPlan(ShardingPlan):
     def to_choices(self) -> dict[str, Any]:
         return super().to_choices() | {
             name: getattr(self, name)
-            for name in ("recomputed", "whole_inputs", "memory_limit", "preset_fallback")
+            for name in ("recomputed", "recompute", "whole_inputs", "memory_limit", "preset_fallback")
         }
 
     @classmethod
@@ -97,6 +100,7 @@ class FittedPlan(ShardingPlan):
             plan,
             original=graph,
             recomputed=indices,
+            recompute=data["recompute"],
             whole_inputs=whole_inputs,
             memory_limit=data["memory_limit"],
             preset_fallback=data["preset_fallback"],

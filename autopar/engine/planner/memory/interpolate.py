@@ -56,6 +56,7 @@ class Interpolation:
             fast,
             seconds=fast.seconds + share * (small.seconds - fast.seconds),
             held_bytes=round(fast.held_bytes + share * (small.held_bytes - fast.held_bytes)),
+            follows_layout=False,
             **fields,
         )
 

@@ -21,6 +21,7 @@ from ...sharding.plan import ShardingPlan
 from ...sharding.sharding import Mesh
 from ...sharding.strategies import replicated_strategy
 from ..search.cost_graph import CostGraph
+from ..search.presets import SearchSpace
 from ..search.search import Search
 
 _PRICES = np.geomspace(1e-4, 1e3, 256)
@@ -29,15 +30,17 @@ _PRICES = np.geomspace(1e-4, 1e3, 256)
 _NEGLIGIBLE = 1.003
 
 
-def bound_within(limit: int, search: Search, strategy: str, known: Sequence[ShardingPlan]) -> float:
+def bound_within(limit: int, search: Search, space: SearchSpace, known: Sequence[ShardingPlan]) -> float:
     """The bound. `known` are plans of that search, fastest first, which only suggest the multiplier to solve at."""
     fastest = known[0]
     prices = _PRICES * fastest.seconds / limit
     rest = _activations(search.costs, prices) - prices * limit
-    bound = fastest.lower_bound + max(0.0, (rest + prices * search.least_state(strategy)).max())
+    bound = fastest.lower_bound + max(
+        0.0, (rest + prices * min(map(search.least_state, search.cover(space)))).max()
+    )
     estimates = rest + np.min([plan.seconds + prices * _state_bytes(plan) for plan in known], axis=0)
     if estimates[best := estimates.argmax()] > bound * _NEGLIGIBLE:
-        bound = max(bound, rest[best] + search.bound_with_state(prices[best], strategy))
+        bound = max(bound, rest[best] + search.bound_with_state(prices[best], space))
     return float(bound)
 
 

@@ -1,4 +1,4 @@
-"""The search on a mesh of three or more axes, whose strategies are too many to list: block coordinate descent.
+"""The search on a mesh of three or more axes without roles, whose strategies are too many to list: coordinate descent.
 
 Each step minimizes over what one mesh axis does at every node, with the other axes fixed.
 """
@@ -61,8 +61,6 @@ class CoordinateDescent:
             assignments += [
                 (*assignment[:axis], axis_use, *assignment[axis + 1 :]) for axis_use in space.axis_uses
             ]
-        if preset := self.objective.preset:
-            assignments.append(preset.nearest(space, decision.role, assignment))
         return self.objective.tables.options(decision, tuple(dict.fromkeys(assignments)))
 
     def _propagate_constraints(self) -> list[AxisAssignment]:

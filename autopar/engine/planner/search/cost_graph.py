@@ -27,7 +27,7 @@ from ..cost.cost_model import CostModel
 from ..cost.micro_batches import SOURCES, held_copies
 from ..cost.overlap import Window
 from ..solver.series_parallel import SeriesParallelReduction
-from .presets import AxisRole, AxisRoles
+from .factor_roles import FactorRoles, GraphRoles
 
 TIE_SHARE = 1e-8
 """The largest share of a plan's time that the tie-break penalty adds. Every value pays it for its bytes."""
@@ -38,7 +38,7 @@ class DecisionVariable:
     """A kind of variable. Each of its options is a Strategy."""
 
     space: StrategySpace
-    role: AxisRole
+    role: FactorRoles
     types: tuple[TensorType, ...]
     node: Node | None = None
     """One of the nodes whose strategy it chooses. If None, it chooses the sharding of a value."""
@@ -88,7 +88,8 @@ class CostGraph:
         self._spaces = StrategySpaces(
             graph, devices, given, self._constraints.block_sizes(), self._constraints.axis_orders
         )
-        self._roles = AxisRoles(graph, self._spaces, in_pass)
+        self._roles = GraphRoles(graph, self._spaces, in_pass)
+        self.extents = self._roles.extents
         self._varying = {*graph.inputs, *graph.state}
         self._partial: set[Value] = set()
         """The values that may be produced as partial sums."""
@@ -102,7 +103,7 @@ class CostGraph:
             if value not in given:
                 space = self._constraints.applied_to_state(value, space)
             is_state = value not in graph.inputs
-            role = self._roles.of_state(value) if is_state else AxisRole()
+            role = self._roles.of_state(value, space) if is_state else FactorRoles()
             self._sources[value] = self._add_sharding(value, space, role, given.get(value), held=is_state)
         for node in graph.nodes:
             if not isinstance(node.primitive, Constant):
@@ -177,12 +178,18 @@ class CostGraph:
         return variable
 
     def _add_sharding(
-        self, value: Value, space: StrategySpace, role: AxisRole, given: Sharding | None = None, held: int = 0
+        self,
+        value: Value,
+        space: StrategySpace,
+        role: FactorRoles,
+        given: Sharding | None = None,
+        held: int = 0,
     ) -> _Port:
         return _Port(self._add(DecisionVariable(space, role, (value.type,), None, given, held)))
 
     def _add_node(self, node: Node) -> None:
-        if isinstance(node.primitive, SOURCES) or not self._varying.isdisjoint(node.inputs):
+        is_varying = isinstance(node.primitive, SOURCES) or not self._varying.isdisjoint(node.inputs)
+        if is_varying:
             self._varying.update(node.outputs)
         space = self._spaces.of_node(node)
         if space.linear:
@@ -195,7 +202,7 @@ class CostGraph:
         space = self._constraints.applied(node, space)
         types = tuple(value.type for value in node.inputs + node.outputs)
         variable = self._strategies[node] = self._add(
-            DecisionVariable(space, self._roles.of_node(node, space), types, node),
+            DecisionVariable(space, self._roles.of_node(node, space, not is_varying), types, node),
             (self.model.kernels.cost_key(node), node.tags.trip_count),
         )
         for index, value in enumerate(node.outputs, len(node.inputs)):

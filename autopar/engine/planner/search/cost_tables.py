@@ -16,7 +16,8 @@ from ...sharding.strategies import AxisAssignment, Strategy
 from ..cost.collectives import step_seconds
 from ..cost.overlap import NO_WINDOW, Window
 from .cost_graph import CostGraph, DecisionVariable, ReshardEdge
-from .presets import Holding, Preset
+from .factor_roles import Holding
+from .mesh_layout import MeshLayout
 
 _ANY_MESH = Mesh(())
 
@@ -116,6 +117,7 @@ class CostTables:
     def __init__(self, costs: CostGraph, mesh: Mesh, routes: ReshardCosts) -> None:
         self.costs, self.mesh, self._routes = costs, mesh, routes
         self._options: dict[Hashable, Domain] = {}
+        self._by_roles: dict[Hashable, Domain] = {}
         self._listings: dict[Hashable, _Listing] = {}
         self._elements = functools.cache(
             lambda shape, number: routes.sharding(mesh, number).most_bytes(TensorType(shape, BOOL))
@@ -133,6 +135,14 @@ class CostTables:
             found = self._options[key] = self._list_options(decision, assignments)
         return found
 
+    def options_in(self, layout: MeshLayout, decision: DecisionVariable) -> Domain:
+        """The variable's domain under the roles of the layout's axes. All stages of ZeRO share it, and its tables."""
+        if (found := self._by_roles.get(key := (layout.axes, decision))) is None:
+            is_open = not layout.axes or decision.given
+            assignments = None if is_open else layout.assignments(decision.space, decision.role)
+            found = self._by_roles[key] = self.options(decision, assignments)
+        return found
+
     def own(self, decision: DecisionVariable, options: Domain) -> tuple[np.ndarray, np.ndarray]:
         """The seconds and the held bytes of each option."""
         if (decision, options) not in self._own:
@@ -145,11 +155,11 @@ class CostTables:
             self._own[decision, options] = seconds, sizes.sum(axis=0) * decision.held
         return self._own[decision, options]
 
-    def penalty(self, preset: Preset, decision: DecisionVariable, options: Domain) -> np.ndarray:
-        """Infinity for each option that the preset forbids."""
-        if (key := (preset.name, decision.role, options)) not in self._penalties:
+    def penalty(self, layout: MeshLayout, decision: DecisionVariable, options: Domain) -> np.ndarray:
+        """Infinity for each option that the layout's stage of ZeRO forbids."""
+        if (key := (layout, decision, options)) not in self._penalties:
             self._penalties[key] = np.where(
-                preset.allowed(decision.space, decision.role, options.assignments), 0, np.inf
+                layout.follows_zero(decision.space, decision.role, options.assignments), 0, np.inf
             )
         return self._penalties[key]
 
@@ -228,16 +238,19 @@ class CostTables:
 
 
 class Objective:
-    """The Lagrangian: seconds, plus `price` for each byte held. What a preset forbids costs infinity."""
+    """The Lagrangian: seconds, plus `price` for each byte held. What the layout forbids costs infinity."""
 
-    def __init__(self, tables: CostTables, price: float, preset: Preset | None) -> None:
-        self.tables, self.price, self.preset = tables, price, preset
+    def __init__(self, tables: CostTables, price: float, layout: MeshLayout | None = None) -> None:
+        self.tables, self.price, self.layout = tables, price, layout or MeshLayout(tables.mesh)
+
+    def options(self, decision: DecisionVariable) -> Domain:
+        return self.tables.options_in(self.layout, decision)
 
     def own(self, decision: DecisionVariable, options: Domain) -> np.ndarray:
         seconds, held = self.tables.own(decision, options)
         cost = seconds + self._price_of(decision) * held
-        if self.preset:
-            return cost + self.tables.penalty(self.preset, decision, options)
+        if self.layout.zero is not None:
+            return cost + self.tables.penalty(self.layout, decision, options)
         return cost
 
     def between(self, edge: ReshardEdge, source: Domain, target: Domain) -> np.ndarray:

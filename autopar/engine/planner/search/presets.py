@@ -1,191 +1,181 @@
-"""Presets: the standard parallel strategies, each as the search with restrictions on what the mesh axes may do.
+"""What the user lets the search try: a preset, pinned degrees and a framework, as a list of complete layouts."""
 
-`zero1` to `zero3` are the stages of ZeRO (Rajbhandari et al., "ZeRO", 2020), of which the third is FSDP. `megatron`
-is tensor parallelism (Shoeybi et al., "Megatron-LM", 2019); the search picks column or row for each matmul.
-"""
-
-from collections.abc import Collection, Mapping, Sequence
-from enum import Enum, auto
+from collections.abc import Iterator
 from typing import NamedTuple
 
-from ...ir.graph import Graph, Node, Value
-from ...ir.masters import masters
-from ...ir.primitives.contraction import Contract
-from ...ir.primitives.windows import Convolution
-from ...ir.uses import Pass
-from ...sharding.sharding import Mesh
-from ...sharding.strategies import AxisAssignment, AxisUse, OpFactor, StrategySpace, StrategySpaces
-from ..cost.micro_batches import SOURCES, batch_dimensions
-
-STRATEGIES = (
-    "auto",
-    "data_parallel",
-    "zero1",
-    "zero2",
-    "zero3",
-    "megatron",
-    "megatron_data_parallel",
-    "megatron_zero1",
-    "megatron_zero2",
-    "megatron_zero3",
+from ...sharding.layout import (
+    RECOMPUTE_MODES,
+    UNPINNED,
+    ZERO_STAGES,
+    Framework,
+    ParallelLayout,
+    Recompute,
+    divisors,
 )
+from .factor_roles import Extents
+
+
+class StrategyError(ValueError):
+    """A preset or a pinned layout can't apply to this graph, or to this number of devices."""
+
+
+class Preset(NamedTuple):
+    layout: ParallelLayout
+    above_one: tuple[str, ...] = ()
+    """The degrees that are searched, but may not be 1."""
+
+
+_BY_DATA = {"data_parallel": 0, "zero1": 1, "zero2": 2, "zero3": 3}
+PRESETS = {
+    **{name: Preset(ParallelLayout(None, 1, 1, 1, zero=zero)) for name, zero in _BY_DATA.items()},
+    "megatron": Preset(ParallelLayout(1, None, 1, 1)),
+    **{
+        f"megatron_{name}": Preset(ParallelLayout(None, None, 1, 1, zero=zero), ("data", "tensor"))
+        for name, zero in _BY_DATA.items()
+    },
+}
+STRATEGIES = ("auto", *PRESETS)
 ALIASES = {"fully_sharded": "zero3", "tensor_parallel": "megatron"}
 STRATEGY_NAMES = (*STRATEGIES, *ALIASES)
 """Every name that a user may write."""
 
-
-class StrategyError(ValueError):
-    """A preset can't apply to this graph, or to this number of devices."""
-
-
-class Holding(Enum):
-    """The kind of a held value, by which the ZeRO stages differ."""
-
-    PARAMETER = auto()
-    OPTIMIZER_STATE = auto()
-    WEIGHT = auto()
-    """A Parameter as its consumers share it, or a value derived from Parameters alone, such as a cast of one."""
-    GRADIENT = auto()
+_ZERO_STAGES = {None: ZERO_STAGES, "megatron": (0, 1), "torchtitan": (0, 2, 3)}
+"""Megatron-LM's distributed optimizer is ZeRO-1. torchtitan's FSDP is ZeRO-3, or 2 if it keeps the gathered weights."""
 
 
-class AxisRole(NamedTuple):
-    """All that the presets need to know of a node or a held value."""
+class SearchSpace(NamedTuple):
+    """The plans of one stage that may be chosen. The layout's `stages` is ignored."""
 
-    batch: tuple[OpFactor, ...] = ()
-    """The factors that run over the batch."""
-    weight: tuple[OpFactor, ...] = ()
-    """For a matmul with a weight, the factors that run over the weight."""
-    holding: Holding | None = None
+    strategy: str = "auto"
+    layout: ParallelLayout = UNPINNED
+    framework: Framework | None = None
 
+    @property
+    def is_free(self) -> bool:
+        """Whether it also has the plans that follow no layout."""
+        return self.strategy == "auto" and not (self.layout.pins_sharding or self.framework)
 
-class AxisRoles:
-    """The AxisRoles of a graph. The batch is the inputs' first dimension, and a weight derives from state alone."""
+    @property
+    def recompute_modes(self) -> tuple[Recompute, ...]:
+        """The modes to choose from, fastest first. With none, each activation may be kept or recomputed."""
+        return (self.layout.recompute,) if self.layout.recompute else RECOMPUTE_MODES * bool(self.framework)
 
-    def __init__(self, graph: Graph, spaces: StrategySpaces, in_pass: Mapping[Node, Pass]) -> None:
-        self._batch = spaces.tied_to(batch_dimensions(graph))
-        self._batched = {value for value, _ in self._batch}
-        self._in_pass = in_pass
-        from_inputs, self._weights = set(graph.inputs), set(graph.state)
-        self._gradients: set[Value] = set()
-        self._parameters: set[Value] = set()
-        for node in graph.nodes:
-            if in_pass[node] is Pass.BACKWARD:
-                self._gradients.update(node.outputs)
-            if in_pass[node] is Pass.FORWARD:
-                self._parameters.update(node.inputs)
-            if isinstance(node.primitive, SOURCES) or not from_inputs.isdisjoint(node.inputs):
-                from_inputs.update(node.outputs)
-            elif in_pass[node] is not Pass.UPDATE and not self._weights.isdisjoint(node.inputs):
-                self._weights.update(value for value in node.outputs if value not in self._batched)
-        self._parameters -= masters(graph)
-        self._weights -= set(graph.state) - self._parameters
+    def layouts(self, devices: int, extents: Extents) -> list[ParallelLayout]:
+        """The layouts worth trying, with all degrees and the stage of ZeRO. Raises StrategyError."""
+        pinned, above_one = self._pinned()
+        if why := pinned.misfit(devices):
+            raise self.error(why)
+        if pinned.zero not in (None, *(stages := _ZERO_STAGES[self.framework])):
+            raise self.error(f"{self.framework} has no ZeRO-{pinned.zero}. Set zero to one of {stages}")
+        found = [
+            each for each in _degrees(pinned, devices) if all(getattr(each, name) > 1 for name in above_one)
+        ]
+        if not found:
+            raise self.error(f"it needs a mesh of two axes, and there is none of these {devices} devices")
+        reasons = {each: self._objection(each, extents) for each in found}
+        if all(reasons.values()) and not self.is_free:
+            raise self.error(str(reasons[found[0]]))
+        found = [each for each in found if not reasons[each]]
+        if self.strategy == "auto":
+            found = _undominated(found, extents)
+        return [
+            each._replace(zero=zero)
+            for each in found
+            for zero in (stages if pinned.zero is None else [pinned.zero])
+            if zero == (pinned.zero or 0) or each.data * each.context > 1  # type: ignore[operator]
+            if self._runs(each, zero)
+        ]
 
-    def of_node(self, node: Node, space: StrategySpace) -> AxisRole:
-        weight: tuple[OpFactor, ...] = ()
-        if isinstance(node.primitive, Contract | Convolution) and self._in_pass[node] is not Pass.UPDATE:
-            indices = [index for index, value in enumerate(node.inputs) if value in self._weights]
-            weight = tuple(
-                factor
-                for factor in space.factors
-                if any(factor.dimensions[index] is not None for index in indices)
+    def require_one_device(self) -> None:
+        """Raises StrategyError if the pinned degrees need more. Any preset will do."""
+        if why := self.layout._replace(stages=1).misfit(1):
+            raise self.error(why)
+
+    def _pinned(self) -> Preset:
+        """The user's pins together with the preset's."""
+        if self.strategy not in STRATEGY_NAMES:
+            raise ValueError(
+                f"the strategy should be one of {', '.join(STRATEGY_NAMES)}, but is {self.strategy!r}"
             )
-        return AxisRole(self._batch_factors(node.inputs + node.outputs, space), weight)
+        layout, above_one = PRESETS.get(ALIASES.get(self.strategy, self.strategy), Preset(UNPINNED))
+        pins = {name: value for name, value in self.layout._asdict().items() if value is not None}
+        for name, value in pins.items():
+            if (own := getattr(layout, name)) not in (None, value) or (value == 1 and name in above_one):
+                has = f"{name}={own}" if own is not None else f"{name} above 1"
+                raise self.error(f"it has {has}, but {name} is set to {value}. Leave out one of the two")
+        return Preset(layout._replace(**pins)._replace(stages=1), above_one)
 
-    def of_state(self, value: Value) -> AxisRole:
-        holding = Holding.PARAMETER if value in self._parameters else Holding.OPTIMIZER_STATE
-        return AxisRole(holding=holding)
+    def _objection(self, layout: ParallelLayout, extents: Extents) -> str | None:
+        """Why the graph can't have these degrees, or the framework can't run them."""
+        data, tensor, context, expert = (degree or 1 for degree in layout[:4])
+        rows, length, experts, heads, has_weights = extents
+        if data > 1 and rows == 1:
+            return "it shards the batch, but no input has more than one row in a micro-batch"
+        if tensor > 1 and not has_weights:
+            return "it shards matmuls with a Parameter, but the graph has none"
+        if context > 1 and length == 1:
+            return f"it leaves context={context}, but no input's second dimension is a sequence"
+        if context > length:
+            return f"context={context} is more than the sequence's {length} positions"
+        if self.layout.data and data > rows:
+            return f"data={data} is more than the {rows} rows of a micro-batch. Use fewer or larger ones"
+        if experts % expert:
+            return f"expert={expert} should divide the number of experts, but the model has {experts * (experts > 1)}"
+        if not self.framework:
+            return None
+        for what, size, parts, of in (
+            ("data", rows, data, "rows of a micro-batch"),
+            ("tensor", heads, tensor, "heads of keys and values"),
+            (
+                "2 x context x tensor" if context > 1 else "tensor",
+                length,
+                tensor * context * min(context, 2),
+                "positions",
+            ),
+        ):
+            if size % parts:
+                return f"in {self.framework}, {what} ({parts}) should divide the {size} {of}"
+        return None
 
-    def of_reshard_point(self, value: Value, space: StrategySpace, last_read: Pass | None) -> AxisRole:
-        """The role of a reshard point. `last_read` is the last pass until which it holds the value, if it does."""
-        batch, holding = self._batch_factors((value,), space), None
-        if value in self._weights and last_read is not None:
-            holding = Holding.WEIGHT
-        elif value in self._gradients and last_read is Pass.UPDATE and not batch:
-            holding = Holding.GRADIENT
-        return AxisRole(batch, holding=holding)
+    def _runs(self, layout: ParallelLayout, zero: int) -> bool:
+        """torchtitan replicates weights only under data parallelism alone, unless the user says so."""
+        is_mixed = layout.tensor != 1 or layout.context != 1 or layout.expert != 1
+        is_replicated = zero == 0 and (layout.data, layout.context) != (1, 1) and self.layout.zero is None
+        return not (self.framework == "torchtitan" and is_replicated and is_mixed and self.strategy == "auto")
 
-    def _batch_factors(self, values: tuple[Value, ...], space: StrategySpace) -> tuple[OpFactor, ...]:
-        if self._batched.isdisjoint(values):
-            return ()
-        return tuple(
-            factor
-            for factor in space.factors
-            if not self._batch.isdisjoint(zip(values, factor.dimensions, strict=True))
+    def error(self, reason: str) -> StrategyError:
+        pins = ", ".join(
+            f"{name}={value}"
+            for name, value in self.layout._replace(stages=None, recompute=None)._asdict().items()
+            if value is not None
         )
+        what = f"the layout {pins}" if pins else f"the framework {self.framework!r}"
+        if self.strategy != "auto":
+            what = f"the strategy {self.strategy!r}"
+        return StrategyError(f"{what} can't apply: {reason}")
 
 
-_SHARDED = {
-    "data_parallel": set(),
-    "zero1": {Holding.OPTIMIZER_STATE},
-    "zero2": {Holding.OPTIMIZER_STATE, Holding.GRADIENT},
-    "zero3": set(Holding),
-}
-"""What each data-parallel preset keeps sharded. It keeps the rest replicated."""
+def _degrees(pinned: ParallelLayout, devices: int) -> Iterator[ParallelLayout]:
+    """The degrees that keep the pins: first those with the least context and tensor parallelism."""
+    for context in [pinned.context] if pinned.context else divisors(devices):
+        for tensor in [pinned.tensor] if pinned.tensor else divisors(devices // context):
+            data, rest = divmod(devices, context * tensor)
+            if not rest and pinned.data in (None, data):
+                for expert in [pinned.expert] if pinned.expert else divisors(data):
+                    if data % expert == 0:
+                        yield ParallelLayout(data, tensor, context, expert)
 
 
-class Preset:
-    """A named rule for what each mesh axis may do. A hybrid shards the batch on the first axis."""
+def _undominated(layouts: list[ParallelLayout], extents: Extents) -> list[ParallelLayout]:
+    """The layouts without those that leave ranks idle, or split the sequence where the batch would split evenly.
 
-    def __init__(self, name: str) -> None:
-        self.name = name
-        self._by_tensor = name.startswith("megatron")
-        self._by_batch = name.removeprefix("megatron").lstrip("_")
-
-    def meshes(self, candidates: Sequence[Mesh], roles: Collection[AxisRole]) -> list[Mesh]:
-        """The candidate meshes that suit the preset. Raises StrategyError."""
-        is_hybrid = self._by_tensor and self._by_batch
-        found = [mesh for mesh in candidates if len(mesh.shape) > 1] if is_hybrid else list(candidates[:1])
-        if self._by_batch and not any(role.batch for role in roles):
-            reason = "it shards the batch, but no input has more than one row"
-        elif self._by_tensor and not any(role.weight for role in roles):
-            reason = "it shards matmuls with a Parameter, but the graph has none"
-        elif not found:
-            reason = f"it needs a mesh of two axes, and there is none of these {candidates[0].size} devices"
-        else:
-            return found
-        raise StrategyError(f"the strategy {self.name!r} can't apply: {reason}")
-
-    def allowed(
-        self, space: StrategySpace, role: AxisRole, assignments: Sequence[AxisAssignment]
-    ) -> list[bool]:
-        """Whether each assignment is allowed. A rule that would allow none, against a user's constraint, gives way."""
-        kept, axes = [True] * len(assignments), len(assignments[0])
-        for axis in range(axes):
-            axis_uses = [assignment[axis] for assignment in assignments]
-            allows = {axis_use: self._allows(space, role, axis, axis_use) for axis_use in set(axis_uses)}
-            narrowed = [keep and allows[axis_use] for keep, axis_use in zip(kept, axis_uses, strict=True)]
-            kept = narrowed if any(narrowed) else kept
-        return kept
-
-    def nearest(self, space: StrategySpace, role: AxisRole, assignment: AxisAssignment) -> AxisAssignment:
-        """The assignment with each forbidden use of an axis replaced by an allowed one, constraints permitting."""
-        return tuple(
-            axis_use
-            if axis_use in space.constrained
-            else next(
-                (other for other in (axis_use, *space.axis_uses) if self._allows(space, role, axis, other)),
-                axis_use,
-            )
-            for axis, axis_use in enumerate(assignment)
-        )
-
-    def _allows(self, space: StrategySpace, role: AxisRole, axis: int, axis_use: AxisUse) -> bool:
-        by_batch = self._by_batch and not (self._by_tensor and axis)
-        return (self._shards_batch if by_batch else self._shards_weights)(space, role, axis_use)
-
-    def _shards_batch(self, space: StrategySpace, role: AxisRole, axis_use: AxisUse) -> bool:
-        if role.batch:
-            return axis_use in role.batch
-        sharded, is_sharded = _SHARDED[self._by_batch], isinstance(axis_use, OpFactor)
-        if role.holding in sharded:
-            return is_sharded or (
-                self._by_tensor and len(space.factors) < 2
-            )  # The other axis may have taken a vector's only factor.
-        return not is_sharded or (bool(sharded) and role.holding is None)
-
-    def _shards_weights(self, space: StrategySpace, role: AxisRole, axis_use: AxisUse) -> bool:
-        if role.weight:
-            return axis_use in role.weight
-        if role.holding and len(space.factors) > 1:
-            return isinstance(axis_use, OpFactor)
-        return axis_use not in role.batch
+    Either split gives a rank as many tokens and as much state, but that of the batch sends no keys and values.
+    """
+    busy = [each for each in layouts if (each.data or 1) <= extents.rows] or layouts
+    least: dict[tuple[int | None, ...], int] = {}
+    for each in busy:
+        if extents.rows % (each.data or 1) == 0:
+            least.setdefault((each.tensor, each.expert), each.context or 1)
+    return [
+        each for each in busy if (each.context or 1) <= least.get((each.tensor, each.expert), extents.length)
+    ]

@@ -1,25 +1,29 @@
-"""The SPMD sharding search: the cheapest plan of a graph, by branch and bound over meshes."""
+"""The SPMD sharding search: the cheapest plan of a graph, by branch and bound over meshes and layouts."""
 
 import contextlib
 import functools
 import itertools
+import math
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
 from ...ir.graph import Graph
 from ...sharding.cluster import Cluster
-from ...sharding.mesh_candidates import FREE_AXES, meshes
+from ...sharding.layout import ParallelLayout
+from ...sharding.mesh_candidates import FREE_AXES, MOST_AXES, meshes, named_mesh
 from ...sharding.plan import ShardingPlan
 from ...sharding.sharding import Mesh, Sharding
 from ...sharding.strategies import Strategy, replicated_strategy
 from ..cost.cost_model import CostModel
 from ..solver.trws import MessageSchedule
+from .classify import classify
 from .coordinate_descent import CoordinateDescent
 from .cost_graph import CostGraph, DecisionVariable
 from .cost_tables import CostTables, Objective, ReshardCosts, StateObjective
-from .presets import ALIASES, STRATEGIES, STRATEGY_NAMES, Preset, StrategyError
+from .mesh_layout import MeshLayout
+from .presets import PRESETS, SearchSpace, StrategyError
 from .solve_mesh import TOLERANCE, RelaxationSolver
 
 
@@ -29,7 +33,7 @@ def search(
     cluster: Cluster | None = None,
     input_shardings: Sequence[Sharding | None] | None = None,
     state_shardings: Sequence[Sharding | None] | None = None,
-    strategy: str = "auto",
+    strategy: str | SearchSpace = "auto",
     memory_price: float = 0.0,
 ) -> ShardingPlan:
     return Search(graph, devices, cluster, input_shardings, state_shardings).solve(memory_price, strategy)
@@ -37,8 +41,12 @@ def search(
 
 class _Found(NamedTuple):
     cost: float
-    mesh: Mesh
+    layout: MeshLayout
     chosen: list[Strategy]
+
+    @property
+    def rank(self) -> float:
+        return _rank(self.cost, self.layout)
 
 
 class Search:
@@ -70,72 +78,71 @@ class Search:
         self.model = CostModel(graph, self.cluster)
         self._reshard_costs = ReshardCosts(self.cluster)
         self._tables: dict[Mesh, CostTables] = {}
-        self._bounds: dict[tuple[str, Mesh], dict[float, float]] = {}
-        """The lower bounds known for each strategy and mesh, by the multiplier."""
-        self._found: dict[tuple[str, Mesh, float], _Found] = {}
+        self._bounds: dict[MeshLayout, dict[float, float]] = {}
+        """The lower bounds known for each layout, by the multiplier."""
+        self._found: dict[tuple[MeshLayout, float], _Found] = {}
+        self.layouts = functools.cache(self._layouts)
 
     def solve(
-        self, memory_price: float = 0.0, strategy: str = "auto", mesh: Mesh | None = None
+        self, memory_price: float = 0.0, space: str | SearchSpace = "auto", mesh: Mesh | None = None
     ) -> ShardingPlan:
         """The plan of the least `seconds + memory_price * held_bytes`. Raises StrategyError if there is none.
 
-        With a `mesh`, one of those that suit the strategy, it tries no other.
+        With a `mesh`, one of those that suit the space, it tries no other.
         """
-        if strategy not in STRATEGY_NAMES:
-            raise ValueError(
-                f"the strategy should be one of {', '.join(STRATEGY_NAMES)}, but is {strategy!r}"
-            )
+        space, start = SearchSpace(space) if isinstance(space, str) else space, time.perf_counter()
         if self.devices == 1:
+            space.require_one_device()
             return _replicated(self.graph, self.cluster)
-        name, start = ALIASES.get(strategy, strategy), time.perf_counter()
-        suiting = [mesh] if mesh else self._suiting(name)
-        best = self._best([(name, mesh) for mesh in suiting], memory_price)
-        if name == "auto" and not mesh:  # Unless the plan is proved optimal, a preset might beat it.
-            best = self._best(self._preset_candidates(), memory_price, best)
-        bound = min(self._bound(name, mesh, memory_price) for mesh in suiting)
-        held = self.costs.held_bytes(best.chosen)
-        return replace(
-            self.costs.plan(best.mesh, best.chosen),
-            is_exact=best.cost <= bound * (1 + 4 * TOLERANCE),
-            search_seconds=time.perf_counter() - start,
-            memory_price=memory_price,
-            seconds=best.cost - memory_price * held,
-            held_bytes=held,
-            lower_bound=max(0.0, min(bound, best.cost) * (1 - 1e-12) - self.costs.max_tie_break),
-        )
+        cover = [each for each in self.cover(space) if mesh in (None, each.mesh)]
+        best = next(self._cheapest_first(cover, memory_price, lambda: math.inf))
+        if space.is_free and not mesh:  # Unless the plan is proved optimal, a layout might beat it.
+            to_beat = best.rank
+            best = next(self._cheapest_first(self.layouts(space), memory_price, lambda: to_beat), best)
+        return self._plan(best, memory_price, cover, start)
 
-    def bound_with_state(self, price: float, strategy: str = "auto") -> float:
+    def fastest_first(
+        self, layouts: Sequence[MeshLayout], to_beat: Callable[[], float]
+    ) -> Iterator[ShardingPlan]:
+        """The plan of each layout that is faster than `to_beat`, which is asked again before each."""
+        for found in self._cheapest_first(layouts, 0.0, to_beat):
+            yield self._plan(found, 0.0, layouts, time.perf_counter())
+
+    def cover(self, space: SearchSpace) -> list[MeshLayout]:
+        """The fewest layouts that have all the plans of the space between them."""
+        if not space.is_free:
+            return self.layouts(space)
+        wide = (each._replace(zero=None) for each in self.layouts(space) if each.mesh not in self.meshes)
+        return [*map(MeshLayout, self.meshes), *dict.fromkeys(wide)]
+
+    def bound_with_state(self, price: float, space: SearchSpace) -> float:
         """A lower bound on every plan's cost under the StateObjective."""
-        name = ALIASES.get(strategy, strategy)
-        preset, floor = None if name == "auto" else Preset(name), price * self.least_state(name)
-        if len(self.meshes[0].shape) > FREE_AXES:
-            return floor
+        floors = {layout: price * self.least_state(layout) for layout in self.cover(space)}
+        if any(map(_is_too_wide, floors)):
+            return min(floors.values())
         solvers = [
             RelaxationSolver(
-                StateObjective(self.tables(mesh), price, preset),
+                StateObjective(self.tables(layout.mesh), price, layout),
                 self._schedule,
-                self._bound(name, mesh, 0) + floor,
+                self._bound(layout, 0) + floor,
             )
-            for mesh in self._suiting(name)
+            for layout, floor in floors.items()
         ]
         while (lowest := min(solvers, key=lambda solver: solver.bound)).advance():
             pass
         return lowest.bound * (1 - 1e-12) - self.costs.max_tie_break
 
-    def least_state(self, strategy: str = "auto") -> float:
-        """A lower bound on the bytes of state on the fullest device, under the strategy."""
-        name = ALIASES.get(strategy, strategy)
-        if name == "auto" or self.devices == 1 or len(self.meshes[0].shape) > FREE_AXES:
+    def least_state(self, layout: MeshLayout | None = None) -> float:
+        """A lower bound on the bytes of state on the fullest device, in the layout or in any."""
+        if layout is None or not layout.axes:
             return sum(value.type.nbytes for value in self.graph.state) / self.devices
+        tables = self.tables(layout.mesh)
 
-        def least(tables: CostTables, decision: DecisionVariable) -> float:
-            options = tables.options(decision)
-            return (tables.own(decision, options)[1] + tables.penalty(Preset(name), decision, options)).min()
+        def least(decision: DecisionVariable) -> float:
+            options = tables.options_in(layout, decision)
+            return (tables.own(decision, options)[1] + tables.penalty(layout, decision, options)).min()
 
-        return min(
-            sum(count * least(tables, decision) for decision, count in self.costs.state.items())
-            for tables in map(self.tables, self._suiting(name))
-        )
+        return sum(count * least(decision) for decision, count in self.costs.state.items())
 
     @functools.cached_property
     def costs(self) -> CostGraph:
@@ -143,8 +150,8 @@ class Search:
 
     @functools.cached_property
     def meshes(self) -> list[Mesh]:
-        constraints = {decision.space.constrained for decision in self.costs.kinds}
-        return meshes(self.devices, constraints, self._settled, self.costs.ranks)
+        """Those on which any axis may do anything."""
+        return meshes(self.devices, self._constraints, self._settled, self.costs.ranks)
 
     def tables(self, mesh: Mesh) -> CostTables:
         if mesh not in self._tables:
@@ -152,62 +159,107 @@ class Search:
         return self._tables[mesh]
 
     @functools.cached_property
+    def _constraints(self) -> set:
+        return {decision.space.constrained for decision in self.costs.kinds} - {()}
+
+    @functools.cached_property
     def _schedule(self) -> MessageSchedule:
         return MessageSchedule(self.costs.reduction())
 
-    def _suiting(self, name: str) -> list[Mesh]:
-        if name == "auto":
-            return self.meshes
-        return Preset(name).meshes(self.meshes, {decision.role for decision in self.costs.kinds})
+    def _layouts(self, space: SearchSpace) -> list[MeshLayout]:
+        """The space's layouts, each on the coarsest mesh that suits the constraints. Raises StrategyError."""
+        found = space.layouts(self.devices, self.costs.extents)
+        if space.is_free:
+            for name in PRESETS:
+                with contextlib.suppress(StrategyError):
+                    found += SearchSpace(name).layouts(self.devices, self.costs.extents)
+        placed = [each for layout in dict.fromkeys(found) if (each := self._placed(layout, space.is_free))]
+        if not (placed or space.is_free):
+            raise space.error("no mesh suits both it and the shardings that the graph already has")
+        return placed
 
-    def _preset_candidates(self) -> list[tuple[str, Mesh]]:
-        """The presets that apply, with their meshes. Where constraints need many axes, little is left of any."""
-        found = []
-        for name in STRATEGIES[1:] if len(self.meshes[0].shape) <= FREE_AXES else ():
-            with contextlib.suppress(StrategyError):
-                found += [(name, mesh) for mesh in self._suiting(name)]
-        return found
+    def _placed(self, layout: ParallelLayout, is_optional: bool) -> MeshLayout | None:
+        """The layout on a mesh. An optional one must do with a mesh that the constraints ask for anyway."""
+        named = named_mesh(layout, self.meshes[0].ranks)
+        plain = named._replace(names=())
+        candidates = [mesh for mesh in self.meshes if plain.parts_in(mesh)]
+        if not (self._constraints or self._settled):
+            candidates = [plain]
+        elif not (candidates or is_optional):
+            candidates = meshes(self.devices, self._constraints, {*self._settled, plain}, plain.ranks)
+        for mesh in candidates:
+            if (parts := plain.parts_in(mesh)) and not (is_optional and len(mesh.shape) > MOST_AXES):
+                axes = tuple(name for name, part in zip(named.names, parts, strict=True) for _ in part)
+                return MeshLayout(mesh, axes, layout.zero)  # type: ignore[arg-type]
+        return None
 
-    def _best(self, candidates: list[tuple[str, Mesh]], price: float, best: _Found | None = None) -> _Found:
-        """The best plan, by best-first search: advance the lowest bound until it can't beat the incumbent."""
-        solvers = {candidate: self._solver(*candidate, price) for candidate in candidates}
-        while solvers:
-            candidate = min(solvers, key=lambda candidate: _rank(solvers[candidate].bound, candidate[1]))
-            solver, mesh = solvers[candidate], candidate[1]
-            if best and _rank(solver.bound * (1 + TOLERANCE), mesh) >= _rank(best.cost, best.mesh):
-                break
-            if (*candidate, price) not in self._found and not solver.advance():
+    def _cheapest_first(
+        self, layouts: Sequence[MeshLayout], price: float, to_beat: Callable[[], float]
+    ) -> Iterator[_Found]:
+        """The layouts' plans in order, by best-first search: advance the lowest bound until a plan is below it."""
+        solvers = {layout: self._solver(layout, price) for layout in layouts}
+
+        def rank(layout: MeshLayout) -> float:
+            found = self._found.get((layout, price))
+            return found.rank if found else _rank(solvers[layout].bound * (1 + TOLERANCE), layout)
+
+        while solvers and rank(layout := min(solvers, key=rank)) < to_beat():
+            solver = solvers[layout]
+            if found := self._found.get((layout, price)):
+                del solvers[layout]
+                yield found
+                continue
+            if not solver.advance():
                 cost, chosen = solver.finish()
-                self._found[*candidate, price] = _Found(cost, mesh, chosen)
-            self._bounds.setdefault(candidate, {})[price] = solver.bound
-            if found := self._found.get((*candidate, price)):
-                del solvers[candidate]
-                best = min(best or found, found, key=lambda each: _rank(each.cost, each.mesh))
-        assert best is not None
-        return best
+                self._found[layout, price] = _Found(cost, layout, chosen)
+            self._bounds.setdefault(layout, {})[price] = solver.bound
 
-    def _solver(self, name: str, mesh: Mesh, price: float) -> RelaxationSolver | CoordinateDescent:
-        objective = Objective(self.tables(mesh), price, None if name == "auto" else Preset(name))
-        bound = self._bound(name, mesh, price)
-        if len(mesh.shape) > FREE_AXES:
+    def _solver(self, layout: MeshLayout, price: float) -> RelaxationSolver | CoordinateDescent:
+        objective, bound = Objective(self.tables(layout.mesh), price, layout), self._bound(layout, price)
+        if _is_too_wide(layout):
             return CoordinateDescent(objective, bound)
         return RelaxationSolver(objective, self._schedule, bound)
 
-    def _bound(self, name: str, mesh: Mesh, price: float) -> float:
-        """The best known bound. The optimum is concave and rising in the price, and no preset's is below auto's."""
-        known = {0.0: self.costs.unsplit_seconds / self.devices} | self._bounds.get((name, mesh), {})
+    def _bound(self, layout: MeshLayout, price: float) -> float:
+        """The best known bound. The optimum is concave and rising in the price, and no lower for fewer plans."""
+        known = {0.0: self.costs.unsplit_seconds / self.devices} | self._bounds.get(layout, {})
         bounds = [bound for other, bound in known.items() if other <= price]
         bounds += [
             known[low] + (known[high] - known[low]) * (price - low) / (high - low)
             for low, high in itertools.product(known, known)
             if low < price < high
         ]
-        return max(*bounds, 0.0 if name == "auto" else self._bound("auto", mesh, price))
+        if layout.axes:
+            wider = MeshLayout(layout.mesh) if layout.zero is None else layout._replace(zero=None)
+            bounds.append(self._bound(wider, price))
+        return max(bounds)
+
+    def _plan(self, found: _Found, price: float, cover: Sequence[MeshLayout], start: float) -> ShardingPlan:
+        bound = min(self._bound(layout, price) for layout in cover)
+        held = self.costs.held_bytes(found.chosen)
+        nearest, is_exact = classify(self.tables(found.layout.mesh), found.layout, found.chosen)
+        return replace(
+            self.costs.plan(found.layout.mesh, found.chosen),
+            is_exact=found.cost <= bound * (1 + 4 * TOLERANCE),
+            search_seconds=time.perf_counter() - start,
+            memory_price=price,
+            seconds=found.cost - price * held,
+            held_bytes=held,
+            lower_bound=max(0.0, min(bound, found.cost) * (1 - 1e-12) - self.costs.max_tie_break),
+            axes=nearest.axes,
+            zero=nearest.zero,
+            follows_layout=is_exact,
+        )
 
 
-def _rank(cost: float, mesh: Mesh) -> float:
+def _is_too_wide(layout: MeshLayout) -> bool:
+    """Whether its options are too many to list."""
+    return not layout.axes and len(layout.mesh.shape) > FREE_AXES
+
+
+def _rank(cost: float, layout: MeshLayout) -> float:
     """The cost by which plans are ranked. Of equal ones, that with fewer mesh axes wins."""
-    return cost * (1 + 2 * TOLERANCE * len(mesh.shape))
+    return cost * (1 + 2 * TOLERANCE * len(layout.mesh.shape))
 
 
 def _replicated(graph: Graph, cluster: Cluster) -> ShardingPlan:
@@ -216,13 +268,7 @@ def _replicated(graph: Graph, cluster: Cluster) -> ShardingPlan:
         tuple(Sharding.replicated(mesh, value.ndim) for value in group)
         for group in (graph.inputs, graph.state, graph.outputs)
     )
+    strategies = tuple(replicated_strategy(node, mesh) for node in graph.nodes)
     return ShardingPlan(
-        graph,
-        mesh,
-        cluster,
-        inputs,
-        state,
-        outputs,
-        tuple(replicated_strategy(node, mesh) for node in graph.nodes),
-        {},
+        graph, mesh, cluster, inputs, state, outputs, strategies, {}, axes=("data",), follows_layout=True
     )

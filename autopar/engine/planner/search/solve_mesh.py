@@ -1,4 +1,4 @@
-"""The search on one mesh of one or two axes: raise the bound by TRW-S, round it to a plan, and polish that."""
+"""The search on a mesh whose options can be listed: raise the bound by TRW-S, round it to a plan, and polish that."""
 
 import functools
 import math
@@ -55,7 +55,7 @@ class RelaxationSolver:
             self._solve_exactly()
         elif not self._is_within(_NEAR):
             self._polish(roundings)
-        listed = {decision: tables.options(decision).strategies for decision in tables.costs.kinds}
+        listed = {decision: self._objective.options(decision).strategies for decision in tables.costs.kinds}
         options = self._schedule.core.back_substitute(self._values, relaxation.in_core(self._chosen))
         return self._cost, [
             listed[decision][option] for decision, option in zip(tables.costs.decisions, options, strict=True)
@@ -63,7 +63,7 @@ class RelaxationSolver:
 
     @functools.cached_property
     def _values(self) -> Values:
-        objective, options = self._objective, functools.cache(self._objective.tables.options)
+        objective, options = self._objective, functools.cache(self._objective.options)
         return self._schedule.core.evaluate(
             lambda decision: objective.own(decision, options(decision)),
             lambda edge: objective.between(edge, options(edge.source), options(edge.target)),

@@ -13,6 +13,7 @@ from autopar.engine.planner.memory.lower_bound import bound_within
 from autopar.engine.planner.memory.remat_plan import rematerialized_plan
 from autopar.engine.planner.search.coordinate_descent import priced_network
 from autopar.engine.planner.search.cost_tables import StateObjective
+from autopar.engine.planner.search.presets import SearchSpace
 from autopar.engine.planner.search.search import Search
 from autopar.engine.planner.solver.elimination import minimize, total_cost
 from tests.engine.planner.search.test_search import GPUS, mlp_step
@@ -48,7 +49,7 @@ def test_no_plan_that_fits_is_below_the_bound(rows, width):
     for peak, seconds in points:
         if seconds < fastest:
             fastest = seconds
-            assert plans[0].lower_bound <= bound_within(peak, search, "auto", plans) <= seconds
+            assert plans[0].lower_bound <= bound_within(peak, search, SearchSpace(), plans) <= seconds
 
 
 @pytest.mark.parametrize("price", [1e-13, 1e-11, 1e-9])
@@ -60,7 +61,7 @@ def test_the_bound_with_the_state_priced_meets_the_exact_optimum(price):
     )
     choices, is_exact = minimize(network)
     best = total_cost(network, choices)
-    assert is_exact and 0.99 * best <= search.bound_with_state(price) <= best
+    assert is_exact and 0.99 * best <= search.bound_with_state(price, SearchSpace()) <= best
 
 
 @pytest.mark.parametrize(("rows", "width", "share"), [(1 << 18, 512, 0.7), (1 << 15, 4096, 0.5)])

@@ -1,0 +1,124 @@
+"""A layout on a mesh: a role for each axis, which narrows what the axis may do at each variable of the search.
+
+The data axis shards the batch, and the context axis the sequence. The tensor axis shards every matmul's weight
+(Shoeybi et al., "Megatron-LM", 2019), and the sequence between the matmuls (Korthikanti et al., 2022). The expert axis
+shards the batch too, and the experts. The stage of ZeRO (Rajbhandari et al., 2020) says which state is sharded over
+the axes that would replicate it. The search settles the rest, such as which matmuls are split by columns.
+"""
+
+import itertools
+import math
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from ...sharding.layout import Axis
+from ...sharding.sharding import Mesh
+from ...sharding.strategies import (
+    AxisAssignment,
+    AxisUse,
+    OpFactor,
+    PassPartial,
+    StrategySpace,
+    constrained_assignments,
+)
+from .factor_roles import FactorRoles, Holding, Kind
+
+SHARDED_BY_ZERO = (
+    set(),
+    {Holding.OPTIMIZER_STATE},
+    {Holding.OPTIMIZER_STATE, Holding.GRADIENT},
+    set(Holding),
+)
+"""What each stage keeps sharded. It keeps the rest replicated."""
+
+_CONSTRAINED_ASSIGNMENTS = 24
+"""The most ways tried of giving mesh axes to an op's sharding constraint."""
+
+
+class MeshLayout(NamedTuple):
+    """A part of the search space. Without `axes` it is all the plans on the mesh."""
+
+    mesh: Mesh
+    axes: tuple[Axis, ...] = ()
+    zero: int | None = None
+    """None lets each tensor have its own stage."""
+
+    def degree(self, name: Axis) -> int:
+        return math.prod(size for size, own in zip(self.mesh.shape, self.axes, strict=True) if own == name)
+
+    def assignments(self, space: StrategySpace, roles: FactorRoles) -> tuple[AxisAssignment, ...]:
+        """Those that the axes' roles allow. A rule gives way to a user's constraint."""
+        allowed = {name: _allowed(name, space, roles) for name in self.axes}
+        # Axes that act as one, as those that replicate a weight do, keep the tables as small as for two axes.
+        groups = [name if _own_factors(name, roles) or name == "tensor" else "" for name in self.axes]
+
+        def agreement(fixed: AxisAssignment) -> int:
+            return sum(use in allowed[name] for name, use in zip(self.axes, fixed, strict=True) if use)
+
+        every = constrained_assignments(space.constrained, self.mesh.shape)
+        starts = list(itertools.islice(every, _CONSTRAINED_ASSIGNMENTS))
+        best, found = max(map(agreement, starts)), list[AxisAssignment]()
+        for fixed in (each for each in starts if agreement(each) == best):
+            free = {
+                group: [use for use in allowed[name] if use in space.axis_uses] or space.axis_uses
+                for group, name, use in zip(groups, self.axes, fixed, strict=True)
+                if use is None
+            }
+            for uses in itertools.product(*free.values()):
+                chosen = dict(zip(free, uses, strict=True))
+                found.append(tuple(use or chosen[group] for group, use in zip(groups, fixed, strict=True)))
+        return tuple(found)
+
+    def replica_axes(self, roles: FactorRoles) -> list[int]:
+        """The axes over which ZeRO may shard a variable."""
+        if roles.batch or roles.sequence:
+            return []
+        return [
+            axis for axis, name in enumerate(self.axes) if name != "tensor" and not _own_factors(name, roles)
+        ]
+
+    def follows_zero(
+        self, space: StrategySpace, roles: FactorRoles, assignments: Sequence[AxisAssignment]
+    ) -> list[bool]:
+        """Whether the stage of ZeRO allows each assignment. If it would allow none, it gives way."""
+        is_sum = roles.kind is Kind.ACCUMULATOR
+        if self.zero is None or (self.zero and not (roles.holding or is_sum)):
+            return [True] * len(assignments)
+        is_sharded = (Holding.GRADIENT if is_sum else roles.holding) in SHARDED_BY_ZERO[self.zero]
+        # Below ZeRO-2 each rank adds up its own gradients, and they are reduced once, after the last micro-batch.
+        wanted = OpFactor if is_sharded else PassPartial if is_sum else PassPartial | None
+        # The tensor axis may have taken a vector's only factor.
+        is_optional = is_sharded and "tensor" in self.axes and len(space.factors) < 2
+        axes = [] if is_optional else self.replica_axes(roles)
+        misses = [sum(not isinstance(each[axis], wanted) for axis in axes) for each in assignments]
+        fewest = min(misses)
+        return [count == fewest for count in misses]
+
+
+def _own_factors(name: Axis, roles: FactorRoles) -> tuple[OpFactor, ...]:
+    """The factors that an axis is there to shard."""
+    match name:
+        case "data":
+            return roles.batch
+        case "expert":
+            return roles.batch or roles.experts
+        case "context":
+            return roles.sequence
+    return roles.weight
+
+
+def _allowed(name: Axis, space: StrategySpace, roles: FactorRoles) -> Sequence[AxisUse]:
+    own, tokens = _own_factors(name, roles), roles.batch + roles.sequence
+    features = [factor for factor in space.factors if factor not in tokens + roles.experts]
+    if name == "context" and own and roles.kind is Kind.ATTENTION:
+        return [*own, *features]  # Sharding the heads instead is Ulysses (Jacobs et al., 2023).
+    if own:
+        return [*own, None] if roles.kind is Kind.CONSTANT else own
+    if name != "tensor":
+        return [use for use in space.axis_uses if use not in roles.experts]
+    if roles.sequence and roles.kind in (Kind.MATMUL, Kind.ATTENTION):
+        return [factor for factor in features if factor.size > 1] or roles.sequence
+    if roles.holding and len(space.factors) > 1:
+        return [*features, *roles.sequence]
+    must_shard = roles.sequence and features and roles.kind is Kind.ACTIVATION
+    return [*[None] * (not must_shard), *roles.sequence, *features, *space.linear]

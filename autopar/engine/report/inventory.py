@@ -11,6 +11,9 @@ from ..ir.origin import Origin
 from ..ir.tags import NodeTags
 from ..ir.types import UINT64, TensorType
 from ..ir.uses import Pass, uses
+from ..planner.cost.cost_model import CostModel
+from ..planner.cost.exchanges import exchange_seconds
+from ..sharding.pairs import paired_axes
 from ..sharding.plan import ShardingPlan
 from ..sharding.sharding import Sharding
 from ..sharding.spmd_graph import Reshard
@@ -129,7 +132,7 @@ def folded_tensors(tensors: Sequence[Placed], parameters: Sequence[Placed]) -> l
 def folded_collectives(
     plan: ShardingPlan, reshards: Sequence[Reshard], seconds: Callable[[Reshard], float]
 ) -> list[Collectives]:
-    """The collectives grouped over layers, the costliest first."""
+    """The collectives of reshards, grouped over layers."""
     graph = plan.graph
     updated: dict[Value, str] = {new: old.name for old, new in zip(graph.state, graph.updates, strict=True)}
     names = [reshard.source.value.name or updated.get(reshard.source.value, "") for reshard in reshards]
@@ -156,7 +159,32 @@ def folded_collectives(
                 sum(seconds(reshard) for reshard, _, _ in members),
             )
         )
-    return sorted(found, key=lambda group: -group.seconds)
+    return found
+
+
+def folded_transfers(plan: ShardingPlan, model: CostModel) -> list[Collectives]:
+    """The collectives inside nodes, such as a ring's, grouped over layers."""
+    found = []
+    for node, strategy in zip(plan.graph.nodes, plan.strategies, strict=True):
+        if axes := paired_axes(node, strategy):
+            what = axes, "", str(node.inputs[0].type), place_of(node.attribution)
+            kernel_seconds, trips = model.kernels.seconds(node, strategy), node.tags.trip_count
+            for each, seconds in exchange_seconds(node, strategy, kernel_seconds, plan.cluster).waits:
+                calls = trips * each.calls
+                found.append(Collectives(each.kind, *what, calls, calls * each.nbytes, trips * seconds))
+    places = patterns(each.place for each in found)
+    groups: dict[object, list[Collectives]] = defaultdict(list)
+    for each in found:
+        groups[each.kind, each.axes, each.type, places[each.place][0]].append(each)
+    return [
+        members[0]._replace(
+            place=places[members[0].place][0].of(places[each.place][1] for each in members),
+            calls=sum(each.calls for each in members),
+            bytes_sent=sum(each.bytes_sent for each in members),
+            seconds=sum(each.seconds for each in members),
+        )
+        for members in groups.values()
+    ]
 
 
 def axes_text(axes: Sequence[int]) -> str:

@@ -20,6 +20,7 @@ from .inventory import (
     bytes_sent,
     folded_collectives,
     folded_tensors,
+    folded_transfers,
     most_held,
     placed_state,
 )
@@ -47,8 +48,10 @@ class Report:
         self.collectives = [
             reshard for reshard in self.peak_memory.spmd_graph.reshards if reshard.step.is_collective
         ]
-        self.comm_bytes = sum(map(bytes_sent, self.collectives))
+        self.transfers = folded_transfers(plan, self._model)
+        self.comm_bytes = sum(map(bytes_sent, self.collectives)) + sum(x.bytes_sent for x in self.transfers)
         self.comm_seconds = sum(map(self._model.event_seconds, self.collectives), 0.0)
+        self.comm_seconds += sum(each.seconds for each in self.transfers)
         if plan.mesh.size > 1:
             self.step_seconds = plan.seconds + idle_seconds(self.peak_memory, self._model, plan.mesh.size)
         else:  # One device needs no search, so nothing has costed its plan yet.
@@ -82,7 +85,9 @@ class Report:
 
     @functools.cached_property
     def folded_collectives(self) -> list[Collectives]:
-        return folded_collectives(self.plan, self.collectives, self._model.event_seconds)
+        """The costliest first."""
+        found = folded_collectives(self.plan, self.collectives, self._model.event_seconds)
+        return sorted([*found, *self.transfers], key=lambda group: -group.seconds)
 
     def figures(self) -> dict[str, Any]:
         """The figures by which plans are compared."""
@@ -187,6 +192,8 @@ class Report:
         kinds = Counter[str]()
         for reshard in self.collectives:
             kinds[reshard.step.kind.value] += reshard.tags.trip_count
+        for each in self.transfers:
+            kinds[each.kind] += each.calls
         counts = ", ".join(f"{count} {kind}" for kind, count in kinds.most_common())
         memory = f"{size_text(self.peak_bytes)} at the peak, {self.limit_text()}"
         lines = {

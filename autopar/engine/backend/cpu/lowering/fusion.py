@@ -6,15 +6,17 @@ groups at its ends. What one statement of a group passes to another stays in reg
 
 from __future__ import annotations
 
+import itertools
 import math
 from collections.abc import Sequence
 
 import networkx as nx
 
 from ....ir.order import hoisted
+from ....ir.primitives.collective import CollectivePermute, Wait
 from ..constants import CACHED_ELEMENTS
 from .schedule import MOMENT, Dependencies, find_dependencies, first_times, update_pass
-from .statements import Operation, Statement
+from .statements import Operation, PrimitiveCall, Statement
 from .views import View, common_loops
 
 _MAX_STATEMENTS = 96
@@ -75,6 +77,9 @@ def fuse(operations: Sequence[Operation]) -> list[Group]:
         groups[earlier].after.add(groups[later])
         groups[later].before.add(groups[earlier])
 
+    # Fused across a ring's steps, the merges would keep every step's results until the last.
+    ring_step = dict(zip(operations, itertools.accumulate(map(_ends_ring_step, operations)), strict=True))
+    edges = [(earlier, later) for earlier, later in edges if ring_step[earlier] == ring_step[later]]
     edges.sort(key=lambda edge: math.floor(times[edge[1]] - times[edge[0]]))
     # Matmuls take their epilogues last, or one would take the first statements of a softmax away from the rest. The
     # second sweep retries what the first one's merges have made possible. Only a matmul's rounding comes before all,
@@ -107,6 +112,13 @@ def fuse(operations: Sequence[Operation]) -> list[Group]:
     ordered = list(nx.lexicographical_topological_sort(order, key=lambda group: group.time))
     updates = update_pass(operations)
     return hoisted(ordered, lambda group: group.before, lambda group: updates.issuperset(group.operations))
+
+
+def _ends_ring_step(operation: Operation) -> int:
+    match operation:
+        case PrimitiveCall(Wait(collective=CollectivePermute())):
+            return 1
+    return 0
 
 
 def _is_rounding(earlier: Operation, later: Operation) -> bool:

@@ -19,6 +19,7 @@ _FREE_ON_RESUMING = (
     "train.tensorboard",
     "train.eval_every",
     "train.accumulate",
+    "train.balancing_batch",
 )
 
 
@@ -26,6 +27,7 @@ def check(job: JobConfig) -> None:
     _check_model(job)
     _check_templates(job.data)
     _check_training(job)
+    _check_experts(job)
     if why := ScheduleRequest(job.parallel.schedule, job.parallel.chunks).misfit():
         raise SettingsError(f"parallel.chunks: {why}")
     if job.parallel.cluster:
@@ -68,7 +70,7 @@ def _check_templates(data: Data) -> None:
 
 def _check_sizes(model: Model) -> None:
     width, heads, kv_heads = model.width, model.heads, model.kv_heads or model.heads
-    is_llama = model.family == "llama"
+    is_llama = model.family != "gpt"
     if width % heads:
         raise SettingsError(f"model.width ({width}) should be a multiple of model.heads ({heads})")
     if is_llama and width // heads % 2:
@@ -78,9 +80,26 @@ def _check_sizes(model: Model) -> None:
     if heads % kv_heads:
         raise SettingsError(f"model.heads ({heads}) should be a multiple of model.kv_heads ({kv_heads})")
     if is_llama and model.dropout:
-        raise SettingsError("model.dropout: the 'llama' family has none. Set it to 0.")
+        raise SettingsError(f"model.dropout: the {model.family!r} family has none. Set it to 0.")
     if not is_llama and kv_heads != heads:
         raise SettingsError("model.kv_heads: the 'gpt' family has as many as model.heads. Set it to 0.")
+
+
+def _check_experts(job: JobConfig) -> None:
+    model, train = job.model, job.train
+    for key in ("experts", "top_k") if model.family != "mixtral" else ():
+        if getattr(model, key) != getattr(Model(), key):
+            raise SettingsError(f'model.{key} is for a mixture of experts: set model.family = "mixtral" too')
+    if model.top_k > model.experts:
+        raise SettingsError(f"model.top_k ({model.top_k}) should be at most model.experts ({model.experts})")
+    if train.objective == "dpo" and train.balancing_weight not in ("auto", 0):
+        raise SettingsError("train.balancing_weight: 'dpo' has no balancing loss. Leave the key out.")
+    rows = train.batch // train.accumulate if isinstance(train.accumulate, int) else 1
+    if train.balancing_batch and rows % train.balancing_batch:
+        raise SettingsError(
+            f"train.balancing_batch ({train.balancing_batch}) should divide the smallest micro-batch that "
+            f"train.accumulate allows ({rows})"
+        )
 
 
 def _check_training(job: JobConfig) -> None:

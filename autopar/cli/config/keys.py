@@ -17,7 +17,7 @@ FIELD = re.compile(r"\{(\w[\w .-]*)\}")
 """A placeholder in `data.text`, `data.prompt` or `data.answer`, for a record's value under a key."""
 
 CHOICES = {
-    "model.family": ("gpt", "llama"),
+    "model.family": ("gpt", "llama", "mixtral"),
     "model.dtype": ("auto", "float32", "bfloat16", "float16"),
     "data.format": ("auto", "text", "jsonl"),
     "train.objective": ("next_token", "dpo"),
@@ -28,8 +28,19 @@ CHOICES = {
     "parallel.recompute": ("auto", *RECOMPUTE_MODES),
     "parallel.framework": ("any", *FRAMEWORKS),
 }
-NUMBER_OR_AUTO = ("parallel.zero", "train.accumulate")
-SIZES = ("family", "layers", "width", "heads", "vocabulary", "kv_heads", "mlp_width", "tie_embeddings")
+NUMBER_OR_AUTO = ("train.balancing_weight", "parallel.zero", "train.accumulate")
+SIZES = (
+    "family",
+    "layers",
+    "width",
+    "heads",
+    "vocabulary",
+    "kv_heads",
+    "mlp_width",
+    "tie_embeddings",
+    "experts",
+    "top_k",
+)
 """The keys of [model] that a pretrained one decides for itself."""
 ALTERNATIVES = (("steps", "epochs"), ("warmup", "warmup_steps"))
 """Keys of [train] that say the same in two units. Giving one sets the other to 0."""
@@ -57,6 +68,8 @@ class Model(msgspec.Struct, frozen=True):
     vocabulary: Size = 256
     kv_heads: SizeOrDefault = 0
     mlp_width: SizeOrDefault = 0
+    experts: Annotated[int, Meta(ge=1, le=4096)] = 8
+    top_k: Size = 2
     tie_embeddings: bool = False
     dtype: str = "auto"
 
@@ -99,6 +112,10 @@ class Train(msgspec.Struct, frozen=True):
     clip_norm: Rate | None = None
     """If None, `load_job` fills in 1 for a pretrained model, and otherwise 0."""
     weight_decay: Rate = 0.1
+    balancing_weight: Rate | Literal["auto"] = "auto"
+    """By default the model's own."""
+    balancing_batch: SizeOrDefault = 0
+    """The rows over which the balancing loss is taken. 0 stands for a micro-batch."""
     seed: Annotated[int, Meta(ge=0, le=2**63 - 1)] = 0
     eval_every: Steps = 200
     tensorboard: bool = False

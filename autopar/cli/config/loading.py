@@ -62,6 +62,8 @@ def _with_defaults(job: JobConfig) -> JobConfig:
     if train.learning_rate is None:
         rate = 5e-4 if job.lora.rank or job.lora.adapter else 5e-5 if model.pretrained else 0.004
         train = replace(train, learning_rate=rate / 100 if train.objective == "dpo" else rate)
+    if not isinstance(train.accumulate, int) and not train.balancing_batch:
+        train = replace(train, balancing_batch=1)  # so that the loss doesn't depend on the search
     if train.clip_norm is None:
         train = replace(train, clip_norm=1.0 if model.pretrained else 0.0)
     return replace(job, model=model, train=train)

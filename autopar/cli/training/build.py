@@ -15,7 +15,7 @@ from ...models.lora import adapter_parameters
 from ...models.pretrained import described_in, locate
 from ..config import JobConfig, Model, Parallel, batch_shape
 from ..errors import CommandError
-from .objectives import NextTokenLoss, Objective, PreferenceLoss
+from .objectives import BalancedLoss, NextTokenLoss, Objective, PreferenceLoss
 from .step import ClippedStep, ScaledStep, adamw
 
 
@@ -37,6 +37,8 @@ def _new_model(sizes: Model) -> GPT | Llama:
     }
     if sizes.family == "llama":
         return Llama(**shared, kv_heads=sizes.kv_heads)
+    if sizes.family == "mixtral":
+        return Llama(**shared, kv_heads=sizes.kv_heads, experts=sizes.experts, top_k=sizes.top_k)
     return GPT(**shared, dropout=sizes.dropout)
 
 
@@ -90,7 +92,15 @@ def model_of(job: JobConfig, description: Path | None = None) -> GPT | Llama:
 
 def objective_of(job: JobConfig, model: nn.Cell) -> Objective:
     train = job.train
-    return PreferenceLoss(model, train.dpo_beta) if train.objective == "dpo" else NextTokenLoss(model)
+    if train.objective == "dpo":
+        return PreferenceLoss(model, train.dpo_beta)
+    if not (isinstance(model, Llama) and model.experts):
+        if train.balancing_weight not in ("auto", 0):
+            raise CommandError("train.balancing_weight: the model has no experts. Leave the key out.")
+        return NextTokenLoss(model)
+    weight = model.balancing_weight if train.balancing_weight == "auto" else train.balancing_weight
+    groups = train.batch // train.balancing_batch if train.balancing_batch else int(train.accumulate)
+    return BalancedLoss(model, weight, groups)
 
 
 def build(job: JobConfig, description: Path | None = None) -> tuple[GPT | Llama, Objective, ClippedStep]:

@@ -8,6 +8,7 @@ import numpy as np
 from ... import nn, ops
 from ...common.dtype import float32
 from ...common.tensor import Tensor
+from ...models import Llama
 from ...ops.function.loss import weighted_nll
 from ..data.batches import IGNORED
 
@@ -40,6 +41,25 @@ class NextTokenLoss(Objective):
         logits = self.model(ids) if segments is None else self.model(ids, segments=segments)
         losses, count = _cross_entropy(logits, labels)
         return {"loss": losses.sum() / count}
+
+
+class BalancedLoss(NextTokenLoss):
+    """Cross-entropy and, in training, `weight` times the experts' balancing loss over `groups` parts of the batch."""
+
+    def __init__(self, model: Llama, weight: float, groups: int) -> None:
+        super().__init__(model)
+        self.weight, self.groups = weight, groups
+
+    def construct(self, ids: Tensor, labels: Tensor, segments: Tensor | None = None) -> dict[str, Tensor]:
+        if not self.training:
+            return super().construct(ids, labels, segments)
+        logits, load = self.model.logits_and_load(ids, segments=segments)
+        losses, count = _cross_entropy(logits, labels)
+        loss, balance = losses.sum() / count, nn.balancing_loss(load, self.groups)
+        return {
+            "loss": loss + self.weight * balance if self.weight else loss,
+            "balancing_loss": ops.stop_gradient(balance),
+        }
 
 
 class PreferenceLoss(Objective):

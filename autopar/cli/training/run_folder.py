@@ -31,6 +31,7 @@ class Metrics(msgspec.Struct, omit_defaults=True):
     gradient_norm: Measured = msgspec.UNSET
     tokens_per_second: Measured = msgspec.UNSET
     mfu: Measured = msgspec.UNSET
+    balancing_loss: Measured = msgspec.UNSET
     reward_margin: Measured = msgspec.UNSET
     reward_accuracy: Measured = msgspec.UNSET
     eval_loss: Measured = msgspec.UNSET

@@ -28,6 +28,7 @@ RANK_COUNTS = {
     "communication": (3,),
     "reshape_matmul": (8,),
     "ring": (4,),
+    "experts": (4,),
 }
 
 

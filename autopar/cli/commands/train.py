@@ -2,7 +2,6 @@
 
 import argparse
 import contextlib
-import os
 import shutil
 import subprocess
 import sys
@@ -13,10 +12,9 @@ from msgspec.structs import replace
 
 from ...engine.distributed.resources import memory_for
 from ...engine.util.formatting import size_text
-from ...models.pretrained import COMPANIONS, locate
+from ...models.pretrained import locate
 from ..config import JobConfig, as_toml, load_without_devices, require_same_training, with_dtype
-from ..data.batches import TextData, batch_bytes, token_bytes
-from ..data.corpus import is_json_lines, looks_like_json_lines
+from ..data.batches import batch_bytes
 from ..data.tokenizer import Bytes, Subwords
 from ..devices import add_device_argument, require_device, why_on_cpu
 from ..errors import CommandError
@@ -24,8 +22,9 @@ from ..launch.hosts import Hosts, add_host_arguments, chosen_hosts
 from ..launch.launcher import EXIT_FATAL, Ranks, add_restart_argument, command_for, rank_count
 from ..training.build import build
 from ..training.checkpointer import newest
-from ..training.inputs import record_or_check_tokens, require_same_data, require_same_weights
+from ..training.inputs import require_same_data, require_same_weights
 from ..training.loss_curve import loss_curve
+from ..training.preparation import PreparedData, with_data_of, with_pinned_data
 from ..training.progress import Display
 from ..training.resolving import completed, pinned
 from ..training.run_folder import RunFolder
@@ -34,7 +33,6 @@ from .arguments import add_job_arguments, chosen_job
 from .profile import add_profile_argument, profiling
 
 _POLL_SECONDS = 0.25
-_SLOW_TO_TOKENIZE = 2**23
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
@@ -83,24 +81,13 @@ def _require_trainable(job: JobConfig, hosts: Hosts, device: str) -> None:
         )
 
 
-def _prepare(job: JobConfig, folder: RunFolder) -> str:
-    """Write what the ranks need, and describe the data. The tokens of a run that was stopped are kept."""
-    if job.model.pretrained and not folder.config.exists():
-        source = locate(job.model.pretrained, job.model.revision or None)
-        folder.pretrained.mkdir(exist_ok=True)
-        for name in COMPANIONS:
-            with contextlib.suppress(FileNotFoundError):
-                shutil.copyfile(source / name, folder.pretrained / name)
-    tokenizer = folder.tokenizer(job)
-    tokenizer.encode_prompt(job.sample)  # if it is refused, better now than after training
-    if are_new := not folder.tokens.exists():
-        if os.path.isfile(job.data.path) and (size := os.path.getsize(job.data.path)) > _SLOW_TO_TOKENIZE:
-            print(f"Tokenizing {size_text(size)} of data", flush=True)
-        folder.write(folder.tokens, token_bytes(job, tokenizer))
-    record_or_check_tokens(job, folder, are_new)
-    described = TextData(job, folder.tokens).describe(tokenizer.unit)
-    folder.write(folder.config, as_toml(job))
-    return described
+def _prepare(job: JobConfig, folder: RunFolder, done: int) -> PreparedData:
+    """Write what the ranks need."""
+    data = PreparedData(job, folder)
+    if done > data.job.train.steps:
+        raise CommandError(f"train.steps is {data.job.train.steps}, but the run has taken {done} already")
+    folder.write(folder.config, as_toml(data.job))
+    return data
 
 
 def _to_resume(job: JobConfig, folder: RunFolder) -> tuple[JobConfig, int]:
@@ -110,15 +97,13 @@ def _to_resume(job: JobConfig, folder: RunFolder) -> tuple[JobConfig, int]:
         raise CommandError(
             f"the run in {folder.path} has no checkpoint, and would be lost. Give another --out."
         )
-    if done > job.train.steps:
-        raise CommandError(f"train.steps is {job.train.steps}, but the run has taken {done} already")
     if not folder.config.exists():  # it was killed while it was being set up
-        folder.tokens.unlink(missing_ok=True)
-        folder.inputs.unlink(missing_ok=True)
-        return completed(pinned(job)), done
+        for file in (folder.tokens, folder.token_index, folder.inputs):
+            file.unlink(missing_ok=True)
+        return with_pinned_data(completed(pinned(job))), done
     earlier = load_without_devices(folder.config)
     job = replace(job, model=replace(job.model, revision=job.model.revision or earlier.model.revision))
-    job = with_dtype(completed(pinned(job)), earlier.model.dtype)
+    job = with_dtype(completed(pinned(with_data_of(job, earlier))), earlier.model.dtype)
     require_same_training(job, with_dtype(earlier, job.model.dtype), folder.path)
     require_same_data(job, folder)
     require_same_weights(job, folder)
@@ -139,29 +124,28 @@ def execute(arguments: argparse.Namespace) -> int:
             log = stack.enter_context(folder.locked_log())
             job, done = _to_resume(job, folder)
             _require_trainable(job, hosts, arguments.device)
-            data, activity = _prepare(job, folder), f"Resuming {folder.path} after step {done}"
+            data, activity = _prepare(job, folder, done), f"Resuming {folder.path} after step {done}"
             stack.enter_context(profiling(arguments.profile))
             folder.truncate_metrics(done)
             for outdated in (folder.device, folder.plan, folder.verified):
                 outdated.unlink(missing_ok=True)
         else:
-            job, done = completed(pinned(job)), 0
+            job, done = with_pinned_data(completed(pinned(job))), 0
             _require_trainable(job, hosts, arguments.device)
             with RunFolder.create(arguments.out, config.stem) as folder:
                 log = stack.enter_context(folder.locked_log())
-                data, activity = _prepare(job, folder), f"Training {config.stem}"
+                data, activity = _prepare(job, folder, done), f"Training {config.stem}"
                 stack.enter_context(profiling(arguments.profile))
+        job = data.job
         display = Display(job, folder, done)
         display.say(f"{activity} on {job.parallel.ranks} rank{'s' * (job.parallel.ranks > 1)}")
-        display.say(f"Text: {data}")
-        if looks_like_json_lines(job) and not is_json_lines(job):
-            display.say("The file is read as plain text. To read its examples, set data.format=jsonl.")
+        display.say(data.describe())
         display.say(f"Output: {folder.path}")
-        return _follow(job, folder, arguments, hosts, log, display)
+        return _follow(data, folder, arguments, hosts, log, display)
 
 
 def _follow(
-    job: JobConfig,
+    data: PreparedData,
     folder: RunFolder,
     arguments: argparse.Namespace,
     hosts: Hosts,
@@ -171,16 +155,21 @@ def _follow(
     # -P: a file in the working directory must not stand in for a module that the trainer imports.
     trainer = ["-P", "-m", "autopar.cli.training.trainer", str(folder.path), arguments.device]
     trainer += ["--verify"] * arguments.verify
+    job = data.job
     command = command_for(job.parallel.ranks, trainer, hosts)
     streams = {"stdin": subprocess.DEVNULL, "stdout": log, "stderr": log}
-    with Ranks(command, True, arguments.max_restarts, display.say, **streams) as ranks, display:
+    with (
+        Ranks(command, True, arguments.max_restarts, display.say, **streams) as ranks,
+        data.streaming(display.say),
+        display,
+    ):
         while (status := ranks.wait(_POLL_SECONDS)) is None:
             display.catch_up()
         display.catch_up()
 
     if not ranks.stopped_by:
         sys.stderr.write(display.messages())
-    history, unit = folder.history(), (Subwords if job.model.pretrained else Bytes).unit
+    history, unit = folder.history(), data.tokenizer.unit
     if any(metrics.loss is not None for metrics in history):
         with contextlib.suppress(OSError) if status else contextlib.nullcontext():  # the failure matters more
             folder.write(folder.curve, loss_curve(history, unit))

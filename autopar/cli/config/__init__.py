@@ -4,6 +4,7 @@ from ...engine.util.toml import find_config
 from .checks import require_same_training
 from .keys import (
     FIELD,
+    HUB_DATASET,
     Data,
     JobConfig,
     Lora,
@@ -13,6 +14,7 @@ from .keys import (
     Train,
     batch_shape,
     best_dtype,
+    paths_in,
     with_dtype,
 )
 from .loading import as_toml, load_job, load_without_devices

@@ -14,6 +14,7 @@ _FREE_ON_RESUMING = (
     "parallel.",
     "checkpoint.",
     "sample.",
+    "data.skip_invalid",
     "train.steps",
     "train.epochs",
     "train.tensorboard",
@@ -48,7 +49,7 @@ def require_same_training(job: JobConfig, earlier: JobConfig, where: Path) -> No
 
 def _check_model(job: JobConfig) -> None:
     if not job.model.pretrained:
-        for key in ("lora.rank", "lora.adapter", "model.revision"):
+        for key in ("lora.rank", "lora.adapter", "model.revision", "data.chat_template"):
             if operator.attrgetter(key)(job):
                 raise SettingsError(f"{key} is for a pretrained model: set model.pretrained too")
         _check_sizes(job.model)

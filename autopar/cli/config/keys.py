@@ -15,11 +15,17 @@ from .versions import VERSION
 
 FIELD = re.compile(r"\{(\w[\w .-]*)\}")
 """A placeholder in `data.text`, `data.prompt` or `data.answer`, for a record's value under a key."""
+HUB_DATASET = re.compile(
+    r"(?!.*\.(txt|jsonl?|parquet|[ct]sv|gz|bz2|xz|zst)$)(?P<name>\w[\w.-]*/\w[\w.-]*)(@[\w./-]+)?"
+)
+"""A dataset's name, with a revision or without. The paths of files are absolute, so they never match."""
 
 CHOICES = {
     "model.family": ("gpt", "llama", "mixtral"),
     "model.dtype": ("auto", "float32", "bfloat16", "float16"),
-    "data.format": ("auto", "text", "jsonl"),
+    "data.format": ("auto", "text", "records", "jsonl", "parquet", "csv", "tsv"),
+    "data.chat": ("auto", "always", "never"),
+    "data.stream": ("auto", "always", "never"),
     "train.objective": ("next_token", "dpo"),
     "train.decay": ("linear", "cosine", "none"),
     "parallel.gradient_compression": ("none", "bfloat16"),
@@ -83,15 +89,29 @@ class Lora(msgspec.Struct, frozen=True):
 
 
 class Data(msgspec.Struct, frozen=True):
-    path: str = ""
-    eval_path: str = ""
+    path: str | tuple[str, ...] = ""
+    eval_path: str | tuple[str, ...] = ""
+    subset: str = ""
+    split: str = "train"
+    eval_split: str = ""
     format: str = "auto"
+    stream: str = "auto"
     pack: bool = True
+    isolate: bool = True
+    chat: str = "auto"
+    chat_template: str = ""
+    ignore: tuple[str, ...] | str = ()
+    skip_invalid: bool = False
     text: str = ""
     prompt: str = ""
     answer: str = ""
     held_out: Share = 0.05
     held_out_tokens: Annotated[int, Meta(ge=2)] = 2**16
+
+
+def paths_in(given: str | tuple[str, ...]) -> tuple[str, ...]:
+    """The paths of `data.path` or `data.eval_path`, which may be one or a list."""
+    return tuple(filter(None, [given] if isinstance(given, str) else given))
 
 
 class Train(msgspec.Struct, frozen=True):

@@ -1,6 +1,7 @@
 """Reading a job's config from a file and from `--set`, and writing it."""
 
 import contextlib
+import glob
 import operator
 import os
 import re
@@ -15,7 +16,7 @@ from msgspec.structs import replace
 from ...engine.sharding.cluster import parse_bytes
 from ...engine.util.toml import SettingsError, convert, find_config, read_toml
 from .checks import check
-from .keys import ALTERNATIVES, CHOICES, NUMBER_OR_AUTO, SIZES, JobConfig
+from .keys import ALTERNATIVES, CHOICES, HUB_DATASET, NUMBER_OR_AUTO, SIZES, JobConfig
 from .versions import upgraded
 
 _NEW_MODELS_CONTEXT = 64
@@ -44,7 +45,8 @@ def as_toml(job: JobConfig) -> str:
 
 
 def _table_in(path: Path) -> dict[str, Any]:
-    table = upgraded(read_toml(path), str(path))
+    is_of_run = path.name == "config.toml" and path.with_name("metrics.jsonl").exists()
+    table = upgraded(read_toml(path), str(path), is_of_run)
     if isinstance(train := table.get("train"), dict):
         for first, second in ALTERNATIVES:
             if train.get(first) and train.get(second):
@@ -87,13 +89,32 @@ def _checked(table: dict[str, Any], where: str, base: Path) -> JobConfig:
             parse_bytes(parallel.memory_limit)
         except ValueError as error:
             raise SettingsError(f"{where}: parallel.memory_limit: {error}") from None
-    if data.path:
-        data = replace(data, path=str((base / os.path.expanduser(data.path)).absolute()))
-    if data.eval_path:
-        data = replace(data, eval_path=str((base / os.path.expanduser(data.eval_path)).absolute()))
+    data = replace(data, path=_data_paths(data.path, base), eval_path=_data_paths(data.eval_path, base))
+    if data.chat_template:
+        data = replace(data, chat_template=str((base / os.path.expanduser(data.chat_template)).absolute()))
+    if isinstance(data.ignore, str):
+        data = replace(data, ignore=_listed(data.ignore))
     if parallel.cluster:
         parallel = replace(parallel, cluster=str(find_config(parallel.cluster, "clusters", base).absolute()))
     return replace(job, model=model, lora=lora, data=data, parallel=parallel)
+
+
+def _listed(text: str) -> tuple[str, ...]:
+    """A list from --set, where the shell may have taken its quotes."""
+    return tuple(filter(None, (each.strip("\"' ") for each in text.strip("[]").split(","))))
+
+
+def _data_paths(given: str | tuple[str, ...], base: Path) -> str | tuple[str, ...]:
+    """Each path or glob made absolute. ORG/NAME stays, as a dataset on the hub, unless the folder ORG is here."""
+    if not isinstance(given, str):
+        return tuple(str(_data_paths(each, base)) for each in given)
+    if not given or (path := (base / os.path.expanduser(given)).absolute()).exists():
+        return given and str(path)
+    if given.startswith("[") and given.endswith("]"):
+        return _data_paths(_listed(given), base)
+    if HUB_DATASET.fullmatch(given) and ("@" in given or not path.parent.exists()):
+        return given
+    return str(Path(glob.escape(str(base.absolute())), os.path.expanduser(given)) if "*" in given else path)
 
 
 def _changed(job: JobConfig, change: str) -> dict[str, Any]:

@@ -1,7 +1,9 @@
 """Tokenizers: bytes for a model trained from scratch, and its own subwords for a pretrained one."""
 
+import datetime
 import functools
 import itertools
+import os
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
@@ -12,11 +14,12 @@ from ...models.pretrained import from_hub_extra, read_json
 from ..config import Sample
 from ..errors import CommandError
 from .chat_template import NO_TEMPLATE, ChatTemplate
-from .records import BadExample, Chat
+from .messages import Chat
+from .readers import BadExample
 
 
 class Bytes:
-    size, unit = 256, "byte"
+    size, unit, can_chat = 256, "byte", False
     end = 0
     """The end-of-text token, which follows each example."""
 
@@ -42,31 +45,36 @@ class Bytes:
 
 
 class Subwords:
+    """The tokenizer that transformers makes of a model's folder."""
+
     unit = "token"
 
-    def __init__(self, folder: Path) -> None:
-        file, tokenizers = folder / "tokenizer.json", from_hub_extra("tokenizers")
-        if not file.exists():
+    def __init__(self, folder: Path, now: datetime.datetime | None = None) -> None:
+        """`now` is for a chat template that writes the date."""
+        if not any((folder / name).exists() for name in ("tokenizer.json", "vocab.json", "tokenizer.model")):
             raise CommandError(
                 f"{folder} has no tokenizer.json. In transformers, the tokenizer's save_pretrained(DIR) writes one."
             )
+        os.environ.setdefault(
+            "TRANSFORMERS_NO_ADVISORY_WARNINGS", "1"
+        )  # that it has no PyTorch for its models
+        load = from_hub_extra("transformers").AutoTokenizer.from_pretrained
         try:
-            self._tokenizer = tokenizers.Tokenizer.from_str(file.read_text(encoding="utf-8-sig"))
+            self._tokenizer = load(folder, local_files_only=True, trust_remote_code=False)
         except Exception as error:  # the library raises nothing narrower
-            raise CommandError(f"{file} can't be read: {error}") from None
-        self._tokenizer.no_padding()
-        self._tokenizer.no_truncation()
-        self._folder, self.size = folder, self._tokenizer.get_vocab_size()
-        marked = self._tokenizer.encode("a")
-        self._first = marked.ids[: sum(itertools.takewhile(bool, marked.special_tokens_mask))]
+            raise CommandError(f"the tokenizer in {folder} can't be read: {error}") from None
+        self._now, self.size = now or datetime.datetime.now(), len(self._tokenizer)
+        self.can_chat = bool(self._tokenizer.chat_template)
+        marked = self._tokenizer("a", return_special_tokens_mask=True)
+        self._first = marked["input_ids"][: sum(itertools.takewhile(bool, marked["special_tokens_mask"]))]
         # Tokenizers like Llama 2's put a space before any text, so a continuation is encoded after a line end.
-        self._lead = "" if self.decode(self._ids("a") * 2) == "aa" else "\n"
+        self._lead = "" if self.decode(self._ids(["a"])[0] * 2) == "aa" else "\n"
         configs = [
             read_json(file)
             for name in ("config", "generation_config")
             if (file := folder / f"{name}.json").exists()
         ]
-        ends = [config.get("eos_token_id") for config in configs]
+        ends = [*(config.get("eos_token_id") for config in configs), self._tokenizer.eos_token_id]
         ends = [end for given in ends for end in (given if isinstance(given, list) else [given])]
         stops = [end for end in ends if isinstance(end, int) and 0 <= end < self.size]
         if not stops:
@@ -77,44 +85,53 @@ class Subwords:
 
     @functools.cached_property
     def _template(self) -> ChatTemplate:
-        return ChatTemplate(self._folder)
+        return ChatTemplate(self._tokenizer, self._now)
 
-    def _ids(self, text: str) -> list[int]:
-        return self._tokenizer.encode(text, add_special_tokens=False).ids
+    def _ids(self, texts: list[str]) -> list[list[int]]:
+        options = {"add_special_tokens": False, "return_attention_mask": False, "verbose": False}
+        return self._tokenizer(texts, **options)["input_ids"] if texts else []
 
     def encode(self, texts: Sequence[str], begins: bool) -> list[np.ndarray]:
         """Encode texts. One that `begins` gets the tokenizer's BOS token, if any; others are continuations."""
         first, lead = (self._first, "") if begins else ([], self._lead)
-        encoded = self._tokenizer.encode_batch_fast([lead + text for text in texts], add_special_tokens=False)
-        skipped = len(self._ids(lead))
-        return [np.array(first + each.ids[skipped:], np.int32) for each in encoded]
+        of_lead, *encoded = self._ids([lead, *(lead + text for text in texts)])
+        return [np.array(first + ids[len(of_lead) :], np.int32) for ids in encoded]
 
     def encode_chat(self, chat: Chat) -> np.ndarray:
-        """The chat's tokens up to the end of the last answer. One that isn't the assistant's is given as `~token`."""
-        text = self._template.text(chat)
-        answers = list(self._template.answers(chat, text))
-        encoded = self._tokenizer.encode(text[: answers[-1].stop], add_special_tokens=False)
-        counts = [any(end - 1 in answer for answer in answers) for _, end in encoded.offsets]
-        return np.where(counts, encoded.ids, np.invert(encoded.ids))
+        """The chat's tokens. One that the loss doesn't count is given as `~token`."""
+        return self._template.tokens(chat)
 
     def encode_prompt(self, sample: Sample) -> list[int]:
         if not sample.chat:
-            return self._first + self._ids(sample.prompt) or [self.end]
+            return self._first + self._ids([sample.prompt])[0] or [self.end]
         try:
-            return self._ids(self._template.text([{"role": "user", "content": sample.prompt}], True))
+            return self._template.prompt(sample.prompt)
         except BadExample as error:
             raise CommandError(f"the prompt {error}") from None
 
+    def turn_ends(self) -> set[str]:
+        """The texts that end an answer in a chat."""
+        try:
+            return self._template.turn_ends()
+        except BadExample:  # a template for prompts alone
+            return set()
+
     def decode(self, tokens: Sequence[int]) -> str:
-        return self._tokenizer.decode(tokens, skip_special_tokens=False)
+        return self._tokenizer.decode(tokens, skip_special_tokens=False, clean_up_tokenization_spaces=False)
 
 
 Tokenizer = Bytes | Subwords
 
 
 def continuation(model: GPT | Llama, tokenizer: Tokenizer, sample: Sample, seed: int) -> Iterator[str]:
-    """Stream the text that the model generates after the prompt, up to a stop token or the length limit."""
+    """Stream the text that the model generates after the prompt, up to a stop token, a turn's end or the limit."""
     tokens = tokenizer.encode_prompt(sample)
+    ends = tokenizer.turn_ends() if sample.chat and isinstance(tokenizer, Subwords) else set()
+    # Decoded alone, a token may lose its space, or be half of a character or of a turn's end.
+    unfinished = (
+        "\N{REPLACEMENT CHARACTER}",
+        *(end[:length] for end in ends for length in range(1, len(end))),
+    )
     yield "\n" if sample.chat else ""
     shown = len(text := tokenizer.decode(tokens))
     settings = {"top_k": sample.top_k, "seed": seed, "vocabulary": tokenizer.size}
@@ -122,8 +139,11 @@ def continuation(model: GPT | Llama, tokenizer: Tokenizer, sample: Sample, seed:
         if token in tokenizer.stops:
             break
         tokens = [*tokens, token]
-        # Decoded alone, a token may lose its space, or be half of a character.
-        if not (text := tokenizer.decode(tokens)).endswith("\N{REPLACEMENT CHARACTER}"):
+        text = tokenizer.decode(tokens)
+        if found := [place for end in ends if (place := text.find(end, shown)) >= 0]:
+            text = text[: min(found)]
+            break
+        if not text.endswith(unfinished):
             yield text[shown:]
             shown = len(text)
     yield text[shown:]

@@ -14,6 +14,7 @@ from ...models.adapters import Adapter, read_adapter
 from ...models.lora import adapter_parameters
 from ...models.pretrained import described_in, locate
 from ..config import JobConfig, Model, Parallel, batch_shape
+from ..data.corpus import has_segments
 from ..errors import CommandError
 from .objectives import BalancedLoss, NextTokenLoss, Objective, PreferenceLoss
 from .step import ClippedStep, ScaledStep, adamw
@@ -116,7 +117,7 @@ def build(job: JobConfig, description: Path | None = None) -> tuple[GPT | Llama,
 
 def abstract_batch(job: JobConfig) -> list[Tensor]:
     """A step's inputs, without data."""
-    return [Tensor(shape=batch_shape(job), dtype=int32)] * 2
+    return [Tensor(shape=batch_shape(job), dtype=int32)] * (2 + has_segments(job))
 
 
 def use_devices(parallel: Parallel, devices: int, accumulate: int = 1) -> None:

@@ -1,25 +1,32 @@
 """The record of what a run reads besides its checkpoints, by which a change to any of it is refused."""
 
+import contextlib
+import datetime
 import zlib
 from collections.abc import Iterable
 from pathlib import Path
 
 import msgspec
 
+from ...engine.util.toml import read_toml
 from ...models.pretrained import locate, weight_files
-from ..config import JobConfig
+from ..config import JobConfig, paths_in
+from ..data.files import evaluation_files, training_files
+from ..data.token_file import VERSION as INDEX_VERSION
+from ..data.token_file import Index, Part
 from ..errors import CommandError
 from .run_folder import RunFolder
 
-VERSION = 1
+VERSION = 2
 
 
-class _Inputs(msgspec.Struct):
-    """For each, its size and CRC-32, or "" if the run has none."""
+class _Inputs(msgspec.Struct, omit_defaults=True):
+    """For each, its size and CRC-32, or "" if the run has none. That of streamed data is added when it is known."""
 
     version: int
     data: str = ""
     tokens: str = ""
+    """Only in version 1, when the token file had no index."""
     frozen_weights: str = ""
 
 
@@ -33,7 +40,9 @@ def _fingerprint(paths: Iterable[Path]) -> str:
 
 
 def _of_data(job: JobConfig) -> str:
-    return _fingerprint(filter(Path.is_file, [Path(job.data.path)]))
+    with contextlib.suppress(CommandError):  # the files are gone
+        return _fingerprint(training_files(job.data) + evaluation_files(job.data))
+    return ""
 
 
 def _of_frozen_weights(job: JobConfig) -> str:
@@ -70,24 +79,31 @@ def require_same_data(job: JobConfig, folder: RunFolder) -> None:
     """The file may be gone, since a stopped run has its tokens."""
     if (recorded := _recorded(folder)) and recorded.data and _of_data(job) not in ("", recorded.data):
         raise CommandError(
-            f"data.path: {job.data.path} has changed since the run in {folder.path} began. "
-            "Put the earlier file back, or start a new run."
+            f"{' or '.join(paths_in(job.data.path) + paths_in(job.data.eval_path))} has changed since the run in "
+            f"{folder.path} began. Put the earlier data back, or start a new run."
         )
 
 
-def record_or_check_tokens(job: JobConfig, folder: RunFolder, are_new: bool) -> None:
-    """Write the record if the run has none, and otherwise compare the token file with it."""
-    tokens = _fingerprint([folder.tokens])
-    if not (recorded := _recorded(folder)):
-        inputs = _Inputs(VERSION, _of_data(job), tokens, _of_frozen_weights(job))
-        folder.write(folder.inputs, [msgspec.json.encode(inputs), b"\n"])
-    elif recorded.tokens != tokens and are_new:
-        folder.tokens.unlink()
-        raise CommandError(
-            f"data.path: {job.data.path or 'the built-in text'} no longer gives the tokens of the run in "
-            f"{folder.path}. Use the versions of Python and of the tokenizer that it began with."
-        )
-    elif recorded.tokens != tokens:
-        raise CommandError(
-            f"{folder.tokens} is damaged or cut short. Remove it, and --resume makes it again."
-        )
+def has_data_checksum(folder: RunFolder) -> bool:
+    return bool((recorded := _recorded(folder)) and recorded.data)
+
+
+def record(job: JobConfig, folder: RunFolder, with_data: bool) -> None:
+    """Write the record if the run has none, and `with_data`, add the data's checksum if it lacks that."""
+    inputs = _recorded(folder) or _Inputs(VERSION, frozen_weights=_of_frozen_weights(job))
+    inputs.data = inputs.data or (_of_data(job) if with_data else "")
+    folder.write(folder.inputs, [msgspec.json.encode(inputs), b"\n"])
+
+
+def index_of_old_run(folder: RunFolder) -> Index | None:
+    """The index of a token file that was written whole, by a release that kept none."""
+    if recorded := _recorded(folder):
+        tokens = recorded.tokens
+    else:
+        is_old = folder.config.exists() and read_toml(folder.config).get("version") == 1
+        tokens = _fingerprint([folder.tokens]) if folder.tokens.exists() and is_old else ""
+    if not tokens:
+        return None
+    size, _, crc = tokens.partition(":")
+    began = datetime.datetime.fromtimestamp(folder.config.stat().st_mtime)
+    return Index(INDEX_VERSION, began, False, [Part(0, 0), Part(int(size), int(crc, 16))], is_complete=True)

@@ -1,6 +1,7 @@
 """The folder of a training run. The ranks read their job from it, and the command reads their progress."""
 
 import contextlib
+import datetime
 import fcntl
 import itertools
 import os
@@ -15,6 +16,7 @@ import msgspec
 from ...engine.util.atomic_write import write_atomically
 from ..config import JobConfig
 from ..data.corpus import has_examples
+from ..data.token_file import index_of
 from ..data.tokenizer import Bytes, Subwords, Tokenizer
 from ..errors import CommandError
 
@@ -54,6 +56,7 @@ class RunFolder:
         self.sample = path / "sample.txt"
         self.log = path / "ranks.log"
         self.tokens = path / "tokens.bin"
+        self.token_index = index_of(self.tokens)
         self.inputs = path / "inputs.json"
         self.pretrained = path / "pretrained"
         self.checkpoints = path / "checkpoints"
@@ -106,8 +109,8 @@ class RunFolder:
                 raise CommandError(f"the run in {self.path} is still going. Stop it first.") from None
         return log
 
-    def tokenizer(self, job: JobConfig) -> Tokenizer:
-        return Subwords(self.pretrained) if job.model.pretrained else Bytes(has_examples(job))
+    def tokenizer(self, job: JobConfig, now: datetime.datetime | None = None) -> Tokenizer:
+        return Subwords(self.pretrained, now) if job.model.pretrained else Bytes(has_examples(job))
 
     def write(self, file: Path, content: str | Iterable[bytes]) -> None:
         """Write a file atomically."""

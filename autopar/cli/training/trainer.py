@@ -17,7 +17,7 @@ from ...engine.planner.memory.fitted_plan import DoesNotFit
 from ...engine.planner.search.presets import StrategyError
 from ...engine.sharding.cluster import load_cluster
 from ..config import JobConfig, as_toml, batch_shape, best_dtype, load_job, with_dtype
-from ..data.batches import TextData
+from ..data.batches import NoMoreData, TextData
 from ..data.tokenizer import continuation
 from ..devices import use_device
 from ..errors import CommandError
@@ -125,7 +125,11 @@ def train(job: JobConfig, folder: RunFolder, device: str, verifies: bool) -> Non
     record = event_writer(folder) if is_writer and job.train.tensorboard else None
     before = evaluate(objective, data.held_out_batches())[0] if job.model.pretrained and not done else {}
     for step in range(done + 1, job.train.steps + 1):
-        metrics, fault = _take(take_step, step, data)
+        try:
+            metrics, fault = _take(take_step, step, data)
+        except NoMoreData:
+            checkpointer.save(step - 1)
+            raise
         metrics.tokens_per_second = math.prod(batch_shape(job)) / metrics.step_seconds
         metrics.mfu = seconds_at_peak / metrics.step_seconds
         if step == 1 and before:

@@ -1,19 +1,15 @@
-import json
 import tracemalloc
 
 import numpy as np
 import pytest
+from msgspec.structs import replace
 
 from autopar.cli.config import Data, JobConfig, Model, Train
-from autopar.cli.data.batches import IGNORED, TextData, shuffled, token_bytes
-from autopar.cli.data.corpus import PADDING, has_examples, token_arrays
+from autopar.cli.data.batches import IGNORED, evaluation_batches, shuffled
+from autopar.cli.data.corpus import BEGINS, PADDING
 from autopar.cli.data.tokenizer import Bytes
 from autopar.cli.errors import CommandError
-
-
-def prepared(job, folder):
-    (folder / "tokens").write_bytes(b"".join(token_bytes(job, Bytes(has_examples(job)))))
-    return TextData(job, folder / "tokens")
+from tests.cli.data.helpers import json_lines, prepared, token_arrays
 
 
 def text_of(job):
@@ -24,7 +20,7 @@ def text_of(job):
 def job_for(tmp_path):
     def job_for(content, context=4, **keys):
         (tmp_path / "text").write_bytes(content)
-        data = Data(path=str(tmp_path / "text"), held_out=0.25, **keys)
+        data = Data(path=str(tmp_path / "text"), **{"held_out": 0.25} | keys)
         return JobConfig(model=Model(context=context), data=data, train=Train(batch=3))
 
     return job_for
@@ -32,20 +28,18 @@ def job_for(tmp_path):
 
 @pytest.fixture
 def load(job_for, tmp_path):
-    return lambda *args, **keys: prepared(job_for(*args, **keys), tmp_path)
+    return lambda *args, **keys: prepared(job_for(*args, **keys), tmp_path).data
 
 
 def rows_of(job):
     """Each row as text: what the loss counts in capitals, an example's end as $, and padding as _."""
     spelt = {0: "$", PADDING: "_"}
     return [
-        "".join(spelt.get(token) or (chr(token).upper() if token > 0 else chr(~token)) for token in row)
+        "".join(
+            spelt.get(token) or (chr(token).upper() if token > 0 else chr(~token & ~BEGINS)) for token in row
+        ).replace("\0", "_")
         for row in token_arrays(job, Bytes(True))
     ]
-
-
-def json_lines(*records):
-    return "".join(json.dumps(record) + "\n" for record in records).encode()
 
 
 def test_training_sees_all_of_its_part_and_none_of_the_other(load):
@@ -63,7 +57,8 @@ def test_each_held_out_byte_is_predicted_once(load):
 
 
 def test_the_built_in_held_out_text_is_not_a_copy_of_training_text(tmp_path):
-    text, cut = text_of(JobConfig()), prepared(JobConfig(), tmp_path).held_out.start
+    job = JobConfig(model=Model(context=64))
+    text, cut = text_of(job), prepared(job, tmp_path).data.held_out.start
     training, held_out = text[:cut], text[cut:]
     pieces = [held_out[start : start + 128] for start in range(0, len(held_out) - 128, 128)]
     assert np.mean([piece in training for piece in pieces]) < 0.05
@@ -98,7 +93,7 @@ TEXTS = [{"text": "abc"}, {"text": " "}, {"text": "defghijklm"}]
     [
         (PAIRS, True, ["abC$dE$_", "fgHI$___"]),
         (PAIRS, False, ["abC$____", "dE$_____", "fgHI$___"]),
-        (TEXTS, True, ["ABC$DEFG", "GHIJKLM$"]),
+        (TEXTS, True, ["aBC$dEFG", "GHIJKLM$"]),
         (TEXTS, False, ["ABC$____", "DEFGHIJK", "KLM$____"]),
         ([{"prompt": "abcdefghijklmnopq", "answer": "rs"}], True, ["mnopqRS$"]),
         ([{"prompt": "abc", "answer": "defghijkl"}], True, ["abcDEF__", "FGHIJKL$"]),
@@ -113,10 +108,12 @@ def test_examples_of_any_length_become_rows_of_one(job_for, records, pack, rows)
     ("record", "keys", "row"),
     [
         ({"prompt": "a", "completion": "b", "id": 3}, {}, "aB$____"),
-        ({"instruction": "a", "input": "", "output": "b", "text": "c"}, {}, "aB$____"),
+        ({"instruction": "a", "input": "", "output": "b", "text": "c"}, {"chat": "never"}, "aB$____"),
+        ({"Prompt": "a", "ANSWER": 4}, {}, "a4$____"),
+        ({"q": ["x"], "answer": "b"}, {"prompt": "{q}"}, "A. xB$_"),
         ({"question": "a", "answer": "b"}, {"prompt": "q{question}r"}, "qarB$__"),
         ({"x": "{y}", "y": "b"}, {"prompt": "{x}", "answer": "{y}{y}"}, "{y}BB$_"),
-        ({"prompt": "a", "text": "b"}, {"text": "{prompt}{text}"}, "AB$____"),
+        ({"prompt": "a", "text": "b"}, {"text": "{prompt}{text}"}, "aB$____"),
     ],
 )
 def test_examples_are_found_under_the_usual_keys_or_by_a_template(job_for, record, keys, row):
@@ -145,8 +142,8 @@ def test_json_lines_as_people_save_them_are_the_same_examples(job_for):
         (b'[{"text": "a"}]', "is no JSON object"),
         (b'{"body": "a"}', "has no text. Its keys are: 'body'.*data.text = "),
         (b'{"prompt": "a", "text": "b"}', "has no answer.*'text'.*data.answer = "),
-        (b'{"instruction": "a", "input": "b", "output": "c"}', "has 'instruction' and 'input'. Say what"),
-        (b'{"prompt": "2 + 2", "answer": 4}', "has 4 for 'answer'"),
+        (b'{"question": "a", "context": "b", "output": "c"}', "has 'question' and 'context'. Say what"),
+        (b'{"prompt": "2 + 2", "answer": 4.0}', "has 4.0 for 'answer'"),
         (b'{"text": "caf\xe9"}', "is not UTF-8"),
         (b'{"text": "\\ud800"}', "can't be read"),
     ],
@@ -158,12 +155,12 @@ def test_a_bad_example_is_refused_by_its_line(load, line, message):
 
 def test_each_pass_has_every_example_once_and_only_answers_are_labels(load):
     data = load(json_lines(*({"prompt": "??", "answer": chr(65 + n)} for n in range(28))), format="jsonl")
-    inputs, labels = np.concatenate([data.training_batch(step) for step in range(1, 15)], axis=1)
+    inputs, labels, _ = np.concatenate([data.training_batch(step) for step in range(1, 15)], axis=1)
     assert (inputs[:, :2] == ord("?")).all()
     assert (labels[:, [0, 2, 3]] == [IGNORED, 0, IGNORED]).all()
     first, second = (labels[:, 1] - 65).reshape(2, 21).tolist()
     assert sorted(first) == sorted(second) == list(range(21)) and first != second != sorted(second)
-    _, held_out = np.concatenate(list(data.held_out_batches()), axis=1)
+    _, held_out, _ = np.concatenate(list(data.held_out_batches()), axis=1)
     assert (held_out[held_out > 0] - 65).tolist() == list(range(21, 28))
 
 
@@ -176,9 +173,49 @@ def test_a_file_is_never_in_memory_whole(job_for, tmp_path):
     job = job_for(b"some words\n" * 1_000_000)
     tracemalloc.start()
     try:
-        with (tmp_path / "tokens").open("wb") as file:
-            file.writelines(token_bytes(job, Bytes(False)))
-        TextData(job, tmp_path / "tokens").training_batch(1)
+        prepared(job, tmp_path).data.training_batch(1)
         assert tracemalloc.get_traced_memory()[1] < 6_000_000
     finally:
         tracemalloc.stop()
+
+
+def test_each_packed_example_is_a_segment_and_none_predicts_the_next(load):
+    data = load(json_lines({"text": "ab"}, {"text": "c"}, PAIRS[0]), 9, format="jsonl", held_out=0)
+    inputs, labels, segments = (array[0].tolist() for array in data.training_batch(1))
+    assert (bytes(inputs), segments) == (b"ab\0c\0abc\0", [1, 1, 1, 2, 2, 3, 3, 3, 3])
+    assert labels == [98, 0, IGNORED, 0, IGNORED, IGNORED, 99, 0, IGNORED]
+    assert not data.has_held_out and not list(data.held_out_batches())
+    assert data.first_example(Bytes(True)) == "a[[b\0]]"
+
+
+@pytest.mark.parametrize("keys", [{"format": "jsonl"}, {}], ids=["examples", "text"])
+def test_evaluation_data_replaces_the_held_out_share(job_for, tmp_path, keys):
+    (tmp_path / "other").write_bytes(json_lines(*({"text": word} for word in ("uvw", "xyz", "012"))))
+    job = job_for(json_lines(*PAIRS), eval_path=str(tmp_path / "other"), **keys)
+    data, whole = (
+        prepared(each, tmp_path).data for each in (job, job_for(json_lines(*PAIRS), held_out=0, **keys))
+    )
+    np.testing.assert_equal(data.training_batch(2), whole.training_batch(2))
+    np.testing.assert_equal(list(data.held_out_batches()), list(evaluation_batches(job, Bytes(True))))
+    labels = np.concatenate([batch[1] for batch in data.held_out_batches()])
+    expected = b"vw\0yz\x0012\0" if keys else (tmp_path / "other").read_bytes()[1:]
+    assert bytes(labels[labels != IGNORED].tolist()) == expected
+
+
+@pytest.mark.parametrize(
+    ("record", "rows"),
+    [
+        ({"prompt": "ab", "chosen": "c", "rejected": "de"}, ["abC$____", "abDE$___"]),
+        ({"chosen": "a b cd", "rejected": "a b ce"}, ["a b CD$_", "a b CE$_"]),
+        ({"prompt": "abcdefg", "chosen": "h", "rejected": "ij"}, ["cdefgH$_", "cdefgIJ$"]),
+        ({"prompt": "abcdef", "chosen": "g", "rejected": "hijklm"}, ["cdefG$__", "cdefHIJK"]),
+    ],
+)
+def test_a_preference_is_two_rows_with_one_prompt(job_for, tmp_path, record, rows):
+    job = job_for(json_lines(record), 7, format="jsonl", held_out=0)
+    with pytest.raises(CommandError, match='objective = "dpo"'):
+        rows_of(job)
+    job = replace(job, train=Train(batch=3, objective="dpo"))
+    assert rows_of(job) == rows
+    inputs, _ = prepared(job, tmp_path).data.training_batch(1)
+    assert inputs.shape == (3, 2, 7) and bytes(inputs[2, 1, :4].tolist()).decode() == rows[1][:4].lower()

@@ -1,70 +1,185 @@
-"""With a tokenizer of Llama 2's kind, which puts a space before any text, and a chat template."""
+"""With a tokenizer of Llama 2's kind, which puts a space before any text, and chat templates of several kinds."""
 
+import datetime
 import json
 
 import numpy as np
 import pytest
+import tokenizers
+import transformers
 
-from autopar.cli.config import Data, JobConfig, Model, Sample
-from autopar.cli.data.corpus import PADDING, token_arrays
-from autopar.cli.data.tokenizer import Subwords
+from autopar.cli.config import Data, JobConfig, Model, Sample, Train
+from autopar.cli.data import tokenizer as tokenizer_module
+from autopar.cli.data.corpus import PADDING
+from autopar.cli.data.records import example_of
+from autopar.cli.data.tokenizer import Subwords, continuation
 from autopar.cli.errors import CommandError
-
-tokenizers = pytest.importorskip("tokenizers")
+from tests.cli.data.helpers import token_arrays
 
 TEMPLATE = """{{ bos_token }}{% for message in messages %}
-    {% if message.role == 'system' %}{{ raise_exception('No system role') }}{% endif %}
-{{ message.role[0] }}: {{ message.content }}{{ eos_token }}
+{{ message.role[0] }}: {{ message.content + eos_token }}
 {% endfor %}
 {% if add_generation_prompt %}a: {% endif %}"""
+TAGGED = """{% for m in messages %}{{ m.role[0] }}:{% if m.role == 'assistant' %}
+{% generation %}{{ m.content }}<e>{% endgeneration %}{% else %}{{ m.content }}<e>{% endif %}{% endfor %}"""
+WITH_TOOLS = """{% if tools %}{{ tools | tojson }}{% endif %}{% for m in messages %}{{ m.role[0] }}:{{ m.content }}
+{%- for call in m.tool_calls %}{{ call.function | tojson }}{% endfor %}<e>{% endfor %}
+{% if add_generation_prompt %}a:{% endif %}"""
+OPENS_THOUGHT = TEMPLATE.replace("a: {%", "a: <think>\n{%")
+THINKS_LAST = """{% for m in messages %}{{ m.role[0] }}:
+{%- if loop.last and m.role == 'assistant' %}({{ m.reasoning_content }}){% endif %}{{ m.content }}<e>{% endfor %}
+{% if add_generation_prompt %}a:{% endif %}"""
+ENDS_TWICE = """{% for m in messages %}{{ m.role[0] }}:{{ m.content }}<e>{% endfor %}
+{{- 'a:' if add_generation_prompt else eos_token }}"""
+UNMARKED = """{% for m in messages %}#{{ m.role[0] }}:{{ m.content }}.;{% endfor %}
+{% if add_generation_prompt %}#a:{% endif %}"""
 
 
 @pytest.fixture
 def folder(tmp_path):
-    pieces = ["<s>", "</s>", *"▁\n:abcué", "▁b"]
+    pieces = ["?", "<s>", "</s>", "<e>", *"▁\né", *sorted({*map(chr, range(33, 127))} - {"?"}), "▁b"]
     tokenizer = tokenizers.Tokenizer(
-        tokenizers.models.BPE({piece: n for n, piece in enumerate(["?", *pieces])}, [("▁", "b")])
+        tokenizers.models.BPE({piece: n for n, piece in enumerate(pieces)}, [("▁", "b")])
     )
-    tokenizer.add_special_tokens(pieces[:2])
+    tokenizer.add_special_tokens(pieces[1:4])
     tokenizer.pre_tokenizer = tokenizers.pre_tokenizers.Metaspace(prepend_scheme="first")
-    tokenizer.decoder = tokenizers.decoders.Replace("▁", " ")
+    tokenizer.decoder = tokenizers.decoders.Sequence(
+        [tokenizers.decoders.Replace("▁", " "), tokenizers.decoders.Fuse()]
+    )
     tokenizer.post_processor = tokenizers.processors.TemplateProcessing(
         "<s> $A </s>", special_tokens=[("<s>", 1), ("</s>", 2)]
     )
     tokenizer.save(str(tmp_path / "tokenizer.json"))
-    (tmp_path / "config.json").write_text('{"eos_token_id": 2}')
-    config = {"chat_template": TEMPLATE, "bos_token": {"content": "<s>"}, "eos_token": "</s>"}
+    config = {"chat_template": TEMPLATE, "bos_token": "<s>", "eos_token": "</s>"}
+    config["tokenizer_class"] = "PreTrainedTokenizerFast"
     (tmp_path / "tokenizer_config.json").write_text(json.dumps(config))
     return tmp_path
 
 
-def spelt(folder, record):
-    """The example's row, with what the loss counts in brackets."""
+def spelt(folder, record, objective="next_token", **keys):
+    """The example's rows, with what the loss counts in «»."""
     (folder / "data.jsonl").write_text(json.dumps(record))
-    job = JobConfig(model=Model(pretrained="base"), data=Data(path=str(folder / "data.jsonl")))
-    (row,) = token_arrays(job, tokenizer := Subwords(folder))
+    data = Data(path=str(folder / "data.jsonl"), pack=False, **keys)
+    job = JobConfig(model=Model(pretrained="base", context=200), data=data, train=Train(objective=objective))
+    tokenizer = Subwords(folder)
     pieces = [
-        tokenizer.decode([~token]) if token < 0 else f"[{tokenizer.decode([token])}]"
-        for token in row[row != PADDING]
+        tokenizer.decode([~token]) if token < 0 else f"«{tokenizer.decode([token])}»"
+        for row in token_arrays(job, tokenizer)
+        for token in row[row != PADDING].tolist()
     ]
-    return "".join(pieces).replace("][", "")
+    return "".join(pieces).replace("»«", "")
 
 
-def chat(*contents, roles=("user", "assistant")):
-    return {"messages": [{"role": roles[n % 2], "content": content} for n, content in enumerate(contents)]}
+def turns(*contents, roles=("user", "assistant")):
+    return [{"role": roles[n % 2], "content": content} for n, content in enumerate(contents)]
+
+
+def chat(*contents, roles=("user", "assistant"), **keys):
+    return {"messages": turns(*contents, roles=roles), **keys}
+
+
+ONE = "<s>u: q</s>\na:« b</s>»"
+WITH_SYSTEM = "<s>s: t</s>\nu: q</s>\na:« b</s>»"
+SECOND_ONLY = "<s>u: p</s>\na: c</s>\nu: q</s>\na:« b</s>»"
+UNWEIGHTED = {"messages": [*turns("p"), {"role": "assistant", "content": "c", "weight": 0}, *turns("q", "b")]}
+CALL = {"type": "function", "function": {"name": "f", "arguments": {"z": "é<'", "a": 1}}}
+CALLS = {
+    "tools": [{"name": "f"}],
+    "messages": [*turns("q"), {"role": "assistant", "content": None, "tool_calls": [CALL]}],
+}
 
 
 @pytest.mark.parametrize(
     ("record", "row"),
     [
-        ({"text": "a b"}, "[<s> a b</s>]"),
-        ({"prompt": "a:", "answer": "b"}, "<s> a:[b</s>]"),
-        ({"prompt": "a:", "answer": " b"}, "<s> a:[ b</s>]"),
-        (chat("é", "b", "c", "cé", "a"), "<s>u: é</s>\na:[ b</s>]\nu: c</s>\na:[ cé</s>]"),
+        ({"text": "a b"}, "«<s> a b</s>»"),
+        ({"prompt": "a:", "answer": "b"}, "<s> a:«b</s>»"),
+        ({"prompt": "a:", "answer": " b", "label": True}, "<s> a:« b</s>»"),
+        ({"prompt": "a:", "answer": "b", "weight": 0}, ""),
+        (chat("é", "b", "c", "cé", "a"), "<s>u: é</s>\na:« b</s>»\nu: c</s>\na:« cé</s>»"),
+        ({"conversations": [{"from": "human", "value": "q"}, {"from": "gpt", "value": "b"}]}, ONE),
+        ({"instruction": "q", "input": "", "output": "b"}, ONE),
+        ({"instruction": "q", "input": "r", "output": "b"}, ONE.replace("q", "q\n\nr")),
+        ({"prompt": turns("q"), "completion": turns("q", "b")[1:]}, ONE),
+        ({"messages": json.dumps(turns("q", "b"))}, ONE),
+        (chat([{"type": "text", "text": "q"}], [{"type": "text", "text": "b"}]), ONE),
+        (chat("q", "b", system="t"), WITH_SYSTEM),
+        ({"system_prompt": "t", "question": "q", "response": "b"}, WITH_SYSTEM),
+        (
+            {"instruction": "q", "output": "b", "history": [["p", "c"]]},
+            SECOND_ONLY.replace(" c</s>", "« c</s>»"),
+        ),
+        ({"prompt": turns("p", "c", "q"), "completion": "b"}, SECOND_ONLY),
+        (UNWEIGHTED, SECOND_ONLY),
     ],
 )
 def test_the_tokens_spell_the_example_and_only_answers_count(folder, record, row):
     assert spelt(folder, record) == row
+
+
+@pytest.mark.parametrize(
+    "record",
+    [
+        {"prompt": turns("q"), "chosen": turns("q", "b")[1:], "rejected": turns("q", "bb")[1:]},
+        {"prompt": "q", "chosen": turns("q", "b"), "rejected": turns("q", "bb")},
+        {"instruction": "q", "chosen": "b", "rejected": "bb"},
+        {
+            "conversations": turns("q"),
+            "chosen": {"from": "gpt", "value": "b"},
+            "rejected": turns("q", "bb")[1],
+        },
+    ],
+)
+def test_a_preference_may_be_of_chats(folder, record):
+    assert spelt(folder, record, "dpo") == ONE + ONE.replace("b", "bb")
+
+
+def test_a_model_without_a_template_gets_an_instruction_under_headings(folder):
+    (folder / "chat_template.jinja").write_text("")
+    row = "<s> ### Instruction:\nq\n\n### Input:\nr\n\n### Response:\n«b</s>»"
+    assert spelt(folder, {"instruction": "q", "input": "r", "output": "b"}) == row
+
+
+@pytest.mark.parametrize(
+    ("template", "record", "row"),
+    [
+        (TEMPLATE, chat("q", "b"), ONE),
+        (TAGGED, chat("p", "c", "q", "d"), " u:p<e>a:«c<e>»u:q<e>a:«d<e>»"),
+        (TAGGED, UNWEIGHTED, " u:p<e>a:c<e>u:q<e>a:«b<e>»"),
+        (
+            WITH_TOOLS,
+            CALLS,
+            """ [{"name": "f"}]u:q<e>a:«{"name": "f", "arguments": {"z": "é<'", "a": 1}}<e>»""",
+        ),
+        (OPENS_THOUGHT, chat("q", "<c"), "<s>u: q</s>\na:« <c</s>»"),
+        (OPENS_THOUGHT, chat("q", "<think>\nc"), "<s>u: q</s>\na: <think>\n«c</s>»"),
+        (THINKS_LAST, chat("p", "c", "q", "d"), " u:p<e>a:«c<e>»u:q<e>a:«()d<e>»"),
+        (ENDS_TWICE, chat("p", "c", "q", "d"), " u:p<e>a:«c<e>»u:q<e>a:«d<e></s>»"),
+        (UNMARKED, chat("c", "q", "d", roles=["assistant", "user"]), " #a:«c.;»#u:q.;#a:«d.;»"),
+    ],
+)
+def test_a_chat_has_the_tokens_that_transformers_gives_it(folder, template, record, row):
+    (folder / "chat_template.jinja").write_text(template)
+    theirs = transformers.AutoTokenizer.from_pretrained(folder).apply_chat_template(
+        record["messages"], tools=record.get("tools"), return_dict=False
+    )
+    ours = Subwords(folder).encode_chat(example_of(record, Data(), True, False)[0])
+    assert np.maximum(ours, ~ours).tolist() == theirs
+    assert spelt(folder, record) == row
+
+
+def test_settings_outside_tokenizer_json_count(folder):
+    config = json.loads((folder / "tokenizer_config.json").read_text())
+    (folder / "tokenizer_config.json").write_text(json.dumps(config | {"extra_special_tokens": ["cc"]}))
+    (ids,) = Subwords(folder).encode(["acca"], begins=True)
+    assert [*ids, 2] == transformers.AutoTokenizer.from_pretrained(folder)("acca")["input_ids"]
+    assert Subwords(folder).size - 1 in ids
+
+
+def test_a_template_gets_the_date_on_which_the_run_began(folder):
+    (folder / "chat_template.jinja").write_text("{{ strftime_now('%Y') }}" + TEMPLATE)
+    tokenizer = Subwords(folder, datetime.datetime(1999, 1, 1))
+    assert tokenizer.decode(tokenizer.encode_prompt(Sample("c", chat=True))).startswith(" 1999<s>")
 
 
 def test_a_prompt_is_encoded_as_it_is_in_training(folder):
@@ -73,32 +188,56 @@ def test_a_prompt_is_encoded_as_it_is_in_training(folder):
     assert tokenizer.decode(tokenizer.encode_prompt(Sample("c", chat=True))) == "<s>u: c</s>\na: "
 
 
-def test_a_chat_has_the_tokens_that_transformers_gives_it(folder):
-    transformers = pytest.importorskip("transformers")
-    messages = chat("a b", "b c", "c", "é")["messages"]
-    theirs = transformers.PreTrainedTokenizerFast(
-        tokenizer_file=str(folder / "tokenizer.json"),
-        chat_template=TEMPLATE,
-        bos_token="<s>",
-        eos_token="</s>",
-    ).apply_chat_template(messages, return_dict=False)
-    ours = Subwords(folder).encode_chat(messages)
-    assert np.maximum(ours, ~ours).tolist() == theirs[:-1]  # but for the last line's end
+@pytest.mark.parametrize(("template", "written"), [(ENDS_TWICE, "c.d<e>u:more"), (UNMARKED, "c.d.;#u:more")])
+def test_an_answer_stops_at_the_end_of_its_turn(folder, monkeypatch, template, written):
+    (folder / "chat_template.jinja").write_text(template)
+    tokenizer = Subwords(folder)
+    tokens = tokenizer.encode([written], begins=False)[0].tolist()
+    monkeypatch.setattr(tokenizer_module, "generate", lambda *_, **__: iter(tokens))
+    assert "".join(continuation(None, tokenizer, Sample("q", chat=True), 0)) == "\nc.d"
+    assert "".join(continuation(None, tokenizer, Sample("q"), 0)) == written
+
+
+PAIR = {"question": "q", "answer": "b"}
 
 
 @pytest.mark.parametrize(
     ("record", "template", "message"),
     [
         (chat("a"), TEMPLATE, "line 1, has no message with the role 'assistant'"),
-        (chat("a", ["b"]), TEMPLATE, "line 1, .* aren't a list of"),
-        (chat("a", "b", roles=["system", "assistant"]), TEMPLATE, "line 1, .*: No system role"),
-        (chat("a", "b"), "{{ messages[-1].content }}", "line 1, .* rewrites"),
+        ({"messages": ["a"]}, TEMPLATE, "line 1, .* aren't a list of"),
+        (chat([{"type": "image"}], "b"), TEMPLATE, "Only text can be trained on"),
+        (chat("a", "b", roles=["narrator", "assistant"]), TEMPLATE, 'unknown role "narrator"'),
+        (chat("a", "b", roles=["system", "assistant"], system="c"), TEMPLATE, "one system prompt among"),
+        (chat("a", "b", weight=0.5), TEMPLATE, "only 0 and 1"),
+        (PAIR | {"label": False}, TEMPLATE, "has false for 'label'"),
+        (PAIR | {"choices": ["a", "b"]}, TEMPLATE, "has 'choices', which would be left out"),
+        (PAIR | {"system": "t"}, "", "has 'system', which would be left out"),
+        (CALLS, TEMPLATE, "has 'tools', which the model's chat template leaves out"),
+        (
+            {"messages": CALLS["messages"]},
+            TEMPLATE,
+            "has 'tool_calls', which the model's chat template leaves",
+        ),
+        (
+            {"messages": [*turns("q"), turns("q", "b")[1] | {"thinking": "c"}]},
+            TEMPLATE,
+            "has 'thinking', which",
+        ),
+        (chat("a", "b"), "{{ messages[-1].content }}", "has a message of the user, which .* leaves out"),
+        (chat("a", "b"), "{{ raise_exception('No users') }}", "line 1, .*: No users"),
         (chat("a", "b"), "{{ messages.__class__.__mro__ }}", "line 1, .* unsafe"),
+        (chat("a", "b", chat_template_kwargs={"tokenize": 0}), TEMPLATE, "no variable of a template"),
         (chat("a", "b"), "{% generation %}", "template can't be read"),
         (chat("a", "b"), "", "needs a pretrained model with a chat template"),
     ],
 )
-def test_a_chat_that_cannot_be_used_is_refused(folder, record, template, message):
+def test_what_would_change_the_meaning_is_refused(folder, record, template, message):
     (folder / "chat_template.jinja").write_text(template)
     with pytest.raises(CommandError, match=message):
         spelt(folder, record)
+
+
+def test_other_keys_are_named_and_those_to_ignore_are_not(folder, capsys):
+    assert spelt(folder, chat("q", "b", id=1, tools=[{"name": "f"}]), ignore=("tools",)) == ONE
+    assert capsys.readouterr().out == "data.path: unused keys: 'id'\n"

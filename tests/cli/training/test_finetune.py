@@ -13,14 +13,14 @@ from scipy.special import log_softmax
 from autopar import Parameter, Tensor, nn
 from autopar.cli import main
 from autopar.cli.config import Data, JobConfig, Model, Train, as_toml, find_config, load_job
-from autopar.cli.data.batches import IGNORED, TextData, token_bytes
-from autopar.cli.data.corpus import token_arrays
+from autopar.cli.data.batches import IGNORED
 from autopar.cli.data.tokenizer import Subwords
 from autopar.cli.training.build import model_of
 from autopar.cli.training.checkpointer import Checkpointer
 from autopar.cli.training.load import trained_model
 from autopar.cli.training.run_folder import RunFolder
 from autopar.cli.training.step import ClippedStep, WarmUpAndDecay
+from tests.cli.data.helpers import prepared, token_arrays
 from tests.cli.helpers import autopar
 from tests.models import tiny
 
@@ -41,6 +41,7 @@ def config(tmp_path_factory):
     tokenizer.pre_tokenizer = tokenizers.pre_tokenizers.Whitespace()
     tokenizer.enable_truncation(3)  # as some published ones have
     tokenizer.save(str(folder / "base/tokenizer.json"))
+    (folder / "base/tokenizer_config.json").write_text('{"tokenizer_class": "PreTrainedTokenizerFast"}')
     pairs = [
         {"question": f"the {'old ' * age}{animal} is", "reply": colour}
         for age in (0, 1, 2, 0, 1, 2, 1)
@@ -78,16 +79,23 @@ def command(capsys, *arguments, status=0):
 
 
 def test_the_first_losses_are_the_means_over_the_answers_tokens(config, lora, tmp_path):
-    """Though the step is made of micro-batches that count different numbers of tokens."""
+    """Though the step is made of micro-batches that count different numbers of tokens, and examples are packed."""
     job = load_job(config)
-    (tmp_path / "tokens").write_bytes(b"".join(token_bytes(job, lora.tokenizer(job))))
-    data, first = TextData(job, tmp_path / "tokens"), lora.history()[0]
+    data, first = prepared(job, tmp_path).data, lora.history()[0]
     held_out = np.concatenate(list(data.held_out_batches()), axis=1)
-    for (inputs, labels), loss in [(data.training_batch(1), first.loss), (held_out, first.eval_loss_before)]:
+    for (inputs, labels, segments), loss in [
+        (data.training_batch(1), first.loss),
+        (held_out, first.eval_loss_before),
+    ]:
         counted = labels != IGNORED
         assert {WORDS[label] for label in labels[counted]} <= {"<end>", *" ".join(COLOURS.values()).split()}
         assert len(set(counted.reshape(2, -1).sum(1))) == 2
-        likelihoods = log_softmax(tiny.logits_in(config.parent / "base", inputs), -1)
+        assert segments.max() > 1
+        apart = [
+            [tiny.logits_in(config.parent / "base", row[own == n][None])[0] for n in np.unique(own)]
+            for row, own in zip(inputs, segments, strict=True)
+        ]
+        likelihoods = log_softmax(list(map(np.concatenate, apart)), -1)
         assert loss == pytest.approx(-likelihoods[counted, labels[counted]].mean(), rel=1e-5)
 
 

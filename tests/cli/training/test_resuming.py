@@ -66,7 +66,12 @@ def test_a_run_that_release_0_1_wrote_goes_on(tmp_path):
     before = losses_of(run)
     autopar("train", "--resume", run, "--set", "train.steps=3")
     assert losses_of(run)[:2] == before and state_of(run)["global_step"] == 3
-    assert (run / "inputs.json").read_text() == SMALL.with_name("inputs-v1.json").read_text()
+    for name, version in [("inputs", 2), ("tokens", 1)]:
+        written, kept = (
+            json.loads(file.read_text())
+            for file in (run / f"{name}.json", SMALL.with_name(f"{name}-v{version}.json"))
+        )
+        assert written | {"began": ""} == kept | {"began": ""}
 
 
 def half_precision_run(tmp_path, dtype):

@@ -14,8 +14,10 @@ import numpy as np
 from .. import nn
 from ..common.dtype import Type, float32, float_type
 from ..common.stored import map_safetensors
+from .adapters import ADAPTER_CONFIG, ADAPTER_WEIGHTS, load_adapter
 from .families import family_of
 from .families.base import Family
+from .lora import LoraLayer
 from .naming import give_names
 from .weights import load_weights
 
@@ -38,7 +40,6 @@ COMPANIONS = (
 )
 """Patterns for the small files that describe a model and its tokenizer."""
 
-_ADAPTER = "adapter_config.json", "adapter_model.safetensors"
 _HUB_NAME = re.compile(r"(\w[\w.-]*/)?\w[\w.-]*")
 
 
@@ -67,12 +68,30 @@ def read_json(file: Path) -> dict[str, Any]:
 
 def read_family(folder: Path) -> Family:
     if not (folder / "config.json").exists():
+        if (folder / ADAPTER_CONFIG).exists():
+            raise PretrainedError(
+                f"{folder.absolute()} holds an adapter alone. Load its base model, and add it with load_adapter, "
+                "or in a job as lora.adapter."
+            )
         raise PretrainedError(f"{folder.absolute()} is no model's folder: it has no config.json")
     config = read_json(folder / "config.json")
     try:
         return family_of(config)
     except ValueError as error:
         raise PretrainedError(f"{folder / 'config.json'}: {error}") from None
+
+
+def download(name: str, revision: str | None, *patterns: str) -> Path:
+    """The folder of a repository in the hub's cache, once it has the files that match. Its name is the commit."""
+    hub = from_hub_extra("huggingface_hub")
+    try:
+        return Path(hub.snapshot_download(name, revision=revision, allow_patterns=list(patterns)))
+    except Exception as error:  # its HTTP client's errors pass through, and their classes vary by release
+        reason = str(error).strip().partition("\n")[0]
+        raise PretrainedError(
+            f"there is no folder {name}, and it can't be downloaded. Check the name, the revision and the "
+            f"network, and for a gated or private model set HF_TOKEN. The cause: {reason}"
+        ) from error
 
 
 def locate(name_or_dir: str | os.PathLike[str], revision: str | None = None, weights: bool = True) -> Path:
@@ -84,25 +103,13 @@ def locate(name_or_dir: str | os.PathLike[str], revision: str | None = None, wei
         raise PretrainedError(
             f"{name} is neither a folder nor the name of a model, such as distilbert/distilgpt2"
         )
-    hub = from_hub_extra("huggingface_hub")
-
-    def download(*files: str) -> Path:
-        try:
-            return Path(hub.snapshot_download(name, revision=revision, allow_patterns=list(files)))
-        except Exception as error:  # its HTTP client's errors pass through, and their classes vary by release
-            reason = str(error).strip().partition("\n")[0]
-            raise PretrainedError(
-                f"there is no folder {name}, and it can't be downloaded. Check the name, the revision and the "
-                f"network, and for a gated or private model set HF_TOKEN. The cause: {reason}"
-            ) from error
-
-    folder = download(*COMPANIONS, _ADAPTER[0])
+    folder = download(name, revision, *COMPANIONS, ADAPTER_CONFIG)
     named = _named_weights(folder)  # which reads the config, before gigabytes are fetched for nothing
-    if not weights:
-        return folder
-    revision = folder.name
-    download(*([glob.escape(named)] if named else [WEIGHTS, INDEX]))
-    return download(*(glob.escape(file.relative_to(folder).as_posix()) for file in weight_files(folder)))
+    if weights:
+        commit = folder.name
+        download(name, commit, *([glob.escape(named)] if named else [WEIGHTS, INDEX]), ADAPTER_WEIGHTS)
+        download(name, commit, *(glob.escape(str(file.relative_to(folder))) for file in weight_files(folder)))
+    return folder
 
 
 def _is_inside(file: object) -> bool:
@@ -153,10 +160,6 @@ def _stored_tensors(folder: Path) -> dict[str, np.ndarray]:
 
 def described_in(folder: Path, dtype: Type, dropout: float | None) -> nn.Cell:
     """The model of the folder's config.json, with the names of its files but without their weights."""
-    if (folder / _ADAPTER[0]).exists():
-        raise PretrainedError(
-            f"{folder} has an adapter beside its weights. Merge it, or move {_ADAPTER[0]} away."
-        )
     family = read_family(folder)
     try:
         model = family.build(dtype, dropout)
@@ -179,7 +182,8 @@ def from_pretrained(
 
     The Parameters have the names and shapes that the files give them, and are read when they are first used, each
     rank its own shards. `revision` is a branch, tag or commit on the hub. `dropout` is a language model's rate
-    in training, and None takes the rates in its config.json.
+    in training, and None takes the rates in its config.json. An adapter beside the weights is added, as by
+    `load_adapter`.
     """
     if dtype not in float_type:
         raise TypeError(f"For 'from_pretrained', 'dtype' should be one of {float_type}, but got {dtype!r}")
@@ -189,4 +193,16 @@ def from_pretrained(
         load_weights(model, family, stored)
     except ValueError as error:
         raise PretrainedError(f"{folder}: {error}") from None
+    if (folder / ADAPTER_CONFIG).exists():
+        _add_adapter(model, folder, dropout)
     return model
+
+
+def _add_adapter(model: nn.Cell, folder: Path, dropout: float | None) -> None:
+    try:
+        load_adapter(model, folder)
+    except ValueError as error:
+        raise PretrainedError(str(error)) from None
+    for _, cell in model.cells_and_names():
+        if isinstance(cell, LoraLayer) and dropout is not None:
+            cell.dropout = dropout

@@ -71,8 +71,8 @@ def save(folder, config, **options):
     torch.manual_seed(0)
     known = transformers.AutoConfig.for_model(**copy.deepcopy(config) | {"auto_map": {}})
     model = transformers.AutoModelForCausalLM.from_config(known)
-    for parameter in model.parameters():
-        torch.nn.init.normal_(parameter, 0, 0.3)
+    for name, parameter in model.named_parameters():
+        torch.nn.init.normal_(parameter, 0.7 if "norm" in name else 0, 0.2)
     model.save_pretrained(folder, **options)
     (folder / "config.json").write_text(json.dumps(config))
     return folder

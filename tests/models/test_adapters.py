@@ -63,7 +63,9 @@ def test_an_adapter_comes_from_peft_and_goes_back(tmp_path, config, settings):
 
 @pytest.fixture(scope="module")
 def plain(tmp_path_factory):
-    written_by_peft(folder := tmp_path_factory.mktemp("peft"), tiny.LLAMA, target_modules=["q_proj", "v_proj"])
+    written_by_peft(
+        folder := tmp_path_factory.mktemp("peft"), tiny.LLAMA, target_modules=["q_proj", "v_proj"]
+    )
     return folder
 
 

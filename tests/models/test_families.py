@@ -3,17 +3,18 @@
 import itertools
 import json
 import re
+import shutil
 from pathlib import Path
 
 import numpy as np
+import peft
 import pytest
 import torch
 import transformers
 
 import autopar
 from autopar import Tensor
-from autopar.models import Llama, from_pretrained, generate
-from autopar.models.decoding import Decoder
+from autopar.models import Llama, decoding, from_pretrained, generate
 from autopar.models.exporting import config_of, stored_weights, write_config, write_weights
 from autopar.models.families import BY_MODEL_TYPE
 from autopar.models.families.base import Family
@@ -77,13 +78,19 @@ def test_packed_examples_have_the_logits_that_they_have_alone(root, kind):
 
 
 @some_families
-def test_generating_past_the_window(root, kind):
-    model, theirs, tokens = from_pretrained(root / kind), oracle.load(root / kind), [5, 6, 7]
-    for token in generate(model, tokens, 6, temperature=0):
-        assert token == oracle.logits_of(theirs, [tokens])[0, -1].argmax()
-        tokens = [*tokens, token]
+def test_generating_past_the_window(root, kind, monkeypatch):
+    """Phi-3's text also outgrows its short context, which changes the rotation of all its tokens."""
+    model, theirs, text = from_pretrained(root / kind), oracle.load(root / kind), IDS[0, :5].tolist()
+
+    def checked(logits, *_):
+        assert_close(logits, oracle.logits_of(theirs, [text])[0, -1])
+        text.append(IDS[0, len(text)])
+        return text[-1]
+
+    monkeypatch.setattr(decoding, "_sample", checked)
+    assert list(generate(model, text, 4)) == IDS[0, 5:9].tolist()
     text = IDS.ravel()[:34].tolist()
-    assert_close(Decoder(model, 34).read(text, 0), oracle.logits_of(theirs, [text])[0, -1])
+    assert_close(decoding.Decoder(model, 34).read(text, 0), oracle.logits_of(theirs, [text])[0, -1])
 
 
 @some_families
@@ -154,6 +161,19 @@ def test_the_text_model_of_a_gemma_that_reads_images_loads_as_the_message_says(t
         from_pretrained(tmp_path)
     theirs.model.language_model.save_pretrained(tmp_path)
     assert_close(from_pretrained(tmp_path)(Tensor(IDS)), oracle.logits_of(theirs))
+
+
+@some_families
+def test_an_adapter_beside_the_weights_is_applied(root, tmp_path, kind):
+    targets = ["qkv_proj", "gate_up_proj"] if kind == "phi3" else ["q_proj", "o_proj"]
+    config = peft.LoraConfig(r=2, target_modules=targets, init_lora_weights=False, lora_dropout=0.5)
+    peft.get_peft_model(oracle.load(root / kind), config).save_pretrained(tmp_path)
+    with pytest.raises(ValueError, match="holds an adapter alone"):
+        from_pretrained(tmp_path)
+    shutil.copytree(root / kind, tmp_path, dirs_exist_ok=True)
+    expected = oracle.logits_of(oracle.load(tmp_path))
+    assert abs(expected - oracle.logits_of(oracle.load(root / kind))).max() > 0.01
+    assert_close(from_pretrained(tmp_path).set_train()(Tensor(IDS)), expected)
 
 
 def test_yarn_stretches_the_context(root):

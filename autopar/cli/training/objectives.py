@@ -53,7 +53,10 @@ class BalancedLoss(NextTokenLoss):
     def construct(self, ids: Tensor, labels: Tensor, segments: Tensor | None = None) -> dict[str, Tensor]:
         if not self.training:
             return super().construct(ids, labels, segments)
-        logits, load = self.model.logits_and_load(ids, segments=segments)
+        positions = ops.arange(labels.shape[-1])
+        # All after a row's last label is padding.
+        is_text = positions <= ops.where(labels != IGNORED, positions, -1).amax(-1, keepdims=True)
+        logits, load = self.model.logits_and_load(ids, segments=segments, mask=is_text)
         losses, count = _cross_entropy(logits, labels)
         loss, balance = losses.sum() / count, nn.balancing_loss(load, self.groups)
         return {

@@ -86,6 +86,8 @@ def padded_bytes(buffer: Buffer) -> int:
 
 def _can_overwrite(call: KernelCall) -> Iterator[tuple[Buffer, Buffer]]:
     """Pairs of a buffer that the kernel loads and one that it stores, element for element."""
+    if call.kernel.is_attention:  # It may run a block of queries again.
+        return
     uses = defaultdict(list)
     for step in call.kernel.steps:
         for access in step.accesses if step.operation != "position" else ():

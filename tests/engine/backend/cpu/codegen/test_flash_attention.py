@@ -314,3 +314,16 @@ def test_heads_that_share_keys_round_their_gradient_once():
     q[...], cotangent[...] = 0, 1 + 2**-8  # Each weight is 1/64, so each head adds a quarter of this.
     *_, d_values = CpuExecutable(step.program, None).run(inputs, [])
     np.testing.assert_array_equal(d_values, 16 * (1 + 2**-8))
+
+
+def test_a_block_that_is_run_again_finds_its_operands_unchanged():
+    """A query that sees no key makes its block run twice. Its segment id is as wide as its log-sum-exp."""
+    x = np.random.default_rng(0).normal(size=(1, 128, 4)).astype(np.float32)
+    ids = np.where(np.arange(128) == 70, 1, 0).astype(np.int32)[None]
+
+    def attend(x, ids):
+        segments = ids + 1, ops.ones_like(ids)
+        return ops.scaled_dot_product_attention(x, x, x, is_causal=True, segment_ids=segments)
+
+    found, wanted = (function(Tensor(x), Tensor(ids)).asnumpy() for function in (autopar.jit(attend), attend))
+    np.testing.assert_allclose(found, wanted, atol=1e-5)

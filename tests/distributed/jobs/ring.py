@@ -56,23 +56,26 @@ class Loss(nn.Cell):
         super().__init__()
         self.model = model
 
-    def construct(self, ids, labels):
-        return ops.cross_entropy(self.model(ids).swapaxes(1, 2), labels)
+    def construct(self, ids, labels, *segments):
+        logits = self.model(ids, segments=segments[0] if segments else None)
+        return ops.cross_entropy(logits.astype(autopar.float32).swapaxes(1, 2), labels)
 
 
-def train(batch=1, length=130, recompute=False, dtype=autopar.float32, **sizes):
-    sizes = {"layers": 1, "width": 8, "heads": 1, "mlp_width": 8} | sizes
-    model = Llama(vocabulary=11, context=length, dtype=dtype, **sizes)
+def train(batch=1, length=130, recompute=False, is_packed=False, **sizes):
+    model = Llama(
+        vocabulary=11, context=length, **{"layers": 1, "width": 12, "heads": 1, "mlp_width": 8} | sizes
+    )
     if recompute:
         model.blocks[0].recompute()
     step = nn.TrainOneStepCell(Loss(model), nn.SGD(model.trainable_params(), 0.5)).set_train()
-    ids, labels = map(Tensor, np.random.default_rng(0).integers(11, size=(2, batch, length)))
-    return step, np.array([float(step(ids, labels)) for _ in range(3)])
+    ids, labels = np.random.default_rng(0).integers(11, size=(2, batch, length))
+    inputs = list(map(Tensor, [ids, labels, *[np.sort(ids // 4)] * is_packed]))
+    return step, np.array([float(step(*inputs)) for _ in range(3)])
 
 
-def trains_in_a_ring(ranks, settings=None, tolerance=2e-5, **sizes):
+def trains_in_a_ring(ranks, settings, tolerance=2e-5, **sizes):
     _, expected = alone(lambda: train(**sizes))
-    set_mode(full_batch=True, cluster=str(CLUSTER), **settings or {})
+    set_mode(full_batch=True, cluster=str(CLUSTER), **settings)
     step, losses = train(**sizes)
     close(losses, expected, tolerance)
     plan = step._compiled().latest.stage_plan
@@ -81,11 +84,21 @@ def trains_in_a_ring(ranks, settings=None, tolerance=2e-5, **sizes):
         for node, strategy in zip(plan.graph.nodes, plan.strategies, strict=True)
         if isinstance(node.primitive, Attention | AttentionGrad)
     ]
-    assert set(rings) == {ranks}, rings
+    assert set(rings) == {ranks}, (rings, settings, sizes)
+    assert len(rings) >= 2 + sizes.get("recompute", False)
 
 
 def check_a_llama_trains_in_a_ring():
-    trains_in_a_ring(4, recompute=True, attention_dropout=0.2)
+    trains_in_a_ring(4, {}, recompute=True, attention_dropout=0.2)
+    if EXHAUSTIVE:
+        four, two = {"context_parallel": 4}, {"context_parallel": 2}
+        trains_in_a_ring(4, four, length=521, is_packed=True)
+        trains_in_a_ring(4, four, window=20)
+        trains_in_a_ring(4, four, 2e-2, dtype=autopar.bfloat16)
+        trains_in_a_ring(4, four | {"grad_accumulation_step": 2, "recompute": "full"}, batch=2, layers=2)
+        trains_in_a_ring(2, two | {"data_parallel": 2, "zero": 3}, batch=2)
+        trains_in_a_ring(2, two | {"tensor_parallel": 2}, heads=6, kv_heads=2)
+        trains_in_a_ring(2, two | {"pipeline_stages": 2, "grad_accumulation_step": 3}, batch=3, layers=2)
 
 
 run_checks(globals())

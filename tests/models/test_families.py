@@ -25,7 +25,7 @@ from tests.models.oracle import CONFIGS, IDS, LONGROPE, YARN
 from tests.mpi import run_ranks
 
 each_family = pytest.mark.parametrize("kind", CONFIGS)
-some_families = pytest.mark.parametrize("kind", CONFIGS if EXHAUSTIVE else ["gemma3_text", "phi3", "mixtral"])
+some_families = pytest.mark.parametrize("kind", CONFIGS if EXHAUSTIVE else ["phi3", "mixtral"])
 
 
 @pytest.fixture(autouse=True)
@@ -107,7 +107,7 @@ def test_a_new_mixture_is_exported_as_a_mixtral(tmp_path):
     assert_close(model(Tensor(IDS)), oracle.logits_of(oracle.load(tmp_path)))
 
 
-@some_families
+@each_family
 def test_a_folder_in_the_newest_form(root, tmp_path, kind):
     """It has rope_parameters and layer_types, and the experts are stacked."""
     theirs = oracle.load(root / kind)

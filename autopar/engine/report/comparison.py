@@ -20,7 +20,12 @@ class Table(NamedTuple):
 class Comparison:
     """A plan and its baselines: the presets, for the same graph, cluster, memory limit and input shardings."""
 
-    def __init__(self, chosen: Report, input_shardings: Sequence[Sharding | None]) -> None:
+    def __init__(
+        self,
+        chosen: Report,
+        input_shardings: Sequence[Sharding | None],
+        presets: Sequence[str] = STRATEGIES[1:],
+    ) -> None:
         self.chosen = chosen
         self.baselines: dict[str, Report] = {}
         """Each preset's plan. If none fits, its minimum-memory plan; or its fastest, if its state is too large."""
@@ -28,7 +33,7 @@ class Comparison:
         """The reason why each of the other presets can't apply."""
         plan = chosen.plan
         problem = Problem(chosen.graph, chosen.devices, plan.cluster, input_shardings)
-        for name in STRATEGIES[1:]:
+        for name in presets:
             try:
                 self.baselines[name] = Report(fit_baseline(problem, name, plan.memory_limit))
             except DoesNotFit as error:
@@ -78,7 +83,13 @@ def scaling(comparisons: Sequence[Comparison]) -> Table:
         if base and report.fits:
             speed_up = base.step_seconds / report.step_seconds
             gains = f"{speed_up:.2f}x", f"{speed_up * base.devices / devices:.0%}"
-        preset = f"{best}, {time_text(comparison.baselines[best].step_seconds)}" if best else "none fits"
+        preset = (
+            f"{best}, {time_text(comparison.baselines[best].step_seconds)}"
+            if best
+            else "none fits"
+            if comparison.baselines
+            else "-"
+        )
         rows.append((str(devices), *_figures(report), *gains, preset))
     return Table(("devices", *_FIGURES, "speed-up", "efficiency", "best preset"), rows)
 

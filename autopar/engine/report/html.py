@@ -131,6 +131,10 @@ class _PlanView:
         self.comparison, self.report = comparison, comparison.chosen
         self.chart = _Chart(self.report)
         self.schedule = _ScheduleChart(self.report) if self.report.schedule else None
+        split = self.report.memory_split
+        parts = zip(split, _COLOURS, split.values(), strict=False)
+        free = (self.report.memory_limit or 0) - self.report.peak_bytes
+        self.memory_parts = [*parts, *[("free", _GREY, free)] * (0 < free <= 3 * self.report.peak_bytes)]
         self.plans = comparison.plans()
         self.slowest = (
             max(other.step_seconds for other in self.plans.values() if isinstance(other, Report)) or 1

@@ -1,6 +1,7 @@
 """The report of a plan with several pipeline stages."""
 
 import functools
+from dataclasses import replace
 from typing import Any
 
 from ..ir.primitives.pipeline import Receive, Send
@@ -9,15 +10,20 @@ from ..planner.memory.fitted_plan import FittedPlan
 from ..planner.pipeline.plan import Plan
 from ..planner.pipeline.simulate import Span
 from ..planner.pipeline.timing import timeline
+from ..sharding.layout import Framework
 from ..util.formatting import size_text, table, time_text
 from .inventory import State, placed_state
+from .overview import DEFAULT_TOKENS, Overview
 from .text import Report
 
 
-def report_of(plan: Plan) -> Report:
+def report_of(plan: Plan, total_tokens: int = DEFAULT_TOKENS, framework: Framework | None = None) -> Report:
     if plan.stage_count > 1:
-        return PipelineReport(plan)
-    return Report(plan.stage_plan(0).annotated(search_seconds=plan.search_seconds))
+        report: Report = PipelineReport(plan)
+    else:
+        report = Report(plan.stage_plan(0).annotated(search_seconds=plan.search_seconds))
+    report.overview = replace(report.overview, total_tokens=total_tokens, framework=framework)
+    return report
 
 
 class PipelineReport(Report):
@@ -34,6 +40,10 @@ class PipelineReport(Report):
         self.preset_fallback = max(plan.preset_fallback for plan in pipeline.found.values())
         self.recomputed = max(stage["recomputed_operations"] for stage in self.stages())
         self.comm_seconds, self.comm_bytes = max(map(_communication, pipeline.found.values()))
+
+    @functools.cached_property
+    def overview(self) -> Overview:
+        return Overview(self.pipeline, self.step_seconds)
 
     @functools.cached_property
     def state(self) -> State:
@@ -74,7 +84,8 @@ class PipelineReport(Report):
         busy = sum(span.end - span.start for spans in self.schedule for span in spans)
         idle = 1 - busy / (len(self.schedule) * self.step_seconds or 1)
         count = self.micro_batches
-        return f"{count} micro-batch{'es' * (count > 1)}; the stages wait for {idle:.1%} of the step"
+        batches = f"{count} micro-batch{'es' * (count > 1)}"
+        return f"{self.pipeline.schedule}, {batches}; the stages wait for {idle:.1%} of the step"
 
     def stage_table(self) -> str:
         rows = [

@@ -9,6 +9,7 @@ from ..passes.loop_phases import loop_of
 from ..planner.cost.cost_model import CostModel
 from ..planner.cost.dispatch import event_seconds, idle_seconds
 from ..planner.memory.fitted_plan import FittedPlan
+from ..planner.pipeline.plan import Plan
 from ..sharding.plan import ShardingPlan
 from ..util.formatting import counted, size_text, table, time_text
 from .inventory import (
@@ -24,6 +25,7 @@ from .inventory import (
     most_held,
     placed_state,
 )
+from .overview import Overview
 
 _COLLECTIVES_SHOWN = 12
 
@@ -57,6 +59,15 @@ class Report:
         else:  # One device needs no search, so nothing has costed its plan yet.
             self.step_seconds = sum(self.event_seconds, 0.0)
         self.lower_bound = plan.lower_bound if plan.mesh.size > 1 or plan.recomputed else self.step_seconds
+
+    @functools.cached_property
+    def overview(self) -> Overview:
+        return Overview(Plan.unstaged(self.plan), self.step_seconds)
+
+    @functools.cached_property
+    def memory_split(self) -> dict[str, int]:
+        """The peak's bytes of weights, gradients, optimizer state and activations."""
+        return self.peak_memory.split(self.peak_bytes)._asdict()
 
     @functools.cached_property
     def event_seconds(self) -> list[float]:
@@ -100,6 +111,8 @@ class Report:
             "fits": self.fits,
             "recomputed_operations": self.recomputed,
             "stages": self.stages(),
+            "schedule": self.overview.plan.schedule.name,
+            "chunks": self.overview.plan.schedule.chunks,
         }
 
     def stages(self) -> list[dict[str, Any]]:
@@ -124,6 +137,8 @@ class Report:
         return {
             "devices": self.devices,
             **self.figures(),
+            **self.overview.to_dict(),
+            "memory_bytes": self.memory_split,
             "micro_batches": self.micro_batches,
             "stages": [
                 {**stage, "parameters": names}
@@ -149,16 +164,11 @@ class Report:
     def stage_table(self) -> str:
         return ""
 
-    def hosts_text(self) -> str:
-        devices = self.devices
-        hosts = -(devices // -(self.plan.cluster.devices_per_host or devices))
-        return f"{counted(devices, 'device')} on {counted(hosts, 'host')}"
-
     def bound_text(self) -> str:
         if not self.lower_bound:
             return "no lower bound is known"
         gap = max(0.0, self.step_seconds / self.lower_bound - 1)
-        return f"{gap:.1%} above the lower bound, {time_text(self.lower_bound)}"
+        return f"{gap:.1%} above the cost model's lower bound, {time_text(self.lower_bound)}"
 
     def limit_text(self) -> str:
         if self.memory_limit is None:
@@ -196,18 +206,24 @@ class Report:
             kinds[each.kind] += each.calls
         counts = ", ".join(f"{count} {kind}" for kind, count in kinds.most_common())
         memory = f"{size_text(self.peak_bytes)} at the peak, {self.limit_text()}"
+        overview = self.overview
+        rates = ", ".join(filter(None, [overview.rate_text(), overview.mfu_text()]))
         lines = {
+            "batch": overview.batch_text(),
+            "layout": overview.layout_text() if self.devices > 1 else "",
+            "throughput": "; ".join(filter(None, [rates, overview.cost_text()])),
+            "predicted": f"{time_text(self.step_seconds)} a step, {time_text(self.comm_seconds)} of it "
+            f"communicating; {self.bound_text()}",
+            "memory": "; ".join(filter(None, [memory, self.recomputation_text()])),
+            "at the peak": ", ".join(f"{part} {size_text(size)}" for part, size in self.memory_split.items()),
             "mesh": self.mesh_text(),
             "strategy": self.strategy_text(),
             "schedule": self.schedule_text(),
             "parameters": _holdings(self.state.parameters),
             "optimizer": _holdings(self.state.optimizer),
             "collectives": f"{counts or 'none'}; a device sends {size_text(self.comm_bytes)}",
-            "memory": "; ".join(filter(None, [memory, self.recomputation_text()])),
-            "predicted": f"{time_text(self.step_seconds)} a step, {time_text(self.comm_seconds)} of it "
-            f"communicating; {self.bound_text()}",
         }
-        heading = f"Plan for {self.hosts_text()}, found in {time_text(self.search_seconds)}{caveat}"
+        heading = f"Plan for {overview.hardware_text()}, found in {time_text(self.search_seconds)}{caveat}"
         return "\n".join([heading, *(f"  {label:13}{text}" for label, text in lines.items() if text)])
 
     def __str__(self) -> str:
@@ -231,6 +247,7 @@ class Report:
         header = ("collective", "among", "of", "calls", "sends", "time", "for")
         parts = [
             self.summary(),
+            self.overview.settings and f"Settings for {self.overview.framework}:\n{self.overview.settings}",
             self.stage_table(),
             _shardings("tensor", [*folded_tensors(ends, ()), *self.folded_parameters]),
             _shardings("optimizer state", self.folded_optimizer_state),

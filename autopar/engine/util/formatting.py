@@ -16,6 +16,16 @@ def time_text(seconds: float) -> str:
     return f"{seconds:,.2f} s" if seconds >= 1 else _scaled(seconds * 1e6, 1000, ("us", "ms"))
 
 
+def number_text(number: float) -> str:
+    """Three digits or more, and from a million on in words: 0.25, 12,346, 1.5 trillion."""
+    if number < 100:
+        return f"{number:.3g}"
+    for size, word in ((1e12, "trillion"), (1e9, "billion"), (1e6, "million")):
+        if number >= size:
+            return f"{number_text(number / size)} {word}"
+    return f"{number:,.0f}"
+
+
 def counted(count: int, noun: str) -> str:
     return f"{count:,} {noun}{'s' * (count != 1)}"
 

@@ -1,6 +1,7 @@
 import json
 import subprocess
 import sys
+import tomllib
 
 import pytest
 
@@ -44,9 +45,57 @@ def test_json_needs_no_mpi_and_no_weights():
         name: weight.ndim for name, weight in model.parameters_dict().items()
     }
     assert 0 < found["lower_bound_seconds"] <= found["step_seconds"] * (1 + 1e-9)
-    assert 0 < found["peak_bytes"] <= found["memory_limit_bytes"] == 80 * 2**30
+    assert 0 < found["peak_bytes"] <= found["memory_limit_bytes"] == 72 * 2**30
     assert found["comm_bytes"] > 0 and found["search_seconds"] > 0 and found["devices"] == 8
     assert found["step_seconds"] <= found["baselines"]["data_parallel"]["step_seconds"]
+
+
+def test_the_overview_has_the_closed_form_figures(capsys, tmp_path):
+    pinned = [*SMALL, "parallel.data=4", "parallel.tensor=2", "parallel.zero=1", "parallel.recompute=none"]
+    pinned += "--devices", 8, "--tokens", "300B"
+    found = json.loads(plan(capsys, *pinned, "--json")[0])
+    tokens, width, seconds = 8 * 2048, 4096, found["step_seconds"]
+    in_matmuls = 4 * width**2 + 3 * width * 11008 + 32000 * width
+    flops = tokens * (6 * in_matmuls + 12 * width * 2048)  # as in the PaLM paper
+    assert found["tokens_per_second"] == pytest.approx(tokens / seconds)
+    assert found["mfu"] == pytest.approx(flops / (8 * 312e12 * seconds), rel=1e-3)
+    assert found["device_hours"] == pytest.approx(300e9 / tokens * seconds * 8 / 3600)
+    memory, weights = found["memory_bytes"], in_matmuls + 32000 * width
+    assert sum(memory.values()) == found["peak_bytes"] and not found["baselines"]
+    assert memory["weights"] == pytest.approx(2 * weights / 2, rel=0.01)
+    assert memory["optimizer"] == pytest.approx(12 * weights / 8, rel=0.01)
+    out, _ = plan(capsys, *pinned, "--html", page := tmp_path / "page.html")
+    layout = "TP 2 \N{MULTIPLICATION SIGN} DP 4, ZeRO-1, no recomputation"
+    for text in ("A100", "8 sequences of 2,048 tokens", layout, "for 300 billion tokens", "MFU"):
+        assert text in out[: out.index("\n\n")] and text in page.read_text()
+
+
+def test_a_framework_gets_its_own_settings(capsys):
+    job = ["gpt-tiny", "--cluster", "a100-80gb", "--devices", 8, "--json", "--set", "model.layers=5"]
+    job += "train.batch=16", "train.accumulate=4", "parallel.recompute=full", "parallel.schedule=1f1b"
+    job += "parallel.data=2", "parallel.tensor=2", "parallel.stages=2"
+    found = json.loads(plan(capsys, *job, "parallel.zero=3", "--for", "torchtitan")[0])
+    titan = tomllib.loads(found["framework_settings"])
+    assert titan["training"] == {"local_batch_size": 8, "global_batch_size": 16, "seq_len": 64}
+    assert titan["activation_checkpoint"] == {"mode": "full"}
+    parallelism = titan["parallelism"]
+    degrees = [
+        parallelism[f"{name}_degree"]
+        for name in ("data_parallel_shard", "tensor_parallel", "pipeline_parallel")
+    ]
+    assert (degrees, parallelism["pipeline_parallel_microbatch_size"]) == ([2, 2, 2], 2)
+    for modules, stage in zip(parallelism["module_fqns_per_model_part"], found["stages"], strict=True):
+        own = {f"layers.{name.split('.')[1]}" for name in stage["parameters"] if name.startswith("blocks.")}
+        assert {name for name in modules if name.startswith("layers.")} == own
+
+    found = json.loads(plan(capsys, *job, "parallel.zero=1", "--for", "megatron")[0])
+    arguments = found["framework_settings"].split(" \\\n")
+    assert {"--tensor-model-parallel-size 2", "--use-distributed-optimizer", "--micro-batch-size 2"} < {
+        *arguments
+    }
+    assert {f"--pipeline-model-parallel-layout 'Et*{first}|t*{5 - first}L'" for first in (2, 3)} & {
+        *arguments
+    }
 
 
 def test_several_counts_show_the_scaling(capsys, tmp_path):
@@ -98,10 +147,14 @@ def test_another_cluster_gives_another_time(capsys, tmp_path):
 @pytest.mark.parametrize(
     ("args", "message"),
     [
-        (["--devices", "0"], "from 1 to 4096"),
-        (["--devices", "8,,64"], "from 1 to 4096"),
-        (["--devices", "8192"], "from 1 to 4096"),
+        (["--devices", "0"], "from 1 to 1048576"),
+        (["--devices", "8,,64"], "from 1 to 1048576"),
+        (["--devices", "2000000"], "from 1 to 1048576"),
         (["--devices", ",".join(map(str, range(1, 40)))], "at most 32"),
+        (["--tokens", "many"], "300B"),
+        (["--tokens", "1,5T"], "300B"),
+        (["--tokens", "0"], "300B"),
+        (["--for", "deepspeed"], "torchtitan"),
         (["--cluster", "nowhere"], "a100-80gb"),
         (["--set", "parallel.memory_limit=lots"], "parallel.memory_limit"),
         (["--set", "model.dtype=int4"], "bfloat16"),

@@ -145,6 +145,8 @@ class Cluster(msgspec.Struct, frozen=True):
     devices_per_host: Annotated[int, msgspec.Meta(ge=1, le=1 << 20)] | None = None
     """The number of neighbouring ranks that share a host. None puts all devices on one."""
     overlap: Overlap = Overlap()
+    packs_shards: bool = True
+    """Whether collectives copy shards that aren't contiguous. A framework may keep the sharded dimension first."""
     version: int = VERSION
 
     def __post_init__(self) -> None:

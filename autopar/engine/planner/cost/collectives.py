@@ -26,6 +26,7 @@ def step_seconds(step: ReshardStep, whole: TensorType, cluster: Cluster) -> floa
         return after / memory_rate
     # Shards that aren't contiguous along the leading axis are copied, to pack and to unpack them.
     copied = before * _is_strided(step.target, step, whole) + after * _is_strided(step.source, step, whole)
+    copied *= cluster.packs_shards
     latency, byte = _link(step.source.mesh, step.axes, step.kind is ReshardKind.ALL_TO_ALL, cluster)
     return latency + byte * step.kind.bytes_sent(step.ranks, before, after) + 2 * copied / memory_rate
 

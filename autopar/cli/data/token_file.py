@@ -26,8 +26,11 @@ from .tokenizer import Tokenizer
 VERSION = 1
 STREAMED_ABOVE = 2**26
 """The size of the files above which `data.stream = "auto"` streams them."""
-PART_SIZE, _LEAST_RECORD_SIZE = 2**24, 2**10
-"""The characters in a part of streamed data. A short record counts for more, since it takes longer than its share."""
+PART_SIZE, _LEAST_RECORD_SIZE = 2**23, 2**9
+"""The characters in a part of streamed data, in which a short record counts for more, since it takes longer.
+
+Stored runs depend on these, and on the sizes of shards.
+"""
 
 
 class Part(msgspec.Struct, array_like=True):

@@ -19,7 +19,7 @@ COUNT = 62
 @pytest.fixture
 def job(tmp_path, monkeypatch):
     monkeypatch.setattr(token_file, "STREAMED_ABOVE", 1000)
-    monkeypatch.setattr(token_file, "PART_SIZE", 8 * 1024)
+    monkeypatch.setattr(token_file, "PART_SIZE", 8 * 512)
     monkeypatch.setattr(corpus, "_SHARD_BYTES", 100)
     (tmp_path / "a.jsonl").write_bytes(json_lines(*({"text": f"{n:02}"} for n in range(COUNT))) + b" " * 99)
     data = Data(path=str(tmp_path / "a.jsonl"), pack=False, held_out=0.25)

@@ -302,6 +302,20 @@ _BY_NAME: dict[str, Callable[[], Initializer]] = {
 }
 
 
+def _named(name: str) -> Initializer:
+    if (key := name.lower().replace("_", "")) not in _BY_NAME:
+        raise ValueError(f"there is no initializer '{name}': choose from {', '.join(_BY_NAME)}")
+    return _BY_NAME[key]()
+
+
+def for_stack(init: Any, matrix: Shape) -> Any:
+    """`init` for a stack of such matrices, which one that scales by fans would take for a convolution's kernel."""
+    init = _named(init) if isinstance(init, str) else init
+    if isinstance(init, XavierUniform | HeUniform):
+        return Uniform(math.sqrt(3) * init._deviation(matrix))
+    return Normal(init._deviation(matrix)) if isinstance(init, XavierNormal | HeNormal) else init
+
+
 def initializer(init: Any, shape: int | Sequence[int] | None = None, dtype: Type = float32) -> Tensor:
     """A tensor from an Initializer, its name (such as "normal" or "he_uniform"), a number or a tensor."""
     wanted = None if shape is None else (shape,) if isinstance(shape, int) else tuple(shape)
@@ -310,10 +324,7 @@ def initializer(init: Any, shape: int | Sequence[int] | None = None, dtype: Type
             raise ValueError(f"the initial tensor has shape {init.shape}, but shape {wanted} is needed")
         return init
     if isinstance(init, str):
-        name = init.lower().replace("_", "")
-        if name not in _BY_NAME:
-            raise ValueError(f"there is no initializer '{init}': choose from {', '.join(_BY_NAME)}")
-        init = _BY_NAME[name]()
+        init = _named(init)
     elif isinstance(init, numbers.Real):
         init = Constant(init)  # type: ignore[arg-type]
     elif not isinstance(init, Initializer):

@@ -84,7 +84,10 @@ def _cast(network: nn.Cell, settings: dict[str, Any]) -> None:
         network.to_float(half)
     for _, cell in network.cells_and_names():
         if is_selective:
-            if isinstance(cell, nn.Dense | _Conv | _OneStep) and cell._float_type is None:
+            if (
+                isinstance(cell, nn.Dense | nn.MixtureOfExperts | _Conv | _OneStep)
+                and cell._float_type is None
+            ):
                 _compute_in(cell, half, float32)
         elif settings["keep_batchnorm_fp32"] and isinstance(cell, _BatchNorm | nn.LayerNorm):
             _compute_in(cell, float32, half)

@@ -4,7 +4,7 @@ from typing import Any
 
 from ... import ops
 from ...common.dtype import Type, float32, int32
-from ...common.initializer import Uniform
+from ...common.initializer import Uniform, for_stack
 from ...common.tensor import Tensor
 from ...engine.ir.primitives.expert_kernels import ACTIVATIONS
 from ...engine.ir.primitives.experts import Experts
@@ -55,9 +55,8 @@ class MixtureOfExperts(Cell):
         self.router = Dense(width, experts, router_init, has_bias=False, dtype=dtype)
 
         def stack(init: Any, outputs: int, inputs: int) -> Tensor:
-            return weight_of(
-                Uniform(inputs**-0.5) if init is None else init, (experts, outputs, inputs), dtype
-            )
+            each = Uniform(inputs**-0.5) if init is None else for_stack(init, (outputs, inputs))
+            return weight_of(each, (experts, outputs, inputs), dtype)
 
         self.gate = stack(weight_init, expert_width, width)
         self.up = stack(weight_init, expert_width, width)

@@ -8,6 +8,7 @@ import tracemalloc
 import numpy as np
 import pytest
 
+from autopar.engine.backend.cpu.lowering import lower
 from autopar.engine.ir.builder import bind, trace
 from autopar.engine.ir.primitives import expert_kernels
 from autopar.engine.ir.primitives.experts import IMBALANCE, Experts, ExpertsBase, ExpertsGrad
@@ -121,3 +122,6 @@ def test_predicted_memory_holds_when_all_tokens_choose_one_rank(dtype):
         buffers = [*own[:3], *own[6:], *results[: node.primitive.token_results]]
         messages = (ranks + 1) * length * math.prod(own[0].shape[1:]) * dtype.itemsize
         assert sum(x.nbytes for x in buffers) + messages <= exchange_of(node, strategy).scratch_bytes
+    program = lower(partition(plan, 0))
+    ends = sum(buffer.type.nbytes for buffer in (*program.inputs, *program.outputs))
+    assert program.memory_bytes >= ends + program.arena_bytes + peak

@@ -174,6 +174,20 @@ def test_groups_average_the_losses_of_parts_of_the_batch(mode):
     assert parts[2] == 0 and float(nn.balancing_loss(load, 3)) == pytest.approx(np.mean(parts))
 
 
+@pytest.mark.parametrize("init", ["xavier_uniform", "he_normal", None])
+def test_each_expert_starts_as_a_dense_layer_would(init):
+    layer, dense = nn.MixtureOfExperts(64, 128, 3, 1, weight_init=init), nn.Dense(64, 128, init)
+    assert layer.gate.asnumpy().std((1, 2)) == pytest.approx(dense.weight.asnumpy().std(), rel=0.05)
+
+
+def test_automatic_mixed_precision_casts_the_experts(graphs):
+    layer = autopar.amp.auto_mixed_precision(nn.MixtureOfExperts(WIDTH, HIDDEN, EXPERTS, TOP_K), "O1")
+    assert {each.dtype for each in layer(Tensor(noise(4, WIDTH)))} == {autopar.float32}
+    assert [node.outputs[0].dtype for node in graphs[-1].nodes if node.primitive.name == "experts"] == [
+        np.float16
+    ]
+
+
 def test_an_empty_batch_gives_an_empty_result(mode, backend):
     y, load = nn.MixtureOfExperts(WIDTH, HIDDEN, EXPERTS, TOP_K)(ops.zeros((2, 0, WIDTH)))
     assert y.shape == (2, 0, WIDTH) and not load.asnumpy().any()

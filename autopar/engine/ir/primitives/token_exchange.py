@@ -26,6 +26,10 @@ class TokenExchange(Collective):
     experts: tuple[range, ...]
     """Each rank's experts."""
 
+    def most_rows_in_flight(self, top_k: int) -> int:
+        """The rows of its messages under the worst routing, and those of one rank's as they are added."""
+        return sum(self.sizes) + (min(top_k, len(self.group)) + 1) * self.sizes[self.position]
+
     def routes(self, choices: np.ndarray) -> tuple[list[np.ndarray], list[np.ndarray]]:
         """For each rank: this one's tokens that chose its experts, and its tokens that chose this one's.
 

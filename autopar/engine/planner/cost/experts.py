@@ -35,6 +35,10 @@ _BACKWARD = _PerBlock(
 )
 
 
+_INDEX_BYTES = 5 * 8
+"""Those of sorting one choice: five arrays of int64."""
+
+
 class ExpertWork(NamedTuple):
     matmul_flops: float
     weight_bytes: float
@@ -65,12 +69,20 @@ def expert_work(
     cleared = tokens * width * x.dtype.itemsize + experts * matrix * gradient_size
     activations = rows * (each.hidden_passes * hidden + each.row_passes * width) * itemsize
     copies = matrix * (len(WEIGHTS) * is_copied * (x.dtype.itemsize + itemsize) + 2 * widens * gradient_size)
-    arrays = min(tokens, BLOCK_ROWS) * (each.hidden_arrays * hidden + each.row_arrays * width)
-    matrices = len(WEIGHTS) * is_copied + (widens and gradient_size > 0)
     return ExpertWork(
         2 * primitive.matmuls * rows * matrix,
         blocks * matrix * (each.weight_reads * itemsize + 2 * gradient_size),
         cleared + activations + blocks * copies,
         blocks * each.kernels,
-        (arrays + matrices * matrix) * itemsize + 5 * 8 * tokens * top_k,  # the last for int64 indices
+        expert_scratch_bytes(primitive, choices.with_shape((tokens, top_k)), stack, widens),
     )
+
+
+def expert_scratch_bytes(primitive: ExpertsBase, choices: TensorType, stack: TensorType, widens: bool) -> int:
+    """The memory of a rank's kernel, if all the tokens that it sees choose one expert. `stack` is its first weight."""
+    each = _FORWARD if isinstance(primitive, Experts) else _BACKWARD
+    dtype, (_, hidden, width) = accumulator(stack.dtype) if widens else stack.dtype, stack.shape
+    rows = min(math.prod(choices.shape[:-1]), BLOCK_ROWS)
+    arrays = rows * (each.hidden_arrays * hidden + each.row_arrays * width)
+    matrices = len(WEIGHTS) * (dtype != stack.dtype) + (widens and each is _BACKWARD)
+    return (arrays + matrices * hidden * width) * dtype.itemsize + _INDEX_BYTES * choices.size

@@ -5,7 +5,10 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 from ....ir.attribution import Attribution
+from ....ir.primitives.experts import WEIGHTS, ExpertsBase
+from ....ir.primitives.token_exchange import TokenExchange
 from ....ir.tags import Part
+from ....planner.cost.experts import expert_scratch_bytes
 from .kernel import Argument, Kernel
 from .statements import PrimitiveCall
 from .views import Buffer
@@ -29,6 +32,16 @@ class KernelCall:
 Call = KernelCall | PrimitiveCall
 
 
+def _temporary_bytes(call: Call) -> int:
+    """The most that a call allocates outside the arena, for arrays whose sizes depend on the experts' routing."""
+    match call:
+        case PrimitiveCall(ExpertsBase() as experts, _, operands):
+            return expert_scratch_bytes(experts, operands[1].type, operands[WEIGHTS.start].type, widens=True)
+        case PrimitiveCall(TokenExchange() as exchange, _, (x, choices)):
+            return exchange.most_rows_in_flight(choices.shape[1]) * x.shape[1] * x.dtype.itemsize
+    return 0
+
+
 @dataclass(frozen=True, eq=False, repr=False)
 class CpuProgram:
     parts: Mapping[Part, Sequence[Sequence[Call]]]
@@ -48,7 +61,10 @@ class CpuProgram:
     @property
     def memory_bytes(self) -> int:
         ends = (*self.state, *self.inputs, *self.outputs)
-        return self.arena_bytes + sum(buffer.type.nbytes for buffer in ends) + self.message_bytes
+        temporaries = max(map(_temporary_bytes, self.calls), default=0)
+        return (
+            self.arena_bytes + temporaries + sum(buffer.type.nbytes for buffer in ends) + self.message_bytes
+        )
 
     def __repr__(self) -> str:
         return f"Program({len(self.calls)} calls, an arena of {self.arena_bytes} bytes)"

@@ -174,8 +174,8 @@ def folded_transfers(plan: ShardingPlan, model: CostModel) -> list[Collectives]:
                 found.append(Collectives(each.kind, *what, calls, calls * each.nbytes, trips * seconds))
     places = patterns(each.place for each in found)
     groups: dict[object, list[Collectives]] = defaultdict(list)
-    for each in found:
-        groups[each.kind, each.axes, each.type, places[each.place][0]].append(each)
+    for row in found:
+        groups[row.kind, row.axes, row.type, places[row.place][0]].append(row)
     return [
         members[0]._replace(
             place=places[members[0].place][0].of(places[each.place][1] for each in members),

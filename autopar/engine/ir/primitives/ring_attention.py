@@ -8,9 +8,9 @@ from __future__ import annotations
 
 import itertools
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import replace
-from typing import TYPE_CHECKING, NamedTuple
+from typing import TYPE_CHECKING
 
 import numpy as np
 
@@ -19,16 +19,20 @@ from ..builder import bind
 from ..factors import Peers
 from ..graph import Value
 from ..types import TensorType, accumulator
-from .collective import CollectivePermute, Start, Wait
 from .elementwise import cast, exp, log, maximum
+from .ring_messages import Message
 from .ring_schedule import Block, RingSchedule, Spans
-from .shape import concat, full, pad, reshape, slice_axis
+from .shape import concat, full, pad, slice_axis
 
 if TYPE_CHECKING:
     from .attention import Attention, AttentionGrad
 
 Chunks = list[list[Value]]
 """Some tensors, by chunk of the sequence, which is their last axis but one."""
+
+_Place = tuple[int, int]
+"""An operand's index, and one of its chunks."""
+_Sums = dict[_Place, Value]
 
 _KEYS = (1, 2)
 """The operands that travel. A term's axis of keys is whole on every rank."""
@@ -48,7 +52,7 @@ class RingAttention:
         """The chunks of each operand that runs along the sequence."""
 
     def forward(self) -> Sequence[Value]:
-        totals: dict[int, Sequence[Value]] = {}
+        totals: dict[int, tuple[Value, Value]] = {}
         spans = self._schedule.queries[self._own]
         for step, keys in self._rotating_keys():
             for block, attention, operands in self._blocks(step, keys):
@@ -68,55 +72,59 @@ class RingAttention:
         return self._in_order(results, [0, 0])
 
     def backward(self, gradient: AttentionGrad) -> Sequence[Value]:
-        schedule, wanted = self._schedule, gradient.wanted
-        travelling = [index for index in wanted if index in _KEYS]
-        sums: dict[tuple[int, int], Value] = {}
-        """The gradients so far, by operand and chunk."""
-        arrival: Callable[[], _Message] | None = None
-
-        def total(index: int, chunk: int, span: range) -> Value:
-            type = self._operands[index].type
-            wide = TensorType(type.shape, accumulator(type.dtype))
-            return sums.pop((index, chunk)) if (index, chunk) in sums else _filled(wide, span, 0)
-
-        def add(key: tuple[int, int], term: Value) -> None:
-            sums[key] = sums[key] + term if key in sums else term
+        steps, wanted = self._schedule.steps, gradient.wanted
+        travelling = [index for index in wanted if index in _KEYS and len(steps) > 1]
+        sums: _Sums = {}
+        arrival: Callable[[], Message] | None = None
 
         def receive() -> None:
-            keys = itertools.product(travelling, range(len(schedule.keys[0])))
-            for key, term in zip(keys, arrival().values() if arrival else (), strict=False):
-                add(key, term)
+            if arrival:
+                places = itertools.product(travelling, range(len(self._schedule.keys[0])))
+                _add(sums, zip(places, arrival().values(), strict=True))
 
-        for (step, keys), following in zip(self._rotating_keys(), (*schedule.steps[1:], 0), strict=True):
-            queries, spans = schedule.queries[self._own], schedule.key_chunks(self._own, step)
-            for block, attention, operands in self._blocks(step, keys):
-                for index, term in zip(
-                    wanted, bind(replace(gradient, attention=attention), operands), strict=True
-                ):
-                    chunk, part = (
-                        (block.key_chunk, block.keys) if index else (block.query_chunk, block.queries)
-                    )
-                    span = (spans if index else queries)[chunk]
-                    add((index, chunk), _placed(cast(term, accumulator(term.dtype)), part, span))
-            if travelling and len(schedule.steps) > 1:
-                receive()
-                leaving = [total(index, *each) for index in travelling for each in enumerate(spans)]
-                arrival = self._passed_on(_Message.of(leaving), step, following)
+        for (step, keys), following in zip(self._rotating_keys(), (*steps[1:], 0), strict=True):
+            _add(sums, self._gradients(gradient, step, keys))
+            receive()
+            if leaving := [x for index in travelling for x in self._taken(sums, index, step)]:
+                arrival = self._passed_on(Message.of(leaving), step, following)
         receive()
         results = [
-            [
-                cast(total(index, *each), self._operands[index].dtype)
-                for each in enumerate((schedule.keys if index else schedule.queries)[self._own])
-            ]
-            for index in wanted
+            [cast(x, self._operands[index].dtype) for x in self._taken(sums, index, 0)] for index in wanted
         ]
         return self._in_order(results, wanted)
+
+    def _gradients(self, gradient: AttentionGrad, step: int, keys: Chunks) -> Iterator[tuple[_Place, Value]]:
+        """One step's terms of the gradients."""
+        for block, attention, operands in self._blocks(step, keys):
+            terms = bind(replace(gradient, attention=attention), operands)
+            for index, term in zip(gradient.wanted, terms, strict=True):
+                chunk, part, span = self._locate(block, index, step)
+                yield (index, chunk), _placed(cast(term, accumulator(term.dtype)), part, span)
+
+    def _taken(self, sums: _Sums, index: int, step: int) -> list[Value]:
+        """Remove the chunks of an operand's gradient from `sums`. One that has had no term is zeros."""
+        type = self._operands[index].type
+        wide = TensorType(type.shape, accumulator(type.dtype))
+        return [
+            sums.pop((index, chunk)) if (index, chunk) in sums else _filled(wide, span, 0)
+            for chunk, span in enumerate(self._held(index, step))
+        ]
+
+    def _held(self, index: int, step: int) -> Spans:
+        """The spans of the chunks of an operand that this rank has in a step."""
+        schedule = self._schedule
+        return schedule.key_chunks(self._own, step) if index in _KEYS else schedule.queries[self._own]
+
+    def _locate(self, block: Block, index: int, step: int) -> tuple[int, range, range]:
+        """The block's chunk of an operand, its rows, and the chunk's."""
+        chunk, part = (block.key_chunk, block.keys) if index in _KEYS else (block.query_chunk, block.queries)
+        return chunk, part, self._held(index, step)[chunk]
 
     def _rotating_keys(self) -> Iterator[tuple[int, Chunks]]:
         """Each step with its keys and values. While the caller attends to them, the next are on their way."""
         steps, keys = self._schedule.steps, [self._chunks[index] for index in _KEYS]
         if len(steps) > 1:
-            message = _Message.of([*keys[0], *keys[1]])
+            message = Message.of([*keys[0], *keys[1]])
         for step, following in itertools.pairwise(steps):
             arrival = self._passed_on(message, step, following)
             yield step, keys
@@ -124,7 +132,7 @@ class RingAttention:
             keys = [values[: len(values) // 2], values[len(values) // 2 :]]
         yield steps[-1], keys
 
-    def _passed_on(self, message: _Message, step: int, following: int) -> Callable[[], _Message]:
+    def _passed_on(self, message: Message, step: int, following: int) -> Callable[[], Message]:
         """Start to send the chunks of one step's keys to the rank that has them in the `following` step."""
         spans = itertools.cycle(self._schedule.key_chunks(self._own, following))
         types = list(map(_resized, message.types, spans))
@@ -136,13 +144,9 @@ class RingAttention:
         schedule, roles = self._schedule, dict(enumerate(self._attention.roles, 3))
         for block in schedule.blocks(self._own, step):
             operands = list(self._operands)
-            for index, chunks in self._chunks.items():
-                if index in _KEYS:
-                    span = schedule.key_chunks(self._own, step)[block.key_chunk]
-                    operands[index] = _part(keys[index - 1][block.key_chunk], block.keys, span)
-                else:
-                    span = schedule.queries[self._own][block.query_chunk]
-                    operands[index] = _part(chunks[block.query_chunk], block.queries, span)
+            for index, chunks in (self._chunks | dict(zip(_KEYS, keys, strict=True))).items():
+                chunk, part, span = self._locate(block, index, step)
+                operands[index] = _part(chunks[chunk], part, span)
             for index, role in roles.items():
                 if role == "counters":
                     operands[index] = random.advanced(operands[index], block.keys.start)
@@ -181,54 +185,17 @@ class RingAttention:
 
     def _traded(self, leaving: Sequence[Value], arriving: Sequence[range]) -> list[Value]:
         """Trade chunks with the rank's mirror image in the ring."""
-        message, mirror = _Message.of(leaving), self._ranks - 1 - self._own
+        message, mirror = Message.of(leaving), self._ranks - 1 - self._own
         types = list(map(_resized, message.types, arriving))
         permutes = message.permutes(self._peers, mirror, mirror, types)
-        return _Message(
+        return Message(
             [permute(x) for permute, x in zip(permutes, message.buffers, strict=True)], types
         ).values()
 
 
-class _Message(NamedTuple):
-    """Tensors of these types, packed into a flat buffer for each dtype."""
-
-    buffers: Sequence[Value]
-    types: Sequence[TensorType]
-
-    @staticmethod
-    def of(values: Sequence[Value]) -> _Message:
-        dtypes = dict.fromkeys(x.dtype for x in values)
-        buffers = [
-            concat([reshape(x, [x.type.size]) for x in values if x.dtype == each], 0) for each in dtypes
-        ]
-        return _Message(buffers, [x.type for x in values])
-
-    def values(self) -> list[Value]:
-        buffers = {x.dtype: x for x in self.buffers}
-        values, offsets = [], dict.fromkeys(buffers, 0)
-        for type in self.types:
-            start, offsets[type.dtype] = offsets[type.dtype], offsets[type.dtype] + type.size
-            values.append(
-                reshape(slice_axis(buffers[type.dtype], 0, range(start, start + type.size)), type.shape)
-            )
-        return values
-
-    def permutes(
-        self, peers: Peers, target: int, source: int, types: Sequence[TensorType]
-    ) -> list[CollectivePermute]:
-        """For each buffer, the collective that sends it to `target`, and receives its share of `types`."""
-        sizes = [
-            (x.type.size, sum(each.size for each in types if each.dtype == x.dtype)) for x in self.buffers
-        ]
-        return [CollectivePermute.between(peers.group, peers.rank, target, source, *each) for each in sizes]
-
-    def start(
-        self, peers: Peers, target: int, source: int, types: Sequence[TensorType]
-    ) -> Callable[[], _Message]:
-        """Start those collectives. Gives the function that waits for them."""
-        permutes = [(peers.group, peers.rank, each) for each in self.permutes(peers, target, source, types)]
-        started = [(Wait(*each), Start(*each)(x)) for each, x in zip(permutes, self.buffers, strict=True)]
-        return lambda: _Message([wait(handle) for wait, handle in started], types)
+def _add(sums: _Sums, terms: Iterable[tuple[_Place, Value]]) -> None:
+    for place, term in terms:
+        sums[place] = sums[place] + term if place in sums else term
 
 
 def _merged(out: Value, lse: Value, other_out: Value, other_lse: Value) -> tuple[Value, Value]:

@@ -41,8 +41,8 @@ class RingSchedule(NamedTuple):
     def of(band: Band, queries: Spans, keys: Spans) -> "RingSchedule":
         """The schedule of ranks that hold these spans."""
         ranks, band = len(queries), band.within(queries[-1].stop, keys[-1].stop)
-        chunks = (_zigzag(spans) if band.is_one_sided else tuple(zip(spans)) for spans in (queries, keys))
-        schedule = RingSchedule(band, *chunks)
+        of_queries, of_keys = (_zigzag(x) if band.is_one_sided else tuple(zip(x)) for x in (queries, keys))
+        schedule = RingSchedule(band, of_queries, of_keys)
         busy = (step for step in range(1, ranks) if any(any(schedule.blocks(x, step)) for x in range(ranks)))
         return schedule._replace(steps=(0, *busy))
 

@@ -13,7 +13,7 @@ from ..util.toml import SettingsError, convert, find_config, read_toml
 VERSION = 3
 """Each version added keys whose defaults give the one before.
 
-Version 2 added the GPU kernel model. Version 3 added overlap, the host's dispatch, reserved memory and peak rates.
+Version 2 added the GPU kernel model. Version 3 added overlap, the host's dispatch, headroom and peak rates.
 """
 
 # The upper bounds keep out infinity, which TOML allows.
@@ -85,6 +85,8 @@ class Device(msgspec.Struct, frozen=True):
     """The share of a matmul's memory traffic that its arithmetic doesn't hide. It makes narrow matmuls slower."""
     reserved_memory: int | str | None = None
     """The part of `memory` that plans leave to the driver, the libraries and the allocator's fragmentation."""
+    activation_overhead: Annotated[float, msgspec.Meta(ge=0, le=100)] = 0.0
+    """The memory that activations take beyond their predicted bytes, as a share of those."""
     name: Annotated[str, msgspec.Meta(max_length=100)] | None = None
     peak_gflops: PeakRates | None = None
 
@@ -122,6 +124,8 @@ class Link(msgspec.Struct, frozen=True):
     """The time of a collective that carries next to nothing."""
     gb_per_second: Rate = 3.0
     """How fast each rank sends, while all do."""
+    hop_microseconds: Delay = 0.0
+    """The latency that each step of a ring adds, which tells in large groups unless tensors share buckets."""
 
 
 class Overlap(msgspec.Struct, frozen=True):
@@ -170,7 +174,7 @@ def load_cluster(path: str | PathLike[str]) -> Cluster:
             f"{path}: version is {table['version']!r}, but this release of autopar reads versions 1 to {VERSION}"
         )
     cluster = convert(table, Cluster, str(path))
-    for key in Link.__struct_fields__ if cluster.network else ():
+    for key in ("latency_microseconds", "gb_per_second") if cluster.network else ():
         if key not in table["network"]:
             taken = getattr(cluster.network, key)
             warnings.warn(

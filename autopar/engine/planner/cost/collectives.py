@@ -12,7 +12,7 @@ import numpy as np
 
 from ...ir.factors import Transfer
 from ...ir.types import TensorType
-from ...sharding.cluster import Cluster
+from ...sharding.cluster import Cluster, Link
 from ...sharding.reshard import ReshardKind, ReshardStep
 from ...sharding.sharding import Mesh, Sharding
 
@@ -28,6 +28,9 @@ def step_seconds(step: ReshardStep, whole: TensorType, cluster: Cluster) -> floa
     copied = before * _is_strided(step.target, step, whole) + after * _is_strided(step.source, step, whole)
     copied *= cluster.packs_shards
     latency, byte = _link(step.source.mesh, step.axes, step.kind is ReshardKind.ALL_TO_ALL, cluster)
+    if step.kind is not ReshardKind.ALL_TO_ALL:
+        hops = (step.ranks - 1) * (2 if step.kind is ReshardKind.ALL_REDUCE else 1)
+        latency += hops * 1e-6 * _slowest_link(step.source.mesh, step.axes, cluster).hop_microseconds
     return latency + byte * step.kind.bytes_sent(step.ranks, before, after) + 2 * copied / memory_rate
 
 
@@ -36,8 +39,7 @@ def transfer_seconds(transfer: Transfer, mesh: Mesh, axes: tuple[int, ...], clus
     if transfer.kind == "all-to-all":
         latency, byte = _link(mesh, axes, True, cluster)
     else:  # All ranks of a permute wait for its slowest link.
-        spans_hosts = _hosts_spanned(mesh, axes, cluster.devices_per_host) > 1
-        link = (spans_hosts and cluster.network) or cluster.link
+        link = _slowest_link(mesh, axes, cluster)
         latency, byte = 1e-6 * link.latency_microseconds, 1e-9 / link.gb_per_second
     return transfer.calls * (latency + byte * transfer.nbytes)
 
@@ -53,6 +55,12 @@ def _link(mesh: Mesh, axes: tuple[int, ...], is_all_to_all: bool, cluster: Clust
     crossing = (hosts - 1) / (ranks - 1) * (ranks / hosts if is_all_to_all else 1)
     latency = (far if hosts > 1 else near).latency_microseconds * 1e-6
     return latency, (crossing / far.gb_per_second + (1 - crossing) / near.gb_per_second) / 1e9
+
+
+@functools.lru_cache(maxsize=1 << 10)
+def _slowest_link(mesh: Mesh, axes: tuple[int, ...], cluster: Cluster) -> Link:
+    spans_hosts = _hosts_spanned(mesh, axes, cluster.devices_per_host) > 1
+    return (spans_hosts and cluster.network) or cluster.link
 
 
 @functools.lru_cache(maxsize=1 << 10)

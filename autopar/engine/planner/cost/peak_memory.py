@@ -104,6 +104,7 @@ class PeakMemory:
 
     def __init__(self, plan: ShardingPlan) -> None:
         self._graph = graph = plan.graph
+        self._overhead = plan.cluster.device.activation_overhead
         self.spmd_graph = SpmdGraph(plan)
         self._ends: list[tuple[TensorRole, tuple[Value, ...], tuple[Sharding, ...]]] = [
             ("input", graph.inputs, plan.input_shardings),
@@ -117,7 +118,7 @@ class PeakMemory:
         for _, values, shardings in self._ends:
             changes[0] += sum(map(Sharding.most_bytes, shardings, [value.type for value in values]))
         for buffer in self._buffers:
-            nbytes = buffer.sharding.most_bytes(buffer.value.type)
+            nbytes = self._bytes(buffer)
             changes[buffer.first] += nbytes
             changes[buffer.last + 1] -= nbytes
         self._totals = list(itertools.accumulate(changes))[:-1]
@@ -164,17 +165,10 @@ class PeakMemory:
 
     def split(self, total: int | None = None) -> MemorySplit:
         """The peak by kind. With a `total`, such as a lowered program's, the activations take the difference."""
-        graph, time = self._graph, self._totals.index(self.peak_bytes)
+        time = self._totals.index(self.peak_bytes)
         held = [pair for _, *ends in self._ends for pair in zip(*ends, strict=True)]
         held += [(each.value, each.sharding) for each in self._buffers if each.first <= time <= each.last]
-        of_optimizer = {*graph.state} - weights(graph)
-        of_optimizer.update(
-            value
-            for node, in_pass in passes(graph).items()
-            if in_pass is Pass.UPDATE
-            for value in node.outputs
-        )
-        kinds, sizes = (weights(graph), gradients(graph), of_optimizer), [0, 0, 0]
+        kinds, sizes = self._kinds, [0, 0, 0]
         for value, sharding in held:
             if (kind := next((index for index, each in enumerate(kinds) if value in each), None)) is not None:
                 sizes[kind] += sharding.most_bytes(value.type)
@@ -189,10 +183,21 @@ class PeakMemory:
         found: dict[Value, int] = {}
         for buffer in self._buffers:
             if buffer.is_saved:
-                found[buffer.value] = found.get(buffer.value, 0) + buffer.sharding.most_bytes(
-                    buffer.value.type
-                )
+                found[buffer.value] = found.get(buffer.value, 0) + self._bytes(buffer)
         return found
+
+    def _bytes(self, buffer: _LiveRange) -> int:
+        nbytes = buffer.sharding.most_bytes(buffer.value.type)
+        if self._overhead and not any(buffer.value in each for each in self._kinds):
+            return round(nbytes * (1 + self._overhead))
+        return nbytes
+
+    @functools.cached_property
+    def _kinds(self) -> tuple[set[Value], ...]:
+        """The weights, the gradients and the optimizer's values. Of these, a value is in the first that has it."""
+        graph = self._graph
+        updating = (node for node, in_pass in passes(graph).items() if in_pass is Pass.UPDATE)
+        return weights(graph), gradients(graph), {*graph.state}.union(*(node.outputs for node in updating))
 
 
 class _Liveness:

@@ -11,7 +11,8 @@ from ...engine.util.toml import convert
 from ...models import from_pretrained
 from ...models.pretrained import locate
 from ..config import Sample, Train
-from ..data.tokenizer import Subwords, Tokenizer, continuation
+from ..data.sampling import Draw
+from ..data.tokenizer import Subwords, Tokenizer
 from ..devices import add_device_argument, use_device
 from ..errors import CommandError
 from ..training.build import language_model
@@ -58,10 +59,10 @@ def execute(arguments: argparse.Namespace) -> int:
         model = language_model(from_pretrained(source), arguments.model)
         tokenizer, sample, seed = Subwords(source), Sample(), 0
     sample = msgspec.structs.replace(sample, **given)
-    tokenizer.encode_prompt(sample)  # if it is refused, nothing is printed
+    draw = Draw.of(sample, tokenizer)  # if it is refused, nothing is printed
     print(device, file=sys.stderr)
-    written = continuation(model, tokenizer, sample, seed if arguments.seed is None else arguments.seed)
-    for chunk in itertools.chain([sample.prompt], written, "\n"):
+    tokens = draw.tokens(model, sample, seed if arguments.seed is None else arguments.seed)
+    for chunk in itertools.chain([sample.prompt], draw.text(tokens, sample, tokenizer), "\n"):
         print(
             encodable(printable(chunk) if sys.stdout.isatty() else chunk, sys.stdout.encoding),
             end="",

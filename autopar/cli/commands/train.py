@@ -86,6 +86,7 @@ def _prepare(job: JobConfig, folder: RunFolder, done: int) -> PreparedData:
     data = PreparedData(job, folder)
     if done > data.job.train.steps:
         raise CommandError(f"train.steps is {data.job.train.steps}, but the run has taken {done} already")
+    folder.write_draw(data.draw)
     folder.write(folder.config, as_toml(data.job))
     return data
 
@@ -182,9 +183,13 @@ def _follow(
         if (is_full or status != EXIT_FATAL) and (saved := newest(folder.path)):
             print(f"To go on after step {saved[0]}: autopar train --resume {folder.path}", file=sys.stderr)
         return 1 if status in (0, EXIT_FATAL) else status
+    draw = folder.read_draw()
+    sample = job.sample.prompt + "".join(draw.text(draw.drawn, job.sample, data.tokenizer))
+    folder.write(folder.sample, sample)
+    folder.draw.unlink()
     folder.tokens.unlink()
     if isinstance(history[-1].eval_loss, float):
         display.say(f"\nHeld-out loss: {history[-1].eval_loss:.3f} nats a {unit}")
-    if sample := folder.sample.read_bytes().decode():
+    if sample:
         display.say(f"\nSample:\n{sample}")
     return 0

@@ -4,12 +4,11 @@ import datetime
 import functools
 import itertools
 import os
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 
 import numpy as np
 
-from ...models import GPT, Llama, generate
 from ...models.pretrained import from_hub_extra, read_json
 from ..config import Sample
 from ..errors import CommandError
@@ -39,6 +38,9 @@ class Bytes:
         if self._knows_examples:
             return list(sample.prompt.encode()) or [self.end]
         return list(f"\n{sample.prompt}".encode())
+
+    def turn_ends(self) -> set[str]:
+        return set()
 
     def decode(self, tokens: Sequence[int]) -> str:
         return bytes(tokens).decode(errors="replace")
@@ -121,29 +123,3 @@ class Subwords:
 
 
 Tokenizer = Bytes | Subwords
-
-
-def continuation(model: GPT | Llama, tokenizer: Tokenizer, sample: Sample, seed: int) -> Iterator[str]:
-    """Stream the text that the model generates after the prompt, up to a stop token, a turn's end or the limit."""
-    tokens = tokenizer.encode_prompt(sample)
-    ends = tokenizer.turn_ends() if sample.chat and isinstance(tokenizer, Subwords) else set()
-    # Decoded alone, a token may lose its space, or be half of a character or of a turn's end.
-    unfinished = (
-        "\N{REPLACEMENT CHARACTER}",
-        *(end[:length] for end in ends for length in range(1, len(end))),
-    )
-    yield "\n" if sample.chat else ""
-    shown = len(text := tokenizer.decode(tokens))
-    settings = {"top_k": sample.top_k, "seed": seed, "vocabulary": tokenizer.size}
-    for token in generate(model, tokens, sample.length, temperature=sample.temperature, **settings):
-        if token in tokenizer.stops:
-            break
-        tokens = [*tokens, token]
-        text = tokenizer.decode(tokens)
-        if found := [place for end in ends if (place := text.find(end, shown)) >= 0]:
-            text = text[: min(found)]
-            break
-        if not text.endswith(unfinished):
-            yield text[shown:]
-            shown = len(text)
-    yield text[shown:]

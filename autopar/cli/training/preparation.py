@@ -15,6 +15,7 @@ from ..config import Data, JobConfig, paths_in
 from ..data.batches import TextData
 from ..data.corpus import has_records
 from ..data.files import are_records, format_of, pinned, size_of, training_files
+from ..data.sampling import Draw
 from ..data.token_file import TokenWriter, new_index, read_index, write_index
 from ..errors import CommandError
 from . import inputs
@@ -83,7 +84,7 @@ class PreparedData:
         else:
             index = inputs.index_of_old_run(folder) or new_index(job)
         self.tokenizer = folder.tokenizer(job, index.began)
-        self.tokenizer.encode_prompt(job.sample)  # if it is refused, better now than after training
+        self.draw = Draw.of(job.sample, self.tokenizer)  # if it is refused, better now than after training
         if not index.is_complete and not inputs.has_data_checksum(folder):
             folder.tokens.unlink(missing_ok=True)  # making them again shows whether the data is the same
         is_read_whole = not folder.tokens.exists() and (job.train.epochs or not index.streams)

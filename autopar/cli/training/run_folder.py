@@ -16,6 +16,7 @@ import msgspec
 from ...engine.util.atomic_write import write_atomically
 from ..config import JobConfig
 from ..data.corpus import has_examples
+from ..data.sampling import Draw
 from ..data.token_file import index_of
 from ..data.tokenizer import Bytes, Subwords, Tokenizer
 from ..errors import CommandError
@@ -54,6 +55,7 @@ class RunFolder:
         self.metrics = path / "metrics.jsonl"
         self.curve = path / "loss.svg"
         self.sample = path / "sample.txt"
+        self.draw = path / "sample.json"
         self.log = path / "ranks.log"
         self.tokens = path / "tokens.bin"
         self.token_index = index_of(self.tokens)
@@ -117,6 +119,12 @@ class RunFolder:
         draft = file.with_name(f".{file.name}.part")
         draft.unlink(missing_ok=True)  # left by a killed process
         write_atomically(file, [content.encode()] if isinstance(content, str) else content, draft=draft)
+
+    def write_draw(self, draw: Draw) -> None:
+        self.write(self.draw, [msgspec.json.encode(draw)])
+
+    def read_draw(self) -> Draw:
+        return msgspec.json.decode(self.draw.read_bytes(), type=Draw)
 
     def append_metrics(self, metrics: Metrics) -> None:
         with self.metrics.open("ab") as file:

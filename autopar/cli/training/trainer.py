@@ -18,7 +18,6 @@ from ...engine.planner.search.presets import StrategyError
 from ...engine.sharding.cluster import load_cluster
 from ..config import JobConfig, as_toml, batch_shape, best_dtype, load_job, with_dtype
 from ..data.batches import NoMoreData, TextData
-from ..data.tokenizer import continuation
 from ..devices import use_device
 from ..errors import CommandError
 from ..launch.launcher import EXIT_FATAL
@@ -103,7 +102,7 @@ def train(job: JobConfig, folder: RunFolder, device: str, verifies: bool) -> Non
     write(folder.device, f"{described}{mixed}\n")
     use_devices(job.parallel, communication.get_group_size(), job.train.accumulate)
     _cap_memory_limit(job)
-    data = TextData(job, folder.tokens)
+    data, draw = TextData(job, folder.tokens), folder.read_draw()
     model, objective, take_step = build(job)
     checkpointer = _checkpointer(job, folder, take_step)
     done = checkpointer.restore()
@@ -149,8 +148,9 @@ def train(job: JobConfig, folder: RunFolder, device: str, verifies: bool) -> Non
             checkpointer.save(step)
         if stops:
             raise CommandError(f"The job was asked to stop, and saved step {step}.")
-    written = continuation(model, folder.tokenizer(job), job.sample, job.train.seed)
-    write(folder.sample, job.sample.prompt + "".join(written))
+    draw.drawn = list(draw.tokens(model, job.sample, job.train.seed))
+    if is_writer:
+        folder.write_draw(draw)
 
 
 def main(path: str, device: str, *flags: str) -> int:

@@ -9,10 +9,10 @@ import tokenizers
 import transformers
 
 from autopar.cli.config import Data, JobConfig, Model, Sample, Train
-from autopar.cli.data import tokenizer as tokenizer_module
 from autopar.cli.data.corpus import PADDING
 from autopar.cli.data.records import example_of
-from autopar.cli.data.tokenizer import Subwords, continuation
+from autopar.cli.data.sampling import Draw
+from autopar.cli.data.tokenizer import Subwords
 from autopar.cli.errors import CommandError
 from tests.cli.data.helpers import token_arrays
 
@@ -189,13 +189,14 @@ def test_a_prompt_is_encoded_as_it_is_in_training(folder):
 
 
 @pytest.mark.parametrize(("template", "written"), [(ENDS_TWICE, "c.d<e>u:more"), (UNMARKED, "c.d.;#u:more")])
-def test_an_answer_stops_at_the_end_of_its_turn(folder, monkeypatch, template, written):
+def test_an_answer_stops_at_the_end_of_its_turn(folder, template, written):
     (folder / "chat_template.jinja").write_text(template)
     tokenizer = Subwords(folder)
     tokens = tokenizer.encode([written], begins=False)[0].tolist()
-    monkeypatch.setattr(tokenizer_module, "generate", lambda *_, **__: iter(tokens))
-    assert "".join(continuation(None, tokenizer, Sample("q", chat=True), 0)) == "\nc.d"
-    assert "".join(continuation(None, tokenizer, Sample("q"), 0)) == written
+    for sample, text in [(Sample("q", chat=True), "\nc.d"), (Sample("q"), written)]:
+        draw = Draw.of(sample, tokenizer)
+        assert "".join(draw.text(tokens, sample, tokenizer)) == text
+        assert draw.stops == ({2, 3} if sample.chat and "<e>" in template else {2})
 
 
 PAIR = {"question": "q", "answer": "b"}

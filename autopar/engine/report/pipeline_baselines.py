@@ -1,7 +1,7 @@
 """Baselines with Megatron-LM's tensor, pipeline and data parallelism (Narayanan et al., SC 2021).
 
-Matmuls are sharded over the devices of a host, and the micro-batch over the hosts. The stages are cut between layers,
-and may have unequally many. Each baseline gets its best schedule, and recomputes only as much as it must.
+Matmuls are sharded over the devices of a host, and the micro-batch over the hosts, with ZeRO-1. The stages are cut
+between layers, and may have unequally many. Each baseline gets its best schedule, and recomputes no more than it must.
 """
 
 import contextlib
@@ -14,11 +14,12 @@ from ..planner.memory.fit import Problem, fit_baseline
 from ..planner.memory.fitted_plan import FittedPlan
 from ..planner.pipeline.plan import Plan
 from ..planner.pipeline.split import Stage
-from ..planner.pipeline.stage_assignment import StageError, is_everywhere
+from ..planner.pipeline.stage_assignment import StageError
 from ..planner.pipeline.stage_search import StageDoesNotFit, StageSearch
 from ..planner.search.presets import StrategyError
 from ..sharding.constraints import ConstraintError
-from ..sharding.sharding import Mesh, Sharding
+from ..sharding.layout import ParallelLayout
+from ..sharding.sharding import Sharding
 from .comparison import Comparison
 from .pipeline import PipelineReport
 from .text import Report
@@ -45,14 +46,8 @@ def comparison_of(chosen: Report, input_shardings: Sequence[Sharding | None]) ->
 
 def _megatron(stage_search: StageSearch, count: int, tensor: int, limit: int | None) -> Plan:
     def planned(stage: Stage, devices: int) -> FittedPlan:
-        mesh = Mesh((devices // tensor, tensor) if 1 < tensor < devices else (devices,))
-        strategy = "zero1" if tensor == 1 else "megatron" if tensor == devices else "megatron_zero1"
-        # A scalar's sharding leaves nothing to choose but the mesh.
-        state = [
-            Sharding.replicated(mesh, value.ndim) if is_everywhere(value) else None
-            for value in stage.graph.state
-        ]
-        return fit_baseline(Problem(stage.graph, devices, stage_search.cluster, None, state), strategy, limit)
+        layout = ParallelLayout(data=devices // tensor, tensor=tensor, context=1, zero=int(devices > tensor))
+        return fit_baseline(Problem(stage.graph, devices, stage_search.cluster), "auto", limit, layout)
 
     try:
         return stage_search.balanced(count, planned)

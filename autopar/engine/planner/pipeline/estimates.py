@@ -66,11 +66,10 @@ class Estimates:
         loads = np.reshape(list(itertools.starmap(cuts.seconds, itertools.pairwise(edges))), (-1, stages))
         link, nbytes = cuts.link(hosts), max((cuts.crossing_bytes[at] for at in edges[1:-1]), default=0)
         message = 1e-6 * link.latency_microseconds + 1e-9 * nbytes / ranks / link.gb_per_second
-        busiest, mean = (each * rates.each_micro_batch for each in (loads.sum(0).max(), loads.sum(0).mean()))
-        once = loads.sum(0).mean() * rates.once
-        return (
-            closed_form(schedule, stages, self._micro_batches, busiest, mean, message * (stages > 1)) + once
+        loop = closed_form(
+            schedule, self._micro_batches, loads * rates.each_micro_batch, message * (stages > 1)
         )
+        return loop + cuts.seconds() / stages * rates.once
 
     @functools.cached_property
     def _sample(self) -> tuple[Stage, float] | None:

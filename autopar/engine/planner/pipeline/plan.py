@@ -4,13 +4,16 @@ from __future__ import annotations
 
 import functools
 import itertools
+from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 from ...ir.graph import Graph
+from ...passes.remat import layer_of
 from ...sharding.sharding import Sharding
 from ...spmd.schedule import Schedule, Table
+from ..cost.fusion_model import MATMULS
 from ..memory.fitted_plan import FittedPlan
 from .split import Split, Stage
 from .stage_assignment import is_everywhere
@@ -82,6 +85,21 @@ class Plan:
     @property
     def actions(self) -> Table:
         return self.split.actions
+
+    def layers_per_chunk(self) -> list[int]:
+        """The number of layers in each virtual stage. A layer that is cut counts where it begins."""
+        first: dict[tuple[str, ...], int] = {}
+        for stage, own in enumerate(self.split.stages):
+            for node in own.graph.nodes:
+                if (
+                    not node.tags.backward
+                    and isinstance(node.primitive, MATMULS)
+                    and (layer := layer_of(node))
+                ):
+                    virtual = node.tags.part.chunk * self.stage_count + stage
+                    first[layer] = min(first.get(layer, virtual), virtual)
+        counts = Counter(first.values())
+        return [counts[virtual] for virtual in range(self.stage_count * self.schedule.chunks)]
 
     @functools.cached_property
     def stage_plan(self) -> Callable[[int], FittedPlan]:

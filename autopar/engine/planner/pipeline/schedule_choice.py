@@ -4,6 +4,8 @@ import math
 from collections.abc import Iterator
 from typing import NamedTuple
 
+import numpy as np
+
 from ...sharding.layout import FRAMEWORKS, Framework, ParallelLayout
 from ...spmd.schedule import Schedule, ScheduleRequest
 from .stage_assignment import StageError
@@ -96,23 +98,21 @@ def memory_order(schedule: Schedule, stages: int, micro_batches: int) -> tuple[f
 
 def closed_form(
     schedule: Schedule,
-    stages: int,
     micro_batches: int,
-    busiest: float,
-    mean: float,
+    loads: np.ndarray,
     message: float,
     weight_share: float = _WEIGHT_SHARE,
 ) -> float:
-    """The seconds of the loop, given those of a micro-batch on the busiest and the average stage, and of a message.
+    """The seconds of the loop. `loads[chunk, stage]` are those of a micro-batch, and `message` those of a transfer.
 
-    In the steady state a chunk takes its own time, or that of its link, or its share of the round trip through the
-    later stages. Filling and draining the pipeline adds the bubble.
+    In the steady state a chunk takes its time on the busiest stage, or that of a link, or its share of the round
+    trip through the later stages. Filling and draining the pipeline adds the bubble, which the largest chunk decides.
     """
-    _, chunks, depth = schedule
-    deferred = weight_share * mean / chunks * schedule.splits_backward
-    round_trip = mean / chunks + (2 * message - deferred) * (stages - 1) / stages
-    period = max(busiest / chunks, message, round_trip / depth)
+    chunks, stages = loads.shape
+    deferred = weight_share * loads.mean() * schedule.splits_backward
+    round_trips = loads.mean(axis=1) + (2 * message - deferred) * (stages - 1) / stages
+    periods = np.maximum(loads.max(axis=1), np.maximum(round_trips / schedule.warmup_depth, message))
     # The weights' gradients leave the critical path, and fill as much again of the bubble.
     filled = deferred * (1 + min(1, (micro_batches * chunks - 1) / max(stages - 1, 1)))
-    bubble = (stages - 1) * (mean / chunks - filled + 2 * message)
-    return max(micro_batches * chunks * period + bubble, stages * (mean - chunks * deferred))
+    bubble = (stages - 1) * (loads.mean(axis=1).max() - filled + 2 * message)
+    return float(max(micro_batches * periods.sum() + bubble, loads.sum() - loads.size * deferred))

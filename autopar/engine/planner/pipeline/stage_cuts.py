@@ -10,8 +10,9 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ...ir.graph import Node, Value
+from ...ir.graph import Value
 from ...ir.origin import user_line
+from ...passes.remat import layer_of
 from ...sharding.cluster import Cluster, Link
 from ...sharding.sharding import Mesh
 from ...sharding.strategies import replicated_strategy
@@ -272,9 +273,3 @@ class StageCuts:
             return found
         widest = statistics.median_low(self.crossing_bytes[position] for position in found)
         return [position for position in found if self.crossing_bytes[position] <= widest]
-
-
-def layer_of(node: Node) -> tuple[str, ...]:
-    """The path of the outermost numbered Cell that the node is in, if any."""
-    cells = node.origin.cells
-    return next((cells[:depth] for depth, cell in enumerate(cells, 1) if cell[:1].isdigit()), ())

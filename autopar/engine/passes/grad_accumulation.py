@@ -36,7 +36,7 @@ def accumulating(graph: Graph, count: int) -> Graph:
     rows = next((value.shape[0] for value in graph.inputs if value.ndim and value.shape[0] > 1), 1)
     if rows % count:
         raise CannotLoop(f"it doesn't divide the batch of {rows} row{'s' * (rows != 1)}")
-    return canonicalize(_MicroBatching(graph, count, rows).rewritten())
+    return _MicroBatching(graph, count, rows).rewritten()
 
 
 class _MicroBatching:
@@ -134,8 +134,30 @@ class _MicroBatching:
                     wanted[value].update({} if dimension is None else {dimension: None})
 
     def rewritten(self) -> Graph:
+        """The graph with the loop. What follows that, which is most of a step's nodes, only gets other operands."""
+        graph = self.graph
+        end = 1 + max(position for position, node in enumerate(graph.nodes) if node in self.looped)
+        head = (*graph.nodes[:end], *(node for node in graph.nodes[end:] if node in self.passing))
+        tail = [node for node in graph.nodes[end:] if node not in self.passing]
+        read = {*(value for node in tail for value in node.inputs), *graph.outputs, *graph.updates}
+        crossing = tuple(value for node in head for value in node.outputs if value in read)
+        first = canonicalize(self._with_loop(Graph(graph.inputs, head, crossing, graph.state, graph.state)))
+        old, new = (*graph.inputs, *graph.state, *crossing), (*first.inputs, *first.state, *first.outputs)
+        values = dict(zip(old, new, strict=True))
+
+        def renamed(group: tuple[Value, ...]) -> tuple[Value, ...]:
+            return tuple(map(values.get, group, group))
+
+        rest = (
+            Node(each.primitive, renamed(each.inputs), each.outputs, each.origin, each.tags) for each in tail
+        )
+        return Graph(
+            first.inputs, (*first.nodes, *rest), renamed(graph.outputs), first.state, renamed(graph.updates)
+        )
+
+    def _with_loop(self, graph: Graph) -> Graph:
         """The graph with the whole and the micro-batch form of each value. Dead-code elimination drops the unused."""
-        graph, count = self.graph, self.count
+        count = self.count
         with Builder() as builder:
             whole = {value: builder.input(value.type, value.name) for value in (*graph.inputs, *graph.state)}
             index = MicroBatchIndex(count)()

@@ -1,5 +1,6 @@
 """The phases of a step with micro-batches: which nodes run before the loop, in it, and after it."""
 
+import functools
 from collections import defaultdict
 from dataclasses import replace
 
@@ -37,15 +38,23 @@ def phased(graph: Graph) -> Graph:
     _add_the_independent(graph, heads[0], phases)
     count = heads[0].primitive.attributes["count"]
     trains = any(node.tags.backward and phase is Phase.LOOP for node, phase in phases.items())
+    retagged = functools.cache(replace)  # An op's nodes have equal tags.
 
     def stamped(node: Node) -> Node:
         phase = phases[node]
         trip_count = count if phase is Phase.LOOP or isinstance(node.primitive, Accumulate) else 1
         # The search tells the passes apart by their order, so only the loop may have a backward pass.
         backward = node.tags.backward and (phase is Phase.LOOP or not trains)
-        return replace(node, tags=replace(node.tags, phase=phase, trip_count=trip_count, backward=backward))
+        tags = retagged(node.tags, phase=phase, trip_count=trip_count, backward=backward)
+        return Node(node.primitive, node.inputs, node.outputs, node.origin, tags)
 
     return replace(graph, nodes=tuple(map(stamped, sorted(graph.nodes, key=phases.__getitem__))))
+
+
+def without_epilogue(graph: Graph) -> Graph:
+    """The graph up to the end of its loop, for analyses that have no use for the updates, which are most nodes."""
+    nodes = (node for node in graph.nodes if node.tags.phase is not Phase.AFTER or node.tags.trip_count > 1)
+    return Graph(graph.inputs, tuple(nodes), (), graph.state, graph.state) if loop_of(graph) else graph
 
 
 def _by_dependence(graph: Graph) -> dict[Node, Phase]:

@@ -378,3 +378,63 @@ def test_a_plan_file_of_version_2_gives_the_stages():
     found = parallel.plan(step_of(layers(3, 512), 2), blank(8, 512), blank(8, 512)).to_dict(baselines=False)
     assert [len(stage["parameters"]) for stage in found["stages"]] == [4, 2]
     assert [found["parameters"][f"{layer}.weight"] for layer in range(3)] == [[2, 1], [1, 2], [1, 2]]
+
+
+def tower(stages, layer_count=8, count=8, **settings):
+    """The plan of equal layers on a rank for each stage."""
+    staged(stages, **{"pipeline_stages": stages} | settings)
+    return compile_only(step_of(layers(layer_count, 128), count), [blank(256 * count, 128)] * 2)[0]
+
+
+def test_the_search_takes_the_fastest_schedule_and_a_lighter_one_where_memory_is_short(free_links):
+    names = "1f1b", "interleaved", "zero_bubble", "auto"
+    plain, *others, chosen = (tower(4, cluster=free_links, pipeline_scheduler=name).report for name in names)
+    assert chosen.step_seconds <= min(other.step_seconds for other in others)
+    assert all(other.step_seconds < 0.97 * plain.step_seconds for other in others)
+    assert chosen.peak_bytes > plain.peak_bytes
+    tight = tower(4, cluster=free_links, pipeline_scheduler="auto", memory_limit=plain.peak_bytes).report
+    assert tight.peak_bytes <= plain.peak_bytes and tight.step_seconds <= 1.01 * plain.step_seconds
+
+
+@pytest.mark.parametrize(("name", "chunks"), [("interleaved", 2), ("zero_bubble", 1), ("zero_bubble", 2)])
+def test_the_predicted_memory_of_a_schedule_is_that_of_its_program(name, chunks, free_links):
+    step = tower(4, 16, cluster=free_links, pipeline_scheduler=name, pipeline_chunks=chunks)
+    assert step.plan.layers_per_chunk() == [4 // chunks] * 4 * chunks
+    for plan in step.plan.found.values():
+        # The arena has room for the most of each chunk, though those don't come at once.
+        assert (0.9 if chunks == 1 else 0.65) < plan.peak_memory.peak_bytes / plan.lowered_bytes < 1.1
+
+
+@pytest.mark.parametrize(
+    ("framework", "count", "expected"),
+    [("megatron", 8, "interleaved"), ("megatron", 9, "1f1b"), ("torchtitan", 8, "zero_bubble")],
+)
+def test_a_framework_gets_only_its_own_schedules(framework, count, expected, free_links):
+    assert tower(4, count=count, cluster=free_links, framework=framework).plan.schedule.name == expected
+
+
+@pytest.mark.parametrize(
+    ("settings", "message"),
+    [
+        ({"pipeline_scheduler": "1f1b", "pipeline_chunks": 2}, "use 'interleaved' or 'zero_bubble'"),
+        ({"pipeline_chunks": 5, "framework": "megatron"}, "too few layers for 2 stages of 5 chunks"),
+        ({"pipeline_scheduler": "zero_bubble", "framework": "megatron"}, "megatron has no schedule"),
+        ({"pipeline_config": {"pipeline_scheduler": "fast"}}, "'pipeline_scheduler' should be one of"),
+    ],
+)
+def test_a_schedule_that_cannot_be_is_refused(settings, message):
+    with pytest.raises(ValueError, match=message):
+        tower(2, **settings)
+
+
+def test_another_of_mindspores_schedulers_gets_the_nearest():
+    with pytest.warns(UserWarning, match="runs 'zero_bubble' in its place"):
+        step = tower(2, pipeline_config={"pipeline_interleave": True, "pipeline_scheduler": "zero_bubble_v"})
+    assert step.plan.schedule.name == "zero_bubble"
+
+
+def test_the_presets_may_have_uneven_stages_and_any_schedule(free_links):
+    staged(2, grad_accumulation_step=4, cluster=free_links)
+    plan = parallel.plan(step_of(layers(9, 128)), blank(1024, 128), blank(1024, 128))
+    preset = plan._comparison.baselines["megatron_t1_p2_d1"].pipeline
+    assert sum(preset.layers_per_chunk()) == 9 and preset.schedule.name == "zero_bubble"

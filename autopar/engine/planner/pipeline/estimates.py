@@ -16,6 +16,7 @@ from ...spmd.schedule import Schedule
 from ..memory.fitted_plan import FittedPlan
 from ..search.presets import StrategyError
 from .schedule_choice import closed_form
+from .simulate import StageTimes
 from .split import Split, Stage
 from .stage_assignment import StageError
 from .stage_cuts import StageCuts
@@ -38,6 +39,8 @@ class Rates(NamedTuple):
 
     each_micro_batch: float
     once: float = 0.0
+    message: float | None = None
+    """The seconds of a transfer, if a plan has told them."""
 
 
 class Estimates:
@@ -58,6 +61,15 @@ class Estimates:
                 return Rates(times.each_micro_batch * scale, times.once * scale)
         return Rates(1 / ranks)
 
+    def rates_of(self, stages: Sequence[StageTimes], count: int) -> Rates:
+        """The rates that some planned stages out of `count` have, without their rematerialization."""
+        work = len(stages) * self._cuts.seconds() / count
+        return Rates(
+            sum(each.each_micro_batch - each.recomputed for each in stages) / work,
+            sum(each.once for each in stages) / work,
+            max((seconds for each in stages for seconds in each.messages.values()), default=None),
+        )
+
     def seconds(
         self, schedule: Schedule, hosts: Sequence[range], ranks: int, edges: Sequence[int], rates: Rates
     ) -> float:
@@ -66,6 +78,7 @@ class Estimates:
         loads = np.reshape(list(itertools.starmap(cuts.seconds, itertools.pairwise(edges))), (-1, stages))
         link, nbytes = cuts.link(hosts), max((cuts.crossing_bytes[at] for at in edges[1:-1]), default=0)
         message = 1e-6 * link.latency_microseconds + 1e-9 * nbytes / ranks / link.gb_per_second
+        message = message if rates.message is None else rates.message
         loop = closed_form(
             schedule, self._micro_batches, loads * rates.each_micro_batch, message * (stages > 1)
         )

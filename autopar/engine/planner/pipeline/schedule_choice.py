@@ -1,13 +1,14 @@
-"""The schedules that a pipeline may use, and a closed form for their time, by which the search orders them."""
+"""The schedules that a pipeline may use, a closed form for their time, and the order in which they are tried."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
 import numpy as np
 
 from ...sharding.layout import FRAMEWORKS, Framework, ParallelLayout
 from ...spmd.schedule import Schedule, ScheduleRequest
+from .simulate import StageTimes
 from .stage_assignment import StageError
 
 _MOST_CHUNKS = 8
@@ -15,6 +16,18 @@ _MOST_CHUNKS = 8
 
 _WEIGHT_SHARE = 0.3
 """The share of a micro-batch's time that the weights' gradients take: a third of its matmuls."""
+
+_MOST_SCHEDULES = 3
+"""How many are planned for one stage count."""
+
+_WORTH_TRYING = 0.99
+"""The share of the best time so far that another schedule's estimate must promise."""
+
+_WORTH_MEMORY = 0.98
+"""The share to which a deeper warm-up must shorten the step."""
+
+_HANDICAP = 1.005
+"""The factor on an estimate for each chunk after the first and for a split backward pass: simple wins ties."""
 
 
 class PipelineRequest(NamedTuple):
@@ -88,7 +101,66 @@ def _has(framework: Framework, schedule: Schedule, stages: int, micro_batches: i
     return micro_batches % max(micro_batches // stages, 1) == 0
 
 
-def memory_order(schedule: Schedule, stages: int, micro_batches: int) -> tuple[float, ...]:
+class ScheduleChoice:
+    """Proposes the schedules of one stage count, best first. What each plan takes corrects the other estimates."""
+
+    def __init__(
+        self,
+        candidates: Sequence[Schedule],
+        stages: int,
+        micro_batches: int,
+        estimate: Callable[[Schedule, Sequence[StageTimes]], float],
+    ) -> None:
+        """`estimate` gives a schedule's time, given those of any stages that have been planned."""
+        self._memory = {each: _memory_order(each, stages, micro_batches) for each in candidates}
+        self._estimate, self._left, self._tries = estimate, list(candidates), 0
+        self.lightest = min(candidates, key=self._memory.__getitem__)
+        self._is_short_of_memory = self._has_plan = False
+        self.expected = self._estimates(())
+
+    def next(self, to_beat: float) -> Schedule | None:
+        """The next schedule to plan, if any is worth that."""
+        if not self.expected or self._tries == _MOST_SCHEDULES:
+            return None
+        schedule = min(self.expected, key=self.expected.__getitem__)
+        if self._tries and self.expected[schedule] >= _WORTH_TRYING * to_beat:
+            return None
+        if self._is_short_of_memory and not self._has_plan:
+            schedule = self.lightest
+        self._tries += 1
+        self._left.remove(schedule)
+        return schedule
+
+    def note(self, planned: Schedule, stages: Sequence[StageTimes], seconds: float) -> None:
+        """Recomputation is expected of the schedules that hold as much, and the error of those with as many chunks."""
+        again = 1 / (1 - max(stage.recomputed_share for stage in stages))
+        error = max(1.0, seconds / again / self._estimate(planned, stages))
+        self._has_plan = True
+        self.expected = {
+            each: own
+            * (again if self._memory[each] > self._memory[planned] else 1)
+            * (error if each.chunks >= planned.chunks else 1)
+            for each, own in self._estimates(stages).items()
+        }
+
+    def note_failure(self, failed: Schedule) -> None:
+        """Only lighter schedules remain, and the lightest tells whether any fits."""
+        self._is_short_of_memory = True
+        self._left = [each for each in self._left if self._memory[each] < self._memory[failed]]
+        self.expected = {each: own for each, own in self.expected.items() if each in self._left}
+
+    def _estimates(self, planned: Sequence[StageTimes]) -> dict[Schedule, float]:
+        """Those of the schedules that are left. A deeper warm-up must shorten the step to be worth its memory."""
+        seconds = {each: self._estimate(each, planned) for each in self._memory}
+        return {
+            each: seconds[each] * _HANDICAP ** (each.splits_backward + each.chunks - 1)
+            for each in self._left
+            if each.warmup_depth == 1
+            or seconds[each] < _WORTH_MEMORY * seconds.get(each._replace(warmup_depth=1), math.inf)
+        }
+
+
+def _memory_order(schedule: Schedule, stages: int, micro_batches: int) -> tuple[float, ...]:
     """A sort key: the micro-batches whose activations the first stage holds. Deferred gradients add a little."""
     _, chunks, depth = schedule
     group = math.ceil(micro_batches / max(micro_batches // stages, 1))

@@ -12,6 +12,7 @@ import numpy as np
 
 from ...ir.graph import Value
 from ...ir.origin import user_line
+from ...passes.loop_phases import without_epilogue
 from ...passes.remat import layer_of
 from ...sharding.cluster import Cluster, Link
 from ...sharding.sharding import Mesh
@@ -190,7 +191,7 @@ class StageCuts:
     def _work(self) -> np.ndarray:
         """The seconds of one micro-batch on one device, before each position. Gradients count with their ops."""
         flow, alone = self._flow, Mesh((1,))
-        model = CostModel(flow.graph, self._cluster)
+        model = CostModel(without_epilogue(flow.graph), self._cluster)
         positions = {node: position for position, node in enumerate(flow.forward_nodes)}
         calls = {node.tags.call: position for node, position in positions.items()}
         seconds = np.zeros(len(flow.forward_nodes) + 1)

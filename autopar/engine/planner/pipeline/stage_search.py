@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from ...ir.graph import Graph, Value
-from ...passes.loop_phases import loop_of
+from ...passes.loop_phases import loop_of, without_epilogue
 from ...sharding.cluster import Cluster
 from ...sharding.constraints import ConstraintError
 from ...sharding.sharding import Sharding
@@ -22,20 +22,12 @@ from ..memory.fitted_plan import DoesNotFit, FittedPlan
 from ..search.presets import StrategyError
 from .estimates import Estimates, FitStage, Rates
 from .plan import Plan
-from .schedule_choice import NOTHING_PINNED, PipelineRequest, memory_order, schedules
+from .schedule_choice import NOTHING_PINNED, PipelineRequest, ScheduleChoice, schedules
+from .simulate import StageTimes
 from .split import Split, Splitter
 from .stage_assignment import Dataflow, StageError, staged
 from .stage_cuts import StageCuts
-from .timing import stage_times, step_seconds
-
-_MOST_SCHEDULES = 3
-"""How many are planned for one stage count."""
-
-_WORTH_TRYING = 0.99
-"""The share of the best time so far that another schedule's estimate must promise."""
-
-_HANDICAP = 1.005
-"""The factor on an estimate for each way in which a schedule takes more memory or messages than 1F1B."""
+from .timing import stage_times, step_seconds, times_of
 
 
 class StageDoesNotFit(DoesNotFit):
@@ -56,7 +48,7 @@ class StageDoesNotFit(DoesNotFit):
 class _TooSlow(Exception):
     """One stage alone takes longer than the plan to beat."""
 
-    def __init__(self, stage: FittedPlan, seconds: float) -> None:
+    def __init__(self, stage: StageTimes, seconds: float) -> None:
         super().__init__()
         self.stage, self.seconds = stage, seconds
 
@@ -160,13 +152,12 @@ class StageSearch:
         for count in counts:
             self._rates[count] = self._estimates.rates(self.devices // count, sketch if counts[1:] else None)
             try:
-                found[count] = min(self._schedules(count).values())
+                found[count] = min(self._choice(count).expected.values())
             except StageError:
                 found[count] = math.inf
         return found
 
-    def _schedules(self, count: int, preferred_stages: Sequence[int] | None = None) -> dict[Schedule, float]:
-        """The schedules of `count` stages, each with its estimate."""
+    def _choice(self, count: int, preferred_stages: Sequence[int] | None = None) -> ScheduleChoice:
         cuts, hosts, ranks, request = self.stage_cuts, self.hosts(count), self.devices // count, self._request
         if preferred_stages is not None:
             request = request.in_chunks(max(preferred_stages, default=0) // count + 1)
@@ -177,54 +168,36 @@ class StageSearch:
                 return cuts.balanced(hosts, chunks)
             return np.searchsorted(sorted(preferred_stages), range(count * chunks + 1)).tolist()
 
-        trains = self.graph.has_backward_pass and self._micro_batches > 1
-        rates = self._rates.get(count) or self._estimates.rates(ranks)
-        return {
-            each: self._estimates.seconds(each, hosts, ranks, edges(each.chunks), rates)
-            * _HANDICAP ** (each.splits_backward + each.chunks - 1 + each.warmup_depth - 1)
-            for each in schedules(request, count, self._micro_batches if trains else 1, cuts.layers)
-        }
+        def estimate(schedule: Schedule, planned: Sequence[StageTimes]) -> float:
+            rates = self._estimates.rates_of(planned, count) if planned else self._rates.get(count)
+            return self._estimates.seconds(
+                schedule, hosts, ranks, edges(schedule.chunks), rates or Rates(1 / ranks)
+            )
+
+        micro_batches = self._micro_batches if self.graph.has_backward_pass else 1
+        return ScheduleChoice(
+            schedules(request, count, micro_batches, cuts.layers), count, micro_batches, estimate
+        )
 
     def _with_best_schedule(
         self, count: int, fit: FitStage, to_beat: float, preferred_stages: Sequence[int] | None = None
     ) -> Plan | None:
-        """The fastest plan of `count` stages, or None if it can't beat `to_beat`. Raises StageDoesNotFit.
-
-        Schedules are planned best first, and what each plan takes corrects the estimates of the others.
-        """
-        estimates = self._schedules(count, preferred_stages)
-        weight = functools.partial(memory_order, stages=count, micro_batches=self._micro_batches)
-        lightest, best = min(estimates, key=weight), None
-        expected, schedule = dict(estimates), min(estimates, key=estimates.__getitem__)
-        for _ in range(_MOST_SCHEDULES):
-            del expected[schedule]
+        """The fastest plan of `count` stages, or None if it can't beat `to_beat`. Raises StageDoesNotFit."""
+        choice, best = self._choice(count, preferred_stages), None
+        while schedule := choice.next(to_beat):
+            is_last_resort = schedule == choice.lightest and not best
             try:
-                found = self._with_best_cuts(
-                    count, schedule, fit, to_beat, preferred_stages, schedule == lightest
-                )
-                seconds, stages = step_seconds(found), list(found.found.values())
+                found = self._with_best_cuts(count, schedule, fit, to_beat, preferred_stages, is_last_resort)
+            except _TooSlow as slow:
+                choice.note(schedule, [slow.stage], slow.seconds)
+            except (StageDoesNotFit, StageError):
+                if is_last_resort:
+                    raise
+                choice.note_failure(schedule)
+            else:
+                choice.note(schedule, times_of(found), seconds := step_seconds(found))
                 if seconds < to_beat:
                     best, to_beat = found, seconds
-            except _TooSlow as slow:
-                seconds, stages = max(slow.seconds, estimates[schedule]), [slow.stage]
-            except (StageDoesNotFit, StageError):
-                if schedule == lightest and not best:
-                    raise
-                expected = {each: own for each, own in expected.items() if weight(each) < weight(schedule)}
-                if lightest not in expected and not best:
-                    return None
-                if not expected:
-                    break
-                schedule = min(expected, key=expected.__getitem__) if best else lightest
-                continue
-            # A schedule that holds less may need no recomputation.
-            kept = 1 - max(stage_times(stage).recomputed_share for stage in stages)
-            for each in expected:
-                factor = seconds / estimates[schedule] * (kept if weight(each) < weight(schedule) else 1)
-                expected[each] = estimates[each] * factor
-            if not expected or min(expected.values()) >= _WORTH_TRYING * to_beat:
-                break
-            schedule = min(expected, key=expected.__getitem__)
         return best
 
     def _with_best_cuts(
@@ -270,7 +243,7 @@ class StageSearch:
                 found[representative], fits = error.least, False
             times = stage_times(found[representative])
             if (seconds := self._micro_batches * times.each_micro_batch + times.once) >= to_beat:
-                raise _TooSlow(found[representative], seconds)
+                raise _TooSlow(times, seconds)
         bound = self._micro_batches * self.stage_cuts.seconds() / self.devices
         pipeline = Plan(split, preferred_stages, representatives, found, time.perf_counter() - start, bound)
         if not fits:
@@ -299,6 +272,7 @@ class StageSearch:
     @functools.cached_property
     def _batch(self) -> dict[Value, tuple[int, ...]]:
         axes: dict[Value, tuple[int, ...]] = defaultdict(tuple)
-        for value, axis in StrategySpaces(self.graph, self.devices, {}).tied_to(batch_dimensions(self.graph)):
+        graph = without_epilogue(self.graph)
+        for value, axis in StrategySpaces(graph, self.devices, {}).tied_to(batch_dimensions(graph)):
             axes[value] = tuple(sorted((*axes[value], axis)))
         return axes

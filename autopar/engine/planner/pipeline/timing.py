@@ -38,8 +38,12 @@ def stage_times(plan: FittedPlan) -> StageTimes:
     return _times[plan]
 
 
+def times_of(plan: Plan) -> list[StageTimes]:
+    return [stage_times(plan.found[representative]) for representative in plan.representatives]
+
+
 def timeline(plan: Plan) -> list[list[Span]]:
-    return simulate([stage_times(plan.found[each]) for each in plan.representatives], plan.actions)
+    return simulate(times_of(plan), plan.actions)
 
 
 def step_seconds(plan: Plan) -> float:

@@ -22,6 +22,9 @@ from .statements import Operation, PrimitiveCall
 from .translation import Tensor, Translation, Translator
 from .views import Buffer, View
 
+_LONGEST_PERIOD = 3
+"""The most copies of a part, over the most micro-batches in flight. More would save little memory."""
+
 
 @dataclass(frozen=True)
 class PartBoundary(Primitive):
@@ -107,16 +110,24 @@ def lay_out_parts(
 
 
 def _slot_counts(loop: Mapping[Part, Sequence[Call]], occupancy: Occupancy) -> dict[Buffer, int]:
-    """The slots of each buffer that several parts use. All counts divide the largest, which keeps the copies few."""
+    """The slots of each buffer that several parts use. All counts divide one period, which keeps the copies few."""
     spans: dict[Buffer, tuple[Part, Part]] = {}
     for part, calls in loop.items():
         spans.update({buffer: (spans.get(buffer, (part,))[0], part) for buffer in _in_arena(calls)})
-    needed = {span: int(occupancy.between(*span).max()) for span in set(spans.values()) if span[0] != span[1]}
+    spans = {buffer: (first, last) for buffer, (first, last) in spans.items() if first != last}
+    needed = {span: int(occupancy.between(*span).max()) for span in set(spans.values())}
+
+    def dividing(period: int) -> dict[Buffer, int]:
+        counts = {
+            least: next(n for n in range(least, period + 1) if period % n == 0) for least in needed.values()
+        }
+        return {buffer: counts[needed[span]] for buffer, span in spans.items()}
+
     most = max(needed.values(), default=1)
-    counts = {
-        span: next(n for n in range(least, most + 1) if most % n == 0) for span, least in needed.items()
-    }
-    return {buffer: counts[span] for buffer, span in spans.items() if span in counts}
+    options = map(dividing, range(most, _LONGEST_PERIOD * most + 1))
+    return min(
+        options, key=lambda counts: sum(count * buffer.type.nbytes for buffer, count in counts.items())
+    )
 
 
 def _in_arena(calls: Iterable[Call]) -> dict[Buffer, None]:

@@ -11,11 +11,12 @@ from ..engine.planner.memory.fitted_plan import DoesNotFit
 from ..engine.planner.search.presets import StrategyError
 from ..engine.util.toml import SettingsError
 from ..models.pretrained import PretrainedError
-from .commands import calibrate, export, generate, plan, run, train
+from .commands import calibrate, eval, export, generate, plan, run, train
 from .errors import CommandError
 
 _COMMANDS = {
     "train": train,
+    "eval": eval,
     "generate": generate,
     "export": export,
     "plan": plan,

@@ -9,12 +9,43 @@ from autopar.engine.util.toml import SettingsError
 V1 = Path(__file__).parent / "fixtures/job-v1.toml"
 
 
-def test_version_1_is_read_whole():
-    written, read = tomllib.loads(V1.read_text()), tomllib.loads(as_toml(load_job(V1)))
+@pytest.mark.parametrize("file", [V1, V1.with_name("job-v2.toml")])
+def test_each_version_is_read_whole(file):
+    written, read = tomllib.loads(file.read_text()), tomllib.loads(as_toml(load_job(file)))
     del written["version"]
     assert {
         section: {key: read[section][key] for key in keys} for section, keys in written.items()
     } == written
+
+
+@pytest.mark.parametrize("version", ["", "version = 1"])
+def test_version_1_keeps_its_defaults(tmp_path, version):
+    (tmp_path / "job.toml").write_text(f'{version}\nmodel.pretrained = "org/base"')
+    with pytest.warns(UserWarning, match="model.context is 64.*version = 2"):
+        job = load_job(tmp_path / "job.toml")
+    assert (job.model.context, job.train.clip_norm) == (64, 0)
+    (tmp_path / "job.toml").write_text(as_toml(job))
+    assert load_job(tmp_path / "job.toml") == job
+    (tmp_path / "job.toml").write_text('version = 2\nmodel.pretrained = "org/base"')
+    job = load_job(tmp_path / "job.toml")
+    assert (job.model.context, job.train.clip_norm) == (0, 1)
+
+
+@pytest.mark.parametrize(
+    ("lines", "changes", "expected"),
+    [
+        ("epochs = 2", [], (0, 2, 0.1, 0)),
+        ("epochs = 2", ["train.steps=5"], (5, 0, 0.1, 0)),
+        ("epochs = 0", [], (800, 0, 0.1, 0)),
+        ("steps = 5\nwarmup = 0.5", ["train.epochs=2", "train.warmup_steps=3"], (0, 2, 0, 3)),
+        ("steps = 5", ["train.epochs=0"], (5, 0, 0.1, 0)),
+        ("warmup_steps = 0", [], (800, 0, 0, 0)),
+    ],
+)
+def test_a_key_replaces_its_alternative(tmp_path, lines, changes, expected):
+    (tmp_path / "job.toml").write_text(f"[train]\n{lines}")
+    train = load_job(tmp_path / "job.toml", changes).train
+    assert (train.steps, train.epochs, train.warmup, train.warmup_steps) == expected
 
 
 def test_a_file_saved_on_windows_is_the_same_job(tmp_path):
@@ -75,6 +106,10 @@ def test_a_path_is_relative_to_where_it_was_written(tmp_path, monkeypatch):
         ("train.steps=0", "train.steps"),
         ("train.steps", "KEY=VALUE"),
         ("sample.prompt=caf\udce9", "sample.prompt.*UTF-8"),
+        ("train.beta2=1", "train.beta2"),
+        ("train.min_learning_rate=9", "at most train.learning_rate"),
+        ("train.objective=dpo", "for a pretrained model"),
+        ("lora.adapter=mine", "for a pretrained model"),
         ("train.seed=-1", "train.seed"),
         ("train.learning_rate=nan", "train.learning_rate"),
         ("train.learning_rate=inf", "train.learning_rate"),
@@ -94,6 +129,8 @@ def test_a_bad_change_is_refused_by_its_key(change, message):
     [
         (b"[train]\nstpes = 3", r"job.toml.*'train.stpes'.*'train.steps'"),
         (b'[train]\nsteps = "3"', r"job.toml.*train.steps"),
+        (b"[train]\nsteps = 3\nepochs = 1", "train.steps and train.epochs are alternatives"),
+        (b"[checkpoint]\nkeep_best = true\n[data]\nheld_out = 0", "needs a held-out loss"),
         (b"[train]\nsteps 3", r"job.toml.*line 2"),
         (b"version = 3\n[new]\nkey = 1", "version 3.*newer"),
         ("version = 1".encode("utf-16"), r"job.toml.*UTF-8"),

@@ -16,7 +16,7 @@ from ..data.tokenizer import Subwords, Tokenizer
 from ..devices import add_device_argument, use_device
 from ..errors import CommandError
 from ..training.build import language_model
-from ..training.load import trained_model
+from ..training.load import add_step_argument, trained_model
 from ..training.progress import encodable, printable
 from ..training.run_folder import RunFolder
 
@@ -36,6 +36,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--temperature", type=float, metavar="T", help="0 always takes the likeliest token")
     parser.add_argument("--top-k", type=int, metavar="K", help="draw among the K likeliest; 0 is among all")
     parser.add_argument("--seed", type=int, metavar="N", help="default: the run's train.seed, or 0")
+    add_step_argument(parser)
     add_device_argument(parser)
 
 
@@ -52,8 +53,10 @@ def execute(arguments: argparse.Namespace) -> int:
     device = use_device(arguments.device)
     tokenizer: Tokenizer
     if (folder := RunFolder(Path(arguments.model))).config.exists():
-        job, model, _ = trained_model(folder)
+        job, model, _ = trained_model(folder, choice=arguments.step)
         tokenizer, sample, seed = folder.tokenizer(job), job.sample, job.train.seed
+    elif arguments.step:
+        raise CommandError(f"--step: {arguments.model} is no folder of `autopar train`")
     else:
         source = locate(arguments.model)
         model = language_model(from_pretrained(source), arguments.model)

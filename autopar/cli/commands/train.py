@@ -21,7 +21,7 @@ from ..errors import CommandError
 from ..launch.hosts import Hosts, add_host_arguments, chosen_hosts
 from ..launch.launcher import EXIT_FATAL, Ranks, add_restart_argument, command_for, rank_count
 from ..training.build import build
-from ..training.checkpointer import newest
+from ..training.checkpointer import best, newest, saved_steps
 from ..training.inputs import require_same_data, require_same_weights
 from ..training.loss_curve import loss_curve
 from ..training.preparation import PreparedData, with_data_of, with_pinned_data
@@ -170,7 +170,7 @@ def _follow(
 
     if not ranks.stopped_by:
         sys.stderr.write(display.messages())
-    history, unit = folder.history(), data.tokenizer.unit
+    history, unit = folder.history(), "pair" if job.train.objective == "dpo" else data.tokenizer.unit
     if any(metrics.loss is not None for metrics in history):
         with contextlib.suppress(OSError) if status else contextlib.nullcontext():  # the failure matters more
             folder.write(folder.curve, loss_curve(history, unit))
@@ -190,6 +190,8 @@ def _follow(
     folder.tokens.unlink()
     if isinstance(history[-1].eval_loss, float):
         display.say(f"\nHeld-out loss: {history[-1].eval_loss:.3f} nats a {unit}")
+    if job.checkpoint.keep_best and (lowest := best(folder, saved_steps(folder.path))):
+        display.say(f"The best checkpoint is that of step {lowest}, which eval, generate and export take.")
     if sample:
         display.say(f"\nSample:\n{sample}")
     return 0

@@ -14,7 +14,8 @@ from .keys import (
     Train,
     batch_shape,
     best_dtype,
+    has_frozen_weights,
     paths_in,
     with_dtype,
 )
-from .loading import as_toml, load_job, load_without_devices
+from .loading import as_toml, default_job, load_job, load_without_devices, with_changes

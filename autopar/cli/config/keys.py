@@ -184,6 +184,11 @@ class JobConfig(msgspec.Struct, frozen=True):
     parallel: Parallel = Parallel()
 
 
+def has_frozen_weights(job: JobConfig) -> bool:
+    """Whether the job needs pretrained weights that no checkpoint holds: under LoRA, or as DPO's reference."""
+    return bool(job.lora.rank) or job.train.objective == "dpo"
+
+
 def batch_shape(job: JobConfig) -> tuple[int, ...]:
     """The shape of a step's token ids. A preference pair is two rows."""
     return job.train.batch, *[2] * (job.train.objective == "dpo"), job.model.context

@@ -24,7 +24,14 @@ _NEW_MODELS_CONTEXT = 64
 
 def load_job(path: Path, changes: Sequence[str] = ()) -> JobConfig:
     """The job in this file, with each KEY=VALUE of `changes` applied."""
-    job = _checked(_table_in(path), str(path), path.parent)
+    return with_changes(_checked(_table_in(path), str(path), path.parent), changes)
+
+
+def default_job(changes: Sequence[str]) -> JobConfig:
+    return with_changes(JobConfig(), changes)
+
+
+def with_changes(job: JobConfig, changes: Sequence[str]) -> JobConfig:
     for change in changes:
         job = _checked(_changed(job, change), f"--set {change}", Path())
     job = _with_defaults(job)
@@ -51,9 +58,14 @@ def _table_in(path: Path) -> dict[str, Any]:
         for first, second in ALTERNATIVES:
             if train.get(first) and train.get(second):
                 raise SettingsError(f"{path}: train.{first} and train.{second} are alternatives. Remove one.")
-            if first in train or second in train:
-                table["train"] = {first: 0, second: 0} | table["train"]
+        table["train"] = _replaced_by(train) | train
     return table
+
+
+def _replaced_by(given: dict[str, Any]) -> dict[str, int]:
+    """The alternatives to these keys of [train], as 0. No warm-up steps is no warm-up, but no epochs says nothing."""
+    stated = {key for key, setting in given.items() if setting or key != "epochs"}
+    return {key: 0 for pair in ALTERNATIVES if stated.intersection(pair) for key in pair}
 
 
 def _with_defaults(job: JobConfig) -> JobConfig:
@@ -129,10 +141,8 @@ def _changed(job: JobConfig, change: str) -> dict[str, Any]:
     table = msgspec.to_builtins(job)
     if dot and isinstance(table.get(section), dict):
         is_text = isinstance(table[section].get(name), str) and key.strip() not in NUMBER_OR_AUTO
-        for pair in ALTERNATIVES:
-            if section == "train" and name in pair:
-                table[section] |= dict.fromkeys(pair, 0)
-        table[section][name] = _value(text, is_text)
+        given = {name: _value(text, is_text)}
+        table[section] |= (_replaced_by(given) if section == "train" else {}) | given
     else:
         table[section] = {name: text} if dot else _value(text, is_text=False)
     return table

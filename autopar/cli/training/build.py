@@ -13,7 +13,7 @@ from ...models import GPT, Llama, add_lora, from_pretrained
 from ...models.adapters import Adapter, read_adapter
 from ...models.lora import adapter_parameters
 from ...models.pretrained import described_in, locate
-from ..config import JobConfig, Model, Parallel, batch_shape
+from ..config import JobConfig, Lora, Model, Parallel, batch_shape
 from ..data.corpus import has_segments
 from ..errors import CommandError
 from .objectives import BalancedLoss, NextTokenLoss, Objective, PreferenceLoss
@@ -57,9 +57,9 @@ def description_of(job: JobConfig) -> Path | None:
     return locate(chosen.pretrained, chosen.revision or None, weights=False) if chosen.pretrained else None
 
 
-def adapter_of(job: JobConfig) -> Adapter:
+def adapter_of(lora: Lora) -> Adapter:
     try:
-        return read_adapter(job.lora.adapter)
+        return read_adapter(lora.adapter)
     except ValueError as error:
         raise CommandError(f"lora.adapter: {error}") from None
 
@@ -85,7 +85,7 @@ def model_of(job: JobConfig, description: Path | None = None) -> GPT | Llama:
         try:
             add_lora(model, lora.rank, lora.alpha, lora.targets, lora.dropout)
             if lora.adapter:
-                adapter_of(job).fill(model)
+                adapter_of(lora).fill(model)
         except ValueError as error:
             raise CommandError(f"lora.{'adapter' if lora.adapter else 'targets'}: {error}") from None
     return model

@@ -10,7 +10,7 @@ import msgspec
 
 from ...engine.util.toml import read_toml
 from ...models.pretrained import locate, weight_files
-from ..config import JobConfig, paths_in
+from ..config import JobConfig, has_frozen_weights, paths_in
 from ..data.files import evaluation_files, training_files
 from ..data.token_file import VERSION as INDEX_VERSION
 from ..data.token_file import Index, Part
@@ -46,10 +46,9 @@ def _of_data(job: JobConfig) -> str:
 
 
 def _of_frozen_weights(job: JobConfig) -> str:
-    """With LoRA the checkpoints lack the pretrained weights."""
     model = job.model
     return _fingerprint(
-        weight_files(locate(model.pretrained, model.revision or None)) if job.lora.rank else []
+        weight_files(locate(model.pretrained, model.revision or None)) if has_frozen_weights(job) else []
     )
 
 

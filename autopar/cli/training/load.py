@@ -9,12 +9,14 @@ from msgspec.structs import replace
 from ...common.parameter import Parameter
 from ...common.stored import read_as
 from ...models import GPT, Llama
+from ...models.lora import adapter_parameters
 from ...train.serialization import load_checkpoint
-from ..config import JobConfig, load_without_devices
+from ..config import JobConfig, has_frozen_weights, load_without_devices
 from ..errors import CommandError
-from .build import model_of
+from .build import model_of, objective_of
 from .checkpointer import best, saved_steps
 from .inputs import require_same_weights
+from .objectives import Objective
 from .run_folder import RunFolder
 
 
@@ -34,7 +36,7 @@ def job_of(folder: RunFolder) -> JobConfig:
     return replace(job, lora=replace(job.lora, adapter=""))
 
 
-def chosen_checkpoint(folder: RunFolder, job: JobConfig, choice: str | None) -> tuple[int, Path]:
+def _chosen_checkpoint(folder: RunFolder, job: JobConfig, choice: str | None) -> tuple[int, Path]:
     """The step and the path of the checkpoint that `--step` names."""
     if not (saved := saved_steps(folder.path)):
         again = f"--resume {folder.path}" if folder.tokens.exists() else folder.config
@@ -48,7 +50,7 @@ def chosen_checkpoint(folder: RunFolder, job: JobConfig, choice: str | None) -> 
     return steps[choice], saved[steps[choice]]
 
 
-def restore(parameters: Iterable[Parameter], checkpoint: Path) -> None:
+def _restore(parameters: Iterable[Parameter], checkpoint: Path) -> None:
     try:
         weights = load_checkpoint(checkpoint)
     except ValueError as error:
@@ -61,6 +63,13 @@ def restore(parameters: Iterable[Parameter], checkpoint: Path) -> None:
         parameter.set_data(read_as(weights[parameter.name], parameter.dtype))
 
 
+def _starting_model(folder: RunFolder, job: JobConfig, needs_weights: bool) -> GPT | Llama:
+    """Where the checkpoint has all the weights that are needed, the pretrained ones needn't exist."""
+    if needs_weights:
+        require_same_weights(job, folder)
+    return model_of(job, None if needs_weights else folder.pretrained)
+
+
 def trained_model(
     folder: RunFolder, dtype: str | None = None, choice: str | None = None
 ) -> tuple[JobConfig, GPT | Llama, int]:
@@ -70,10 +79,15 @@ def trained_model(
     """
     job = job_of(folder)
     job = replace(job, model=replace(job.model, dtype=dtype or job.model.dtype))
-    step, checkpoint = chosen_checkpoint(folder, job, choice)
-    # Unless some weights were frozen, the checkpoint has them all, and the pretrained ones needn't exist.
-    if job.lora.rank:
-        require_same_weights(job, folder)
-    model = model_of(job, None if job.lora.rank else folder.pretrained)
-    restore(model.trainable_params(), checkpoint)
+    step, checkpoint = _chosen_checkpoint(folder, job, choice)
+    model = _starting_model(folder, job, bool(job.lora.rank))
+    _restore(model.trainable_params(), checkpoint)
     return job, model, step
+
+
+def trained_objective(folder: RunFolder, job: JobConfig, choice: str | None) -> tuple[Objective, int]:
+    """The job's objective as the checkpoint of `choice` has it, and that checkpoint's step."""
+    step, checkpoint = _chosen_checkpoint(folder, job, choice)
+    objective = objective_of(job, _starting_model(folder, job, has_frozen_weights(job)))
+    _restore({*objective.trainable_params(), *adapter_parameters(objective)}, checkpoint)
+    return objective, step

@@ -5,9 +5,10 @@ import os
 from msgspec.structs import replace
 
 from ...common.dtype import float32
-from ...models.adapters import ADAPTER_CONFIG, shortest_targets
+from ...models import GPT, Llama
+from ...models.adapters import ADAPTER_CONFIG, ADAPTER_WEIGHTS, shortest_targets
 from ...models.lora import adaptable
-from ...models.pretrained import described_in, locate
+from ...models.pretrained import described_in, download, locate
 from ..config import JobConfig, Lora
 from ..errors import CommandError
 from .build import adapter_of, description_of, language_model
@@ -26,6 +27,11 @@ def pinned(job: JobConfig) -> JobConfig:
     return replace(job, model=replace(job.model, revision=folder.name))
 
 
+def with_context(job: JobConfig, model: GPT | Llama) -> JobConfig:
+    context = job.model.context or min(model.context, _LONGEST_DEFAULT_CONTEXT)
+    return replace(job, model=replace(job.model, context=context))
+
+
 def completed(job: JobConfig) -> JobConfig:
     """The job with a context that suits its model, and with the rank, alpha and targets of `lora.adapter`."""
     if not (folder := description_of(job)):
@@ -37,7 +43,9 @@ def completed(job: JobConfig) -> JobConfig:
         )
     model, lora = language_model(described_in(folder, float32, 0.0), job.model.pretrained), job.lora
     if lora.adapter:
-        adapter = adapter_of(job)
+        if not os.path.exists(lora.adapter):
+            lora = replace(lora, adapter=str(download(lora.adapter, None, ADAPTER_CONFIG, ADAPTER_WEIGHTS)))
+        adapter = adapter_of(lora)
         targets = tuple(shortest_targets(adapter.targets, adaptable(model)))
         lora = replace(lora, rank=adapter.rank, alpha=adapter.alpha, targets=targets)
         for key in ("rank", "alpha", "targets"):
@@ -45,5 +53,4 @@ def completed(job: JobConfig) -> JobConfig:
                 raise CommandError(
                     f"lora.{key} is {given!r}, but lora.adapter has {getattr(lora, key)!r}. Leave the key out."
                 )
-    context = job.model.context or min(model.context, _LONGEST_DEFAULT_CONTEXT)
-    return replace(job, model=replace(job.model, context=context), lora=lora)
+    return with_context(replace(job, lora=lora), model)

@@ -51,7 +51,9 @@ def dpo_in_torch(policy, reference, ids, labels):
         wanted = torch.tensor(labels[:3, side]).long()
         return (logs.gather(-1, wanted.clamp(min=0)[..., None])[..., 0] * (wanted >= 0)).sum(-1)
 
-    chosen, rejected = (log_likelihoods(policy, side) - log_likelihoods(reference, side).detach() for side in (0, 1))
+    chosen, rejected = (
+        log_likelihoods(policy, side) - log_likelihoods(reference, side).detach() for side in (0, 1)
+    )
     margins = TRAIN.dpo_beta * (chosen - rejected)
     return -torch.nn.functional.logsigmoid(margins).mean(), margins.detach()
 
@@ -65,7 +67,9 @@ def test_dpo_takes_pytorchs_steps(tmp_path, kind):
         context.set_context(mode=context.PYNATIVE_MODE)
     else:
         torch.manual_seed(0)
-        policy = peft.get_peft_model(policy, peft.LoraConfig(r=2, target_modules=["v_proj"], init_lora_weights=False))
+        policy = peft.get_peft_model(
+            policy, peft.LoraConfig(r=2, target_modules=["v_proj"], init_lora_weights=False)
+        )
         policy.save_pretrained(tmp_path / "adapter")
         job = replace(job, lora=Lora(adapter=str(tmp_path / "adapter")))
         context.set_auto_parallel_context(grad_accumulation_step=2)

@@ -46,6 +46,8 @@ class NextTokenLoss(Objective):
 class BalancedLoss(NextTokenLoss):
     """Cross-entropy and, in training, `weight` times the experts' balancing loss over `groups` parts of the batch."""
 
+    model: Llama
+
     def __init__(self, model: Llama, weight: float, groups: int) -> None:
         super().__init__(model)
         self.weight, self.groups = weight, groups

@@ -1,5 +1,6 @@
 """The expert primitives as calls on the host, which reads the routing to learn the shapes of their matmuls."""
 
+import functools
 from collections.abc import Callable, Sequence
 
 import numpy as np
@@ -85,7 +86,9 @@ def exchange_call(node: Node, device: TorchDevice) -> Callable[..., Sequence[tor
 
     def call(x: torch.Tensor, choices: torch.Tensor) -> Sequence[torch.Tensor]:
         result = device.empty(node.outputs[0].type)
-        primitive.fill(library, join().watched(primitive.group, all_to_all), x, choices, result)
+        primitive.fill(
+            library, functools.partial(join().wait, primitive.group, all_to_all), x, choices, result
+        )
         return [result]
 
     return communicating(node, call)

@@ -101,7 +101,7 @@ class ExpertsBase(Primitive):
             others[0] = reshape(ReduceScatter(*ranks)(others[0]), shares.shape)
         return [reshape(CombineTokens(*ranks, experts)(terms, all_choices), x.shape), *others]
 
-    def exchange(self, ranks: int, *shards: TensorType) -> Exchange:  # type: ignore[override]
+    def exchange(self, ranks: int, *shards: TensorType) -> Exchange:
         """The messages are those of nearly even routing, and the memory that of any."""
         x, _, shares, gate, _, _, *cotangents = shards
         top_k, own = shares.shape[-1], gate.shape[0]
@@ -159,7 +159,8 @@ class Experts(ExpertsBase):
         d_x, d_shares, *d_weights = bind(ExpertsGrad(self.activation, dtype), operands)
         for at, d_weight in enumerate(d_weights):
             d_weights[at] = cast(d_weight, backward.cotangent_dtype(operands[WEIGHTS[at]]))
-        return [d_x, None, d_shares, *(d_weights or [None] * len(WEIGHTS))]
+        found = [d_x, None, d_shares, *d_weights]
+        return found + [None] * (len(backward.inputs) - len(found))
 
     def densely(self, x: Value, choices: Value, shares: Value, *weights: Value) -> list[Value]:
         """The same result from every expert on every token, in primitives that have gradients of any order."""

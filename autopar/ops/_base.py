@@ -34,6 +34,7 @@ _SYNONYMS = (
     ("shape", "size", "input_shape"),
     ("split_size_or_sections", "split_size"),
     ("num_samples", "num_sample"),
+    ("padding", "paddings"),
 )
 
 

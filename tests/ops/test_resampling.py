@@ -42,3 +42,8 @@ def test_the_gradient_of_adaptive_max_pooling_goes_to_the_first_greatest_of_each
         expected[box][np.unravel_index(x[box].argmax(), x[box].shape)] += weights[(n, c, *place)]
     gradient = autopar.grad(lambda x: (ops.adaptive_max_pool2d(x, bins) * Tensor(weights)).sum())
     np.testing.assert_array_equal(autopar.jit(gradient)(Tensor(x)).asnumpy(), expected)
+
+
+def test_pad_takes_a_pair_for_each_axis():
+    x, pairs = np.arange(6.0).reshape(2, 3), ((1, 0), (2, 3))
+    np.testing.assert_array_equal(ops.pad(Tensor(x), paddings=pairs), np.pad(x, pairs))

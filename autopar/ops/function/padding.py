@@ -60,8 +60,13 @@ def pad_each_axis(x: Tensor, paddings: Any, mode: str) -> Tensor:
 @op
 def pad(input_x: Tensor, padding: Sequence[int], mode: str = "constant", value: Any = None) -> Tensor:
     """`padding` is `(before, after)` for the last axis, then for the one before it, and so on. A negative
-    amount crops. `mode` is "constant", "reflect", "symmetric", "replicate" or "circular"."""
+    amount crops. `mode` is "constant", "reflect", "symmetric", "replicate" or "circular".
+
+    As `Pad` does, it also takes a tuple of pairs, one for each axis from the first.
+    """
     x, mode = input_x, choice("mode", mode, ["constant", *_NUMPY_MODES])
+    if np.shape(padding) == (x.ndim, 2):
+        padding = np.asarray(padding)[::-1].ravel().tolist()
     sides = [typed("padding", side, int) for side in np.asarray(padding).tolist()]
     if len(sides) % 2 or len(sides) > 2 * x.ndim:
         raise ShapeError(

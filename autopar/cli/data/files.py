@@ -1,9 +1,10 @@
 """Finding the files that `data.path` names: a file, a folder, a glob, a dataset on the hub, or a list of these."""
 
 import fnmatch
+import functools
 import glob
 import re
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -81,17 +82,31 @@ def _files(key: str, given: str | tuple[str, ...], splits: list[str], data: Data
         if HUB_DATASET.fullmatch(name):
             files += _on_hub(key, name, splits, data)
         elif (path := Path(name)).is_dir():
-            names = [str(file.relative_to(path)) for file in path.rglob("*") if file.is_file()]
+            names = [str(file.relative_to(path)) for file in _outside_runs(path.rglob("*"))]
             files += [path / each for each in _of_split(f"{key}: {name}", path, names, splits, data)]
-        elif found := sorted(filter(Path.is_file, map(Path, _matches(name)))):
+        elif found := _matches(name):
             files += found
         else:
             raise CommandError(f"{key}: there is no file {name}")
     return files
 
 
-def _matches(pattern: str) -> list[str]:
-    return [pattern] if Path(pattern).exists() else glob.glob(pattern, recursive=True)
+def _matches(pattern: str) -> list[Path]:
+    if Path(pattern).is_file():
+        return [Path(pattern)]
+    return _outside_runs(map(Path, glob.glob(pattern, recursive=True)))
+
+
+def _outside_runs(paths: Iterable[Path]) -> list[Path]:
+    """The files, but for a run's own, which may lie among the data."""
+    is_run = functools.cache(lambda folder: (folder / "ranks.log").exists())
+    return sorted(path for path in paths if path.is_file() and not any(map(is_run, path.parents)))
+
+
+def unread_files(data: Data, read: Sequence[Path]) -> list[Path]:
+    """The files in the folders of `data.path` that aren't among those that are read."""
+    folders = filter(Path.is_dir, map(Path, paths_in(data.path)))
+    return sorted({file for folder in folders for file in _outside_runs(folder.rglob("[!.]*"))} - {*read})
 
 
 def _download(key: str, name: str, patterns: list[str]) -> Path:

@@ -74,6 +74,12 @@ Shard = Callable[[], Iterator[Record]]
 
 def shards(path: Path, form: str, size: int) -> list[Shard]:
     """The file's shards. `form` is a format, or "lines" for a text whose lines are its examples."""
+    if path.stat().st_size <= size:  # Of a million small files, none is opened before its turn.
+        return [lambda: interleaved(_divided(path, form, size), 1)]
+    return _divided(path, form, size)
+
+
+def _divided(path: Path, form: str, size: int) -> list[Shard]:
     with _blamed_on(path):
         if form == "parquet":
             with _parquet(path) as file:
@@ -84,7 +90,7 @@ def shards(path: Path, form: str, size: int) -> list[Shard]:
             head = file.read(_PIECE)
             is_compressed = head != raw.read(_PIECE)
     if form in ("csv", "tsv"):
-        return [functools.partial(_table, path, "\t," if form == "tsv" else ",;\t|")]
+        return [functools.partial(_table, path, "\t,;|" if form == "tsv" else ",;\t|")]
     if form == "jsonl" and re.match(rb"(\xef\xbb\xbf)?\s*\[", head):
         return [functools.partial(_array, path)]
     read, end = _pieces if form == "text" else _lines, path.stat().st_size
@@ -207,11 +213,12 @@ def _table(path: Path, delimiters: str) -> Iterator[Record]:
                 break
             top[-1] = "\n"
         delimiter = max(delimiters, key="".join(top).count)
-        reader, header, number = (
-            csv.reader(itertools.chain(top, lines), delimiter=delimiter, strict=True),
-            [],
-            1,
+        is_spaced = f"{delimiter} " in "".join(top)  # otherwise a cell's first space is part of its text
+        reader = csv.reader(
+            itertools.chain(top, lines), delimiter=delimiter, skipinitialspace=is_spaced, strict=True
         )
+        header: list[str] = []
+        number = 1
         try:
             for row in reader:
                 text, names = "".join(row), [cell.strip("\ufeff \xa0") for cell in row]
@@ -232,10 +239,12 @@ def _table(path: Path, delimiters: str) -> Iterator[Record]:
 
 
 def _by_name(row: list[str], header: list[str], delimiter: str) -> dict[str, str] | BadExample:
-    if any(header[len(row) :]) or any(row[len(header) :]):
+    # A first column without a name is an index, as pandas writes it.
+    pairs = list(itertools.zip_longest(header, row))[not header[0] :]
+    if any(cell is None if name else cell for name, cell in pairs):
         return BadExample(
-            f"has {len(row)} cells, but the header has {len(header)}: {', '.join(header)[:80]}. The first row "
-            f"should name the columns, and a cell with {delimiter!r} in it should be in quotes."
+            f"has {len(row)} cells, but the header has {sum(map(bool, header))}: {', '.join(filter(None, header))[:80]}. "
+            f"The first row should name the columns, and a cell with {delimiter!r} in it should be in quotes."
         )
     return {name: cell for name, cell in zip(header, row, strict=False) if name}
 

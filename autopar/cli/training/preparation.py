@@ -14,7 +14,7 @@ from ...models.pretrained import COMPANIONS, locate
 from ..config import Data, JobConfig, paths_in
 from ..data.batches import TextData
 from ..data.corpus import has_records
-from ..data.files import are_records, format_of, pinned, size_of, training_files
+from ..data.files import are_records, format_of, pinned, size_of, training_files, unread_files
 from ..data.sampling import Draw
 from ..data.token_file import TokenWriter, new_index, read_index, write_index
 from ..errors import CommandError
@@ -33,6 +33,10 @@ def with_pinned_data(job: JobConfig) -> JobConfig:
         data, path=pinned(data.path, "data.path"), eval_path=pinned(data.eval_path, "data.eval_path")
     )
     job, files = replace(job, data=data), training_files(data)
+    if unread := unread_files(data, files):
+        _say(
+            f"data.path: files that are read: {len(files):,}. Of another split or kind: {len(unread):,}, as {unread[0]}"
+        )
     if files and (found := are_records(files, data)) != has_records(job):
         job = replace(job, data=replace(data, format="records" if found else "text"))
     return job

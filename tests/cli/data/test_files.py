@@ -68,6 +68,14 @@ def test_a_table_as_a_spreadsheet_saves_it(job_of):
     assert records_of(job_of("path=A.CSV")) == RECORDS * 2
 
 
+@pytest.mark.parametrize(
+    ("content", "answer"), [('prompt, answer\na, "b, c"', "b, c"), (",prompt,answer\n0,a, b", " b")]
+)
+def test_the_header_says_whether_a_space_belongs_to_the_separator(job_of, content, answer):
+    Path("a.csv").write_text(content)
+    assert records_of(job_of("path=a.csv")) == [{"prompt": "a", "answer": answer}]
+
+
 def test_parquet_adds_no_keys_to_what_was_written(job_of):
     records = [{"messages": [{"role": "user", "arguments": {"a": 1}}, {"arguments": {"b": "c"}}]}]
     write(Path("a.parquet"), records)
@@ -79,6 +87,7 @@ def test_parquet_adds_no_keys_to_what_was_written(job_of):
     [
         ("a.csv", b'prompt,answer\n"a\nb",c\nd,e,f', "a.csv, line 4, has 3 cells, but the header has 2"),
         ("a.csv", b'prompt,answer\na,b\n"c,d\ne,f', "a.csv, line 3, can't be read"),
+        ("a.csv", b"Title,\nprompt,answer\na,b", "line 2, has 2 cells, but the header has 1: Title"),
         ("a.csv", b"text,text\na,b", "two columns named 'text'"),
         ("a.tsv", "text\ncafé".encode("utf-16"), "line 1, is not UTF-8"),
         ("a.json", b'[{"text": "a"}, {"body": "a"}]', "a.json, record 2, has no text"),
@@ -105,7 +114,14 @@ def test_shards_of_any_size_have_each_line_once_and_know_its_number(tmp_path, si
 def test_a_folder_a_glob_and_a_list(job_of, path):
     write(Path("set/a/train-0.csv"), RECORDS[:2])
     write(Path("set/b/train-1.parquet"), RECORDS[2:])
-    for other in ("test.jsonl", ".ipynb_checkpoints/a.json", "dataset_info.json", "README.md"):
+    for other in (
+        "test.jsonl",
+        ".ipynb_checkpoints/a.json",
+        "dataset_info.json",
+        "README.md",
+        "run/train.csv",
+        "run/ranks.log",
+    ):
         write(Path("set", other))
     job = job_of(f"path={path}", "eval_path=set")
     assert records_of(job) == RECORDS

@@ -143,7 +143,7 @@ class Llama(Renamable):
             return SparseBlock(config, attention, mixture)
 
         windows, counts = _per_layer("window", window, layers), _per_layer("experts", experts, layers)
-        rotaries = _per_layer("rotary", rotary, layers)
+        rotaries: Sequence[Rotary | None] = _per_layer("rotary", rotary, layers)
         if any(size is not None and size < 1 for size in windows):
             raise ValueError(f"'window' should be at least 1 or None, but got {window}")
         if len(set(counts) - {0}) > 1:
@@ -179,7 +179,7 @@ class Llama(Renamable):
             x = x * self.embedding_scale
         rotations = {rotary: rotary.at(positions, x.dtype) for rotary in self.rotaries}
         for block in self.blocks:
-            rotation = rotations.get(block.attention.rotary)
+            rotation = rotations.get(block.attention.rotary)  # type: ignore[attr-defined]
             if isinstance(block, SparseBlock):
                 x, load = block(x, positions, rotation, mask)
                 total = load if total is None else total + load

@@ -57,10 +57,10 @@ class Positions:
         """Causal attention for this layer."""
         attention = functools.partial(ops.scaled_dot_product_attention, query, scale=scale, softcap=softcap)
         if self.cache is not None:
-            return attention(*self.cache.extended(layer, key, value), self.cache.visible(window))
-        if (
-            window is not None and window >= self.length
-        ):  # it hides nothing, and equal layers are planned once
+            key, value = self.cache.extended(layer, key, value)
+            return attention(key, value, self.cache.visible(window))
+        # A window that hides nothing would only make equal layers differ.
+        if window is not None and window >= self.length:
             window = None
         dropout = dropout if layer.training else 0.0
         return attention(

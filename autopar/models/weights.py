@@ -53,9 +53,8 @@ def _are_equal(first: np.ndarray, second: np.ndarray) -> bool:
     if first.shape != second.shape or first.ndim != 2:
         return False
     for start in range(0, len(first), _COMPARED_ROWS):
-        if not np.array_equal(
-            *(x[start : start + _COMPARED_ROWS].astype(np.float64) for x in (first, second))
-        ):
+        rows = slice(start, start + _COMPARED_ROWS)
+        if not np.array_equal(first[rows].astype(np.float64), second[rows].astype(np.float64)):
             return False
         release_pages(first)
         release_pages(second)

@@ -1,7 +1,7 @@
 """The keys that the configs of all Llama-like families have, and the `Llama` that they describe."""
 
 from collections.abc import Sequence
-from typing import Any, ClassVar, Literal
+from typing import Any, ClassVar, Literal, Self
 
 from ... import nn
 from ...common.dtype import Type
@@ -51,6 +51,12 @@ class DecoderFamily(Family, kw_only=True):
     reads_layer_types: ClassVar[bool] = True
     rotates_partly: ClassVar[bool] = False
 
+    @classmethod
+    def of(cls, config: dict[str, Any]) -> Self:
+        family = super().of(config)
+        family.ropes()  # so that a fault is found before the weights are downloaded
+        return family
+
     def options(self) -> dict[str, Any]:
         """The arguments of `Llama` that are particular to the family."""
         return {}
@@ -89,12 +95,14 @@ class DecoderFamily(Family, kw_only=True):
             raise ValueError("layer_types has sliding layers, but sliding_window is null or not in use")
         return [self.window() if slides else None for slides in given]
 
+    def ropes(self) -> list[RopeConfig | None]:
+        return [self.rope(layer, window is not None) for layer, window in enumerate(self.windows())]
+
     def build(self, dtype: Type, dropout: float | None) -> nn.Cell:
         head_width = self.head_dim or self.hidden_size // self.num_attention_heads
-        declared, windows, padding = self.max_position_embeddings, self.windows(), self.pad_token_id
-        ropes = [self.rope(layer, window is not None) for layer, window in enumerate(windows)]
+        declared, ropes, padding = self.max_position_embeddings, self.ropes(), self.pad_token_id
         is_token = padding is not None and -self.vocab_size <= padding < self.vocab_size
-        options = {
+        options: dict[str, Any] = {
             "context": max((rope.context(declared) for rope in ropes if rope), default=declared),
             "activation": our_activation(self.hidden_act),
             "attention_dropout": self.attention_dropout or 0.0,
@@ -109,8 +117,8 @@ class DecoderFamily(Family, kw_only=True):
             kv_heads=self.num_key_value_heads,
             head_width=head_width,
             mlp_width=self.intermediate_size,
-            window=windows,
-            rotary=[rope and rope.rotary(head_width, declared) for rope in ropes],
+            window=self.windows(),
+            rotary=[rope.rotary(head_width, declared) if rope else None for rope in ropes],
             epsilon=self.rms_norm_eps,
             tie_embeddings=self.tie_word_embeddings,
             padding_token=(padding or 0) % self.vocab_size if is_token else None,

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Collection, Sequence
-from typing import TypeVar
+from typing import Any
 
 from .. import nn, ops
 from ..common.dtype import Type, float32
@@ -17,7 +17,6 @@ from .rotary import Rotary, rope_frequencies
 
 __all__ = ["Llama"]
 
-T = TypeVar("T")
 _MATRICES = ("query", "key", "value", "output", "gate", "up", "down")
 
 
@@ -143,7 +142,7 @@ class Llama(Renamable):
             return SparseBlock(config, attention, mixture)
 
         windows, counts = _per_layer("window", window, layers), _per_layer("experts", experts, layers)
-        rotaries: Sequence[Rotary | None] = _per_layer("rotary", rotary, layers)
+        rotaries = _per_layer("rotary", rotary, layers)
         if any(size is not None and size < 1 for size in windows):
             raise ValueError(f"'window' should be at least 1 or None, but got {window}")
         if len(set(counts) - {0}) > 1:
@@ -192,7 +191,7 @@ class Llama(Renamable):
         return self.logits_and_load(ids, cache, segments)[0]
 
 
-def _per_layer(name: str, value: T | Sequence[T], layers: int) -> Sequence[T]:
+def _per_layer(name: str, value: Any, layers: int) -> Sequence[Any]:
     if not isinstance(value, Sequence):
         return [value] * layers
     if len(value) != layers:

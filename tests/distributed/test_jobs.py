@@ -33,6 +33,7 @@ RANK_COUNTS = {
 
 
 SLOW_IN_PYTORCH = {
+    "schedules",
     "parameters",
     "own_rows",
     "pipeline_uses",

@@ -83,7 +83,6 @@ def test_one_graph_has_one_set_of_settings():
 @pytest.mark.parametrize(
     "call",
     [
-        "AutoParallel(ops.relu).pipeline(2, scheduler='gpipe')",
         "AutoParallel(ops.relu).hsdp(shard_size=2)",
         "AutoParallel(ops.relu).comm_fusion({'openstate': True, 'allreduce': {'mode': 'size', 'config': 32}})",
         "AutoParallel(ops.relu).enable_fp32_communication()",

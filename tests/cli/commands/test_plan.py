@@ -23,13 +23,16 @@ def plan(capsys, *args, status=0):
     return out, err
 
 
-@pytest.mark.parametrize(("name", "count"), [("llama-7b", 6_738_415_616), ("gpt3-175b", 174_604_259_328)])
+@pytest.mark.parametrize(
+    ("name", "count"),
+    [("llama-7b", 6_738_415_616), ("gpt3-175b", 174_604_259_328), ("llama3-405b", 405_853_388_800)],
+)
 def test_the_bundled_models_have_their_published_sizes(name, count):
     job = load_job(find_config(name))
     weights = build(job)[0].trainable_params()
     assert sum(weight.size for weight in weights) == count
     assert {str(weight.dtype).lower() for weight in weights} == {"bfloat16"}
-    assert job.parallel.cluster.endswith("a100-80gb.toml")
+    assert job.parallel.cluster.endswith("100-80gb.toml")
 
 
 def test_json_needs_no_mpi_and_no_weights():

@@ -98,7 +98,7 @@ def check_accumulation_is_the_whole_batch_with_tied_weights_a_mask_and_clipping(
             assert stages_of(net.tokens.embedding_table) == stage_count()
         return (*losses, net.set_train(False)(ids[:1]), net.tokens.embedding_table.asnumpy())
 
-    compare(run, grad_accumulation_step=4)
+    compare(run, grad_accumulation_step=4, pipeline_scheduler="zero_bubble", pipeline_chunks=2)
 
 
 class Pinned(nn.Cell):
@@ -125,7 +125,7 @@ def check_large_messages_between_unlike_layouts_and_rows_of_each_rank():
         own = [np.array_split(each, RANKS)[RANK] if stage_count() > 1 else each for each in (x, y)]
         return (step(*own), step(*own), net[0].weight.asnumpy())
 
-    compare(run, full_batch=False)
+    compare(run, full_batch=False, pipeline_scheduler="1f1b")
 
 
 if __name__ == "__main__":

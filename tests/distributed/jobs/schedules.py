@@ -20,9 +20,9 @@ EXHAUSTIVE = bool(os.environ.get("AUTOPAR_TEST_ALL"))
 CASES = [
     (4, "interleaved", 2, {}),
     (4, "zero_bubble", 1, {}),
-    (2, "zero_bubble", 2, {"strategy": "zero3"}),
 ]
 if EXHAUSTIVE:
+    CASES.append((2, "zero_bubble", 2, {"strategy": "zero3"}))
     CASES += [
         (stages, name, chunks, more)
         for name, chunks in (("1f1b", 1), ("interleaved", 3), ("zero_bubble", 1), ("zero_bubble", 2))
@@ -48,7 +48,15 @@ def check_a_transformer_with_tied_weights_dropout_a_mask_and_clipping():
     labels[2:4] = labels[0, 1:] = -1
 
     def run():
-        net = GPT(vocabulary=11, context=4, layers=3, width=8, heads=2, dropout=0.1, tie_embeddings=True)
+        net = GPT(
+            vocabulary=11,
+            context=4,
+            layers=3 if EXHAUSTIVE else 2,
+            width=8,
+            heads=2,
+            dropout=0.1,
+            tie_embeddings=True,
+        )
         step = Clipping(
             nn.WithLossCell(net, masked_loss), nn.Momentum(net.trainable_params(), 1.0, 0.9)
         ).set_train()

@@ -258,8 +258,10 @@ class StageCuts:
 
     @functools.cached_property
     def _between_layers(self) -> list[int]:
-        nodes = self._flow.forward_nodes
-        return [at for at in self._boundaries if layer_of(nodes[at - 1]) != layer_of(nodes[at])]
+        """The boundaries before each layer, and after the last. An op between two layers goes with the first."""
+        layers = list(map(layer_of, self._flow.forward_nodes))
+        changes = [at for at in self._boundaries if layers[at - 1] != layers[at]]
+        return [at for at in changes if layers[at] or at == changes[-1]]
 
     @functools.cached_property
     def _narrow(self) -> list[int]:

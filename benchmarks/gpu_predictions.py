@@ -4,13 +4,14 @@ python -m benchmarks.gpu_predictions              the published runs below, with
 python -m benchmarks.gpu_predictions RUNS.csv     runs of Hugging Face's Ultra-Scale Playbook, with h100-80gb-efa
 
 The CSV's columns are model, layers, width, heads, mlp_width, tied, gpus, data, tensor, zero, micro_batch, accumulate,
-step_seconds and memory_gb.
+step_seconds and memory_gb. Standard error gets each row with the predicted seconds and GiB.
 """
 
 import argparse
 import csv
 import itertools
 import statistics
+import sys
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -136,11 +137,10 @@ def settings_of(row: Mapping[str, str]) -> Settings:
 
 def outcome_of(row: Mapping[str, str]) -> Outcome:
     found = plan_of(settings_of(row)).to_dict(baselines=False)
-    return Outcome(
-        (row["model"], int(row["gpus"])),
-        (found["step_seconds"], float(row["step_seconds"])),
-        (found["peak_bytes"] / 2**30, float(row["memory_gb"])),
-    )
+    seconds, gib = found["step_seconds"], found["peak_bytes"] / 2**30
+    print(*row.values(), f"{seconds:.4f}", f"{gib:.1f}", sep=",", file=sys.stderr)
+    job = row["model"], int(row["gpus"])
+    return Outcome(job, (seconds, float(row["step_seconds"])), (gib, float(row["memory_gb"])))
 
 
 def summary(outcomes: Sequence[Outcome]) -> list[list[str]]:

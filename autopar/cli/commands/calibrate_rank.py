@@ -27,6 +27,9 @@ def main(seconds: float, draft: Path, flag: str) -> None:
         table["device"] = {
             key: item for key, item in table["device"].items() if MODEL_OF_KEY.get(key, kernels) == kernels
         }
+        for name in table.keys() & {"link", "network"}:
+            del table[name]["hop_microseconds"]  # The measured latency includes the hops.
+        del table["packs_shards"], table["device"]["activation_overhead"]
         if per_host == 1:
             del table["link"]
         if cluster.overlap == Overlap():

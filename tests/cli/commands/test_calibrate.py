@@ -23,11 +23,13 @@ def test_the_pytorch_back_end_is_measured_for_the_gpu_model(tmp_path):
     assert cluster.device.matmul_gflops.bfloat16 and cluster.device.dispatch_microseconds
     assert cluster.overlap.all_reduce == 0.5
 
-    measured = file.read_text()
+
+def test_a_file_of_gpus_is_not_given_a_cpus_rates(tmp_path):
+    (file := tmp_path / "c.toml").write_text(text := "version = 2\ndevice.kernels = 'gpu'")
     _, err = autopar(
         "calibrate", "-n", 1, "--out", file, "--seconds", 0, env={"AUTOPAR_BACKEND": "cpu"}, status=2
     )
-    assert "another kind of device" in err and file.read_text() == measured
+    assert "another kind of device" in err and file.read_text() == text
 
 
 def test_one_rank_keeps_what_it_does_not_measure(tmp_path):

@@ -39,6 +39,7 @@ def test_version_3_opens():
         4000,
     )
     assert found.overlap == Overlap(0.1, 0.2, 0.3, outside_loop=True)
+    assert (found.packs_shards, found.link.hop_microseconds, device.activation_overhead) == (False, 2, 0.25)
 
 
 def test_a_key_of_the_other_kernel_model_is_refused(tmp_path):

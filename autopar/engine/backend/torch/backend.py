@@ -28,7 +28,7 @@ from .program import TorchProgram, lower, with_inductor_kernels
 
 _BYTE = np.dtype(np.uint8)
 
-_CLUSTERS = {9: "h100-80gb", 8: "a100-80gb", 0: "v100-32gb"}
+_CLUSTERS = {10: "b200-180gb", 9: "h100-80gb", 8: "a100-80gb", 0: "v100-32gb"}
 """The bundled cluster for the GPUs of each compute capability and above."""
 
 

@@ -2,7 +2,7 @@
 
 A kernel takes its launch time, plus the longer of its arithmetic and its memory traffic. Pointwise nodes and
 reductions fuse, as under TorchInductor. A matmul is a library call without an epilogue, and attention is one
-fused kernel. Both read their operands in the dtype in which they are stored.
+flash kernel, which skips the masked keys. Both read their operands in the dtype in which they are stored.
 """
 
 import functools
@@ -15,9 +15,10 @@ import numpy as np
 
 from ...ir.graph import Graph, Node, Value
 from ...ir.primitive import Primitive
+from ...ir.primitives.attention import Attention, AttentionGrad
 from ...ir.primitives.composite import Composite, body_graph
 from ...ir.primitives.experts import ExpertsBase
-from ...ir.primitives.fused_scores import FusedAttention
+from ...ir.primitives.fused_scores import FusedAttention, FusedScores
 from ...ir.types import FLOAT64, TensorType, is_float
 from ...ir.uses import cached_per_graph
 from ...sharding.cluster import Device
@@ -53,10 +54,12 @@ class GpuKernelModel:
             return work.kernels * self._launch + matmuls + work.other_bytes * self._byte
         cost, kernel_nodes = self._costs[node]
         shares, work_share = cost.local_shares(strategy)
-        if isinstance(cost.primitive, FusedAttention):
+        memory = self._byte * sum(map(operator.mul, cost.traffic, shares))
+        if _stores_scores(cost.primitive):
+            memory += self._byte * _scores_traffic(cost.primitive, node.input_types) * work_share
+        elif isinstance(cost.primitive, FusedAttention):
             work_share *= cost.primitive.visible_share(cost.types, [each.slices for each in strategy.inputs])
         arithmetic = cost.arithmetic.vector_flops * self._vector_flop * work_share
-        memory = self._byte * sum(map(operator.mul, cost.traffic, shares))
         if cost.is_matmul:
             dtype = next((each.dtype for each in cost.types if is_float(each.dtype)), cost.types[0].dtype)
             arithmetic += cost.arithmetic.matmul_flops * work_share * 1e-9 / self._matmul_gflops(dtype)
@@ -111,6 +114,30 @@ def _costs(graph: Graph) -> dict[Node, tuple[OpCost, int]]:
     fusion = _fusion(graph)
     sizes, costs = Counter(fusion.kernels.values()), op_costs(graph, fusion, count_arithmetic)
     return {node: (costs[node], sizes[kernel]) for node, kernel in fusion.kernels.items()}
+
+
+def _stores_scores(primitive: Primitive) -> bool:
+    """Whether it is attention that no flash kernel takes: with dropout, or with a learnt bias."""
+    if isinstance(primitive, AttentionGrad):
+        return max(primitive.wanted) > 2 or _stores_scores(primitive.attention)
+    return isinstance(primitive, Attention) and primitive.dropout > 0
+
+
+@functools.lru_cache(maxsize=256)
+def _scores_traffic(primitive: Primitive, operands: tuple[TensorType, ...]) -> int:
+    """The bytes of the scores that its matmuls read and write, and of the other kernels' side of that."""
+    assert isinstance(primitive, Composite)
+    body = body_graph(primitive, operands)
+    if not isinstance(primitive, FusedScores):
+        fused = (node for node in body.nodes if isinstance(node.primitive, FusedScores))
+        return sum(_scores_traffic(node.primitive, node.input_types) for node in fused)
+    matmuls, count = (
+        (node for node in body.nodes if isinstance(node.primitive, MATMULS)),
+        primitive.score_count(*operands),
+    )
+    return sum(
+        2 * x.type.nbytes for node in matmuls for x in (*node.inputs, *node.outputs) if x.type.size == count
+    )
 
 
 def count_arithmetic(primitive: Primitive, operands: tuple[TensorType, ...]) -> Arithmetic:

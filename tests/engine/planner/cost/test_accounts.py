@@ -3,8 +3,7 @@
 import pytest
 
 import autopar
-from autopar import Tensor, context, nn, parallel
-from autopar.cli.training.build import NextTokenLoss
+from autopar import Tensor, context, nn, ops, parallel
 from autopar.engine.planner.cost.model_flops import model_flops, peak_flops
 from autopar.engine.sharding.cluster import Device, load_cluster
 from autopar.models import Llama
@@ -14,7 +13,12 @@ IN_MATMULS = LAYERS * (4 * WIDTH**2 + 3 * WIDTH * MLP) + TOKENS * WIDTH
 PARAMETERS = IN_MATMULS + TOKENS * WIDTH + (2 * LAYERS + 1) * WIDTH
 
 
-def report(strategy, micro_batches=1, recomputes=False):
+class NextTokenLoss(nn.Cell):
+    def construct(self, logits, labels):
+        return ops.cross_entropy(logits.astype(autopar.float32).reshape(-1, TOKENS), labels.reshape(-1))
+
+
+def report(strategy, micro_batches=1, recomputes=False, cluster="h100-80gb"):
     context.set_auto_parallel_context(
         parallel_mode="auto_parallel",
         device_num=RANKS,
@@ -22,7 +26,7 @@ def report(strategy, micro_batches=1, recomputes=False):
         strategy=strategy,
         pipeline_stages=1,
         grad_accumulation_step=micro_batches,
-        cluster="h100-80gb",
+        cluster=cluster,
     )
     sizes = {"vocabulary": TOKENS, "context": LENGTH, "layers": LAYERS, "width": WIDTH, "mlp_width": MLP}
     net = Llama(**sizes, heads=4, dtype=autopar.bfloat16)
@@ -51,3 +55,9 @@ def test_mixed_precision_holds_2_and_4_and_12_bytes_a_parameter(strategy, shards
     assert 4 * PARAMETERS / shards <= split.gradients <= 4 * (PARAMETERS + TOKENS * WIDTH)
     for total in (1000, found.peak_bytes // 2, 2 * found.peak_bytes):
         assert sum(parts := found.peak_memory.split(total)) == total and min(parts) >= 0
+
+
+def test_the_overhead_adds_only_to_the_activations():
+    plain, eager = (report("data_parallel", 2, cluster=name) for name in ("h100-80gb", "h100-80gb-efa"))
+    before, after = plain.peak_memory.split(), eager.peak_memory.split()
+    assert after[:3] == before[:3] and after.activations == pytest.approx(1.5 * before.activations, rel=0.01)

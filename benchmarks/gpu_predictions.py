@@ -16,9 +16,9 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from autopar import Tensor, context, int32, parallel
+from autopar import context, parallel
 from autopar.cli.config import find_config, load_job
-from autopar.cli.training.build import build, use_devices
+from autopar.cli.training.build import abstract_batch, build, use_devices
 from autopar.engine.planner.cost.model_flops import model_flops
 from autopar.engine.util.gc import collector_paused
 
@@ -118,9 +118,9 @@ def plan_of(settings: Settings) -> parallel.Plan:
     ]
     job = load_job(find_config("llama-7b"), changes)
     context.reset_auto_parallel_context()
-    step, ids = build(job)[2], Tensor(shape=(job.train.batch, job.model.context), dtype=int32)
+    step = build(job)[2]
     use_devices(job.parallel, job.parallel.ranks, job.train.accumulate)
-    return parallel.plan(step, ids, ids)
+    return parallel.plan(step, *abstract_batch(job))
 
 
 def settings_of(row: Mapping[str, str]) -> Settings:

@@ -78,6 +78,14 @@ def limit_in_bytes(limit: float | str | None) -> Any:
         raise ValueError(f"For 'set_auto_parallel_context', 'memory_limit': {error}") from None
 
 
+def _check_micro_batches(count: int | str) -> None:
+    if count != "auto" and not (isinstance(count, int) and 1 <= count <= _MAX_MICRO_BATCHES):
+        raise (ValueError if isinstance(count, int) else TypeError)(
+            f"For 'set_auto_parallel_context', 'grad_accumulation_step' should be from 1 to {_MAX_MICRO_BATCHES}, "
+            f"or 'auto', but got {count!r}"
+        )
+
+
 def _check_timeout(seconds: float) -> None:
     timeout_of(seconds, "For 'set_auto_parallel_context', 'timeout'")
 
@@ -155,7 +163,7 @@ PARALLEL_KEYS = {
     "full_batch": Key(False),
     "gradients_mean": Key(False),
     "gradient_compression": Key("none", ("none", "bfloat16")),
-    "grad_accumulation_step": Key(1, range(1, _MAX_MICRO_BATCHES + 1)),
+    "grad_accumulation_step": Key(1, types=(int, str), check=_check_micro_batches),
     "pipeline_stages": Key(1, range(1, MAX_DEVICES + 1)),
     "pipeline_result_broadcast": Key(True),  # A result is on every rank either way.
     "cluster": Key(None, types=(str, os.PathLike, type(None))),

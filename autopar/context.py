@@ -249,7 +249,7 @@ def _options_of(settings: _ParallelSettings) -> Options:
         settings["device_num"],
         settings["global_rank"],
         memory_limit=keys.limit_in_bytes(settings["memory_limit"]),
-        micro_batches=settings["grad_accumulation_step"],
+        micro_batches=None if (count := settings["grad_accumulation_step"]) == "auto" else count,
         layout=ParallelLayout(stages=1, recompute=recompute),
         runs_on=_device(),
     )
@@ -266,7 +266,7 @@ def _options_of(settings: _ParallelSettings) -> Options:
         strategy=settings["strategy"],
         layout=job.layout._replace(
             **{name: settings[key] for name, key in keys.DEGREE_KEYS.items()},
-            stages=settings.chosen.get("pipeline_stages", None if job.micro_batches > 1 else 1),
+            stages=settings.chosen.get("pipeline_stages", 1 if job.micro_batches == 1 else None),
             zero=settings["zero"],
         ),
         framework=settings["framework"],

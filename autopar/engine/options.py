@@ -45,8 +45,8 @@ class Options(NamedTuple):
     shards_optimizer: bool = False
     sharded_state: tuple[int, ...] = ()
     """What that comes to for one graph: the places of the state that no two ranks may both hold."""
-    micro_batches: int = 1
-    """Into how many a training graph is cut, if it has none of its own."""
+    micro_batches: int | None = 1
+    """Into how many a training graph is cut, if it has none of its own. None leaves that to the search."""
     layout: ParallelLayout = ParallelLayout(stages=1)
     """What the user has pinned."""
     framework: Framework | None = None

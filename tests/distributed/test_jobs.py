@@ -29,6 +29,7 @@ RANK_COUNTS = {
     "reshape_matmul": (8,),
     "ring": (4,),
     "experts": (4,),
+    "pinned": (4,),
 }
 
 
@@ -36,6 +37,7 @@ SLOW_IN_PYTORCH = {
     "schedules",
     "parameters",
     "own_rows",
+    "pinned",
     "pipeline_uses",
     "ring",
     "same_as_one_rank",

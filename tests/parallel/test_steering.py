@@ -11,7 +11,7 @@ import autopar
 from autopar import Parameter, Tensor, context, models, nn, ops, parallel
 from autopar.common.api import compile_only
 from autopar.common.initializer import initializer
-from autopar.engine.plan_file import format as plan_file
+from autopar.engine.plan_file import contents as plan_file
 from tests.parallel.helpers import slices_by_op
 
 FIXTURE = Path(__file__).with_name("fixtures") / "plan-v1.json"
@@ -120,7 +120,7 @@ def test_version_1_keeps_the_ops_that_fusion_renumbers(tmp_path):
     _, matmuls = attention_plan(2048, strategy_ckpt_load_file=old, strategy_ckpt_save_file=new)
     assert matmuls == [[[1, 1, 1], [1, 2]]] * 4
     before, after = (json.loads(path.read_text()) for path in (old, new))
-    assert (before["version"], after["version"]) == (1, 3) and after["parameters"] == before["parameters"]
+    assert (before["version"], after["version"]) == (1, 4) and after["parameters"] == before["parameters"]
     assert attention_plan(2048, strategy_ckpt_load_file=new)[1] == matmuls
 
 
@@ -153,7 +153,7 @@ def test_a_bundled_models_plan_from_before_the_attention_primitive(family, tmp_p
 
 def test_the_newest_version_is_always_written(tmp_path):
     shardings(Net(), blank(8, 16), strategy_ckpt_save_file=tmp_path / "plan.json")
-    assert json.loads((tmp_path / "plan.json").read_text())["version"] == 3
+    assert json.loads((tmp_path / "plan.json").read_text())["version"] == 4
 
 
 def test_the_report_says_when_a_later_graph_cannot_follow_the_preset():
@@ -195,7 +195,7 @@ def test_a_second_network_of_the_job_is_planned_without_the_file():
         (lambda text: "[" * 100_000, "or damaged"),
         (lambda text: text + " " * 2_000_000, "more than 1,000,000 bytes"),
         (lambda text: "[]", "not a plan"),
-        (lambda text: text.replace('"version": 1', '"version": 4'), "version is 4"),
+        (lambda text: text.replace('"version": 1', '"version": 5'), "version is 5"),
         (lambda text: text.replace('"ops"', '"opts"'), "unknown key 'opts'"),
         (lambda text: text.replace('"w2"', '"w1"'), "'w1' comes twice"),
         (lambda text: text.replace('"slices": [1, 4]', '"slices": [2, 2]'), "'w1': 'slices' should be"),

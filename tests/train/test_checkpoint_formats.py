@@ -16,7 +16,7 @@ import safetensors.numpy
 
 import autopar
 from autopar import load_checkpoint, nn, save_checkpoint
-from autopar.engine.plan_file import format as plan_file
+from autopar.engine.plan_file import contents as plan_file
 from autopar.engine.util.toml import SettingsError
 from autopar.train._storage import ckpt, manifest
 
@@ -303,7 +303,7 @@ def test_fuzzed_plan_files(tmp_path):
     file = Path(shutil.copy(FIXTURES.parents[1] / "parallel/fixtures/plan-v1.json", tmp_path))
 
     def load():
-        for parameter in plan_file._read(file).parameters.values():
+        for parameter in plan_file.read(file).parameters.values():
             parameter.sharding()
 
     fuzz(file, [with_bytes_changed, with_item_changed], load, SettingsError)

@@ -107,7 +107,7 @@ def _check_training(job: JobConfig) -> None:
     train = job.train
     if not train.steps and not train.epochs:
         raise SettingsError("train.steps or train.epochs should be above 0")
-    if train.batch % train.accumulate:
+    if isinstance(train.accumulate, int) and train.batch % train.accumulate:
         raise SettingsError(
             f"train.batch ({train.batch}) is the whole step's, so it should be a multiple of "
             f"train.accumulate ({train.accumulate})"

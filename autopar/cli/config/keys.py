@@ -120,7 +120,7 @@ class Train(msgspec.Struct, frozen=True):
     steps: StepsOrNone = 800
     epochs: Annotated[float, Meta(ge=0, le=1e9)] = 0.0
     batch: Size = 16
-    accumulate: Size = 1
+    accumulate: Size | Literal["auto"] = 1
     learning_rate: Rate | None = None
     """If None, `load_job` fills in a rate that suits the kind of job."""
     min_learning_rate: Rate = 0.0

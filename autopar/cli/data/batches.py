@@ -58,7 +58,8 @@ def _batch_of(job: JobConfig, rows: Iterable[np.ndarray], count: int) -> Batch:
 
 
 def _micro_batches(job: JobConfig, rows: Iterator[np.ndarray]) -> Iterator[Batch]:
-    count = job.train.batch // job.train.accumulate
+    batch, accumulate = job.train.batch, job.train.accumulate
+    count = min(batch, job.parallel.ranks) if accumulate == "auto" else batch // accumulate
     while group := list(itertools.islice(rows, count)):
         yield _batch_of(job, group, count)
 

@@ -120,7 +120,7 @@ def abstract_batch(job: JobConfig) -> list[Tensor]:
     return [Tensor(shape=batch_shape(job), dtype=int32)] * (2 + has_segments(job))
 
 
-def use_devices(parallel: Parallel, devices: int, accumulate: int = 1) -> None:
+def use_devices(parallel: Parallel, devices: int, accumulate: int | str = 1) -> None:
     if parallel.stages:
         context.set_auto_parallel_context(pipeline_stages=parallel.stages)
     context.set_auto_parallel_context(

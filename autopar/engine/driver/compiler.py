@@ -17,7 +17,6 @@ from ..ir.graph import Graph
 from ..ir.origin import user_line
 from ..ir.primitives.pipeline import CannotLoop
 from ..options import Options
-from ..passes.grad_accumulation import accumulating
 from ..passes.loop_phases import loop_of, phased
 from ..passes.simplify import simplify
 from ..planner.pipeline.plan import StateConstraints
@@ -30,8 +29,9 @@ from ..runtime.eager_collectives import with_group_barriers
 from ..runtime.input_sharding import input_shardings
 from ..spmd.schedule import ScheduleRequest
 from ..util.gc import collector_paused
+from .micro_batch_search import best_count, in_micro_batches
 from .optimizer_state import optimizer_state
-from .planning import Planned, add_overlap, plan_alone, plan_together
+from .planning import Planned, Planning, add_overlap, agreed, plan_alone, plan_together
 from .step_cache import STEPS_KEPT, StepCache
 
 _CALLS_KEPT = 4 * STEPS_KEPT
@@ -47,26 +47,62 @@ def compile_function(
     shardings: Shardings,
     options: Options,
     plan_and_lower: PlanAndLower,
+    activity: str | None = None,
 ) -> CompiledStep:
-    """Capture, simplify and plan a function. The inputs have their global shapes, and no data is read."""
-    captured, graph = _joint_graph(function, arguments, options)
-    graph = checked(with_group_barriers(checked(graph)))
-    given = state_constraints(graph, captured.variables, options.devices)
-    if options.load_from:
-        graph, given = options.load_from.apply(graph, captured.graph, given, options.devices)
+    """Capture, simplify and plan a function. The inputs have their global shapes, and no data is read.
+
+    With an `activity`, all ranks are doing so together.
+    """
     if (
         options.layout.pins_sharding
         and options.devices > 1
         and (why := options.layout.misfit(options.devices))
     ):
         raise StrategyError(f"the parallel layout is impossible: {why}")
-    state, options = _with_stages(graph, given, options)
-    if options.shards_optimizer:
-        options = options._replace(sharded_state=optimizer_state(graph, captured.variables))
+    if options.load_from and options.micro_batches is None:
+        options = options._replace(micro_batches=options.load_from.micro_batches())
+    captured, graph = _joint_graph(function, arguments, options)
+    if options.micro_batches is None and _may_accumulate(graph):
+
+        def search(limited: Options) -> int:
+            def planning_of(looped: Graph) -> Planning:
+                looped, state, own = _constrained(looped, captured, limited)
+                return Planning(looped, shardings, state, own)
+
+            return best_count(graph, limited, planning_of)
+
+        graph = in_micro_batches(graph, agreed(activity, search, graph, options))
+    graph, state, options = _constrained(graph, captured, options)
     plan, program = plan_and_lower(graph, shardings, state, options)
     if options.save_to:
         options.save_to.save(plan)
     return CompiledStep(captured, plan, program, options.device, backend_for(options.runs_on))
+
+
+def _constrained(graph: Graph, captured: Captured, options: Options) -> tuple[Graph, Shardings, Options]:
+    """The graph with a plan file's constraints, the shardings that its state must keep, and its own options."""
+    graph = checked(with_group_barriers(checked(graph)))
+    given = state_constraints(graph, captured.variables, options.devices)
+    if options.load_from:
+        graph, given = options.load_from.apply(graph, captured.graph, given, options.devices)
+    own = options.layout
+    if (
+        (saved := given.layout)
+        and graph.has_backward_pass
+        and not own.pins_sharding
+        and options.strategy == "auto"
+    ):
+        options = options._replace(
+            layout=saved._replace(stages=own.stages, recompute=own.recompute or saved.recompute)
+        )
+    state, options = _with_stages(graph, given, options)
+    if options.shards_optimizer:
+        options = options._replace(sharded_state=optimizer_state(graph, captured.variables))
+    return graph, state, options
+
+
+def _may_accumulate(graph: Graph) -> bool:
+    return graph.has_backward_pass and bool(graph.inputs) and not loop_of(graph)
 
 
 def _joint_graph(
@@ -74,7 +110,7 @@ def _joint_graph(
 ) -> tuple[Captured, Graph]:
     """The simplified joint forward and backward graph, with its micro-batch loop if it has one or is to get one."""
     types = [peek(tensor).type for tensor in inputs_of(arguments)]
-    micro_batches = options.micro_batches
+    micro_batches = options.micro_batches or 1
     try:
         captured = capture(function, *arguments, types)
         graph = phased(checked(simplify(checked(captured.graph))))
@@ -83,9 +119,9 @@ def _joint_graph(
         with unrolling():
             captured = capture(function, *arguments, types)
         return captured, simplify(captured.graph)
-    if micro_batches > 1 and graph.has_backward_pass and graph.inputs and not loop_of(graph):
+    if micro_batches > 1 and _may_accumulate(graph):
         try:
-            return captured, phased(accumulating(graph, micro_batches))
+            return captured, in_micro_batches(graph, micro_batches)
         except CannotLoop as reason:
             _warn(f"grad_accumulation_step={micro_batches} has no effect on this step, because {reason}")
     return captured, graph
@@ -103,6 +139,8 @@ def _with_stages(graph: Graph, given: StateConstraints, options: Options) -> tup
     else:
         may_be_staged = options.stages > 1 and (is_open or any(node.tags.stage for node in graph.nodes))
     if may_be_staged:
+        if options.stages is None and len(counts := options.layout.stage_counts(options.devices)) == 1:
+            options = options.with_stages(*counts)
         return (None,) * len(graph.state), options
     return given.shardings, options.with_stages(1)
 
@@ -189,7 +227,9 @@ class CompiledFunction:
         step = self._find(arguments, shardings, options)
         fingerprint = step.fingerprint + step.is_planned_alone if step else None
         if not consistency.all_have(activity, fingerprint) or step is None:
-            step = self._add(arguments, shardings, options, functools.partial(plan_together, activity))
+            step = self._add(
+                arguments, shardings, options, functools.partial(plan_together, activity), activity
+            )
         elif step.is_planned_alone:
             add_overlap(activity, step, options)
         consistency.require_same_inputs(activity, own, [arrival is None for arrival in arrivals])
@@ -210,9 +250,16 @@ class CompiledFunction:
         return next((step for step in versions if step.captured.is_current() and step.fits_state()), None)
 
     def _add(
-        self, arguments: Arguments, shardings: Shardings, options: Options, plan_and_lower: PlanAndLower
+        self,
+        arguments: Arguments,
+        shardings: Shardings,
+        options: Options,
+        plan_and_lower: PlanAndLower,
+        activity: str | None = None,
     ) -> CompiledStep:
-        step = self.latest = compile_function(self.function, arguments, shardings, options, plan_and_lower)
+        step = self.latest = compile_function(
+            self.function, arguments, shardings, options, plan_and_lower, activity
+        )
         self._steps.add((signature(arguments), shardings, options), step)
         self._calls = {key: call for key, call in self._calls.items() if call.step in self._steps}
         return step

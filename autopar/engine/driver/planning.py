@@ -26,6 +26,7 @@ from ..runtime import consistency
 from ..runtime.compiled_step import CompiledStep, Shardings
 from ..sharding.cluster import load_cluster
 from ..sharding.layout import ParallelLayout
+from .one_layout import in_one_layout
 from .optimizer_state import fully_sharded
 from .plan_cache import cached_choices
 
@@ -40,7 +41,7 @@ def plan_alone(
     graph: Graph, inputs: Shardings, state: Shardings, options: Options, runs: bool = False
 ) -> Planned:
     """Plan without the other ranks. Unless it `runs` here, a plan for another kind of device is not lowered."""
-    planning = _Planning(graph, inputs, state, options._replace(memory_limit=_memory_limit(options)))
+    planning = Planning(graph, inputs, state, options._replace(memory_limit=_memory_limit(options)))
     is_measured = runs or planning.cluster.device.kernels == planning.backend.default_cluster.device.kernels
     plan = planning.find([options.device] if is_measured else [])
     return plan, functools.partial(planning.program, plan, options.device)
@@ -53,7 +54,7 @@ def plan_together(
     consistency.require_same_graph(activity, graph)
     limit = min(join().all_gather_object(activity, _memory_limit(options)))
     options, measured_ranks = options._replace(memory_limit=limit), [0]
-    planning = _Planning(graph, inputs, state, options, limit // _SPARE_SHARE)
+    planning = Planning(graph, inputs, state, options, limit // _SPARE_SHARE)
 
     def find() -> Any:
         try:
@@ -85,6 +86,17 @@ def plan_together(
     return plan, lambda: program
 
 
+def agreed(activity: str | None, find: Callable[[Options], Any], graph: Graph, options: Options) -> Any:
+    """What `find` gives under the memory limit. With an `activity`, rank 0 finds it for all, under their least."""
+    if activity is None:
+        return find(options._replace(memory_limit=_memory_limit(options)))
+    options = options._replace(memory_limit=min(join().all_gather_object(activity, _memory_limit(options))))
+    cluster = options.cluster and load_cluster(options.cluster)
+    return consistency.from_first_rank(
+        activity, functools.partial(cached_choices, functools.partial(find, options), graph, options, cluster)
+    )
+
+
 def add_overlap(activity: str, step: CompiledStep, options: Options) -> None:
     """Lower a step that each rank planned alone again, with buckets in the memory that its plan leaves.
 
@@ -110,7 +122,7 @@ def _memory_limit(options: Options) -> int | None:
     return stated or (backend_for(options.runs_on).memory_limit() if options.ranks == LAUNCH.ranks else None)
 
 
-class _Planning:
+class Planning:
     """The plans of one graph. Each is lowered once for a rank, whether to measure it or to run it."""
 
     def __init__(
@@ -147,6 +159,12 @@ class _Planning:
                 raise
         return replace(self._choose(measured_ranks), search_seconds=time.perf_counter() - start)
 
+    def estimate(self) -> float:
+        """A time that its plan is not expected to beat."""
+        if self._options.devices == 1 or not loop_of(self._graph):
+            return 0.0
+        return min(self._stage_search.estimates(self._sketch).values())
+
     def from_choices(self, choices: Any) -> Plan:
         if len(choices["representatives"]) > 1:
             return self._stage_search.from_choices(choices)
@@ -179,14 +197,18 @@ class _Planning:
     def _choose(self, measured_ranks: Sequence[int]) -> Plan:
         options, fit_stage = self._options, functools.partial(self._fit, measured_ranks=measured_ranks)
         if options.stages:
-            return self._stage_search.as_asked(options.stages, fit_stage)
-        return self._stage_search.fastest(
-            fit_stage, lambda: fit_stage(self._whole, options.devices), self._sketch
-        )
+            plan = self._stage_search.as_asked(options.stages, fit_stage)
+        else:
+            plan = self._stage_search.fastest(
+                fit_stage, lambda: fit_stage(self._whole, options.devices), self._sketch
+            )
+        if self._space.is_free or any(self._state):
+            return plan
+        return in_one_layout(plan, self._space, fit_stage)
 
     def _sketch(self, stage: Stage, devices: int) -> FittedPlan:
         """A stage's plan with no memory limit."""
-        unlimited = _Planning(
+        unlimited = Planning(
             self._graph, self._inputs, self._state, self._options._replace(memory_limit=None)
         )
         return unlimited._fit(stage, devices, ())
@@ -207,7 +229,9 @@ class _Planning:
     def _measure(self, plan: FittedPlan, measured_ranks: Sequence[int]) -> int:
         return max(self._lower(plan, rank % plan.mesh.size).memory_bytes for rank in measured_ranks)
 
-    def _fit(self, stage: Stage, devices: int, measured_ranks: Sequence[int]) -> FittedPlan:
+    def _fit(
+        self, stage: Stage, devices: int, measured_ranks: Sequence[int], space: SearchSpace | None = None
+    ) -> FittedPlan:
         """A stage's plan. With no rank to measure, the memory estimate decides."""
         graph, options, cluster = stage.graph, self._options, self.cluster
         inputs = (self._inputs or None) if devices == options.devices else None
@@ -225,7 +249,7 @@ class _Planning:
             return fit(problem, space.strategy, options.memory_limit, measure, space.layout, space.framework)
 
         try:
-            return by(self._space)
+            return by(space or self._space)
         except StrategyError as error:
             # A layout says how to train. A job's other graphs, which may have one row, only follow it.
             if graph.has_backward_pass and not any(state):

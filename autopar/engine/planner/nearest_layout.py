@@ -6,10 +6,10 @@ from typing import NamedTuple
 from ..ir.graph import Graph
 from ..passes.loop_phases import loop_of
 from ..sharding.layout import ParallelLayout, Recompute
-from .cost.fusion_model import MATMULS
 from .cost.micro_batches import batch_dimensions
 from .memory.fitted_plan import FittedPlan
 from .pipeline.plan import Plan
+from .search.factor_roles import PRODUCTS
 
 
 class NearestLayout(NamedTuple):
@@ -51,6 +51,6 @@ def _nearest_mode(graph: Graph) -> Recompute:
     """Recomputation is "full" if most matmuls of the forward pass run twice."""
     if not any(node.tags.is_remat for node in graph.nodes):
         return "none"
-    matmuls = [node.tags for node in graph.nodes if isinstance(node.primitive, MATMULS)]
+    matmuls = [node.tags for node in graph.nodes if isinstance(node.primitive, PRODUCTS)]
     again, first = sum(tags.is_remat for tags in matmuls), sum(not tags.backward for tags in matmuls)
     return "full" if 2 * again > first else "selective"

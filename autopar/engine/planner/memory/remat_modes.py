@@ -6,8 +6,8 @@ from ...ir.uses import Pass, passes
 from ...ir.views import bases
 from ...passes.remat import can_rematerialize, layer_of
 from ...sharding.layout import Framework, Recompute
-from ..cost.fusion_model import MATMULS
 from ..cost.micro_batches import SOURCES
+from ..search.factor_roles import PRODUCTS
 
 
 def recomputed_in(graph: Graph, mode: Recompute, framework: Framework | None = None) -> tuple[int, ...]:
@@ -35,7 +35,7 @@ def recomputed_in(graph: Graph, mode: Recompute, framework: Framework | None = N
                 kept.add(producer)
         if mode == "selective" and isinstance(node.primitive, FusedAttention):
             kept.add(node)
-        elif mode == "selective" and reads_weight and isinstance(node.primitive, MATMULS):
+        elif mode == "selective" and reads_weight and isinstance(node.primitive, PRODUCTS):
             products[layer] = products.get(layer, 0) + 1
             if framework != "torchtitan" or products[layer] % 2:
                 kept.add(node)

@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 
 from ...ir.graph import Graph
 from ...passes.remat import layer_of
+from ...sharding.layout import ParallelLayout
 from ...sharding.sharding import Sharding
 from ...spmd.schedule import Schedule, Table
 from ..cost.fusion_model import MATMULS
@@ -30,6 +31,8 @@ class StateConstraints(NamedTuple):
     """The stage of each Parameter, in a pipeline. Its sharding is then over that stage's ranks."""
     schedule: str | None = None
     """The name of the schedule that a plan file gives."""
+    layout: ParallelLayout | None = None
+    """And the layout of its stages."""
 
     def holds_weights(self, graph: Graph) -> bool:
         """Whether more than scalars are constrained. All models share some scalars, such as the random key."""

@@ -2,9 +2,10 @@
 
 from collections import Counter
 from collections.abc import Sequence
+from typing import get_args
 
 from ...sharding.layout import ZERO_STAGES, Axis
-from ...sharding.strategies import OpFactor, Strategy
+from ...sharding.strategies import Strategy
 from .cost_graph import DecisionVariable
 from .cost_tables import CostTables
 from .mesh_layout import SHARDED_BY_ZERO, MeshLayout
@@ -35,23 +36,19 @@ def _role(axis: int, choices: Choices) -> Axis:
     """What the mesh axis shards in most matmuls with a weight, by their size."""
     votes: Counter[Axis] = Counter()
     for (decision, strategy), count in choices.items():
-        roles = decision.role
-        factors: dict[Axis, tuple[OpFactor, ...]] = {
-            "expert": roles.experts,
-            "data": roles.batch,
-            "context": roles.sequence,
-            "tensor": roles.weight,
-        }
-        along = [sharding.dimension(axis) for sharding in strategy.inputs]
-        for name, own in factors.items() if roles.weight else ():
+        if not (roles := decision.role).weight:
+            continue
+        along = [(index, sharding.dimension(axis)) for index, sharding in enumerate(strategy.inputs)]
+        for name, factors in zip(
+            get_args(Axis), (roles.batch, roles.experts, roles.sequence, roles.weight), strict=True
+        ):
             if any(
-                at is not None and at == factor.dimensions[index]
-                for factor in own
-                for index, at in enumerate(along)
+                at is not None and at == factor.dimensions[index] for factor in factors for index, at in along
             ):
                 votes[name] += count * sum(whole.size for whole in decision.types)
-                break
-    return "expert" if votes["expert"] else max(votes, key=votes.__getitem__, default="data")
+    shards_experts = votes.pop("expert", 0)
+    name = max(votes, key=votes.__getitem__, default="data")
+    return "expert" if name == "data" and shards_experts else name
 
 
 def _bytes_held_otherwise(layout: MeshLayout, choices: Choices) -> int:

@@ -16,7 +16,7 @@ from ...sharding.strategies import AxisAssignment, Strategy
 from ..cost.collectives import step_seconds
 from ..cost.overlap import NO_WINDOW, Window
 from .cost_graph import CostGraph, DecisionVariable, ReshardEdge
-from .factor_roles import Holding
+from .factor_roles import Holding, Kind
 from .mesh_layout import MeshLayout
 
 _ANY_MESH = Mesh(())
@@ -156,11 +156,14 @@ class CostTables:
         return self._own[decision, options]
 
     def penalty(self, layout: MeshLayout, decision: DecisionVariable, options: Domain) -> np.ndarray:
-        """Infinity for each option that the layout's stage of ZeRO forbids."""
+        """Infinity for each option that the layout's stage of ZeRO, or its expert parallelism, forbids."""
         if (key := (layout, decision, options)) not in self._penalties:
-            self._penalties[key] = np.where(
-                layout.follows_zero(decision.space, decision.role, options.assignments), 0, np.inf
-            )
+            node, role = decision.node, decision.role
+            if node and role.experts and role.kind is Kind.MATMUL:
+                allowed = layout.follows_experts(node, options.strategies)
+            else:
+                allowed = layout.follows_zero(decision.space, role, options.assignments)
+            self._penalties[key] = np.where(allowed, 0, np.inf)
         return self._penalties[key]
 
     def between(
@@ -249,7 +252,7 @@ class Objective:
     def own(self, decision: DecisionVariable, options: Domain) -> np.ndarray:
         seconds, held = self.tables.own(decision, options)
         cost = seconds + self._price_of(decision) * held
-        if self.layout.zero is not None:
+        if self.layout.axes:
             return cost + self.tables.penalty(self.layout, decision, options)
         return cost
 

@@ -1,5 +1,6 @@
 """What each factor of a graph runs over: the batch, the sequence, a weight or the experts."""
 
+import itertools
 import math
 from collections.abc import Iterator, Mapping
 from enum import Enum, auto
@@ -7,12 +8,18 @@ from typing import NamedTuple
 
 from ...ir.graph import Graph, Node, Value
 from ...ir.masters import masters
+from ...ir.primitives.composite import LayerNorm
+from ...ir.primitives.experts import WEIGHTS, Experts, ExpertsBase
 from ...ir.primitives.fused_scores import FusedAttention
+from ...ir.primitives.indexing import Gather, Scatter
 from ...ir.primitives.pipeline import Accumulate, Receive
 from ...ir.uses import Pass
 from ...sharding.strategies import Dimension, OpFactor, StrategySpace, StrategySpaces
 from ..cost.fusion_model import MATMULS
 from ..cost.micro_batches import SOURCES, batch_dimensions
+
+PRODUCTS = (*MATMULS, ExpertsBase)
+"""The primitives that multiply by a weight."""
 
 
 class Holding(Enum):
@@ -27,6 +34,7 @@ class Holding(Enum):
 
 class Kind(Enum):
     MATMUL = auto()
+    """Or an embedding, which is one with a one-hot operand."""
     ATTENTION = auto()
     ACCUMULATOR = auto()
     ACTIVATION = auto()
@@ -44,6 +52,8 @@ class FactorRoles(NamedTuple):
     weight: tuple[OpFactor, ...] = ()
     """For a matmul with a weight, the factors that run over the weight."""
     experts: tuple[OpFactor, ...] = ()
+    width: tuple[OpFactor, ...] = ()
+    """The factors that tensor parallelism leaves whole: the features of the residual stream, and a router's scores."""
     holding: Holding | None = None
     kind: Kind = Kind.ACTIVATION
 
@@ -88,39 +98,45 @@ class GraphRoles:
         self._weights -= set(graph.state) - self._parameters
         products = [node for node in graph.nodes if self._has_weight(node)]
         self._sequence, length = self._find_sequence(graph, products)
-        self._experts = _Dimensions(set())
+        stacked = [node.inputs[WEIGHTS.start] for node in products if isinstance(node.primitive, ExpertsBase)]
+        self._experts = _Dimensions(spaces.tied_to((value, 0) for value in stacked))
+        self._width = _Dimensions(spaces.tied_to(self._widths(graph, products) if length > 1 else ()))
+        experts = math.gcd(*(value.shape[0] for value in stacked)) or 1
         heads = (self._heads(node) for node in graph.nodes if isinstance(node.primitive, FusedAttention))
         rows = max((value.shape[axis] for value, axis in batches), default=1)
-        self.extents = Extents(rows, length, 1, math.gcd(*heads) or 1, bool(products))
+        self.extents = Extents(rows, length, experts, math.gcd(*heads) or 1, bool(products))
 
     def of_node(self, node: Node, space: StrategySpace, is_constant: bool) -> FactorRoles:
-        values, weight = node.inputs + node.outputs, ()
+        values = node.inputs + node.outputs
+        experts, weight = self._experts.factors(values, space), tuple[OpFactor, ...]()
         if self._has_weight(node):
             indices = [index for index, value in enumerate(node.inputs) if value in self._weights]
             weight = tuple(
                 factor
                 for factor in space.factors
-                if any(factor.dimensions[index] is not None for index in indices)
+                if factor not in experts and any(factor.dimensions[index] is not None for index in indices)
             )
         kind = Kind.CONSTANT if is_constant else Kind.ACTIVATION
         if isinstance(node.primitive, FusedAttention):
             kind = Kind.ATTENTION
-        elif isinstance(node.primitive, MATMULS):
+        elif isinstance(node.primitive, PRODUCTS) or self._is_embedding(node):
             kind = Kind.MATMUL
         elif isinstance(node.primitive, Accumulate):
             kind = Kind.ACCUMULATOR
         sequence = () if self._in_pass[node] is Pass.UPDATE else self._sequence.factors(values, space)
-        experts = self._experts.factors(values, space)
-        return FactorRoles(self._batch.factors(values, space), sequence, weight, experts, None, kind)
+        batch, width = self._batch.factors(values, space), self._width.factors(values, space)
+        return FactorRoles(batch, sequence, weight, experts, width, None, kind)
 
     def of_state(self, value: Value, space: StrategySpace) -> FactorRoles:
         holding = Holding.PARAMETER if value in self._parameters else Holding.OPTIMIZER_STATE
-        return FactorRoles(experts=self._experts.factors((value,), space), holding=holding)
+        experts, width = (each.factors((value,), space) for each in (self._experts, self._width))
+        return FactorRoles(experts=experts, width=width, holding=holding)
 
     def of_reshard_point(self, value: Value, space: StrategySpace, last_read: Pass | None) -> FactorRoles:
         """The roles at a reshard point. `last_read` is the last pass until which it holds the value, if it does."""
-        batch, sequence, experts = (
-            each.factors((value,), space) for each in (self._batch, self._sequence, self._experts)
+        batch, sequence, experts, width = (
+            each.factors((value,), space)
+            for each in (self._batch, self._sequence, self._experts, self._width)
         )
         holding = None
         if value in self._weights and last_read is not None:
@@ -128,14 +144,20 @@ class GraphRoles:
         elif value in self._gradients and last_read is Pass.UPDATE and not batch:
             holding = Holding.GRADIENT
         kind = Kind.PASSING if last_read is None else Kind.ACTIVATION
-        return FactorRoles(batch, sequence, (), experts, holding, kind)
+        return FactorRoles(batch, sequence, (), experts, width, holding, kind)
 
     def _has_weight(self, node: Node) -> bool:
         return (
-            isinstance(node.primitive, MATMULS)
+            isinstance(node.primitive, PRODUCTS)
             and self._in_pass[node] is not Pass.UPDATE
             and not self._weights.isdisjoint(node.inputs)
         )
+
+    def _is_embedding(self, node: Node) -> bool:
+        """Whether the node looks up rows of a weight, or adds up their gradients."""
+        if isinstance(node.primitive, Scatter):
+            return node.tags.backward and node.outputs[0] in self._width.values
+        return isinstance(node.primitive, Gather) and node.inputs[0] in self._weights
 
     def _find_sequence(self, graph: Graph, products: list[Node]) -> tuple["_Dimensions", int]:
         """The dimensions that run over the sequence, and its length."""
@@ -148,6 +170,17 @@ class GraphRoles:
                 if reached and self._weights.isdisjoint(reached):
                     found, length = found | tied, max(length, value.shape[axis])
         return _Dimensions(found), length
+
+    def _widths(self, graph: Graph, products: list[Node]) -> Iterator[Dimension]:
+        """The dimensions that norms take whole, and those of the scores that a router gives the experts' tokens."""
+        for node in graph.nodes:
+            if isinstance(node.primitive, LayerNorm):
+                yield from itertools.product((node.inputs[0], node.outputs[0]), node.primitive.axes)
+        routed = {node.inputs[0]: node for node in products if isinstance(node.primitive, Experts)}
+        for node in products:
+            scores, experts = node.outputs[0], routed.get(node.inputs[0], node)
+            if experts is not node and scores.shape[-1:] == experts.inputs[WEIGHTS.start].shape[:1]:
+                yield scores, scores.ndim - 1
 
     def _heads(self, attention: Node) -> int:
         space, values = self._spaces.of_node(attention), attention.inputs + attention.outputs

@@ -7,17 +7,19 @@ the axes that would replicate it. The search settles the rest, such as which mat
 """
 
 import itertools
-import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
+from ...ir.graph import Node
 from ...sharding.layout import Axis
+from ...sharding.pairs import paired_axes
 from ...sharding.sharding import Mesh
 from ...sharding.strategies import (
     AxisAssignment,
     AxisUse,
     OpFactor,
     PassPartial,
+    Strategy,
     StrategySpace,
     constrained_assignments,
 )
@@ -43,14 +45,11 @@ class MeshLayout(NamedTuple):
     zero: int | None = None
     """None lets each tensor have its own stage."""
 
-    def degree(self, name: Axis) -> int:
-        return math.prod(size for size, own in zip(self.mesh.shape, self.axes, strict=True) if own == name)
-
     def assignments(self, space: StrategySpace, roles: FactorRoles) -> tuple[AxisAssignment, ...]:
         """Those that the axes' roles allow. A rule gives way to a user's constraint."""
         allowed = {name: _allowed(name, space, roles) for name in self.axes}
         # Axes that act as one, as those that replicate a weight do, keep the tables as small as for two axes.
-        groups = [name if _own_factors(name, roles) or name == "tensor" else "" for name in self.axes]
+        groups = [name if name == "tensor" or _own_factors(name, roles) else "" for name in self.axes]
 
         def agreement(fixed: AxisAssignment) -> int:
             return sum(use in allowed[name] for name, use in zip(self.axes, fixed, strict=True) if use)
@@ -77,6 +76,11 @@ class MeshLayout(NamedTuple):
             axis for axis, name in enumerate(self.axes) if name != "tensor" and not _own_factors(name, roles)
         ]
 
+    def follows_experts(self, node: Node, strategies: Sequence[Strategy]) -> list[bool]:
+        """Whether each strategy of a mixture of experts sends the tokens along just the expert axes."""
+        own = {axis for axis, name in enumerate(self.axes) if name == "expert"}
+        return _best([len(own.symmetric_difference(paired_axes(node, each))) for each in strategies])
+
     def follows_zero(
         self, space: StrategySpace, roles: FactorRoles, assignments: Sequence[AxisAssignment]
     ) -> list[bool]:
@@ -90,35 +94,37 @@ class MeshLayout(NamedTuple):
         # The tensor axis may have taken a vector's only factor.
         is_optional = is_sharded and "tensor" in self.axes and len(space.factors) < 2
         axes = [] if is_optional else self.replica_axes(roles)
-        misses = [sum(not isinstance(each[axis], wanted) for axis in axes) for each in assignments]
-        fewest = min(misses)
-        return [count == fewest for count in misses]
+        return _best([sum(not isinstance(each[axis], wanted) for axis in axes) for each in assignments])
+
+
+def _best(misses: list[int]) -> list[bool]:
+    fewest = min(misses)
+    return [count == fewest for count in misses]
 
 
 def _own_factors(name: Axis, roles: FactorRoles) -> tuple[OpFactor, ...]:
-    """The factors that an axis is there to shard."""
-    match name:
-        case "data":
-            return roles.batch
-        case "expert":
-            return roles.batch or roles.experts
-        case "context":
-            return roles.sequence
-    return roles.weight
+    """The factors that a data, expert or context axis is there to shard."""
+    return {"data": roles.batch, "expert": roles.batch or roles.experts, "context": roles.sequence}[name]
 
 
 def _allowed(name: Axis, space: StrategySpace, roles: FactorRoles) -> Sequence[AxisUse]:
-    own, tokens = _own_factors(name, roles), roles.batch + roles.sequence
-    features = [factor for factor in space.factors if factor not in tokens + roles.experts]
-    if name == "context" and own and roles.kind is Kind.ATTENTION:
-        return [*own, *features]  # Sharding the heads instead is Ulysses (Jacobs et al., 2023).
-    if own:
-        return [*own, None] if roles.kind is Kind.CONSTANT else own
-    if name != "tensor":
+    taken = roles.batch + roles.sequence + roles.experts + roles.width
+    features = [factor for factor in space.factors if factor not in taken and factor.size > 1]
+    if name == "tensor":
+        return _by_tensor(space, roles, features)
+    if not (own := _own_factors(name, roles)):
         return [use for use in space.axis_uses if use not in roles.experts]
+    if name == "context" and roles.kind is Kind.ATTENTION:
+        return [*own, *features]  # Sharding the heads instead is Ulysses (Jacobs et al., 2023).
+    return [*own, None] if roles.kind is Kind.CONSTANT else own
+
+
+def _by_tensor(space: StrategySpace, roles: FactorRoles, features: list[OpFactor]) -> Sequence[AxisUse]:
+    if roles.weight:
+        return [factor for factor in roles.weight if factor in features] or roles.sequence or roles.weight
     if roles.sequence and roles.kind in (Kind.MATMUL, Kind.ATTENTION):
-        return [factor for factor in features if factor.size > 1] or roles.sequence
-    if roles.holding and len(space.factors) > 1:
+        return features or roles.sequence
+    if roles.holding and len(space.factors) > 1 and features:
         return [*features, *roles.sequence]
-    must_shard = roles.sequence and features and roles.kind is Kind.ACTIVATION
+    must_shard = roles.sequence and (features or roles.width) and roles.kind is Kind.ACTIVATION
     return [*[None] * (not must_shard), *roles.sequence, *features, *space.linear]

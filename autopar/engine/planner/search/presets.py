@@ -120,7 +120,7 @@ class SearchSpace(NamedTuple):
         if self.layout.data and data > rows:
             return f"data={data} is more than the {rows} rows of a micro-batch. Use fewer or larger ones"
         if experts % expert:
-            return f"expert={expert} should divide the number of experts, but the model has {experts * (experts > 1)}"
+            return f"expert={expert} should divide a layer's experts, but it has {experts if experts > 1 else 'none'}"
         if not self.framework:
             return None
         for what, size, parts, of in (

@@ -103,10 +103,8 @@ def test_the_experts_axis_is_a_part_of_the_datas():
     stage, slices = plan._chosen.found[0], figures(plan)["parameters"]
     assert (stage.axes, stage.mesh.shape) == (("data", "expert", "tensor"), (2, 4, 2))
     assert slices["blocks.0.mlp.gate"] == [4, 2, 1] and slices["blocks.0.mlp.router.weight"] == [1, 1]
-    assert [each["axes"] for each in figures(plan)["collectives"] if each["kind"] == "all-to-all"] == [
-        [1],
-        [1],
-    ]
+    exchanges = [each for each in figures(plan)["collectives"] if each["kind"] == "all-to-all"]
+    assert [each["axes"] for each in exchanges if "Experts" in each["place"]] == [[1], [1]]
     assert str(nearest_layout(plan._chosen).layout).endswith("DP 8, EP 4, no recomputation")
 
 

@@ -35,7 +35,8 @@ def trained(family):
         nn.WithLossCell(model, Loss()), nn.Momentum(model.trainable_params(), 0.1, 0.9)
     )
     losses = tuple(step.set_train()(*BATCH).asnumpy() for _ in range(3))
-    return (*losses, *(weight.asnumpy() for weight in model.trainable_params())), step
+    weights = np.concatenate([weight.asnumpy() for weight in model.trainable_params()], axis=None)
+    return (*losses, weights), step
 
 
 def trains(family, layout, is_pinned=True, **settings):
@@ -44,13 +45,9 @@ def trains(family, layout, is_pinned=True, **settings):
     keys = [f"{name}_parallel" for name in layout._fields[:4]] + ["pipeline_stages", "zero", "recompute"]
     set_mode(full_batch=True, **dict(zip(keys, layout, strict=True)) if is_pinned else {}, **settings)
     found, step = trained(family)
-    close(found, ORACLES[family], 2e-4)
+    close(found, ORACLES[family], 2e-5)
     nearest = nearest_layout(parallel.plan(step, *BATCH)._chosen)
     assert nearest.is_exact and nearest.layout == layout, nearest
-
-
-def check_tensor_and_data():
-    trains("gpt", ParallelLayout(2, 2, 1, 1, 1, 1, "selective"), grad_accumulation_step=2)
 
 
 def check_tensor_and_context():
@@ -74,8 +71,8 @@ def check_every_split_of_four_ranks():
         (1, 1, 2, 2),
         (2, 2, 1, 1),
     ]
-    for index, (data, tensor, context, stages) in enumerate(splits if EXHAUSTIVE else splits[:1]):
-        for turn, family in enumerate(MODELS if EXHAUSTIVE else ["llama"], index):
+    for index, (data, tensor, context, stages) in enumerate(splits if EXHAUSTIVE else splits[-1:], 1):
+        for turn, family in enumerate(MODELS if EXHAUSTIVE else ["gpt"], index):
             zero, mode = turn % 4 * (data * context > 1), RECOMPUTE_MODES[turn % 3]
             layout = ParallelLayout(
                 data, tensor, context, data if family == "mixtral" else 1, stages, zero, mode

@@ -59,6 +59,7 @@ class BalancedLoss(NextTokenLoss):
         # All after a row's last label is padding.
         is_text = positions <= ops.where(labels != IGNORED, positions, -1).amax(-1, keepdims=True)
         logits, load = self.model.logits_and_load(ids, segments=segments, mask=is_text)
+        assert load is not None
         losses, count = _cross_entropy(logits, labels)
         loss, balance = losses.sum() / count, nn.balancing_loss(load, self.groups)
         return {

@@ -159,16 +159,30 @@ def _saved_slices(call: OpCall, ops: dict[str, SavedOp]) -> tuple[OpCall, Sequen
     if not (saved := _entry(call.name, ops)):
         return None
     shapes = tuple(value.shape for value in call.operands)
-    if shapes == saved.shapes:
-        return call, saved.slices
     if any(isinstance(node.primitive, Attention) for node in call.nodes):
-        # It was written by hand then, with other operands. The rest follows from the queries.
-        call, shapes = replace(call, operands=dict([next(iter(call.operands.items()))])), shapes[:1]
+        # The keys say whether it is a ring. The rest follows from the queries.
+        count = 2 if shapes == saved.shapes and _keys_suit_queries(saved) else 1
+        call, shapes = replace(call, operands=dict(list(call.operands.items())[:count])), shapes[:count]
+        if count == 2:
+            return call, saved.slices[:2]
+    elif shapes == saved.shapes:
+        return call, saved.slices
     elif not len({*shapes}) == len(shapes) == len(saved.shapes):  # or else they may just be in another order
         return None
     if not {*shapes} <= {*saved.shapes}:
         return None
     return call, [saved.slices[saved.shapes.index(shape)] for shape in shapes]
+
+
+def _keys_suit_queries(attention: SavedOp) -> bool:
+    """Whether the two are sliced alike in their batch and heads. A user may have edited only the queries."""
+    if len(attention.slices) < 2:
+        return False
+    leading = (reversed(each[:-2]) for each in (*attention.slices[:2], attention.shapes[1]))
+    return all(
+        of_keys == (of_queries if size > 1 else 1)
+        for of_queries, of_keys, size in zip(*leading, strict=False)
+    )
 
 
 def _ops_from_version_1(ops: dict[str, SavedOp], graph: Graph, captured: Graph) -> dict[str, SavedOp]:

@@ -72,12 +72,12 @@ class Attend(nn.Cell):
         return ops.scaled_dot_product_attention(q, k, v, is_causal=True)
 
 
-def planned(length, **settings):
+def planned(length, heads=1, **settings):
     autopar.reset_auto_parallel_context()
     autopar.set_auto_parallel_context(
         parallel_mode="auto_parallel", device_num=4, full_batch=True, **settings
     )
-    inputs = [Tensor(shape=(1, 1, length, 64), dtype=autopar.float32) for _ in "qkv"]
+    inputs = [Tensor(shape=(1, heads, length, 64), dtype=autopar.float32) for _ in "qkv"]
     return compile_only(net := Attend(), inputs)[0].stage_plan, autopar.parallel.plan(net, *inputs)
 
 
@@ -99,3 +99,13 @@ def test_a_plan_file_keeps_the_way_and_the_report_counts_the_messages(tmp_path):
     op["slices"][1:] = [[1] * 4] * 2
     file.write_text(json.dumps(contents))
     assert kind_of(planned(1 << 13, strategy_ckpt_load_file=str(file))[0]) == "all-gather"
+
+
+def test_the_queries_slices_may_be_edited_alone(tmp_path):
+    file = tmp_path / "plan.json"
+    assert kind_of(planned(256, 4, strategy_ckpt_save_file=str(file))[0]) == "all-to-all"
+    contents = json.loads(file.read_text())
+    (op,) = contents["ops"].values()
+    op["slices"][0] = [1, 1, 4, 1]
+    file.write_text(json.dumps(contents))
+    assert kind_of(planned(256, 4, strategy_ckpt_load_file=str(file))[0]) != "all-to-all"

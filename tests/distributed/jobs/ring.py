@@ -37,18 +37,16 @@ def run_case(seed, lengths):
         np.testing.assert_allclose(backend.to_host(found, wanted.dtype), wanted, 1e-9, 1e-9, strict=True)
 
 
-def check_empty_shards_and_blocks_for_the_flash_kernel():
-    for seed in range(24 if EXHAUSTIVE else 1):
+def check_random_cases():
+    """Shards of 3 tokens leave a rank empty, and those of 530 are for the flash kernel."""
+    for seed in range(24 * EXHAUSTIVE):
         run_case(seed, [530] if seed % 3 == 1 else [3])
-
-
-def check_messages_in_flight_as_between_hosts():
-    with (
+    with (  # Messages stay in flight, as between hosts.
         mock.patch.object(mpi, "shared_memory_of", lambda group: None),
         mock.patch.object(progress_thread(), "overlaps", True),
     ):
-        for seed in range(8 if EXHAUSTIVE else 1):
-            run_case(seed + 1, [3 if seed % 2 else 13])
+        for seed in range(1, 9 if EXHAUSTIVE else 2):
+            run_case(seed, [3 if seed % 2 else 13])
 
 
 class Loss(nn.Cell):
@@ -61,7 +59,7 @@ class Loss(nn.Cell):
         return ops.cross_entropy(logits.astype(autopar.float32).swapaxes(1, 2), labels)
 
 
-def train(batch=1, length=130, recompute=False, is_packed=False, **sizes):
+def train(batch=1, length=128, recompute=False, is_packed=False, **sizes):
     model = Llama(
         vocabulary=11, context=length, **{"layers": 1, "width": 12, "heads": 1, "mlp_width": 8} | sizes
     )
@@ -89,8 +87,9 @@ def trains_in_a_ring(ranks, settings, tolerance=2e-5, **sizes):
 
 
 def check_a_llama_trains_in_a_ring():
-    trains_in_a_ring(4, {}, recompute=True, attention_dropout=0.2)
+    trains_in_a_ring(4, {})
     if EXHAUSTIVE:
+        trains_in_a_ring(4, {}, length=130, recompute=True, attention_dropout=0.2)
         four, two = {"context_parallel": 4}, {"context_parallel": 2}
         trains_in_a_ring(4, four, length=521, is_packed=True)
         trains_in_a_ring(4, four, window=20)

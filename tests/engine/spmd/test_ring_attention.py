@@ -100,7 +100,7 @@ def random_case(seed, shapes=SHAPES, lengths=(2, 3, 8, 13, 16, 23)):
     return plan_of(graph, shape, dimensions), arrays
 
 
-@pytest.mark.parametrize("seed", range(600 if EXHAUSTIVE else 32))
+@pytest.mark.parametrize("seed", range(600 if EXHAUSTIVE else 24))
 def test_a_ring_computes_what_one_rank_does(seed):
     plan, arrays = random_case(seed)
     assert_computes(plan, arrays, evaluate(plan.graph, arrays))

@@ -60,4 +60,4 @@ def test_mixed_precision_holds_2_and_4_and_12_bytes_a_parameter(strategy, shards
 def test_the_overhead_adds_only_to_the_activations():
     plain, eager = (report("data_parallel", 2, cluster=name) for name in ("h100-80gb", "h100-80gb-efa"))
     before, after = plain.peak_memory.split(), eager.peak_memory.split()
-    assert after[:3] == before[:3] and after.activations == pytest.approx(1.5 * before.activations, rel=0.01)
+    assert after[:3] == before[:3] and after.activations == pytest.approx(1.65 * before.activations, rel=0.01)

@@ -167,6 +167,7 @@ def compared(run: Published) -> list[str]:
     found = plan.to_dict(baselines=False)
     measured = run.seconds or model_flops(plan._chosen.graph) / found["devices"] / (1e12 * run.tflops)
     predicted = found["step_seconds"]
+    print(run.name, f"{measured:.4f}", f"{predicted:.4f}", sep=",", file=sys.stderr)
     return [run.name, f"{measured:.3g}", f"{predicted:.3g}", f"{predicted / measured - 1:+.0%}"]
 
 

@@ -24,6 +24,7 @@ CHOICES = {
     "model.family": ("gpt", "llama", "mixtral"),
     "model.dtype": ("auto", "float32", "bfloat16", "float16"),
     "data.format": ("auto", "text", "records", "jsonl", "parquet", "csv", "tsv"),
+    "data.tokenizer": ("auto", "json"),
     "data.chat": ("auto", "always", "never"),
     "data.stream": ("auto", "always", "never"),
     "train.objective": ("next_token", "dpo"),
@@ -98,9 +99,11 @@ class Data(msgspec.Struct, frozen=True):
     stream: str = "auto"
     pack: bool = True
     isolate: bool = True
+    tokenizer: str = "auto"
     chat: str = "auto"
     chat_template: str = ""
     ignore: tuple[str, ...] | str = ()
+    strict: bool = True
     skip_invalid: bool = False
     text: str = ""
     prompt: str = ""

@@ -15,12 +15,13 @@ DEFAULTS_OF_VERSION_1: dict[str, Any] = {
 
 _DATA_OF_A_VERSION_1_RUN = {
     "isolate": False,
+    "tokenizer": "json",
     "chat": "never",
+    "strict": False,
     "stream": "never",
     "ignore": [
-        *("system", "system_prompt", "system_message", "history", "choices", "options", "label", "weight"),
+        *("system", "system_prompt", "system_message", "history", "label", "weight", "train", "loss"),
         *("tools", "functions", "documents", "chat_template_kwargs", "conversations", "conversation"),
-        *("train", "loss", "image", "images", "audio", "video"),
     ],
 }
 """How a run of version 1 read its data. A new run of an old config reads it as any other does."""

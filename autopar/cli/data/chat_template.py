@@ -29,6 +29,10 @@ _TODAY = re.compile(r"""strftime_now\(\s*(["'])(.*?)\1\s*\)""")
 Spelling = Callable[[Message], Message]
 
 
+class _LeftOut(BadExample):
+    """A chat of which the template writes only a part."""
+
+
 def _with_plain_content(message: Message) -> Message:
     return message | {"content": plain_content(message)}
 
@@ -127,39 +131,46 @@ class ChatTemplate:
             for message in chat.messages
         ]
         if (shape := repr((turns, calls, list(chat.variables)))) not in self._spellings:
-            for spelling in _SPELLINGS:
-                try:
-                    self._require_whole(list(map(spelling, chat.messages)), chat.variables)
-                    break
-                except BadExample:
-                    if spelling is _SPELLINGS[-1]:
-                        raise
             if len(self._spellings) > 1024:
                 self._spellings.clear()
-            self._spellings[shape] = spelling
+            self._spellings[shape] = self._first_spelling(chat)
         return self._spellings[shape]
+
+    def _first_spelling(self, chat: Chat) -> Spelling:
+        faults: dict[Spelling, BadExample] = {}
+        for spelling in _SPELLINGS:
+            try:
+                self._require_whole(list(map(spelling, chat.messages)), chat.variables)
+            except BadExample as fault:
+                faults[spelling] = fault
+            else:
+                return spelling
+        partial = [spelling for spelling, fault in faults.items() if isinstance(fault, _LeftOut)]
+        if partial and not chat.is_strict:
+            return partial[0]
+        raise faults[partial[-1] if partial else _with_plain_content]
 
     def _require_whole(self, messages: list[Message], variables: dict[str, Any]) -> None:
         """Refuse a chat of which the template leaves something out."""
         messages, variables = copy.deepcopy((messages, variables))
-        marks: dict[str, tuple[str, str]] = {}
+        marks: dict[str, str] = {}
 
-        def mark(holder: dict[str, Any], key: str, what: str, ignorable: str = "") -> None:
-            marks[tag := f"{_MARK}{len(marks)}@"] = what, ignorable
+        def mark(holder: dict[str, Any], key: str, what: str) -> None:
+            marks[tag := f"{_MARK}{len(marks)}@"] = what
             holder[key] = f"{holder.get(key, '')}{tag}"
 
         for tool in variables.get("tools", []):
-            mark(function_of(tool), "name", "'tools'", "tools")
+            mark(function_of(tool), "name", "'tools'")
         for document in variables.get("documents", []):
-            mark(document, "text", "'documents'", "documents")
+            mark(document, "text", "'documents'")
         last = max(place for place, message in enumerate(messages) if message["role"] == "assistant")
         for place, message in enumerate(messages):
             what, content = f"a message of the {message['role']}", message.get("content")
             for call in message.get("tool_calls") or []:
-                mark(function_of(call), "name", "'tool_calls'", "tool_calls")
+                mark(function_of(call), "name", "'tool_calls'")
             for key in REASONING:  # templates drop that of earlier turns on purpose
                 if place == last and message.get(key):
-                    mark(message, key, repr(key), key)
+                    mark(message, key, repr(key))
             if isinstance(content, list) and all(
                 isinstance(part, dict) and "text" in part for part in content
             ):
@@ -173,11 +184,11 @@ class ChatTemplate:
             for each in messages
         ):
             raise BadExample("has content that the model's chat template writes as Python would.")
-        for tag, (what, ignorable) in marks.items():
+        for tag, what in marks.items():
             if tag not in text:
-                raise BadExample(
+                raise _LeftOut(
                     f"has {what}, which the model's chat template leaves out. Name one that writes it in "
-                    "data.chat_template" + f', or set data.ignore = ["{ignorable}"]' * bool(ignorable) + "."
+                    "data.chat_template, or to train on what this one writes, set data.strict = false."
                 )
 
     def _span(

@@ -210,7 +210,7 @@ class Corpus:
         """
         length = self._job.model.context + 1
         for sides in zip(examples, examples, strict=True):
-            excess, prompt = max(map(len, sides)) - length, min(np.argmax(side >= 0) for side in sides)
+            excess, prompt = max(map(len, sides)) - length, min(int(np.argmax(side >= 0)) for side in sides)
             self._cut += excess > 0
             start = max(0, min(excess, prompt - length // 2))
             yield from (side[start : start + length] for side in sides)

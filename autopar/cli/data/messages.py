@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 
 import msgspec
 
+from ..config import Data
 from .readers import BadExample
 
 Message = dict[str, Any]
@@ -24,6 +25,8 @@ class Chat(NamedTuple):
     """The places of the assistant's turns that the loss counts."""
     variables: dict[str, Any]
     """What else the template is given, such as `tools`."""
+    is_strict: bool
+    """Whether it is refused if the template leaves some of it out."""
 
 
 def shown(value: Any) -> str:
@@ -50,25 +53,28 @@ def truth(value: Any) -> bool | None:
     )
 
 
-def turns(given: Any, key: str, ignored: tuple[str, ...]) -> list[tuple[Message, bool]]:
+def turns(given: Any, key: str, data: Data) -> list[tuple[Message, bool]]:
     """Each message, and whether the loss counts it."""
     given = nested(given, key)
     listed = given if isinstance(given, list) else [given]
     if not all(isinstance(each, dict) and ("role" in each or "from" in each) for each in listed):
         raise BadExample(f'has {key!r} that aren\'t a list of {{"role": "...", "content": "..."}}.')
     return [
-        _turn({name: value for name, value in each.items() if value is not None and name not in ignored})
+        _turn(
+            {name: value for name, value in each.items() if value is not None and name not in data.ignore},
+            data.strict,
+        )
         for each in listed
     ]
 
 
-def _turn(message: Message) -> tuple[Message, bool]:
+def _turn(message: Message, is_strict: bool) -> tuple[Message, bool]:
     message = {{"from": "role", "value": "content"}.get(key, key): value for key, value in message.items()}
-    if (role := str(message.get("role")).strip().lower()) not in _ROLES:
+    if (role := str(message.get("role")).strip().lower()) not in _ROLES and is_strict:
         raise BadExample(
             f"has the unknown role {shown(message.get('role'))}. Use system, user, assistant or tool."
         )
-    message["role"] = _ROLES[role]
+    message["role"] = _ROLES.get(role, message.get("role"))
     calls = message.pop("content", None) if role == "function_call" else message.pop("function_call", None)
     if calls:
         calls = nested(calls, "function_call")

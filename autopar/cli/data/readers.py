@@ -91,8 +91,8 @@ def _divided(path: Path, form: str, size: int) -> list[Shard]:
             is_compressed = head != raw.read(_PIECE)
     if form in ("csv", "tsv"):
         return [functools.partial(_table, path, "\t,;|" if form == "tsv" else ",;\t|")]
-    if form == "jsonl" and re.match(rb"(\xef\xbb\xbf)?\s*\[", head):
-        return [functools.partial(_array, path)]
+    if form == "jsonl" and (opening := re.match(rb"(\xef\xbb\xbf)?\s*(?=\[)", head)):
+        return [functools.partial(_array, path, opening.end())]
     read, end = _pieces if form == "text" else _lines, path.stat().st_size
     spans = [None] if is_compressed else [range(at, min(at + size, end)) for at in range(0, end, size)]
     return [functools.partial(read, path, span) for span in spans]
@@ -185,11 +185,10 @@ def _lines(path: Path, span: range | None) -> Iterator[Record]:
                 yield record
 
 
-def _array(path: Path) -> Iterator[Record]:
+def _array(path: Path, skipped: int) -> Iterator[Record]:
     number = 0
     with _blamed_on(path), xopen.xopen(path, "rb", threads=0) as file:
-        if file.peek(3).startswith("\ufeff".encode()):
-            file.read(3)
+        file.read(skipped)
         try:
             for number, item in enumerate(ijson.items(file, "item", use_float=True, multiple_values=True), 1):
                 yield Record(item, len(msgspec.json.encode(item)), path, "record", number)
@@ -242,8 +241,9 @@ def _by_name(row: list[str], header: list[str], delimiter: str) -> dict[str, str
     # A first column without a name is an index, as pandas writes it.
     pairs = list(itertools.zip_longest(header, row))[not header[0] :]
     if any(cell is None if name else cell for name, cell in pairs):
+        names = list(filter(None, header))
         return BadExample(
-            f"has {len(row)} cells, but the header has {sum(map(bool, header))}: {', '.join(filter(None, header))[:80]}. "
+            f"has {len(row)} cells, but the header has {len(names)}: {', '.join(names)[:80]}. "
             f"The first row should name the columns, and a cell with {delimiter!r} in it should be in quotes."
         )
     return {name: cell for name, cell in zip(header, row, strict=False) if name}

@@ -62,14 +62,16 @@ def example_of(
     example = parser.preference() if prefers else parser.example()
     unused = [key for key in parser.fields if key not in parser.used]
     for key in unused:
-        if key in _MEANINGFUL and parser.has(key):
+        if key in _MEANINGFUL and parser.has(key) and data.strict:
             raise BadExample(
                 f"has {key!r}, which would be left out. {_MEANINGFUL[key].format(key=key)}. "
                 f'To train without it, set data.ignore = ["{key}"].'
             )
     chats = [each for each in (example if prefers else [example]) if isinstance(each, Chat)]
     unknown = [key for chat in chats for message in chat.messages for key in message if key not in KNOWN_KEYS]
-    return example if is_wanted else None, [key for key in unused if key not in _MEANINGFUL] + unknown
+    return example if is_wanted else None, [
+        key for key in unused if key not in _MEANINGFUL or parser.has(key)
+    ] + unknown
 
 
 class _Parser:
@@ -129,12 +131,14 @@ class _Parser:
             raise BadExample(
                 f"has no 'chosen' and 'rejected', which DPO needs. Its keys are: {self._keys()}."
             )
+        prompt: Any
+        chosen: Any
+        rejected: Any
         chosen, rejected = (
             self._turns(key) if self._holds_turns(key) else self._value(key) for key in ("chosen", "rejected")
         )
         if type(chosen) is not type(rejected):
             raise BadExample("has one of 'chosen' and 'rejected' as text, and the other as messages.")
-        prompt: Any
         if isinstance(chosen, list) and chosen[0][0]["role"] != "assistant":  # two whole chats
             pairs = zip(chosen[:-1], rejected[:-1], strict=False)
             prompt = [one for one, _ in itertools.takewhile(lambda pair: pair[0] == pair[1], pairs)]
@@ -185,7 +189,7 @@ class _Parser:
         has_own = bool(every) and every[0][0]["role"] == "system"
         every[has_own:has_own] = self._history()
         if system := self._take(*_SYSTEM):
-            ((message, _),) = turns([{"role": "system", "content": system}], "system", ())
+            ((message, _),) = turns([{"role": "system", "content": system}], "system", self._data)
             if has_own and plain_content(every[0][0]) != plain_content(message):
                 raise BadExample("has one system prompt among its messages, and another beside them.")
             every[:has_own] = [(message, False)]
@@ -194,7 +198,7 @@ class _Parser:
                 "has no message with the role 'assistant', so there is nothing to learn from it."
             )
         learnt = [place for place, (_, counts) in enumerate(every) if counts]
-        return Chat([message for message, _ in every], learnt, self._variables())
+        return Chat([message for message, _ in every], learnt, self._variables(), self._data.strict)
 
     def _history(self) -> list[tuple[Message, bool]]:
         history = nested(self._take("history") or [], "history")
@@ -204,7 +208,7 @@ class _Parser:
                 for pair in history
                 for role, text in zip(("user", "assistant"), pair, strict=True)
             ]
-        found = turns(history, "history", self._data.ignore)
+        found = turns(history, "history", self._data)
         # Of two answers that are compared, the turns before them are the prompt.
         return [(message, counts and "chosen" not in self.used) for message, counts in found]
 
@@ -225,7 +229,7 @@ class _Parser:
 
     def _turns(self, key: str) -> list[tuple[Message, bool]]:
         self.used.add(key)
-        return turns(self.fields[key], key, self._data.ignore)
+        return turns(self.fields[key], key, self._data)
 
     def _holds_turns(self, key: str) -> bool:
         if isinstance(value := self.fields.get(key), str):  # as a table's cell has them

@@ -6,6 +6,7 @@ import itertools
 import os
 from collections.abc import Sequence
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
@@ -51,8 +52,11 @@ class Subwords:
 
     unit = "token"
 
-    def __init__(self, folder: Path, now: datetime.datetime | None = None) -> None:
-        """`now` is for a chat template that writes the date."""
+    def __init__(self, folder: Path, now: datetime.datetime | None = None, as_saved: bool = False) -> None:
+        """`now` is for a chat template that writes the date.
+
+        `as_saved` takes tokenizer.json as it is, where the folder's class of tokenizer would rebuild it.
+        """
         if not any((folder / name).exists() for name in ("tokenizer.json", "vocab.json", "tokenizer.model")):
             raise CommandError(
                 f"{folder} has no tokenizer.json. In transformers, the tokenizer's save_pretrained(DIR) writes one."
@@ -60,9 +64,17 @@ class Subwords:
         os.environ.setdefault(
             "TRANSFORMERS_NO_ADVISORY_WARNINGS", "1"
         )  # that it has no PyTorch for its models
-        load = from_hub_extra("transformers").AutoTokenizer.from_pretrained
+        library, options = (
+            from_hub_extra("transformers"),
+            {"local_files_only": True, "trust_remote_code": False},
+        )
         try:
-            self._tokenizer = load(folder, local_files_only=True, trust_remote_code=False)
+            self._tokenizer: Any = (
+                None if as_saved else library.AutoTokenizer.from_pretrained(folder, **options)
+            )
+            # Of another kind of vocabulary than its own, a class makes a tokenizer that gives no tokens.
+            if self._tokenizer is None or not self._ids(["a"])[0]:
+                self._tokenizer = library.PreTrainedTokenizerFast.from_pretrained(folder, **options)
         except Exception as error:  # the library raises nothing narrower
             raise CommandError(f"the tokenizer in {folder} can't be read: {error}") from None
         self._now, self.size = now or datetime.datetime.now(), len(self._tokenizer)

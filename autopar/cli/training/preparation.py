@@ -23,7 +23,7 @@ from .progress import encodable, printable
 from .run_folder import RunFolder
 
 _SLOW_TO_TOKENIZE = 2**23
-_KEPT_BY_A_RUN = ("format", "isolate", "chat", "stream", "ignore", "skip_invalid")
+_KEPT_BY_A_RUN = ("format", "isolate", "tokenizer", "chat", "strict", "stream", "ignore", "skip_invalid")
 
 
 def with_pinned_data(job: JobConfig) -> JobConfig:
@@ -78,7 +78,7 @@ class PreparedData:
     """A run's tokens, made or checked as far as its first step needs. Those of a run that was stopped are kept."""
 
     def __init__(self, job: JobConfig, folder: RunFolder) -> None:
-        """In `self.job`, `train.epochs` has become steps."""
+        """In `self.job`, `train.epochs` has become steps, and `data.stream` is decided."""
         self._folder = folder
         self._say: Callable[[str], None] = _say
         if job.model.pretrained and not folder.config.exists():
@@ -87,6 +87,7 @@ class PreparedData:
             index = read_index(folder.tokens)
         else:
             index = inputs.index_of_old_run(folder) or new_index(job)
+        job = replace(job, data=replace(job.data, stream="always" if index.streams else "never"))
         self.tokenizer = folder.tokenizer(job, index.began)
         self.draw = Draw.of(job.sample, self.tokenizer)  # if it is refused, better now than after training
         if not index.is_complete and not inputs.has_data_checksum(folder):

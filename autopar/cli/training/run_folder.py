@@ -112,7 +112,9 @@ class RunFolder:
         return log
 
     def tokenizer(self, job: JobConfig, now: datetime.datetime | None = None) -> Tokenizer:
-        return Subwords(self.pretrained, now) if job.model.pretrained else Bytes(has_examples(job))
+        if not job.model.pretrained:
+            return Bytes(has_examples(job))
+        return Subwords(self.pretrained, now, as_saved=job.data.tokenizer == "json")
 
     def write(self, file: Path, content: str | Iterable[bytes]) -> None:
         """Write a file atomically."""

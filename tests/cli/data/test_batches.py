@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 from msgspec.structs import replace
 
-from autopar.cli.config import Data, JobConfig, Model, Train
+from autopar.cli.config import Data, JobConfig, Model, Train, load_job
 from autopar.cli.data.batches import IGNORED, evaluation_batches, shuffled
 from autopar.cli.data.corpus import BEGINS, PADDING
 from autopar.cli.data.tokenizer import Bytes
@@ -217,5 +217,20 @@ def test_a_preference_is_two_rows_with_one_prompt(job_for, tmp_path, record, row
         rows_of(job)
     job = replace(job, train=Train(batch=3, objective="dpo"))
     assert rows_of(job) == rows
-    inputs, _ = prepared(job, tmp_path).data.training_batch(1)
-    assert inputs.shape == (3, 2, 7) and bytes(inputs[2, 1, :4].tolist()).decode() == rows[1][:4].lower()
+    ((inputs, _),) = evaluation_batches(
+        replace(job, data=replace(job.data, eval_path=job.data.path)), Bytes(True)
+    )
+    assert inputs.shape == (3, 2, 7) and bytes(inputs[0, 1, :4].tolist()).decode() == rows[1][:4].lower()
+
+
+def test_a_run_of_version_1_reads_its_data_as_it_did_and_a_new_run_of_its_config_does_not(tmp_path):
+    record = {"system": "s", "instruction": "a", "input": "", "output": "b", "label": False}
+    (tmp_path / "a.jsonl").write_bytes(json_lines(record, record))
+    (config := tmp_path / "config.toml").write_text(
+        'model.context = 5\ndata = { path = "a.jsonl", format = "jsonl", held_out = 0 }\ntrain.batch = 1'
+    )
+    with pytest.raises(CommandError, match="has false for 'label'"):
+        prepared(load_job(config), tmp_path)
+    (tmp_path / "metrics.jsonl").touch()
+    inputs, _ = prepared(load_job(config), tmp_path).data.training_batch(1)
+    assert bytes(inputs[0].tolist()) == b"ab\0ab"

@@ -239,6 +239,26 @@ def test_what_would_change_the_meaning_is_refused(folder, record, template, mess
         spelt(folder, record)
 
 
+def test_what_a_template_leaves_out_may_be_accepted(folder):
+    assert spelt(folder, CALLS, strict=False) == "<s>u: q</s>\na:« </s>»"
+
+
+def test_a_tokenizer_is_taken_as_saved_on_request_or_if_its_class_makes_nothing_of_it(folder):
+    (folder / "tokenizer_config.json").write_text('{"tokenizer_class": "GPT2Tokenizer", "eos_token": "</s>"}')
+    saved = (
+        tokenizers.Tokenizer.from_file(str(folder / "tokenizer.json"))
+        .encode("a b", add_special_tokens=False)
+        .ids
+    )
+    rebuilt, as_saved = (
+        Subwords(folder, as_saved=each).encode(["a b"], True)[0].tolist() for each in (False, True)
+    )
+    assert as_saved == [1, *saved] != rebuilt
+    words = tokenizers.models.WordLevel({"</s>": 0, "ab": 1}, "ab")
+    tokenizers.Tokenizer(words).save(str(folder / "tokenizer.json"))
+    assert Subwords(folder).encode(["ab"], True)[0].tolist() == [1]
+
+
 def test_other_keys_are_named_and_those_to_ignore_are_not(folder, capsys):
     assert spelt(folder, chat("q", "b", id=1, tools=[{"name": "f"}]), ignore=("tools",)) == ONE
     assert capsys.readouterr().out == "data.path: unused keys: 'id'\n"

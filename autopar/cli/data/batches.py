@@ -48,7 +48,7 @@ def _stride(job: JobConfig) -> int:
 
 
 def _batch_of(job: JobConfig, rows: Iterable[np.ndarray], count: int) -> Batch:
-    tokens = np.full((count, _row_length(job)), PADDING, np.int32)
+    tokens: np.ndarray = np.full((count, _row_length(job)), PADDING, np.int32)
     for padded, row in zip(tokens, rows, strict=False):
         padded[: len(row)] = row
     tokens = tokens.reshape(count, 2, -1) if has_preferences(job) else tokens

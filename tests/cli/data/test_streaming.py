@@ -8,10 +8,13 @@ from autopar.cli.config import Data, JobConfig, Model, Train
 from autopar.cli.data import corpus, token_file
 from autopar.cli.data.batches import NoMoreData
 from autopar.cli.errors import CommandError
+from autopar.cli.training.checkpointer import newest
 from autopar.cli.training.inputs import require_same_data
 from autopar.cli.training.preparation import PreparedData
 from autopar.cli.training.run_folder import RunFolder
+from tests.backends import EXHAUSTIVE
 from tests.cli.data.helpers import json_lines
+from tests.cli.helpers import autopar
 
 COUNT = 62
 
@@ -87,3 +90,24 @@ def test_a_late_bad_record_stops_the_run_and_can_be_skipped(job, tmp_path, capsy
     seen = run(replace(job, data=replace(job.data, skip_invalid=True)), folder, range(1, 31))
     assert len(set(seen)) == 59 and last not in seen
     assert "invalid records that were skipped: 1\n" in capsys.readouterr().out
+
+
+@pytest.mark.skipif(not EXHAUSTIVE, reason="three jobs")
+def test_ranks_wait_for_parts_save_before_a_bad_record_and_resume_on_another_count(tmp_path):
+    lines = json_lines(*({"text": str(n)} for n in range(36_000)))
+    (tmp_path / "a.jsonl").write_bytes(lines + b"{}")
+    (config := tmp_path / "job.toml").write_text(
+        """version = 2
+        model = { layers = 1, width = 8, heads = 1, context = 7 }
+        data = { path = "a.jsonl", stream = "always", held_out_tokens = 64 }
+        train = { steps = 30, batch = 1024 }
+        sample.length = 0"""
+    )
+    whole, run = RunFolder(tmp_path / "whole"), RunFolder(tmp_path / "run")
+    autopar("train", config, "-n", 1, "--out", whole.path, "--set", "data.skip_invalid=true")
+    _, said = autopar("train", config, "-n", 2, "--out", run.path, status=1)
+    assert "line 36001, has no text" in said and newest(run.path)[0] == len(run.history()) > 12
+    autopar("train", "--resume", run.path, "-n", 1, "--set", "data.skip_invalid=true")
+    np.testing.assert_allclose(
+        *([metrics.loss for metrics in each.history()] for each in (run, whole)), rtol=1e-4
+    )

@@ -17,6 +17,7 @@ from ..passes.loop_phases import loop_of
 from ..passes.remat import rematerialize_marked
 from ..planner.memory.fit import Problem, fit
 from ..planner.memory.fitted_plan import DoesNotFit, FittedPlan
+from ..planner.pipeline.megatron import or_megatron
 from ..planner.pipeline.plan import Plan
 from ..planner.pipeline.split import Stage
 from ..planner.pipeline.stage_search import StageDoesNotFit, StageSearch
@@ -202,9 +203,9 @@ class Planning:
             plan = self._stage_search.fastest(
                 fit_stage, lambda: fit_stage(self._whole, options.devices), self._sketch
             )
-        if self._space.is_free or any(self._state):
+        if any(self._state):
             return plan
-        return in_one_layout(plan, self._space, fit_stage)
+        return (or_megatron if self._space.is_free else in_one_layout)(plan, self._space, fit_stage)
 
     def _sketch(self, stage: Stage, devices: int) -> FittedPlan:
         """A stage's plan with no memory limit."""

@@ -5,13 +5,13 @@ between layers, and may have unequally many. Each baseline gets its best schedul
 """
 
 import contextlib
-import math
 from collections.abc import Sequence
 
 from ..passes.loop_phases import loop_of
 from ..planner.cost.micro_batches import batch_dimensions
 from ..planner.memory.fit import Problem, fit_baseline
 from ..planner.memory.fitted_plan import FittedPlan
+from ..planner.pipeline.megatron import megatron_layout
 from ..planner.pipeline.plan import Plan
 from ..planner.pipeline.split import Stage
 from ..planner.pipeline.stage_assignment import StageError
@@ -33,20 +33,16 @@ def comparison_of(chosen: Report, input_shardings: Sequence[Sharding | None]) ->
     stage_search = StageSearch(chosen.graph, chosen.devices, chosen.plan.cluster, whole_layers=True)
     rows = max((value.shape[axis] for value, axis in batch_dimensions(chosen.graph)), default=1)
     for count in stage_search.counts() if stage_search.stage_cuts.layers > 1 else ():
-        ranks_per_stage = chosen.devices // count
-        tensor = math.gcd(ranks_per_stage, stage_search.cluster.devices_per_host or ranks_per_stage)
-        if ranks_per_stage // tensor <= rows:
+        layout = megatron_layout(chosen.devices // count, stage_search.cluster)
+        if (layout.data or 1) <= rows:
             with contextlib.suppress(ConstraintError, StageError, StrategyError):
-                pipeline = _megatron(stage_search, count, tensor, chosen.memory_limit)
-                comparison.baselines[f"megatron_t{tensor}_p{count}_d{ranks_per_stage // tensor}"] = (
-                    PipelineReport(pipeline)
-                )
+                report = PipelineReport(_megatron(stage_search, count, layout, chosen.memory_limit))
+                comparison.baselines[f"megatron_t{layout.tensor}_p{count}_d{layout.data}"] = report
     return comparison
 
 
-def _megatron(stage_search: StageSearch, count: int, tensor: int, limit: int | None) -> Plan:
+def _megatron(stage_search: StageSearch, count: int, layout: ParallelLayout, limit: int | None) -> Plan:
     def planned(stage: Stage, devices: int) -> FittedPlan:
-        layout = ParallelLayout(data=devices // tensor, tensor=tensor, context=1, zero=int(devices > tensor))
         return fit_baseline(Problem(stage.graph, devices, stage_search.cluster), "auto", limit, layout)
 
     try:

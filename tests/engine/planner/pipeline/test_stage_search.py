@@ -1,11 +1,16 @@
 """Which errors rule out a candidate of the stage search, and which end it."""
 
+import functools
+
 import pytest
 
 from autopar.engine.passes.grad_accumulation import accumulating
 from autopar.engine.passes.loop_phases import phased
 from autopar.engine.planner.memory.fit import Problem, fit
 from autopar.engine.planner.pipeline import estimates, stage_search
+from autopar.engine.planner.pipeline.megatron import or_megatron
+from autopar.engine.planner.pipeline.timing import step_seconds
+from autopar.engine.planner.search.presets import SearchSpace
 from autopar.engine.sharding.cluster import Cluster, Link
 from autopar.engine.sharding.constraints import ConstraintError
 from tests.engine.planner.search.test_search import mlp_step
@@ -46,3 +51,15 @@ def test_another_error_in_the_sampled_layers_gets_through(monkeypatch):
     assert fastest(fit_stage, raising(ConstraintError("too few ranks"))).stage_count > 1
     with pytest.raises(RuntimeError, match="the search failed"):
         fastest(fit_stage, raising(RuntimeError("the search failed")))
+
+
+def test_megatrons_layout_replaces_only_slower_stages():
+    def fit_in(stage, devices, space):
+        return fit(Problem(stage.graph, devices, SLOW), space.strategy, layout=space.layout)
+
+    search = stage_search.StageSearch(phased(accumulating(mlp_step([256] * 5, 8), 4)), 4, SLOW)
+    slow = search.as_asked(2, functools.partial(fit_in, space=SearchSpace("zero3")))
+    better = or_megatron(slow, SearchSpace(), fit_in)
+    assert step_seconds(better) < step_seconds(slow) and better.fullest.axes == ("tensor",)
+    assert or_megatron(better, SearchSpace(), fit_in) is better
+    assert or_megatron(slow, SearchSpace(), lambda *_, space: raising(ConstraintError("too few"))()) is slow

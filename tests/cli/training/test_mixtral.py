@@ -73,11 +73,17 @@ def test_the_bundled_config_has_the_published_size():
     assert sum(weight.size for weight in build(job_with())[0].trainable_params()) == 46_702_792_704
 
 
-def test_the_search_spreads_the_bundled_experts_and_loses_to_no_preset(capsys):
-    smaller = ["--devices", "8", "--set", "model.layers=1", "train.batch=32"]
-    assert main(["plan", "mixtral-8x7b", "--json", *([] if EXHAUSTIVE else smaller)]) == 0
+def planned(capsys, *arguments):
+    assert main(["plan", "mixtral-8x7b", "--json", *arguments]) == 0
     plan = json.loads(capsys.readouterr().out)
-    assert plan["fits"] and plan["parameters"]["blocks.0.mlp.gate"][0] == 8
-    assert any(each["kind"] == "all-to-all" and each["calls"] > 4 for each in plan["collectives"])
     presets = [each["step_seconds"] for each in plan["baselines"].values() if each["fits"]]
-    assert plan["step_seconds"] <= min(presets)
+    assert plan["fits"] and plan["step_seconds"] <= min(presets)
+    return plan
+
+
+def test_the_search_spreads_the_bundled_experts_and_loses_to_no_preset(capsys):
+    plan = planned(capsys, "--devices", "8", "--set", "model.layers=1", "train.batch=32", "parallel.stages=1")
+    assert plan["parameters"]["blocks.0.mlp.gate"][0] == 8
+    assert any(each["kind"] == "all-to-all" and each["calls"] > 4 for each in plan["collectives"])
+    if EXHAUSTIVE:
+        planned(capsys)

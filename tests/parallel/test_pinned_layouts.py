@@ -253,3 +253,11 @@ def test_a_plain_matrix_has_no_sequence_and_no_layers(settings, message):
     step = nn.TrainOneStepCell(nn.WithLossCell(net, nn.MSELoss()), nn.SGD(net.trainable_params()))
     with pytest.raises(ValueError, match=message):
         parallel.plan(step, batch, batch)
+
+
+def test_a_layout_that_other_settings_overrule_goes_by_what_it_became():
+    plan = planned(2, step=training_step(1), strategy="data_parallel", enable_parallel_optimizer=True)
+    assert nearest_layout(plan._chosen).layout.zero == 1
+    step = training_step(1)
+    step.network.backbone_network.head.matmul.shard(((1, 1, 1), (2, 1)))
+    assert not nearest_layout(planned(2, step=step, **degrees(2), zero=0)._chosen).is_exact

@@ -5,7 +5,7 @@ from collections.abc import Callable
 from dataclasses import replace
 
 from ..planner.memory.fitted_plan import DoesNotFit, FittedPlan
-from ..planner.nearest_layout import stage_layout
+from ..planner.nearest_layout import pins_of
 from ..planner.pipeline.plan import Plan
 from ..planner.pipeline.stage_search import StageDoesNotFit
 from ..planner.pipeline.timing import step_seconds
@@ -18,10 +18,7 @@ def in_one_layout(plan: Plan, space: SearchSpace, fit: Callable[..., FittedPlan]
 
     `fit` takes a stage, its number of devices and a `space`.
     """
-    own = {
-        stage: stage_layout(found)[0]._replace(recompute=found.recompute)
-        for stage, found in plan.found.items()
-    }
+    own = {stage: pins_of(found) for stage, found in plan.found.items()}
     layouts = list(dict.fromkeys(own.values()))
     if len(layouts) == 1:
         return plan

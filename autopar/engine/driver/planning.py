@@ -17,6 +17,7 @@ from ..passes.loop_phases import loop_of
 from ..passes.remat import rematerialize_marked
 from ..planner.memory.fit import Problem, fit
 from ..planner.memory.fitted_plan import DoesNotFit, FittedPlan
+from ..planner.nearest_layout import pins_of
 from ..planner.pipeline.megatron import or_megatron
 from ..planner.pipeline.plan import Plan
 from ..planner.pipeline.split import Stage
@@ -220,7 +221,9 @@ class Planning:
         def measured(stage: int, own: FittedPlan) -> FittedPlan:
             needed, limit = self._measure(own, measured_ranks), self._options.memory_limit
             if limit and needed > limit:
-                return self._fit(plan.split.stages[stage], own.mesh.size, measured_ranks)
+                keeps_layout = plan.stage_count > 1 and not self._space.is_free
+                space = self._space._replace(layout=pins_of(own)) if keeps_layout else self._space
+                return self._fit(plan.split.stages[stage], own.mesh.size, measured_ranks, space)
             return own.annotated(lowered_bytes=needed)
 
         if not measured_ranks:

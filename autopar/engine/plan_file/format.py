@@ -17,7 +17,7 @@ from ..ir.types import Shape
 from ..passes.loop_phases import loop_of, phased
 from ..passes.simplify import canonicalize
 from ..planner.memory.fitted_plan import FittedPlan
-from ..planner.nearest_layout import stage_layout
+from ..planner.nearest_layout import pins_of
 from ..planner.pipeline.plan import Plan, StateConstraints
 from ..planner.pipeline.stage_assignment import is_everywhere
 from ..sharding.sharding import Sharding
@@ -138,7 +138,7 @@ def merge_plan_files(sources: Sequence[Path], target: Path) -> None:
 
 def _layout_of(stages: Sequence[FittedPlan]) -> SavedLayout | None:
     """The layout that all the stages follow, if there is one."""
-    first, *others = {stage_layout(stage)[0]._replace(recompute=stage.recompute) for stage in stages}
+    first, *others = set(map(pins_of, stages))
     if others or stages[0].mesh.size == 1 or not all(stage.follows_layout for stage in stages):
         return None
     return SavedLayout(**{name: getattr(first, name) for name in SavedLayout.__struct_fields__})

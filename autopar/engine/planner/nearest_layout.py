@@ -47,6 +47,11 @@ def stage_layout(plan: FittedPlan) -> tuple[ParallelLayout, bool]:
     return layout, plan.follows_layout and (plan.recompute is not None or recompute == "none")
 
 
+def pins_of(stage: FittedPlan) -> ParallelLayout:
+    """The pins that give a stage its layout again. Data parallelism has the rest of its devices."""
+    return stage_layout(stage)[0]._replace(data=None, recompute=stage.recompute)
+
+
 def _nearest_mode(graph: Graph) -> Recompute:
     """Recomputation is "full" if most matmuls of the forward pass run twice."""
     if not any(node.tags.is_remat for node in graph.nodes):

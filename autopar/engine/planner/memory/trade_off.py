@@ -81,7 +81,7 @@ class ModeCurve:
     def __init__(self, base: FittedPlan, model: CostModel, modes: dict[Recompute, tuple[int, ...]]) -> None:
         """`modes` has the nodes that each mode recomputes, the fewest first."""
         self.base, self._model, self._modes = base, model, modes
-        self._plan = functools.cache(self._in_mode)
+        self._plans: dict[Recompute, FittedPlan] = {}
 
     @property
     def fastest(self) -> FittedPlan:
@@ -106,6 +106,8 @@ class ModeCurve:
 
     def _least_bytes(self, mode: Recompute) -> int:
         """The peak without the activations that the mode drops, and without room to recompute them."""
+        if mode in self._plans:
+            return self._plans[mode].peak_bytes
         graph, memory = self.base.graph, self.base.peak_memory
         dropped, base_of = (
             {value for each in self._modes[mode] for value in graph.nodes[each].outputs},
@@ -113,6 +115,11 @@ class ModeCurve:
         )
         saved = (nbytes for value, nbytes in memory.saved().items() if base_of.get(value, value) in dropped)
         return memory.peak_bytes - sum(saved)
+
+    def _plan(self, mode: Recompute) -> FittedPlan:
+        if mode not in self._plans:
+            self._plans[mode] = self._in_mode(mode)
+        return self._plans[mode]
 
     def _in_mode(self, mode: Recompute) -> FittedPlan:
         if not (indices := self._modes[mode]):

@@ -15,21 +15,44 @@ Choices = Counter[tuple[DecisionVariable, Strategy]]
 
 def classify(tables: CostTables, searched: MeshLayout, chosen: Sequence[Strategy]) -> tuple[MeshLayout, bool]:
     """`searched` with what it left open read off the `chosen` strategies, and whether those keep all its rules."""
-    if searched.axes and searched.zero is not None:
+    if searched.zero is not None and not any(map(_is_dictated, tables.costs.kinds)):
         return searched, True
     choices = Counter(zip(tables.costs.decisions, chosen, strict=True))
     axes = searched.axes or tuple(_role(axis, choices) for axis in range(len(searched.mesh.shape)))
-    layout = min(
-        (MeshLayout(searched.mesh, axes, zero) for zero in ZERO_STAGES),
-        key=lambda each: _bytes_held_otherwise(each, choices),
-    )
 
-    def is_allowed(decision: DecisionVariable, strategy: Strategy) -> bool:
+    def is_allowed(layout: MeshLayout, decision: DecisionVariable, strategy: Strategy) -> bool:
+        if decision.given:  # The search could shard a vector either way.
+            return decision.types[0].ndim < 2 or not _axes_held_otherwise(layout, decision, strategy)
         options = tables.options_in(layout, decision)
-        penalties = tables.penalty(layout, decision, options)
-        return strategy in options.strategies and not penalties[options.strategies.index(strategy)]
+        if strategy not in options.strategies:
+            return False
+        index = options.strategies.index(strategy)
+        is_overruled = _is_dictated(decision) and not layout.allows(
+            decision.space, decision.role, options.assignments[index]
+        )
+        return not (is_overruled or tables.penalty(layout, decision, options)[index])
 
-    return layout, all(is_allowed(*choice) for choice in choices)
+    def is_followed(layout: MeshLayout) -> bool:
+        return all(is_allowed(layout, *choice) for choice in choices)
+
+    def distance(layout: MeshLayout) -> int:
+        return sum(
+            count * decision.types[0].nbytes * _axes_held_otherwise(layout, decision, strategy)
+            for (decision, strategy), count in choices.items()
+            if decision.role.holding
+        )
+
+    if searched.zero is not None and is_followed(searched):
+        return searched, True
+    nearest = min((MeshLayout(searched.mesh, axes, zero) for zero in ZERO_STAGES), key=distance)
+    return nearest, is_followed(nearest)
+
+
+def _is_dictated(decision: DecisionVariable) -> bool:
+    """Whether a constraint or an earlier graph has a say in it, to which the layout's rules give way."""
+    return bool(decision.given and decision.role.holding) or any(
+        factor.slices for factor in decision.space.factors
+    )
 
 
 def _role(axis: int, choices: Choices) -> Axis:
@@ -51,13 +74,10 @@ def _role(axis: int, choices: Choices) -> Axis:
     return "expert" if name == "data" and shards_experts else name
 
 
-def _bytes_held_otherwise(layout: MeshLayout, choices: Choices) -> int:
-    """The bytes of state and gradients that are sharded where the stage of ZeRO replicates them, or the reverse."""
-    sharded = SHARDED_BY_ZERO[layout.zero or 0]
-    return sum(
-        count * decision.types[0].nbytes
-        for (decision, strategy), count in choices.items()
-        if decision.role.holding
-        for axis in layout.replica_axes(decision.role)
-        if (strategy.inputs[0].dimension(axis) is not None) != (decision.role.holding in sharded)
-    )
+def _axes_held_otherwise(layout: MeshLayout, decision: DecisionVariable, strategy: Strategy) -> int:
+    """How many axes shard state or a gradient that the stage of ZeRO replicates, or the reverse."""
+    if not (holding := decision.role.holding):
+        return 0
+    is_sharded = holding in SHARDED_BY_ZERO[layout.zero or 0]
+    axes = layout.replica_axes(decision.role)
+    return sum((strategy.inputs[0].dimension(axis) is not None) != is_sharded for axis in axes)

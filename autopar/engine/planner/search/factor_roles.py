@@ -66,7 +66,7 @@ class Extents(NamedTuple):
     length: int
     experts: int
     heads: int
-    """Of keys and values."""
+    """Of keys and values. 0 without attention, so that any degree divides it."""
     has_weights: bool
     """Whether any matmul has a weight."""
 
@@ -104,7 +104,7 @@ class GraphRoles:
         experts = math.gcd(*(value.shape[0] for value in stacked)) or 1
         heads = (self._heads(node) for node in graph.nodes if isinstance(node.primitive, FusedAttention))
         rows = max((value.shape[axis] for value, axis in batches), default=1)
-        self.extents = Extents(rows, length, experts, math.gcd(*heads) or 1, bool(products))
+        self.extents = Extents(rows, length, experts, math.gcd(*heads), bool(products))
 
     def of_node(self, node: Node, space: StrategySpace, is_constant: bool) -> FactorRoles:
         values = node.inputs + node.outputs

@@ -68,6 +68,11 @@ class MeshLayout(NamedTuple):
                 found.append(tuple(use or chosen[group] for group, use in zip(groups, fixed, strict=True)))
         return tuple(found)
 
+    def allows(self, space: StrategySpace, roles: FactorRoles, assignment: AxisAssignment) -> bool:
+        return all(
+            use in _allowed(name, space, roles) for name, use in zip(self.axes, assignment, strict=True)
+        )
+
     def replica_axes(self, roles: FactorRoles) -> list[int]:
         """The axes over which ZeRO may shard a variable."""
         if roles.batch or roles.sequence:

@@ -1,6 +1,6 @@
 """What the user lets the search try: a preset, pinned degrees and a framework, as a list of complete layouts."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 from ...sharding.layout import (
@@ -78,13 +78,7 @@ class SearchSpace(NamedTuple):
         found = [each for each in found if not reasons[each]]
         if self.strategy == "auto":
             found = _undominated(found, extents)
-        return [
-            each._replace(zero=zero)
-            for each in found
-            for zero in (stages if pinned.zero is None else [pinned.zero])
-            if zero == (pinned.zero or 0) or each.data * each.context > 1  # type: ignore[operator]
-            if self._runs(each, zero)
-        ]
+        return [each._replace(zero=zero) for each in found for zero in self._zero_stages(each, pinned.zero)]
 
     def require_one_device(self) -> None:
         """Raises StrategyError if the pinned degrees need more. Any preset will do."""
@@ -123,25 +117,25 @@ class SearchSpace(NamedTuple):
             return f"expert={expert} should divide a layer's experts, but it has {experts if experts > 1 else 'none'}"
         if not self.framework:
             return None
-        for what, size, parts, of in (
-            ("data", rows, data, "rows of a micro-batch"),
-            ("tensor", heads, tensor, "heads of keys and values"),
-            (
-                "2 x context x tensor" if context > 1 else "tensor",
-                length,
-                tensor * context * min(context, 2),
-                "positions",
-            ),
+        # A causal ring gives each rank two chunks of the sequence.
+        by_length = ("2 x context x tensor", 2 * context * tensor) if context > 1 else ("tensor", tensor)
+        for what, parts, size, of in (
+            ("data", data, rows, "rows of a micro-batch"),
+            ("tensor", tensor, heads, "heads of keys and values"),
+            (*by_length, length, "positions"),
         ):
             if size % parts:
                 return f"in {self.framework}, {what} ({parts}) should divide the {size} {of}"
         return None
 
-    def _runs(self, layout: ParallelLayout, zero: int) -> bool:
-        """torchtitan replicates weights only under data parallelism alone, unless the user says so."""
-        is_mixed = layout.tensor != 1 or layout.context != 1 or layout.expert != 1
-        is_replicated = zero == 0 and (layout.data, layout.context) != (1, 1) and self.layout.zero is None
-        return not (self.framework == "torchtitan" and is_replicated and is_mixed and self.strategy == "auto")
+    def _zero_stages(self, layout: ParallelLayout, pinned: int | None) -> Sequence[int]:
+        """Without replicas all stages are alike. torchtitan's DDP goes with no other parallelism."""
+        if pinned is not None or layout.data == layout.context == 1:
+            return [pinned or 0]
+        must_shard = (
+            self.framework == "torchtitan" and not layout.tensor == layout.context == layout.expert == 1
+        )
+        return [zero for zero in _ZERO_STAGES[self.framework] if zero or not must_shard]
 
     def error(self, reason: str) -> StrategyError:
         pins = ", ".join(

@@ -15,7 +15,7 @@ from ...sharding.layout import ParallelLayout
 from ...sharding.mesh_candidates import FREE_AXES, MOST_AXES, meshes, named_mesh
 from ...sharding.plan import ShardingPlan
 from ...sharding.sharding import Mesh, Sharding
-from ...sharding.strategies import Strategy, replicated_strategy
+from ...sharding.strategies import OpFactor, Strategy, replicated_strategy
 from ..cost.cost_model import CostModel
 from ..solver.trws import MessageSchedule
 from .classify import classify
@@ -159,7 +159,7 @@ class Search:
         return self._tables[mesh]
 
     @functools.cached_property
-    def _constraints(self) -> set:
+    def _constraints(self) -> set[tuple[OpFactor, ...]]:
         return {decision.space.constrained for decision in self.costs.kinds} - {()}
 
     @functools.cached_property

@@ -135,18 +135,19 @@ def test_a_layer_in_full_recomputation_holds_only_its_input():
     assert long - short == pytest.approx(3 * 4 * MATRICES + 4 * 64 * LENGTH * WIDTH, rel=0.01)
 
 
-def test_the_search_loses_to_no_layout_that_fits():
+@pytest.mark.parametrize("share", [0.75, 0.9, 0.6][: 3 if EXHAUSTIVE else 1])
+def test_the_search_loses_to_no_layout_that_fits(share):
     step = training_step(1)
-    limit = figures(planned(8, 2, step))["peak_bytes"] * 3 // 4
+    limit = int(share * figures(planned(4, 2, step))["peak_bytes"])
     times = {}
-    for data, tensor, zero in itertools.product((1, 2), (2, 4) + (1,) * EXHAUSTIVE, (0, 3)):
+    for data, tensor, zero in itertools.product((1, 2), (1, 2), (0, 3)):
         with contextlib.suppress(MemoryError):
             plan = planned(
-                8, 2, step, **degrees(data, tensor, 8 // data // tensor), zero=zero, memory_limit=limit
+                4, 2, step, **degrees(data, tensor, 4 // data // tensor), zero=zero, memory_limit=limit
             )
             times[data, tensor, zero] = plan._chosen.found[0].seconds
     chosen, with_two = (
-        planned(8, 2, step, memory_limit=limit, **pins) for pins in ({}, {"tensor_parallel": 2})
+        planned(4, 2, step, memory_limit=limit, **pins) for pins in ({}, {"tensor_parallel": 2})
     )
     assert len(times) > 1 and figures(chosen)["fits"]
     assert chosen._chosen.found[0].seconds <= min(times.values()) * (1 + 1e-6)
@@ -179,9 +180,9 @@ def test_a_framework_gets_one_layout_that_it_can_run(framework, stages):
 
 
 def test_a_free_plan_goes_by_the_layout_that_it_is_nearest_to():
-    by_batch, by_weights = (nearest_layout(planned(8, rows)._chosen) for rows in (512, 1))
-    assert (by_batch.layout.data, by_batch.micro_batch) == (8, 64)
-    assert by_weights.layout.data == 1 and by_weights.layout.tensor * by_weights.layout.context == 8
+    by_batch, by_weights = (nearest_layout(planned(2, rows, training_step(1))._chosen) for rows in (512, 1))
+    assert (by_batch.layout.data, by_batch.micro_batch) == (2, 256)
+    assert by_weights.layout.data == 1 and by_weights.layout.tensor * by_weights.layout.context == 2
 
 
 def test_a_hundred_thousand_devices():

@@ -4,6 +4,7 @@ from collections import Counter
 from collections.abc import Sequence
 from typing import get_args
 
+from ...ir.primitives.markers import ShardingConstraint
 from ...sharding.layout import ZERO_STAGES, Axis
 from ...sharding.strategies import Strategy
 from .cost_graph import DecisionVariable
@@ -50,6 +51,8 @@ def classify(tables: CostTables, searched: MeshLayout, chosen: Sequence[Strategy
 
 def _is_dictated(decision: DecisionVariable) -> bool:
     """Whether a constraint or an earlier graph has a say in it, to which the layout's rules give way."""
+    if decision.node and isinstance(decision.node.primitive, ShardingConstraint):
+        return False  # It only hands an operand to the op that it constrains.
     return bool(decision.given and decision.role.holding) or any(
         factor.slices for factor in decision.space.factors
     )

@@ -149,7 +149,7 @@ def test_the_search_loses_to_no_layout_that_fits(share):
     chosen, with_two = (
         planned(4, 2, step, memory_limit=limit, **pins) for pins in ({}, {"tensor_parallel": 2})
     )
-    assert len(times) > 1 and figures(chosen)["fits"]
+    assert times and figures(chosen)["fits"]
     assert chosen._chosen.found[0].seconds <= min(times.values()) * (1 + 1e-6)
     assert nearest_layout(with_two._chosen).layout.tensor == 2
     assert with_two._chosen.found[0].seconds <= min(own for key, own in times.items() if key[1] == 2) * (

@@ -34,6 +34,7 @@ RANK_COUNTS = {
 
 
 SLOW_IN_PYTORCH = {
+    "experts",
     "schedules",
     "parameters",
     "own_rows",

@@ -17,6 +17,7 @@ from autopar.engine.backend.base import backend_for
 from autopar.engine.sharding.spmd_graph import Reshard, SpmdGraph
 from autopar.engine.sharding.reshard import ReshardKind
 from tests.engine.lockstep import blocks
+from tests.engine.spmd.test_expert_parallelism import cases as expert_cases
 from tests.engine.spmd.test_partition import FUNCTIONS, graph_of
 from tests.engine.spmd.test_ring_attention import random_case
 from tests.engine.random_plans import random_plan
@@ -31,8 +32,9 @@ cases += [(case.graph, case.inputs, case.state) for case in map(RandomGraph, ran
 if count < 0:  # each takes seconds to compile
     cases = chance.sample(cases, -count)
 rings = [(*random_case(seed, [(4,)], [13]), []) for seed in (0, 2)]
+experts = [(plan, operands, []) for uses, plan, operands in expert_cases() if uses == ("batch and experts",)]
 plans = ((random_plan(graph, chance, shapes=[(2, 2), (2, 2), (4,)]), *operands) for graph, *operands in cases)
-for plan, inputs, state in itertools.chain(plans, rings):
+for plan, inputs, state in itertools.chain(plans, rings, experts):
     graph = plan.graph
     kinds |= {event.step.kind for event in SpmdGraph(plan).events if isinstance(event, Reshard)}
     own_state = [backend.from_host(np.array(x, order="C")) for x in blocks(state, plan.state_shardings, rank)]

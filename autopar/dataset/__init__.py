@@ -4,6 +4,7 @@ from .._namespace import leave_out_names, publish
 from . import config, engine, transforms, vision
 from .images import *
 from .pipeline import *
+from .pipeline import zip_datasets as zip
 from .samplers import *
 from .sources import *
 

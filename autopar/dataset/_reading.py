@@ -114,7 +114,7 @@ class Readable:
             if origin:
                 latest_rows[:] = row
             with replicas.weighing(own / average):
-                yield row if as_arrays else tuple(_tensor(column, origin) for column in row)
+                yield row if as_arrays else tuple(map(functools.partial(_tensor, origin), self._names, row))
         source._looks.pop(line, None)
         self._passes = source._unused_pass = max(self._passes, number + 1)
 
@@ -183,7 +183,12 @@ class Readable:
         """Does nothing: each pass starts from the beginning."""
 
 
-def _tensor(column: np.ndarray, origin: Rows | None) -> Tensor:
+def _tensor(origin: Rows | None, name: str, column: np.ndarray) -> Tensor:
+    if column.dtype.kind in "OSU":
+        raise TypeError(
+            f"column {name!r} holds strings or Python objects, which a Tensor can't. Convert it in 'map', leave it "
+            "out with 'project', or read with output_numpy=True."
+        )
     tensor = Tensor(column)
     peek(tensor).rows = origin._replace(length=len(column)) if origin and column.ndim else None
     return tensor

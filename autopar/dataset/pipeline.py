@@ -11,22 +11,17 @@ import numpy as np
 
 from ..ops._settings import at_least, typed
 from . import config
+from ._batching import BatchInfo, stacked, then_stacked
 from ._mapping import Mapper
-from ._passes import (
-    Pass,
-    Row,
-    Shared,
-    Tail,
-    like,
-    shares,
-    with_shares,
-)
+from ._passes import Pass, Row, Shared, Tail, like, shares, with_shares
 from ._reading import Names, Readable, as_names
 from ._splitting import split_positions
 from ._workers import Job, beside_workers
 from .transforms.transforms import steps_of
 
 __all__ = ["Dataset"]
+
+_INFO = "<BatchInfo>"
 
 
 def as_row(item: Any, names: Sequence[str], what: str, copy: bool = True) -> Row:
@@ -101,10 +96,15 @@ class Dataset(Readable):
             for _, results, row in mapper(self._rows(now), select, now, self._shard, self._depth + 1):
                 yield like(row, (*results, *(row[place] for place in others)))
 
-        renamed = dict(zip(inputs, outputs, strict=True)) if len(inputs) == len(outputs) else None
-        in_place = names if renamed is None else [renamed.get(name, name) for name in self._names]
-        dataset = Dataset(names, rows, self._size, self)
-        return dataset.project(column_order or in_place)
+        mapped = Dataset(names, rows, self._size, self)
+        return mapped.project(column_order or self._order_after(inputs, outputs))
+
+    def _order_after(self, inputs: Sequence[str], outputs: Sequence[str]) -> list[str]:
+        """The columns after a function: its outputs take the places of as many inputs, or else come first."""
+        if len(inputs) != len(outputs):
+            return [*outputs, *(name for name in self._names if name not in inputs)]
+        renamed = dict(zip(inputs, outputs, strict=True))
+        return [renamed.get(name, name) for name in self._names]
 
     def project(self, columns: Names) -> Dataset:
         """Only these columns, in this order."""
@@ -116,24 +116,59 @@ class Dataset(Readable):
         return Dataset(names, rows, self._size, self)
 
     def batch(
-        self, batch_size: int, drop_remainder: bool = False, num_parallel_workers: int | None = None
+        self,
+        batch_size: int,
+        drop_remainder: bool = False,
+        num_parallel_workers: int | None = None,
+        *,
+        per_batch_map: Callable[..., Any] | None = None,
+        input_columns: Names | None = None,
+        output_columns: Names | None = None,
+        python_multiprocessing: bool = False,
+        max_rowsize: int | None = None,
     ) -> Dataset:
-        """Stack each `batch_size` rows. The last batch may be smaller, unless `drop_remainder`."""
-        at_least("batch_size", batch_size)
-        threads = at_least(
-            "num_parallel_workers", 1 if num_parallel_workers is None else num_parallel_workers
+        """Stack each `batch_size` rows. The last batch may be smaller, unless `drop_remainder`.
+
+        `per_batch_map` first gets a list of rows for each of `input_columns`, by default all, and a `BatchInfo`.
+        It gives the rows of each of `output_columns`.
+        """
+        if per_batch_map is None:
+            return self._batched(batch_size, drop_remainder, num_parallel_workers)
+        inputs = as_names(input_columns or self._names)
+        outputs = as_names(output_columns or inputs)
+        batched = self._batched(batch_size, drop_remainder, None, inputs)
+
+        def rows(now: Pass) -> Iterator[Row]:
+            for number, row in enumerate(batched._rows(now)):
+                yield like(row, (*row, BatchInfo(now.key[0], number)))  # type: ignore[arg-type]
+
+        return Dataset([*self._names, _INFO], rows, batched._size, batched).map(
+            then_stacked(per_batch_map, outputs),
+            [*inputs, _INFO],
+            outputs,
+            num_parallel_workers,
+            column_order=self._order_after(inputs, outputs),
+            python_multiprocessing=False,
         )
+
+    def _batched(
+        self, batch_size: int, drop_remainder: bool, workers: int | None, as_lists: Sequence[str] = ()
+    ) -> Dataset:
+        at_least("batch_size", batch_size)
+        threads = at_least("num_parallel_workers", 1 if workers is None else workers)
         fewest = batch_size if typed("drop_remainder", drop_remainder, bool) else 1
 
         def inner(tail: Tail) -> Tail:
-            return (
-                Tail.DROPPED if drop_remainder and tail is Tail.PADDED else tail
-            )  # for batches of one shape
+            """Without a remainder all batches have one shape, so no shard may be padded."""
+            return Tail.DROPPED if drop_remainder and tail is Tail.PADDED else tail
+
+        def column(name: str, values: Sequence[np.ndarray]) -> Any:
+            return list(values) if name in as_lists else stacked(name, values)
 
         def stack(_: int, group: Sequence[Row]) -> Row:
             own, average = (sum(each) / batch_size for each in zip(*map(shares, group), strict=True))
             group = [row for row in group if shares(row)[0]] or group
-            return with_shares(map(_stacked, self._names, zip(*group, strict=True)), own, average)
+            return with_shares(map(column, self._names, zip(*group, strict=True)), own, average)
 
         def rows(now: Pass) -> Iterator[Row]:
             before = now._replace(tail=inner(now.tail), batch_rows=now.batch_rows * batch_size)
@@ -239,6 +274,23 @@ class Dataset(Readable):
 
     __add__ = concat
 
+    def zip(self, datasets: Dataset | Sequence[Dataset]) -> Dataset:
+        """Its columns beside those of the others, as far as the shortest goes. Sources of one size shuffle alike."""
+        parts = [self, *([datasets] if isinstance(datasets, Dataset) else datasets)]
+        if len({(part._shard.number, part._shard.total) for part in parts}) > 1:
+            raise ValueError("'zip' needs datasets with the same 'num_shards' and 'shard_id'")
+
+        def size(tail: Tail) -> int:
+            return min((count for part in parts if (count := part._size(tail)) >= 0), default=-1)
+
+        def rows(now: Pass) -> Iterator[Row]:
+            for group in zip(*(part._rows(now) for part in parts), strict=False):
+                own, average = map(min, zip(*map(shares, group), strict=True))
+                yield with_shares(itertools.chain(*group), own, average)
+
+        names = as_names([name for part in parts for name in part._names])
+        return Dataset(names, rows, size, max(parts, key=lambda part: part._shard.is_shuffled))
+
     def apply(self, apply_func: Callable[[Dataset], Dataset]) -> Dataset:
         return apply_func(self)
 
@@ -261,9 +313,6 @@ class Dataset(Readable):
         return Dataset(self._names, rows, lambda _: len(positions), self)
 
 
-def _stacked(name: str, values: Sequence[np.ndarray]) -> np.ndarray:
-    if len(shapes := {value.shape for value in values}) > 1:
-        raise RuntimeError(
-            f"column {name!r} has shapes {sorted(shapes)} in one batch: pad them to one in 'map'"
-        )
-    return np.stack(values)
+def zip_datasets(datasets: Sequence[Dataset]) -> Dataset:
+    """The columns of all the datasets side by side, as far as the shortest goes."""
+    return datasets[0].zip(datasets[1:])

@@ -213,3 +213,38 @@ def test_skip_filter_rename_and_concat():
         shard + odd
     with pytest.raises(RuntimeError, match="filter its source"):
         shard.filter(bool)
+
+
+def test_per_batch_map_gets_lists_of_rows_and_the_numbers_of_epoch_and_batch():
+    def padded(rows, info):
+        width = max(map(len, rows))
+        numbers = [[info.get_epoch_num(), info.get_batch_num()]] * len(rows)
+        return [np.pad(row, (0, width - len(row))) for row in rows], numbers
+
+    source = ds.GeneratorDataset([(i, [7] * i) for i in (1, 2, 3)], ["label", "text"], shuffle=False)
+    data = source.batch(2, per_batch_map=padded, input_columns="text", output_columns=["text", "numbers"])
+    assert (data.get_col_names(), len(data), data.get_batch_size()) == (["text", "numbers", "label"], 2, 2)
+    for epoch in range(2):
+        assert [[column.tolist() for column in row] for row in data] == [
+            [[[7, 0], [7, 7]], [[epoch, 0]] * 2, [1, 2]],
+            [[[7, 7, 7]], [[epoch, 1]], [3]],
+        ]
+    in_place = source.batch(2, per_batch_map=lambda rows, info: padded(rows, info)[0], input_columns="text")
+    assert in_place.output_shapes() == [[2], [2, 2]]
+    with pytest.raises(RuntimeError, match=r"rows of each of .'text'., but gave 2"):
+        list(source.batch(2, per_batch_map=padded, input_columns="text"))
+
+
+def test_zip_keeps_shuffled_rows_paired_and_ends_with_the_shortest():
+    pairs = ds.zip((numbers(20, shuffle=True), numbers(20, shuffle=True).rename("x", "y")))
+    first, second = zip(*((x.item(), y.item()) for x, y in pairs), strict=True)
+    assert first == second != tuple(range(20))
+    short = numbers(2).repeat().zip(numbers(3).rename("x", "y"))
+    assert (len(short), values(short)) == (3, [0, 1, 0])
+    with pytest.raises(ValueError, match="same 'num_shards'"):
+        numbers(4).zip(numbers(4, num_shards=2, shard_id=0).rename("x", "y"))
+
+
+def test_a_column_that_no_tensor_can_hold_is_named():
+    with pytest.raises(TypeError, match=r"column 'name' holds strings.*output_numpy"):
+        list(ds.GeneratorDataset([(1, "cat")], ["label", "name"]))

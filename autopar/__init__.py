@@ -61,3 +61,6 @@ publish(
     "train",
 )
 leave_out_names(__name__, "RowTensor", "SparseTensor", "export", "load")
+
+# After `publish`, so that a star import doesn't hide Python's.
+bool, int, float, _no_grad = dtype.bool, dtype.int, dtype.float, ops.gradients.no_grad

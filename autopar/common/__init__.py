@@ -2,6 +2,7 @@
 
 from .._namespace import leave_out_names, publish
 from . import dtype, initializer
+from ._recompute import *
 from .api import *
 from .dtype import *
 from .layout import *

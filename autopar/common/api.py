@@ -36,7 +36,7 @@ from ._guarded import guard_library_state
 from ._legacy_hooks import _CellGraphExecutor, parameter_layouts
 from .tensor import Tensor
 
-__all__ = ["jit", "jit_class", "lazy_inline", "ms_function", "no_inline"]
+__all__ = ["JitConfig", "jit", "jit_class", "lazy_inline", "ms_function", "no_inline"]
 
 _ONLY_TENSORS = frozenset({Tensor})
 _op_by_op = ContextVar("op_by_op", default=False)
@@ -312,6 +312,13 @@ def jit(
 
 
 ms_function = jit
+
+
+class JitConfig:
+    """Settings of MindSpore's compiler, for `Cell.set_jit_config`. They have no effect."""
+
+    def __init__(self, jit_level: str = "", **settings: Any) -> None:
+        self.jit_config_dict = {"jit_level": jit_level, **settings}
 
 
 def jit_class(cls: type[R]) -> type[R]:

@@ -82,6 +82,7 @@ float32 = single = float_ = Type("Float32", np.float32)
 float64 = double = Type("Float64", np.float64)
 complex64 = Type("Complex64", np.complex64)
 complex128 = Type("Complex128", np.complex128)
+bool, int, float = bool_, int32, float32  # not in `__all__`: a star import would hide Python's
 
 int_type = (int8, int16, int32, int64)
 uint_type = (uint8, uint16, uint32, uint64)

@@ -26,6 +26,8 @@ UNNAMED = "Parameter"
 class Parameter(Tensor):
     """A reference to a tensor: an op reads it when it runs, and a write to it lasts."""
 
+    cache_enable = False
+    """Whether a parameter server caches it, which scripts ask before they save."""
     _persistent = True
     _kept_for: Parameter | None = None
     """The Parameter of which it is an optimizer's state."""

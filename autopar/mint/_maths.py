@@ -49,16 +49,8 @@ logaddexp, logaddexp2, xlogy = map(_binary, (ops.logaddexp, ops.logaddexp2, ops.
 eq, ne, lt, le, gt, ge = map(_binary, (ops.eq, ops.ne, ops.lt, ops.le, ops.gt, ops.ge))
 logical_and, logical_or, logical_xor = map(_binary, (ops.logical_and, ops.logical_or, ops.logical_xor))
 bitwise_and, bitwise_or, bitwise_xor = map(_binary, (ops.bitwise_and, ops.bitwise_or, ops.bitwise_xor))
-not_equal, less, less_equal, greater, greater_equal, negative, fix, arctan2 = (
-    ne,
-    lt,
-    le,
-    gt,
-    ge,
-    neg,
-    trunc,
-    atan2,
-)
+not_equal, less, less_equal, greater, greater_equal = ne, lt, le, gt, ge
+negative, fix, arctan2 = neg, trunc, atan2
 
 
 def isnan(tensor: Tensor) -> Tensor:

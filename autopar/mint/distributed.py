@@ -6,7 +6,7 @@ from typing import Any
 from .. import communication, ops
 from .._namespace import leave_out_names
 from ..common.tensor import Tensor
-from ..communication import GlobalComm
+from ..communication import GlobalComm, comm_func
 from ..ops import ReduceOp
 
 __all__ = [
@@ -18,40 +18,22 @@ __all__ = [
 
 leave_out_names(
     __name__,
-    *[
-        "P2POp",
-        "TCPStore",
-        "all_gather_into_tensor_uneven",
-        "all_gather_object",
-        "batch_isend_irecv",
-        "broadcast_object_list",
-        "gather_object",
-        "irecv",
-        "isend",
-        "recv",
-        "recv_object_list",
-        "reduce_scatter_tensor_uneven",
-        "scatter_object_list",
-        "send",
-        "send_object_list",
-    ],
-)
+    "P2POp", "TCPStore", "all_gather_into_tensor_uneven", "all_gather_object", "batch_isend_irecv",
+    "broadcast_object_list", "gather_object", "irecv", "isend", "recv", "recv_object_list",
+    "reduce_scatter_tensor_uneven", "scatter_object_list", "send", "send_object_list",
+)  # fmt: skip
 
 Group = str | None
 Tensors = Sequence[Tensor]
-
-
-class _Work:
-    """What `async_op=True` returns. Later ops see the result without it, so there is nothing to wait for."""
-
-    def wait(self) -> None: ...
 
 
 def _name(group: Group) -> str:
     return group or GlobalComm.WORLD_COMM_GROUP
 
 
-def _deliver(async_op: bool, targets: Tensors = (), result: Tensor | None = None) -> _Work | None:
+def _deliver(
+    async_op: bool, targets: Tensors = (), result: Tensor | None = None
+) -> comm_func.CommHandle | None:
     """Write equal parts of the result to the targets."""
     if targets and result is not None:
         if {target.size * len(targets) for target in targets} != {result.size}:
@@ -59,7 +41,7 @@ def _deliver(async_op: bool, targets: Tensors = (), result: Tensor | None = None
             raise ValueError(f"a collective's result of shape {result.shape} doesn't fit tensors of {shapes}")
         for target, part in zip(targets, result.reshape(len(targets), -1), strict=True):
             target.copy_(part.reshape(target.shape))
-    return _Work() if async_op else None
+    return comm_func.handle(async_op)
 
 
 def init_process_group(
@@ -136,7 +118,7 @@ def new_group(
 
 
 def barrier(group: Group = None, async_op: bool = False, device_ids: Any = None) -> Any:
-    ops.all_reduce(ops.zeros(1), group=_name(group))
+    comm_func.barrier(_name(group))
     return _deliver(async_op)
 
 

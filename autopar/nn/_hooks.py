@@ -83,8 +83,8 @@ class Hooks:
         return self._register("_forward_hooks", _Hook(hook_fn, with_kwargs, always_call), prepend)
 
     def register_backward_hook(self, hook_fn: Callable[..., Any]) -> HookHandle:
-        """In pynative mode, call `hook_fn(cell_id, arriving, leaving)` with the gradients of the Cell's outputs
-        and inputs. It may return others for the inputs."""
+        """In pynative mode, call `hook_fn(cell, grad_input, grad_output)` with the gradients of the Cell's inputs
+        and outputs. It may return others for the inputs."""
         return self._register("_backward_hooks", _Hook(hook_fn))
 
     def _construct_with_hooks(self, args: Arguments, kwargs: Keywords) -> Any:
@@ -113,7 +113,7 @@ class Hooks:
 
         def leaving(gradients: Any) -> Any:
             for hook in self._backward_hooks:
-                replaced = hook.function(f"{type(self).__name__}({id(self)})", arrived[-1], gradients)
+                replaced = hook.function(self, gradients, arrived[-1])
                 gradients = gradients if replaced is None else replaced
             return gradients
 

@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-import warnings
+import textwrap
 from collections import OrderedDict
 from collections.abc import Callable, Iterator
 from typing import Any, Self
 
 from .._keys import warn_of_no_effect
-from ..common.api import Compilable, _Jitted, compile_only
+from ..common.api import Compilable, JitConfig, _Jitted, compile_only
 from ..common.dtype import Type, float16, float32, float_type
 from ..common.parameter import UNNAMED, Parameter, ParameterTuple
 from ..common.tensor import Tensor
@@ -286,12 +286,21 @@ class Cell(Compilable, Hooks, StateDict):
         return self
 
     def set_comm_fusion(self, fusion_type: int, recurse: bool = True) -> Self:
-        warnings.warn("set_comm_fusion has no effect in autopar", stacklevel=2)
+        warn_of_no_effect("set_comm_fusion")
         return self
+
+    def set_jit_config(self, jit_config: JitConfig) -> None:
+        warn_of_no_effect("set_jit_config")
 
     def extend_repr(self) -> str:
         return ""
 
     def __repr__(self) -> str:
-        lines = [f"\n({name}): {cell!r}".replace("\n", "\n  ") for name, cell in self._cells.items()]
-        return f"{type(self).__name__}<{self.extend_repr()}{''.join(lines)}>"
+        lines = [
+            *self.extend_repr().splitlines(),
+            *(f"({name}): {cell!r}" for name, cell in self._cells.items()),
+        ]
+        inside = "\n".join(lines)
+        if self._cells or len(lines) > 1:
+            inside = f"\n{textwrap.indent(inside, '  ')}\n"
+        return f"{type(self).__name__}({inside})"

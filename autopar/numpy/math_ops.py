@@ -38,15 +38,8 @@ logaddexp, logaddexp2 = map(binary, (ops.logaddexp, ops.logaddexp2))
 copysign, heaviside = map(binary, (ops.copysign, ops.heaviside))
 bitwise_and, bitwise_or, bitwise_xor = map(binary, (ops.bitwise_and, ops.bitwise_or, ops.bitwise_xor))
 float_power = binary(lambda x, y: ops.pow(ops.cast(x, float32), y))
-abs, fabs, fix, radians, bitwise_not, true_divide, mod = (
-    absolute,
-    absolute,
-    trunc,
-    deg2rad,
-    invert,
-    divide,
-    remainder,
-)
+abs = fabs = absolute
+fix, radians, bitwise_not, true_divide, mod = trunc, deg2rad, invert, divide, remainder
 
 
 def negative(a: Any, dtype: Any = None) -> Tensor:

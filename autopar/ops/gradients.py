@@ -1,7 +1,8 @@
 """Every form of gradient, each a thin layer over `linearize`."""
 
-from collections.abc import Callable, Hashable, Sequence
-from contextlib import ExitStack
+from collections.abc import Callable, Hashable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from contextvars import ContextVar
 from dataclasses import dataclass
 from typing import Any
 
@@ -27,12 +28,15 @@ __all__ = ["GradOperation", "grad", "jvp", "stop_gradient", "value_and_grad", "v
 
 Pullback = Callable[[Any], tuple[tuple[Any, ...], Any]]
 
+_is_differentiated = ContextVar("is_differentiated", default=False)
+
 
 def linearize(function: Callable[..., Any], inputs: Sequence[Any], weights: Any = ()) -> tuple[Any, Pullback]:
     """Call `function(*inputs)`. Gives its result, and a function from the result's cotangent (None for ones)
     to the gradients of the inputs and of the weights, nested as those are. A frozen weight's is zero, and that
     of a 16-bit one with a master is float32."""
     with recording() as tape, ExitStack() as stack:
+        stack.callback(_is_differentiated.reset, _is_differentiated.set(True))
         # A Parameter stays the same reference, since the function may write to it or reach it another way.
         aliases = {leaf: watch(read(leaf)) for leaf in leaves((inputs, weights), Parameter)}
         for parameter, alias in aliases.items():
@@ -101,6 +105,17 @@ def _fit(value: Value, given: Any, what: str, fill: float) -> Value:
 def stop_gradient(value: Any) -> Any:
     """The same tensors, through which no gradient flows."""
     return map_leaves(lambda leaf: lift(StopGradient(), leaf), value)
+
+
+@contextmanager
+def no_grad() -> Iterator[None]:
+    """A block or decorator for code that no gradient is taken of. Nothing is recorded there in any case."""
+    if _is_differentiated.get():
+        raise NotImplementedError(
+            "_no_grad can't be used inside a function whose gradient is taken. Pass the block's results "
+            "through ops.stop_gradient instead."
+        )
+    yield
 
 
 class _Gradient(Compilable):

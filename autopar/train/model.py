@@ -1,11 +1,14 @@
 """The loops of training and evaluation."""
 
 import functools
+import itertools
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, closing, contextmanager
 from typing import Any, TypeVar, cast
 
 from .. import context, nn
+from .._keys import accepted
+from ..common.api import prepare
 from ..common.dtype import float32
 from ..common.tensor import Tensor
 from ..context import ParallelMode
@@ -218,13 +221,21 @@ class Model:
     def predict(self, *predict_data: Any) -> Any:
         return self._network.set_train(False)(*predict_data)
 
+    build = accepted("Model.build", ", where the first step compiles")
+
+    @_in_its_settings
+    def infer_train_layout(
+        self, train_dataset: Any, dataset_sink_mode: bool = True, sink_size: int = -1
+    ) -> dict[str, tuple[Any, ...]]:
+        """Compile for `train`'s first batch, and give `parameter_layout_dict`. All ranks must call it."""
+        _require_automatic_mode("infer_train_layout")
+        _compile(self._train_network.set_train(), train_dataset)
+        return self._train_network.parameter_layout_dict
+
     @_in_its_settings
     def infer_predict_layout(self, *predict_data: Any) -> dict[str, tuple[Any, ...]]:
         """Compile for `predict`, for inputs of their global shapes, and give `parameter_layout_dict`."""
-        if not context._tensors_are_global():
-            raise RuntimeError(
-                "For 'infer_predict_layout', 'parallel_mode' should be one of the automatic modes"
-            )
+        _require_automatic_mode("infer_predict_layout")
         self._network.set_train(False).compile(*predict_data)
         return self._network.parameter_layout_dict
 
@@ -296,10 +307,18 @@ def _as_list(callbacks: Callbacks) -> list[Callback]:
 
 
 def _compile(network: nn.Cell, dataset: Any) -> None:
+    """Compile for the first batch, and run nothing."""
     with closing(batches(dataset)) as remaining:
-        for batch in remaining:
-            network(*batch)
-            return
+        for batch in itertools.islice(remaining, 1):
+            if context.get_context("precompile_only"):
+                network(*batch)
+            else:
+                prepare(network, batch)
+
+
+def _require_automatic_mode(method: str) -> None:
+    if not context._tensors_are_global():
+        raise RuntimeError(f"For '{method}', 'parallel_mode' should be one of the automatic modes")
 
 
 def _as_metrics(metrics: Any) -> dict[str, nn.Metric]:

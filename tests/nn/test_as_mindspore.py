@@ -197,3 +197,29 @@ def test_a_loss_scaler_keeps_the_dtype_of_gradients():
     scaled = scaler.scale(half)
     assert (scaled.dtype, scaled.item(), scaler.unscale(scaled).dtype) == (half.dtype, 2**15, half.dtype)
     assert scaler.scale(Tensor(2, autopar.float16)).item() == 2**18
+
+
+def test_a_cell_prints_as_a_tree():
+    net = nn.SequentialCell(nn.ReLU(), nn.SequentialCell(nn.Dense(72, 2)))
+    assert str(net).splitlines() == [
+        "SequentialCell(",
+        "  (0): ReLU()",
+        "  (1): SequentialCell(",
+        "    (0): Dense(input_channels=72, output_channels=2, has_bias=True)",
+        "  )",
+        ")",
+    ]
+
+
+def test_dtypes_with_pythons_names_are_left_out_of_a_star_import():
+    assert (autopar.bool, autopar.int, autopar.float) == (autopar.bool_, autopar.int32, autopar.float32)
+    assert not {"bool", "int", "float"} & {*autopar.__all__, *autopar.dtype.__all__, *autopar.common.__all__}
+
+
+def test_what_scripts_ask_and_set_before_they_train():
+    net = nn.Dense(2, 2)
+    assert net.weight.cache_enable is False
+    with pytest.warns(UserWarning, match="set_jit_config has no effect"):
+        net.set_jit_config(autopar.JitConfig(jit_level="O1"))
+    with pytest.warns(UserWarning, match="Model.build has no effect"):
+        autopar.Model(net).build([], epoch=2)

@@ -1,12 +1,14 @@
 """Cells: their Parameters, and when their graphs are built."""
 
 import copy
+import functools
 
 import numpy as np
 import pytest
 
 import autopar
 from autopar import Parameter, Tensor, nn, ops
+from autopar.common.api import compile_only
 
 
 class Scaled(nn.Cell):
@@ -142,3 +144,16 @@ def test_a_thousand_layers_need_no_recursion():
 
 def test_a_numpy_input_is_a_tensor_in_both_modes(mode):
     assert nn.Conv2d(1, 1, 1, weight_init="ones")(np.ones((1, 1, 1, 2), np.float32)).tolist() == [[[[1, 1]]]]
+
+
+def test_recompute_of_one_call_repeats_its_ops_and_keeps_the_gradient():
+    def block(x, scale):
+        return ops.sin(ops.exp(x) * scale)
+
+    x, counts = Tensor(np.linspace(0, 1, 2048, dtype=np.float32)), []
+    for call in (block, functools.partial(autopar.recompute, block)):
+        gradient = autopar.value_and_grad(lambda x, call=call: call(x, scale=2).square().sum())
+        inner = 2 * np.exp(x.asnumpy())
+        np.testing.assert_allclose(gradient(x)[1].asnumpy(), np.sin(2 * inner) * inner, atol=1e-4)
+        counts.append(str(compile_only(gradient, [x])[0].stage_plan.graph).count("exp("))
+    assert counts == [1, 2]

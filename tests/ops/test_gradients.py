@@ -192,7 +192,7 @@ def test_hooks_see_and_replace_gradients_in_pynative_mode(mode):
 
     net, hook = Product(), ops.HookBackward(note_and_double)
     handle = net.register_backward_hook(
-        lambda name, arriving, leaving: seen.append(plain((arriving, leaving)))
+        lambda cell, by_inputs, by_outputs: seen.append((cell, *plain((by_inputs, by_outputs))))
     )
     function = autopar.grad(lambda x, y: hook(net(x, y)) * 3, (0, 1))
     if mode == "graph":
@@ -202,7 +202,7 @@ def test_hooks_see_and_replace_gradients_in_pynative_mode(mode):
     assert plain(function(*xy())) == ([360], [120])
     handle.remove()
     function(*xy())
-    assert seen == [([3],), (([6],), ([360], [120])), ([3],)]
+    assert seen == [([3],), (net, ([360], [120]), ([6],)), ([3],)]
 
 
 def test_a_wrong_sens_gives_both_shapes():
@@ -216,3 +216,13 @@ def test_a_frozen_weight_has_a_zero_gradient():
     for trains, expected in [(True, [15]), (False, [0]), (True, [15])]:
         a.requires_grad = trains
         assert plain(slopes(x)) == ([6], (expected, [10]))
+
+
+def test_no_grad_changes_nothing_outside_a_gradient_and_is_refused_inside(mode):
+    def doubled(x):
+        with autopar._no_grad():
+            return x * 2
+
+    with pytest.raises(NotImplementedError, match=r"_no_grad .* ops.stop_gradient"):
+        autopar.grad(doubled)(Tensor(1.0))
+    assert autopar.jit(doubled)(Tensor(1.0)) == autopar._no_grad()(doubled)(Tensor(1.0)) == 2

@@ -200,3 +200,11 @@ def test_slices_and_ambiguous_folders_are_not_converted(trained, tmp_path):
     with pytest.raises(ValueError, match="should have one checkpoint"):
         convert(None)
     assert not (tmp_path / "dst").exists()
+
+
+def test_infer_train_layout_takes_no_step():
+    net = layers()
+    before = net[0].weight.asnumpy().copy()
+    model = autopar.Model(AutoParallel(net), nn.MSELoss(), nn.SGD(net.trainable_params()))
+    assert model.infer_train_layout([(X, X)])["0.weight"][2] == [16, 16]
+    np.testing.assert_array_equal(net[0].weight.asnumpy(), before)

@@ -108,7 +108,7 @@ def test_the_alias_gives_the_same_modules_even_beside_mindspore(script, tmp_path
         assert basic.__spec__.name == "autopar.nn.layer.basic"
         aliases = [name for name in sys.modules if name.startswith("mindspore")]
         assert all(sys.modules[name] is sys.modules["autopar" + name[9:]] for name in aliases)
-        assert "mpi4py.MPI" not in sys.modules
+        assert "mpi4py.MPI" not in sys.modules and ms.__version__ == "2.10.0"
         subprocess.run([sys.executable, "-c", "from mindspore import Tensor"], check=True)
         for lacking in ["check_prob(1)", "import mindspore.nope", "ms.context.nope", "from mindspore.ops import Nope"]:
             try:

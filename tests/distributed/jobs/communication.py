@@ -7,6 +7,7 @@ from harness import RANK, RANKS, close, noise, raises, run_checks, set_mode
 
 import autopar
 from autopar import Parameter, Tensor, communication, context, mint, nn, ops
+from autopar.communication import comm_func
 
 MODES = (context.GRAPH_MODE, context.PYNATIVE_MODE)
 UFUNCS = {"sum": np.add, "max": np.maximum, "min": np.minimum, "prod": np.multiply}
@@ -83,6 +84,18 @@ def check_mint_writes_results_to_its_arguments():
     dist.barrier()
     normalized = (xs - xs.mean((0, 1))) / xs.std((0, 1))
     close(mint.nn.SyncBatchNorm(2, eps=0.0).set_train()(own()), normalized[RANK], 1e-4)
+
+
+def check_comm_func_gives_new_tensors():
+    set_mode("hybrid_parallel", context.PYNATIVE_MODE)
+    xs = noise(RANKS, RANKS, 2)
+    total, handle = comm_func.all_reduce(own := Tensor(xs[RANK]), async_op=True)
+    handle.wait()
+    close(total, xs.sum(0))
+    close(comm_func.all_gather_into_tensor(own)[0], xs.reshape(-1, 2))
+    close(comm_func.reduce_scatter_tensor(own, "max")[0], xs.max(0)[RANK, None])
+    close(comm_func.broadcast(own, 1), xs[1])
+    comm_func.barrier()
 
 
 def check_ops_in_a_group_that_the_others_know_nothing_of():

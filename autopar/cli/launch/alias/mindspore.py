@@ -44,3 +44,5 @@ class _Aliases(importlib.abc.MetaPathFinder, importlib.abc.Loader):
 
 sys.meta_path.insert(0, _Aliases())
 _load("mindspore")
+# Scripts choose their code by MindSpore's version.
+vars(sys.modules["mindspore"])["__version__"] = "2.10.0"

@@ -1,6 +1,7 @@
 """Fine-tuning distilgpt2 on two cores, beside transformers with PyTorch: `python -m benchmarks.finetuning`.
 
 The job is configs/finetune-gpt2.toml at a constant rate: float32, every weight trained, clipping, AdamW, no dropout.
+`--set` changes it, as to another model or, with `lora.rank=8`, to LoRA beside PEFT's.
 All contenders get the same batches, must give the same losses, and take turns. A turn is two steps, of which the
 second is timed: the first refills the caches, while the previous contender's threads fall asleep.
 """

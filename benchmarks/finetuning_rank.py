@@ -6,7 +6,7 @@ import resource
 import sys
 import time
 import tomllib
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -20,6 +20,14 @@ CONFIG = Path(__file__).parents[1] / "configs/finetune-gpt2.toml"
 Step = Callable[[np.ndarray, np.ndarray], float]
 
 
+def _adapters(parameters: Mapping[str, Any]) -> Iterator[tuple[str, np.ndarray]]:
+    """Values for LoRA's first matrices that depend only on their shapes, so that every contender starts alike."""
+    for name, parameter in parameters.items():
+        if ".lora_A." in name:
+            values = np.random.default_rng(0).uniform(-1, 1, parameter.shape) / parameter.shape[1] ** 0.5
+            yield name, values.astype(np.float32)
+
+
 def with_autopar(contender: Contender, changes: list[str]) -> Step:
     """The very step of `autopar train`."""
     from autopar import communication
@@ -29,7 +37,9 @@ def with_autopar(contender: Contender, changes: list[str]) -> Step:
     job = load_job(CONFIG, [*changes, "train.warmup=0", "train.decay=none"])
     communication.init()
     use_devices(job.parallel, contender.ranks, job.train.accumulate)
-    _, _, take_step = build(job)
+    model, _, take_step = build(job)
+    for name, values in _adapters(parameters := model.parameters_dict()):
+        parameters[name].set_data(values)
     return lambda inputs, labels: float(take_step(inputs, labels)["loss"])
 
 
@@ -43,7 +53,15 @@ def with_transformers(contender: Contender, config: dict[str, Any]) -> Step:
     model = transformers.AutoModelForCausalLM.from_pretrained(
         config["model"]["pretrained"], dtype=torch.float32
     ).eval()
-    weights = list(model.parameters())
+    if rank := config["lora"]["rank"]:
+        import peft
+
+        model = peft.get_peft_model(
+            model, peft.LoraConfig(r=rank, lora_alpha=16, target_modules="all-linear")
+        )
+    weights = [weight for weight in model.parameters() if weight.requires_grad]
+    for name, values in _adapters(dict(model.named_parameters())):
+        model.get_parameter(name).data.copy_(torch.tensor(values))
     groups = [
         {"params": [weight for weight in weights if weight.ndim > 1], "weight_decay": train["weight_decay"]},
         {"params": [weight for weight in weights if weight.ndim == 1], "weight_decay": 0.0},
@@ -71,7 +89,7 @@ def main() -> None:
     contender, changes = Contender(*json.loads(sys.argv[1])), json.loads(sys.argv[2])
     jobs.take_cores(contender.threads)
     os.environ["HF_HUB_DISABLE_PROGRESS_BARS"] = "1"
-    config = tomllib.loads(CONFIG.read_text())
+    config = tomllib.loads(CONFIG.read_text()) | {"lora": {"rank": 0}}
     for key, _, value in (change.partition("=") for change in changes):
         section, name = key.split(".")
         config[section][name] = type(config[section][name])(value)

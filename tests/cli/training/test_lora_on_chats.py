@@ -16,6 +16,7 @@ from autopar.cli.training.checkpointer import saved_steps
 from autopar.cli.training.run_folder import RunFolder
 from autopar.cli.training.tensorboard import event_writer
 from benchmarks.finetuning_parity import RATE, TEMPLATE, chats, compare
+from tests.backends import EXHAUSTIVE
 from tests.models import tiny
 
 STEPS, CONTEXT = 4, 192
@@ -107,6 +108,36 @@ def test_eval_gives_the_losses_that_training_measured(compared, capsys):
         capsys, "eval", run.path.with_name("base"), "--data", run.path.with_name("held-out.parquet")
     )
     assert f"loss {history[0].eval_loss_before:.4f}" in before and f"tokens {found['tokens']}" in before
+
+
+@pytest.mark.skipif(not EXHAUSTIVE, reason="two more jobs; test_objectives.py checks the steps")
+def test_dpo_goes_on_from_the_adapter_and_resumes_on_another_rank_count(
+    compared, tmp_path, capsys, monkeypatch
+):
+    monkeypatch.chdir(tmp_path)
+    pairs = [{"prompt": f"Is {n} warm?", "chosen": "Yes", "rejected": "No, it is"} for n in range(10)]
+    (tmp_path / "pairs.jsonl").write_text("\n".join(map(json.dumps, pairs)))
+    shutil.copytree(compared.run.path.with_name("adapter"), "adapter")
+    (tmp_path / "job.toml").write_text(f"""
+        version = 2
+        model = {{pretrained = "{compared.run.path.with_name("base")}", context = 48}}
+        lora = {{adapter = "adapter", dropout = 0.1}}
+        data = {{path = "pairs.jsonl", held_out = 0.3}}
+        train = {{objective = "dpo", epochs = 2, batch = 4, accumulate = 2, learning_rate = 0.01}}
+        checkpoint.every = 2
+        sample.length = 0
+    """)
+    assert "nats a pair" in command(capsys, "train", "job.toml", "--out", "run", "--verify")
+    first = RunFolder(tmp_path / "run").history()
+    assert len(first) == 4 and first[0].eval_loss_before == pytest.approx(math.log(2), abs=1e-5)
+    assert first[-1].eval_loss < 0.6 and first[-1].eval_reward_accuracy == 1
+    shutil.rmtree("run/checkpoints/step-4")
+    command(capsys, "train", "job.toml", "--out", "run", "--resume", "-n", 1)
+    again = RunFolder(tmp_path / "run").history()
+    np.testing.assert_allclose(*([each.loss for each in history] for history in (again, first)), rtol=1e-4)
+    shutil.rmtree("adapter")
+    found = json.loads(command(capsys, "eval", "run", "--json"))
+    assert (found["pairs"], found["loss"]) == (3, pytest.approx(first[-1].eval_loss, rel=1e-4))
 
 
 @pytest.mark.parametrize(

@@ -11,6 +11,7 @@ import pytest
 
 import autopar
 from autopar import Tensor, context, nn, ops, parallel
+from autopar.cli import main
 from autopar.engine.planner.nearest_layout import nearest_layout
 from autopar.engine.sharding.layout import ParallelLayout
 from autopar.models import Llama
@@ -262,3 +263,13 @@ def test_a_layout_that_other_settings_overrule_goes_by_what_it_became():
     step = training_step(1)
     step.network.backbone_network.head.matmul.shard(((1, 1, 1), (2, 1)))
     assert not nearest_layout(planned(2, step=step, **degrees(2), zero=0)._chosen).is_exact
+
+
+def test_train_refuses_impossible_degrees_before_it_writes_anything(tmp_path, capsys):
+    assert (
+        main(["train", "gpt-tiny", "-n", "4", "--out", str(tmp_path / "run"), "--set", "parallel.tensor=3"])
+        == 2
+    )
+    assert (
+        "tensor=3 doesn't divide the 4 devices" in capsys.readouterr().err and not (tmp_path / "run").exists()
+    )

@@ -11,6 +11,7 @@ from typing import BinaryIO
 from msgspec.structs import replace
 
 from ...engine.distributed.resources import memory_for
+from ...engine.sharding.layout import ParallelLayout
 from ...engine.util.formatting import size_text
 from ...models.pretrained import locate
 from ..config import JobConfig, as_toml, load_without_devices, require_same_training, with_dtype
@@ -52,6 +53,12 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 def _require_trainable(job: JobConfig, hosts: Hosts, device: str) -> None:
     reason = why_on_cpu(device)
+    pins = job.parallel
+    layout = ParallelLayout(
+        pins.data or None, pins.tensor or None, pins.context or None, pins.expert or None, pins.stages or None
+    )
+    if pins.ranks > 1 and layout.pins_sharding and (why := layout.misfit(pins.ranks)):
+        raise CommandError(f"the degrees under [parallel] are impossible: {why}")
     if not hosts:  # Other hosts may have GPUs that this one lacks, and their ranks will say.
         require_device(device, reason)
     if job.train.tensorboard:

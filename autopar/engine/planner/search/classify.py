@@ -73,7 +73,8 @@ def _role(axis: int, choices: Choices) -> Axis:
             ):
                 votes[name] += count * sum(whole.size for whole in decision.types)
     shards_experts = votes.pop("expert", 0)
-    name = max(votes, key=votes.__getitem__, default="data")
+    votes["data"] += 0  # An axis that shards no such matmul replicates the model.
+    ((name, _),) = votes.most_common(1)
     return "expert" if name == "data" and shards_experts else name
 
 

@@ -25,7 +25,7 @@ from ...sharding.strategies import (
 )
 from .factor_roles import FactorRoles, Holding, Kind
 
-SHARDED_BY_ZERO = (
+SHARDED_BY_ZERO: tuple[set[Holding], ...] = (
     set(),
     {Holding.OPTIMIZER_STATE},
     {Holding.OPTIMIZER_STATE, Holding.GRADIENT},

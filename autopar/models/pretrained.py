@@ -81,16 +81,18 @@ def read_family(folder: Path) -> Family:
         raise PretrainedError(f"{folder / 'config.json'}: {error}") from None
 
 
-def download(name: str, revision: str | None, *patterns: str) -> Path:
+def download(name: str, revision: str | None, *patterns: str, kind: str = "model") -> Path:
     """The folder of a repository in the hub's cache, once it has the files that match. Its name is the commit."""
     hub = from_hub_extra("huggingface_hub")
     try:
-        return Path(hub.snapshot_download(name, revision=revision, allow_patterns=list(patterns)))
+        return Path(
+            hub.snapshot_download(name, repo_type=kind, revision=revision, allow_patterns=list(patterns))
+        )
     except Exception as error:  # its HTTP client's errors pass through, and their classes vary by release
         reason = str(error).strip().partition("\n")[0]
         raise PretrainedError(
-            f"there is no folder {name}, and it can't be downloaded. Check the name, the revision and the "
-            f"network, and for a gated or private model set HF_TOKEN. The cause: {reason}"
+            f"there is no file or folder {name}, and it can't be downloaded. Check the name, the revision and the "
+            f"network, and for a gated or private {kind} set HF_TOKEN. The cause: {reason}"
         ) from error
 
 

@@ -20,7 +20,7 @@ def folders(tmp_path, monkeypatch):
     remote, cached = tmp_path / "remote", tmp_path / "models--some--model" / "snapshots" / COMMIT
     cached.mkdir(parents=True)
 
-    def snapshot_download(name, revision, allow_patterns):
+    def snapshot_download(name, repo_type, revision, allow_patterns):
         for file in remote.iterdir():
             if any(fnmatch.fnmatch(file.name, pattern) for pattern in allow_patterns):
                 shutil.copy(file, cached)

@@ -16,6 +16,7 @@ from ...models.pretrained import locate
 from ..config import JobConfig, default_job, with_changes
 from ..data.batches import Batch, evaluation_batches
 from ..data.files import are_records, evaluation_files
+from ..data.token_file import read_index, write_index
 from ..data.tokenizer import Subwords
 from ..devices import add_device_argument, use_device
 from ..errors import CommandError
@@ -101,6 +102,9 @@ def _held_out_part(job: JobConfig, run: RunFolder) -> Iterator[Batch]:
         shutil.copyfile(run.config, copy.config)
         if job.model.pretrained:
             shutil.copytree(run.pretrained, copy.pretrained)
+        if run.token_index.exists():  # for the date in a chat template, and to check the tokens
+            index = read_index(run.tokens)
+            write_index(copy.tokens, replace(index, parts=index.parts[:2]))
         yield from PreparedData(job, copy).data.held_out_batches()
 
 

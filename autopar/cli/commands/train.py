@@ -13,10 +13,9 @@ from msgspec.structs import replace
 from ...engine.distributed.resources import memory_for
 from ...engine.sharding.layout import ParallelLayout
 from ...engine.util.formatting import size_text
-from ...models.pretrained import locate
 from ..config import JobConfig, as_toml, load_without_devices, require_same_training, with_dtype
 from ..data.batches import batch_bytes
-from ..data.tokenizer import Bytes, Subwords
+from ..data.tokenizer import Bytes
 from ..devices import add_device_argument, require_device, why_on_cpu
 from ..errors import CommandError
 from ..launch.hosts import Hosts, add_host_arguments, chosen_hosts
@@ -72,13 +71,7 @@ def _require_trainable(job: JobConfig, hosts: Hosts, device: str) -> None:
             f"train.batch = {job.train.batch} rows of model.context = {job.model.context} are too many: their "
             f"tokens alone take {size_text(for_tokens)}, and there is {size_text(memory)} of memory. Lower one."
         )
-    model, _, step = build(job)
-    if job.model.pretrained:
-        folder = locate(job.model.pretrained, job.model.revision or None)
-        if (size := Subwords(folder).size) > model.tokens.vocab_size:
-            raise CommandError(
-                f"{folder}: the tokenizer has {size} tokens, but the model {model.tokens.vocab_size}"
-            )
+    *_, step = build(job)
     needed = sum(tensor.nbytes for tensor in step.get_parameters())
     available = memory * max(1, len(hosts))
     if needed > available and reason and device != "gpu":  # On GPUs, the ranks' planner will say.

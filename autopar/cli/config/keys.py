@@ -16,7 +16,7 @@ from .versions import VERSION
 FIELD = re.compile(r"\{(\w[\w .-]*)\}")
 """A placeholder in `data.text`, `data.prompt` or `data.answer`, for a record's value under a key."""
 HUB_DATASET = re.compile(
-    r"(?!.*\.(txt|jsonl?|parquet|[ct]sv|gz|bz2|xz|zst)$)(?P<name>\w[\w.-]*/\w[\w.-]*)(@[\w./-]+)?"
+    r"(?!.*\.(txt|jsonl?|parquet|[ct]sv|gz|bz2|xz|zstd?)$)(?P<name>\w[\w.-]*/\w[\w.-]*)(@[\w./-]+)?"
 )
 """A dataset's name, with a revision or without. The paths of files are absolute, so they never match."""
 

@@ -4,7 +4,6 @@ import contextlib
 import glob
 import operator
 import os
-import re
 import tomllib
 from collections.abc import Sequence
 from pathlib import Path
@@ -94,8 +93,8 @@ def _checked(table: dict[str, Any], where: str, base: Path) -> JobConfig:
         model = replace(model, pretrained=str(folder.absolute()))
     if lora.adapter and (folder := base / os.path.expanduser(lora.adapter)).is_dir():
         lora = replace(lora, adapter=str(folder.absolute()))
-    if isinstance(lora.targets, str):  # from --set, where the shell takes a list's quotes
-        lora = replace(lora, targets=tuple(re.findall(r"[^][,\s]+", lora.targets)))
+    if isinstance(lora.targets, str):
+        lora = replace(lora, targets=_listed(",".join(lora.targets.split())))
     if parallel.memory_limit != "":
         try:
             parse_bytes(parallel.memory_limit)

@@ -110,11 +110,11 @@ class ChatTemplate:
             encoded = self._tokenizer(
                 text, add_special_tokens=False, return_offsets_mapping=True, verbose=False
             )
-            ids, ends = encoded["input_ids"], np.array([end for _, end in encoded["offset_mapping"]])
+            ids, (starts, ends) = encoded["input_ids"], np.reshape(encoded["offset_mapping"], (-1, 2)).T
             counts = np.zeros(len(ids), bool)
             for turn in chat.learnt:
                 start, stop = self._span(messages, variables, turn, text)
-                counts |= (start < ends) & (ends <= stop)
+                counts |= (start < ends) & (starts < stop)  # a turn's last token may take in the line end
         escapes = getattr(self._tokenizer, "sanitize_control_tokens", False)
         if escapes and ids != self._applied(messages, variables, return_dict=False):
             raise BadExample("has a special token in its text, which this tokenizer doesn't allow there.")

@@ -1,6 +1,7 @@
 """Tokenizing records and packing them into rows, streamed so that there may be any number of them."""
 
 import itertools
+import json
 import random
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
@@ -10,7 +11,7 @@ import numpy as np
 from ..config import HUB_DATASET, JobConfig, paths_in
 from ..errors import CommandError
 from .files import are_records, format_of, size_of
-from .messages import Chat
+from .messages import Chat, arguments_as_text
 from .readers import BadExample, Record, interleaved, shards
 from .records import Pair, Preference, example_of
 from .tokenizer import Tokenizer
@@ -71,6 +72,8 @@ class Corpus:
         self._job, self._tokenizer, self._say, self._key = job, tokenizer, say, key
         self._unused: set[str] = set()
         self._skipped = self._cut = 0
+        self._forms: set[type] = set()
+        self._has_seen_arguments = False
 
     def records(self, files: Sequence[Path], shuffles: bool = False) -> Iterator[Record]:
         """The files' records, in their order or from several random places at once. No files is the built-in text."""
@@ -151,12 +154,30 @@ class Corpus:
                 self._name_once(unused)
                 sides = list(example) if isinstance(example, Preference) else [example or ""]
                 if all(side.learnt if isinstance(side, Chat) else "".join(side).strip() for side in sides):
-                    yield from [
-                        self._tokenizer.encode_chat(side) if isinstance(side, Chat) else side
-                        for side in sides
-                    ]
+                    self._note_form(record, type(sides[0]))
+                    yield from [self._of_chat(side) if isinstance(side, Chat) else side for side in sides]
             except BadExample as error:
                 self._refuse(record, error)
+
+    def _of_chat(self, chat: Chat) -> np.ndarray:
+        tokens = self._tokenizer.encode_chat(chat)
+        if not self._has_seen_arguments and (arguments := arguments_as_text(chat)):
+            self._has_seen_arguments = True
+            text = self._tokenizer.decode(np.maximum(tokens, ~tokens).tolist())
+            if json.dumps(arguments[0], ensure_ascii=False) in text:
+                self._say(
+                    f"{self._key}: the chat template writes a tool call's arguments in quotes, since they are "
+                    "given as text. For the model to learn an object, give them as one."
+                )
+        return tokens
+
+    def _note_form(self, record: Record, form: type) -> None:
+        if {Pair, Chat} - self._forms == {form}:
+            self._say(
+                f"{self._key}: from {record.place()}, there are both chats and plain pairs. For the pairs to be in "
+                'the chat template too, set data.chat = "always".'
+            )
+        self._forms.add(form)
 
     def _name_once(self, unused: list[str]) -> None:
         if unused and len(self._unused) < _MOST_KEYS_NAMED and (new := sorted(set(unused) - self._unused)):

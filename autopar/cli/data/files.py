@@ -8,11 +8,11 @@ from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Any
 
-from ...models.pretrained import from_hub_extra
+from ...models.pretrained import PretrainedError, download, from_hub_extra
 from ..config import HUB_DATASET, Data, paths_in
 from ..errors import CommandError
 
-COMPRESSED = (".gz", ".bz2", ".xz", ".zst")
+_COMPRESSED = (".gz", ".gzip", ".bz2", ".xz", ".zst", ".zstd")
 _FORMATS = {
     ".jsonl": "jsonl",
     ".ndjson": "jsonl",
@@ -22,8 +22,8 @@ _FORMATS = {
     ".csv": "csv",
     ".tsv": "tsv",
     ".tab": "tsv",
+    **dict.fromkeys((".txt", ".text", ".md"), "text"),
 }
-_TEXT = (".txt", ".text", ".md")
 _NOT_DATA = re.compile(
     r"(readme|licen[cs]e)(\.\w+)?|dataset_(infos?|dict)\.json|state\.json|_.*", re.IGNORECASE
 )
@@ -33,12 +33,13 @@ _SPLITS = {"train": "train|training", "validation": "validation|valid|val|dev", 
 
 def _suffix(path: Path) -> str:
     name = Path(path.name.lower())
-    return (name.with_suffix("") if name.suffix in COMPRESSED else name).suffix
+    return (name.with_suffix("") if name.suffix in _COMPRESSED else name).suffix
 
 
 def format_of(path: Path, chosen: str = "auto") -> str:
-    """The format that was chosen, or else the one that the file's suffix says."""
-    return _FORMATS.get(_suffix(path), "text") if chosen in ("auto", "records") else chosen
+    """The format that was chosen, or else that of the file's last known suffix, as in a.jsonl.gz or a.jsonl.1."""
+    known = (_FORMATS[suffix] for suffix in map(str.lower, reversed(path.suffixes)) if suffix in _FORMATS)
+    return next(known, "text") if chosen in ("auto", "records") else chosen
 
 
 def are_records(files: Sequence[Path], data: Data) -> bool:
@@ -57,7 +58,14 @@ def size_of(files: Sequence[Path]) -> int:
 
 
 def training_files(data: Data) -> list[Path]:
-    return _files("data.path", data.path, [data.split], data)
+    """The files of `data.path`. Of a folder or a glob, those of `data.eval_path` are left out."""
+    files, named = _files("data.path", data.path, [data.split], data), paths_in(data.path)
+    if not (files and data.eval_path):
+        return files
+    held_out = {file.resolve() for file in evaluation_files(data)}
+    if kept := [file for file in files if str(file) in named or file.resolve() not in held_out]:
+        return kept
+    raise CommandError("data.eval_path names every file of data.path, which leaves none to train on")
 
 
 def evaluation_files(data: Data) -> list[Path]:
@@ -110,19 +118,11 @@ def unread_files(data: Data, read: Sequence[Path]) -> list[Path]:
 
 
 def _download(key: str, name: str, patterns: list[str]) -> Path:
-    hub, (repository, _, revision) = from_hub_extra("huggingface_hub"), name.partition("@")
+    repository, _, revision = name.partition("@")
     try:
-        return Path(
-            hub.snapshot_download(
-                repository, repo_type="dataset", revision=revision or None, allow_patterns=patterns
-            )
-        )
-    except Exception as error:  # its HTTP client's errors pass through, and their classes vary by release
-        reason = str(error).strip().partition("\n")[0]
-        raise CommandError(
-            f"{key}: there is no file {name}, and no such dataset can be downloaded. Check the name and the "
-            f"network, and for a gated or private one set HF_TOKEN. The cause: {reason}"
-        ) from error
+        return download(repository, revision or None, *patterns, kind="dataset")
+    except PretrainedError as error:
+        raise CommandError(f"{key}: {error}") from error
 
 
 def _on_hub(key: str, name: str, splits: list[str], data: Data) -> list[Path]:
@@ -142,7 +142,7 @@ def _of_split(where: str, folder: Path, names: list[str], splits: list[str], dat
         for name in names
         if not any(part.startswith(".") for part in Path(name).parts)
         and not _NOT_DATA.fullmatch(Path(name).name)
-        and (data.format not in ("auto", "records", "text") or _suffix(Path(name)) in (*_FORMATS, *_TEXT))
+        and (data.format not in ("auto", "records", "text") or _suffix(Path(name)) in _FORMATS)
     )
     if declared := _declared_splits(where, folder, data.subset):
         found = {

@@ -9,11 +9,13 @@ from ..config import Data
 from .readers import BadExample
 
 Message = dict[str, Any]
+Turn = tuple[Message, bool]
+"""A message, and whether the loss counts it."""
 
 _ROLES = {role: role for role in ("system", "developer", "user", "assistant", "tool", "ipython")}
 _ROLES |= {"human": "user", "function": "tool", "observation": "tool", "function_response": "tool"}
 _ROLES |= dict.fromkeys(("gpt", "chatgpt", "model", "bot", "function_call"), "assistant")
-WEIGHTS = ("weight", "train", "loss")
+_WEIGHTS = ("weight", "train", "loss")
 """The keys by which a message says whether it is to be learnt."""
 REASONING = ("reasoning_content", "reasoning", "thinking")
 KNOWN_KEYS = {"role", "content", "name", "tool_calls", "tool_call_id", *REASONING}
@@ -53,8 +55,7 @@ def truth(value: Any) -> bool | None:
     )
 
 
-def turns(given: Any, key: str, data: Data) -> list[tuple[Message, bool]]:
-    """Each message, and whether the loss counts it."""
+def turns(given: Any, key: str, data: Data) -> list[Turn]:
     given = nested(given, key)
     listed = given if isinstance(given, list) else [given]
     if not all(isinstance(each, dict) and ("role" in each or "from" in each) for each in listed):
@@ -68,7 +69,7 @@ def turns(given: Any, key: str, data: Data) -> list[tuple[Message, bool]]:
     ]
 
 
-def _turn(message: Message, is_strict: bool) -> tuple[Message, bool]:
+def _turn(message: Message, is_strict: bool) -> Turn:
     message = {{"from": "role", "value": "content"}.get(key, key): value for key, value in message.items()}
     if (role := str(message.get("role")).strip().lower()) not in _ROLES and is_strict:
         raise BadExample(
@@ -87,7 +88,9 @@ def _turn(message: Message, is_strict: bool) -> tuple[Message, bool]:
     if "content" not in message and not calls:
         raise BadExample(f"has a message of the {message['role']} without 'content'.")
     plain_content(message)
-    flags = {key: message.pop(key) for key in WEIGHTS if key in message}
+    flags = {key: message.pop(key) for key in _WEIGHTS if key in message}
+    if isinstance(message.get("label"), bool):  # any other label names a class
+        flags["label"] = message.pop("label")
     for key, flag in flags.items():
         if truth(flag) is None:
             raise BadExample(f"has a message whose {key!r} is {shown(flag)}. Only 0 and 1 are implemented.")
@@ -97,6 +100,12 @@ def _turn(message: Message, is_strict: bool) -> tuple[Message, bool]:
 def function_of(call: Any) -> Any:
     """The object with the name of a tool or of a call, which OpenAI's form wraps in another."""
     return call.get("function", call) if isinstance(call, dict) else None
+
+
+def arguments_as_text(chat: Chat) -> list[str]:
+    """The arguments of those tool calls that have them as JSON in a text, as OpenAI's do."""
+    calls = (function_of(call) for message in chat.messages for call in message.get("tool_calls") or [])
+    return [call["arguments"] for call in calls if isinstance(call.get("arguments"), str)]
 
 
 def plain_content(message: Message) -> str:

@@ -255,14 +255,21 @@ def _parquet(path: Path) -> Any:
 
 def _rows(path: Path, group: int, first: int) -> Iterator[Record]:
     with _blamed_on(path), _parquet(path) as file:
-        numbers = itertools.count(first)
+        numbers, columns = itertools.count(first), from_hub_extra("pyarrow").struct(file.schema_arrow)
         for batch in file.iter_batches(64, [group], use_threads=False):
-            for row in map(_without_nulls, batch.to_pylist(maps_as_pydicts="strict")):
+            for row in (_as_written(row, columns) for row in batch.to_pylist(maps_as_pydicts="strict")):
                 yield Record(row, len(repr(row)), path, "row", next(numbers))
 
 
-def _without_nulls(value: Any) -> Any:
-    """In Parquet, each object has the keys of all in its column, with null for those that it was written without."""
+def _as_written(value: Any, kind: Any) -> Any:
+    """A Parquet value of this Arrow type, with JSON parsed, and without the nulls that fill an object's absent keys."""
+    if isinstance(value, str):
+        return msgspec.json.decode(value) if getattr(kind, "extension_name", "") == "arrow.json" else value
     if isinstance(value, dict):
-        return {key: _without_nulls(each) for key, each in value.items() if each is not None}
-    return list(map(_without_nulls, value)) if isinstance(value, list) else value
+        of_map = getattr(kind, "item_type", None)
+        return {
+            key: _as_written(each, kind[key].type if of_map is None else of_map)
+            for key, each in value.items()
+            if each is not None
+        }
+    return [_as_written(each, kind.value_type) for each in value] if isinstance(value, list) else value

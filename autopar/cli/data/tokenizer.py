@@ -61,13 +61,10 @@ class Subwords:
             raise CommandError(
                 f"{folder} has no tokenizer.json. In transformers, the tokenizer's save_pretrained(DIR) writes one."
             )
-        os.environ.setdefault(
-            "TRANSFORMERS_NO_ADVISORY_WARNINGS", "1"
-        )  # that it has no PyTorch for its models
-        library, options = (
-            from_hub_extra("transformers"),
-            {"local_files_only": True, "trust_remote_code": False},
-        )
+        # Otherwise it warns that it has no PyTorch for its models.
+        os.environ.setdefault("TRANSFORMERS_NO_ADVISORY_WARNINGS", "1")
+        library = from_hub_extra("transformers")
+        options = {"local_files_only": True, "trust_remote_code": False}
         try:
             self._tokenizer: Any = (
                 None if as_saved else library.AutoTokenizer.from_pretrained(folder, **options)
@@ -77,8 +74,7 @@ class Subwords:
                 self._tokenizer = library.PreTrainedTokenizerFast.from_pretrained(folder, **options)
         except Exception as error:  # the library raises nothing narrower
             raise CommandError(f"the tokenizer in {folder} can't be read: {error}") from None
-        self._now, self.size = now or datetime.datetime.now(), len(self._tokenizer)
-        self.can_chat = bool(self._tokenizer.chat_template)
+        self._now, self.can_chat = now or datetime.datetime.now(), bool(self._tokenizer.chat_template)
         marked = self._tokenizer("a", return_special_tokens_mask=True)
         self._first = marked["input_ids"][: sum(itertools.takewhile(bool, marked["special_tokens_mask"]))]
         # Tokenizers like Llama 2's put a space before any text, so a continuation is encoded after a line end.
@@ -88,6 +84,12 @@ class Subwords:
             for name in ("config", "generation_config")
             if (file := folder / f"{name}.json").exists()
         ]
+        # The model may lack some added tokens, as Gemma 3's text model lacks the one for images.
+        self.size = min([len(self._tokenizer), *filter(None, (each.get("vocab_size") for each in configs))])
+        if self._tokenizer.vocab_size > self.size:
+            raise CommandError(
+                f"{folder}: the tokenizer has {len(self._tokenizer)} tokens, but the model {self.size}"
+            )
         ends = [*(config.get("eos_token_id") for config in configs), self._tokenizer.eos_token_id]
         ends = [end for given in ends for end in (given if isinstance(given, list) else [given])]
         stops = [end for end in ends if isinstance(end, int) and 0 <= end < self.size]
@@ -105,21 +107,29 @@ class Subwords:
         options = {"add_special_tokens": False, "return_attention_mask": False, "verbose": False}
         return self._tokenizer(texts, **options)["input_ids"] if texts else []
 
+    def _known(self, tokens: np.ndarray) -> np.ndarray:
+        if (last := int(np.maximum(tokens, ~tokens).max(initial=0))) >= self.size:
+            raise CommandError(
+                f"the text has {self.decode([last])!r}, which the tokenizer makes token {last}, but the model has "
+                f"only {self.size}. Remove it, or call resize_token_embeddings on the model in transformers."
+            )
+        return tokens
+
     def encode(self, texts: Sequence[str], begins: bool) -> list[np.ndarray]:
         """Encode texts. One that `begins` gets the tokenizer's BOS token, if any; others are continuations."""
         first, lead = (self._first, "") if begins else ([], self._lead)
         of_lead, *encoded = self._ids([lead, *(lead + text for text in texts)])
-        return [np.array(first + ids[len(of_lead) :], np.int32) for ids in encoded]
+        return [self._known(np.array(first + ids[len(of_lead) :], np.int32)) for ids in encoded]
 
     def encode_chat(self, chat: Chat) -> np.ndarray:
         """The chat's tokens. One that the loss doesn't count is given as `~token`."""
-        return self._template.tokens(chat)
+        return self._known(self._template.tokens(chat))
 
     def encode_prompt(self, sample: Sample) -> list[int]:
         if not sample.chat:
-            return self._first + self._ids([sample.prompt])[0] or [self.end]
+            return self.encode([sample.prompt], begins=True)[0].tolist() or [self.end]
         try:
-            return self._template.prompt(sample.prompt)
+            return self._known(np.array(self._template.prompt(sample.prompt), np.int32)).tolist()
         except BadExample as error:
             raise CommandError(f"the prompt {error}") from None
 

@@ -17,7 +17,7 @@ from ...engine.util.atomic_write import write_atomically
 from ..config import JobConfig
 from ..data.corpus import has_examples
 from ..data.sampling import Draw
-from ..data.token_file import index_of
+from ..data.token_file import index_of, read_index
 from ..data.tokenizer import Bytes, Subwords, Tokenizer
 from ..errors import CommandError
 
@@ -112,8 +112,10 @@ class RunFolder:
         return log
 
     def tokenizer(self, job: JobConfig, now: datetime.datetime | None = None) -> Tokenizer:
+        """A chat template's date is by default that on which the run began."""
         if not job.model.pretrained:
             return Bytes(has_examples(job))
+        now = now or (read_index(self.tokens).began if self.token_index.exists() else None)
         return Subwords(self.pretrained, now, as_saved=job.data.tokenizer == "json")
 
     def write(self, file: Path, content: str | Iterable[bytes]) -> None:

@@ -62,6 +62,13 @@ def test_each_format_gives_the_same_records(job_of, name):
     assert records_of(job_of(f"path={name}")) == RECORDS
 
 
+@pytest.mark.parametrize(("written", "name"), [("a.jsonl.zst", "a.jsonl.zstd"), ("a.jsonl", "a.v2.jsonl.1")])
+def test_a_further_suffix_does_not_make_records_plain_text(job_of, written, name):
+    write(Path(written))
+    Path(written).rename(name)
+    assert records_of(job_of(f"path={name}")) == RECORDS
+
+
 def test_a_table_as_a_spreadsheet_saves_it(job_of):
     write(file := Path("A.csv"), delimiter=";")
     file.with_suffix(".CSV").write_bytes(b"sep=;\r\n;\r\n" + file.read_bytes()[3:] * 2 + b";\r\n\r\n")
@@ -80,6 +87,25 @@ def test_parquet_adds_no_keys_to_what_was_written(job_of):
     records = [{"messages": [{"role": "user", "arguments": {"a": 1}}, {"arguments": {"b": "c"}}]}]
     write(Path("a.parquet"), records)
     assert records_of(job_of("path=a.parquet")) == records
+
+
+def test_parquet_with_maps_and_json(job_of):
+    calls = pa.array(['{"a": null}', "[1]"], pa.json_())
+    columns = {"calls": pa.ListArray.from_arrays([0, 2], pa.StructArray.from_arrays([calls], ["arguments"]))}
+    columns["map"] = pa.array([[("k", ["v"])]], pa.map_(pa.string(), pa.list_(pa.string())))
+    pq.write_table(pa.table(columns), "a.parquet")
+    expected = {"calls": [{"arguments": {"a": None}}, {"arguments": [1]}], "map": {"k": ["v"]}}
+    assert records_of(job_of("path=a.parquet")) == [expected]
+
+
+def test_evaluation_files_in_the_training_folder_are_not_trained_on(job_of):
+    write(Path("set/a.jsonl"), RECORDS[:2])
+    write(Path("set/b.jsonl"), RECORDS[2:])
+    for path in ("set", "set/*.jsonl"):
+        assert records_of(job_of(f"path={path}", "eval_path=set/b.jsonl")) == RECORDS[:2]
+    assert records_of(job_of("path=set/b.jsonl", "eval_path=set/b.jsonl")) == RECORDS[2:]
+    with pytest.raises(CommandError, match="leaves none to train on"):
+        records_of(job_of("path=set", "eval_path=set"))
 
 
 @pytest.mark.parametrize(
@@ -192,7 +218,7 @@ def test_one_split_of_a_dataset_is_downloaded_and_its_commit_is_kept(job_of, hub
     for changes, message in [
         (["path=org/set"], "Set data.subset to one of: one, two"),
         (["path=org/set", "subset=two", "split=test"], "no split 'test'. Set data.split to one of: train"),
-        (["path=org/absent"], "there is no file org/absent, and no such dataset"),
+        (["path=org/absent"], "data.path: there is no file or folder org/absent, .* private dataset"),
     ]:
         with pytest.raises(CommandError, match=message):
             records_of(job_of(*changes))

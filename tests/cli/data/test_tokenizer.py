@@ -14,7 +14,7 @@ from autopar.cli.data.records import example_of
 from autopar.cli.data.sampling import Draw
 from autopar.cli.data.tokenizer import Subwords
 from autopar.cli.errors import CommandError
-from tests.cli.data.helpers import token_arrays
+from tests.cli.data.helpers import json_lines, token_arrays
 
 TEMPLATE = """{{ bos_token }}{% for message in messages %}
 {{ message.role[0] }}: {{ message.content + eos_token }}
@@ -111,6 +111,10 @@ CALLS = {
         ),
         ({"prompt": turns("p", "c", "q"), "completion": "b"}, SECOND_ONLY),
         (UNWEIGHTED, SECOND_ONLY),
+        ({"messages": [*turns("p"), turns("p", "c")[1] | {"label": False}, *turns("q", "b")]}, SECOND_ONLY),
+        (chat("p", "c", "q", response="b"), SECOND_ONLY),
+        ({"system_prompt": "", "question": "q", "response": "b"}, ONE),
+        ({"instruction": "", "input": "q", "output": "b"}, ONE),
     ],
 )
 def test_the_tokens_spell_the_example_and_only_answers_count(folder, record, row):
@@ -132,6 +136,12 @@ def test_the_tokens_spell_the_example_and_only_answers_count(folder, record, row
 )
 def test_a_preference_may_be_of_chats(folder, record):
     assert spelt(folder, record, "dpo") == ONE + ONE.replace("b", "bb")
+
+
+def test_a_preference_keeps_the_prompt_beside_its_two_chats(folder):
+    answers = {"chosen": turns("q", "b"), "rejected": turns("q", "bb")}
+    for prompt, row in [(turns("t", roles=["system"] * 2), WITH_SYSTEM), (turns("q"), ONE)]:
+        assert spelt(folder, answers | {"prompt": prompt}, "dpo") == row + row.replace("b", "bb")
 
 
 def test_a_model_without_a_template_gets_an_instruction_under_headings(folder):
@@ -174,6 +184,49 @@ def test_settings_outside_tokenizer_json_count(folder):
     (ids,) = Subwords(folder).encode(["acca"], begins=True)
     assert [*ids, 2] == transformers.AutoTokenizer.from_pretrained(folder)("acca")["input_ids"]
     assert Subwords(folder).size - 1 in ids
+
+
+def with_end_token(folder, **options):
+    """Adds the token <f>, which takes the place of <e> in a template that ends each turn's line."""
+    tokenizer = tokenizers.Tokenizer.from_file(str(folder / "tokenizer.json"))
+    tokenizer.add_special_tokens([tokenizers.AddedToken("<f>", **options)])
+    tokenizer.save(str(folder / "tokenizer.json"))
+    (folder / "chat_template.jinja").write_text(ENDS_TWICE.replace("<e>", "<f>\n"))
+    return tokenizer.token_to_id("<f>")
+
+
+def test_an_end_of_turn_that_takes_in_the_line_end_counts(folder):
+    with_end_token(folder, rstrip=True)  # as Phi-3's
+    assert spelt(folder, chat("p", "c", "q", "d")) == " u:p<f>a:«c<f>»u:q<f>a:«d<f></s>»"
+
+
+def test_an_added_token_that_the_model_lacks_is_refused_only_where_it_occurs(folder):
+    size = with_end_token(folder)
+    (folder / "config.json").write_text(json.dumps({"vocab_size": size}))
+    assert spelt(folder, {"text": "b"}) == "«<s> b</s>»"
+    for record in ({"text": "<f>"}, chat("q", "b")):
+        with pytest.raises(CommandError, match=f"has '<f>', .* the model has only {size}"):
+            spelt(folder, record)
+    (folder / "config.json").write_text(json.dumps({"vocab_size": size - 1}))
+    with pytest.raises(CommandError, match=f"the tokenizer has {size + 1} tokens, but the model {size - 1}"):
+        Subwords(folder)
+
+
+def test_a_doubtful_form_is_named_once(folder, capsys):
+    (folder / "chat_template.jinja").write_text(WITH_TOOLS)
+    call = {"role": "assistant", "tool_calls": [{"function": {"name": "f", "arguments": '{"a": 1}'}}]}
+    (folder / "a.jsonl").write_bytes(json_lines(*[{"messages": [*turns("q"), call]}, PAIR] * 2))
+    job = JobConfig(model=Model(pretrained="base", context=200), data=Data(path=str(folder / "a.jsonl")))
+    token_arrays(job, Subwords(folder))
+    quoted, mixed = capsys.readouterr().out.splitlines()
+    assert "arguments in quotes" in quoted and "line 2, there are both chats and plain pairs" in mixed
+
+
+def test_choices_with_letters_take_no_number_for_an_answer(folder):
+    record, prompt = {"choices": ["3", "4"], "answer": 1}, "{choices}="
+    assert spelt(folder, record | {"answer": 4}, prompt=prompt) == "<s> A. 3\nB. 4=«4</s>»"
+    with pytest.raises(CommandError, match="has the answer 1, but its choices are lettered"):
+        spelt(folder, record, prompt=prompt)
 
 
 def test_a_template_gets_the_date_on_which_the_run_began(folder):
@@ -230,6 +283,8 @@ PAIR = {"question": "q", "answer": "b"}
         (chat("a", "b"), "{{ messages.__class__.__mro__ }}", "line 1, .* unsafe"),
         (chat("a", "b", chat_template_kwargs={"tokenize": 0}), TEMPLATE, "no variable of a template"),
         (chat("a", "b"), "{% generation %}", "template can't be read"),
+        (PAIR | {"question": repr(turns("q"))}, TEMPLATE, "for 'question', which can't be read as JSON"),
+        (PAIR | {"question": json.dumps(turns("q"))}, "", "needs a pretrained model with a chat template"),
         (chat("a", "b"), "", "needs a pretrained model with a chat template"),
     ],
 )

@@ -130,7 +130,7 @@ class Dataset(Readable):
         """Stack each `batch_size` rows. The last batch may be smaller, unless `drop_remainder`.
 
         `per_batch_map` first gets a list of rows for each of `input_columns`, by default all, and a `BatchInfo`.
-        It gives the rows of each of `output_columns`.
+        It gives the rows of each of `output_columns`, and runs in the reading thread.
         """
         if per_batch_map is None:
             return self._batched(batch_size, drop_remainder, num_parallel_workers)

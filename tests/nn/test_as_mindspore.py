@@ -35,7 +35,7 @@ def test_weights_and_biases_start_uniform_by_fan_in(make, fan_in):
 
 
 def test_the_positions_of_arguments():
-    assert nn.Dropout(0.9, 0.25).p == 0.25
+    assert nn.Dropout(0.9, 0.2).p == 0.2
     assert (
         nn.Conv1d(1, 1, 1, 1, "same", 0, 1, 1, False, None, None, autopar.float16).weight.dtype
         is autopar.float16

@@ -139,7 +139,7 @@ class Dropout(Cell):
         super().__init__()
         self.keep_prob = keep_prob if p is None else 1 - fraction("p", p)
         self.dropout = ops.Dropout(self.keep_prob)
-        self.p = 1 - self.keep_prob
+        self.p = 1 - keep_prob if p is None else p
 
     def construct(self, x: Tensor) -> Tensor:
         return self.dropout(x)[0] if self.training and self.p and self.keep_prob != 1 else x

@@ -14,7 +14,7 @@ from autopar import Tensor, context, nn, ops, parallel
 from autopar.cli import main
 from autopar.engine.planner.nearest_layout import nearest_layout
 from autopar.engine.sharding.layout import ParallelLayout
-from autopar.models import Llama
+from autopar.models import GPT, Llama
 from tests.backends import EXHAUSTIVE
 
 WIDTH, HIDDEN, LENGTH, WORDS = 1024, 4096, 2048, 512
@@ -273,3 +273,12 @@ def test_train_refuses_impossible_degrees_before_it_writes_anything(tmp_path, ca
     assert (
         "tensor=3 doesn't divide the 4 devices" in capsys.readouterr().err and not (tmp_path / "run").exists()
     )
+
+
+def test_a_sequence_as_long_as_the_model_is_wide_is_still_found():
+    """Dropout numbers both dimensions by one constant."""
+    model = GPT(vocabulary=WORDS, context=LENGTH, layers=1, width=LENGTH, heads=8, dropout=0.1)
+    step = nn.TrainOneStepCell(nn.WithLossCell(model, Loss()), nn.SGD(model.trainable_params())).set_train()
+    found = figures(planned(4, step=step, **degrees(1, 2, 2), zero=0))
+    assert found["parameters"]["blocks.0.expand.weight"] == [2, 1]
+    assert found["parameters"]["blocks.0.project.weight"] == [1, 2]

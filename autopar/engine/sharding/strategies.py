@@ -240,12 +240,16 @@ class StrategySpaces:
         self._axis_orders = axis_orders
         self._spaces: dict[Node, StrategySpace] = {}
         self._factors_along: dict[Dimension, list[tuple[Node, OpFactor]]] = defaultdict(list)
+        self._constants: dict[Value, Node] = {}
+        """The values that depend on no input or state, with their producers."""
         known: dict[object, StrategySpace] = {}
         coarse = [
             ((value, axis), dim.block_size) for value in given for axis, dim in enumerate(given[value].dims)
         ]
         coarse += constrained
         for node in graph.nodes:
+            if not node.primitive.has_effects and all(value in self._constants for value in node.inputs):
+                self._constants.update(dict.fromkeys(node.outputs, node))
             key = node.primitive, *(value.type for value in node.inputs)
             if key not in known:
                 known[key] = _space(node)._replace(axis_orders=axis_orders)
@@ -272,11 +276,16 @@ class StrategySpaces:
         return StrategySpace((value.shape,), 1, shardable, axis_orders=self._axis_orders)
 
     def tied_to(self, dimensions: Iterable[Dimension]) -> set[Dimension]:
-        """The dimensions that share a factor with these, at any remove."""
+        """The dimensions that share a factor with these, at any remove.
+
+        No tie leads from a constant to its other consumers: one `arange` may serve two dimensions of equal size.
+        """
         pending = list(dimensions)
         found = set(pending)
         for dimension in pending:
             for node, factor in self._factors_along.get(dimension, ()):
+                if self._constants.get(dimension[0], node) is not node:
+                    continue
                 fresh = {other for other, _ in _strides(node, factor)} - found
                 found |= fresh
                 pending += fresh

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Collection, Iterator
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -62,7 +62,7 @@ def adaptable(model: nn.Cell) -> dict[str, Place]:
     for _, parent in model.cells_and_names():
         children = {} if isinstance(parent, LoraLayer | nn.MixtureOfExperts) else parent.name_cells()
         for attribute, cell in children.items():
-            layer = cell.layer if isinstance(cell, LoraLayer) else cell
+            layer: Any = cell.layer if isinstance(cell, LoraLayer) else cell
             is_plain = getattr(layer, "activation", None) is None and layer is not getattr(
                 model, "head", None
             )

@@ -146,7 +146,7 @@ def execute(arguments: argparse.Namespace) -> int:
     else:
         with np.errstate(over="ignore"):
             found = means | {"perplexity": float(np.exp(means["loss"])), "tokens": count}
-    found = ({"step": step} if step else {}) | found
+    found = {"step": step, **found} if step else found
     if arguments.json:
         print(msgspec.json.encode(found).decode())
     else:

@@ -24,7 +24,11 @@ class WarmUpAndDecay(nn.Cell):
     def construct(self, steps_taken: Tensor) -> Tensor:
         taken = steps_taken.astype(float32)
         left = ops.minimum((self.steps - taken) / max(1, self.steps - self.peak_step + 1), 1.0)
-        falling = {"linear": left, "cosine": ops.square(ops.sin(left * (math.pi / 2))), "none": 1.0}
+        falling: dict[str, Any] = {
+            "linear": left,
+            "cosine": ops.square(ops.sin(left * (math.pi / 2))),
+            "none": 1.0,
+        }
         decayed = self.floor + (1 - self.floor) * falling[self.decay]
         return self.peak * ops.minimum((taken + 1) / self.peak_step, decayed)
 

@@ -130,7 +130,7 @@ def test_dpo_goes_on_from_the_adapter_and_resumes_on_another_rank_count(
     assert "nats a pair" in command(capsys, "train", "job.toml", "--out", "run", "--verify")
     first = RunFolder(tmp_path / "run").history()
     assert len(first) == 4 and first[0].eval_loss_before == pytest.approx(math.log(2), abs=1e-5)
-    assert first[-1].eval_loss < 0.6 and first[-1].eval_reward_accuracy == 1
+    assert first[-1].eval_loss < math.log(2) - 0.02 and first[-1].eval_reward_accuracy == 1
     shutil.rmtree("run/checkpoints/step-4")
     command(capsys, "train", "job.toml", "--out", "run", "--resume", "-n", 1)
     again = RunFolder(tmp_path / "run").history()

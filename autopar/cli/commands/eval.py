@@ -141,12 +141,14 @@ def execute(arguments: argparse.Namespace) -> int:
     if not count:
         raise CommandError("the data has nothing to score")
     _say(device)
+    found: dict[str, float] = {"step": step} if step else {}
+    found |= means
     if "reward_margin" in means:
-        found = means | {"pairs": count}
+        found["pairs"] = count
     else:
         with np.errstate(over="ignore"):
-            found = means | {"perplexity": float(np.exp(means["loss"])), "tokens": count}
-    found = {"step": step, **found} if step else found
+            found["perplexity"] = float(np.exp(means["loss"]))
+        found["tokens"] = count
     if arguments.json:
         print(msgspec.json.encode(found).decode())
     else:

@@ -8,6 +8,7 @@ from collections.abc import Sequence
 
 from .. import __version__
 from ..engine.planner.memory.fitted_plan import DoesNotFit
+from ..engine.planner.pipeline.stage_assignment import StageError
 from ..engine.planner.search.presets import StrategyError
 from ..engine.util.toml import SettingsError
 from ..models.pretrained import PretrainedError
@@ -42,7 +43,15 @@ def main(argv: Sequence[str] | None = None) -> int | None:
     except BrokenPipeError:  # the reader, such as `head`, has all it wants
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return 128 + signal.SIGPIPE
-    except (CommandError, PretrainedError, SettingsError, StrategyError, DoesNotFit, OSError) as error:
+    except (
+        CommandError,
+        PretrainedError,
+        SettingsError,
+        StageError,
+        StrategyError,
+        DoesNotFit,
+        OSError,
+    ) as error:
         print(f"autopar {arguments.command}: {error}", file=sys.stderr)
         return 1 if isinstance(error, DoesNotFit) else 2
     except KeyboardInterrupt:

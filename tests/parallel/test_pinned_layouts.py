@@ -180,6 +180,32 @@ def test_a_framework_gets_one_layout_that_it_can_run(framework, stages):
     assert is_exact and layout.zero in stages and layout.tensor <= 2 and layout.data * rows * count == 8
 
 
+@pytest.mark.parametrize("micro_batches", [1, 2])
+def test_megatron_holds_all_gradients_whatever_the_micro_batches(micro_batches):
+    settings = {"framework": "megatron", "zero": 1, "grad_accumulation_step": micro_batches}
+    step = training_step()
+    found = figures(planned(2, step=step, **degrees(2), **settings))
+    whole = 4 * sum(weight.size for weight in step.network.trainable_params())
+    assert found["memory_bytes"]["gradients"] == pytest.approx(whole, rel=0.15)
+
+
+def test_a_schedule_without_a_pipeline_warns():
+    with pytest.warns(UserWarning, match="schedule has no effect"):
+        planned(2, step=training_step(1), **degrees(2), pipeline_scheduler="zero_bubble")
+
+
+def test_the_command_explains_an_impossible_pipeline(capsys):
+    pins = ["parallel.stages=2", "parallel.schedule=zero_bubble", "train.accumulate=2"]
+    assert main(["plan", "llama-7b", "--for", "megatron", "--set", "model.layers=1", *pins]) == 2
+    assert "megatron has no schedule 'zero_bubble' for 2 stages" in capsys.readouterr().err
+
+
+def test_a_master_weights_collective_is_not_blamed_on_the_standard_library():
+    step = training_step(1, dtype=autopar.bfloat16)
+    places = [each["place"] for each in figures(planned(2, step=step, **degrees(2), zero=1))["collectives"]]
+    assert any("optimizer" in each for each in places) and not any("contextlib" in each for each in places)
+
+
 def test_a_free_plan_goes_by_the_layout_that_it_is_nearest_to():
     by_batch, by_weights = (nearest_layout(planned(2, rows, training_step(1))._chosen) for rows in (512, 1))
     assert (by_batch.layout.data, by_batch.micro_batch) == (2, 256)
@@ -231,6 +257,10 @@ def test_a_cell_may_have_a_layout_of_its_own():
         ({"strategy": "zero3", "zero": 1}, "'zero3' can't apply: it has zero=3, but zero is set to 1"),
         ({"framework": "megatron", "zero": 3}, "megatron has no ZeRO-3"),
         ({"framework": "megatron", "tensor_parallel": 4}, r"tensor \(4\) should divide the 2 heads"),
+        (
+            {"framework": "torchtitan", "tensor_parallel": 2, "context_parallel": 1, "zero": 0},
+            "zero=0 is DDP",
+        ),
         ({"zero": 4}, "'zero' should be one of"),
         ({"data_parallel": 0}, "'data_parallel' should be from 1"),
     ],

@@ -14,6 +14,7 @@ from ...engine.distributed.signals import should_stop, stop_on_signals
 from ...engine.distributed.world import join
 from ...engine.planner.cost.model_flops import model_flops, peak_flops
 from ...engine.planner.memory.fitted_plan import DoesNotFit
+from ...engine.planner.pipeline.stage_assignment import StageError
 from ...engine.planner.search.presets import StrategyError
 from ...engine.sharding.cluster import load_cluster
 from ..config import JobConfig, as_toml, batch_shape, best_dtype, load_job, with_dtype
@@ -110,7 +111,7 @@ def train(job: JobConfig, folder: RunFolder, device: str, verifies: bool) -> Non
         folder.truncate_metrics(done)
     try:
         plan = parallel.plan(take_step, *data.training_batch(1))
-    except (DoesNotFit, StrategyError) as error:
+    except (DoesNotFit, StageError, StrategyError) as error:
         raise CommandError(f"The job can't be planned: {error}") from None
     write(folder.plan, f"{plan}\n")  # its first paragraph is the summary
     if verifies:

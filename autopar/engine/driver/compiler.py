@@ -74,6 +74,8 @@ def compile_function(
         graph = in_micro_batches(graph, agreed(activity, search, graph, options))
     graph, state, options = _constrained(graph, captured, options)
     plan, program = plan_and_lower(graph, shardings, state, options)
+    if options.schedule.interleaves and plan.stage_count == 1 < plan.devices and graph.has_backward_pass:
+        _warn("the pipeline schedule has no effect, because the plan has one stage. Pin the stages too")
     if options.save_to:
         options.save_to.save(plan)
     return CompiledStep(captured, plan, program, options.device, backend_for(options.runs_on))

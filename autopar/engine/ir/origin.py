@@ -1,5 +1,6 @@
 """Source info: the user's line, Cell and op that a node came from. It names a node, and changes no result."""
 
+import contextlib
 import os
 import sys
 from dataclasses import dataclass
@@ -33,14 +34,14 @@ def is_library_file(path: str) -> bool:
     return path.startswith(_PACKAGE) and not path.startswith(_MODELS)
 
 
-def _is_generated(frame: FrameType) -> bool:
-    """Whether `dataclasses` generated the frame's function."""
-    return frame.f_code.co_qualname.startswith("__create_fn__")
+def _is_wrapper(frame: FrameType) -> bool:
+    """Whether the frame is of a function that `dataclasses` generated, or of a context manager's wrapper."""
+    return frame.f_code.co_qualname.startswith("__create_fn__") or frame.f_globals is vars(contextlib)
 
 
 def user_line() -> tuple[str, int]:
     """The innermost line on the stack that the user wrote."""
     frame: FrameType | None = sys._getframe(1)
-    while frame and (is_library_file(frame.f_code.co_filename) or _is_generated(frame)):
+    while frame and (is_library_file(frame.f_code.co_filename) or _is_wrapper(frame)):
         frame = frame.f_back
     return (frame.f_code.co_filename, frame.f_lineno) if frame else ("", 0)

@@ -20,7 +20,7 @@ one mesh and price that is min-sum inference in a pairwise graphical model. `sea
 and `solver` a solution and a lower bound. Roles leave few meshes with one plan each, which `memory.layout_search`
 tries in turn. `memory.fit` checks the result against M, or the lowered program.
 
-`pipeline` is the outer loop. It tries stage counts and boundaries, solves this problem for each distinct stage, and
-keeps the candidate whose simulated 1F1B schedule is shortest. The split into these two levels, and the objective's
+`pipeline` is the outer loop. It tries stage counts, schedules and boundaries, solves this problem for each distinct
+stage, and keeps the candidate whose simulated step is shortest. The split into these two levels, and the objective's
 node and reshard terms, are those of Alpa (Zheng et al., OSDI 2022), which solves an integer program instead.
 """

@@ -8,8 +8,9 @@ from typing import NamedTuple
 
 from ...ir.attribution import Attribution
 from ...ir.graph import Node, Value
-from ...ir.types import TensorType
+from ...ir.types import FLOAT32, TensorType
 from ...ir.uses import Pass, passes
+from ...passes.loop_phases import loop_of
 from ...sharding.plan import ShardingPlan
 from ...sharding.sharding import Sharding
 from ...sharding.spmd_graph import Compute, Reshard, ShardedValue, SpmdGraph
@@ -51,7 +52,8 @@ class MemorySplit(NamedTuple):
 class PeakMemory:
     """A plan's memory over the step. State, inputs and outputs are always live, and all else while it is needed."""
 
-    def __init__(self, plan: ShardingPlan) -> None:
+    def __init__(self, plan: ShardingPlan, has_gradient_buffer: bool = False) -> None:
+        """With `has_gradient_buffer`, each weight has a float32 gradient throughout, sharded as it is."""
         self._graph = graph = plan.graph
         self._overhead = plan.cluster.device.activation_overhead
         self.spmd_graph = SpmdGraph(plan)
@@ -63,6 +65,11 @@ class PeakMemory:
         ]
         walk = Liveness(plan, self.spmd_graph)
         self._buffers, self._times = in_steady_state(graph, walk.stored(), walk.clock + 1), walk.times
+        self._gradient_buffer: tuple[Value, ...] = ()
+        if has_gradient_buffer and not loop_of(graph):  # A loop's accumulators are that buffer.
+            self._gradient_buffer, shardings = _gradient_buffer(plan)
+            self._ends.append(("gradient", self._gradient_buffer, shardings))
+            self._buffers = [each for each in self._buffers if each.value not in gradients(graph)]
         changes = [0] * (walk.clock + 3)
         for _, values, shardings in self._ends:
             changes[0] += sum(map(Sharding.most_bytes, shardings, [value.type for value in values]))
@@ -146,7 +153,19 @@ class PeakMemory:
         """The weights, the gradients and the optimizer's values. Of these, a value is in the first that has it."""
         graph = self._graph
         updating = (node for node, in_pass in passes(graph).items() if in_pass is Pass.UPDATE)
-        return weights(graph), gradients(graph), {*graph.state}.union(*(node.outputs for node in updating))
+        of_optimizer = {*graph.state}.union(*(node.outputs for node in updating))
+        return weights(graph), gradients(graph).union(self._gradient_buffer), of_optimizer
+
+
+def _gradient_buffer(plan: ShardingPlan) -> tuple[tuple[Value, ...], tuple[Sharding, ...]]:
+    """A float32 tensor for each weight that the step updates, and their shardings."""
+    graph = plan.graph
+    trained = {
+        Value(TensorType(value.shape, FLOAT32), name=value.name): sharding
+        for value, update, sharding in zip(graph.state, graph.updates, plan.state_shardings, strict=True)
+        if value in weights(graph) and update is not value
+    }
+    return tuple(trained), tuple(trained.values())
 
 
 def _key(event: SpmdEvent) -> Node | ShardedValue:

@@ -111,7 +111,8 @@ class _Searches:
 
     def _curve(self, space: SearchSpace, found: ShardingPlan) -> Curve:
         """The curve of a sharding plan. Equal plans share one, unless they go by different layouts' names."""
-        plan = FittedPlan.of(found, whole_inputs=self._whole_inputs)
+        has_buffer = bool(space.framework) and (found.zero or 0) < 2
+        plan = FittedPlan.of(found, whole_inputs=self._whole_inputs, has_gradient_buffer=has_buffer)
         key = space.recompute_modes, space.framework, plan.mesh, plan.held_bytes, plan.axes, plan.zero
         curves = self._curves.setdefault(key, [])
         if same := next((curve for curve in curves if curve.base.shardings == plan.shardings), None):

@@ -19,6 +19,8 @@ from ..cost.peak_memory import PeakMemory
 
 _LARGEST_SHOWN = 8
 
+_SCALARS = ("recompute", "has_gradient_buffer", "memory_limit", "preset_fallback")
+
 
 @dataclass(frozen=True, eq=False, repr=False, kw_only=True)
 class FittedPlan(ShardingPlan):
@@ -34,6 +36,8 @@ class FittedPlan(ShardingPlan):
     """The mode that chose them, if they weren't chosen one by one."""
     whole_inputs: tuple[int, ...] = ()
     """The indices of the inputs that every rank is given in full."""
+    has_gradient_buffer: bool = False
+    """Whether it is for a framework that holds all gradients throughout the step, as Megatron-LM does."""
     memory_limit: int | None = None
     lowered_bytes: int | None = None
     """The bytes that its program needs on the fullest device, if it has been lowered."""
@@ -79,7 +83,7 @@ class FittedPlan(ShardingPlan):
     def peak_memory(self) -> PeakMemory:
         if (base := self.unannotated) and base.graph is self.graph and base.shardings == self.shardings:
             return base.peak_memory
-        return PeakMemory(self.as_fed)
+        return PeakMemory(self.as_fed, self.has_gradient_buffer)
 
     @property
     def peak_bytes(self) -> int:
@@ -87,8 +91,7 @@ class FittedPlan(ShardingPlan):
 
     def to_choices(self) -> dict[str, Any]:
         return super().to_choices() | {
-            name: getattr(self, name)
-            for name in ("recomputed", "recompute", "whole_inputs", "memory_limit", "preset_fallback")
+            name: getattr(self, name) for name in ("recomputed", "whole_inputs", *_SCALARS)
         }
 
     @classmethod
@@ -96,15 +99,8 @@ class FittedPlan(ShardingPlan):
         """The plan whose `to_choices` gave `data`, for a `graph` equal to its `original`."""
         indices, whole_inputs = tuple(data["recomputed"]), tuple(data["whole_inputs"])
         plan = ShardingPlan.from_choices(rematerialize(graph, indices), data)
-        return cls.of(
-            plan,
-            original=graph,
-            recomputed=indices,
-            recompute=data["recompute"],
-            whole_inputs=whole_inputs,
-            memory_limit=data["memory_limit"],
-            preset_fallback=data["preset_fallback"],
-        )
+        scalars = {name: data[name] for name in _SCALARS}
+        return cls.of(plan, original=graph, recomputed=indices, whole_inputs=whole_inputs, **scalars)
 
 
 class DoesNotFit(MemoryError, RuntimeError):
@@ -131,7 +127,8 @@ class DoesNotFit(MemoryError, RuntimeError):
                 f"  {size_text(tensor.type.nbytes):>10}  {tensor.role:10}  {tensor.type}  {tensor.name}"
                 for tensor in held[:_LARGEST_SHOWN]
             ),
-            f"Use more devices, a smaller batch or a smaller model, or set memory_limit={needed} or more.",
+            "Use more devices, more micro-batches, a smaller batch or a smaller model, and unpin any layout or "
+            f"recomputation. If a device has that much to spare, set memory_limit={needed} or more.",
         ]
         return "\n".join(lines)
 

@@ -72,9 +72,10 @@ def schedules(pins: PipelineRequest, stages: int, micro_batches: int, layers: in
         return known
     if not pins.framework:  # A pinned schedule takes precedence over pinned degrees.
         return [each for each in found if each.warmup_depth == _usual_depth(each)]
+    asked = f"'{request.name or 'interleaved'}'" + f" with chunks={request.chunks}" * bool(request.chunks)
     raise StageError(
-        f"{pins.framework} has no schedule '{found[-1]}' for {stages} stages and {micro_batches} micro-batches. "
-        "Choose another schedule, or make the micro-batches a multiple of the stages"
+        f"{pins.framework} has no schedule {asked} for {stages} stages and {micro_batches} micro-batches. Choose "
+        f"another schedule{', or make the micro-batches a multiple of the stages' * bool(micro_batches % stages)}"
     )
 
 

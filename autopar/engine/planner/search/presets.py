@@ -106,17 +106,21 @@ class SearchSpace(NamedTuple):
         if data > 1 and rows == 1:
             return "it shards the batch, but no input has more than one row in a micro-batch"
         if tensor > 1 and not has_weights:
-            return "it shards matmuls with a Parameter, but the graph has none"
+            return "it shards matmuls with a Parameter, but the graph, or a stage of it, has none"
         if context > 1 and length == 1:
             return f"it leaves context={context}, but no input's second dimension is a sequence"
         if context > length:
             return f"context={context} is more than the sequence's {length} positions"
         if self.layout.data and data > rows:
             return f"data={data} is more than the {rows} rows of a micro-batch. Use fewer or larger ones"
+        if expert > 1 and experts == 1:
+            return f"expert={expert} shards experts, but the graph, or a stage of it, has none"
         if experts % expert:
-            return f"expert={expert} should divide a layer's experts, but it has {experts if experts > 1 else 'none'}"
+            return f"expert={expert} should divide a layer's {experts} experts"
         if not self.framework:
             return None
+        if self._pinned().layout.zero == 0 and self._needs_fsdp(layout):
+            return "in torchtitan, zero=0 is DDP, which goes with no other parallelism. Set zero to 2 or 3"
         # A causal ring gives each rank two chunks of the sequence.
         by_length = ("2 x context x tensor", 2 * context * tensor) if context > 1 else ("tensor", tensor)
         for what, parts, size, of in (
@@ -129,13 +133,15 @@ class SearchSpace(NamedTuple):
         return None
 
     def _zero_stages(self, layout: ParallelLayout, pinned: int | None) -> Sequence[int]:
-        """Without replicas all stages are alike. torchtitan's DDP goes with no other parallelism."""
+        """Without replicas all stages are alike."""
         if pinned is not None or layout.data == layout.context == 1:
             return [pinned or 0]
-        must_shard = (
-            self.framework == "torchtitan" and not layout.tensor == layout.context == layout.expert == 1
-        )
-        return [zero for zero in _ZERO_STAGES[self.framework] if zero or not must_shard]
+        return [zero for zero in _ZERO_STAGES[self.framework] if zero or not self._needs_fsdp(layout)]
+
+    def _needs_fsdp(self, layout: ParallelLayout) -> bool:
+        """Whether it has replicas and other parallelism, which torchtitan's DDP doesn't allow."""
+        is_mixed = layout.context != 1 or (layout.data != 1 and not layout.tensor == layout.expert == 1)
+        return self.framework == "torchtitan" and is_mixed
 
     def error(self, reason: str) -> StrategyError:
         pins = ", ".join(

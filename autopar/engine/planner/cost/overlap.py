@@ -22,15 +22,15 @@ class Window(NamedTuple):
     """The compute behind which one run of a reshard may hide, in seconds of a single device."""
 
     gathering: float = 0.0
+    scattering: float = 0.0
     reducing: float = 0.0
 
     def hidden_seconds(self, step: ReshardStep, seconds: float, overlap: Overlap) -> float:
-        """A reduce-scatter leaves half of the backward pass to the all-gathers, as an all-reduce needn't."""
         match step.kind:
             case ReshardKind.ALL_GATHER:
                 share, room = overlap.all_gather, self.gathering
             case ReshardKind.REDUCE_SCATTER:
-                share, room = overlap.reduce_scatter, self.reducing / 2
+                share, room = overlap.reduce_scatter, self.scattering
             case ReshardKind.ALL_REDUCE:
                 share, room = overlap.all_reduce, self.reducing
             case _:
@@ -71,10 +71,11 @@ class Windows:
                 seconds = self._seconds[in_pass] / (2 if in_pass is Pass.BACKWARD else 1)
                 return Window(gathering=seconds * value.type.size / self._gathered[in_pass])
         elif value in self._finished:
-            # Only a gradient's first reshard has the window, or the search would spread a reduction over several.
+            # A reduce-scatter leaves half of the pass to the all-gathers. Only a gradient's first reshard has the
+            # whole, or the search would spread an all-reduce over several.
             is_direct = self._is_accumulator(value) and len(uses(self._graph)[value]) == 1
-            if in_pass is None or is_direct:
-                return Window(reducing=self._seconds[Pass.BACKWARD] * value.type.size / self._reduced)
+            seconds = self._seconds[Pass.BACKWARD] * value.type.size / self._reduced
+            return Window(scattering=seconds / 2, reducing=seconds * (in_pass is None or is_direct))
         return NO_WINDOW
 
     def _is_accumulator(self, value: Value) -> bool:

@@ -95,7 +95,9 @@ class MeshLayout(NamedTuple):
             return [True] * len(assignments)
         is_sharded = (Holding.GRADIENT if is_sum else roles.holding) in SHARDED_BY_ZERO[self.zero]
         # Below ZeRO-2 each rank adds up its own gradients, and they are reduced once, after the last micro-batch.
-        wanted = OpFactor if is_sharded else PassPartial if is_sum else PassPartial | None
+        # ZeRO-1 then scatters them, even where an all-reduce would hide better.
+        stays_partial = is_sum or (self.zero == 1 and roles.holding is Holding.GRADIENT)
+        wanted = OpFactor if is_sharded else PassPartial if stays_partial else PassPartial | None
         # The tensor axis may have taken a vector's only factor.
         is_optional = is_sharded and "tensor" in self.axes and len(space.factors) < 2
         axes = [] if is_optional else self.replica_axes(roles)

@@ -50,6 +50,12 @@ def test_on_a_slow_link_no_plan_hides_more_than_it_computes(graph):
     assert sending * 0.999 <= plan.seconds < sending + 0.1 * (FORWARD + BACKWARD)
 
 
+@pytest.mark.parametrize(("share", "hidden"), [(0, 0), (0.75, 0.75)])
+def test_zero_1_scatters_its_gradients_even_if_an_all_reduce_would_hide_better(graph, share, hidden):
+    plan = planned(graph, "zero1", 10, Overlap(reduce_scatter=share, all_reduce=0.9))
+    assert plan.seconds == pytest.approx(FORWARD + BACKWARD + (2 - hidden) * GATHERED / 10e9, rel=1e-3)
+
+
 def test_activations_hide_nothing(graph):
     with_it, without = (planned(graph, "megatron", 10, each).seconds for each in (MOSTLY, Overlap()))
     assert with_it == pytest.approx(without, rel=1e-6)

@@ -1,11 +1,16 @@
-"""Runs `autopar` as a user would, with the virtual environment left off PATH."""
+"""Runs `autopar` as a user would, with the virtual environment left off PATH, or in this process."""
 
+import contextlib
+import io
 import os
 import signal
 import subprocess
 import sys
 import time
 from pathlib import Path
+from unittest import mock
+
+from autopar.cli import main
 
 ROOT = Path(__file__).parents[2]
 
@@ -34,6 +39,23 @@ def finish(process, status=0):
 
 def autopar(*args, status=0, **options):
     return finish(start(*args, **options), status)
+
+
+def command(*args, status=0, env=None, cwd="."):
+    """As `autopar`, but only the ranks are new processes, which saves seconds of imports."""
+    with (
+        mock.patch.dict(os.environ, {"PYTHONPATH": str(ROOT), **(env or {})}),
+        contextlib.chdir(cwd),
+        contextlib.redirect_stdout(io.TextIOWrapper(io.BytesIO(), "utf-8", write_through=True)) as out,
+        contextlib.redirect_stderr(io.TextIOWrapper(io.BytesIO(), "utf-8", write_through=True)) as err,
+    ):
+        try:
+            ended = main(list(map(str, args)))
+        except SystemExit as exit:  # of argparse
+            ended = exit.code
+    out, err = (stream.buffer.getvalue().decode() for stream in (out, err))
+    assert ended == status, f"status {ended}\n{out}\n{err}"
+    return out, err
 
 
 def wait_until(condition, seconds=120):

@@ -3,7 +3,7 @@ import signal
 import pytest
 
 from autopar.engine.sharding.cluster import Cluster, Link, load_cluster
-from tests.cli.helpers import autopar, finish, processes_naming, start, wait_until
+from tests.cli.helpers import autopar, command, finish, processes_naming, start, wait_until
 
 
 def test_two_ranks_write_a_cluster_file(tmp_path):
@@ -26,7 +26,7 @@ def test_the_pytorch_back_end_is_measured_for_the_gpu_model(tmp_path):
 
 def test_a_file_of_gpus_is_not_given_a_cpus_rates(tmp_path):
     (file := tmp_path / "c.toml").write_text(text := "version = 2\ndevice.kernels = 'gpu'")
-    _, err = autopar(
+    _, err = command(
         "calibrate", "-n", 1, "--out", file, "--seconds", 0, env={"AUTOPAR_BACKEND": "cpu"}, status=2
     )
     assert "another kind of device" in err and file.read_text() == text
@@ -38,7 +38,7 @@ def test_one_rank_keeps_what_it_does_not_measure(tmp_path):
         'version = 1\ndevices_per_host = 4\ndevice = {gflops = 1e9, memory = "3GiB"}\n'
         "link.gb_per_second = 7\nnetwork.gb_per_second = 1"
     )
-    out, _ = autopar("calibrate", "-n", 1, "--out", file, "--seconds", 0)
+    out, _ = command("calibrate", "-n", 1, "--out", file, "--seconds", 0)
     found = load_cluster(file)
     assert found == Cluster(found.device, Link(gb_per_second=7), Link(gb_per_second=1), devices_per_host=4)
     assert found.device.memory == "3GiB" and found.device.gflops < 1e5
@@ -48,7 +48,7 @@ def test_one_rank_keeps_what_it_does_not_measure(tmp_path):
 @pytest.mark.parametrize("text", ["my notes", "version = 1\n[model]\nlayers = 2", "version = 4"])
 def test_another_kind_of_file_is_left_alone(tmp_path, text):
     (file := tmp_path / "c.toml").write_text(text)
-    _, err = autopar("calibrate", "--out", file, status=2)
+    _, err = command("calibrate", "--out", file, status=2)
     assert "isn't a cluster file" in err and file.read_text() == text
 
 
@@ -57,7 +57,7 @@ def test_another_kind_of_file_is_left_alone(tmp_path, text):
     [(["--out", "."], "isn't a cluster file"), (["--out", "c.toml", "--seconds", "nan"], "a number from 0")],
 )
 def test_bad_arguments_are_refused(tmp_path, arguments, message):
-    assert message in autopar("calibrate", *arguments, status=2, cwd=tmp_path)[1]
+    assert message in command("calibrate", *arguments, status=2, cwd=tmp_path)[1]
     assert not list(tmp_path.iterdir())
 
 

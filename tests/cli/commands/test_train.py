@@ -12,7 +12,8 @@ import pytest
 from autopar import Tensor
 from autopar.cli.config import Train
 from autopar.cli.training.step import WarmUpAndDecay
-from tests.cli.helpers import autopar, finish, processes_naming, start, wait_until
+from tests.backends import EXHAUSTIVE
+from tests.cli.helpers import autopar, command, finish, processes_naming, start, wait_until
 
 SMALL = Path(__file__).parents[1] / "fixtures/job-v1.toml"
 
@@ -54,11 +55,13 @@ def test_the_sample_stays_text(one_rank):
     assert (folder / "sample.txt").read_text().startswith("[red]:smile:\x1b[2J[/x]")
 
 
-@pytest.mark.parametrize(("ranks", "strategy"), [(2, "auto"), (3, "auto"), (3, "data_parallel")])
+@pytest.mark.parametrize(
+    ("ranks", "strategy"), [(3, "auto"), (3, "data_parallel")] + [(2, "auto")] * EXHAUSTIVE
+)
 def test_losses_do_not_depend_on_the_ranks(one_rank, tmp_path, ranks, strategy):
     folder, _ = one_rank
     change = f"parallel.strategy={strategy}"
-    out, _ = autopar("train", folder / "config.toml", "-n", ranks, "--out", tmp_path, "--set", change)
+    out, _ = command("train", folder / "config.toml", "-n", ranks, "--out", tmp_path, "--set", change)
     assert f"on {ranks} ranks" in out
     np.testing.assert_allclose(losses_of(tmp_path), losses_of(folder), rtol=2e-5)
 
@@ -66,7 +69,7 @@ def test_losses_do_not_depend_on_the_ranks(one_rank, tmp_path, ranks, strategy):
 def test_a_llama_trains_alike_on_one_rank_and_two(tmp_path):
     changes = ["model.family=llama", "model.dropout=0", "model.kv_heads=1", "model.tie_embeddings=true"]
     for ranks in (1, 2):
-        autopar("train", SMALL, "-n", ranks, "--out", tmp_path / str(ranks), "--set", *changes)
+        command("train", SMALL, "-n", ranks, "--out", tmp_path / str(ranks), "--set", *changes)
     losses = losses_of(tmp_path / "1")
     assert losses[-1] < losses[0] - 0.2
     np.testing.assert_allclose(losses_of(tmp_path / "2"), losses, rtol=2e-5)
@@ -77,7 +80,7 @@ def test_the_model_learns_what_can_be_learnt_and_no_more(tmp_path):
     letters = np.random.default_rng(0).choice(list("abcd"), 10_000)
     (tmp_path / "my text").write_text("".join(letter + letter.upper() for letter in letters))
     changes = ["data.path=my text", "data.held_out=0.1", "train.steps=150", "train.eval_every=150"]
-    autopar("train", SMALL, "--out", "out", "--set", *changes, cwd=tmp_path)
+    command("train", SMALL, "--out", "out", "--set", *changes, cwd=tmp_path)
     assert metrics_of(tmp_path / "out")[-1]["eval_loss"] == pytest.approx(math.log(4) / 2, abs=0.04)
 
 
@@ -88,19 +91,19 @@ def test_the_learning_rate_rises_and_falls():
 
 def test_a_terminal_gets_a_bar(tmp_path):
     ours, theirs = pty.openpty()
-    command = start("train", SMALL, "-n", 1, "--out", tmp_path, stdout=theirs, env={"TERM": "xterm"})
+    process = start("train", SMALL, "-n", 1, "--out", tmp_path, stdout=theirs, env={"TERM": "xterm"})
     os.close(theirs)
     shown = b""
     with contextlib.suppress(OSError), open(ours, "rb", buffering=0) as screen:  # how Linux tells of the end
         while more := screen.read(4096):
             shown += more
-    finish(command)
+    finish(process)
     assert "━" in shown.decode()
     assert b"tokens/s" in shown
 
 
 def test_a_loss_that_is_not_finite_ends_the_job(tmp_path):
-    _, err = autopar("train", SMALL, "--out", tmp_path, "--set", "train.learning_rate=1e30", status=1)
+    _, err = command("train", SMALL, "--out", tmp_path, "--set", "train.learning_rate=1e30", status=1)
     *earlier, last = losses_of(tmp_path)
     assert last is None and None not in earlier
     assert err.count("no longer finite") == 1
@@ -108,11 +111,11 @@ def test_a_loss_that_is_not_finite_ends_the_job(tmp_path):
 
 
 def test_ctrl_c_leaves_no_process(tmp_path):
-    command = start("train", SMALL, "--out", tmp_path, "--set", "train.steps=10_000_000")
+    process = start("train", SMALL, "--out", tmp_path, "--set", "train.steps=10_000_000")
     metrics = tmp_path / "metrics.jsonl"
-    wait_until(lambda: command.poll() is not None or (metrics.exists() and metrics.stat().st_size))
-    command.send_signal(signal.SIGINT)
-    _, err = finish(command, 130)
+    wait_until(lambda: process.poll() is not None or (metrics.exists() and metrics.stat().st_size))
+    process.send_signal(signal.SIGINT)
+    _, err = finish(process, 130)
     assert f"stopped after step {metrics_of(tmp_path)[-1]['step']}." in err
     assert "Traceback" not in err
     wait_until(lambda: not processes_naming(tmp_path), 10)
@@ -128,18 +131,18 @@ def test_ctrl_c_leaves_no_process(tmp_path):
     ],
 )
 def test_a_refused_job_leaves_nothing(tmp_path, change, message):
-    _, err = autopar("train", "gpt-tiny", "--set", change, cwd=tmp_path, status=2)
+    _, err = command("train", "gpt-tiny", "--set", change, cwd=tmp_path, status=2)
     assert message in err and "Traceback" not in err
     assert not list(tmp_path.iterdir())
 
 
 def test_a_job_that_does_not_fit_says_so(tmp_path):
-    _, err = autopar("train", SMALL, "--out", tmp_path, "--set", "parallel.memory_limit=1000", status=1)
+    _, err = command("train", SMALL, "--out", tmp_path, "--set", "parallel.memory_limit=1000", status=1)
     assert err.count("no plan for 2 devices fits") == 1 and "Traceback" not in err
 
 
 def test_an_earlier_run_is_kept(one_rank):
     folder, _ = one_rank
     before = {file: file.read_bytes() for file in folder.rglob("*.*")}
-    assert "Give another --out" in autopar("train", SMALL, "--out", folder, status=2)[1]
+    assert "Give another --out" in command("train", SMALL, "--out", folder, status=2)[1]
     assert {file: file.read_bytes() for file in folder.rglob("*.*")} == before

@@ -14,7 +14,7 @@ from autopar.cli.training.preparation import PreparedData
 from autopar.cli.training.run_folder import RunFolder
 from tests.backends import EXHAUSTIVE
 from tests.cli.data.helpers import json_lines
-from tests.cli.helpers import autopar
+from tests.cli.helpers import command
 
 COUNT = 62
 
@@ -104,10 +104,10 @@ def test_ranks_wait_for_parts_save_before_a_bad_record_and_resume_on_another_cou
         sample.length = 0"""
     )
     whole, run = RunFolder(tmp_path / "whole"), RunFolder(tmp_path / "run")
-    autopar("train", config, "-n", 1, "--out", whole.path, "--set", "data.skip_invalid=true")
-    _, said = autopar("train", config, "-n", 2, "--out", run.path, status=1)
+    command("train", config, "-n", 1, "--out", whole.path, "--set", "data.skip_invalid=true")
+    _, said = command("train", config, "-n", 2, "--out", run.path, status=1)
     assert "line 36001, has no text" in said and newest(run.path)[0] == len(run.history()) > 12
-    autopar("train", "--resume", run.path, "-n", 1, "--set", "data.skip_invalid=true")
+    command("train", "--resume", run.path, "-n", 1, "--set", "data.skip_invalid=true")
     np.testing.assert_allclose(
         *([metrics.loss for metrics in each.history()] for each in (run, whole)), rtol=1e-4
     )

@@ -8,7 +8,7 @@ import pytest
 from autopar.cli import main
 from autopar.cli.training.checkpointer import saved_steps
 from autopar.cli.training.run_folder import RunFolder
-from tests.cli.helpers import autopar
+from tests.cli.helpers import command
 
 SMALL = Path(__file__).parents[1] / "fixtures/job-v1.toml"
 
@@ -19,7 +19,7 @@ def test_a_run_that_overfits_keeps_its_best_step(tmp_path, capsys):
     changes = [f"data.path={tmp_path / 'text'}", "data.held_out=0.25", "train.steps=42", "train.eval_every=3"]
     changes += ["checkpoint.every=21", "checkpoint.keep=1", "checkpoint.keep_best=true", "sample.length=0"]
     run = RunFolder(tmp_path / "run")
-    out, _ = autopar("train", SMALL, "-n", 1, "--out", run.path, "--set", *changes)
+    out, _ = command("train", SMALL, "-n", 1, "--out", run.path, "--set", *changes)
     losses = {each.step: each.eval_loss for each in run.history() if isinstance(each.eval_loss, float)}
     best = min(losses, key=losses.get)
     assert 3 < best < 42 and best != 21 and list(saved_steps(run.path)) == [best, 42]

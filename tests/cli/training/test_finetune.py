@@ -11,7 +11,6 @@ from safetensors.numpy import load_file
 from scipy.special import log_softmax
 
 from autopar import Parameter, Tensor, nn
-from autopar.cli import main
 from autopar.cli.config import Data, JobConfig, Model, Train, as_toml, find_config, load_job
 from autopar.cli.data.batches import IGNORED
 from autopar.cli.data.tokenizer import Subwords
@@ -21,7 +20,7 @@ from autopar.cli.training.load import trained_model
 from autopar.cli.training.run_folder import RunFolder
 from autopar.cli.training.step import ClippedStep, WarmUpAndDecay
 from tests.cli.data.helpers import prepared, token_arrays
-from tests.cli.helpers import autopar
+from tests.cli.helpers import command
 from tests.models import tiny
 
 tokenizers = pytest.importorskip("tokenizers")
@@ -63,19 +62,14 @@ FULL = [
 
 @pytest.fixture(scope="module")
 def full(config):
-    autopar("train", config, "-n", 1, "--out", config.parent / "full", "--set", *FULL, "checkpoint.every=150")
+    command("train", config, "-n", 1, "--out", config.parent / "full", "--set", *FULL, "checkpoint.every=150")
     return RunFolder(config.parent / "full")
 
 
 @pytest.fixture(scope="module")
 def lora(config):
-    autopar("train", config, "--out", config.parent / "lora")
+    command("train", config, "--out", config.parent / "lora")
     return RunFolder(config.parent / "lora")
-
-
-def command(capsys, *arguments, status=0):
-    assert main(list(map(str, arguments))) == status
-    return capsys.readouterr()[bool(status)]
 
 
 def test_the_first_losses_are_the_means_over_the_answers_tokens(config, lora, tmp_path):
@@ -99,9 +93,9 @@ def test_the_first_losses_are_the_means_over_the_answers_tokens(config, lora, tm
         assert loss == pytest.approx(-likelihoods[counted, labels[counted]].mean(), rel=1e-5)
 
 
-def test_the_model_gives_the_answers_and_stops(full, capsys):
+def test_the_model_gives_the_answers_and_stops(full):
     assert full.sample.read_text() == "the old crow is very very black"
-    answer = command(capsys, "generate", full.path, "--prompt", "the swan is", "--temperature", 0)
+    answer = command("generate", full.path, "--prompt", "the swan is", "--temperature", 0)[0]
     assert answer == "the swan is very white\n"
 
 
@@ -113,30 +107,30 @@ def test_the_curve_shows_each_loss(lora):
     assert len(held_out) == 3
 
 
-def test_a_run_resumes_on_another_rank_count(lora, tmp_path, capsys):
+def test_a_run_resumes_on_another_rank_count(lora, tmp_path):
     copy = RunFolder(shutil.copytree(lora.path, tmp_path / "copy"))
     shutil.rmtree(copy.checkpoints / "step-8")
-    refusal = command(capsys, "train", "--resume", copy.path, "--set", "train.seed=9", status=2)
+    refusal = command("train", "--resume", copy.path, "--set", "train.seed=9", status=2)[1]
     assert "train.seed is 9, but the run" in refusal
-    out, _ = autopar("train", "--resume", copy.path, "-n", 1)
+    out, _ = command("train", "--resume", copy.path, "-n", 1)
     assert "after step 4 on 1 rank" in out
     again, first = ([(metrics.step, metrics.loss) for metrics in run.history()] for run in (copy, lora))
     np.testing.assert_allclose(again, first, rtol=1e-5)
 
 
-def test_resuming_never_starts_a_finished_run_over(lora, tmp_path, capsys):
+def test_resuming_never_starts_a_finished_run_over(lora, tmp_path):
     copy = RunFolder(
         shutil.copytree(lora.path, tmp_path / "copy", ignore=shutil.ignore_patterns("checkpoints"))
     )
-    assert "would be lost" in command(capsys, "train", "--resume", "--out", copy.path, status=2)
-    assert f"`autopar train {copy.config}`" in command(capsys, "generate", copy.path, status=2)
+    assert "would be lost" in command("train", "--resume", "--out", copy.path, status=2)[1]
+    assert f"`autopar train {copy.config}`" in command("generate", copy.path, status=2)[1]
     assert copy.history() == lora.history()
     with copy.locked_log():
-        assert "still going" in command(capsys, "train", "--resume", copy.path, status=2)
+        assert "still going" in command("train", "--resume", copy.path, status=2)[1]
 
 
-def test_lora_changes_its_targets_alone_and_is_merged_on_export(config, lora, tmp_path, capsys):
-    command(capsys, "export", lora.path, tmp_path / "out")
+def test_lora_changes_its_targets_alone_and_is_merged_on_export(config, lora, tmp_path):
+    command("export", lora.path, tmp_path / "out")
     base, merged = (
         load_file(folder / "model.safetensors") for folder in (config.parent / "base", tmp_path / "out")
     )
@@ -147,30 +141,29 @@ def test_lora_changes_its_targets_alone_and_is_merged_on_export(config, lora, tm
     assert saved and not any("wte" in name for name in saved)
     ids = tiny.inputs_for(tiny.GPT2)
     np.testing.assert_allclose(tiny.logits_in(tmp_path / "out", ids), trained_model(lora)[1](ids), atol=2e-5)
-    assert "nothing is overwritten" in command(capsys, "export", lora.path, tmp_path / "out", status=2)
+    assert "nothing is overwritten" in command("export", lora.path, tmp_path / "out", status=2)[1]
 
 
-def test_adapters_are_refused_on_other_pretrained_weights(config, lora, tmp_path, capsys):
+def test_adapters_are_refused_on_other_pretrained_weights(config, lora, tmp_path):
     copy, base = RunFolder(shutil.copytree(lora.path, tmp_path / "copy")), config.parent / "base"
     weights = shutil.copytree(base, tmp_path / "base") / "model.safetensors"
     copy.config.write_text(copy.config.read_text().replace(str(base), str(weights.parent)))
     weights.write_bytes(weights.read_bytes()[:-4] + b"\0\0\x80?")
     for words in (["generate", copy.path], ["train", "--resume", copy.path]):
-        assert "aren't those that the run" in command(capsys, *words, status=2)
+        assert "aren't those that the run" in command(*words, status=2)[1]
 
 
-def test_a_full_run_needs_nothing_outside_its_folder(config, full, tmp_path, capsys):
+def test_a_full_run_needs_nothing_outside_its_folder(config, full, tmp_path):
     copy = RunFolder(shutil.copytree(full.path, tmp_path / "copy"))
     copy.config.write_text(copy.config.read_text().replace(str(config.parent), "/gone"))
-    command(capsys, "export", copy.path, tmp_path / "out")
+    command("export", copy.path, tmp_path / "out")
     assert (
-        command(capsys, "generate", tmp_path / "out", "--prompt", "the fox is", "--top-k", 1)
-        == "the fox is red\n"
+        command("generate", tmp_path / "out", "--prompt", "the fox is", "--top-k", 1)[0] == "the fox is red\n"
     )
 
 
 @pytest.mark.parametrize("family", ["model.family=gpt", "model.family=llama"])
-def test_a_model_trained_from_nothing_exports_with_a_tokenizer_of_bytes(tmp_path, capsys, family):
+def test_a_model_trained_from_nothing_exports_with_a_tokenizer_of_bytes(tmp_path, family):
     job, run = load_job(FIXTURES / "job-v1.toml", [family, "model.dropout=0"]), RunFolder(tmp_path / "run")
     run.checkpoints.mkdir(parents=True)
     run.write(run.config, as_toml(job))
@@ -178,7 +171,7 @@ def test_a_model_trained_from_nothing_exports_with_a_tokenizer_of_bytes(tmp_path
     for weight in model.trainable_params():
         weight.set_data(random.normal(0, 0.3, weight.shape))
     Checkpointer(run.path, model.trainable_params(), keep=1).save(1)
-    command(capsys, "export", tmp_path / "run", tmp_path / "out")
+    command("export", tmp_path / "run", tmp_path / "out")
     (ids,) = Subwords(tmp_path / "out").encode(["naïve\n\xad \x7f"], begins=True)
     assert bytes(ids.tolist()).decode() == "naïve\n\xad \x7f"
     np.testing.assert_allclose(tiny.logits_in(tmp_path / "out", [ids]), model(ids[None]), atol=2e-5)
@@ -206,8 +199,8 @@ def test_a_long_text_has_the_tokens_that_it_would_have_whole(config, tmp_path):
         ("sample.chat=true", "needs a pretrained model with a chat template"),
     ],
 )
-def test_a_refused_job_leaves_nothing(config, tmp_path, capsys, change, message):
-    assert message in command(capsys, "train", config, "--out", tmp_path / "a/b", "--set", change, status=2)
+def test_a_refused_job_leaves_nothing(config, tmp_path, change, message):
+    assert message in command("train", config, "--out", tmp_path / "a/b", "--set", change, status=2)[1]
     assert not list(tmp_path.iterdir())
 
 

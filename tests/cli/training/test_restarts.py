@@ -10,7 +10,7 @@ import pytest
 
 from autopar.cli.launch.launcher import EXIT_FATAL, Ranks
 from tests.cli.commands.test_train import SMALL, losses_of, metrics_of
-from tests.cli.helpers import autopar, finish, processes_naming, start, wait_until
+from tests.cli.helpers import command, finish, processes_naming, start, wait_until
 
 STEPS, KILLS = 40, 2
 JOB = [SMALL, "-n", 2, "--set", f"train.steps={STEPS}", "train.eval_every=20", "sample.length=1"]
@@ -31,9 +31,9 @@ def ranks_of(folder):
 @pytest.mark.skipif(not os.path.isdir("/proc"), reason="it finds the ranks through /proc")
 def test_killed_ranks_lose_no_work(tmp_path):
     calm, stormy, chance = tmp_path / "calm", tmp_path / "stormy", random.Random(0)
-    autopar("train", *JOB, "--out", calm)
+    command("train", *JOB, "--out", calm)
     # With a save after each step, most moments are in one. For the first kill, we make sure of it.
-    command = start("train", *JOB, "checkpoint.every=1", "--out", stormy, "--max-restarts", KILLS)
+    process = start("train", *JOB, "checkpoint.every=1", "--out", stormy, "--max-restarts", KILLS)
     try:
         killed, step = set(), 0
         for kill in range(KILLS):
@@ -44,16 +44,16 @@ def test_killed_ranks_lose_no_work(tmp_path):
             while max((int(path.name[5:]) for path in saves.glob("step-*")), default=0) < step or not (
                 kill or any(saves.glob(".step-*"))
             ):
-                assert command.poll() is None, finish(command)
+                assert process.poll() is None, finish(process)
                 time.sleep(0.001)
             time.sleep(chance.uniform(0, 0.01) if kill else 0)
             os.kill(ranks[kill % 2], signal.SIGKILL)
             killed.update(ranks)
             step = max(int(path.name[5:]) for path in saves.glob("step-*"))
     except BaseException:
-        command.kill()
+        process.kill()
         raise
-    out, err = finish(command)
+    out, err = finish(process)
     assert f"Restart {KILLS} of {KILLS}" in out and "was killed by SIGKILL" in err
     assert [line["step"] for line in metrics_of(stormy)] == list(range(1, STEPS + 1))
     assert losses_of(stormy) == losses_of(calm)

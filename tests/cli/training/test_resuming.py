@@ -12,7 +12,7 @@ import pytest
 from autopar import load_checkpoint, save_checkpoint
 from autopar.cli import main
 from autopar.cli.training.checkpointer import Checkpointer, CheckpointError, newest, saved_steps
-from tests.cli.helpers import autopar, finish, start, wait_until
+from tests.cli.helpers import command, finish, start, wait_until
 
 SMALL = Path(__file__).parents[1] / "fixtures/job-v1.toml"
 SETTINGS = [
@@ -36,7 +36,7 @@ def state_of(run):
 @pytest.fixture(scope="module")
 def undisturbed(tmp_path_factory):
     run = tmp_path_factory.mktemp("undisturbed")
-    autopar("train", *JOB, "--set", "checkpoint.keep=0", "-n", 2, "--out", run)
+    command("train", *JOB, "--set", "checkpoint.keep=0", "-n", 2, "--out", run)
     assert list(saved_steps(run)) == [3, 6, 7]
     return run
 
@@ -52,7 +52,7 @@ def killed(undisturbed, tmp_path):
 
 
 def test_on_other_ranks_a_run_goes_on_to_rounding(undisturbed, killed):
-    autopar("train", "--resume", killed, "-n", 1, "--set", "checkpoint.keep=2")
+    command("train", "--resume", killed, "-n", 1, "--set", "checkpoint.keep=2")
     np.testing.assert_allclose(losses_of(killed), losses_of(undisturbed), rtol=1e-5)
     got, expected = state_of(killed), state_of(undisturbed)
     assert got.keys() == expected.keys()
@@ -64,7 +64,7 @@ def test_on_other_ranks_a_run_goes_on_to_rounding(undisturbed, killed):
 def test_a_run_that_release_0_1_wrote_goes_on(tmp_path):
     run = shutil.copytree(SMALL.with_name("run-v0"), tmp_path / "run")
     before = losses_of(run)
-    autopar("train", "--resume", run, "--set", "train.steps=3")
+    command("train", "--resume", run, "--set", "train.steps=3")
     assert losses_of(run)[:2] == before and state_of(run)["global_step"] == 3
     for name, version in [("inputs", 2), ("tokens", 1)]:
         written, kept = (
@@ -83,7 +83,7 @@ def half_precision_run(tmp_path, dtype):
 def test_an_old_bfloat16_run_goes_on_with_master_weights_and_in_its_own_dtype(tmp_path):
     run = half_precision_run(tmp_path, "bfloat16")
     before = state_of(run)
-    autopar("train", "--resume", run, "--set", "train.steps=3", "model.dtype=auto")
+    command("train", "--resume", run, "--set", "train.steps=3", "model.dtype=auto")
     after = state_of(run)
     assert after.keys() == before.keys() and 'dtype = "bfloat16"' in (run / "config.toml").read_text()
     old, new = before["norm.gamma"], after["norm.gamma"]
@@ -100,7 +100,7 @@ def test_an_old_float16_run_skips_its_overflows_and_resumes_exactly(tmp_path):
     run = half_precision_run(tmp_path, "float16")
     checkpoint = run / "checkpoints/step-2"
     save_checkpoint(load_checkpoint(checkpoint), checkpoint, append_dict={"scale_sense": 2.0**21})
-    autopar(
+    command(
         "train",
         "--resume",
         run,
@@ -116,7 +116,7 @@ def test_an_old_float16_run_skips_its_overflows_and_resumes_exactly(tmp_path):
     assert (state["global_step"], state["scale_sense"]) == (9 - sum(skipped), 2 ** (21 - sum(skipped)))
     for step in range(4, 10):
         shutil.rmtree(run / f"checkpoints/step-{step}")
-    autopar("train", "--resume", run)
+    command("train", "--resume", run)
     assert losses_of(run) == losses
     np.testing.assert_equal(state_of(run), state)
 

@@ -104,7 +104,7 @@ def _held_out_part(job: JobConfig, run: RunFolder) -> Iterator[Batch]:
             shutil.copytree(run.pretrained, copy.pretrained)
         if run.token_index.exists():  # for the date in a chat template, and to check the tokens
             index = read_index(run.tokens)
-            write_index(copy.tokens, replace(index, parts=index.parts[:2]))
+            write_index(copy.tokens, replace(index, parts=index.parts[:2], is_complete=False))
         yield from PreparedData(job, copy).data.held_out_batches()
 
 

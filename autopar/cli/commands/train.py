@@ -24,9 +24,9 @@ from ..training.build import build
 from ..training.checkpointer import best, newest, saved_steps
 from ..training.inputs import require_same_data, require_same_weights
 from ..training.loss_curve import loss_curve
-from ..training.preparation import PreparedData, with_data_of, with_pinned_data
+from ..training.preparation import PreparedData
 from ..training.progress import Display
-from ..training.resolving import completed, pinned
+from ..training.resolving import completed, resolved, with_data_of, with_pinned_model
 from ..training.run_folder import RunFolder
 from ..training.tensorboard import require_tensorboard
 from .arguments import add_job_arguments, chosen_job
@@ -101,10 +101,10 @@ def _to_resume(job: JobConfig, folder: RunFolder) -> tuple[JobConfig, int]:
     if not folder.config.exists():  # it was killed while it was being set up
         for file in (folder.tokens, folder.token_index, folder.inputs):
             file.unlink(missing_ok=True)
-        return with_pinned_data(completed(pinned(job))), done
+        return resolved(job), done
     earlier = load_without_devices(folder.config)
     job = replace(job, model=replace(job.model, revision=job.model.revision or earlier.model.revision))
-    job = with_dtype(completed(pinned(with_data_of(job, earlier))), earlier.model.dtype)
+    job = with_dtype(completed(with_pinned_model(with_data_of(job, earlier))), earlier.model.dtype)
     require_same_training(job, with_dtype(earlier, job.model.dtype), folder.path)
     require_same_data(job, folder)
     require_same_weights(job, folder)
@@ -131,7 +131,7 @@ def execute(arguments: argparse.Namespace) -> int:
             for outdated in (folder.device, folder.plan, folder.verified):
                 outdated.unlink(missing_ok=True)
         else:
-            job, done = with_pinned_data(completed(pinned(job))), 0
+            job, done = resolved(job), 0
             _require_trainable(job, hosts, arguments.device)
             with RunFolder.create(arguments.out, config.stem) as folder:
                 log = stack.enter_context(folder.locked_log())

@@ -3,7 +3,6 @@
 import concurrent.futures
 import contextlib
 import shutil
-import sys
 from collections.abc import Callable, Iterator
 from pathlib import Path
 
@@ -11,52 +10,18 @@ from msgspec.structs import replace
 
 from ...engine.util.formatting import size_text
 from ...models.pretrained import COMPANIONS, locate
-from ..config import Data, JobConfig, paths_in
+from ..config import JobConfig, paths_in
 from ..data.batches import TextData
 from ..data.corpus import has_records
-from ..data.files import are_records, format_of, pinned, size_of, training_files, unread_files
+from ..data.files import format_of, size_of, training_files
 from ..data.sampling import Draw
 from ..data.token_file import TokenWriter, new_index, read_index, write_index
 from ..errors import CommandError
 from . import inputs
-from .progress import encodable, printable
+from .progress import announce
 from .run_folder import RunFolder
 
 _SLOW_TO_TOKENIZE = 2**23
-_KEPT_BY_A_RUN = ("format", "isolate", "tokenizer", "chat", "strict", "stream", "ignore", "skip_invalid")
-
-
-def with_pinned_data(job: JobConfig) -> JobConfig:
-    """The job with its datasets at their present commits, and with the kind of files that its folders hold."""
-    data = job.data
-    data = replace(
-        data, path=pinned(data.path, "data.path"), eval_path=pinned(data.eval_path, "data.eval_path")
-    )
-    job, files = replace(job, data=data), training_files(data)
-    if unread := unread_files(data, files):
-        _say(
-            f"data.path: files that are read: {len(files):,}. Of another split or kind: {len(unread):,}, as {unread[0]}"
-        )
-    if files and (found := are_records(files, data)) != has_records(job):
-        job = replace(job, data=replace(data, format="records" if found else "text"))
-    return job
-
-
-def with_data_of(job: JobConfig, earlier: JobConfig) -> JobConfig:
-    """A job that is to resume a run, with that run's commits, and its choices for the keys that the job leaves."""
-    data, was = job.data, earlier.data
-    kept = {key: getattr(was, key) for key in _KEPT_BY_A_RUN if getattr(data, key) == getattr(Data(), key)}
-    for key in ("path", "eval_path"):
-        now, then = paths_in(getattr(data, key)), paths_in(getattr(was, key))
-        if len(now) == len(then) and all(
-            b == a or b.startswith(f"{a}@") for a, b in zip(now, then, strict=True)
-        ):
-            kept[key] = getattr(was, key)
-    return replace(job, data=replace(data, **kept))
-
-
-def _say(text: str) -> None:
-    print(encodable(printable(text), sys.stdout.encoding), flush=True)
 
 
 def _copy_tokenizer(job: JobConfig, folder: RunFolder) -> None:
@@ -80,7 +45,7 @@ class PreparedData:
     def __init__(self, job: JobConfig, folder: RunFolder) -> None:
         """In `self.job`, `train.epochs` has become steps, and `data.stream` is decided."""
         self._folder = folder
-        self._say: Callable[[str], None] = _say
+        self._say: Callable[[str], None] = announce
         if job.model.pretrained and not folder.config.exists():
             _copy_tokenizer(job, folder)
         if folder.token_index.exists():
@@ -94,7 +59,7 @@ class PreparedData:
             folder.tokens.unlink(missing_ok=True)  # making them again shows whether the data is the same
         is_read_whole = not folder.tokens.exists() and (job.train.epochs or not index.streams)
         if is_read_whole and (size := size_of(training_files(job.data))) > _SLOW_TO_TOKENIZE:
-            _say(f"Tokenizing {size_text(size)} of data")
+            announce(f"Tokenizing {size_text(size)} of data")
         self._writer = writer = TokenWriter(
             job, self.tokenizer, folder.tokens, index, lambda text: self._say(text)
         )

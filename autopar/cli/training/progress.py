@@ -4,6 +4,7 @@ import bisect
 import math
 import re
 import statistics
+import sys
 import time
 import unicodedata
 from typing import Self
@@ -31,6 +32,11 @@ def printable(text: str) -> str:
 
 def encodable(text: str, encoding: str) -> str:
     return text.encode(encoding, "backslashreplace").decode(encoding)
+
+
+def announce(text: str) -> None:
+    """Print a line before there is a Display."""
+    print(encodable(printable(text), sys.stdout.encoding), flush=True)
 
 
 class Display:

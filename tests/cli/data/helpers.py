@@ -6,7 +6,8 @@ from pathlib import Path
 
 from autopar.cli.data.corpus import Corpus
 from autopar.cli.data.files import training_files
-from autopar.cli.training.preparation import PreparedData, with_pinned_data
+from autopar.cli.training.preparation import PreparedData
+from autopar.cli.training.resolving import with_pinned_data
 from autopar.cli.training.run_folder import RunFolder
 
 

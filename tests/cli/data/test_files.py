@@ -20,7 +20,7 @@ from autopar.cli.data.files import evaluation_files, training_files
 from autopar.cli.data.readers import interleaved, shards
 from autopar.cli.data.tokenizer import Bytes
 from autopar.cli.errors import CommandError
-from autopar.cli.training.preparation import with_data_of, with_pinned_data
+from autopar.cli.training.resolving import with_data_of, with_pinned_data
 from tests.cli.data.helpers import json_lines, token_arrays
 
 RECORDS = [{"prompt": f'Is "é{n}",\tor;\nnot?', "answer": f"00{n}"} for n in range(5)]

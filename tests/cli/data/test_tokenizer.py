@@ -12,8 +12,10 @@ from autopar.cli.config import Data, JobConfig, Model, Sample, Train
 from autopar.cli.data.corpus import PADDING
 from autopar.cli.data.records import example_of
 from autopar.cli.data.sampling import Draw
+from autopar.cli.data.token_file import Index, write_index
 from autopar.cli.data.tokenizer import Subwords
 from autopar.cli.errors import CommandError
+from autopar.cli.training.run_folder import RunFolder
 from tests.cli.data.helpers import json_lines, token_arrays
 
 TEMPLATE = """{{ bos_token }}{% for message in messages %}
@@ -231,7 +233,10 @@ def test_choices_with_letters_take_no_number_for_an_answer(folder):
 
 def test_a_template_gets_the_date_on_which_the_run_began(folder):
     (folder / "chat_template.jinja").write_text("{{ strftime_now('%Y') }}" + TEMPLATE)
-    tokenizer = Subwords(folder, datetime.datetime(1999, 1, 1))
+    run = RunFolder(folder)
+    run.pretrained.symlink_to(folder)
+    write_index(run.tokens, Index(1, datetime.datetime(1999, 1, 1), False, []))
+    tokenizer = run.tokenizer(JobConfig(model=Model(pretrained="base")))
     assert tokenizer.decode(tokenizer.encode_prompt(Sample("c", chat=True))).startswith(" 1999<s>")
 
 

@@ -11,12 +11,12 @@ import tokenizers
 import transformers
 from tensorboardX.proto.event_pb2 import Event
 
-from autopar.cli import main
 from autopar.cli.training.checkpointer import saved_steps
 from autopar.cli.training.run_folder import RunFolder
 from autopar.cli.training.tensorboard import event_writer
 from benchmarks.finetuning_parity import RATE, TEMPLATE, chats, compare
 from tests.backends import EXHAUSTIVE
+from tests.cli.helpers import command
 from tests.models import tiny
 
 STEPS, CONTEXT = 4, 192
@@ -38,12 +38,6 @@ def compared(tmp_path_factory):
     )
     tokenizer.save_pretrained(folder / "base")
     return compare(str(folder / "base"), folder, STEPS, 0, CHANGES)
-
-
-def command(capsys, *arguments, status=0):
-    capsys.readouterr()
-    assert main(list(map(str, arguments))) == status
-    return capsys.readouterr()[bool(status)]
 
 
 def test_the_steps_are_those_of_transformers_and_peft(compared):
@@ -98,22 +92,18 @@ def test_tensorboard_has_each_step_once(compared, tmp_path):
     assert [step for tag, step, _ in scalars_in(run) if tag == "train/gradient_norm"] == [1, 2]
 
 
-def test_eval_gives_the_losses_that_training_measured(compared, capsys):
+def test_eval_gives_the_losses_that_training_measured(compared):
     run, history = compared.run, compared.run.history()
     assert list(saved_steps(run.path)) == [STEPS]
-    found = json.loads(command(capsys, "eval", run.path, "--json"))
+    found = json.loads(command("eval", run.path, "--json")[0])
     assert (found["step"], found["loss"]) == (STEPS, pytest.approx(compared.held_out_losses[1], rel=1e-5))
     assert found["perplexity"] == pytest.approx(math.exp(found["loss"]))
-    before = command(
-        capsys, "eval", run.path.with_name("base"), "--data", run.path.with_name("held-out.parquet")
-    )
+    before = command("eval", run.path.with_name("base"), "--data", run.path.with_name("held-out.parquet"))[0]
     assert f"loss {history[0].eval_loss_before:.4f}" in before and f"tokens {found['tokens']}" in before
 
 
 @pytest.mark.skipif(not EXHAUSTIVE, reason="two more jobs; test_objectives.py checks the steps")
-def test_dpo_goes_on_from_the_adapter_and_resumes_on_another_rank_count(
-    compared, tmp_path, capsys, monkeypatch
-):
+def test_dpo_goes_on_from_the_adapter_and_resumes_on_another_rank_count(compared, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     pairs = [{"prompt": f"Is {n} warm?", "chosen": "Yes", "rejected": "No, it is"} for n in range(10)]
     (tmp_path / "pairs.jsonl").write_text("\n".join(map(json.dumps, pairs)))
@@ -127,16 +117,16 @@ def test_dpo_goes_on_from_the_adapter_and_resumes_on_another_rank_count(
         checkpoint.every = 2
         sample.length = 0
     """)
-    assert "nats a pair" in command(capsys, "train", "job.toml", "--out", "run", "--verify")
+    assert "nats a pair" in command("train", "job.toml", "--out", "run", "--verify")[0]
     first = RunFolder(tmp_path / "run").history()
     assert len(first) == 4 and first[0].eval_loss_before == pytest.approx(math.log(2), abs=1e-5)
     assert first[-1].eval_loss < math.log(2) - 0.02 and first[-1].eval_reward_accuracy == 1
     shutil.rmtree("run/checkpoints/step-4")
-    command(capsys, "train", "job.toml", "--out", "run", "--resume", "-n", 1)
+    command("train", "job.toml", "--out", "run", "--resume", "-n", 1)[0]
     again = RunFolder(tmp_path / "run").history()
     np.testing.assert_allclose(*([each.loss for each in history] for history in (again, first)), rtol=1e-4)
     shutil.rmtree("adapter")
-    found = json.loads(command(capsys, "eval", "run", "--json"))
+    found = json.loads(command("eval", "run", "--json")[0])
     assert (found["pairs"], found["loss"]) == (3, pytest.approx(first[-1].eval_loss, rel=1e-4))
 
 
@@ -153,6 +143,6 @@ def test_dpo_goes_on_from_the_adapter_and_resumes_on_another_rank_count(
         ("train job.toml --set train.objective=dpo", "chosen"),
     ],
 )
-def test_refusals(compared, capsys, monkeypatch, words, message):
+def test_refusals(compared, monkeypatch, words, message):
     monkeypatch.chdir(compared.run.path.parent)
-    assert message in command(capsys, *words.split(), status=2)
+    assert message in command(*words.split(), status=2)[1]

@@ -172,7 +172,7 @@ def test_the_micro_batch_that_is_searched_is_the_best_of_all():
     )
 
 
-@pytest.mark.parametrize(("framework", "stages"), [("megatron", (0, 1)), ("torchtitan", (2, 3))])
+@pytest.mark.parametrize(("framework", "stages"), [("megatron", (0, 1)), ("torchtitan", (1,))])
 def test_a_framework_gets_one_layout_that_it_can_run(framework, stages):
     settings = {"pipeline_stages": 2, "grad_accumulation_step": 4, "framework": framework}
     plan = planned(16, step=training_step(kv_heads=2), **settings)
@@ -261,6 +261,7 @@ def test_a_cell_may_have_a_layout_of_its_own():
             {"framework": "torchtitan", "tensor_parallel": 2, "context_parallel": 1, "zero": 0},
             "zero=0 is DDP",
         ),
+        ({"framework": "torchtitan", "pipeline_stages": 2, "zero": 3}, "no ZeRO-3 in a pipeline"),
         ({"zero": 4}, "'zero' should be one of"),
         ({"data_parallel": 0}, "'data_parallel' should be from 1"),
     ],

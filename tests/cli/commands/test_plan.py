@@ -77,7 +77,7 @@ def test_a_framework_gets_its_own_settings(capsys):
     job = ["gpt-tiny", "--cluster", "a100-80gb", "--devices", 8, "--json", "--set", "model.layers=5"]
     job += "train.batch=16", "train.accumulate=4", "parallel.recompute=full", "parallel.schedule=1f1b"
     job += "parallel.data=2", "parallel.tensor=2", "parallel.stages=2"
-    found = json.loads(plan(capsys, *job, "parallel.zero=3", "--for", "torchtitan")[0])
+    found = json.loads(plan(capsys, *job, "parallel.zero=1", "--for", "torchtitan")[0])
     titan = tomllib.loads(found["framework_settings"])
     assert titan["training"] == {"local_batch_size": 8, "global_batch_size": 16, "seq_len": 64}
     assert titan["activation_checkpoint"] == {"mode": "full"}

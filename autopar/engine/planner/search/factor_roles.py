@@ -12,7 +12,7 @@ from ...ir.primitives.composite import LayerNorm
 from ...ir.primitives.experts import WEIGHTS, Experts, ExpertsBase
 from ...ir.primitives.fused_scores import FusedAttention
 from ...ir.primitives.indexing import Gather, Scatter
-from ...ir.primitives.pipeline import Accumulate, Receive
+from ...ir.primitives.pipeline import Accumulate, Receive, Send
 from ...ir.uses import Pass
 from ...sharding.strategies import Dimension, OpFactor, StrategySpace, StrategySpaces
 from ..cost.fusion_model import MATMULS
@@ -69,6 +69,8 @@ class Extents(NamedTuple):
     """Of keys and values. 0 without attention, so that any degree divides it."""
     has_weights: bool
     """Whether any matmul has a weight."""
+    is_stage: bool
+    """Whether the graph is one of a pipeline's stages."""
 
 
 class GraphRoles:
@@ -104,7 +106,8 @@ class GraphRoles:
         experts = math.gcd(*(value.shape[0] for value in stacked)) or 1
         heads = (self._heads(node) for node in graph.nodes if isinstance(node.primitive, FusedAttention))
         rows = max((value.shape[axis] for value, axis in batches), default=1)
-        self.extents = Extents(rows, length, experts, math.gcd(*heads), bool(products))
+        is_stage = any(isinstance(node.primitive, Receive | Send) for node in graph.nodes)
+        self.extents = Extents(rows, length, experts, math.gcd(*heads), bool(products), is_stage)
 
     def of_node(self, node: Node, space: StrategySpace, is_constant: bool) -> FactorRoles:
         values = node.inputs + node.outputs

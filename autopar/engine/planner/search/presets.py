@@ -39,9 +39,6 @@ ALIASES = {"fully_sharded": "zero3", "tensor_parallel": "megatron"}
 STRATEGY_NAMES = (*STRATEGIES, *ALIASES)
 """Every name that a user may write."""
 
-_ZERO_STAGES = {None: ZERO_STAGES, "megatron": (0, 1), "torchtitan": (0, 2, 3)}
-"""Megatron-LM's distributed optimizer is ZeRO-1. torchtitan's FSDP is ZeRO-3, or 2 if it keeps the gathered weights."""
-
 
 class SearchSpace(NamedTuple):
     """The plans of one stage that may be chosen. The layout's `stages` is ignored."""
@@ -65,8 +62,11 @@ class SearchSpace(NamedTuple):
         pinned, above_one = self._pinned()
         if why := pinned.misfit(devices):
             raise self.error(why)
-        if pinned.zero not in (None, *(stages := _ZERO_STAGES[self.framework])):
-            raise self.error(f"{self.framework} has no ZeRO-{pinned.zero}. Set zero to one of {stages}")
+        if pinned.zero not in (None, *(stages := self._offered_zero(extents))):
+            where = "in" if extents.is_stage else "without"
+            raise self.error(
+                f"{self.framework} has no ZeRO-{pinned.zero} {where} a pipeline. Set zero to one of {stages}"
+            )
         found = [
             each for each in _degrees(pinned, devices) if all(getattr(each, name) > 1 for name in above_one)
         ]
@@ -78,7 +78,11 @@ class SearchSpace(NamedTuple):
         found = [each for each in found if not reasons[each]]
         if self.strategy == "auto":
             found = _undominated(found, extents)
-        return [each._replace(zero=zero) for each in found for zero in self._zero_stages(each, pinned.zero)]
+        return [
+            each._replace(zero=zero)
+            for each in found
+            for zero in self._zero_stages(each, pinned.zero, extents)
+        ]
 
     def require_one_device(self) -> None:
         """Raises StrategyError if the pinned degrees need more. Any preset will do."""
@@ -102,7 +106,7 @@ class SearchSpace(NamedTuple):
     def _objection(self, layout: ParallelLayout, extents: Extents) -> str | None:
         """Why the graph can't have these degrees, or the framework can't run them."""
         data, tensor, context, expert = (degree or 1 for degree in layout[:4])
-        rows, length, experts, heads, has_weights = extents
+        rows, length, experts, heads, has_weights, _ = extents
         if data > 1 and rows == 1:
             return "it shards the batch, but no input has more than one row in a micro-batch"
         if tensor > 1 and not has_weights:
@@ -119,8 +123,8 @@ class SearchSpace(NamedTuple):
             return f"expert={expert} should divide a layer's {experts} experts"
         if not self.framework:
             return None
-        if self._pinned().layout.zero == 0 and self._needs_fsdp(layout):
-            return "in torchtitan, zero=0 is DDP, which goes with no other parallelism. Set zero to 2 or 3"
+        if self._pinned().layout.zero == 0 and self._needs_fsdp(layout, extents):
+            return "in torchtitan, zero=0 is DDP, which goes with no other parallelism. Leave zero unset"
         # A causal ring gives each rank two chunks of the sequence.
         by_length = ("2 x context x tensor", 2 * context * tensor) if context > 1 else ("tensor", tensor)
         for what, parts, size, of in (
@@ -132,16 +136,26 @@ class SearchSpace(NamedTuple):
                 return f"in {self.framework}, {what} ({parts}) should divide the {size} {of}"
         return None
 
-    def _zero_stages(self, layout: ParallelLayout, pinned: int | None) -> Sequence[int]:
+    def _zero_stages(self, layout: ParallelLayout, pinned: int | None, extents: Extents) -> Sequence[int]:
         """Without replicas all stages are alike."""
         if pinned is not None or layout.data == layout.context == 1:
             return [pinned or 0]
-        return [zero for zero in _ZERO_STAGES[self.framework] if zero or not self._needs_fsdp(layout)]
+        return [zero for zero in self._offered_zero(extents) if zero or not self._needs_fsdp(layout, extents)]
 
-    def _needs_fsdp(self, layout: ParallelLayout) -> bool:
+    def _offered_zero(self, extents: Extents) -> Sequence[int]:
+        """The framework's stages of ZeRO. Megatron-LM's distributed optimizer is ZeRO-1.
+
+        torchtitan's FSDP is ZeRO-3, or 2 if it keeps the gathered weights. In a pipeline it keeps whole weights and
+        gradients until the last micro-batch, which is ZeRO-1.
+        """
+        if not self.framework:
+            return ZERO_STAGES
+        return (0, 1) if self.framework == "megatron" or extents.is_stage else (0, 2, 3)
+
+    def _needs_fsdp(self, layout: ParallelLayout, extents: Extents) -> bool:
         """Whether it has replicas and other parallelism, which torchtitan's DDP doesn't allow."""
-        is_mixed = layout.context != 1 or (layout.data != 1 and not layout.tensor == layout.expert == 1)
-        return self.framework == "torchtitan" and is_mixed
+        has_more = extents.is_stage or not layout.tensor == layout.expert == 1
+        return self.framework == "torchtitan" and (layout.context != 1 or (layout.data != 1 and has_more))
 
     def error(self, reason: str) -> StrategyError:
         pins = ", ".join(

@@ -200,5 +200,6 @@ def place_of(attribution: Attribution) -> str:
     origin = attribution.origin
     cells = [cell.partition("-")[0] for cell in origin.cells]
     start = next((depth for depth, cell in enumerate(cells) if cell.isdecimal()), len(cells) - 1)
-    short = Origin(Path(origin.file).name, origin.line, tuple(cells[start:]), origin.op)
+    file = Path(origin.file)  # without a suffix it is a command's entry point, whose line says nothing
+    short = Origin(file.name if file.suffix else "", origin.line, tuple(cells[start:]), origin.op)
     return str(Attribution(short, NodeTags(backward=attribution.tags.backward)))

@@ -206,6 +206,11 @@ def test_a_master_weights_collective_is_not_blamed_on_the_standard_library():
     assert any("optimizer" in each for each in places) and not any("contextlib" in each for each in places)
 
 
+def test_an_interleaved_stage_does_not_claim_all_the_layers_between_its_chunks():
+    plan = planned(2, **degrees(), pipeline_stages=2, pipeline_chunks=2, grad_accumulation_step=2)
+    assert "2 chunks within tokens.embedding_table" in str(plan)
+
+
 def test_a_free_plan_goes_by_the_layout_that_it_is_nearest_to():
     by_batch, by_weights = (nearest_layout(planned(2, rows, training_step(1))._chosen) for rows in (512, 1))
     assert (by_batch.layout.data, by_batch.micro_batch) == (2, 256)

@@ -95,15 +95,16 @@ class PipelineReport(Report):
                 time_text(stage["busy_seconds"]),
                 str(stage["in_flight"]),
                 size_text(stage["peak_bytes"]),
-                _span_of(names),
+                _span_of(names, self.pipeline.schedule.chunks),
             )
             for index, (stage, names) in enumerate(zip(self.stages(), self.stage_parameters(), strict=True))
         ]
         return table(("stage", "mesh", "busy", "in flight", "peak memory", "parameters"), rows)
 
 
-def _span_of(names: list[str]) -> str:
-    return " to ".join(dict.fromkeys(names[:1] + names[-1:]))
+def _span_of(names: list[str], chunks: int) -> str:
+    span = " to ".join(dict.fromkeys(names[:1] + names[-1:]))
+    return f"{chunks} chunks within {span}" if span and chunks > 1 else span
 
 
 def _communication(plan: FittedPlan) -> tuple[float, int]:

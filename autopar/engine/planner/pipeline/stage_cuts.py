@@ -167,7 +167,9 @@ class StageCuts:
         if (positions := next((each for each in kinds if len(each) >= count - 1), None)) is None:
             pieces = "layers" if self._whole_layers else "operations"
             wanted = f"{count // chunks} stages" + f" of {chunks} chunks" * (chunks > 1)
-            raise StageError(f"the forward pass has too few {pieces} for {wanted}: {self.most_stages}")
+            raise StageError(
+                f"the forward pass has too few {pieces} for {wanted}: it makes at most {self.most_stages} parts"
+            )
         return positions
 
     def link(self, hosts: Sequence[range]) -> Link:

@@ -1,7 +1,8 @@
 """Fine-tuning distilgpt2 on two cores, beside transformers with PyTorch: `python -m benchmarks.finetuning`.
 
 The job is configs/finetune-gpt2.toml at a constant rate: float32, every weight trained, clipping, AdamW, no dropout.
-`--set` changes it, as to another model or, with `lora.rank=8`, to LoRA beside PEFT's.
+`--set` changes it, as to another model or, with `lora.rank=8`, to LoRA beside PEFT's. With
+`model.dtype=bfloat16` PyTorch runs under autocast.
 All contenders get the same batches, must give the same losses, and take turns. A turn is two steps, of which the
 second is timed: the first refills the caches, while the previous contender's threads fall asleep.
 """
@@ -39,7 +40,7 @@ def compare(contenders: list[Contender], changes: list[str], turns: int) -> None
         for step in range(1, 2 * turns, 2):
             reports.append([np.transpose([ask("step", step - 1), ask("step", step)][-1]) for ask in players])
             losses = [report[0].mean() for report in reports[-1]]
-            if not np.allclose(losses, losses[0], rtol=1e-3):
+            if not np.allclose(losses, losses[0], rtol=1e-2 if "model.dtype=bfloat16" in changes else 1e-3):
                 sys.exit(f"the losses of step {step + 1} differ: {losses}")
     print(f"| {'contender':37} | tokens/s | of the first's | peak MiB, all ranks |\n|{'-' * 39}|--:|--:|--:|")
     rates = np.median([[report[1].min() for report in step] for step in reports], axis=0)

@@ -49,11 +49,12 @@ def with_transformers(contender: Contender, config: dict[str, Any]) -> Step:
 
     torch.set_num_threads(contender.threads)
     train = config["train"]
-    # Evaluation mode only turns dropout off.
+    is_mixed, rank = config["model"]["dtype"] == "bfloat16", config["lora"]["rank"]
+    # Evaluation mode only turns dropout off. As in autopar, only frozen weights are stored in 16 bits.
     model = transformers.AutoModelForCausalLM.from_pretrained(
-        config["model"]["pretrained"], dtype=torch.float32
+        config["model"]["pretrained"], dtype=torch.bfloat16 if is_mixed and rank else torch.float32
     ).eval()
-    if rank := config["lora"]["rank"]:
+    if rank:
         import peft
 
         model = peft.get_peft_model(
@@ -69,8 +70,9 @@ def with_transformers(contender: Contender, config: dict[str, Any]) -> Step:
     optimizer = torch.optim.AdamW(groups, train["learning_rate"], (0.9, 0.99), fused=True)
 
     def loss_of(inputs: torch.Tensor, labels: torch.Tensor) -> torch.Tensor:
-        logits = model(inputs, use_cache=False).logits
-        return torch.nn.functional.cross_entropy(logits.flatten(0, 1), labels.flatten())
+        with torch.autocast("cpu", torch.bfloat16, enabled=is_mixed):
+            logits = model(inputs, use_cache=False).logits
+            return torch.nn.functional.cross_entropy(logits.flatten(0, 1), labels.flatten())
 
     forward = torch.compile(loss_of) if contender.method == "compile" else loss_of
 
@@ -90,6 +92,7 @@ def main() -> None:
     jobs.take_cores(contender.threads)
     os.environ["HF_HUB_DISABLE_PROGRESS_BARS"] = "1"
     config = tomllib.loads(CONFIG.read_text()) | {"lora": {"rank": 0}}
+    config["model"].setdefault("dtype", "float32")
     for key, _, value in (change.partition("=") for change in changes):
         section, name = key.split(".")
         config[section][name] = type(config[section][name])(value)

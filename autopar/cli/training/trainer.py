@@ -110,7 +110,8 @@ def train(job: JobConfig, folder: RunFolder, device: str, verifies: bool) -> Non
     if is_writer:
         folder.truncate_metrics(done)
     try:
-        plan = parallel.plan(take_step, *data.training_batch(1))
+        batch = data.training_batch(1)
+        plan = parallel.plan(take_step, *batch, tokens=job.train.steps * batch[0].size)
     except (DoesNotFit, StageError, StrategyError) as error:
         raise CommandError(f"The job can't be planned: {error}") from None
     write(folder.plan, f"{plan}\n")  # its first paragraph is the summary

@@ -88,9 +88,10 @@ class Overview:
         if not (hours := self.device_hours):
             return ""
         unit = "GPU" if self.plan.fullest.cluster.device.kernels == "gpu" else "device"
-        days = number_text(hours / self.plan.devices / 24)
+        days = hours / self.plan.devices / 24
+        span = f", or {number_text(days)} days," * (days >= 1)
         return (
-            f"{number_text(hours)} {unit}-hours, or {days} days, for {number_text(self.total_tokens)} tokens"
+            f"{number_text(hours)} {unit}-hours{span} for {number_text(self.total_tokens)} tokens"
         )
 
     @functools.cached_property

@@ -207,6 +207,7 @@ class Report:
         counts = ", ".join(f"{count} {kind}" for kind, count in kinds.most_common())
         memory = f"{size_text(self.peak_bytes)} at the peak, {self.limit_text()}"
         overview = self.overview
+        is_named = self.devices > 1 and overview.nearest.is_exact and plan.axes
         rates = ", ".join(filter(None, [overview.rate_text(), overview.mfu_text()]))
         lines = {
             "batch": overview.batch_text(),
@@ -216,7 +217,7 @@ class Report:
             f"communicating; {self.bound_text()}",
             "memory": "; ".join(filter(None, [memory, self.recomputation_text()])),
             "at the peak": ", ".join(f"{part} {size_text(size)}" for part, size in self.memory_split.items()),
-            "mesh": self.mesh_text(),
+            "mesh": self.mesh_text() + (f" ({', '.join(plan.axes)})" if is_named else ""),
             "strategy": self.strategy_text(),
             "schedule": self.schedule_text(),
             "parameters": _holdings(self.state.parameters),

@@ -45,6 +45,7 @@ def test_pytorch_gives_the_cpus_losses(on_cpu, tmp_path, changes):
     np.testing.assert_allclose(losses_of(tmp_path), losses_of(on_cpu), atol=1e-4)
 
 
+@pytest.mark.skipif(not EXHAUSTIVE, reason="compiles with Inductor")
 def test_a_compiled_job_with_dropout_gives_the_cpus_losses(tmp_path):
     for kind in ("cpu", "inductor"):
         flags = ["--out", tmp_path / kind, "--verify", "--set", "sample.length=0", "model.dtype=float32"]

@@ -163,7 +163,11 @@ def test_workers_end_with_their_iterator_and_read_only_so_far_ahead():
     assert_ended(processes)
 
 
-def test_workers_end_at_an_interrupt():
+def test_workers_end_at_an_interrupt(request):
+    # A shell script that starts pytest with `&` has it ignore SIGINT.
+    before = signal.signal(signal.SIGINT, signal.default_int_handler)
+    request.addfinalizer(lambda: signal.signal(signal.SIGINT, before))
+
     def interrupts(x):
         if x == 150:
             os.kill(os.getpid(), signal.SIGINT)  # a terminal sends it to the workers too

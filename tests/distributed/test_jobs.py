@@ -12,8 +12,8 @@ from tests.mpi import run_ranks
 
 JOBS = Path(__file__).with_name("jobs")
 RANK_COUNTS = {
-    "training": (2, 3, 4),
-    "layouts": (2, 3, 4),
+    "training": (2, 3, 4) if EXHAUSTIVE else (3, 4),
+    "layouts": (2, 3, 4) if EXHAUSTIVE else (3, 4),
     "parameters": (3,),
     "own_rows": (3,),
     "same_as_one_rank": (3,),

@@ -1,4 +1,4 @@
-"""The whole op table in one job on three ranks: sharded values and gradients against one rank's."""
+"""The op table in one job on three ranks: sharded values and gradients against one rank's."""
 
 import functools
 import json
@@ -12,7 +12,7 @@ from tests.mpi import run_ranks
 from tests.ops.table import all_cases
 
 RANKS = 3
-STRIDES = {"cpu": 1, "torch": 1 if EXHAUSTIVE else 5}
+STRIDES = {"cpu": 1, "torch": 1} if EXHAUSTIVE else {"cpu": 2, "torch": 9}
 """On one rank, `tests/ops/test_table.py` runs every case on both back ends."""
 SLOW_DEVICES_AND_FREE_LINKS = """
 version = 1

@@ -90,9 +90,7 @@ class Overview:
         unit = "GPU" if self.plan.fullest.cluster.device.kernels == "gpu" else "device"
         days = hours / self.plan.devices / 24
         span = f", or {number_text(days)} days," * (days >= 1)
-        return (
-            f"{number_text(hours)} {unit}-hours{span} for {number_text(self.total_tokens)} tokens"
-        )
+        return f"{number_text(hours)} {unit}-hours{span} for {number_text(self.total_tokens)} tokens"
 
     @functools.cached_property
     def settings(self) -> str:

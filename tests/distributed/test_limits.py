@@ -47,7 +47,7 @@ for primitive, sent, expected in [
 """
 
 LONG_JOB = """
-import resource, sys
+import gc, resource, sys
 import numpy as np
 import autopar
 from autopar import context, nn
@@ -60,10 +60,13 @@ def kilobytes_after(steps):
         loss = step(x, x)
     assert float(loss) < 1e-3
     return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+def live_objects():
+    gc.collect()  # also empties Python's free lists, whose 2,400 blocks would count or not by chance
+    return sys.getallocatedblocks()
 early = kilobytes_after(1000)
-objects = sys.getallocatedblocks()
+objects = live_objects()
 assert kilobytes_after(10_000) - early < 512
-assert sys.getallocatedblocks() - objects < 1000
+assert live_objects() - objects < 1000
 """
 
 

@@ -12,7 +12,7 @@ from tests.mpi import run_ranks
 from tests.ops.table import all_cases
 
 RANKS = 3
-STRIDES = {"cpu": 1, "torch": 1} if EXHAUSTIVE else {"cpu": 2, "torch": 9}
+STRIDES = {"cpu": 1, "torch": 1 if EXHAUSTIVE else 5}
 """On one rank, `tests/ops/test_table.py` runs every case on both back ends."""
 SLOW_DEVICES_AND_FREE_LINKS = """
 version = 1

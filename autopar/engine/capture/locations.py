@@ -157,7 +157,7 @@ class Item(Location):
 
 
 class Attribute(Item):
-    """One attribute of a class, or one slot of an object."""
+    """One attribute of a class, or one that an object keeps outside a `__dict__`."""
 
     def get(self) -> Any:
         if isinstance(self.holder, type):

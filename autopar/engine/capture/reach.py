@@ -16,6 +16,7 @@ from contextvars import ContextVar
 from types import (
     BuiltinMethodType,
     FunctionType,
+    GetSetDescriptorType,
     MappingProxyType,
     MemberDescriptorType,
     MethodType,
@@ -91,7 +92,7 @@ class Reach:
         self._waiting: dict[str, list[tuple[str, Any]]] = defaultdict(list)
         """The attributes that no code has named so far."""
         self._unreflected: dict[str, list[tuple[str, Any]]] = defaultdict(list)
-        """Those of libraries' modules, which are too many to follow when code computes names."""
+        """Those of libraries' modules and of C types, which are too many to follow when code computes names."""
         self._pending = deque(("", root) for root in roots)
         self._pending += [("random", random.random), ("numpy.random", np.random.mtrand._rand)]
         for key, state in LIBRARY_STATE.items():
@@ -136,6 +137,9 @@ class Reach:
                     self._await(key, f"{name}.{key}", attribute)
         elif isinstance(item, RandomState):
             self._locations.append(item)
+        elif isinstance(item, Attribute):
+            if _is_stored(item):
+                self._add(item)
         elif isinstance(item, FunctionType):
             self._function(item)
         elif isinstance(item, ModuleType):
@@ -149,6 +153,8 @@ class Reach:
             self._pending += ((f"{name or 'arguments'}[...]", part) for part in _fixed_parts(item))
             if location := _contents_of(item, name):
                 self._add(location)
+            else:
+                self._native(name, item)
             if isinstance(item, Iterator) and not is_users_class(type(item)):
                 self.iterators[id(item)] = name
             else:
@@ -235,6 +241,12 @@ class Reach:
                     self._locations.append(slot := Attribute(item, key, f"{name}.{key}"))
                     self._await(key, slot.name, slot.get())
 
+    def _native(self, name: str, item: Any) -> None:
+        kind: Any = type(item)
+        for key in _native_attributes(kind):
+            waiting = self._pending if key in self._named else self._unreflected[key]
+            waiting.append((name, Attribute(item, key, f"{name}.{key}")))
+
     def _attributes(self, name: str, owner: Any, is_implied: Callable[[str], bool]) -> None:
         named = self._named  # not `self`, which a guard would keep alive with all that it saw
 
@@ -302,6 +314,27 @@ def _contents_of(item: Any, name: str) -> Location | None:
         case ContextVar():
             return ContextValue(item, name)
     return next((kind(item, name) for kind in (TorchCopy, BufferCopy) if kind.fits(item)), None)
+
+
+@functools.lru_cache(maxsize=1024)
+def _native_attributes(kind: type) -> list[str]:
+    """The public attributes that C code keeps for its objects, such as a `decimal.Context`'s `prec`."""
+    return [
+        key
+        for base in kind.__mro__
+        for key, member in vars(base).items()
+        if isinstance(member, GetSetDescriptorType | MemberDescriptorType)
+        and "__slots__" not in vars(base)
+        and not key.startswith("_")
+    ]
+
+
+def _is_stored(attribute: Attribute) -> bool:
+    """Whether each read gives the same. A guard on one that is made anew would never hold."""
+    try:
+        return attribute.same(attribute.get(), attribute.get())
+    except Exception:  # a C getter may raise anything, and the code that names it may never read it
+        return False
 
 
 def _is_library(kind: type) -> bool:

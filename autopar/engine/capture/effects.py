@@ -10,6 +10,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from ..ir.graph import Value
+from .copies import read_only_copy
 from .errors import CaptureError, refusal
 from .locations import Location
 from .state import Variable, peek, write
@@ -67,7 +68,7 @@ class SharedResult:
     def tensor(self, outputs: Outputs, arguments: Any, may_share: bool) -> Variable:
         base, own = self.base(outputs, arguments), outputs[self.output]
         if base is own or not may_share:
-            return own if base is own else _read_only(own)
+            return own if base is own else read_only_copy(own, base)
         if self.view is None:
             return base
         return self.view(base, own, *(outputs[place] for place in self.indices))
@@ -82,19 +83,17 @@ class ChosenResult:
     """The place among the outputs of its `_candidate`."""
     options: Mapping[int, SharedResult | None]
     """What it is for each number. None stands for a view that can't be taken again."""
+    bases: Mapping[int, Finder]
+    """The tensor whose elements it has, for each number."""
 
     def tensor(self, outputs: Outputs, arguments: Any, may_share: bool) -> Variable:
         number = int(peek(outputs[self.candidate]).read())
         if abs(number) not in self.options:
             return outputs[self.output]
-        option = self.options.get(number)
-        return option.tensor(outputs, arguments, may_share) if option else _read_only(outputs[self.output])
-
-
-def _read_only(tensor: Variable) -> Variable:
-    twin = tensor._like(peek(tensor))
-    twin._is_read_only = True
-    return twin
+        if option := self.options.get(number):
+            return option.tensor(outputs, arguments, may_share)
+        own, find = outputs[self.output], self.bases.get(abs(number))
+        return read_only_copy(own, find(outputs, arguments) if find else own)
 
 
 @dataclass(frozen=True)

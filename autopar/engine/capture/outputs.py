@@ -122,11 +122,13 @@ class GraphOutputs:
         assert tensor._candidate is not None and self._scope.candidates is not None
         place = self._places[tensor]
         options: dict[int, SharedResult | None] = {0: None} if has_hidden_twin else {}
+        bases = {}
         for number, other in enumerate(self._scope.candidates, 1):
             if self._is_visible(_owner(other)):
                 is_alike = (other.shape, other.dtype) == (tensor.shape, tensor.dtype)  # type: ignore[attr-defined]
                 options[number] = self._shared(place, other) if is_alike else None
-        return ChosenResult(place, self._place(tensor._like(tensor._candidate)), options)
+                bases[number] = self._finder(_owner(other))
+        return ChosenResult(place, self._place(tensor._like(tensor._candidate)), options, bases)
 
     def _shared(self, place: int, tensor: Variable) -> SharedResult | None:
         if tensor._base is None:

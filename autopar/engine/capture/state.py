@@ -20,6 +20,7 @@ from ..ir.primitives.elementwise import cast, equal, select
 from ..ir.primitives.markers import StopGradient
 from ..ir.primitives.shape import reshape
 from ..ir.types import BOOL, FLOAT32, INT64
+from .copies import outdate_copies
 
 _current: ContextVar[Scope | None] = ContextVar("scope", default=None)
 
@@ -267,6 +268,7 @@ def write(variable: Variable, value: Value) -> None:
         rebind(other, _where_it_is(variable, number, StopGradient()(value), read(other)))
     rebind(variable, StopGradient()(value) if variable._persistent and current_builder() else value)
     if scope is None:
+        outdate_copies([variable])
         variable._after_write()
 
 

@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from ..backend.base import Backend, DeviceArray
+from ..capture.copies import outdate_copies
 from ..capture.state import Variable, peek, read
 from ..distributed import shutdown
 from ..distributed.transfers import Regions, transfer
@@ -93,6 +94,7 @@ class BoundCall:
             raise
         if self._world:
             replicas.keep_equal(self.step)
+        outdate_copies(self.step.captured.written)
         return self.step.captured.results(results)
 
 

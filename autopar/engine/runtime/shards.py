@@ -6,7 +6,7 @@ from collections.abc import Callable
 import numpy as np
 
 from ..backend.base import Backend, DeviceArray
-from ..capture.state import Variable, peek, write
+from ..capture.state import Variable, peek, rebind
 from ..distributed.transfers import transfer
 from ..distributed.world import fingerprint_of, join
 from ..ir.graph import Source, Value
@@ -90,7 +90,8 @@ def place(variable: Variable, placement: Placement, backend: Backend) -> StateSh
     is_alike = old and (old.placement, old.backend) == (placement, backend)
     shard = old if old and is_alike else StateShard(placement, backend, describe(variable))
     _fill(shard, peek(variable))
-    write(variable, Value(placement.type, shard, is_global=True))
+    rebind(variable, Value(placement.type, shard, is_global=True))  # not a write: the elements are the same
+    variable._after_write()
     _shards[id(variable)] = shard
     if old is None:
         weakref.finalize(variable, _shards.pop, id(variable)).atexit = False

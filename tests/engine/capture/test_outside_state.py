@@ -2,6 +2,7 @@
 
 import collections
 import dataclasses
+import decimal
 import functools
 import itertools
 import os
@@ -345,8 +346,22 @@ def test_each_rank_gets_back_its_rows_of_a_written_argument():
         weight = Parameter(Tensor([1.0, 2.0]))
         with pytest.raises(ValueError, match="read-only copy"):
             jit(lambda: weight[:1])()[0] = 7
+        first = jit(lambda: weight[:1])()
+        jit(lambda: weight.sum())()
+        assert first.tolist() == [1]
+        jit(lambda: weight.add_(1))()
+        with pytest.raises(ValueError, match="written to since"):
+            first.tolist()
     """
     assert run_ranks(2, script).returncode == 0
+
+
+def test_attributes_that_c_code_keeps_are_guarded():
+    digits = decimal.Context(prec=3)
+    scaled = autopar.jit(lambda x: x * digits.prec + 1)
+    seen = [float(scaled(Tensor(1.0))), float(scaled(Tensor(2.0)))]
+    digits.prec = 5
+    assert [*seen, float(scaled(Tensor(1.0)))] == [4, 7, 6]
 
 
 def test_reads_by_computed_names_the_environment_and_shared_memory_are_guarded(monkeypatch):

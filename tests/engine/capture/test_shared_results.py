@@ -67,6 +67,23 @@ def test_a_row_that_cannot_stay_a_view_refuses_writes():
         pick(square(), Tensor(1))[0] = 7
 
 
+@pytest.mark.parametrize("kind", [Tensor, Parameter])
+@pytest.mark.parametrize("compiled", [False, True])
+def test_a_read_only_copy_cannot_be_read_after_a_write_to_its_base(kind, compiled):
+    def clear(x):
+        x[:] = 0
+
+    pick = autopar.jit(lambda x, i: x[i] if i else x[0] * 1)
+    row, computed = pick(x := kind(square()), Tensor(1)), pick(x, Tensor(0))
+    kept, part, of_another = row.copy(), row[:1], pick(square(), Tensor(1))
+    assert row.tolist() == [2, 3]
+    (autopar.jit(clear) if compiled else clear)(x)
+    for use in (row.tolist, part.tolist, lambda: (row + 1).tolist(), lambda: autopar.jit(abs)(row)):
+        with pytest.raises(ValueError, match="written to since"):
+            use()
+    assert (kept.tolist(), computed.tolist(), of_another.tolist()) == ([2, 3], [0, 1], [2, 3])
+
+
 def test_a_strided_argument_has_the_views_that_it_has_op_by_op():
     def scribble(x):
         x.reshape(4)[1] = 9

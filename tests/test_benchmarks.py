@@ -40,6 +40,9 @@ def test_a_device_is_timed(monkeypatch, capsys):
     assert "tokens/s" in printed and "times the speed of" in printed
 
 
-def test_unequal_losses_end_a_benchmark():
+@pytest.mark.parametrize(
+    ("workload", "losses"), [("llama", [6.0, 6.0, 6.0]), ("llama-small", [6.1, 5.8, 5.6])]
+)
+def test_unequal_losses_end_a_benchmark(workload, losses):
     with pytest.raises(SystemExit, match="PyTorch eager starts with"):
-        require_equal_losses(Case("llama-small"), {AUTOPAR: [6.0, 5.8, 5.6], EAGER: [6.0, 6.0, 6.0]})
+        require_equal_losses(Case(workload, batch=2), {AUTOPAR: [6.0, 5.8, 5.6], EAGER: losses})

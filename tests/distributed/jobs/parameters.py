@@ -129,8 +129,11 @@ def check_shard_is_never_aliased():
         before = weight.asnumpy().copy()
         taken = (weight.asnumpy(), weight.value(), Tensor(weight), weight.clone(), copy.deepcopy(weight))
         returned = autopar.jit(lambda weight: weight)(weight)
+        kept = returned.copy()
         step(X, Y)
-        close((*taken, returned), (before,) * 6)
+        close((*taken, kept), (before,) * 6)
+        with raises(ValueError, "written to since"):  # on one rank it is the weight itself
+            returned.asnumpy()
         assert not np.array_equal(weight.asnumpy(), before)
 
 
